@@ -1,0 +1,93 @@
+"""Completion events."""
+
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+from runnext_devices.awaiting import until_done
+from runnext_devices.callbacks import run_callback
+from runnext_devices.platform import SYSTEM, Platform
+from runnext_devices.waiting import Latch
+
+
+class Event:
+    """Pending, then done or failed, exactly once. Wait for it, await it or add a callback."""
+
+    __slots__ = ("__weakref__", "_callbacks", "_outcomes", "_platform", "_wakers")
+
+    def __init__(self, *, _platform: Platform = SYSTEM) -> None:
+        self._platform = _platform
+        # Every settler appends its outcome, and the first entry counts.
+        self._outcomes: list[list[BaseException | None]] = []
+        # Whoever removes an entry from either calls it.
+        self._wakers: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], None]] = []
+
+    def done(self) -> bool:
+        """Whether the event has settled, as done or as failed."""
+        return bool(self._outcomes)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return True once done, or False after `timeout` seconds. Raise its error if it failed."""
+        if not self._outcomes:
+            latch = Latch(self._platform)
+            unsubscribe = self._subscribe(latch.set)
+            try:
+                if not latch.wait(timeout):
+                    return False
+            finally:
+                unsubscribe()
+        error = self._error()
+        if error is not None:
+            raise error
+        return True
+
+    def add_done_callback(self, fn: Callable[["Event"], object]) -> None:
+        """Call `fn(event)` on the thread that settles it, or here and now if it has settled."""
+        self._register(self._callbacks, partial(run_callback, fn, self))
+
+    def settle(self, error: BaseException | None = None) -> bool:
+        """For devices: mark it done, or failed. Only the first call counts, and returns True."""
+        outcome = [error]
+        self._outcomes.append(outcome)
+        if self._outcomes[0] is not outcome:
+            return False
+        for entries in (self._wakers, self._callbacks):
+            entries.reverse()
+            while entries:
+                try:
+                    entry = entries.pop()
+                except IndexError:
+                    break
+                entry()
+        return True
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from until_done(self)
+        self.wait()
+
+    def __repr__(self) -> str:
+        if not self._outcomes:
+            return "<Event pending>"
+        error = self._error()
+        return "<Event done>" if error is None else f"<Event failed: {error!r}>"
+
+    def _error(self) -> BaseException | None:
+        return self._outcomes[0][0]
+
+    def _subscribe(self, wake: Callable[[], None]) -> Callable[[], object]:
+        self._register(self._wakers, wake)
+        return partial(_withdraw, self._wakers, wake)
+
+    def _register(self, entries: list[Callable[[], None]], entry: Callable[[], None]) -> None:
+        entries.append(entry)
+        if self._outcomes and _withdraw(entries, entry):
+            entry()
+
+
+def _withdraw(entries: list[Callable[[], None]], entry: Callable[[], None]) -> bool:
+    try:
+        entries.remove(entry)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,53 @@
+"""Where an executor gets its locks, threads, clocks and random choices.
+
+Nothing else in runnext reaches for these directly, so a substitute platform
+controls every way in which a run can vary.
+"""
+
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+
+class Lock(Protocol):
+    def acquire(self, blocking: bool = ..., timeout: float = ...) -> bool: ...
+    def release(self) -> None: ...
+
+
+class Thread(Protocol):
+    def join(self) -> None: ...
+    def is_alive(self) -> bool: ...
+
+
+class Platform:
+    """The operating system's own threads and time."""
+
+    def __init__(self) -> None:
+        # Attributes rather than methods: the hot path calls them with no Python frame between.
+        self.lock: Callable[[], Lock] = threading.Lock
+        self.reentrant_lock: Callable[[], AbstractContextManager[object]] = threading.RLock
+        self.clock: Callable[[], float] = time.perf_counter
+        self.cpu_clock: Callable[[], float] = time.process_time
+
+    @property
+    def has_gil(self) -> bool:
+        return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+    def random_below(self, bound: int) -> int:
+        return int(_private_random.random() * bound)
+
+    def start_thread(self, body: Callable[[], None], name: str, *, daemon: bool) -> Thread:
+        """Run `body` on a new thread, or raise RuntimeError if the system has none to give."""
+        thread = threading.Thread(target=body, name=name, daemon=daemon)
+        thread.start()
+        return thread
+
+
+# Not the module-level generator, whose sequence belongs to the user.
+_private_random = random.Random()
+
+SYSTEM = Platform()

@@ -1,0 +1,79 @@
+"""Blocking a thread, in ways that hold no lock and whose wake-ups can be repeated."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from runnext_devices.platform import Platform
+
+
+class Bell:
+    """Wakes one sleeper. A ring that comes early is kept; several count as one."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self, platform: Platform) -> None:
+        self._lock = platform.lock()
+        self._lock.acquire()
+
+    def ring(self) -> None:
+        try:
+            self._lock.release()
+        except RuntimeError:  # rung already
+            pass
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if timeout is None:
+            return self._lock.acquire()
+        return self._lock.acquire(True, min(max(timeout, 0), threading.TIMEOUT_MAX))
+
+
+class Latch:
+    """A flag that one thread waits for and any thread sets.
+
+    The setter raises the flag and then reads `wake`; the waiter writes `wake`
+    and then reads the flag. So one of them sees the other.
+    """
+
+    __slots__ = ("is_set", "platform", "wake")
+
+    def __init__(self, platform: Platform) -> None:
+        self.platform = platform
+        self.is_set = False
+        self.wake: Callable[[], None] | None = None  # written by the waiter only
+
+    def set(self) -> None:
+        self.is_set = True
+        wake = self.wake
+        if wake is not None:
+            wake()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the flag. A scheduler's thread gives up its worker meanwhile."""
+        host = this_thread.host
+        if host is None:
+            self.block(timeout)
+        else:
+            host.suspend(self, timeout)
+        return self.is_set
+
+    def block(self, timeout: float | None) -> None:
+        bell = Bell(self.platform)
+        self.wake = bell.ring
+        if not self.is_set:
+            bell.wait(timeout)
+
+
+class Host(Protocol):
+    """What a scheduler offers to the waits that happen on one of its threads."""
+
+    def suspend(self, latch: Latch, timeout: float | None) -> None: ...
+    def blocking(self) -> AbstractContextManager[None]: ...
+
+
+class _ThisThread(threading.local):
+    host: Host | None = None
+
+
+this_thread = _ThisThread()

@@ -1,0 +1,25 @@
+"""An embeddable scheduler for tasks and tensor ops, modelled on Go's runtime.
+
+The names in `__all__` are the public API. Submodules are private.
+"""
+
+from runnext.core.current import blocking
+from runnext.core.deadlock import DeadlockError
+from runnext.core.future import Future
+from runnext.executor import Executor
+from runnext.tensor.spec import TensorSpec
+from runnext.tensor.tensor import Tensor
+from runnext_devices.device import Device, DeviceError
+from runnext_devices.event import Event
+
+__all__ = [
+    "DeadlockError",
+    "Device",
+    "DeviceError",
+    "Event",
+    "Executor",
+    "Future",
+    "Tensor",
+    "TensorSpec",
+    "blocking",
+]

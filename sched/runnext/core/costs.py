@@ -1,0 +1,47 @@
+"""How long a task is expected to run, which decides whether it is worth waking a worker."""
+
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+# Below these, a second worker loses more to wake-ups, or to passing the GIL around, than it adds.
+COSTLY_SECONDS_WITH_GIL = 60e-6
+COSTLY_SECONDS_WITHOUT_GIL = 10e-6
+
+_UNKNOWN_SECONDS = 200e-6  # costly, until a few runs show otherwise
+_MAX_CALLABLES = 4096
+
+
+class Cost:
+    """A moving average. Any worker updates it; a lost update only delays learning."""
+
+    __slots__ = ("seconds",)
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def learn(self, seconds: float, costly: float) -> None:
+        # Capped, as a wait for the GIL makes one run of anything look long.
+        self.seconds += (min(seconds, 3 * costly) - self.seconds) / 4
+
+
+class CostTable:
+    """A `Cost` for each kind of callable. Keys are ids and names, so it keeps none alive."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[object, Cost] = {}
+
+    def of(self, fn: Any) -> Cost:
+        while type(fn) is partial or type(fn) is MethodType:
+            fn = fn.func if type(fn) is partial else fn.__func__
+        if type(fn) is FunctionType:
+            key: object = id(fn.__code__)
+        else:
+            name = getattr(fn, "__name__", None)
+            key = (id(type(fn)), name if type(name) is str else None)
+        cost = self.by_key.get(key)
+        if cost is None:
+            if len(self.by_key) >= _MAX_CALLABLES:
+                self.by_key.clear()
+            cost = self.by_key[key] = Cost(_UNKNOWN_SECONDS)
+        return cost

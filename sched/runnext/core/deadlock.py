@@ -1,0 +1,123 @@
+"""Finding tasks that wait for each other.
+
+The monitor searches, not the waiter: a wait then costs the same however large
+the graph behind it, and one thread picks the one wait to break.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+from runnext.core.future import Future
+from runnext.core.task import Task
+from runnext_devices.waiting import Latch
+
+Node: TypeAlias = Future[Any]
+
+_MAX_NAMES = 12
+
+
+class DeadlockError(RuntimeError):
+    """Tasks wait for each other in a cycle. Raised at one of those waits."""
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """A wait with no timeout."""
+
+    tasks: tuple[Task[Any], ...]  # one thread's stack: each runs the next, and the last waits
+    futures: Collection[Node]
+    needs_all: bool
+    latch: Latch
+    error: DeadlockError | None = None  # the monitor writes it, then sets the latch
+
+    def raise_if_broken(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+
+class _Edges(NamedTuple):
+    targets: list[Node]
+    needs_all: bool
+    wait: Wait | None  # None for a task that has not started and waits for its inputs
+
+
+def break_deadlocks(waits: Iterable[Wait]) -> bool:
+    """Fail one wait on every cycle. Returns True if there was a cycle."""
+    graph = _wait_graph(waits)
+    stuck = _stuck_nodes(graph)
+    # The graph was read piecemeal. If all of this part still holds, it held all at once.
+    if any(_has_moved(node, graph[node]) for node in stuck):
+        return True
+    visited: set[Node] = set()
+    for node in reversed(stuck):
+        path = []
+        while node not in visited:
+            visited.add(node)
+            path.append(node)
+            node = next(target for target in graph[node].targets if target in stuck)
+        if node in path:
+            _break(path[path.index(node) :], graph)
+    return bool(stuck)
+
+
+def _wait_graph(waits: Iterable[Wait]) -> dict[Node, _Edges]:
+    graph: dict[Node, _Edges] = {}
+    schedulers = set()
+    frontier: list[Node] = [wait.tasks[-1] for wait in waits]
+    while frontier:
+        node = frontier.pop()
+        if node._done or not isinstance(node, Task):
+            continue
+        if node._scheduler not in schedulers:
+            schedulers.add(node._scheduler)
+            for wait in node._scheduler.waits.copy():
+                for caller, callee in pairwise(wait.tasks):
+                    graph[caller] = _Edges([callee], True, wait)
+                targets = list(wait.futures)
+                if targets and not wait.latch.is_set:
+                    graph[wait.tasks[-1]] = _Edges(targets, wait.needs_all, wait)
+                    frontier.extend(targets)
+        if node not in graph and (inputs := list(node._inputs)):
+            graph[node] = _Edges(inputs, True, None)
+            frontier.extend(inputs)
+    return graph
+
+
+def _stuck_nodes(graph: dict[Node, _Edges]) -> dict[Node, None]:
+    """Those that cannot finish even if everything that waits for nothing does."""
+    needed: dict[Node, int] = {}
+    waiters: dict[Node, list[Node]] = {}
+    for node, edges in graph.items():
+        needed[node] = len(edges.targets) if edges.needs_all else 1
+        for target in edges.targets:
+            waiters.setdefault(target, []).append(node)
+    free = [target for target in waiters if target not in graph]
+    while free:
+        for node in waiters.get(free.pop(), ()):
+            needed[node] -= 1
+            if needed[node] == 0:
+                free.append(node)
+    return {node: None for node, count in needed.items() if count > 0}
+
+
+def _has_moved(node: Node, edges: _Edges) -> bool:
+    wait = edges.wait
+    if wait is None:
+        return node._done
+    return node._done or wait.latch.is_set or wait not in wait.tasks[-1]._scheduler.waits
+
+
+def _break(cycle: list[Node], graph: dict[Node, _Edges]) -> None:
+    for index, node in enumerate(cycle):
+        wait = graph[node].wait
+        if wait is not None and wait.tasks[-1] is node:
+            names = [repr(t._label()) for t in cycle[index:] + cycle[:index] if isinstance(t, Task)]
+            if len(names) > _MAX_NAMES:
+                names[_MAX_NAMES - 1 : -1] = [f"({len(names) - _MAX_NAMES} more)"]
+            wait.error = DeadlockError(
+                f"tasks wait for each other: {' -> '.join(names)} -> {names[0]}"
+            )
+            wait.latch.set()
+            return

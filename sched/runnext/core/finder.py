@@ -1,0 +1,146 @@
+"""Which task a worker runs next."""
+
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.run_queue import Ticket, steal_order
+from runnext.core.task import Task
+from runnext.core.worker import Loan, Worker
+
+if TYPE_CHECKING:
+    from runnext.core.runner import Runner
+    from runnext.core.scheduler import Scheduler
+
+REVIEW_TICKS = 61  # Go's figure: a prime, so that it falls in step with no pattern of tasks
+SLICE_SECONDS = 0.010
+_CHEAP_STREAK = 16
+
+
+class Finder:
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self.scheduler = scheduler
+        self.pool = scheduler.pool
+        self.global_queue = scheduler.pool.global_queue
+        self.clock = scheduler.platform.clock
+        self._next_fair_turn = 0.0  # for queued tasks, against suspended ones; anyone writes it
+
+    def next_task(self, runner: "Runner", worker: Worker) -> Task[Any] | None:
+        """Claim a task, or return None if `runner` should park."""
+        pool, queue = self.pool, worker.queue
+        tickets = queue.tickets
+        global_queue = self.global_queue
+        while True:
+            worker.ticks = ticks = worker.ticks + 1
+            poll_global = False
+            if ticks >= worker.next_review:
+                if self._should_step_down(worker):
+                    runner.stepping_down = True
+                    return None
+                poll_global = True
+            # What frees a suspended thread goes first, or threads would pile up.
+            if pool.resuming or pool.awaited:
+                if self.fair_turn_is_due():
+                    self.postpone_fair_turn()
+                    poll_global = bool(ticks & 1)
+                elif pool.hand_over(runner):
+                    return None
+                elif (awaited := self._claim_awaited()) is not None:
+                    return awaited
+
+            ticket: Ticket | None
+            from_slot = False
+            if queue.slot_full and not poll_global:
+                if not worker.slice_end:
+                    worker.slice_end = self.clock() + SLICE_SECONDS
+                    from_slot = True
+                elif self.clock() < worker.slice_end:
+                    from_slot = True
+                else:
+                    queue.slot_full = False  # which makes it the tail of the queue
+                    poll_global = True
+            try:
+                if from_slot:
+                    ticket = queue.take_slot()
+                elif global_queue and (poll_global or not tickets):
+                    # One at a time, so that tasks from outside start in the order of submission.
+                    ticket = global_queue.popleft()
+                    if not queue.slot_full:
+                        worker.slice_end = 0.0
+                elif queue.slot_full:
+                    continue
+                elif tickets:
+                    ticket = tickets.popleft()
+                    worker.slice_end = 0.0
+                elif (ticket := self._steal(worker)) is None:
+                    pool.hand_over(runner)
+                    return None
+                if ticket:
+                    task: Task[Any] = ticket.pop()
+                    if from_slot:
+                        worker.slot_hits += 1
+                    return task
+            except IndexError:  # someone else was quicker
+                pass
+
+    def fair_turn_is_due(self) -> bool:
+        return self.clock() > self._next_fair_turn
+
+    def postpone_fair_turn(self) -> None:
+        """Each turn may start a task that suspends too, so turns grow rarer as threads pile up."""
+        self._next_fair_turn = self.clock() + SLICE_SECONDS * (1 + len(self.pool.suspended) / 4)
+
+    def _claim_awaited(self) -> Task[Any] | None:
+        awaited = self.pool.awaited
+        while awaited:
+            try:
+                task: Task[Any] = awaited.pop().pop()
+            except IndexError:
+                continue
+            return task
+        return None
+
+    def _should_step_down(self, worker: Worker) -> bool:
+        if isinstance(worker, Loan):
+            recalled = worker.recalled
+            worker.recalled = recalled or worker.single_use
+            return recalled
+        worker.next_review = worker.ticks + REVIEW_TICKS
+        pool = self.pool
+        if not self.scheduler.has_gil or len(pool.idle) + 1 >= len(pool.workers):
+            return False
+        # Under the GIL, two workers with cheap tasks are slower than one.
+        seen = worker.others_ticks
+        worker.others_ticks = sum(
+            other.ticks for other in pool.workers if other is not worker and _runs_cheap(other)
+        )
+        if worker.others_ticks <= seen or not _runs_cheap(worker):
+            return False
+        worker.queue.spill()
+        return True
+
+    def _steal(self, thief: Worker) -> Ticket | None:
+        pool, scheduler = self.pool, self.scheduler
+        if not any(pool.local_queues):
+            return None
+        count = len(pool.workers)
+        # Slots last: their owners are about to run them, on a warm cache.
+        for slot_too in (False, True):
+            for index in steal_order(count, scheduler.platform.random_below(count * count)):
+                if not pool.local_queues[index]:
+                    continue
+                loot = pool.workers[index].queue.grab(slot_too=slot_too)
+                if not loot:
+                    continue
+                thief.steals += 1
+                thief.slice_end = 0.0
+                if scheduler.observer is not None:
+                    scheduler.observer.steal(thief.index, index, len(loot))
+                for ticket in loot[:-1]:
+                    thief.queue.put(ticket)
+                if len(loot) > 1:
+                    pool.notify(urgent=False)  # in transit they were in no queue
+                return loot[-1]
+        return None
+
+
+def _runs_cheap(worker: Worker) -> bool:
+    return worker.ticks - worker.last_costly_tick > _CHEAP_STREAK

@@ -1,0 +1,295 @@
+"""A `concurrent.futures.Future` that is cheap to make and takes no lock to finish."""
+
+import concurrent.futures
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, InvalidStateError
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Protocol, Self, TypeVar
+
+from runnext.core import standard_wait
+from runnext.core.current import current
+from runnext_devices.awaiting import until_done
+from runnext_devices.callbacks import run_callback
+from runnext_devices.platform import SYSTEM, Platform
+from runnext_devices.waiting import Latch
+
+T = TypeVar("T")
+
+# Stands in `_exception` for a cancelled future. Never raised.
+CANCELLED = CancelledError()
+
+# Always empty. Replaces a finished task's two lists, which the cycle collector would keep visiting.
+SPENT: list[Any] = []
+
+_BARE_FUTURES_LOCK = SYSTEM.reentrant_lock()
+
+
+class Listener(Protocol):
+    """Told once that a future is done. Must be quick, never raise, and compare by identity."""
+
+    def _on_done(self, future: "Future[Any]", /) -> None: ...
+
+
+class Deferred:
+    """An argument that a task receives as a value, once that exists."""
+
+    __slots__ = ()
+
+    def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> "Deferred":
+        """Add what `reader` must wait for to `inputs`, and return what to ask for the value."""
+        raise NotImplementedError
+
+    def _value(self) -> Any:
+        """Called as the reader starts, when all its inputs have succeeded."""
+        raise NotImplementedError
+
+
+class Future(concurrent.futures.Future[T], Deferred):
+    """The result of a task. Also awaitable, and a dependency when passed as an argument."""
+
+    __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
+
+    def __init__(self) -> None:
+        # Full until the future is started, cancelled or set. Its owner writes
+        # `_result` and `_exception`, then `_done`; none of them changes afterwards.
+        self._ticket: list[Any] = [True]
+        self._result: Any = None  # after a failure, the traceback as it was then
+        self._exception: BaseException | None = None
+        self._done = False
+        self._listeners: list[Listener] = []  # whoever removes an entry tells it
+
+    def done(self) -> bool:
+        return self._done
+
+    def running(self) -> bool:
+        return not self._ticket and not self._done
+
+    def cancelled(self) -> bool:
+        return self._done and self._exception is CANCELLED
+
+    def result(self, timeout: float | None = None) -> T:
+        if not self._done:
+            self._wait(timeout)
+        error = self._exception
+        if error is None:
+            return self._result  # type: ignore[no-any-return]
+        if error is CANCELLED:
+            raise CancelledError
+        try:
+            # Dependants share one exception, whose traceback would grow with every read.
+            raise error.with_traceback(self._result)
+        finally:
+            del self, error  # the traceback holds this frame
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self._done:
+            self._wait(timeout)
+        if self._exception is CANCELLED:
+            raise CancelledError
+        return self._exception
+
+    def cancel(self) -> bool:
+        if not self._done and self._settle_unstarted(CANCELLED):
+            return True
+        return self._exception is CANCELLED
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        if self._done or not self._listen(_Callback(fn)):
+            run_callback(fn, self)
+
+    def set_running_or_notify_cancel(self) -> bool:
+        with self._transition_lock():
+            if self._exception is CANCELLED:
+                return False
+            if not self._claim():
+                raise RuntimeError("Future in unexpected state")
+            return True
+
+    def set_result(self, result: T) -> None:
+        self._set(result, None)
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._set(None, exception)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        yield from until_done(self)
+        return self.result()
+
+    def __repr__(self) -> str:
+        return f"<Future at {id(self):#x} {self._describe_state()}>"
+
+    # What `concurrent.futures.wait` and `as_completed` reach for.
+    _condition = property(standard_wait.Condition)  # type: ignore[assignment]
+    _state = property(standard_wait.state)  # type: ignore[assignment]
+    _waiters = property(standard_wait.Waiters)  # type: ignore[assignment]
+
+    def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> Deferred:
+        inputs.append(self)
+        return self
+
+    def _value(self) -> Any:
+        return self._result
+
+    def _error(self) -> BaseException | None:
+        """What `result` would raise, once done."""
+        return CancelledError() if self._exception is CANCELLED else self._exception
+
+    def _describe_state(self) -> str:
+        if not self._done:
+            return "state=pending" if self._ticket else "state=running"
+        if self._exception is CANCELLED:
+            return "state=cancelled"
+        if self._exception is None:
+            return f"state=finished returned {type(self._result).__name__}"
+        return f"state=finished raised {type(self._exception).__name__}"
+
+    def _platform(self) -> Platform:
+        return SYSTEM
+
+    def _transition_lock(self) -> AbstractContextManager[object]:
+        """Lets the loser of two cancels see the winner's outcome. Workers finish without it."""
+        return _BARE_FUTURES_LOCK
+
+    def _claim(self) -> bool:
+        try:
+            self._ticket.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            # It would end the awaiting coroutine or the `map` iterator as if all were well.
+            cause, error = error, RuntimeError("task raised StopIteration")
+            error.__cause__ = cause
+        self._result, self._exception = error.__traceback__, error
+
+    def _record(self, result: Any, error: BaseException | None) -> None:
+        """Store the outcome. The caller owns the future, and calls `_announce` next."""
+        if error is None:
+            self._result = result
+        else:
+            self._fail(error)
+        self._done = True
+
+    def _set(self, result: Any, error: BaseException | None) -> None:
+        with self._transition_lock():
+            if self._done:
+                raise InvalidStateError(f"already done: {self!r}")
+            self._ticket.clear()
+            self._record(result, error)
+        self._announce()
+
+    def _settle_unstarted(self, error: BaseException | None, result: Any = None) -> bool:
+        with self._transition_lock():
+            if not self._claim():
+                return False
+            self._record(result, error)
+        self._abandon()
+        self._announce()
+        return True
+
+    def _abandon(self) -> None:
+        """Let go of whatever was needed to produce the result."""
+
+    def _announce(self) -> None:
+        """Tell the listeners in order; users' callbacks last, as they may be slow or wait."""
+        listeners = self._listeners
+        listeners.reverse()
+        callbacks: list[_Callback] | None = None
+        while listeners:
+            try:
+                listener = listeners.pop()
+            except IndexError:  # the last one withdrew
+                break
+            if type(listener) is not _Callback:
+                listener._on_done(self)
+            elif callbacks is None:
+                callbacks = [listener]
+            else:
+                callbacks.append(listener)
+        if callbacks is not None:
+            if (runner := current.runner) is not None:
+                runner.between_tasks = False
+            for callback in callbacks:
+                callback._on_done(self)
+
+    def _listen(self, listener: Listener) -> bool:
+        """Return True if `listener` will be told, and False if the future is done already."""
+        listeners = self._listeners
+        if listeners is SPENT:
+            return False
+        listeners.append(listener)
+        return not (self._done and _withdraw(listeners, listener))
+
+    def _unlisten(self, listener: Listener) -> None:
+        _withdraw(self._listeners, listener)
+
+    def _subscribe(self, wake: Callable[[], None]) -> Callable[[], object]:
+        listener = _Waker(wake)
+        if not self._listen(listener):
+            wake()
+        return partial(self._unlisten, listener)
+
+    def _wait(self, timeout: float | None) -> None:
+        runner = current.runner
+        if runner is not None and timeout is None and runner.run_inline(self) and self._done:
+            return
+        latch = _DoneLatch(self._platform())
+        if not self._listen(latch):
+            return
+        try:
+            if runner is None:
+                latch.block(timeout)
+            else:
+                runner.suspender.suspend(latch, timeout, (self,))
+        finally:
+            if not self._done:
+                self._unlisten(latch)
+        if not self._done:
+            raise TimeoutError
+
+
+def _withdraw(listeners: list[Listener], listener: Listener) -> bool:
+    try:
+        listeners.remove(listener)
+    except ValueError:
+        return False
+    return True
+
+
+def settled(error: BaseException | None = None) -> Future[None]:
+    future: Future[None] = Future()
+    future._set(None, error)
+    return future
+
+
+class _DoneLatch(Latch):
+    __slots__ = ()
+
+    def _on_done(self, future: Future[Any]) -> None:
+        self.set()
+
+
+class _Waker:
+    __slots__ = ("wake",)
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.wake = wake
+
+    def _on_done(self, future: Future[Any]) -> None:
+        self.wake()
+
+
+class _Callback:
+    __slots__ = ("fn",)
+
+    def __init__(self, fn: Callable[[Any], object]) -> None:
+        self.fn = fn
+
+    def _on_done(self, future: Future[Any]) -> None:
+        run_callback(self.fn, future)
+
+
+DONE = settled()

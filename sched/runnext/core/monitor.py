@@ -1,0 +1,167 @@
+"""The thread that looks in when work is queued and nobody may be coming for it."""
+
+from typing import TYPE_CHECKING
+
+from runnext.core.deadlock import break_deadlocks
+from runnext.core.worker import Loan, Worker
+from runnext_devices.platform import Thread
+from runnext_devices.waiting import Bell
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+_MIN_DELAY = 0.001
+_MAX_DELAY = 0.010
+_LINGER_VISITS = 8  # before it sleeps; arming it again costs the producer a system call
+
+_STILL_CORES = 0.25  # a process that uses less is waiting for something
+_SATURATED_CORES = 0.9
+_IO_STALL = 0.002
+_LOCK_STALL = 0.050
+_RECALL_WINDOW = 0.050
+
+
+class Monitor:
+    """Arming follows the pool's argument: it lowers `armed`, looks again, and then sleeps."""
+
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self.scheduler = scheduler
+        self.pool = scheduler.pool
+        self.bell = Bell(scheduler.platform)
+        self.armed = False  # raised by anyone, who then rings; lowered by the monitor
+        self.waits_changed = False  # likewise
+        self.running = False  # guarded by the pool's lock, as is `thread`
+        self.thread: Thread | None = None
+        # The rest belongs to the monitor's thread.
+        self._ticks: dict[Worker, int] = {}
+        self._next_deadlock_check = 0.0
+        self._window = (0.0, 0.0, 0)  # wall time, CPU time and ticks when it began
+
+    def arm(self) -> None:
+        if not self.armed:
+            self.rouse()
+
+    def rouse(self) -> None:
+        self.armed = True
+        self.bell.ring()
+        with self.pool.lock:
+            if self.running:
+                return
+            name = f"{self.scheduler.settings.thread_name_prefix}_monitor"
+            try:
+                self.thread = self.scheduler.platform.start_thread(self._main, name, daemon=True)
+                self.running = True
+            except RuntimeError:  # no thread to be had; the next producer tries again
+                self.armed = False
+
+    def check_waits(self) -> None:
+        self.waits_changed = True
+        self.arm()
+
+    def _main(self) -> None:
+        pool = self.pool
+        while True:
+            self._patrol()
+            self.armed = False
+            if self._is_needed():
+                self.armed = True
+                continue
+            with pool.lock:
+                if pool.retiring and not pool.runners and not self.armed:
+                    self.running = False
+                    return
+            self.bell.wait()
+
+    def _is_needed(self) -> bool:
+        return self.waits_changed or self.pool.has_work()
+
+    def _patrol(self) -> None:
+        delay, quiet_visits = _MIN_DELAY, 0
+        self._restart_window()
+        self._find_stuck_worker()
+        while self.armed and quiet_visits < _LINGER_VISITS:
+            if self._is_needed():
+                quiet_visits = 0
+            elif self.pool.retiring and not self.pool.runners:
+                return
+            else:
+                quiet_visits += 1
+            rung = self.bell.wait(delay)
+            if not rung:
+                delay = _MIN_DELAY if self._visit() else min(2 * delay, _MAX_DELAY)
+
+    def _visit(self) -> bool:
+        """Returns True if it had to step in."""
+        pool = self.pool
+        if self.waits_changed:
+            self._check_for_deadlock()
+        stuck = self._find_stuck_worker()
+        if not pool.has_work():
+            self._restart_window()
+            pool.withdraw_idle_loans()
+            return False
+        idle = pool.idle.copy()
+        if not idle:
+            return self._review_loans()
+        self._restart_window()
+        for worker in idle:
+            worker.queue.spill()  # left by a suspended task; busy workers never steal
+        if stuck or not self.scheduler.has_gil or len(idle) >= len(pool.workers):
+            return pool.wake()
+        return False
+
+    def _find_stuck_worker(self) -> bool:
+        """Whether some worker has been on one task since the last visit."""
+        idle, before = set(self.pool.idle.copy()), self._ticks
+        self._ticks = {worker: worker.ticks for worker in self.pool.workers if worker not in idle}
+        return any(before.get(worker) == ticks for worker, ticks in self._ticks.items())
+
+    def _check_for_deadlock(self) -> None:
+        clock = self.scheduler.clock
+        started = clock()
+        if started < self._next_deadlock_check:
+            return
+        self.waits_changed = False
+        if break_deadlocks(self.scheduler.waits.copy()):
+            self.waits_changed = True
+        self._next_deadlock_check = started + 20 * (clock() - started)  # 5% of a core at most
+
+    def _review_loans(self) -> bool:
+        """Work is queued and every worker is taken: lend one if they only sleep."""
+        pool, settings = self.pool, self.scheduler.settings
+        began, cpu_before, ticks_before = self._window
+        now, cpu, ticks = self._readings()
+        elapsed = now - began
+        if elapsed < _IO_STALL:
+            return False
+        cores = (cpu - cpu_before) / elapsed
+        if cores >= _STILL_CORES:
+            if elapsed >= _RECALL_WINDOW or not pool.loans:
+                if cores >= _SATURATED_CORES:
+                    self._recall_one()
+                self._restart_window()
+            return False
+        if len(pool.workers) + len(pool.loans) < settings.io_workers:
+            pool.lend(single_use=False)
+        elif not pool.suspended or ticks != ticks_before:
+            self._restart_window()
+            return False
+        elif elapsed >= _LOCK_STALL:
+            pool.lend(single_use=True)  # the suspended task may hold a lock that the rest want
+        else:
+            return False
+        self._restart_window()
+        return True
+
+    def _recall_one(self) -> None:
+        for loan in self.pool.loans.copy():
+            if isinstance(loan, Loan) and not loan.recalled and not loan.single_use:
+                loan.recalled = True
+                return
+
+    def _readings(self) -> tuple[float, float, int]:
+        platform = self.scheduler.platform
+        return platform.clock(), platform.cpu_clock(), sum(w.ticks for w in self.pool.workers)
+
+    def _restart_window(self) -> None:
+        self._window = self._readings()

@@ -1,0 +1,208 @@
+"""Parking, waking, and matching threads with workers.
+
+Why no wake-up is lost
+----------------------
+A producer (1) puts a ticket in a queue, then (2) looks for an idle worker and
+rings the last parked runner, or starts one. A runner that found nothing
+(a) joins `parked`, (b) puts its worker in `idle`, (c) looks at every queue again,
+and only then sleeps. If (c) missed the ticket, then (b) came before (1), so (2)
+sees the idle worker and the runner. Moving tickets between queues counts as (1).
+
+The producer takes nothing: the woken runner takes a worker and leaves `parked`
+by itself, and searches after that. So a ring on a runner that is just waking is
+not wasted, many producers cause one wake-up, and a wake-up that Ctrl-C cut short
+can simply be repeated. A runner about to run a costly task wakes the next if
+work remains, which brings up the other workers. Nobody spins.
+
+A producer may skip the ring if its task is cheap and some worker is awake, since
+that worker will pass through (c). Its current task may never end, though, so
+whoever skips the ring arms the monitor, which stays awake while anything is queued.
+
+A producer that finds nobody parked starts a thread only if there are fewer
+unsuspended threads than workers. Otherwise one of those holds no worker, and is on
+its way to (c), or is leaving and looks at the queues after it has left `runners`.
+"""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from runnext.core.run_queue import RunQueue, Ticket
+from runnext.core.runner import Runner
+from runnext.core.worker import Loan, Worker
+from runnext_devices.platform import Thread
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+_SPARE_THREADS = 32  # kept parked after a burst of suspensions
+
+
+class Pool:
+    def __init__(self, scheduler: "Scheduler") -> None:
+        settings = scheduler.settings
+        self.scheduler = scheduler
+        self.global_queue: deque[Ticket] = deque()
+        self.workers = [
+            Worker(index, RunQueue(settings.internals.queue_capacity, self.global_queue))
+            for index in range(settings.workers)
+        ]
+        self.local_queues = [worker.queue.tickets for worker in self.workers]
+        self.idle: list[Worker] = self.workers[::-1]  # whoever pops one holds it
+        self.loans: set[Worker] = set()
+        self.parked: list[Runner] = []  # each runner adds and removes itself
+        self.suspended: set[Runner] = set()  # likewise
+        self.resuming: deque[Ticket] = deque()  # of suspended runners that want a worker again
+        self.awaited: list[Ticket] = []  # second copies of queued tickets that threads wait for
+        self.retiring = False  # threads end when idle; late work starts new ones
+
+        self.lock = scheduler.platform.reentrant_lock()  # a finalizer may submit under it
+        # Guarded by `lock`:
+        self.runners: set[Runner] = set()
+        self.threads: list[Thread] = []  # may still be alive
+        self.threads_started = 0
+        self.peak_threads = 0
+        self.loans_made = 0
+        self.tasks_run_on_loan = 0
+
+    def has_work(self) -> bool:
+        return bool(self.global_queue or self.resuming or any(self.local_queues))
+
+    def notify(self, *, urgent: bool) -> None:
+        """Call after queueing work."""
+        idle = len(self.idle)
+        if not (idle and (urgent or idle >= len(self.workers)) and self.wake()):
+            self.scheduler.monitor.arm()
+
+    def wake(self) -> bool:
+        """Get a thread for an idle worker. False means one is needed and none can be started."""
+        try:
+            runner = self.parked[-1]
+        except IndexError:
+            return self._start_runner()
+        if not runner.rung:
+            runner.rung = True
+            runner.bell.ring()
+        return True
+
+    def ring_parked(self) -> None:
+        for runner in self.parked.copy():
+            runner.bell.ring()
+
+    def park(self, runner: Runner) -> bool:
+        """Put down `runner`'s worker and sleep until it has one again. False: end the thread."""
+        stepping_down, runner.stepping_down = runner.stepping_down, False
+        while True:
+            runner.rung = False
+            self.parked.append(runner)
+            if runner.worker is not None:
+                runner.worker.parks += 1
+                self.release(runner)
+            work = self.has_work()
+            if work and stepping_down and len(self.idle) < len(self.workers):
+                self.scheduler.monitor.arm()
+                runner.bell.wait()
+            elif not (work and self.idle):
+                if work:
+                    self.scheduler.monitor.arm()
+                if self._is_surplus():
+                    self.parked.remove(runner)
+                    return False
+                runner.bell.wait()
+            stepping_down = False
+            if self.unpark(runner):
+                return True
+
+    def unpark(self, runner: Runner) -> bool:
+        runner.worker = self.take_idle() if self.has_work() else None
+        self.parked.remove(runner)
+        return runner.worker is not None
+
+    def take_idle(self) -> Worker | None:
+        try:
+            return self.idle.pop() if self.idle else None
+        except IndexError:
+            return None
+
+    def release(self, runner: Runner) -> None:
+        worker, runner.worker = runner.worker, None
+        if type(worker) is Worker:
+            self.idle.append(worker)
+        elif worker is not None:
+            self._end_loan(worker)
+
+    def hand_over(self, runner: Runner) -> bool:
+        """Give `runner`'s worker straight to a suspended task that is ready to go on."""
+        while self.resuming:
+            try:
+                heir: Runner = self.resuming.popleft().pop()
+            except IndexError:
+                continue
+            heir.worker, runner.worker = runner.worker, None
+            heir.bell.ring()
+            return True
+        return False
+
+    def lend(self, *, single_use: bool) -> None:
+        loan = Loan(self.global_queue, single_use=single_use)
+        with self.lock:
+            self.loans.add(loan)
+            self.loans_made += 1
+        self.idle.append(loan)
+        self.wake()
+
+    def withdraw_idle_loans(self) -> None:
+        for loan in self.loans.copy():
+            try:
+                self.idle.remove(loan)
+            except ValueError:  # in use
+                continue
+            self._end_loan(loan)
+
+    def leave(self, runner: Runner) -> None:
+        """The last act of a runner's thread."""
+        with self.lock:
+            self.runners.remove(runner)
+        if self.has_work():
+            self.notify(urgent=True)
+        if self.retiring:
+            self.scheduler.recheck_end()
+
+    def _end_loan(self, loan: Worker) -> None:
+        with self.lock:
+            self.loans.remove(loan)
+            self.tasks_run_on_loan += loan.tasks_run
+
+    def _is_surplus(self) -> bool:
+        if len(self.parked) > len(self.workers) + _SPARE_THREADS:
+            return True
+        return self.retiring and len(self.idle) >= len(self.workers) and not self.suspended
+
+    def _start_runner(self) -> bool:
+        settings = self.scheduler.settings
+        with self.lock:
+            if len(self.runners) - len(self.suspended) >= len(self.workers) + len(self.loans):
+                return True
+            if len(self.runners) >= settings.max_threads:
+                return False
+            name = f"{settings.thread_name_prefix}_{self.threads_started}"
+            self.threads_started += 1
+            runner = Runner(self.scheduler)
+            try:
+                # Born parked and rung, so that other producers leave it to this thread.
+                self.runners.add(runner)
+                self.parked.append(runner)
+                thread = self.scheduler.platform.start_thread(runner.main, name, daemon=False)
+            except BaseException as error:
+                # After Ctrl-C the thread may or may not exist; the ticket settles which.
+                if runner.claim_birth():
+                    self.runners.discard(runner)
+                    if runner in self.parked:
+                        self.parked.remove(runner)
+                if isinstance(error, RuntimeError):
+                    return False
+                raise
+            if len(self.threads) > 2 * len(self.runners):
+                self.threads = [other for other in self.threads if other.is_alive()]
+            self.threads.append(thread)
+            self.peak_threads = max(self.peak_threads, len(self.runners))
+        return True

@@ -1,0 +1,100 @@
+"""A worker's bounded FIFO queue and `runnext` slot."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from math import gcd
+from typing import Any, TypeAlias
+
+Ticket: TypeAlias = list[Any]
+
+
+class RunQueue:
+    """One deque: the queue from left to right, then the slot if it is full.
+
+    So filling the slot demotes its occupant to the tail without moving it, thieves
+    reach the slot last, and "is there anything?" is a single atomic read.
+    Only the owner adds or touches the right end. Anyone takes from the left.
+    """
+
+    __slots__ = ("capacity", "overflow", "overflows", "slot_full", "tickets")
+
+    def __init__(self, capacity: int, overflow: deque[Ticket]) -> None:
+        self.capacity = capacity
+        self.overflow = overflow
+        self.tickets: deque[Ticket] = deque()
+        # The owner writes these. A thief that takes the slot leaves the flag up and the deque empty.
+        self.slot_full = False
+        self.overflows = 0
+
+    def put_next(self, ticket: Ticket) -> None:
+        tickets = self.tickets
+        if len(tickets) > self.capacity:
+            self._shed()
+        tickets.append(ticket)
+        self.slot_full = True
+
+    def put(self, ticket: Ticket) -> None:
+        tickets = self.tickets
+        if not tickets:
+            self.slot_full = False
+        if len(tickets) - self.slot_full >= self.capacity:
+            self._shed()
+            self.overflow.append(ticket)
+        elif self.slot_full:
+            tickets.insert(-1, ticket)
+        else:
+            tickets.append(ticket)
+
+    def take_slot(self) -> Ticket | None:
+        if not self.slot_full:
+            return None
+        self.slot_full = False
+        try:
+            return self.tickets.pop()
+        except IndexError:
+            return None
+
+    def grab(self, *, slot_too: bool) -> list[Ticket]:
+        """For a thief: the older half of the queue, or the slot if that is all there is."""
+        queued = len(self.tickets) - self.slot_full
+        return self._take_oldest((queued + 1) // 2 if queued > 0 else int(slot_too))
+
+    def spill(self) -> None:
+        """Move everything to the global queue."""
+        self.overflow.extend(self._take_oldest(len(self.tickets)))
+
+    def drop_spent_tail(self) -> None:
+        """Discard the newest tickets if they are empty, so that they cause no overflow."""
+        tickets = self.tickets
+        try:
+            while tickets and not tickets[-1]:
+                tickets.pop()
+                self.slot_full = False
+        except IndexError:  # a thief emptied it
+            pass
+
+    def _shed(self) -> None:
+        self.overflow.extend(self._take_oldest(self.capacity // 2))
+        self.overflows += 1
+
+    def _take_oldest(self, count: int) -> list[Ticket]:
+        taken = []
+        try:
+            for _ in range(count):
+                taken.append(self.tickets.popleft())
+        except IndexError:
+            pass
+        return taken
+
+
+def steal_order(count: int, choice: int) -> Iterator[int]:
+    """Every index below `count` once, in an order that `choice` picks."""
+    steps = _coprimes(count)
+    step = steps[choice // count % len(steps)]
+    return ((choice + step * visit) % count for visit in range(count))
+
+
+@cache
+def _coprimes(count: int) -> tuple[int, ...]:
+    return tuple(step for step in range(1, count + 1) if gcd(step, count) == 1)

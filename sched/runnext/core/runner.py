@@ -1,0 +1,181 @@
+"""A thread that runs tasks while it holds a worker."""
+
+import sys
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from runnext.core import coroutines
+from runnext.core.current import current
+from runnext.core.future import SPENT, Future
+from runnext.core.suspension import Suspender
+from runnext.core.task import Task
+from runnext.core.worker import Worker
+from runnext_devices.awaiting import in_event_loop
+from runnext_devices.waiting import Bell, this_thread
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+_MAX_INLINE_FRAMES = 250
+
+
+class Runner:
+    """Its own thread writes every field, except where a comment says otherwise."""
+
+    __slots__ = (
+        "_unborn",
+        "bell",
+        "between_tasks",
+        "callers",
+        "rung",
+        "scheduler",
+        "stepping_down",
+        "suspender",
+        "task",
+        "worker",
+    )
+
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self.scheduler = scheduler
+        self.suspender = Suspender(self)
+        self.bell = Bell(scheduler.platform)
+        self.rung = True  # raised by producers, each of whom then rings
+        self.worker: Worker | None = None  # while suspended, written by whoever hands one over
+        self.task: Task[Any] | None = None
+        self.callers: list[Task[Any]] = []  # further up this stack, each waiting for the next
+        # True while it announces a result and is about to look for work. The first
+        # task that this readies will be its next, so nobody else need be woken.
+        self.between_tasks = False
+        self.stepping_down = False
+        self._unborn = [self]
+
+    def claim_birth(self) -> bool:
+        try:
+            self._unborn.pop()
+        except IndexError:
+            return False
+        return True
+
+    def main(self) -> None:
+        if not self.claim_birth():
+            return
+        current.runner = self
+        this_thread.host = self.suspender
+        pool = self.scheduler.pool
+        try:
+            if pool.unpark(self) or pool.park(self):
+                self._initialize()
+                self._work()
+                while pool.park(self):
+                    self._work()
+        finally:
+            pool.leave(self)
+
+    def run_inline(self, awaited: Future[Any]) -> bool:
+        """Run a task that this thread is about to wait for, if that is safe and nobody has."""
+        scheduler, caller = self.scheduler, self.task
+        if (
+            not isinstance(awaited, Task)
+            or not awaited._ticket
+            or awaited._scheduler is not scheduler
+            or not scheduler.inline
+            or caller is None
+            or self.worker is None
+            or awaited in scheduler.blocked
+            or _stack_is_deep()
+            or in_event_loop()
+            or not awaited._claim()
+        ):
+            return False
+        self.worker.queue.drop_spent_tail()
+        self.callers.append(caller)
+        try:
+            self._execute(awaited, self.worker)
+        finally:
+            self.task = self.callers.pop()
+        return True
+
+    def _initialize(self) -> None:
+        scheduler = self.scheduler
+        if scheduler.settings.initializer is None:
+            return
+        scheduler.monitor.arm()  # it may be slow, and work is waiting
+        try:
+            scheduler.settings.initializer()
+        except BaseException as error:
+            scheduler.break_down(error)
+
+    def _work(self) -> None:
+        scheduler = self.scheduler
+        next_task, execute = scheduler.finder.next_task, self._execute
+        assert self.worker is not None
+        task = next_task(self, self.worker)
+        if task is not None and scheduler.pool.has_work():
+            # Several producers may have counted on this one wake-up.
+            scheduler.pool.notify(urgent=False)
+        while task is not None:
+            execute(task, self.worker)
+            task = None  # whatever comes next, keep no result alive
+            task = next_task(self, self.worker)
+
+    def _execute(self, task: Task[Any], worker: Worker) -> None:
+        """Run a claimed task, or its next step. `self.worker` may be another one afterwards."""
+        scheduler = self.scheduler
+        if task._inputs and (failed := task._take_inputs()) is not None:
+            task._result, task._exception = failed._result, failed._exception
+            del failed
+        else:
+            cost, costly = task._cost, scheduler.costly_seconds
+            if cost.seconds > costly:
+                worker.last_costly_tick = worker.ticks
+                if scheduler.pool.has_work():
+                    scheduler.pool.notify(urgent=True)
+            if scheduler.observer is not None:
+                scheduler.observer.start(task, worker.index)
+            self.task = task
+            clock = scheduler.clock
+            started = clock()
+            try:
+                if task._kwargs:
+                    result = task._context.run(task._fn, *task._args, **task._kwargs)
+                else:
+                    result = task._context.run(task._fn, *task._args)
+                if type(result) is CoroutineType:
+                    result = coroutines.advance(self, task, result)
+            except BaseException as error:
+                task._fail(error)
+                result = task._result
+            self.task = None
+            if self.worker is None:
+                self.suspender.end_blocking()
+            seconds = clock() - started
+            # Cheap runs of a cheap callable write nothing, which spares other cores' caches.
+            if seconds > costly or cost.seconds > costly / 4:
+                cost.learn(seconds, costly)
+            if type(result) is coroutines.Parked:
+                result.commit()
+                return
+            task._result = result
+            del result
+            self.worker.tasks_run += 1  # type: ignore[union-attr]
+
+        task._fn = task._kwargs = task._context = None
+        task._args = ()
+        task._done = True
+        if scheduler.observer is not None:
+            scheduler.observer.finish(task)
+        if task._listeners:
+            self.between_tasks = not self.callers
+            task._announce()
+            self.between_tasks = False
+        task._ticket = task._listeners = SPENT
+        del task  # a failed task's traceback reaches this frame
+
+
+def _stack_is_deep() -> bool:
+    """An inlined task must keep most of the recursion depth that a fresh thread would give it."""
+    try:
+        sys._getframe(min(sys.getrecursionlimit() // 4, _MAX_INLINE_FRAMES))
+    except ValueError:
+        return False
+    return True

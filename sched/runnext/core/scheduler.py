@@ -1,0 +1,229 @@
+"""A task's way into a run queue, and the scheduler's way to its end."""
+
+import threading
+import weakref
+from concurrent.futures.thread import BrokenThreadPool
+from typing import Any
+
+from runnext.core.costs import (
+    COSTLY_SECONDS_WITH_GIL,
+    COSTLY_SECONDS_WITHOUT_GIL,
+    Cost,
+    CostTable,
+)
+from runnext.core.current import current
+from runnext.core.deadlock import Wait
+from runnext.core.finder import Finder
+from runnext.core.future import CANCELLED
+from runnext.core.monitor import Monitor
+from runnext.core.pool import Pool
+from runnext.core.run_queue import Ticket
+from runnext.core.settings import Settings
+from runnext.core.task import Task
+from runnext_devices.callbacks import logger
+from runnext_devices.waiting import Latch
+
+
+class Scheduler:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.platform = platform = settings.internals.platform
+        self.observer = settings.internals.observer
+        self.gate = settings.internals.gate
+        self.inline = settings.inline
+        self.clock = platform.clock
+        self.has_gil = platform.has_gil
+        self.costly_seconds = (
+            COSTLY_SECONDS_WITH_GIL if self.has_gil else COSTLY_SECONDS_WITHOUT_GIL
+        )
+        self.costs = CostTable()
+        self.transition_lock = platform.reentrant_lock()
+
+        # Dicts as ordered sets. A task leaves `blocked` only after it is queued,
+        # so an unfinished task can always be found somewhere.
+        self.blocked: dict[Task[Any], None] = {}  # behind inputs or the gate
+        self.waits: dict[Wait, None] = {}  # each added and removed by its own task
+        self._joiners: list[Latch] = []
+
+        self.closed = _exiting  # only ever raised, as is `_sealed`
+        self._sealed = _exiting  # refuse even our own tasks' submits
+        self._broken: BaseException | None = None
+
+        self.pool = Pool(self)
+        self.finder = Finder(self)
+        self.monitor = Monitor(self)
+        with _registry_lock:
+            _schedulers.add(self)
+
+    def submit(self, task: Task[Any], even_if_closed: bool = False) -> None:
+        """Accept a new task, or raise."""
+        if self.closed and not even_if_closed:
+            self._refuse_if_closed(task)
+        try:
+            if self.observer is not None:
+                self.observer.submit(task)
+                for source in task._inputs:
+                    self.observer.edge(source, task)
+            if task._inputs or self.gate is not None:
+                self.blocked[task] = None
+                if not (task._inputs and task._await_inputs()):
+                    self.inputs_ready(task, is_new=True)
+            else:
+                self.enqueue(task._ticket, task._cost, is_new=True)
+        except BaseException:
+            # Ctrl-C may have cut a wake-up short, which other tasks count on too.
+            task.cancel()
+            self.pool.ring_parked()
+            self.monitor.rouse()
+            raise
+        if self.closed and not even_if_closed:  # it closed meanwhile, and may have missed this task
+            self._refuse_if_closed(task)
+        if (
+            not self.pool.runners
+            and self.pool.has_work()
+            and not self.pool.wake()
+            and task.cancel()
+        ):
+            raise RuntimeError("cannot run the task: the system will not start a thread")
+
+    def inputs_ready(self, task: Task[Any], *, is_new: bool = False) -> None:
+        if self.gate is None or not task._ticket or self.gate.admit(task, self._admitted):
+            self.enqueue(task._ticket, task._cost, is_new=is_new)
+            self.unblock(task)
+
+    def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False) -> None:
+        pool, runner = self.pool, current.runner
+        urgent = cost.seconds > self.costly_seconds
+        if runner is None or runner.scheduler is not self or (worker := runner.worker) is None:
+            pool.global_queue.append(ticket)
+        elif runner.between_tasks:
+            runner.between_tasks = urgent = False
+            worker.queue.put_next(ticket)
+        elif is_new:
+            worker.queue.put_next(ticket)
+        else:
+            worker.queue.put(ticket)
+        if urgent or not self.monitor.armed or len(pool.idle) >= len(pool.workers):
+            pool.notify(urgent=urgent)
+
+    def resume(self, ticket: Ticket) -> None:
+        """Queue a suspended runner for a worker."""
+        runner = current.runner
+        takes_it = runner is not None and runner.scheduler is self and runner.between_tasks
+        if runner is not None and takes_it:
+            runner.between_tasks = False
+        self.pool.resuming.append(ticket)
+        self.pool.notify(urgent=not takes_it)
+
+    def unblock(self, task: Task[Any]) -> None:
+        self.blocked.pop(task, None)
+        if self._joiners and not self.blocked:
+            self._tell_joiners()
+
+    def begin_wait(self, wait: Wait) -> None:
+        self.waits[wait] = None
+        if wait.futures:
+            self.monitor.check_waits()
+
+    def end_wait(self, wait: Wait) -> None:
+        self.waits.pop(wait, None)
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Refuse tasks from outside. With `cancel`, refuse all, and cancel those not started."""
+        self._sealed = self._sealed or cancel
+        self.closed = True
+        if cancel:
+            self._fail_unstarted(CANCELLED)
+        self.retire_threads()
+
+    def break_down(self, error: BaseException) -> None:
+        """An initializer failed."""
+        logger.critical("exception in initializer", exc_info=error)
+        self._broken = error
+        self._sealed = self.closed = True
+        self._fail_unstarted(self._refusal())
+        self.retire_threads()
+
+    def retire_threads(self) -> None:
+        """Let threads end once idle. Takes no lock, since a finalizer calls it."""
+        self.pool.retiring = True
+        self.pool.ring_parked()
+        self.monitor.bell.ring()
+
+    def recheck_end(self) -> None:
+        """A retiring thread has left: the next may follow, and the last ends `join`."""
+        for runner in self.pool.parked[-1:]:
+            runner.bell.ring()
+        if not self.pool.runners:
+            self.monitor.bell.ring()
+            self._tell_joiners()
+
+    def join(self) -> None:
+        """After `close`: wait until every task has finished and every thread has ended."""
+        if current.runner is not None and current.runner.scheduler is self:
+            raise RuntimeError("a task cannot wait for its own executor; use shutdown(wait=False)")
+        pool = self.pool
+        while True:
+            latch = Latch(self.platform)
+            self._joiners.append(latch)
+            try:
+                # With no thread, and none able to start, tasks move only from left to right here.
+                with pool.lock:
+                    if not (pool.runners or self.blocked or self.waits or pool.has_work()):
+                        threads = [*pool.threads, self.monitor.thread]
+                        break
+                latch.wait()
+            finally:
+                self._joiners.remove(latch)
+        self.monitor.bell.ring()
+        for thread in threads:
+            if thread is not None:
+                thread.join()
+
+    def _admitted(self, task: Task[Any]) -> None:
+        self.enqueue(task._ticket, task._cost)
+        self.unblock(task)
+
+    def _tell_joiners(self) -> None:
+        for latch in self._joiners.copy():
+            latch.set()
+
+    def _refuse_if_closed(self, task: Task[Any]) -> None:
+        runner = current.runner
+        ours = runner is not None and runner.scheduler is self and runner.task is not None
+        if (self._sealed or not ours) and task.cancel():
+            raise self._refusal()
+
+    def _refusal(self) -> RuntimeError:
+        if self._broken is None:
+            when = "interpreter shutdown" if _exiting else "shutdown"
+            return RuntimeError(f"cannot schedule new futures after {when}")
+        error = BrokenThreadPool("a thread initializer failed, so the executor is no longer usable")
+        error.__cause__ = self._broken
+        return error
+
+    def _fail_unstarted(self, error: BaseException) -> None:
+        # Blocked ones first, or failing their inputs would move them out of sight.
+        tasks = list(self.blocked.copy())
+        for queue in (self.pool.global_queue, *self.pool.local_queues):
+            tasks += [task for ticket in queue.copy() for task in ticket.copy()]
+        for task in tasks:
+            task._settle_unstarted(error)
+
+
+def _close_all() -> None:
+    """Python joins the threads next, so queued work finishes before the process ends."""
+    global _exiting
+    with _registry_lock:
+        _exiting = True
+        schedulers = list(_schedulers)
+    for scheduler in schedulers:
+        scheduler._sealed = True
+        scheduler.close()
+
+
+_exiting = False
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_registry_lock = threading.RLock()
+# The hook that ThreadPoolExecutor uses. A plain `atexit` handler would run after that join.
+threading._register_atexit(_close_all)  # type: ignore[attr-defined]

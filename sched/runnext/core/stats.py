@@ -1,0 +1,60 @@
+"""A snapshot of a scheduler's counters."""
+
+from dataclasses import dataclass, fields
+
+from runnext.core.pool import Pool
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    tasks_run: int
+    slot_hits: int  # tasks taken from the `runnext` slot
+    steals: int  # successful raids, each for one task or more
+    parks: int
+    overflows: int  # times the full queue was halved into the global one
+    handoffs: int  # times a waiting task gave the worker up
+    queue_length: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    workers: tuple[WorkerStats, ...]
+    tasks_run: int  # by the workers, and on loans
+    global_queue_length: int
+    threads: int
+    peak_threads: int
+    loans: int  # times the monitor went beyond `max_workers`
+
+    def __str__(self) -> str:
+        names = [field.name for field in fields(WorkerStats)]
+        rows = [["worker", *names]]
+        for index, worker in enumerate(self.workers):
+            rows.append([str(index), *(f"{getattr(worker, name):,}" for name in names)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def snapshot(pool: Pool) -> Stats:
+    """Counters are read one by one while workers run; they are exact when nothing does."""
+    workers = tuple(
+        WorkerStats(
+            tasks_run=worker.tasks_run,
+            slot_hits=worker.slot_hits,
+            steals=worker.steals,
+            parks=worker.parks,
+            overflows=worker.queue.overflows,
+            handoffs=worker.handoffs,
+            queue_length=sum(map(bool, worker.queue.tickets.copy())),
+        )
+        for worker in pool.workers
+    )
+    with pool.lock:
+        on_loan = pool.tasks_run_on_loan + sum(loan.tasks_run for loan in pool.loans)
+    return Stats(
+        workers=workers,
+        tasks_run=sum(worker.tasks_run for worker in workers) + on_loan,
+        global_queue_length=sum(map(bool, pool.global_queue.copy())),
+        threads=len(pool.runners),
+        peak_threads=pool.peak_threads,
+        loans=pool.loans_made,
+    )

@@ -1,0 +1,165 @@
+"""`submit`, `map`, `gather` and `options`, for everything that offers them."""
+
+import concurrent.futures
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
+from itertools import islice
+from types import FunctionType
+from typing import Any, TypeVar, overload
+
+from runnext.core.future import Deferred, Future
+from runnext.core.scheduler import Scheduler
+from runnext.core.task import Task
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+
+T = TypeVar("T")
+
+
+class Submitter:
+    """Submits tasks to an executor, with fixed options."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        check_device: Callable[[Device | str], None],
+        name: str | None = None,
+        after: tuple[Deferred, ...] = (),
+    ) -> None:
+        self._scheduler = scheduler
+        self._check_device = check_device
+        self._name = name
+        self._after = after
+        self._costs = scheduler.costs.by_key
+
+    @overload
+    def submit(
+        self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
+    ) -> Future[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Schedule `fn(*args, **kwargs)`.
+
+        A future or tensor among the arguments is waited for and replaced by its
+        value. If `fn` returns a coroutine, the task runs that to its end.
+        """
+        scheduler = self._scheduler
+        cost = self._costs.get(id(fn.__code__)) if type(fn) is FunctionType else None
+        task: Task[Any] = Task(scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))
+        if self._name is not None:
+            task._name = self._name
+        if kwargs or self._after:
+            self._link(task)
+        else:
+            for argument in args:
+                if isinstance(argument, Deferred):
+                    self._link(task)
+                    break
+        scheduler.submit(task)
+        return task
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Generator[Any, None, None]:
+        """Like the built-in `map`, with a task per call. Closing it cancels the rest.
+
+        With `buffersize`, only that many calls are submitted ahead of the reader.
+        `timeout` counts from this call. `chunksize` has no effect, as with threads.
+        """
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be None or > 0")
+        deadline = None if timeout is None else self._scheduler.clock() + timeout
+        upcoming = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+        return self._results(deque(islice(upcoming, buffersize)), upcoming, deadline)
+
+    def gather(self, futures: Iterable[Any]) -> Future[list[Any]]:
+        """A future of the list of all their values. Plain values pass through."""
+        return self.submit(gather, *[adopt(item) for item in futures])
+
+    def options(
+        self,
+        *,
+        name: str | None = None,
+        device: Device | str | None = None,
+        after: Iterable[Any] = (),
+    ) -> "Submitter":
+        """A submitter whose tasks have this name, and start after these futures or events."""
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if device is not None:
+            self._check_device(device)
+        if isinstance(after, Deferred | Event | concurrent.futures.Future):
+            after = [after]
+        earlier = [adopt(item) for item in after]
+        for item in earlier:
+            if not isinstance(item, Deferred):
+                raise TypeError(
+                    f"after= takes futures, tensors and events, not {type(item).__name__}"
+                )
+        name = self._name if name is None else name
+        return Submitter(self._scheduler, self._check_device, name, (*self._after, *earlier))
+
+    def _link(self, task: Task[Any]) -> None:
+        args, kwargs = task._args, task._kwargs
+        if not kwargs and not self._after:
+            for argument in args:
+                if not isinstance(argument, Future):
+                    break
+            else:  # the commonest case needs no new container
+                task._depend_on(args, len(args))
+                return
+        inputs: list[Future[Any]] = []
+        task._args = tuple([a._bind(task, inputs) if isinstance(a, Deferred) else a for a in args])
+        if kwargs:
+            for key, argument in kwargs.items():
+                if isinstance(argument, Deferred):
+                    kwargs[key] = argument._bind(task, inputs)
+        for earlier in self._after:
+            earlier._bind(task, inputs)
+        task._depend_on(tuple(inputs), len(inputs))
+
+    def _results(
+        self, ahead: deque[Future[T]], upcoming: Iterator[Future[T]], deadline: float | None
+    ) -> Generator[T, None, None]:
+        clock = self._scheduler.clock
+        try:
+            while ahead:
+                ahead.extend(islice(upcoming, 1))
+                # It stays in `ahead` while we wait, to be cancelled on a timeout.
+                ahead[0].result(None if deadline is None else deadline - clock())
+                yield ahead.popleft().result()
+        finally:
+            while ahead:
+                ahead.popleft().cancel()
+
+
+def gather(*values: Any) -> list[Any]:
+    return list(values)
+
+
+def adopt(item: Any) -> Any:
+    """Turn an event or a future of another kind into one of ours."""
+    if isinstance(item, Deferred) or not isinstance(item, Event | concurrent.futures.Future):
+        return item
+    ours: Future[Any] = Future()
+
+    def relay(source: Event | concurrent.futures.Future[Any]) -> None:
+        if isinstance(source, Event):
+            ours._settle_unstarted(source._error())
+        elif source.cancelled():
+            ours.cancel()
+        elif (error := source.exception()) is not None:
+            ours._settle_unstarted(error)
+        else:
+            ours._settle_unstarted(None, source.result())
+
+    item.add_done_callback(relay)
+    return ours

@@ -1,0 +1,129 @@
+"""A call to make, and the future of its result, in one object."""
+
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from contextlib import AbstractContextManager
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from runnext.core.costs import Cost
+from runnext.core.future import Deferred, Future, settled
+from runnext_devices.platform import Platform
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+T = TypeVar("T")
+
+
+class Task(Future[T]):
+    __slots__ = (
+        "_args",
+        "_context",
+        "_cost",
+        "_fn",
+        "_inputs",
+        "_kwargs",
+        "_name",
+        "_required",
+        "_scheduler",
+        "_unchecked",
+    )
+
+    def __init__(
+        self,
+        scheduler: "Scheduler",
+        fn: Callable[..., T],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        cost: Cost,
+    ) -> None:
+        # Repeats Future.__init__, to save a call per task.
+        self._ticket = [self]
+        self._result = None
+        self._exception = None
+        self._done = False
+        self._listeners = []
+
+        self._scheduler = scheduler
+        self._cost = cost
+        self._name: str | None = None
+        # The ticket's owner drops these five when it is finished with them.
+        self._fn: Any = fn
+        self._args = args
+        self._kwargs = kwargs
+        self._context: Any = copy_context()
+        self._inputs: tuple[Future[Any], ...] = ()
+
+    def set_running_or_notify_cancel(self) -> bool:
+        raise RuntimeError("a task is started by its executor")
+
+    def __repr__(self) -> str:
+        name = "" if self._name is None and self._fn is None else f"{self._label()!r} "
+        return f"<Future {name}at {id(self):#x} {self._describe_state()}>"
+
+    def _label(self) -> str:
+        if self._name is not None:
+            return self._name
+        fn = getattr(self._fn, "func", self._fn)
+        return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
+
+    def _platform(self) -> Platform:
+        return self._scheduler.platform
+
+    def _transition_lock(self) -> AbstractContextManager[object]:
+        return self._scheduler.transition_lock
+
+    def _set(self, result: Any, error: BaseException | None) -> None:
+        if not self._settle_unstarted(error, result):
+            raise InvalidStateError(f"already started: {self!r}")
+
+    def _abandon(self) -> None:
+        self._fn = self._kwargs = self._context = None
+        self._args = self._inputs = ()
+        self._scheduler.unblock(self)
+        if (observer := self._scheduler.observer) is not None:
+            observer.finish(self)
+
+    def _depend_on(self, inputs: tuple[Future[Any], ...], required: int) -> None:
+        """Wait for all `inputs`, and share the failure of the first `required` of them."""
+        self._inputs = inputs
+        self._required = required
+        self._unchecked = len(inputs)
+
+    def _await_inputs(self) -> bool:
+        """Listen to one unfinished input and return True, or return False if there is none.
+
+        One at a time, so only one thread ever advances a task and no counter is
+        shared. Last first, since that one tends to finish last.
+        """
+        inputs = self._inputs
+        index = self._unchecked if inputs else 0  # cancelling empties them
+        while index:
+            index -= 1
+            source = inputs[index]
+            if not source._done:
+                self._unchecked = index
+                if source._listen(self):
+                    return True
+        return False
+
+    def _on_done(self, source: Future[Any]) -> None:
+        if not self._await_inputs():
+            self._scheduler.inputs_ready(self)
+
+    def _take_inputs(self) -> Future[Any] | None:
+        """Put values in the place of future arguments, or return the first input that failed."""
+        inputs, self._inputs = self._inputs, ()
+        for source in inputs[: self._required]:
+            if source._exception is not None:
+                return source
+        try:
+            self._args = tuple([a._value() if isinstance(a, Deferred) else a for a in self._args])
+            if kwargs := self._kwargs:
+                for key, argument in kwargs.items():
+                    if isinstance(argument, Deferred):
+                        kwargs[key] = argument._value()
+        except BaseException as error:
+            return settled(error)
+        return None

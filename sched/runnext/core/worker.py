@@ -1,0 +1,60 @@
+"""A permit to run tasks."""
+
+from collections import deque
+
+from runnext.core.run_queue import RunQueue, Ticket
+
+
+class Worker:
+    """Only the runner that holds a worker writes to it; anyone may read."""
+
+    __slots__ = (
+        "handoffs",
+        "index",
+        "last_costly_tick",
+        "next_review",
+        "others_ticks",
+        "parks",
+        "queue",
+        "slice_end",
+        "slot_hits",
+        "steals",
+        "tasks_run",
+        "ticks",
+    )
+
+    def __init__(self, index: int, queue: RunQueue) -> None:
+        self.index = index
+        self.queue = queue
+        self.ticks = 0  # how often it has looked for a task
+        self.next_review = 0  # the tick at which it leaves the fast path
+        self.last_costly_tick = 0
+        self.others_ticks = 0  # of the other workers with cheap tasks, at the last review
+        self.slice_end = 0.0  # when the current chain of slot tasks must end; 0 outside one
+        self.tasks_run = 0
+        self.slot_hits = 0
+        self.steals = 0
+        self.parks = 0
+        self.handoffs = 0
+
+
+class Loan(Worker):
+    """A permit beyond `max_workers`. It ends when it is recalled or put down."""
+
+    __slots__ = ("recalled", "single_use")
+
+    def __init__(self, overflow: deque[Ticket], *, single_use: bool) -> None:
+        super().__init__(-1, _PassThrough(0, overflow))
+        self.single_use = single_use
+        self.recalled = False  # the monitor may write this too
+
+
+class _PassThrough(RunQueue):
+    """Nobody steals from a loan, so its tasks go to the global queue."""
+
+    __slots__ = ()
+
+    def put(self, ticket: Ticket) -> None:
+        self.overflow.append(ticket)
+
+    put_next = put

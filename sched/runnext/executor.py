@@ -1,0 +1,167 @@
+"""The executor, which wires the parts together and closes them."""
+
+import itertools
+import operator
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from runnext.core.scheduler import Scheduler
+from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
+from runnext.core.stats import Stats, snapshot
+from runnext.core.submitter import Submitter
+from runnext.tensor.constructors import from_fresh, make_tensor
+from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.spec import TensorSpec
+from runnext.tensor.tensor import Tensor
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device, DeviceError
+from runnext_devices.registry import DeviceRegistry
+
+_executor_numbers = itertools.count()
+
+
+# It shares no code with ThreadPoolExecutor, but asyncio accepts no other type as a loop's default.
+class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]
+    """Runs tasks and tensor ops on `max_workers` workers. A drop-in for `ThreadPoolExecutor`.
+
+    `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.
+    `devices` adds places for tensors besides "cpu". With `inline=False`, a task
+    that waits for another never runs it on its own thread. `max_threads` bounds
+    the threads, of which each suspended task holds one.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        thread_name_prefix: str = "",
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        devices: Iterable[Device | str] | None = None,
+        inline: bool = True,
+        max_threads: int = DEFAULT_MAX_THREADS,
+        _internals: Internals | None = None,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        max_threads = _positive("max_threads", max_threads)
+        if max_workers is not None:
+            workers = io_workers = _positive("max_workers", max_workers)
+        elif (from_environment := _workers_from_environment()) is not None:
+            workers = io_workers = from_environment
+        else:
+            workers = _usable_cpus()
+            io_workers = min(32, workers + 4)  # ThreadPoolExecutor's default
+        self._max_workers = min(workers, max_threads)  # Dask sizes its batches by this name
+        registry = DeviceRegistry(devices)
+        scheduler = Scheduler(
+            Settings(
+                workers=self._max_workers,
+                io_workers=min(io_workers, max_threads),
+                thread_name_prefix=thread_name_prefix or f"runnext-{next(_executor_numbers)}",
+                initializer=None if initializer is None else partial(initializer, *initargs),
+                inline=inline,
+                max_threads=max_threads,
+                internals=_internals or Internals(),
+            )
+        )
+        Submitter.__init__(self, scheduler, partial(_require_host, registry))
+        self._dispatcher = Dispatcher(scheduler, registry, Tensor)
+        weakref.finalize(self, scheduler.retire_threads).atexit = False
+
+    def tensor(
+        self,
+        array_or_future: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        device: Device | str | None = None,
+        copy: bool = True,
+        spec: TensorSpec | None = None,
+    ) -> Tensor:
+        """A tensor of an array, or of the array that a future will give.
+
+        An array has been copied when this returns. With `copy=False` it is borrowed:
+        leave it alone while ops on the tensor are pending. `spec` states a future's
+        shape and dtype in advance, and is checked when the value arrives.
+        """
+        target = None if device is None else self._dispatcher.devices.find(device)
+        tensor = make_tensor(self._dispatcher, array_or_future, dtype, bool(copy), spec)
+        return tensor if target is None else tensor.to(target)
+
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = float,
+        *,
+        device: Device | str | None = None,
+    ) -> Tensor:
+        """Like `np.empty`."""
+        return from_fresh(self._dispatcher, np.empty(shape, dtype)).to(device or HOST)
+
+    def zeros(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = float,
+        *,
+        device: Device | str | None = None,
+    ) -> Tensor:
+        """Like `np.zeros`."""
+        return from_fresh(self._dispatcher, np.zeros(shape, dtype)).to(device or HOST)
+
+    def stats(self) -> Stats:
+        """The scheduler's counters, per worker and in all. Printing it gives a table."""
+        return snapshot(self._scheduler.pool)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Accept no more tasks from outside; running tasks may still submit theirs.
+
+        `cancel_futures` cancels whatever has not started, and refuses those too.
+        """
+        self._scheduler.close(cancel=cancel_futures)
+        if wait:
+            self._scheduler.join()
+
+    def __repr__(self) -> str:
+        state = ", shut down" if self._scheduler.closed else ""
+        name = self._scheduler.settings.thread_name_prefix
+        return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
+
+
+def _require_host(devices: DeviceRegistry, device: Device | str) -> None:
+    if devices.find(device) is not HOST:
+        raise DeviceError(f"functions run on 'cpu' only; {str(device)!r} takes tensor ops")
+
+
+def _positive(name: str, value: int) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        # ThreadPoolExecutor takes `os.cpu_count() / 2`, and rounds it up.
+        if not isinstance(value, float):
+            raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+        count = int(-(-value // 1))
+    if count <= 0:
+        raise ValueError(f"{name} must be greater than 0")
+    return count
+
+
+def _workers_from_environment() -> int | None:
+    text = os.environ.get("RUNNEXT_WORKERS", "").strip()
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) == 0:
+        raise ValueError(f"RUNNEXT_WORKERS must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

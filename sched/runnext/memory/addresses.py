@@ -1,0 +1,84 @@
+"""Finding the history of host memory by its address. Process-wide, as the memory is.
+
+Overlap is judged by the first and last byte, which errs on the side of ordering.
+"""
+
+import threading
+import weakref
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from numpy.lib.array_utils import byte_bounds
+
+from runnext.memory.history import History
+from runnext.memory.layout import Array
+from runnext.memory.storage import Claim, Storage
+
+
+@dataclass(slots=True)
+class _Region:
+    """Storages that overlap, and so share a history. Void once its claims are gone."""
+
+    start: int
+    end: int
+    claims: weakref.WeakSet[Claim] = field(default_factory=weakref.WeakSet)
+    history: weakref.ref[History] | None = None
+
+    def live_history(self) -> History | None:
+        return self.history() if self.claims and self.history is not None else None
+
+
+class AddressMap:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        # Guarded by the lock:
+        self._regions: list[_Region] = []  # disjoint, in order
+        self._sweep_at = 0
+        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+
+    def histories_of(self, array: Array) -> list[History]:
+        if not self._claims or not array.size:
+            return []
+        start, end = byte_bounds(array)
+        with self._lock:
+            found = [region.live_history() for region in self._regions[self._span(start, end)]]
+        return [history for history in found if history is not None]
+
+    def register(self, array: Array, storage: Storage, claim: Claim) -> None:
+        """Give `storage`, which lies in `array`, one history with everything it overlaps."""
+        if not array.size:
+            return
+        start, end = byte_bounds(array)
+        with self._lock:
+            if len(self._regions) > self._sweep_at:
+                self._regions = [region for region in self._regions if region.claims]
+                self._sweep_at = 2 * len(self._regions) + 16
+            span = self._span(start, end)
+            overlapped = [region for region in self._regions[span] if region.claims]
+            # The largest takes in the others, so that no claim is moved often.
+            merged = max(overlapped, key=lambda r: len(r.claims), default=_Region(start, end))
+            history = merged.live_history() or storage.history
+            merged.history = weakref.ref(history)
+            merged.start = min([start, *(region.start for region in overlapped)])
+            merged.end = max([end, *(region.end for region in overlapped)])
+            newcomers = [c for region in overlapped if region is not merged for c in region.claims]
+            absorbed = {history}
+            for newcomer in (*newcomers, claim):
+                merged.claims.add(newcomer)
+                if (owner := newcomer.storage()) is not None:
+                    if owner.history not in absorbed:
+                        absorbed.add(owner.history)
+                        history.absorb(owner.history)
+                    owner.history = history
+            self._regions[span] = [merged]
+            self._claims.add(claim)
+
+    def _span(self, start: int, end: int) -> slice:
+        return slice(
+            bisect_right(self._regions, start, key=attrgetter("end")),
+            bisect_left(self._regions, end, key=attrgetter("start")),
+        )
+
+
+ADDRESSES = AddressMap()

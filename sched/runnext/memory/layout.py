@@ -1,0 +1,68 @@
+"""Where an array's elements lie in a storage. Plain data, so views need no value to exist."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]  # in bytes, as is the offset
+    offset: int = 0
+    writeable: bool = True
+    scalar: bool = False  # NumPy would give a scalar here, not a 0-d array
+
+    @staticmethod
+    def of(block: Array, *, scalar: bool = False) -> "Layout":
+        """The whole of a dense array."""
+        return Layout(block.shape, block.dtype, block.strides, 0, not scalar, scalar)
+
+    @staticmethod
+    def dense(
+        shape: tuple[int, ...], dtype: np.dtype[Any], axis_order: Sequence[int] | None = None
+    ) -> "Layout":
+        """With no gaps. `axis_order` runs from the slowest axis to the fastest; C order if None."""
+        strides = [0] * len(shape)
+        stride = dtype.itemsize
+        for axis in reversed(range(len(shape)) if axis_order is None else axis_order):
+            strides[axis] = stride
+            stride *= shape[axis] or 1
+        return Layout(shape, dtype, tuple(strides))
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        """Whether `strides` would address the same elements."""
+        return 0 in self.shape or all(
+            ours == theirs or size == 1
+            for size, ours, theirs in zip(self.shape, self.strides, strides, strict=True)
+        )
+
+    def is_c_contiguous(self) -> bool:
+        return self.has_strides(Layout.dense(self.shape, self.dtype).strides)
+
+    def view(self, block: Array) -> Array:
+        """This layout's elements within `block`, a dense array that spans the storage."""
+        shape, dtype, strides, offset, _, _ = self
+        if (
+            block.shape == shape
+            and block.strides == strides
+            and block.dtype is dtype
+            and not offset
+        ):
+            return block
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, block.ravel("K"), offset, strides)
+
+
+def axis_order(strides: Sequence[int]) -> list[int]:
+    """The axes from the slowest in memory to the fastest."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))

@@ -1,0 +1,76 @@
+"""The border between storages and plain NumPy arrays."""
+
+import mmap
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from runnext.core.future import Future
+from runnext.memory.addresses import ADDRESSES
+from runnext.memory.layout import Array, Layout
+from runnext.memory.storage import Claim, Storage
+from runnext_devices.cpu import HOST
+
+
+def borrow(array: Array, storage: Storage) -> Layout:
+    """Point a new host storage at the memory of any array, and return that array's layout."""
+    start, end = byte_bounds(array) if array.size else (address(array),) * 2
+    storage.replicas[HOST].buffer = np.asarray(_Span(array, start, end))
+    storage.borrowed = Claim(storage)
+    ADDRESSES.register(array, storage, storage.borrowed)
+    offset = address(array) - start
+    storage.layout = Layout(array.shape, array.dtype, array.strides, offset, array.flags.writeable)
+    return storage.layout
+
+
+def hand_out(
+    storage: Storage, block: Array, layout: Layout, reader: Future[Any] | None = None
+) -> Array:
+    """A plain array over the storage, which counts as exposed while it or a view of it lives."""
+    claim = Claim(storage, reader)
+    # A view's `base` skips ahead to the owner of the memory, but never past a change
+    # of type. Two steps of another type therefore stay in the chain of every later view.
+    marker = layout.view(block).view(_Marker).view(_Marker)
+    marker.claim = claim
+    array = marker.view(np.ndarray)
+    if not layout.writeable:
+        array.flags.writeable = False
+    if storage.claims is None:
+        storage.claims = set()
+    storage.claims.add(weakref.ref(claim, storage.claims.discard))
+    ADDRESSES.register(block, storage, claim)
+    storage.history.version += 1  # replicas elsewhere can no longer be trusted
+    return array
+
+
+def is_frozen(array: Array) -> bool:
+    """Whether nobody can write to this memory. A read-only view of a writable array is not."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        if owner.flags.writeable:
+            return False
+        owner = owner.base
+    return owner is None or (isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly)
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class _Marker(np.ndarray[Any, np.dtype[Any]]):
+    claim: Claim
+
+
+class _Span:
+    """Every byte from an array's first to its last, gaps included."""
+
+    def __init__(self, array: Array, start: int, end: int) -> None:
+        self.owner = array
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (end - start,),
+            "data": (start, not array.flags.writeable),
+        }

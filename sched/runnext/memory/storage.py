@@ -1,0 +1,69 @@
+"""The bytes behind a tensor and its views: one history, and a replica per device."""
+
+import weakref
+from typing import Any
+
+from runnext.core.future import Future
+from runnext.memory.history import History, Work
+from runnext.memory.layout import Layout
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Buffer, Device
+
+
+class Replica:
+    """A storage's bytes on one device. The task that makes the buffer fills it in."""
+
+    __slots__ = ("arrival", "buffer", "version")
+
+    def __init__(self, buffer: Buffer = None, version: int = 0) -> None:
+        self.buffer = buffer
+        self.version = version
+        self.arrival: Work | None = None  # the transfer that brings it, if any
+
+
+class Storage:
+    """Whoever issues an op updates these fields; running ops hold their replicas directly."""
+
+    __slots__ = ("__weakref__", "borrowed", "claims", "history", "layout", "replicas")
+
+    def __init__(self, device: Device, buffer: Buffer, layout: Layout | None) -> None:
+        self.history = History()
+        self.replicas = {device: Replica(buffer)}
+        self.layout = layout  # of the whole buffer; if None, the producer writes it
+        self.borrowed: Claim | None = None
+        self.claims: set[weakref.ref[Claim]] | None = None  # of arrays handed out
+
+    def replica_on(self, device: Device) -> Replica | None:
+        """The replica there, if it is current."""
+        replica = self.replicas.get(device)
+        # Host memory can be written through another storage that overlaps it, or through
+        # a plain array. That raises the version, and leaves the host replica the true one.
+        if replica is None or device is HOST or HOST not in self.replicas:
+            return replica
+        return replica if replica.version == self.history.version else None
+
+    def note_write(self, device: Device, replica: Replica) -> None:
+        self.history.version = replica.version = self.history.version + 1
+        self.replicas = {device: replica}
+
+    def is_exposed(self) -> bool:
+        """Whether the user holds a plain array over this memory, and may use it at any time."""
+        if not self.claims:
+            return False
+        return any((claim := ref()) is not None and claim.is_loose() for ref in self.claims.copy())
+
+
+class Claim:
+    """Ties a range of host addresses to a storage, for as long as it lives."""
+
+    __slots__ = ("__weakref__", "reader", "storage")
+
+    def __init__(self, storage: Storage, reader: Future[Any] | None = None) -> None:
+        # Both weak: a borrowed storage holds its claim, and a task's result may hold one too.
+        self.storage = weakref.ref(storage)
+        self.reader = None if reader is None else weakref.ref(reader)
+
+    def is_loose(self) -> bool:
+        """An array given to a task is accounted for until that task ends."""
+        reader = None if self.reader is None else self.reader()
+        return reader is None or reader._done

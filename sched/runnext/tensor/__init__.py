@@ -1,0 +1,1 @@
+"""Tensors, the op table and dispatch. Private; import `Tensor` from `runnext`."""

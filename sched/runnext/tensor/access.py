@@ -1,0 +1,125 @@
+"""Reaching a tensor's value on the host: now, as a task's argument, or once awaited."""
+
+from collections.abc import Generator
+from typing import Any
+
+from runnext.core.current import current
+from runnext.core.future import DONE, Deferred, Future
+from runnext.memory.addresses import ADDRESSES
+from runnext.memory.history import History, Work
+from runnext.memory.layout import Array
+from runnext.memory.plain import hand_out
+from runnext.memory.storage import Replica
+from runnext.tensor.handle import Handle
+from runnext.tensor.transfers import replica_for
+from runnext_devices.awaiting import until_done
+from runnext_devices.cpu import HOST
+from runnext_devices.event import Event
+
+
+def host_replica(tensor: Handle, needs: list[Future[Any]]) -> Replica:
+    return replica_for(tensor._dispatcher.scheduler, tensor._storage, HOST, needs)
+
+
+def value_in(tensor: Handle, block: Array) -> Any:
+    """The tensor as NumPy would have it: an array over `block`, or a scalar."""
+    layout = tensor._final_layout()
+    array = layout.view(block)
+    return array[()] if layout.scalar else array
+
+
+def peek(tensor: Handle) -> Any:
+    """Wait for the value, for a read that ends before the caller goes on."""
+    needs: list[Future[Any]] = []
+    replica = host_replica(tensor, needs)
+    for future in needs:
+        future.result()
+    return value_in(tensor, replica.buffer)
+
+
+def expose(tensor: Handle) -> Any:
+    """Wait for the value and for its readers, and return memory that the caller may keep and write."""
+    value = peek(tensor)
+    layout, storage = tensor._final_layout(), tensor._storage
+    if layout.scalar:
+        return value
+    wait_for_readers(storage.history)
+    return hand_out(storage, host_replica(tensor, []).buffer, layout)
+
+
+def settle_plain(array: Array, *, to_write: bool) -> None:
+    """Wait for the ops on any tensor that shares this array's memory."""
+    for history in ADDRESSES.histories_of(array):
+        for work in history.writes.copy():
+            work.done.result()
+        if to_write:
+            wait_for_readers(history)
+            history.version += 1
+
+
+def wait_for_readers(history: History) -> None:
+    for reader in _other_readers(history):
+        if not reader._done:
+            reader._wait(None)
+
+
+def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
+    """For `await`: return once `expose` would not wait."""
+    needs: list[Future[Any]] = [DONE]  # under trio, even a finished await is a checkpoint
+    host_replica(tensor, needs)
+    layout = tensor._layout_now()
+    if layout is None or not layout.scalar:
+        needs += _other_readers(tensor._storage.history)
+    for future in needs:
+        yield from until_done(future)
+
+
+def completion_event(tensor: Handle) -> Event:
+    """Settles when every write issued so far has reached the tensor's device."""
+    storage = tensor._storage
+    pending = [work.done for work in storage.history.writes.copy()]
+    replica = storage.replica_on(tensor._device)
+    if replica is not None and replica.arrival is not None:
+        pending.append(replica.arrival.done)
+    relay = _EventRelay(pending, Event(_platform=tensor._dispatcher.scheduler.platform))
+    relay._on_done(DONE)
+    return relay.event
+
+
+class TaskArgument(Deferred):
+    """A tensor as it is when a task is submitted. Later writes wait for that task."""
+
+    __slots__ = ("reader", "replica", "tensor")
+
+    def __init__(self, tensor: Handle, reader: Future[Any], inputs: list[Future[Any]]) -> None:
+        inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
+        self.tensor = tensor
+        self.reader = reader
+        self.replica = host_replica(tensor, inputs)
+        tensor._storage.history.add_read(Work(reader, reader, HOST))
+
+    def _value(self) -> Any:
+        layout, block = self.tensor._final_layout(), self.replica.buffer
+        if layout.scalar:
+            return value_in(self.tensor, block)
+        return hand_out(self.tensor._storage, block, layout, self.reader)
+
+
+class _EventRelay:
+    def __init__(self, pending: list[Future[Any]], event: Event) -> None:
+        self.pending = pending
+        self.event = event
+
+    def _on_done(self, future: Future[Any]) -> None:
+        while future._exception is None and self.pending:
+            future = self.pending.pop()
+            if future._listen(self):
+                return
+        self.event.settle(future._error())
+
+
+def _other_readers(history: History) -> list[Future[Any]]:
+    """A task that was given a tensor and also closes over it must not wait for itself."""
+    runner = current.runner
+    own = () if runner is None else (runner.task, *runner.callers)
+    return [work.done for work in history.reads.copy() if work.done not in own]

@@ -1,0 +1,83 @@
+"""From a NumPy call to an op record, or to the opaque fallback if no row covers it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.handle import Handle
+from runnext.tensor.ops import Op
+from runnext.tensor.record import OpRecord
+
+# Returned when a call is outside what the rows cover.
+NO_ROW: Any = object()
+
+_PYTHON_SCALARS = (float, int, bool, complex)
+_PLAIN_ARRAYS = (np.ndarray, np.memmap)
+_SIMPLE_PARAMS = (int, float, str, type, np.dtype, np.integer, np.bool_, type(None))
+
+
+def is_numeric(dtype: np.dtype[Any] | None) -> bool:
+    """For other dtypes, such as strings, a result's dtype can depend on the values."""
+    return dtype is None or dtype.kind in "fiubcmM"
+
+
+def try_row(
+    dispatcher: Dispatcher,
+    op: Op,
+    operands: Sequence[Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    inputs = [as_operand(operand) for operand in operands]
+    for operand in inputs:
+        if operand is NO_ROW:
+            return NO_ROW
+    if not args and not kwargs:
+        return dispatcher.dispatch(OpRecord(op, inputs, {}))
+    params = dict(zip(op.positional, args, strict=False)) | dict(kwargs or {})
+    if len(params) != len(args) + len(kwargs or {}):
+        return NO_ROW  # too many, or one given twice; NumPy will say which
+    out = params.pop("out", None)
+    outs = () if out is None else out if type(out) is tuple else (out,)
+    if (
+        len(outs) not in (0, op.outputs)
+        or not all(isinstance(x, Handle | np.ndarray) and as_operand(x) is x for x in outs)
+        or not params.keys() <= op.keywords
+        or not all(map(_is_simple, params.values()))
+        or (params.get("dtype") is not None and not is_numeric(np.dtype(params["dtype"])))
+    ):
+        return NO_ROW
+    record = OpRecord(op, inputs, params, outs)
+    if outs and not op.broadcasts_to_out and not _shapes_agree(record):
+        return NO_ROW  # NumPy accepts a few such calls, and explains the rest
+    return dispatcher.dispatch(record)
+
+
+def as_operand(value: Any) -> Any:
+    """A tensor, plain array or scalar that a row can take, or NO_ROW."""
+    if isinstance(value, Handle):
+        return value if is_numeric(value._dtype_now()) else NO_ROW
+    kind = type(value)
+    if kind in _PYTHON_SCALARS:
+        return value
+    if kind in (list, tuple):
+        value = np.array(value)
+    elif kind in _PLAIN_ARRAYS:
+        value = np.asarray(value)
+    elif not isinstance(value, np.generic):
+        return NO_ROW  # subclasses and other libraries' arrays have rules of their own
+    return value if is_numeric(value.dtype) else NO_ROW
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether a parameter cannot change between the call and the launch."""
+    if type(value) is tuple:
+        return all(isinstance(item, int | np.integer) for item in value)
+    return isinstance(value, _SIMPLE_PARAMS)
+
+
+def _shapes_agree(record: OpRecord) -> bool:
+    shapes = [getattr(operand, "shape", ()) for operand in record.inputs]
+    return bool(record.op.shape(shapes, record.params) == record.outs[0].shape)

@@ -1,0 +1,58 @@
+"""A tensor's data, without its NumPy face: what dispatch and transfers work on."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from runnext.core.future import Deferred
+from runnext.memory.layout import Layout
+from runnext.memory.storage import Storage
+from runnext.tensor.spec import Shape, TensorSpec, is_known
+from runnext_devices.device import Device
+
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
+
+
+class Handle(Deferred):
+    __slots__ = ("__weakref__", "_device", "_dispatcher", "_expected", "_layout", "_storage")
+
+    def __init__(
+        self,
+        dispatcher: "Dispatcher",
+        storage: Storage,
+        device: Device,
+        known: Layout | TensorSpec,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._storage = storage
+        self._device = device
+        # With no layout of its own it is the whole storage, whose producer will supply one.
+        self._layout, self._expected = (known, _UNKNOWN) if type(known) is Layout else (None, known)
+
+    def _view(self, layout: Layout) -> Self:
+        return type(self)(self._dispatcher, self._storage, self._device, layout)
+
+    def _layout_now(self) -> Layout | None:
+        return self._layout or self._storage.layout
+
+    def _shape_now(self) -> Shape:
+        layout = self._layout or self._storage.layout
+        return self._expected.shape if layout is None else layout.shape
+
+    def _dtype_now(self) -> np.dtype[Any] | None:
+        layout = self._layout or self._storage.layout
+        return self._expected.dtype if layout is None else layout.dtype
+
+    def _has_spec(self) -> bool:
+        return is_known(self._shape_now()) and self._dtype_now() is not None
+
+    def _final_layout(self) -> Layout:
+        """Waits for the producer if need be, and then raises its error."""
+        while (layout := self._layout or self._storage.layout) is None:
+            for work in self._storage.history.writes.copy():
+                work.done.result()
+        return layout
+
+
+_UNKNOWN = TensorSpec()

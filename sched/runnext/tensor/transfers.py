@@ -1,0 +1,93 @@
+"""Starting work on a device, and bringing a storage's bytes to where they are needed."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runnext.core.costs import Cost
+from runnext.core.future import Future
+from runnext.core.scheduler import Scheduler
+from runnext.core.task import Task
+from runnext.memory.history import Work
+from runnext.memory.storage import Replica, Storage
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+
+_SECONDS_PER_BYTE = 1e-10
+
+
+def prepare(
+    scheduler: Scheduler,
+    name: str,
+    start: Callable[[], Event | None],
+    device: Device,
+    seconds: float,
+    needs: list[Future[Any]],
+    follows: Iterable[Future[Any]] = (),
+) -> Work:
+    """Tasks that call `start` after `needs` have succeeded and `follows` have ended."""
+    launched: Task[Any] = Task(scheduler, start, (), None, Cost(seconds))
+    launched._name = name
+    launched._depend_on((*needs, *follows), len(needs))
+    if device is HOST:
+        return Work(launched, launched, device)
+    done: Task[Any] = Task(scheduler, _completion, (launched, start), None, Cost(0.0))
+    done._name = f"{name} on {device.name}"
+    done._depend_on((launched,), 1)
+    return Work(launched, done, device)
+
+
+def submit(scheduler: Scheduler, work: Work) -> None:
+    # Tensors outlive their executor, and a value on a device must still be able to come home.
+    for task in dict.fromkeys((work.launched, work.done)):
+        assert isinstance(task, Task)
+        scheduler.submit(task, even_if_closed=True)
+
+
+def replica_for(
+    scheduler: Scheduler, storage: Storage, device: Device, needs: list[Future[Any]]
+) -> Replica:
+    """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
+    replica = storage.replica_on(device) or _transfer(scheduler, storage, device)
+    needs += [work.seen_from(device) for work in storage.history.writes.copy()]
+    if (arrival := replica.arrival) is not None:
+        needs.append(arrival.done if device is HOST else arrival.launched)
+    return replica
+
+
+def _transfer(scheduler: Scheduler, storage: Storage, device: Device) -> Replica:
+    needs: list[Future[Any]] = []
+    replica = Replica(version=storage.history.version)
+    nbytes = 0 if storage.layout is None else storage.layout.nbytes
+    if device is HOST:
+        remote = next(iter(storage.replicas))
+        source = replica_for(scheduler, storage, remote, needs)
+        name, start = "receive", partial(_receive, remote, source, replica, nbytes)
+    else:
+        remote = device
+        source = replica_for(scheduler, storage, HOST, needs)
+        name, start = "send", partial(_send, remote, source, replica)
+    work = prepare(scheduler, name, start, remote, nbytes * _SECONDS_PER_BYTE, needs)
+    submit(scheduler, work)
+    storage.history.add_read(work)
+    replica.arrival = work
+    storage.replicas[device] = replica
+    return replica
+
+
+def _send(device: Device, source: Replica, target: Replica) -> Event:
+    target.buffer, event = device.send(source.buffer.ravel("K").view(np.uint8).data)
+    return event
+
+
+def _receive(device: Device, source: Replica, target: Replica, nbytes: int) -> Event:
+    target.buffer = np.empty(nbytes, np.uint8)
+    return device.receive(source.buffer, target.buffer.data)
+
+
+async def _completion(event: Event, inputs: object) -> None:
+    """Holds `inputs` until the device has finished with them."""
+    await event

@@ -1,0 +1,1 @@
+"""The `runnext` command. Private; use it from the shell."""
