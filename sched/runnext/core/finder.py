@@ -50,9 +50,9 @@ class Finder:
             from_slot = False
             if queue.slot_full and not poll_global:
                 if not worker.slice_end:
-                    worker.slice_end = self.clock() + SLICE_SECONDS
+                    worker.slice_end = runner.last_ended + SLICE_SECONDS
                     from_slot = True
-                elif self.clock() < worker.slice_end:
+                elif runner.last_ended < worker.slice_end:
                     from_slot = True
                 else:
                     queue.slot_full = False  # which makes it the tail of the queue

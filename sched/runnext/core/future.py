@@ -19,8 +19,11 @@ T = TypeVar("T")
 # Stands in `_exception` for a cancelled future. Never raised.
 CANCELLED = CancelledError()
 
-# Always empty. Replaces a finished task's two lists, which the cycle collector would keep visiting.
-SPENT: list[Any] = []
+# Always empty. Stands in for a future's lists before they are needed and after,
+# as every container per task is paid for again in the cycle collector.
+EMPTY: list[Any] = []
+# Listener lists that are being installed, by the future's id, so that racing threads agree on one.
+_new_lists: dict[int, list[Any]] = {}
 
 _BARE_FUTURES_LOCK = SYSTEM.reentrant_lock()
 
@@ -57,7 +60,7 @@ class Future(concurrent.futures.Future[T], Deferred):
         self._result: Any = None  # after a failure, the traceback as it was then
         self._exception: BaseException | None = None
         self._done = False
-        self._listeners: list[Listener] = []  # whoever removes an entry tells it
+        self._listeners: list[Listener] = EMPTY  # whoever removes an entry tells it
 
     def done(self) -> bool:
         return self._done
@@ -196,6 +199,8 @@ class Future(concurrent.futures.Future[T], Deferred):
     def _announce(self) -> None:
         """Tell the listeners in order; users' callbacks last, as they may be slow or wait."""
         listeners = self._listeners
+        if listeners is EMPTY:
+            return
         listeners.reverse()
         callbacks: list[_Callback] | None = None
         while listeners:
@@ -218,8 +223,14 @@ class Future(concurrent.futures.Future[T], Deferred):
     def _listen(self, listener: Listener) -> bool:
         """Return True if `listener` will be told, and False if the future is done already."""
         listeners = self._listeners
-        if listeners is SPENT:
-            return False
+        if listeners is EMPTY:
+            key = id(self)
+            listeners = _new_lists.setdefault(key, [])
+            if (installed := self._listeners) is EMPTY:
+                self._listeners = listeners
+            else:
+                listeners = installed
+            _new_lists.pop(key, None)
         listeners.append(listener)
         return not (self._done and _withdraw(listeners, listener))
 

@@ -1,12 +1,13 @@
 """A thread that runs tasks while it holds a worker."""
 
 import sys
+from contextvars import Context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from runnext.core import coroutines
+from runnext.core.coroutines import Parked, advance
 from runnext.core.current import current
-from runnext.core.future import SPENT, Future
+from runnext.core.future import EMPTY, Future
 from runnext.core.suspension import Suspender
 from runnext.core.task import Task
 from runnext.core.worker import Worker
@@ -27,6 +28,7 @@ class Runner:
         "bell",
         "between_tasks",
         "callers",
+        "last_ended",
         "rung",
         "scheduler",
         "stepping_down",
@@ -47,6 +49,7 @@ class Runner:
         # task that this readies will be its next, so nobody else need be woken.
         self.between_tasks = False
         self.stepping_down = False
+        self.last_ended = 0.0  # when its last task returned
         self._unborn = [self]
 
     def claim_birth(self) -> bool:
@@ -133,26 +136,31 @@ class Runner:
             if scheduler.observer is not None:
                 scheduler.observer.start(task, worker.index)
             self.task = task
+            if task._context is None:
+                task._context = Context()
             clock = scheduler.clock
             started = clock()
             try:
                 if task._kwargs:
                     result = task._context.run(task._fn, *task._args, **task._kwargs)
-                else:
+                elif task._args:
                     result = task._context.run(task._fn, *task._args)
+                else:
+                    result = task._context.run(task._fn)
                 if type(result) is CoroutineType:
-                    result = coroutines.advance(self, task, result)
+                    result = advance(self, task, result)
             except BaseException as error:
                 task._fail(error)
                 result = task._result
             self.task = None
             if self.worker is None:
                 self.suspender.end_blocking()
-            seconds = clock() - started
+            self.last_ended = ended = clock()
+            seconds = ended - started
             # Cheap runs of a cheap callable write nothing, which spares other cores' caches.
             if seconds > costly or cost.seconds > costly / 4:
                 cost.learn(seconds, costly)
-            if type(result) is coroutines.Parked:
+            if type(result) is Parked:
                 result.commit()
                 return
             task._result = result
@@ -168,7 +176,7 @@ class Runner:
             self.between_tasks = not self.callers
             task._announce()
             self.between_tasks = False
-        task._ticket = task._listeners = SPENT
+        task._ticket = task._listeners = EMPTY
         del task  # a failed task's traceback reaches this frame
 
 

@@ -67,9 +67,9 @@ class Scheduler:
             if task._inputs or self.gate is not None:
                 self.blocked[task] = None
                 if not (task._inputs and task._await_inputs()):
-                    self.inputs_ready(task, is_new=True)
+                    self.inputs_ready(task, True)
             else:
-                self.enqueue(task._ticket, task._cost, is_new=True)
+                self.enqueue(task._ticket, task._cost, True)
         except BaseException:
             # Ctrl-C may have cut a wake-up short, which other tasks count on too.
             task.cancel()
@@ -86,9 +86,9 @@ class Scheduler:
         ):
             raise RuntimeError("cannot run the task: the system will not start a thread")
 
-    def inputs_ready(self, task: Task[Any], *, is_new: bool = False) -> None:
+    def inputs_ready(self, task: Task[Any], is_new: bool = False) -> None:
         if self.gate is None or not task._ticket or self.gate.admit(task, self._admitted):
-            self.enqueue(task._ticket, task._cost, is_new=is_new)
+            self.enqueue(task._ticket, task._cost, is_new)
             self.unblock(task)
 
     def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False) -> None:
@@ -99,10 +99,12 @@ class Scheduler:
         elif runner.between_tasks:
             runner.between_tasks = urgent = False
             worker.queue.put_next(ticket)
-        elif is_new:
-            worker.queue.put_next(ticket)
-        else:
+        elif not is_new:
             worker.queue.put(ticket)
+        elif runner.task is not None:
+            worker.queue.put_next(ticket)
+        else:  # from a done-callback, which has no claim to go first
+            pool.global_queue.append(ticket)
         if urgent or not self.monitor.armed or len(pool.idle) >= len(pool.workers):
             pool.notify(urgent=urgent)
 

@@ -51,11 +51,19 @@ class Submitter:
             task._name = self._name
         if kwargs or self._after:
             self._link(task)
-        else:
+        elif args:
+            deferred = futures = 0
             for argument in args:
-                if isinstance(argument, Deferred):
-                    self._link(task)
-                    break
+                if type(argument) is Task:
+                    futures += 1
+                elif isinstance(argument, Deferred):
+                    deferred += 1
+            if futures == len(args):  # the commonest kind of dependency needs no new container
+                task._inputs = args
+                task._unchecked = futures
+                task._listeners = []  # it is likely to have dependants; this way is cheaper
+            elif futures or deferred:
+                self._link(task)
         scheduler.submit(task)
         return task
 
@@ -109,21 +117,20 @@ class Submitter:
 
     def _link(self, task: Task[Any]) -> None:
         args, kwargs = task._args, task._kwargs
-        if not kwargs and not self._after:
-            for argument in args:
-                if not isinstance(argument, Future):
-                    break
-            else:  # the commonest case needs no new container
-                task._depend_on(args, len(args))
-                return
         inputs: list[Future[Any]] = []
-        task._args = tuple([a._bind(task, inputs) if isinstance(a, Deferred) else a for a in args])
-        if kwargs:
-            for key, argument in kwargs.items():
-                if isinstance(argument, Deferred):
-                    kwargs[key] = argument._bind(task, inputs)
-        for earlier in self._after:
-            earlier._bind(task, inputs)
+        try:
+            task._args = tuple(
+                [a._bind(task, inputs) if isinstance(a, Deferred) else a for a in args]
+            )
+            if kwargs:
+                for key, argument in kwargs.items():
+                    if isinstance(argument, Deferred):
+                        kwargs[key] = argument._bind(task, inputs)
+            for earlier in self._after:
+                earlier._bind(task, inputs)
+        except BaseException:
+            task.cancel()  # a tensor may count it as a reader already
+            raise
         task._depend_on(tuple(inputs), len(inputs))
 
     def _results(

@@ -1,13 +1,13 @@
 """A call to make, and the future of its result, in one object."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.costs import Cost
-from runnext.core.future import Deferred, Future, settled
+from runnext.core.future import EMPTY, Deferred, Future, settled
 from runnext_devices.platform import Platform
 
 if TYPE_CHECKING:
@@ -43,16 +43,16 @@ class Task(Future[T]):
         self._result = None
         self._exception = None
         self._done = False
-        self._listeners = []
+        self._listeners = EMPTY
 
         self._scheduler = scheduler
         self._cost = cost
         self._name: str | None = None
         # The ticket's owner drops these five when it is finished with them.
         self._fn: Any = fn
-        self._args = args
+        self._args: Sequence[Any] = args
         self._kwargs = kwargs
-        self._context: Any = copy_context()
+        self._context: Any = copy_context() or None  # an empty one is made when it starts
         self._inputs: tuple[Future[Any], ...] = ()
 
     def set_running_or_notify_cancel(self) -> bool:
@@ -115,6 +115,14 @@ class Task(Future[T]):
     def _take_inputs(self) -> Future[Any] | None:
         """Put values in the place of future arguments, or return the first input that failed."""
         inputs, self._inputs = self._inputs, ()
+        if inputs is self._args:  # all its arguments are futures
+            values = []
+            for source in inputs:
+                if source._exception is not None:
+                    return source
+                values.append(source._result)
+            self._args = values
+            return None
         for source in inputs[: self._required]:
             if source._exception is not None:
                 return source

@@ -154,8 +154,7 @@ def _operator_row(name: str, rate: float, kernel: Callable[..., Any]) -> Op:
 
 
 def _assign(xp: Any, value: Any, out: Any) -> None:
-    # Setting an item copes with most overlaps, but not with unequal strides in one dimension.
-    out[...] = value.copy() if xp.may_share_memory(value, out) else value
+    out[...] = value
 
 
 # These operators are not quite their ufuncs: `** 0.5` is `sqrt`, and `==` accepts any two dtypes.

@@ -1,0 +1,73 @@
+"""Choosing benchmarks, running them, and their results as data or as a table."""
+
+import os
+import platform
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+from threadpoolctl import threadpool_limits
+
+from runnext_devices.platform import SYSTEM
+from runnext_stress.bench.cases import CASES, Setup
+from runnext_stress.bench.gauges import GAUGES
+from runnext_stress.bench.timing import compare
+
+FORMAT_VERSION = 1
+NAMES = (*CASES, *GAUGES)
+
+_STATISTICS = ("best", "median", "trimmed_mean", "worst")
+
+
+def select(wanted: list[str]) -> list[str]:
+    """A name selects that benchmark, or all that begin with it and a dash."""
+    selected = []
+    for word in wanted:
+        word = word.strip().lower()
+        matches = [name for name in NAMES if f"{name}-".startswith(f"{word}-")]
+        if not matches:
+            raise ValueError(f"no benchmark {word!r}; choose from {', '.join(NAMES)}")
+        selected += matches
+    return list(dict.fromkeys(selected or NAMES))
+
+
+def environment(setup: Setup) -> dict[str, Any]:
+    return {
+        "python": platform.python_version(),
+        "gil": SYSTEM.has_gil,
+        "numpy": np.__version__,
+        "cpus": os.cpu_count(),
+        **asdict(setup),
+    }
+
+
+def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[str, Any]:
+    with threadpool_limits(1):
+        if name in GAUGES:
+            return {"name": name, **GAUGES[name](setup)._asdict()}
+        with CASES[name](setup) as case:
+            timings = compare(case.contenders, case.check, max_iters, max_time)
+    ours = timings["runnext"].median
+    seconds = {who: {**asdict(t), "ratio": t.median / ours} for who, t in timings.items()}
+    return {"name": name, "tasks": case.tasks, "seconds": seconds}
+
+
+def as_table(result: dict[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False, collapse_padding=True)
+    table.add_column(result["name"], min_width=19)
+    if "values" in result:
+        table.add_column(result["unit"], justify="right")
+        for who, value in result["values"].items():
+            table.add_row(who, f"{value:,.2f}")
+        return table
+    runs = result["seconds"]["runnext"]["iterations"]
+    table.title = f"{result['tasks']:,} tasks, {runs} timed runs, in ms"
+    for heading in ("best", "median", "trimmed", "worst", "µs/task", "ratio"):
+        table.add_column(heading, justify="right", min_width=7)
+    for who, timing in result["seconds"].items():
+        times = [f"{timing[statistic] * 1e3:,.2f}" for statistic in _STATISTICS]
+        per_task = timing["median"] / result["tasks"] * 1e6
+        table.add_row(who, *times, f"{per_task:,.2f}", f"{timing['ratio']:.2f}x")
+    return table

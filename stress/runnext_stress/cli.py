@@ -1,0 +1,104 @@
+"""The command line. Exits with 0 for a pass, 1 for a failure and 2 for misuse."""
+
+import faulthandler
+import json
+import os
+import random
+import sys
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from runnext_stress.bench import run as benchmarks
+from runnext_stress.bench.cases import Setup, has_dask
+from runnext_stress.stress import run as stress_runs
+
+app = typer.Typer(
+    help="Test and measure the runnext scheduler.", no_args_is_help=True, add_completion=False
+)
+
+_PROBLEMS_SHOWN = 5
+_STDERR = 2
+
+
+@app.command()
+def stress(
+    runs: Annotated[int, typer.Option(min=1, help="Rounds to run.")] = stress_runs.DEFAULT_RUNS,
+    size: Annotated[
+        int, typer.Option(min=1, help="Tasks in a round's graph.")
+    ] = stress_runs.DEFAULT_SIZE,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="The first round's seed.", show_default="random")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1)] = max(2, os.cpu_count() or 2),
+    timeout: Annotated[
+        int, typer.Option(min=1, max=10**6, help="Seconds after which a round counts as hung.")
+    ] = 120,
+) -> None:
+    """Run random task and tensor graphs, and check them against serial NumPy."""
+    seed = random.randrange(10**6) if seed is None else seed
+    typer.echo(f"{runs} rounds from seed {seed}, on {workers} workers")
+    sys.stdout.flush()
+
+    def watch(round_seed: int) -> None:
+        faulthandler.dump_traceback_later(timeout, exit=True, file=_STDERR)
+
+    try:
+        outcome = stress_runs.run(seed, runs, size, workers, watch)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    counts = (
+        f"{outcome.counts[name]:,} {name.replace('_', ' ')}" for name in stress_runs.MECHANISMS
+    )
+    typer.echo(f"{outcome.tasks:,} tasks: {', '.join(counts)}")
+    for failed, problems in outcome.failures.items():
+        typer.echo(
+            f"FAILED: runnext stress --seed {failed} --runs 1 --size {size} --workers {workers}"
+        )
+        for problem in problems[:_PROBLEMS_SHOWN]:
+            typer.echo(f"  {problem}")
+        if len(problems) > _PROBLEMS_SHOWN:
+            typer.echo(f"  and {len(problems) - _PROBLEMS_SHOWN} more")
+    full_size = runs >= stress_runs.DEFAULT_RUNS and size >= stress_runs.DEFAULT_SIZE
+    missed = outcome.unexercised(workers) if full_size else []
+    if missed:
+        typer.echo(f"FAILED: the run never reached: {', '.join(missed)}")
+    if outcome.failures or missed:
+        raise typer.Exit(1)
+    typer.echo("passed")
+
+
+@app.command(epilog=f"Benchmarks: {', '.join(benchmarks.NAMES)}.")
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="Benchmarks, or prefixes like 'batch'.", show_default="all"),
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1)] = 2,
+    max_iters: Annotated[int, typer.Option(min=1, help="Timed runs of each contender.")] = 15,
+    max_time: Annotated[float, typer.Option(min=0, help="Seconds of timing per benchmark.")] = 5,
+    scale: Annotated[float, typer.Option(min=0.001, max=100, help="Multiplies the work.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Time runnext beside serial code, ThreadPoolExecutor and Dask.
+
+    A ratio is that contender's median time over runnext's: above 1, runnext is faster.
+    """
+    try:
+        selected = benchmarks.select(names or [])
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if not has_dask():
+        typer.echo("Dask is left out: it is not installed (the 'bench' extra has it).", err=True)
+    setup = Setup(workers, scale)
+    environment = benchmarks.environment(setup)
+    results = (benchmarks.measure(name, setup, max_iters, max_time) for name in selected)
+    if as_json:
+        report = {"version": benchmarks.FORMAT_VERSION, **environment, "results": list(results)}
+        typer.echo(json.dumps(report, indent=2))
+        return
+    console = Console(highlight=False)
+    console.print(", ".join(f"{name} {value}" for name, value in environment.items()), end="\n\n")
+    for result in results:
+        console.print(benchmarks.as_table(result))

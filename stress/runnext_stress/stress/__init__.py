@@ -1,0 +1,1 @@
+"""`runnext stress`: random graphs, checked against serial NumPy."""

@@ -1,0 +1,127 @@
+"""Random NumPy programs with views and in-place writes, run on arrays and on tensors.
+
+All values are square int64 matrices, so any step can follow any other and every
+result is exact. A step that ran out of order therefore always shows.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import runnext
+
+# Under 256 KiB, above which NumPy may reuse a temporary and so change a result's memory order.
+_SIDES = (3, 40, 180)
+_SOURCES = 4
+
+
+def _add_in_place(a: Any, b: Any, k: int) -> Any:
+    a += b
+    return a
+
+
+def _set_row(a: Any, b: Any, k: int) -> Any:
+    a[k] = b[:, k]
+    return a
+
+
+def _set_element(a: Any, b: Any, k: int) -> Any:
+    a[k, -1] = b[0, k]
+    return a
+
+
+def _shift(a: Any, b: Any, k: int) -> Any:
+    a[1:, ::2] -= a[:-1, ::2]
+    return a
+
+
+def _write_through_reshape(a: Any, b: Any, k: int) -> Any:
+    """Changes `a` only where NumPy's reshape gives a view."""
+    a.reshape(-1)[k::5] = k
+    return a
+
+
+def _opaque_write(a: Any, b: Any, k: int) -> Any:
+    np.fill_diagonal(a, k)
+    return a
+
+
+def _float_product(a: Any, b: Any, k: int) -> Any:
+    return ((a % 7).astype(float) @ (b % 5).astype(float)).astype(np.int64)
+
+
+STEPS: tuple[Callable[[Any, Any, int], Any], ...] = (
+    lambda a, b, k: a * 3 + b,
+    lambda a, b, k: np.maximum(a, b) ^ (a >> 3),
+    lambda a, b, k: np.divmod(a, k + 2)[k % 2] - b,
+    lambda a, b, k: np.floor(100 * np.sin(a % 97)).astype(np.int64) + b,
+    lambda a, b, k: a - b.sum(axis=k % 2, keepdims=True),
+    lambda a, b, k: a + b.max() + a.argmin(axis=0),
+    lambda a, b, k: a.T,
+    lambda a, b, k: a[::-1],
+    lambda a, b, k: np.concatenate([a[:k], b[k:]]),
+    lambda a, b, k: np.stack([a, b], axis=-1)[..., k % 2],
+    lambda a, b, k: np.multiply(a, 5, out=b),
+    lambda a, b, k: np.roll(a, k, axis=0) + b,
+    _float_product,
+    _add_in_place,
+    _set_row,
+    _set_element,
+    _shift,
+    _write_through_reshape,
+    _opaque_write,
+)
+
+
+@dataclass(frozen=True)
+class Program:
+    side: int
+    seed: int
+    # The function, or None for a trip through a task; two operands; and a small number.
+    steps: tuple[tuple[Callable[[Any, Any, int], Any] | None, int, int, int], ...]
+
+
+def generate(rng: random.Random, length: int) -> Program:
+    side = rng.choice(_SIDES)
+    steps = []
+    for count in range(_SOURCES, _SOURCES + length):
+        operands = (rng.randrange(max(0, count - 10), count) for _ in range(2))
+        steps.append(
+            (rng.choice((*STEPS, None)), next(operands), next(operands), rng.randrange(side))
+        )
+    return Program(side, rng.getrandbits(32), tuple(steps))
+
+
+def check(executor: runnext.Executor, program: Program) -> list[str]:
+    """Run the program both ways, and return a line for each value that differs."""
+    shape = (_SOURCES, program.side, program.side)
+    sources = np.random.default_rng(program.seed).integers(-999, 999, shape)
+    spec = runnext.TensorSpec(shape[1:], np.int64)
+
+    def through_task(a: Any, k: int) -> Any:
+        return executor.tensor(executor.submit(_task, a, k), spec=spec if k % 2 else None)
+
+    expected = _evaluate(program, list(sources.copy()), _task)
+    tensors = [executor.tensor(x, copy=bool(index % 2)) for index, x in enumerate(sources)]
+    actual = _evaluate(program, tensors, through_task)
+    return [
+        f"tensor {index} differs from NumPy"
+        for index, (tensor, array) in enumerate(zip(actual, expected, strict=True))
+        if not np.array_equal(tensor.numpy(), array)
+    ]
+
+
+def _task(a: Any, k: int) -> Any:
+    return np.add(a, k, order="C")
+
+
+def _evaluate(
+    program: Program, sources: Sequence[Any], through_task: Callable[[Any, int], Any]
+) -> list[Any]:
+    values = list(sources)
+    for step, a, b, k in program.steps:
+        values.append(through_task(values[a], k) if step is None else step(values[a], values[b], k))
+    return values
