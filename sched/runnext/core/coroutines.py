@@ -26,7 +26,7 @@ def advance(runner: "Runner", task: Task[Any], coroutine: "CoroutineType[Any, An
             return stop.value
         if request is not None and type(request) is not Park:
             error = RuntimeError(
-                f"a runnext task can await only runnext futures, tensors and events; got {request!r}"
+                f"a task can await only runnext's futures, tensors and events, not {request!r}"
             )
         elif runner.worker is None:
             error = RuntimeError("cannot await inside runnext.blocking()")

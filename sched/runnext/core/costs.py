@@ -32,8 +32,8 @@ class CostTable:
         self.by_key: dict[object, Cost] = {}
 
     def of(self, fn: Any) -> Cost:
-        while type(fn) is partial or type(fn) is MethodType:
-            fn = fn.func if type(fn) is partial else fn.__func__
+        while isinstance(fn, partial | MethodType):
+            fn = fn.func if isinstance(fn, partial) else fn.__func__
         if type(fn) is FunctionType:
             key: object = id(fn.__code__)
         else:

@@ -123,9 +123,9 @@ class Future(concurrent.futures.Future[T], Deferred):
         return f"<Future at {id(self):#x} {self._describe_state()}>"
 
     # What `concurrent.futures.wait` and `as_completed` reach for.
-    _condition = property(standard_wait.Condition)  # type: ignore[assignment]
-    _state = property(standard_wait.state)  # type: ignore[assignment]
-    _waiters = property(standard_wait.Waiters)  # type: ignore[assignment]
+    _condition = property(standard_wait.Condition)
+    _state = property(standard_wait.state)
+    _waiters = property(standard_wait.Waiters)
 
     def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> Deferred:
         inputs.append(self)

@@ -84,6 +84,16 @@ class Pool:
             runner.bell.ring()
         return True
 
+    def drop_spent_head(self) -> None:
+        """Discard empty tickets for which no thread will come."""
+        try:
+            while not (ticket := self.global_queue.popleft()):
+                pass
+        except IndexError:
+            return
+        self.global_queue.appendleft(ticket)
+        self.notify(urgent=False)
+
     def ring_parked(self) -> None:
         for runner in self.parked.copy():
             runner.bell.ring()

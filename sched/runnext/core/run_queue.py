@@ -23,7 +23,7 @@ class RunQueue:
         self.capacity = capacity
         self.overflow = overflow
         self.tickets: deque[Ticket] = deque()
-        # The owner writes these. A thief that takes the slot leaves the flag up and the deque empty.
+        # The owner writes these. Stealing the slot leaves the flag up and the deque empty.
         self.slot_full = False
         self.overflows = 0
 

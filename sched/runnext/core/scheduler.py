@@ -23,6 +23,8 @@ from runnext.core.task import Task
 from runnext_devices.callbacks import logger
 from runnext_devices.waiting import Latch
 
+_NO_THREAD = "cannot run the task: the system will not start a thread"
+
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
@@ -84,7 +86,7 @@ class Scheduler:
             and not self.pool.wake()
             and task.cancel()
         ):
-            raise RuntimeError("cannot run the task: the system will not start a thread")
+            raise RuntimeError(_NO_THREAD)
 
     def inputs_ready(self, task: Task[Any], is_new: bool = False) -> None:
         if self.gate is None or not task._ticket or self.gate.admit(task, self._admitted):
@@ -169,6 +171,9 @@ class Scheduler:
             latch = Latch(self.platform)
             self._joiners.append(latch)
             try:
+                if not pool.runners and pool.has_work() and not pool.wake():
+                    self._fail_unstarted(RuntimeError(_NO_THREAD))
+                    pool.drop_spent_head()
                 # With no thread, and none able to start, tasks move only from left to right here.
                 with pool.lock:
                     if not (pool.runners or self.blocked or self.waits or pool.has_work()):

@@ -38,7 +38,7 @@ def peek(tensor: Handle) -> Any:
 
 
 def expose(tensor: Handle) -> Any:
-    """Wait for the value and for its readers, and return memory that the caller may keep and write."""
+    """Wait for the value and for its readers, and return memory that the caller may write."""
     value = peek(tensor)
     layout, storage = tensor._final_layout(), tensor._storage
     if layout.scalar:

@@ -1,4 +1,4 @@
-"""Indexing, reshaping, transposing and copying. Each returns NO_ROW for a case it leaves to NumPy."""
+"""Indexing, reshaping, transposing and copying. NO_ROW leaves a case to NumPy."""
 
 from collections.abc import Callable
 from typing import Any

@@ -73,8 +73,8 @@ class Dispatcher:
             results = [self.pending(known, device) for known in infer(record, shape)]
             record.inputs = [self._detach(operand) for operand in record.inputs]
             launch.schedule(self.scheduler, record, device, min(seconds, 1.0), results)
-        results = record.outs or results
-        return results[0] if op.outputs == 1 else tuple(results)
+        returned = record.outs or results
+        return returned[0] if op.outputs == 1 else tuple(returned)
 
     def _run_here(self, record: OpRecord, shape: Shape) -> list[Any]:
         """Run it on this thread, after whatever it must follow. It then needs no record."""
@@ -152,7 +152,7 @@ def _fit_outs(record: OpRecord, shape: Shape) -> Shape:
     for target in dims:
         if target != full:
             raise ValueError(
-                f"a result of shape {describe_shape(shape)} does not fit a destination of shape {target}"
+                f"cannot write a value of shape {describe_shape(shape)} into shape {target}"
             )
     return full
 

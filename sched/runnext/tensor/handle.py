@@ -28,7 +28,8 @@ class Handle(Deferred):
         self._storage = storage
         self._device = device
         # With no layout of its own it is the whole storage, whose producer will supply one.
-        self._layout, self._expected = (known, _UNKNOWN) if type(known) is Layout else (None, known)
+        self._layout = known if isinstance(known, Layout) else None
+        self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
 
     def _view(self, layout: Layout) -> Self:
         return type(self)(self._dispatcher, self._storage, self._device, layout)

@@ -29,7 +29,7 @@ def call_opaque(
     args = call.unwrap(args)
     kwargs = {name: call.unwrap(value) for name, value in (kwargs or {}).items()}
     if not call.tensors:
-        # They are in a container of another kind. Left to NumPy's dispatch, we would be asked again.
+        # They are in another kind of container, and NumPy's dispatch would ask us again.
         fn = getattr(fn, "_implementation", fn)
     return call.wrap(fn(*args, **kwargs))
 

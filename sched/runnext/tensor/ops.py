@@ -39,7 +39,7 @@ class Op:
     name: str
     shape: Callable[[Sequence[Shape], Params], Shape]
     cost: Callable[[Sequence[Dims], Dims], float]  # seconds, from input and result shapes
-    # Called as `kernel(array_namespace, *arrays, **params)`. It returns fresh arrays, or fills `out=`.
+    # `kernel(array_namespace, *arrays, **params)` returns fresh arrays, or fills `out=`.
     kernel: Callable[..., Any]
     keywords: frozenset[str] = frozenset()  # any other sends the call to the opaque fallback
     positional: tuple[str, ...] = ()  # the parameters after the operands

@@ -12,7 +12,7 @@ from runnext.tensor.shapes import Params
 
 @dataclass(slots=True)
 class OpRecord:
-    """The `np.errstate` in force travels in the task's context, with all other context variables."""
+    """The `np.errstate` in force travels with the other context variables, in the task."""
 
     op: Op
     inputs: Sequence[Any]  # tensors, plain arrays and scalars

@@ -62,7 +62,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     @property
     def shape(self) -> tuple[int, ...]:
         shape: Any = self._shape_now()
-        return shape if is_known(shape) else self._final_layout().shape  # type: ignore[no-any-return]
+        return shape if is_known(shape) else self._final_layout().shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -206,7 +206,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     def __imatmul__(self, other: Any) -> Any:
         if np.ndim(other) >= 2 and np.shape(other)[-1] == np.shape(other)[-2] and self.ndim >= 2:
-            return np.matmul(self, other, out=self)
+            return self.__array_ufunc__(np.matmul, "__call__", self, other, out=(self,))
         return call_opaque(self._dispatcher, operator.imatmul, (self, other))
 
     __bool__ = _of_value(bool)

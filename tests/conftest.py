@@ -1,0 +1,46 @@
+import sys
+
+import hypothesis
+import pytest
+
+import runnext
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=300,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def ex():
+    with runnext.Executor(2) as executor:
+        yield executor
+        executor.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def single():
+    with runnext.Executor(1) as executor:
+        yield executor
+        executor.shutdown(cancel_futures=True)
+
+
+@pytest.fixture(params=["folded", "scheduled"])
+def either(request, ex):
+    """An executor that folds every op it can, or none."""
+    ex._dispatcher.fold_seconds = float("inf") if request.param == "folded" else -1.0
+    return ex
+
+
+@pytest.fixture
+def eager_switching():
+    """Make the GIL change hands as often as it can."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(before)

@@ -1,0 +1,139 @@
+"""Tools for forcing an order of events."""
+
+import queue
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+
+import runnext
+from runnext.core.settings import Internals
+
+PATIENCE = 60  # seconds; reached only by a test that is failing
+
+
+def until(condition):
+    """Wait for another thread to bring about a state that has no event of its own."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.001)
+
+
+def executor(workers, **options):
+    internal = {name: options.pop(name) for name in vars(Internals()) if name in options}
+    return runnext.Executor(workers, _internals=Internals(**internal), **options)
+
+
+def all_parked(ex):
+    pool = ex._scheduler.pool
+    return len(pool.idle) == len(pool.workers) and len(pool.parked) == len(pool.runners)
+
+
+@contextmanager
+def workers_held(ex):
+    """Occupy every worker, so that whatever is submitted inside stays pending."""
+    count = len(ex.stats().workers)
+    started, release = threading.Barrier(count + 1), threading.Event()
+
+    def hold():
+        started.wait(PATIENCE)
+        release.wait(PATIENCE)
+
+    holders = [ex.submit(hold) for _ in range(count)]
+    started.wait(PATIENCE)
+    try:
+        yield
+    finally:
+        release.set()
+    for holder in holders:
+        holder.result()
+
+
+def make_cheap(ex, fn):
+    """As if `fn` had always returned at once."""
+    ex._scheduler.costs.of(fn).seconds = 0.0
+    return fn
+
+
+def run_child(source, **options):
+    """Run a program that might hang, or that ends its process, on its own."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def assert_same(actual, expected):
+    """`actual` is what NumPy gave, down to dtype, shape and being a scalar."""
+    if isinstance(expected, tuple | list):
+        assert type(actual) is type(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+        return
+    if isinstance(actual, runnext.Tensor):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        actual = actual.numpy()
+    assert type(actual) is type(expected)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+class LateDevice(runnext.Device):
+    """Does its work in order on a thread of its own, and only while `running` is set."""
+
+    class Buffer:
+        array = None
+
+    def __init__(self, name="late"):
+        self.name = name
+        self.running = threading.Event()
+        self.running.set()
+        self.calls = []
+        self._steps = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def launch(self, kernel, inputs, outputs):
+        buffers = [self.Buffer() for _ in range(outputs)]
+
+        def step():
+            results = kernel(np, *[buffer.array for buffer in inputs])
+            for buffer, result in zip(buffers, results, strict=True):
+                buffer.array = result
+
+        return buffers, self._enqueue("launch", step)
+
+    def send(self, source):
+        buffer = self.Buffer()
+        return buffer, self._enqueue("send", lambda: setattr(buffer, "array", np.array(source)))
+
+    def receive(self, source, destination):
+        def step():
+            destination[:] = source.array.ravel("K").tobytes()
+
+        return self._enqueue("receive", step)
+
+    def close(self):
+        self.running.set()
+        self._steps.put(None)
+        self._thread.join()
+
+    def _enqueue(self, kind, step):
+        event = runnext.Event()
+        self._steps.put((step, event))
+        self.calls.append(kind)
+        return event
+
+    def _serve(self):
+        while (item := self._steps.get()) is not None:
+            step, event = item
+            self.running.wait()
+            try:
+                step()
+            except Exception as error:
+                event.settle(error)
+            else:
+                event.settle()
+            del item, step, event
