@@ -84,7 +84,7 @@ class LateDevice(runnext.Device):
     """Does its work in order on a thread of its own, and only while `running` is set."""
 
     class Buffer:
-        array = None
+        array = error = None
 
     def __init__(self, name="late"):
         self.name = name
@@ -103,37 +103,79 @@ class LateDevice(runnext.Device):
             for buffer, result in zip(buffers, results, strict=True):
                 buffer.array = result
 
-        return buffers, self._enqueue("launch", step)
+        return buffers, self._enqueue("launch", step, [*inputs, *buffers])
 
     def send(self, source):
         buffer = self.Buffer()
-        return buffer, self._enqueue("send", lambda: setattr(buffer, "array", np.array(source)))
+
+        def step():
+            buffer.array = np.array(source)
+
+        return buffer, self._enqueue("send", step, [buffer])
 
     def receive(self, source, destination):
         def step():
             destination[:] = source.array.ravel("K").tobytes()
 
-        return self._enqueue("receive", step)
+        return self._enqueue("receive", step, [source])
 
     def close(self):
         self.running.set()
         self._steps.put(None)
         self._thread.join()
 
-    def _enqueue(self, kind, step):
+    def _enqueue(self, kind, step, buffers):
         event = runnext.Event()
-        self._steps.put((step, event))
+        self._steps.put((step, buffers, event))
         self.calls.append(kind)
         return event
 
     def _serve(self):
         while (item := self._steps.get()) is not None:
-            step, event = item
             self.running.wait()
-            try:
+            self._perform(*item)
+            del item
+
+    def _perform(self, step, buffers, event):
+        error = next((buffer.error for buffer in buffers if buffer.error), None)
+        try:
+            if error is None:
                 step()
-            except Exception as error:
-                event.settle(error)
-            else:
-                event.settle()
-            del item, step, event
+        except Exception as raised:
+            error = raised
+        for buffer in buffers:
+            buffer.error = error
+        event.settle(error)
+
+
+class _Labelled(np.ndarray):
+    """A subclass that changes no behaviour."""
+
+
+def _read_only(array, folder):
+    array.flags.writeable = False
+    return array
+
+
+def _mapped(array, folder):
+    np.save(folder / "mapped.npy", array)
+    return np.load(folder / "mapped.npy", mmap_mode="r")
+
+
+AWKWARD = {
+    "strided": lambda array, folder: array[::2, ::-3],
+    "fortran": lambda array, folder: np.asfortranarray(array),
+    "read-only": _read_only,
+    "memory-mapped": _mapped,
+    "byte-swapped": lambda array, folder: array.astype(array.dtype.newbyteorder()),
+    "unaligned": lambda array, folder: np.frombuffer(b"\0" + array.tobytes(), offset=1),
+    "field": lambda array, folder: np.asarray(np.rec.fromarrays([array > 0, array]))["f1"],
+    "broadcast": lambda array, folder: np.broadcast_to(array[0], array.shape),
+    "empty": lambda array, folder: array[:0],
+    "0-d": lambda array, folder: array[1, 2, ...],
+    "subclassed": lambda array, folder: array.view(_Labelled),
+}
+
+
+def awkward(kind, folder):
+    return AWKWARD[kind](np.arange(24.0).reshape(4, 6), folder)

@@ -7,9 +7,9 @@ from concurrent.futures.thread import BrokenThreadPool
 
 import numpy as np
 import pytest
-from support import PATIENCE, run_child, until, workers_held
 
 import runnext
+from support import PATIENCE, run_child, until, workers_held
 
 
 def threads_of(prefix):

@@ -28,4 +28,4 @@ class CpuDevice(Device):
 
 
 # One for the process, because host memory is shared by all executors.
-HOST = CpuDevice()
+HOST: Device = CpuDevice()

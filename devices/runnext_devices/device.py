@@ -23,6 +23,7 @@ class Device(ABC):
     Every method may be called from any thread, returns without waiting for the
     device, and settles its event on every path. Work on a buffer must happen in
     the order of the calls: a buffer is passed on before its event has settled.
+    Work that follows failed work on one of its buffers fails with the same error.
     The caller keeps every argument alive and unchanged until the event settles.
     """
 

@@ -8,9 +8,9 @@ import threading
 import pytest
 import trio
 import trio.testing
-from support import PATIENCE, until
 
 import runnext
+from support import PATIENCE, until
 
 
 def fail(error):
@@ -162,5 +162,5 @@ def test_await_inside_blocking_is_a_clear_error(ex):
         with runnext.blocking():
             await runnext.Future()
 
-    with pytest.raises(RuntimeError, match="inside runnext.blocking"):
+    with pytest.raises(RuntimeError, match=r"inside runnext\.blocking"):
         ex.submit(main).result(PATIENCE)

@@ -1,9 +1,9 @@
 import concurrent.futures as cf
 
 import pytest
-from support import PATIENCE, until, workers_held
 
 import runnext
+from support import PATIENCE, until, workers_held
 
 WAITS = {
     "result": lambda future: future.result(),

@@ -7,9 +7,10 @@ import traceback
 import weakref
 
 import pytest
-from support import PATIENCE, all_parked, until, workers_held
 
 import runnext
+from runnext_devices.platform import SYSTEM
+from support import PATIENCE, all_parked, until, workers_held
 
 
 def fail(error):
@@ -212,4 +213,6 @@ def test_the_scheduler_keeps_no_result_alive(single, no_collector):
     assert single.submit(parent).result() == 0
     single.submit(make, single.submit(make), single.gather([single.submit(make)])).result()
     until(lambda: all_parked(single))
+    if not SYSTEM.has_gil:
+        gc.collect()  # the only way to free what a sleeping thread made and another dropped
     assert not alive

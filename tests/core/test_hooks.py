@@ -2,9 +2,8 @@
 
 import threading
 
-from support import PATIENCE, executor, until, workers_held
-
 from runnext_devices.platform import Platform
+from support import PATIENCE, executor, until, workers_held
 
 
 class Recorder:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import deque
 from math import gcd
+from types import SimpleNamespace
 
 import pytest
 
@@ -133,3 +134,16 @@ def test_every_steal_order_visits_every_worker_once(count):
     orders = {tuple(steal_order(count, choice)) for choice in range(count * coprimes)}
     assert len(orders) == count * coprimes
     assert all(sorted(order) == list(range(count)) for order in orders)
+
+
+def test_a_ranked_task_passes_only_later_ranks_and_keeps_the_bound():
+    queue = RunQueue(4, deque())
+    for rank in (0, 3, 9):
+        queue.put([SimpleNamespace(_rank=rank)])
+    queue.put_next([SimpleNamespace(_rank=20)])
+    assert not queue.put_by_rank([SimpleNamespace(_rank=10)], 10)
+    assert queue.put_by_rank([SimpleNamespace(_rank=5)], 5)
+    assert [task._rank for task in items(queue.tickets)] == [0, 3, 5, 9, 20]
+    assert queue.put_by_rank([SimpleNamespace(_rank=4)], 4)
+    assert [task._rank for task in items([*queue.overflow, *queue.tickets])] == [0, 3, 4, 5, 9, 20]
+    assert len(queue.overflow) == 2

@@ -5,11 +5,11 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, all_parked, executor, make_cheap, until, workers_held
 
 import runnext
 from runnext.core.finder import REVIEW_TICKS, SLICE_SECONDS
 from runnext_devices.platform import Platform
+from support import PATIENCE, all_parked, executor, make_cheap, until, workers_held
 
 
 def clock_platform(clock):

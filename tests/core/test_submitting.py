@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 import pytest
-from support import PATIENCE, workers_held
 
 import runnext
+from support import PATIENCE, workers_held
 
 
 def fail(error):

@@ -7,10 +7,10 @@ import threading
 
 import pytest
 import trio
-from support import PATIENCE, executor, run_child, until, workers_held
 
 import runnext
 from runnext_devices.platform import Platform
+from support import PATIENCE, executor, run_child, until, workers_held
 
 
 def under_blocking(ex):

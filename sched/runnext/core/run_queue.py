@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 Ticket: TypeAlias = list[Any]
 
+_RANK_SEARCH = 8
+
 
 class RunQueue:
     """One deque: the queue from left to right, then the slot if it is full.
@@ -45,6 +47,25 @@ class RunQueue:
             tickets.insert(-1, ticket)
         else:
             tickets.append(ticket)
+
+    def put_by_rank(self, ticket: Ticket, rank: int) -> bool:
+        """Go before a task of later rank near the head, if there is one.
+
+        Only finitely many tasks have an earlier rank than any other, so none starves.
+        """
+        tickets = self.tickets
+        try:
+            for index in range(min(_RANK_SEARCH, len(tickets) - self.slot_full)):
+                if (other := tickets[index]) and other[0]._rank > rank:
+                    tickets.insert(index, ticket)
+                    break
+            else:
+                return False
+        except IndexError:  # a thief is at work
+            return False
+        if len(tickets) - self.slot_full > self.capacity:
+            self._shed()
+        return True
 
     def take_slot(self) -> Ticket | None:
         if not self.slot_full:

@@ -90,10 +90,10 @@ class Scheduler:
 
     def inputs_ready(self, task: Task[Any], is_new: bool = False) -> None:
         if self.gate is None or not task._ticket or self.gate.admit(task, self._admitted):
-            self.enqueue(task._ticket, task._cost, is_new)
+            self.enqueue(task._ticket, task._cost, is_new, task._rank)
             self.unblock(task)
 
-    def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False) -> None:
+    def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
         pool, runner = self.pool, current.runner
         urgent = cost.seconds > self.costly_seconds
         if runner is None or runner.scheduler is not self or (worker := runner.worker) is None:
@@ -102,7 +102,8 @@ class Scheduler:
             runner.between_tasks = urgent = False
             worker.queue.put_next(ticket)
         elif not is_new:
-            worker.queue.put(ticket)
+            if not (rank and worker.queue.put_by_rank(ticket, rank)):
+                worker.queue.put(ticket)
         elif runner.task is not None:
             worker.queue.put_next(ticket)
         else:  # from a done-callback, which has no claim to go first

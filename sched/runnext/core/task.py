@@ -30,6 +30,8 @@ class Task(Future[T]):
         "_unchecked",
     )
 
+    _rank = 0  # none; see `RankedTask`
+
     def __init__(
         self,
         scheduler: "Scheduler",
@@ -126,6 +128,8 @@ class Task(Future[T]):
         for source in inputs[: self._required]:
             if source._exception is not None:
                 return source
+        if not self._args and not self._kwargs:
+            return None
         try:
             self._args = tuple([a._value() if isinstance(a, Deferred) else a for a in self._args])
             if kwargs := self._kwargs:
@@ -135,3 +139,13 @@ class Task(Future[T]):
         except BaseException as error:
             return settled(error)
         return None
+
+
+class RankedTask(Task[T]):
+    """A step of a serial program, which once ready goes before the program's later steps.
+
+    In plain FIFO order, each value would wait for its second reader behind all the
+    independent work, so every such value would be alive, and out of cache, at once.
+    """
+
+    __slots__ = ("_rank",)

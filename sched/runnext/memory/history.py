@@ -5,18 +5,22 @@ was made, so there is never a cycle. A writer is recorded before those it
 supersedes are dropped, so another thread always sees one or the other.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from runnext.core.future import Future
 from runnext_devices.device import Device
 
 
-class Work(NamedTuple):
+class Work:
     """Something started on a device. On the host, `launched` is `done`."""
 
-    launched: Future[Any]
-    done: Future[Any]
-    device: Device
+    __slots__ = ("device", "done", "launched")
+
+    def __init__(self, launched: Future[Any], done: Future[Any], device: Device) -> None:
+        self.launched = launched
+        self.done = done
+        self.device = device
 
     def seen_from(self, device: Device) -> Future[Any]:
         """What later work on `device` waits for: a device keeps its own launches in order."""
@@ -33,14 +37,10 @@ class History:
         self.version = 0  # counts the writes issued
 
     def add_read(self, work: Work) -> None:
-        _Entry(self.reads, work, keeps_failure=False)
+        enter(work, [self], [])
 
-    def add_write(self, work: Work, supersedes: list[Work] | tuple[()] = ()) -> None:
-        """`work` waits for all that it supersedes, so later accesses need not."""
-        _Entry(self.writes, work, keeps_failure=True)
-        for earlier in supersedes:
-            self.reads.pop(earlier, None)
-            self.writes.pop(earlier, None)
+    def add_write(self, work: Work) -> None:
+        enter(work, [], [self])
 
     def absorb(self, other: "History") -> None:
         for work in other.reads.copy():
@@ -50,19 +50,35 @@ class History:
         self.version = max(self.version, other.version) + 1
 
 
+def enter(
+    work: Work, read: list[History], written: list[History], supersedes: Sequence[Work] = ()
+) -> None:
+    """List `work` until it is done. It waits for all it supersedes, so later accesses need not."""
+    for history in read:
+        history.reads[work] = None
+    for history in written:
+        history.writes[work] = None
+        for earlier in supersedes:
+            history.reads.pop(earlier, None)
+            history.writes.pop(earlier, None)
+    entry = _Entry(work, read, written)
+    if not work.done._listen(entry):
+        entry._on_done(work.done)
+
+
 class _Entry:
-    """Lists work until it is done, so that a history keeps no result alive."""
+    """Strikes work off when it is done, so that a history keeps no result alive."""
 
-    __slots__ = ("keeps_failure", "listing", "work")
+    __slots__ = ("read", "work", "written")
 
-    def __init__(self, listing: dict[Work, None], work: Work, *, keeps_failure: bool) -> None:
-        self.listing = listing
+    def __init__(self, work: Work, read: list[History], written: list[History]) -> None:
         self.work = work
-        self.keeps_failure = keeps_failure
-        listing[work] = None
-        if not work.done._listen(self):
-            self._on_done(work.done)
+        self.read = read
+        self.written = written
 
     def _on_done(self, future: Future[Any]) -> None:
-        if future._exception is None or not self.keeps_failure:
-            self.listing.pop(self.work, None)
+        for history in self.read:
+            history.reads.pop(self.work, None)
+        if future._exception is None:
+            for history in self.written:
+                history.writes.pop(self.work, None)

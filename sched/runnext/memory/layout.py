@@ -13,14 +13,14 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     strides: tuple[int, ...]  # in bytes, as is the offset
-    offset: int = 0
     writeable: bool = True
     scalar: bool = False  # NumPy would give a scalar here, not a 0-d array
+    offset: int = 0  # last, as the rest is what decides an op's plan
 
     @staticmethod
     def of(block: Array, *, scalar: bool = False) -> "Layout":
         """The whole of a dense array."""
-        return Layout(block.shape, block.dtype, block.strides, 0, not scalar, scalar)
+        return Layout(block.shape, block.dtype, block.strides, not scalar, scalar)
 
     @staticmethod
     def dense(
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 
     def view(self, block: Array) -> Array:
         """This layout's elements within `block`, a dense array that spans the storage."""
-        shape, dtype, strides, offset, _, _ = self
+        shape, dtype, strides, _, _, offset = self
         if (
             block.shape == shape
             and block.strides == strides

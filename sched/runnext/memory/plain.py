@@ -21,7 +21,8 @@ def borrow(array: Array, storage: Storage) -> Layout:
     storage.borrowed = Claim(storage)
     ADDRESSES.register(array, storage, storage.borrowed)
     offset = address(array) - start
-    storage.layout = Layout(array.shape, array.dtype, array.strides, offset, array.flags.writeable)
+    writeable = array.flags.writeable
+    storage.layout = Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
     return storage.layout
 
 

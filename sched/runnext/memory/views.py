@@ -7,19 +7,18 @@ import numpy as np
 
 from runnext.memory.layout import Layout
 
+_BASIC = frozenset({int, slice, type(None), type(...)})
+
 
 def is_basic_index(key: tuple[Any, ...]) -> bool:
-    return all(
-        part is None or part is ... or type(part) in (int, slice) or isinstance(part, np.integer)
-        for part in key
-    )
+    return all(type(part) in _BASIC or isinstance(part, np.integer) for part in key)
 
 
 def index(layout: Layout, key: tuple[Any, ...]) -> Layout:
     """Apply a basic index. The result is flagged `scalar` if it picks out one element."""
     ndim = len(layout.shape)
-    ellipses = sum(part is ... for part in key)
-    indexed = len(key) - ellipses - sum(part is None for part in key)
+    ellipses = key.count(...)
+    indexed = len(key) - ellipses - key.count(None)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if indexed > ndim:
@@ -49,14 +48,13 @@ def index(layout: Layout, key: tuple[Any, ...]) -> Layout:
                 raise IndexError(f"index {part} is out of bounds for axis {axis} with size {size}")
             axis += 1
     scalar = not shape and not ellipses
-    return Layout(tuple(shape), layout.dtype, tuple(strides), offset, layout.writeable, scalar)
+    return Layout(tuple(shape), layout.dtype, tuple(strides), layout.writeable, scalar, offset)
 
 
 def permute(layout: Layout, axes: tuple[int, ...]) -> Layout:
-    return layout._replace(
-        shape=tuple(layout.shape[axis] for axis in axes),
-        strides=tuple(layout.strides[axis] for axis in axes),
-    )
+    shape, dtype, strides, writeable, scalar, offset = layout
+    shape, strides = tuple(map(shape.__getitem__, axes)), tuple(map(strides.__getitem__, axes))
+    return Layout(shape, dtype, strides, writeable, scalar, offset)
 
 
 def reshape(layout: Layout, shape: tuple[int, ...]) -> Layout | None:

@@ -30,12 +30,16 @@ def try_row(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    inputs = [as_operand(operand) for operand in operands]
+    inputs = list(map(as_operand, operands))
     for operand in inputs:
         if operand is NO_ROW:
             return NO_ROW
     if not args and not kwargs:
         return dispatcher.dispatch(OpRecord(op, inputs, {}))
+    if kwargs and not args and len(kwargs) == 1 and op.broadcasts_to_out:  # the common `t += x`
+        outs = kwargs.get("out")
+        if type(outs) is tuple and len(outs) == 1 == op.outputs and outs[0] is inputs[0]:
+            return dispatcher.dispatch(OpRecord(op, inputs, {}, outs))
     params = dict(zip(op.positional, args, strict=False)) | dict(kwargs or {})
     if len(params) != len(args) + len(kwargs or {}):
         return NO_ROW  # too many, or one given twice; NumPy will say which

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.submitter import adopt
 from runnext.memory.layout import Array, Layout
@@ -86,7 +87,8 @@ def _from_future(
     tensor: Tensor = dispatcher.pending(known, HOST)
     source = adopt(future)
     fill = partial(_fill, tensor, tensor._storage.replicas[HOST], source, dtype, copy, spec)
-    work = transfers.prepare(dispatcher.scheduler, "tensor", fill, HOST, _UNKNOWN_SECONDS, [source])
+    cost = Cost(_UNKNOWN_SECONDS)
+    work = transfers.prepare(dispatcher.scheduler, "tensor", fill, HOST, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.
     tensor._storage.history.add_write(work)
     transfers.submit(dispatcher.scheduler, work)

@@ -1,6 +1,5 @@
 """The one way in for ops: place each record, then run it on the spot or schedule it."""
 
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,18 @@ from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow, is_frozen
 from runnext.memory.storage import Storage
-from runnext.tensor import access, launch, shapes
+from runnext.tensor import access, launch
 from runnext.tensor.handle import Handle
-from runnext.tensor.inference import infer
+from runnext.tensor.plans import Plan, Planner
 from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
-from runnext.tensor.spec import Shape, TensorSpec, describe_shape, is_known
+from runnext.tensor.spec import TensorSpec
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.registry import DeviceRegistry
 
 FOLD_SECONDS = 25e-6  # about what it costs to schedule an op
 SMALL_BYTES = 256 * 1024  # a plain operand up to this size is copied, which takes about as long
+_BUSY = 8
 
 
 class Dispatcher:
@@ -30,6 +30,7 @@ class Dispatcher:
         self.devices = devices
         self.face = face  # the class of the tensors it makes
         self.fold_seconds = FOLD_SECONDS
+        self._planner = Planner()
 
     def own(self, value: Array | np.generic, device: Device = HOST) -> Any:
         """A tensor of a scalar, or of a fresh dense array that nobody else holds."""
@@ -48,55 +49,73 @@ class Dispatcher:
 
     def dispatch(self, record: OpRecord) -> Any:
         """Issue an op, and return its result or results: new tensors, or its `outs`."""
-        op, device = record.op, _place(record)
-        if record.outs or device is not HOST:
-            # A write is checked in full first, and a device is told what it will produce.
-            for operand in record.inputs:
-                if isinstance(operand, Handle) and (device is not HOST or not operand._has_spec()):
-                    operand._final_layout()
-        dims: list[Any] = [
-            x._shape_now() if isinstance(x, Handle) else getattr(x, "shape", ())
-            for x in record.inputs
-        ]
-        shape: Any = op.shape(dims, record.params)
-        if record.outs:
-            shape = _fit_outs(record, shape)
-        seconds = op.cost(dims, shape) if all(map(is_known, dims)) else inf
+        device, touches_plain = HOST, False
+        for x in record.operands:
+            if isinstance(x, Handle):
+                if x._device is not HOST:
+                    device = x._device
+                if x._storage.claims and x._storage.is_exposed():
+                    touches_plain = True
+            elif type(x) is np.ndarray:
+                touches_plain = True
+        if device is not HOST and (device := _place(record)) is not HOST:
+            for x in record.inputs:  # a device is told what it will produce
+                if isinstance(x, Handle):
+                    x._final_layout()
+        plan = self._planner.plan(record)
 
-        if device is HOST and (
-            (seconds <= self.fold_seconds and _is_ready(record))
-            or self.scheduler.closed
-            or _must_finish(record)
-        ):
-            results = self._run_here(record, shape)
+        if device is not HOST:
+            results = self._schedule(record, plan, device, touches_plain)
+        elif plan.seconds <= self.fold_seconds and (values := _values_now(record)) is not None:
+            results = self._run(record, plan, values, touches_plain)
+        elif self.scheduler.closed or (touches_plain and _must_finish(record)):
+            results = self._wait_and_run(record, plan)
         else:
-            results = [self.pending(known, device) for known in infer(record, shape)]
-            record.inputs = [self._detach(operand) for operand in record.inputs]
-            launch.schedule(self.scheduler, record, device, min(seconds, 1.0), results)
+            results = self._schedule(record, plan, HOST, touches_plain)
         returned = record.outs or results
-        return returned[0] if op.outputs == 1 else tuple(returned)
+        return returned[0] if len(returned) == 1 else tuple(returned)
 
-    def _run_here(self, record: OpRecord, shape: Shape) -> list[Any]:
-        """Run it on this thread, after whatever it must follow. It then needs no record."""
+    def _schedule(
+        self, record: OpRecord, plan: Plan, device: Device, touches_plain: bool
+    ) -> list[Any]:
+        results = [self.pending(known, device) for known in plan.results(record)]
+        if touches_plain:
+            inputs = [self._detach(operand) for operand in record.inputs]
+            record = OpRecord(record.op, inputs, record.params, record.outs)
+        launch.schedule(self.scheduler, record, device, plan.cost, results)
+        return results
+
+    def _wait_and_run(self, record: OpRecord, plan: Plan) -> list[Any]:
         needs: list[Future[Any]] = []
-        operands = (*record.inputs, *record.outs)
-        replicas = [access.host_replica(x, needs) if isinstance(x, Handle) else x for x in operands]
+        replicas = [
+            access.host_replica(x, needs) if isinstance(x, Handle) else x for x in record.operands
+        ]
         for future in needs:
             if not future._done:
                 future._wait(None)
             if future._exception is not None:
-                return self._fail(record, shape, future)
+                return self._fail(record, plan, future)
+        for out in record.outs:
+            if isinstance(out, Handle):
+                access.wait_for_readers(out._storage.history)
+        values = [
+            access.value_in(x, replica.buffer) if isinstance(x, Handle) else x
+            for x, replica in zip(record.operands, replicas, strict=True)
+        ]
+        return self._run(record, plan, values, True)
+
+    def _run(
+        self, record: OpRecord, plan: Plan, values: list[Any], touches_plain: bool
+    ) -> list[Any]:
+        """Run it on this thread. It ends before the next op is issued, so no history lists it."""
         count = len(record.inputs)
-        values = []
-        for index, (operand, replica) in enumerate(zip(operands, replicas, strict=True)):
-            if isinstance(operand, Handle):
-                if index >= count:
-                    access.wait_for_readers(operand._storage.history)
-                    operand._storage.note_write(HOST, replica)
-                operand = access.value_in(operand, replica.buffer)
-            elif isinstance(operand, np.ndarray):
-                access.settle_plain(operand, to_write=index >= count)
-            values.append(operand)
+        if touches_plain:
+            for index, operand in enumerate(record.operands):
+                if isinstance(operand, np.ndarray):
+                    access.settle_plain(operand, to_write=index >= count)
+        for out in record.outs:
+            if isinstance(out, Handle):
+                out._storage.note_write(HOST, out._storage.replicas[HOST])
         try:
             results = run_kernel(record.op, np, values[:count], record.params, values[count:])
         except Exception as error:
@@ -104,15 +123,15 @@ class Dispatcher:
                 raise
             failure = error
         else:
-            return [self.own(result) for result in results]
-        note_origin(failure, record.op, source_line())
-        return self._fail(record, shape, settled(failure))
+            return list(map(self.own, results))
+        note_origin(failure, record.op, source_line(2))
+        return self._fail(record, plan, settled(failure))
 
-    def _fail(self, record: OpRecord, shape: Shape, failed: Future[Any]) -> list[Any]:
+    def _fail(self, record: OpRecord, plan: Plan, failed: Future[Any]) -> list[Any]:
         """Fail just as a scheduled op would, so that folding never shows."""
         if any(map(_is_plain, record.outs)):
             failed.result()
-        results = [self.pending(known, HOST) for known in infer(record, shape)]
+        results = [self.pending(known, HOST) for known in plan.results(record)]
         for tensor in (*record.outs, *results):
             tensor._storage.history.add_write(Work(failed, failed, HOST))
         return results
@@ -140,42 +159,39 @@ def _place(record: OpRecord) -> Device:
     return HOST
 
 
-def _fit_outs(record: OpRecord, shape: Shape) -> Shape:
-    for out in record.outs:
-        layout = out._final_layout() if isinstance(out, Handle) else None
-        if layout is not None and layout.scalar:
-            raise TypeError("a scalar tensor is immutable, so it cannot be written to")
-        if not (out.flags.writeable if layout is None else layout.writeable):
-            raise ValueError("the destination is read-only")
-    dims = [out._shape_now() if isinstance(out, Handle) else out.shape for out in record.outs]
-    full = shapes.broadcast([shape, *dims]) if record.op.broadcasts_to_out else shape
-    for target in dims:
-        if target != full:
-            raise ValueError(
-                f"cannot write a value of shape {describe_shape(shape)} into shape {target}"
-            )
-    return full
-
-
 def _is_plain(operand: Any) -> bool:
     if isinstance(operand, Handle):
         return operand._storage.is_exposed()
     return isinstance(operand, np.ndarray)
 
 
-def _is_ready(record: OpRecord) -> bool:
-    for operand in (*record.inputs, *record.outs):
-        if isinstance(operand, Handle):
-            replica = operand._storage.replicas.get(HOST)
-            if replica is None or (replica.arrival is not None and not replica.arrival.done._done):
-                return False
-            if not _all_done(operand._storage.history.writes):
-                return False
-    return all(_all_done(x._storage.history.reads) for x in record.outs if isinstance(x, Handle))
+def _values_now(record: OpRecord) -> list[Any] | None:
+    """The operands as NumPy would have them, or None if the op has anything to wait for."""
+    values = []
+    for x in record.operands:
+        if isinstance(x, Handle):
+            storage = x._storage
+            replica, writes = storage.replicas.get(HOST), storage.history.writes
+            if replica is None or (writes and not _all_succeeded(writes)):
+                return None
+            if replica.arrival is not None and not _all_succeeded({replica.arrival: None}):
+                return None
+            x = access.value_in(x, replica.buffer)
+        values.append(x)
+    for out in record.outs:
+        if isinstance(out, Handle) and not _all_succeeded(out._storage.history.reads):
+            return None
+    return values
 
 
-def _all_done(listing: dict[Work, None]) -> bool:
-    return not listing or (len(listing) < 8 and all(work.done._done for work in listing.copy()))
+def _all_succeeded(listing: dict[Work, None]) -> bool:
+    """Work stays listed for a moment after it is done, so a long list is a busy one."""
+    if len(listing) > _BUSY:
+        return False
+    for work in listing.copy():
+        if not work.done._done or work.done._exception is not None:
+            return False
+    return True
 
 
 def _must_finish(record: OpRecord) -> bool:

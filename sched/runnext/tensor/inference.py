@@ -16,7 +16,7 @@ from runnext.tensor.spec import Shape, TensorSpec
 
 def infer(record: OpRecord, shape: Shape) -> list[Layout | TensorSpec]:
     """A layout for each new result, or a spec if an input's layout is not known yet."""
-    operands = [*record.inputs, *record.outs]
+    operands = record.operands
     layouts = [x._layout_now() if isinstance(x, Handle) else x for x in operands]
     exact = not any(layout is None for layout in layouts)
     if exact and shape is not None and None not in shape:
@@ -62,6 +62,6 @@ def _single_element(operand: Any) -> Any:
 
 def _scaled_up(sample: Array | np.generic, shape: tuple[int, ...]) -> Layout:
     if isinstance(sample, np.generic):
-        return Layout((), sample.dtype, (), 0, False, True)
+        return Layout((), sample.dtype, (), writeable=False, scalar=True)
     order = None if sample.flags.c_contiguous else axis_order(sample.strides)
     return Layout.dense(shape, sample.dtype, order)

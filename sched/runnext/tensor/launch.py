@@ -1,16 +1,19 @@
 """An op as a task: ordered after earlier accesses, and launched on its device by a worker."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
+from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
-from runnext.memory.history import Work
+from runnext.memory.history import Work, enter
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import transfers
+from runnext.tensor.access import value_in
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
 from runnext.tensor.spec import check_against
@@ -20,29 +23,34 @@ from runnext_devices.event import Event
 
 
 def schedule(
-    scheduler: Scheduler, record: OpRecord, device: Device, seconds: float, new: Sequence[Handle]
+    scheduler: Scheduler, record: OpRecord, device: Device, cost: Cost, new: Sequence[Handle]
 ) -> None:
     """`record` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
     needs: list[Future[Any]] = []
-    # Readers before writers: one that is superseded in between has left its successor.
-    superseded: list[Work] = [w for out in record.outs for w in out._storage.history.reads.copy()]
-    follows = [work.seen_from(device) for work in superseded]
-    superseded += [work for out in record.outs for work in out._storage.history.writes.copy()]
-    tensors = [x for x in (*record.inputs, *record.outs) if isinstance(x, Handle)]
-    replicas = [transfers.replica_for(scheduler, x._storage, device, needs) for x in tensors]
+    follows: list[Future[Any]] = []
+    superseded: list[Work] = []
+    written = [tensor._storage.history for tensor in record.outs or new]
+    if record.outs:
+        # Readers before writers: one that is superseded in between has left its successor.
+        for history in written:
+            superseded += history.reads.copy()
+        follows += [work.seen_from(device) for work in superseded]
+        for history in written:
+            superseded += history.writes.copy()
+    replicas, read = [], []
+    for operand in record.operands:
+        if isinstance(operand, Handle):
+            replicas.append(transfers.replica_for(scheduler, operand._storage, device, needs))
+            read.append(operand._storage.history)
 
     launch = _Launch(record, device, replicas, new)
-    work = transfers.prepare(scheduler, record.op.name, launch, device, seconds, needs, follows)
+    work = transfers.prepare(scheduler, record.op.name, launch, device, cost, needs, follows)
     transfers.submit(scheduler, work)
 
-    first_out = len(tensors) - len(record.outs)
-    for tensor in tensors[:first_out]:
-        tensor._storage.history.add_read(work)
-    for out, replica in zip(record.outs, replicas[first_out:], strict=True):
-        out._storage.history.add_write(work, superseded)
-        out._storage.note_write(device, replica)
-    for result in new:
-        result._storage.history.add_write(work)
+    first_out = len(read) - len(record.outs)
+    enter(work, read[:first_out], written, superseded)
+    for index, out in enumerate(record.outs, first_out):
+        out._storage.note_write(device, replicas[index])
 
 
 class _Launch:
@@ -56,7 +64,7 @@ class _Launch:
         self.replicas = replicas
         self.new = new
         self.targets = [result._storage.replicas[device] for result in new]
-        self.source = source_line()
+        self.source = source_line(5)
 
     def __call__(self) -> Event:
         inputs = [replica.buffer for replica in self.replicas]
@@ -66,20 +74,14 @@ class _Launch:
         return event
 
     def _kernel(self, xp: Any, *blocks: Array) -> list[Array]:
-        record, remaining = self.record, iter(blocks)
-
-        def value(operand: Any) -> Any:
-            if not isinstance(operand, Handle):
-                return operand
-            layout = operand._final_layout()
-            array = layout.view(next(remaining))
-            return array[()] if layout.scalar else array
-
+        record, values = self.record, []
+        remaining = iter(blocks)
         try:
-            inputs = [value(operand) for operand in record.inputs]
-            outs = [value(operand) for operand in record.outs]
-            results = run_kernel(record.op, xp, inputs, record.params, outs)
-            return [self._conform(xp, *pair) for pair in zip(results, self.new, strict=True)]
+            for x in record.operands:
+                values.append(value_in(x, next(remaining)) if isinstance(x, Handle) else x)
+            count = len(record.inputs)
+            results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
+            return list(map(self._conform, repeat(xp), results, self.new))
         except Exception as error:
             note_origin(error, record.op, self.source)
             raise

@@ -76,7 +76,7 @@ class _Call:
                     offset = tensor._final_layout().offset + address(array) - address(value)
                     writeable = array.flags.writeable and tensor._final_layout().writeable
                     return tensor._view(
-                        Layout(array.shape, array.dtype, array.strides, offset, writeable)
+                        Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
                     )
             if any(np.may_share_memory(array, plain) for plain in self.plain.values()):
                 return array  # a view of the user's own memory stays plain

@@ -34,7 +34,7 @@ _CHEAP_UFUNCS = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Op:
     name: str
     shape: Callable[[Sequence[Shape], Params], Shape]
@@ -45,6 +45,7 @@ class Op:
     positional: tuple[str, ...] = ()  # the parameters after the operands
     outputs: int = 1
     broadcasts_to_out: bool = False
+    types_by_value: bool = False  # the value of a scalar operand can decide the result's dtype
 
 
 def _per_result(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:
@@ -62,10 +63,6 @@ def _product_cost(inputs: Sequence[Dims], result: Dims) -> float:
 
 def _named(name: str) -> Callable[..., Any]:
     return lambda xp, *arrays, **params: getattr(xp, name)(*arrays, **params)
-
-
-def _on_device(xp: Any, ufunc: np.ufunc) -> Any:
-    return ufunc if xp is np else getattr(xp, ufunc.__name__)
 
 
 _PRODUCT_SHAPES: dict[str, Callable[[Sequence[Shape], Params], Shape]] = {
@@ -87,10 +84,10 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
     keywords = frozenset({"dtype", "casting"})
 
     def call(xp: Any, *arrays: Any, **params: Any) -> Any:
-        return _on_device(xp, ufunc)(*arrays, **params)
+        return (ufunc if xp is np else getattr(xp, name))(*arrays, **params)
 
     def reduce(xp: Any, array: Any, **params: Any) -> Any:
-        return _on_device(xp, ufunc).reduce(array, **params)
+        return (ufunc if xp is np else getattr(xp, name)).reduce(array, **params)
 
     if ufunc.signature is not None:
         if method == "__call__" and name in _PRODUCT_SHAPES and ufunc is getattr(np, name, None):
@@ -150,7 +147,8 @@ JOINS = {
 
 
 def _operator_row(name: str, rate: float, kernel: Callable[..., Any]) -> Op:
-    return Op(name, shapes.broadcast, _per_result(rate), kernel, broadcasts_to_out=True)
+    cost, by_value = _per_result(rate), name == "power"
+    return Op(name, shapes.broadcast, cost, kernel, broadcasts_to_out=True, types_by_value=by_value)
 
 
 def _assign(xp: Any, value: Any, out: Any) -> None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -10,14 +9,19 @@ from runnext.tensor.ops import Op
 from runnext.tensor.shapes import Params
 
 
-@dataclass(slots=True)
 class OpRecord:
     """The `np.errstate` in force travels with the other context variables, in the task."""
 
-    op: Op
-    inputs: Sequence[Any]  # tensors, plain arrays and scalars
-    params: Params
-    outs: Sequence[Any] = ()  # tensors or plain arrays: none, or one for each output
+    __slots__ = ("inputs", "op", "operands", "outs", "params")
+
+    def __init__(
+        self, op: Op, inputs: Sequence[Any], params: Params, outs: Sequence[Any] = ()
+    ) -> None:
+        self.op = op
+        self.inputs = inputs  # tensors, plain arrays and scalars
+        self.params = params
+        self.outs = outs  # tensors or plain arrays: none, or one for each output
+        self.operands = (*inputs, *outs) if outs else inputs
 
 
 def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Sequence[Any]) -> Any:
@@ -29,9 +33,9 @@ def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Seq
     return (result,) if op.outputs == 1 else result
 
 
-def source_line() -> tuple[str, int]:
-    """The file and line of the user's code that is issuing an op."""
-    frame: FrameType = sys._getframe(1)
+def source_line(own_frames: int) -> tuple[str, int]:
+    """Where the user's code is issuing an op, above at least `own_frames` frames of ours."""
+    frame: FrameType = sys._getframe(own_frames + 1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("runnext.", "numpy.")):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, cast
 
 import numpy as np
 
 from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
+from runnext.core.task import RankedTask, Task
 from runnext.memory.history import Work
 from runnext.memory.storage import Replica, Storage
 from runnext_devices.cpu import HOST
@@ -18,18 +19,21 @@ from runnext_devices.event import Event
 
 _SECONDS_PER_BYTE = 1e-10
 
+_ranks = count(1)
+
 
 def prepare(
     scheduler: Scheduler,
     name: str,
     start: Callable[[], Event | None],
     device: Device,
-    seconds: float,
+    cost: Cost,
     needs: list[Future[Any]],
     follows: Iterable[Future[Any]] = (),
 ) -> Work:
     """Tasks that call `start` after `needs` have succeeded and `follows` have ended."""
-    launched: Task[Any] = Task(scheduler, start, (), None, Cost(seconds))
+    launched: Task[Any] = RankedTask(scheduler, start, (), None, cost)
+    launched._rank = next(_ranks)
     launched._name = name
     launched._depend_on((*needs, *follows), len(needs))
     if device is HOST:
@@ -42,9 +46,9 @@ def prepare(
 
 def submit(scheduler: Scheduler, work: Work) -> None:
     # Tensors outlive their executor, and a value on a device must still be able to come home.
-    for task in dict.fromkeys((work.launched, work.done)):
-        assert isinstance(task, Task)
-        scheduler.submit(task, even_if_closed=True)
+    scheduler.submit(cast("Task[Any]", work.launched), True)
+    if work.done is not work.launched:
+        scheduler.submit(cast("Task[Any]", work.done), True)
 
 
 def replica_for(
@@ -52,7 +56,9 @@ def replica_for(
 ) -> Replica:
     """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
     replica = storage.replica_on(device) or _transfer(scheduler, storage, device)
-    needs += [work.seen_from(device) for work in storage.history.writes.copy()]
+    if writes := storage.history.writes:
+        for work in writes.copy():
+            needs.append(work.seen_from(device))
     if (arrival := replica.arrival) is not None:
         needs.append(arrival.done if device is HOST else arrival.launched)
     return replica
@@ -70,7 +76,7 @@ def _transfer(scheduler: Scheduler, storage: Storage, device: Device) -> Replica
         remote = device
         source = replica_for(scheduler, storage, HOST, needs)
         name, start = "send", partial(_send, remote, source, replica)
-    work = prepare(scheduler, name, start, remote, nbytes * _SECONDS_PER_BYTE, needs)
+    work = prepare(scheduler, name, start, remote, Cost(nbytes * _SECONDS_PER_BYTE), needs)
     submit(scheduler, work)
     storage.history.add_read(work)
     replica.arrival = work

@@ -1,0 +1,94 @@
+"""What follows from an op's operands' forms alone, worked out once and then remembered."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from runnext.core.costs import Cost
+from runnext.memory.layout import Layout
+from runnext.tensor import shapes
+from runnext.tensor.handle import Handle
+from runnext.tensor.inference import infer
+from runnext.tensor.record import OpRecord
+from runnext.tensor.spec import Shape, TensorSpec, describe_shape, is_known
+
+_MAX_PLANS = 4096
+
+
+@dataclass(slots=True)
+class Plan:
+    shape: Shape
+    seconds: float  # by the op table, so that what is folded never depends on timing
+    cost: Cost  # starts from `seconds`, and learns
+    inferred: list[Layout | TensorSpec] | None = None  # any thread fills it in, all alike
+
+    def results(self, record: OpRecord) -> list[Layout | TensorSpec]:
+        if self.inferred is None:
+            self.inferred = infer(record, self.shape)
+        return self.inferred
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, Plan] = {}
+
+    def plan(self, record: OpRecord) -> Plan:
+        """Raises the op's errors of shape."""
+        op = record.op
+        form: list[object] = [op, len(record.outs), *record.params.items()]
+        for x in record.operands:
+            if isinstance(x, Handle):
+                layout = x._layout or x._storage.layout
+                if layout is None:
+                    return _work_out(record)
+                form.append(layout[:-1])
+            elif type(x) is np.ndarray:
+                form.append((x.shape, x.dtype, x.strides, x.flags.writeable))
+            elif isinstance(x, np.generic):
+                form.append((x.dtype, x.tobytes() if op.types_by_value else None))
+            elif type(x) is int or op.types_by_value:  # an int may not fit the other's dtype
+                form.append((type(x), x))
+            else:
+                form.append(type(x))
+        key = tuple(form)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = _work_out(record)
+        return plan
+
+
+def _work_out(record: OpRecord) -> Plan:
+    if record.outs:  # a write is checked in full before it is ordered
+        for operand in record.inputs:
+            if isinstance(operand, Handle) and not operand._has_spec():
+                operand._final_layout()
+    dims: list[Any] = [
+        x._shape_now() if isinstance(x, Handle) else getattr(x, "shape", ()) for x in record.inputs
+    ]
+    shape: Any = record.op.shape(dims, record.params)
+    if record.outs:
+        shape = _fit_outs(record, shape)
+    seconds = record.op.cost(dims, shape) if all(map(is_known, dims)) else inf
+    return Plan(shape, seconds, Cost(min(seconds, 1e-3)))
+
+
+def _fit_outs(record: OpRecord, shape: Shape) -> Shape:
+    for out in record.outs:
+        layout = out._final_layout() if isinstance(out, Handle) else None
+        if layout is not None and layout.scalar:
+            raise TypeError("a scalar tensor is immutable, so it cannot be written to")
+        if not (out.flags.writeable if layout is None else layout.writeable):
+            raise ValueError("the destination is read-only")
+    dims = [out._shape_now() if isinstance(out, Handle) else out.shape for out in record.outs]
+    full = shapes.broadcast([shape, *dims]) if record.op.broadcasts_to_out else shape
+    for target in dims:
+        if target != full:
+            raise ValueError(
+                f"cannot write a value of shape {describe_shape(shape)} into shape {target}"
+            )
+    return full

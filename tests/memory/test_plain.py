@@ -1,0 +1,55 @@
+import mmap
+
+import numpy as np
+
+from runnext.memory.addresses import ADDRESSES
+from runnext.memory.layout import Layout
+from runnext.memory.plain import borrow, hand_out, is_frozen
+from runnext.memory.storage import Storage
+from runnext_devices.cpu import HOST
+
+
+def borrowed(array):
+    storage = Storage(HOST, None, None)
+    borrow(array, storage)
+    return storage
+
+
+def test_borrowers_share_a_history_once_they_overlap():
+    array = np.zeros(30)
+    left, right, apart = borrowed(array[:10]), borrowed(array[10:20]), borrowed(array[25:])
+    assert len({left.history, right.history, apart.history}) == 3
+    bridge = borrowed(array[12:7:-1])
+    assert left.history is bridge.history is right.history is not apart.history
+    assert ADDRESSES.histories_of(array) == [left.history, apart.history]
+    assert ADDRESSES.histories_of(array[20:25]) == []
+
+
+def test_a_dropped_borrower_is_forgotten():
+    array = np.zeros(3)
+    borrowed(array)
+    assert ADDRESSES.histories_of(array) == []
+
+
+def test_a_storage_is_exposed_while_any_view_of_what_was_handed_out_lives():
+    block = np.zeros((4, 4))
+    storage = Storage(HOST, block, Layout.of(block))
+    view = hand_out(storage, block, storage.layout).T[1:].reshape(3, 2, 2)[0].view(np.int64)
+    assert storage.is_exposed()
+    del view
+    assert not storage.is_exposed()
+
+
+def test_frozen_means_that_nobody_can_write(tmp_path):
+    owner = np.zeros(3)
+    view = owner[:]
+    view.flags.writeable = False
+    assert not is_frozen(view)
+    owner.flags.writeable = False
+    assert is_frozen(view)
+    assert is_frozen(np.frombuffer(b"12345678"))
+    np.save(tmp_path / "x.npy", owner)
+    assert is_frozen(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    shared = np.frombuffer(mmap.mmap(-1, 8))
+    shared.flags.writeable = False
+    assert not is_frozen(shared)

@@ -1,0 +1,180 @@
+"""Views alias, and reads and writes happen in program order however late they run."""
+
+import gc
+import random
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+import runnext
+from runnext.tensor.dispatch import SMALL_BYTES
+from runnext_stress.stress import tensor_graphs
+from support import PATIENCE, assert_same, until, workers_held
+
+X = np.arange(12.0).reshape(3, 4)
+LARGE = SMALL_BYTES  # elements, so eight times the limit
+
+
+@pytest.fixture
+def ex(ex):
+    ex._dispatcher.fold_seconds = -1
+    return ex
+
+
+def late(ex, array):
+    """A tensor of `array`, and the call that makes its value arrive."""
+    source = runnext.Future()
+    spec = runnext.TensorSpec(array.shape, array.dtype)
+    return ex.tensor(source, spec=spec), lambda: source.set_result(array)
+
+
+def test_a_write_waits_for_an_earlier_reader_that_is_held_up(ex):
+    slow, arrive = late(ex, X)
+    tensor = ex.tensor(X)
+    before = tensor + slow
+    tensor[1:, ::2] = -1
+    after = tensor * 1
+    ex.submit(int).result()
+    assert not after.event.done()
+    arrive()
+    expected = X.copy()
+    expected[1:, ::2] = -1
+    assert_same(after, expected)
+    assert_same(before, X + X)
+
+
+def test_writes_through_views_keep_their_order(ex):
+    def program(a, b):
+        row = a[1]
+        a += b
+        np.multiply(a.T[::-1], 2, out=a.T)
+        row -= 3
+        a[:, 1:] = a[:, :-1]
+        np.sum(a, axis=0, out=row)
+        return a, row
+
+    slow, arrive = late(ex, X)
+    actual = program(ex.tensor(X), slow)
+    arrive()
+    assert_same(actual, program(X.copy(), X))
+
+
+def test_a_scalar_is_a_snapshot(either):
+    tensor = either.tensor(X)
+    element = alias = tensor[0, 1]
+    tensor[0, 1] = 50
+    alias += 1
+    assert_same((element, alias), (np.float64(1), np.float64(2)))
+
+
+def test_a_task_gets_the_value_as_of_its_submit(ex):
+    tensor = ex.tensor(X)
+    with workers_held(ex):
+        tensor += 1
+        total = ex.submit(lambda array: (type(array), array.sum()), array=tensor)
+        tensor *= 0
+    assert total.result() == (np.ndarray, (X + 1).sum())
+
+
+def test_a_task_may_use_the_tensor_that_it_was_given(single):
+    tensor = single.tensor(X)
+    assert single.submit(lambda array: np.asarray(tensor).sum(), tensor).result(PATIENCE) == 66
+
+
+@pytest.mark.parametrize("size", [3, LARGE])
+def test_changing_a_plain_operand_afterwards_changes_nothing(ex, size):
+    plain = np.ones(size)
+    result = ex.zeros(size) + plain
+    plain[:] = 7
+    assert_same(result, np.ones(size))
+
+
+def test_a_plain_out_is_filled_and_returned(ex):
+    out = np.empty_like(X)
+    assert np.add(ex.tensor(X) + 1, 1, out=out) is out
+    out += ex.tensor(X)
+    assert_same(out, 2 * X + 2)
+
+
+def test_handing_out_memory_waits_for_its_readers(ex):
+    slow, arrive = late(ex, X)
+    tensor = ex.tensor(X)
+    total = tensor + slow
+    writer = ex.submit(lambda: np.asarray(tensor).fill(0))
+    until(lambda: ex._scheduler.pool.suspended)
+    arrive()
+    writer.result()
+    assert_same(total, 2 * X)
+
+
+def test_a_tensor_is_plain_while_its_array_is_held(ex):
+    tensor = ex.tensor(X)
+    row = np.asarray(tensor)[0]
+    with workers_held(ex):
+        doubled = tensor * 2
+        tensor += 1
+        assert row[0] == 1
+        row[:] = -5
+    assert_same(doubled, X * 2)
+
+
+def test_borrowers_of_overlapping_memory_are_ordered(ex):
+    array = np.zeros(6)
+    slow, arrive = late(ex, np.ones(4))
+    left = ex.tensor(array[:4], copy=False)
+    left += slow
+    right = ex.tensor(array[2:], copy=False)
+    right *= 5
+    arrive()
+    assert_same(ex.tensor(array), np.array([1.0, 1, 5, 5, 0, 0]))
+
+
+def test_an_opaque_function_writes_in_order_and_its_views_alias(ex):
+    def program(a):
+        before = a + 1
+        np.fill_diagonal(a, -1)
+        np.flip(a, 1)[0] += 100
+        a[a > 100] = 0
+        a.sort(axis=0)
+        return before, a
+
+    assert_same(program(ex.tensor(X)), program(X.copy()))
+
+
+def test_independent_ops_run_at_once(ex):
+    meeting = threading.Barrier(2)
+    with np.errstate(divide="call", call=lambda *_: meeting.wait(PATIENCE)):
+        results = [1 / ex.zeros(1) for _ in range(2)]
+    assert_same(results, [np.array([np.inf])] * 2)
+
+
+def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single):
+    single._dispatcher.fold_seconds = -1
+    zero, arrive = late(single, np.zeros(1))
+    started, results = [], []
+    for block in range(10):
+        with np.errstate(all="call", call=lambda *_, block=block: started.append(block)):
+            infinite = 1 / zero
+            results += [infinite * 0, infinite - infinite, infinite / infinite]
+    until(lambda: not single._scheduler.pool.has_work())
+    arrive()
+    assert np.isnan([result.numpy() for result in results]).all()
+    assert started == sorted([*range(10)] * 4)
+
+
+def test_a_long_chain_neither_recurses_nor_keeps_its_steps(ex):
+    tensor, arrive = late(ex, np.zeros(1))
+    first = weakref.ref(tensor._storage)
+    for _ in range(20_000):
+        tensor = tensor + 1
+    arrive()
+    assert_same(tensor, np.array([20_000.0]))
+    gc.collect()
+    assert first() is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs(either, seed):
+    assert tensor_graphs.check(either, tensor_graphs.generate(random.Random(seed), 60)) == []
