@@ -1,6 +1,6 @@
 """k-means in plain NumPy, run on arrays and on runnext tensors.
 
-By default it finds the 32 main colours of a photograph that scikit-learn ships
+By default it finds the 64 typical 6x6 patches of a photograph that scikit-learn ships
 (china.jpg, by danielbuechele, CC BY 2.0). Give it a .npy file to cluster your own rows.
 """
 
@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 import runnext
 
 DISTANCES_PER_BLOCK = 2**18
+PATCH = (6, 6, 3)
 REPEATS = 3
 
 
@@ -41,7 +42,8 @@ def load_points(path):
     if path is None:
         from sklearn.datasets import load_sample_image
 
-        return load_sample_image("china.jpg").reshape(-1, 3) / 255
+        patches = np.lib.stride_tricks.sliding_window_view(load_sample_image("china.jpg"), PATCH)
+        return patches[::2, ::2].reshape(-1, np.prod(PATCH)) / 255
     try:
         data = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -58,7 +60,7 @@ def main(
     file: Annotated[
         Path | None, typer.Argument(exists=True, dir_okay=False, help="A .npy file, a point a row.")
     ] = None,
-    clusters: Annotated[int, typer.Option(min=1)] = 32,
+    clusters: Annotated[int, typer.Option(min=1)] = 64,
     iterations: Annotated[int, typer.Option(min=1)] = 15,
     workers: Annotated[int | None, typer.Option(min=1, show_default="all CPUs")] = None,
 ):

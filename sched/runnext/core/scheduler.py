@@ -39,6 +39,7 @@ class Scheduler:
             COSTLY_SECONDS_WITH_GIL if self.has_gil else COSTLY_SECONDS_WITHOUT_GIL
         )
         self.costs = CostTable()
+        self._worker_count = settings.workers
         self.transition_lock = platform.reentrant_lock()
 
         # Dicts as ordered sets. A task leaves `blocked` only after it is queued,
@@ -91,7 +92,9 @@ class Scheduler:
     def inputs_ready(self, task: Task[Any], is_new: bool = False) -> None:
         if self.gate is None or not task._ticket or self.gate.admit(task, self._admitted):
             self.enqueue(task._ticket, task._cost, is_new, task._rank)
-            self.unblock(task)
+            self.blocked.pop(task, None)  # `unblock`, less a call
+            if self._joiners:
+                self.unblock(task)
 
     def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
         pool, runner = self.pool, current.runner
@@ -108,8 +111,15 @@ class Scheduler:
             worker.queue.put_next(ticket)
         else:  # from a done-callback, which has no claim to go first
             pool.global_queue.append(ticket)
-        if urgent or not self.monitor.armed or len(pool.idle) >= len(pool.workers):
+        if urgent or len(pool.idle) >= self._worker_count:
+            try:
+                if pool.parked[-1].rung and pool.idle:  # as `notify` would find, two calls later
+                    return
+            except IndexError:
+                pass
             pool.notify(urgent=urgent)
+        elif not self.monitor.armed:
+            pool.notify(urgent=False)
 
     def resume(self, ticket: Ticket) -> None:
         """Queue a suspended runner for a worker."""

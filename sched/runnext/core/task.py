@@ -111,7 +111,7 @@ class Task(Future[T]):
         return False
 
     def _on_done(self, source: Future[Any]) -> None:
-        if not self._await_inputs():
+        if not (self._unchecked and self._await_inputs()):
             self._scheduler.inputs_ready(self)
 
     def _take_inputs(self) -> Future[Any] | None:
