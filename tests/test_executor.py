@@ -115,7 +115,7 @@ def test_shutdown_waits_for_a_task_behind_a_future_from_elsewhere(ex, ending):
     future = ex.submit(abs, gate)
 
     def release():
-        until(lambda: ex._scheduler._joiners)
+        until(lambda: ex._scheduler.joiners)
         return gate.set_result(-7) if ending == "set" else future.cancel()
 
     thread = threading.Thread(target=release)

@@ -100,7 +100,7 @@ def test_shutdown_waits_for_the_device_and_values_still_come_home(ex, late):
     until(lambda: "launch" in late.calls)
     with runnext.Executor(1) as other:
         closing = other.submit(ex.shutdown)
-        until(lambda: ex._scheduler._joiners)
+        until(lambda: ex._scheduler.joiners)
         assert not closing.done()
         late.running.set()
     assert result.event.done()

@@ -46,7 +46,7 @@ class Scheduler:
         # so an unfinished task can always be found somewhere.
         self.blocked: dict[Task[Any], None] = {}  # behind inputs or the gate
         self.waits: dict[Wait, None] = {}  # each added and removed by its own task
-        self._joiners: list[Latch] = []
+        self.joiners: list[Latch] = []
 
         self.closed = _exiting  # only ever raised, as is `_sealed`
         self._sealed = _exiting  # refuse even our own tasks' submits
@@ -69,8 +69,7 @@ class Scheduler:
                     self.observer.edge(source, task)
             if task._inputs or self.gate is not None:
                 self.blocked[task] = None
-                if not (task._inputs and task._await_inputs()):
-                    self.inputs_ready(task, True)
+                task._on_done(None)
             else:
                 self.enqueue(task._ticket, task._cost, True)
         except BaseException:
@@ -89,12 +88,9 @@ class Scheduler:
         ):
             raise RuntimeError(_NO_THREAD)
 
-    def inputs_ready(self, task: Task[Any], is_new: bool = False) -> None:
-        if self.gate is None or not task._ticket or self.gate.admit(task, self._admitted):
-            self.enqueue(task._ticket, task._cost, is_new, task._rank)
-            self.blocked.pop(task, None)  # `unblock`, less a call
-            if self._joiners:
-                self.unblock(task)
+    def admitted(self, task: Task[Any]) -> None:
+        self.enqueue(task._ticket, task._cost)
+        self.unblock(task)
 
     def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
         pool, runner = self.pool, current.runner
@@ -102,8 +98,11 @@ class Scheduler:
         if runner is None or runner.scheduler is not self or (worker := runner.worker) is None:
             pool.global_queue.append(ticket)
         elif runner.between_tasks:
-            runner.between_tasks = urgent = False
+            runner.between_tasks = False
             worker.queue.put_next(ticket)
+            if self.monitor.armed:
+                return
+            urgent = False
         elif not is_new:
             if not (rank and worker.queue.put_by_rank(ticket, rank)):
                 worker.queue.put(ticket)
@@ -132,7 +131,7 @@ class Scheduler:
 
     def unblock(self, task: Task[Any]) -> None:
         self.blocked.pop(task, None)
-        if self._joiners and not self.blocked:
+        if self.joiners and not self.blocked:
             self._tell_joiners()
 
     def begin_wait(self, wait: Wait) -> None:
@@ -180,7 +179,7 @@ class Scheduler:
         pool = self.pool
         while True:
             latch = Latch(self.platform)
-            self._joiners.append(latch)
+            self.joiners.append(latch)
             try:
                 if not pool.runners and pool.has_work() and not pool.wake():
                     self._fail_unstarted(RuntimeError(_NO_THREAD))
@@ -192,18 +191,14 @@ class Scheduler:
                         break
                 latch.wait()
             finally:
-                self._joiners.remove(latch)
+                self.joiners.remove(latch)
         self.monitor.bell.ring()
         for thread in threads:
             if thread is not None:
                 thread.join()
 
-    def _admitted(self, task: Task[Any]) -> None:
-        self.enqueue(task._ticket, task._cost)
-        self.unblock(task)
-
     def _tell_joiners(self) -> None:
-        for latch in self._joiners.copy():
+        for latch in self.joiners.copy():
             latch.set()
 
     def _refuse_if_closed(self, task: Task[Any]) -> None:

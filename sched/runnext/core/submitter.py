@@ -15,6 +15,9 @@ from runnext_devices.event import Event
 
 T = TypeVar("T")
 
+# Calling the class would re-enter the interpreter through C, which is 5% of an empty task.
+_allocate, _initialize = object.__new__, Task.__init__
+
 
 class Submitter:
     """Submits tasks to an executor, with fixed options."""
@@ -46,7 +49,8 @@ class Submitter:
         """
         scheduler = self._scheduler
         cost = self._costs.get(id(fn.__code__)) if type(fn) is FunctionType else None
-        task: Task[Any] = Task(scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))
+        task: Task[Any] = _allocate(Task)
+        _initialize(task, scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))
         if self._name is not None:
             task._name = self._name
         if kwargs or self._after:

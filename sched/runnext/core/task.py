@@ -93,8 +93,8 @@ class Task(Future[T]):
         self._required = required
         self._unchecked = len(inputs)
 
-    def _await_inputs(self) -> bool:
-        """Listen to one unfinished input and return True, or return False if there is none.
+    def _on_done(self, source: Future[Any] | None) -> None:
+        """Listen to the next unfinished input, or enter a queue. `source` is None for a new task.
 
         One at a time, so only one thread ever advances a task and no counter is
         shared. Last first, since that one tends to finish last.
@@ -103,16 +103,18 @@ class Task(Future[T]):
         index = self._unchecked if inputs else 0  # cancelling empties them
         while index:
             index -= 1
-            source = inputs[index]
-            if not source._done:
+            other = inputs[index]
+            if not other._done:
                 self._unchecked = index
-                if source._listen(self):
-                    return True
-        return False
-
-    def _on_done(self, source: Future[Any]) -> None:
-        if not (self._unchecked and self._await_inputs()):
-            self._scheduler.inputs_ready(self)
+                if other._listen(self):
+                    return
+        scheduler = self._scheduler
+        gate = scheduler.gate
+        if gate is None or not self._ticket or gate.admit(self, scheduler.admitted):
+            scheduler.enqueue(self._ticket, self._cost, source is None, self._rank)
+            scheduler.blocked.pop(self, None)
+            if scheduler.joiners:
+                scheduler.unblock(self)
 
     def _take_inputs(self) -> Future[Any] | None:
         """Put values in the place of future arguments, or return the first input that failed."""
