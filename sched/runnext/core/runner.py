@@ -136,23 +136,23 @@ class Runner:
             if scheduler.observer is not None:
                 scheduler.observer.start(task, worker.index)
             self.task = task
-            if task._context is None:
-                task._context = Context()
+            if (context := task._context) is None:
+                context = task._context = Context()
             clock = scheduler.clock
             started = clock()
             try:
                 if task._kwargs:
-                    result = task._context.run(task._fn, *task._args, **task._kwargs)
+                    result = context.run(task._fn, *task._args, **task._kwargs)
                 elif task._args:
-                    result = task._context.run(task._fn, *task._args)
+                    result = context.run(task._fn, *task._args)
                 else:
-                    result = task._context.run(task._fn)
+                    result = context.run(task._fn)
                 if type(result) is CoroutineType:
                     result = advance(self, task, result)
             except BaseException as error:
                 task._fail(error)
                 result = task._result
-            self.task = None
+            self.task = context = None
             if self.worker is None:
                 self.suspender.end_blocking()
             self.last_ended = ended = clock()

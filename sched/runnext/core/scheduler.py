@@ -67,9 +67,14 @@ class Scheduler:
                 self.observer.submit(task)
                 for source in task._inputs:
                     self.observer.edge(source, task)
-            if task._inputs or self.gate is not None:
+            if task._inputs:
                 self.blocked[task] = None
                 task._on_done(None)
+            elif self.gate is not None:
+                self.blocked[task] = None
+                if self.gate.admit(task, self.admitted):
+                    self.enqueue(task._ticket, task._cost, True)
+                    self.unblock(task)
             else:
                 self.enqueue(task._ticket, task._cost, True)
         except BaseException:

@@ -56,18 +56,17 @@ class Submitter:
         if kwargs or self._after:
             self._link(task)
         elif args:
-            deferred = futures = 0
             for argument in args:
-                if type(argument) is Task:
-                    futures += 1
-                elif isinstance(argument, Deferred):
-                    deferred += 1
-            if futures == len(args):  # the commonest kind of dependency needs no new container
+                if type(argument) is not Task:
+                    for argument in args:
+                        if isinstance(argument, Deferred):
+                            self._link(task)
+                            break
+                    break
+            else:  # all are futures, the commonest kind of dependency
                 task._inputs = args
-                task._unchecked = futures
+                task._unchecked = reversed(args)
                 task._listeners = []  # it is likely to have dependants; this way is cheaper
-            elif futures or deferred:
-                self._link(task)
         scheduler.submit(task)
         return task
 

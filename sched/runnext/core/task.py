@@ -1,6 +1,6 @@
 """A call to make, and the future of its result, in one object."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import AbstractContextManager
 from contextvars import copy_context
@@ -30,6 +30,7 @@ class Task(Future[T]):
         "_unchecked",
     )
 
+    _unchecked: Iterable[Future[Any]]  # the inputs not yet listened to; set only if there are any
     _rank = 0  # none; see `RankedTask`
 
     def __init__(
@@ -82,7 +83,7 @@ class Task(Future[T]):
 
     def _abandon(self) -> None:
         self._fn = self._kwargs = self._context = None
-        self._args = self._inputs = ()
+        self._args = self._inputs = self._unchecked = ()
         self._scheduler.unblock(self)
         if (observer := self._scheduler.observer) is not None:
             observer.finish(self)
@@ -91,7 +92,7 @@ class Task(Future[T]):
         """Wait for all `inputs`, and share the failure of the first `required` of them."""
         self._inputs = inputs
         self._required = required
-        self._unchecked = len(inputs)
+        self._unchecked = reversed(inputs)
 
     def _on_done(self, source: Future[Any] | None) -> None:
         """Listen to the next unfinished input, or enter a queue. `source` is None for a new task.
@@ -99,15 +100,9 @@ class Task(Future[T]):
         One at a time, so only one thread ever advances a task and no counter is
         shared. Last first, since that one tends to finish last.
         """
-        inputs = self._inputs
-        index = self._unchecked if inputs else 0  # cancelling empties them
-        while index:
-            index -= 1
-            other = inputs[index]
-            if not other._done:
-                self._unchecked = index
-                if other._listen(self):
-                    return
+        for other in self._unchecked:
+            if not other._done and other._listen(self):
+                return
         scheduler = self._scheduler
         gate = scheduler.gate
         if gate is None or not self._ticket or gate.admit(self, scheduler.admitted):
@@ -118,7 +113,8 @@ class Task(Future[T]):
 
     def _take_inputs(self) -> Future[Any] | None:
         """Put values in the place of future arguments, or return the first input that failed."""
-        inputs, self._inputs = self._inputs, ()
+        inputs = self._inputs
+        self._inputs = self._unchecked = ()
         if inputs is self._args:  # all its arguments are futures
             values = []
             for source in inputs:

@@ -167,7 +167,7 @@ def _elementwise(elements: int, hog: bool, setup: Setup) -> Iterator[Case]:
     """Independent `np.sin` tasks on all workers against one."""
     array = np.random.default_rng(0).random(elements)
     # Beside a hog, a task that releases the GIL waits 5 ms to get it back.
-    most = 40 if hog and elements > 500 else 20_000
+    most = max(40, 400_000 // elements) if hog and elements > 500 else 20_000
     tasks = setup.scaled(min(most, 16_000_000 // elements))
 
     def last_sine() -> float:
