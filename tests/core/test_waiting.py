@@ -218,3 +218,13 @@ def test_a_block_left_open_by_a_generator_ends_with_its_task(single):
 
     single.submit(leave_open).result().close()
     assert single.submit(lambda: single.submit(abs, -7).result(PATIENCE)).result() == 7
+
+
+def test_a_waiters_exception_is_not_the_context_of_the_task_it_waits_for(single):
+    def parent():
+        try:
+            raise KeyError
+        except KeyError:
+            return single.submit(int, "x").exception()
+
+    assert single.submit(parent).result().__context__ is None

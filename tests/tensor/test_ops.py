@@ -1,6 +1,7 @@
 """Every row of the op table gives NumPy's answer, or NumPy's kind of error."""
 
 import itertools
+import math
 import operator
 from functools import partial
 
@@ -178,7 +179,12 @@ def test_results_have_numpys_memory_order(data):
         arrays.append(np.asarray(stored).transpose(np.argsort(order)))
     with runnext.Executor(1) as ex:
         ex._dispatcher.fold_seconds = -1
-        for fn in (np.add, lambda a, b: np.stack([a, a]), lambda a, b: a.astype("f4")):
+        for fn in (
+            np.add,
+            lambda a, b: np.stack([a, a]),
+            lambda a, b: a.astype("f4"),
+            lambda a, b: np.concatenate([a[..., None][:0], a[..., None]]),
+        ):
             actual = np.asarray(fn(*[ex.tensor(x, copy=False) for x in arrays]))
             expected = np.asarray(fn(*arrays))
             assert actual.flags.c_contiguous == expected.flags.c_contiguous
@@ -228,3 +234,58 @@ def test_python_conversions(either):
     assert (len(x), 5 in x, str(x)) == (2, True, str(np.array([[2, 3], [4, 5]])))
     with pytest.raises(ValueError, match="ambiguous"):
         bool(x)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("empty", [lambda x: x[:0], lambda x: x[:0] + 1, lambda x: x.T[:0]])
+def test_an_empty_part_has_its_say_in_the_order_of_a_join(either, empty, order):
+    def write_through_reshape(x):
+        joined = np.concatenate([empty(x), x])
+        joined.reshape(-1)[:] = 7
+        return joined
+
+    assert agree(either, write_through_reshape, np.zeros((4, 4), order=order))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("concatenate", (9, 3)), ("stack", (3, 3, 3))])
+def test_joins_with_out(either, name, shape):
+    join = getattr(np, name)
+    assert agree(either, lambda x, out: join([x, x, x], out=out), sample("i4"), np.zeros(shape))
+
+
+@pytest.mark.parametrize("join", [np.stack, partial(np.concatenate, axis=None)])
+def test_joins_with_a_number(either, join):
+    assert agree(either, lambda x: join([x, 1.0]), sample("f4", (1,)).reshape(()))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("fn", [operator.mul, operator.matmul, operator.add])
+def test_an_operand_with_operators_of_its_own_takes_over(ex, fn):
+    from scipy import sparse
+
+    x = sample("f8")
+    for other in (np.matrix(x), sparse.csr_matrix(x)):
+        assert_same(fn(ex.tensor(x), other), fn(x, other))
+
+
+def test_a_scalar_acts_as_a_number(ex):
+    two = ex.tensor([1, 1]).sum()
+    assert ([1] * two, two * (1,), "a" * two) == ([1, 1], (1, 1), "aa")
+    assert (math.trunc(two * 1.25), (two * 1.25).is_integer()) == (2, False)
+
+
+def test_changes_to_the_array_object_are_refused(ex):
+    tensor = ex.zeros((2, 2))
+    assert tensor.flags.writeable
+    assert not tensor.T.flags["C"]
+    assert not hasattr(tensor, "resize")
+    assert not hasattr(tensor, "setflags")
+    with pytest.raises(AttributeError):
+        tensor.flags.writeable = False
+
+
+def test_a_plan_is_not_reused_for_an_equal_parameter_of_another_type(either):
+    tensor = either.zeros((2, 2))
+    tensor.sum(axis=1)
+    with pytest.raises(TypeError):
+        tensor.sum(axis=1.0)

@@ -178,3 +178,69 @@ def test_a_long_chain_neither_recurses_nor_keeps_its_steps(ex):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_programs(either, seed):
     assert tensor_graphs.check(either, tensor_graphs.generate(random.Random(seed), 60)) == []
+
+
+READING_CALLS = [
+    np.linalg.norm,
+    lambda x: np.dot(x, x.T),
+    lambda x: x.dot(x.T),
+    lambda x: np.where(x > 3, x, 0),
+    lambda x: np.median(x, 0),
+    lambda x: np.add.accumulate(x),
+    lambda x: x.cumsum(),
+]
+WRITING_CALLS = [
+    lambda x: np.copyto(x, 1.0),
+    lambda x: np.dot(np.ones((3, 3)), X, x),
+    lambda x: np.cumsum(X, 0, None, x),
+    lambda x: np.clip(X, 2, 3, out=x),
+    lambda x: np.add.at(x, 0, 1),
+    lambda x: np.putmask(x, X > 2, 0),
+    lambda x: x[:, ::-1].sort(),
+    lambda x: x.cumsum(0, None, x),
+]
+
+
+@pytest.mark.parametrize("fn", READING_CALLS)
+def test_a_function_that_only_reads_does_not_wait_for_other_readers(ex, fn):
+    tensor, signal = ex.tensor(X), runnext.Future()
+    reader = ex.submit(np.multiply, tensor, signal)
+    assert_same(fn(tensor), fn(X))
+    signal.set_result(2)
+    assert_same(reader.result(), 2 * X)
+
+
+@pytest.mark.parametrize("fn", WRITING_CALLS)
+def test_a_function_that_writes_waits_for_readers(ex, fn):
+    tensor, signal, expected = ex.tensor(X), runnext.Future(), X.copy()
+    reader = ex.submit(np.multiply, tensor, signal)
+    writer = ex.submit(lambda: fn(tensor))
+    until(lambda: ex._scheduler.pool.suspended or writer.done())
+    signal.set_result(2)
+    writer.result()
+    fn(expected)
+    assert_same(reader.result(), 2 * X)
+    assert_same(tensor, expected)
+
+
+def test_a_task_that_only_follows_a_tensor_is_no_reader(ex):
+    (tensor, arrive), signal = late(ex, X), runnext.Future()
+    follower = ex.options(after=[tensor]).submit(lambda _: tensor.event.done(), signal)
+    arrive()
+    assert_same(tensor, X)
+    signal.set_result(None)
+    assert follower.result()
+
+
+def test_a_task_cannot_write_to_its_tensor_argument(ex):
+    with pytest.raises(ValueError, match="read-only"):
+        ex.submit(np.ndarray.fill, ex.tensor(X), 0).result()
+
+
+def test_a_finished_future_is_copied_at_once(ex):
+    future = ex.submit(np.zeros, 3)
+    array = future.result()
+    with workers_held(ex):
+        tensor = ex.tensor(future)
+        array[:] = 7
+    assert_same(tensor, np.zeros(3))

@@ -1,7 +1,7 @@
 """A `concurrent.futures.Future` that is cheap to make and takes no lock to finish."""
 
 import concurrent.futures
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import AbstractContextManager
 from functools import partial
@@ -41,6 +41,10 @@ class Deferred:
 
     def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> "Deferred":
         """Add what `reader` must wait for to `inputs`, and return what to ask for the value."""
+        raise NotImplementedError
+
+    def _unfinished(self) -> "Sequence[Future[Any]]":
+        """What a task waits for if it only follows this, and does not read it."""
         raise NotImplementedError
 
     def _value(self) -> Any:
@@ -130,6 +134,9 @@ class Future(concurrent.futures.Future[T], Deferred):
     def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> Deferred:
         inputs.append(self)
         return self
+
+    def _unfinished(self) -> "Sequence[Future[Any]]":
+        return (self,)
 
     def _value(self) -> Any:
         return self._result

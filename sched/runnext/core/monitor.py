@@ -17,7 +17,8 @@ _LINGER_VISITS = 8  # before it sleeps; arming it again costs the producer a sys
 _STILL_CORES = 0.25  # a process that uses less is waiting for something
 _SATURATED_CORES = 0.9
 _IO_STALL = 0.002
-_LOCK_STALL = 0.050
+_RESUME_STALL = 0.050
+_LOCK_STALL = 1.0  # times one more than the loans that are out: sleeping tasks look the same
 _RECALL_WINDOW = 0.050
 
 
@@ -146,7 +147,7 @@ class Monitor:
         elif not pool.suspended or ticks != ticks_before:
             self._restart_window()
             return False
-        elif elapsed >= _LOCK_STALL:
+        elif elapsed >= (_RESUME_STALL if pool.resuming else _LOCK_STALL * (1 + len(pool.loans))):
             pool.lend(single_use=True)  # the suspended task may hold a lock that the rest want
         else:
             return False

@@ -85,6 +85,7 @@ class Runner:
             or caller is None
             or self.worker is None
             or awaited in scheduler.blocked
+            or sys.exception() is not None  # it would become the context of the task's errors
             or _stack_is_deep()
             or in_event_loop()
             or not awaited._claim()

@@ -78,7 +78,7 @@ class Submitter:
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Generator[Any, None, None]:
-        """Like the built-in `map`, with a task per call. Closing it cancels the rest.
+        """Like the built-in `map`, with a task per call. Closing it midway cancels the rest.
 
         With `buffersize`, only that many calls are submitted ahead of the reader.
         `timeout` counts from this call. `chunksize` has no effect, as with threads.
@@ -130,7 +130,7 @@ class Submitter:
                     if isinstance(argument, Deferred):
                         kwargs[key] = argument._bind(task, inputs)
             for earlier in self._after:
-                earlier._bind(task, inputs)
+                inputs += earlier._unfinished()
         except BaseException:
             task.cancel()  # a tensor may count it as a reader already
             raise

@@ -59,7 +59,8 @@ class Layout(NamedTuple):
         ):
             return block
         if 0 in shape:
-            return np.empty(shape, dtype)
+            # Even with no elements, its strides have a say in the memory order of a join.
+            return np.ndarray(shape, dtype, bytearray(1), 0, strides)
         return np.ndarray(shape, dtype, block.ravel("K"), offset, strides)
 
 

@@ -36,13 +36,14 @@ def hand_out(
     marker = layout.view(block).view(_Marker).view(_Marker)
     marker.claim = claim
     array = marker.view(np.ndarray)
-    if not layout.writeable:
+    if layout.writeable:
+        storage.history.version += 1  # replicas elsewhere can no longer be trusted
+    else:
         array.flags.writeable = False
     if storage.claims is None:
         storage.claims = set()
     storage.claims.add(weakref.ref(claim, storage.claims.discard))
     ADDRESSES.register(block, storage, claim)
-    storage.history.version += 1  # replicas elsewhere can no longer be trusted
     return array
 
 

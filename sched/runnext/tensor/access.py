@@ -74,14 +74,18 @@ def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
         yield from until_done(future)
 
 
-def completion_event(tensor: Handle) -> Event:
-    """Settles when every write issued so far has reached the tensor's device."""
+def unfinished(tensor: Handle) -> list[Future[Any]]:
+    """The writes issued so far, and their way to the tensor's device."""
     storage = tensor._storage
     pending = [work.done for work in storage.history.writes.copy()]
     replica = storage.replica_on(tensor._device)
     if replica is not None and replica.arrival is not None:
         pending.append(replica.arrival.done)
-    relay = _EventRelay(pending, Event(_platform=tensor._dispatcher.scheduler.platform))
+    return pending
+
+
+def completion_event(tensor: Handle) -> Event:
+    relay = _EventRelay(unfinished(tensor), Event(_platform=tensor._dispatcher.scheduler.platform))
     relay._on_done(DONE)
     return relay.event
 
@@ -102,7 +106,8 @@ class TaskArgument(Deferred):
         layout, block = self.tensor._final_layout(), self.replica.buffer
         if layout.scalar:
             return value_in(self.tensor, block)
-        return hand_out(self.tensor._storage, block, layout, self.reader)
+        # It is ordered as a reader, so a write would land out of turn.
+        return hand_out(self.tensor._storage, block, layout._replace(writeable=False), self.reader)
 
 
 class _EventRelay:

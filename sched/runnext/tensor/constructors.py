@@ -87,6 +87,12 @@ def _from_future(
     tensor: Tensor = dispatcher.pending(known, HOST)
     source = adopt(future)
     fill = partial(_fill, tensor, tensor._storage.replicas[HOST], source, dtype, copy, spec)
+    if copy and source.done():  # the caller may hold the array already, and change it next
+        try:
+            fill()
+            return tensor
+        except Exception:
+            pass  # the task fails alike, and the error comes at the read as it always does
     cost = Cost(_UNKNOWN_SECONDS)
     work = transfers.prepare(dispatcher.scheduler, "tensor", fill, HOST, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.

@@ -24,9 +24,9 @@ def _reduce(op: ops.Op, tensor: Handle, args: tuple[Any, ...], kwargs: dict[str,
 def _join(op: ops.Op, tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not args or type(args[0]) not in (list, tuple) or not args[0]:
         return NO_ROW
-    # Unlike a ufunc, these give a Python number a dtype of its own.
-    operands = [np.asarray(x) if isinstance(x, int | float | complex) else x for x in args[0]]
-    return try_row(tensor._dispatcher, op, operands, args[1:], kwargs)
+    if any(isinstance(x, int | float | complex | np.generic) for x in args[0]):
+        return NO_ROW  # each join has its own rule for a number's dtype
+    return try_row(tensor._dispatcher, op, args[0], args[1:], kwargs)
 
 
 def _on_first(handle: Callable[..., Any], most_args: int, *keywords: str) -> Handler:

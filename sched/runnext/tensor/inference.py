@@ -27,6 +27,9 @@ def infer(record: OpRecord, shape: Shape) -> list[Layout | TensorSpec]:
         if any(miniature is None for miniature in miniatures):
             return [] if record.outs else [TensorSpec(shape)] * record.op.outputs
     count = len(record.inputs)
+    if record.outs and not record.op.broadcasts_to_out:  # a join's result outgrows a miniature
+        small: Any = record.op.shape([np.shape(x) for x in miniatures[:count]], record.params)
+        miniatures[count:] = [np.zeros(small, out.dtype) for out in miniatures[count:]]
     # `ddof` would exceed a miniature's size, and changes no dtype.
     params = {name: value for name, value in record.params.items() if name != "ddof"}
     with np.errstate(all="ignore"):
@@ -43,12 +46,13 @@ def _miniature(operand: Any) -> Any:
     if len(shape) < 2:
         miniature = np.zeros(shape, operand.dtype)
         return miniature[()] if getattr(operand, "scalar", False) else miniature
-    dense = Layout.dense(tuple(shape), operand.dtype, axis_order(operand.strides))
+    roomy = tuple(size or 2 for size in shape)  # so that an empty axis ties with no other
+    dense = Layout.dense(roomy, operand.dtype, axis_order(operand.strides))
     # NumPy ignores broadcast axes when it orders a result.
     strides = [
         ours if theirs else 0 for ours, theirs in zip(dense.strides, operand.strides, strict=True)
     ]
-    return np.ndarray(shape, operand.dtype, bytearray(dense.nbytes or 1), 0, strides)
+    return np.ndarray(shape, operand.dtype, bytearray(dense.nbytes), 0, strides)
 
 
 def _single_element(operand: Any) -> Any:
@@ -63,5 +67,7 @@ def _single_element(operand: Any) -> Any:
 def _scaled_up(sample: Array | np.generic, shape: tuple[int, ...]) -> Layout:
     if isinstance(sample, np.generic):
         return Layout((), sample.dtype, (), writeable=False, scalar=True)
+    if 0 in shape:
+        return Layout(shape, sample.dtype, (0,) * len(shape))  # as NumPy allocates them
     order = None if sample.flags.c_contiguous else axis_order(sample.strides)
     return Layout.dense(shape, sample.dtype, order)

@@ -1,7 +1,7 @@
 """The fallback for a function with no row: wait for its operands, and call it on the host.
 
-Nothing says what such a function returns or whether it writes to its arguments.
-So it has them to itself, and the caller waits to learn the form of the result.
+Nothing says what such a function returns, so the caller waits to learn the form of
+the result. One that may write to its arguments has them to itself.
 """
 
 from collections.abc import Callable, Mapping

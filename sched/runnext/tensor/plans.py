@@ -38,7 +38,9 @@ class Planner:
     def plan(self, record: OpRecord) -> Plan:
         """Raises the op's errors of shape."""
         op = record.op
-        form: list[object] = [op, len(record.outs), *record.params.items()]
+        form: list[object] = [op, len(record.outs)]
+        if record.params:  # 1, 1.0 and True are equal, but only one is an axis
+            form += [(name, value, type(value)) for name, value in record.params.items()]
         for x in record.operands:
             if isinstance(x, Handle):
                 layout = x._layout or x._storage.layout

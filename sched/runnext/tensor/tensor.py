@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from math import prod
+from math import prod, trunc
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,37 @@ from runnext.tensor.handle import Handle
 from runnext.tensor.opaque import call_opaque
 from runnext.tensor.spec import TensorSpec, is_known
 from runnext.tensor.transfers import replica_for
+from runnext.tensor.writers import function_may_write, method_may_write
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
 # They return Python values, so they only read, and nothing in the result is to be wrapped.
 _READING_METHODS = frozenset({"item", "tolist", "tobytes", "tofile", "dump", "dumps"})
+_SCALAR_METHODS = frozenset({"is_integer", "as_integer_ratio", "bit_count"})
+# They would act on a passing array, and leave the tensor as it was.
+_OF_THE_ARRAY_OBJECT = frozenset({"base", "resize", "setflags"})
+
+
+def _binary(
+    ufunc: np.ufunc, fn: Callable[[Any, Any], Any], reflected: bool = False
+) -> Callable[["Tensor", Any], Any]:
+    """With no row it is the operator that runs, not the ufunc: the other type may take over."""
+    op: Any = ops.ufunc_row(ufunc)
+
+    def method(self: "Tensor", other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        # A sequence times a NumPy integer is a longer sequence.
+        if ufunc is not np.multiply or type(other) not in (list, tuple) or not self._is_scalar():
+            result = try_row(self._dispatcher, op, operands)
+            if result is not NO_ROW:
+                return result
+        return call_opaque(self._dispatcher, fn, operands, may_write=False)
+
+    return method
+
+
+def _both_ways(ufunc: np.ufunc, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    return _binary(ufunc, fn), _binary(ufunc, fn, reflected=True)
 
 
 def _in_place(name: str) -> Callable[["Tensor", Any], Any]:
@@ -94,6 +120,10 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def mT(self) -> Any:
         return np.matrix_transpose(self)
 
+    @property
+    def flags(self) -> Any:
+        return _Flags(access.expose(self).flags)
+
     real = _attribute("real")
     imag = _attribute("imag")
     flat = _attribute("flat")
@@ -140,20 +170,27 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         op = ops.ufunc_row(ufunc, method)
         result = NO_ROW if op is None else try_row(self._dispatcher, op, inputs, (), kwargs)
-        return self._or_opaque(result, getattr(ufunc, method), inputs, kwargs)
+        if result is not NO_ROW:
+            return result
+        writes = method == "at" or "out" in kwargs
+        fn = getattr(ufunc, method)
+        return call_opaque(self._dispatcher, fn, inputs, kwargs, may_write=writes)
 
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         handler = FUNCTIONS.get(func)
         result = NO_ROW if handler is None else handler(self, args, kwargs)
-        return self._or_opaque(result, func, args, kwargs)
+        if result is not NO_ROW:
+            return result
+        writes = function_may_write(func, args, kwargs)
+        return call_opaque(self._dispatcher, func, args, kwargs, may_write=writes)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "base" or not hasattr(np.ndarray, name):
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        if name in _READING_METHODS:
+        if name in _READING_METHODS or (name in _SCALAR_METHODS and self._is_scalar()):
             return lambda *args, **kwargs: getattr(access.peek(self), name)(*args, **kwargs)
+        if name.startswith("_") or name in _OF_THE_ARRAY_OBJECT or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
         return call_opaque(self._dispatcher, getattr, (self, name))
@@ -165,7 +202,8 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._or_opaque(arranging.set_item(self, key, value), operator.setitem, (self, key, value))
+        if arranging.set_item(self, key, value) is NO_ROW:
+            call_opaque(self._dispatcher, operator.setitem, (self, key, value))
 
     def __len__(self) -> int:
         shape = self._shape_now()
@@ -192,6 +230,24 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             return NotImplemented
         return self._operate(operator.ipow, other, out=self)
 
+    __add__, __radd__ = _both_ways(np.add, operator.add)
+    __sub__, __rsub__ = _both_ways(np.subtract, operator.sub)
+    __mul__, __rmul__ = _both_ways(np.multiply, operator.mul)
+    __matmul__, __rmatmul__ = _both_ways(np.matmul, operator.matmul)
+    __truediv__, __rtruediv__ = _both_ways(np.divide, operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide, operator.floordiv)
+    __mod__, __rmod__ = _both_ways(np.remainder, operator.mod)
+    __divmod__, __rdivmod__ = _both_ways(np.divmod, divmod)
+    __lshift__, __rlshift__ = _both_ways(np.left_shift, operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(np.right_shift, operator.rshift)
+    __and__, __rand__ = _both_ways(np.bitwise_and, operator.and_)
+    __xor__, __rxor__ = _both_ways(np.bitwise_xor, operator.xor)
+    __or__, __ror__ = _both_ways(np.bitwise_or, operator.or_)
+    __lt__ = _binary(np.less, operator.lt)
+    __le__ = _binary(np.less_equal, operator.le)
+    __gt__ = _binary(np.greater, operator.gt)
+    __ge__ = _binary(np.greater_equal, operator.ge)
+
     __iadd__ = _in_place("__iadd__")
     __isub__ = _in_place("__isub__")
     __imul__ = _in_place("__imul__")
@@ -204,7 +260,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     __ixor__ = _in_place("__ixor__")
     __ior__ = _in_place("__ior__")
 
-    def __imatmul__(self, other: Any) -> Any:
+    def __imatmul__(self, other: Any) -> Any:  # type: ignore[misc]
         if np.ndim(other) >= 2 and np.shape(other)[-1] == np.shape(other)[-2] and self.ndim >= 2:
             return self.__array_ufunc__(np.matmul, "__call__", self, other, out=(self,))
         return call_opaque(self._dispatcher, operator.imatmul, (self, other))
@@ -214,6 +270,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     __float__ = _of_value(float)
     __complex__ = _of_value(complex)
     __index__ = _of_value(operator.index)
+    __trunc__ = _of_value(trunc)
     __round__ = _of_value(round)
     __contains__ = _of_value(operator.contains)
     __format__ = _of_value(format)
@@ -221,7 +278,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     def __hash__(self) -> int:
         if not self._is_scalar():
-            raise TypeError("unhashable type: 'Tensor'")
+            raise TypeError("unhashable type: 'Tensor' (to await several, use Executor.gather)")
         return hash(access.peek(self))
 
     def __copy__(self) -> Any:
@@ -245,27 +302,43 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
         return access.TaskArgument(self, reader, inputs)
 
+    def _unfinished(self) -> list[Future[Any]]:
+        return access.unfinished(self)
+
     def _is_scalar(self) -> bool:
         return not self._shape_now() and self._final_layout().scalar
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         handler = METHODS.get(name)
-        args = (self, *args)
-        result = NO_ROW if handler is None else handler(self, args, kwargs)
-        return self._or_opaque(result, partial(_call_method, name), args, kwargs)
+        result = NO_ROW if handler is None else handler(self, (self, *args), kwargs)
+        if result is not NO_ROW:
+            return result
+        fn, writes = partial(_call_method, name), method_may_write(name, args, kwargs)
+        return call_opaque(self._dispatcher, fn, (self, *args), kwargs, may_write=writes)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
         result = try_row(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
-        return self._or_opaque(result, fn, (self, other))
+        if result is not NO_ROW:
+            return result
+        return call_opaque(self._dispatcher, fn, (self, other), may_write=bool(out))
 
-    def _or_opaque(
-        self,
-        result: Any,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return call_opaque(self._dispatcher, fn, args, kwargs) if result is NO_ROW else result
+
+class _Flags:
+    """An array's flags, to read."""
+
+    __slots__ = ("_flags",)
+
+    def __init__(self, flags: Any) -> None:
+        self._flags = flags
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flags, name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._flags[name]
+
+    def __repr__(self) -> str:
+        return repr(self._flags)
 
 
 def _call_method(name: str, value: Any, /, *args: Any, **kwargs: Any) -> Any:
