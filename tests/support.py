@@ -95,38 +95,40 @@ class LateDevice(runnext.Device):
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def launch(self, kernel, inputs, outputs):
-        buffers = [self.Buffer() for _ in range(outputs)]
+    def launch(self, kernel, inputs, sizes, writes):
+        buffers = [self.Buffer() for _ in sizes]
 
         def step():
             results = kernel(np, *[buffer.array for buffer in inputs])
             for buffer, result in zip(buffers, results, strict=True):
                 buffer.array = result
 
-        return buffers, self._enqueue("launch", step, [*inputs, *buffers])
+        written = [*inputs[len(inputs) - writes :], *buffers]
+        return buffers, self._enqueue("launch", step, inputs, written)
 
     def send(self, source):
         buffer = self.Buffer()
 
         def step():
-            buffer.array = np.array(source)
+            buffer.array = np.array(source, order="C")
 
-        return buffer, self._enqueue("send", step, [buffer])
+        event = self._enqueue("send", step, [], [buffer])
+        return buffer, event, event
 
     def receive(self, source, destination):
         def step():
             destination[:] = source.array.ravel("K").tobytes()
 
-        return self._enqueue("receive", step, [source])
+        return self._enqueue("receive", step, [source], [])
 
     def close(self):
         self.running.set()
         self._steps.put(None)
         self._thread.join()
 
-    def _enqueue(self, kind, step, buffers):
+    def _enqueue(self, kind, step, read, written):
         event = runnext.Event()
-        self._steps.put((step, buffers, event))
+        self._steps.put((step, read, written, event))
         self.calls.append(kind)
         return event
 
@@ -136,14 +138,14 @@ class LateDevice(runnext.Device):
             self._perform(*item)
             del item
 
-    def _perform(self, step, buffers, event):
-        error = next((buffer.error for buffer in buffers if buffer.error), None)
+    def _perform(self, step, read, written, event):
+        error = next((buffer.error for buffer in read if buffer.error), None)
         try:
             if error is None:
                 step()
         except Exception as raised:
             error = raised
-        for buffer in buffers:
+        for buffer in written:
             buffer.error = error
         event.settle(error)
 

@@ -54,6 +54,8 @@ def _asyncio_loop() -> Any:
 
 def _without_worker() -> AbstractContextManager[None]:
     """An event loop inside a task must not sleep on the worker that its future needs."""
+    if (on_block := this_thread.on_block) is not None:
+        on_block()
     host = this_thread.host
     return nullcontext() if host is None else host.blocking()
 

@@ -15,15 +15,16 @@ class CpuDevice(Device):
     name = "cpu"
 
     def launch(
-        self, kernel: Kernel, inputs: Sequence[Buffer], outputs: int
+        self, kernel: Kernel, inputs: Sequence[Buffer], sizes: Sequence[int], writes: int
     ) -> tuple[Sequence[Buffer], Event]:
         return kernel(np, *inputs), _DONE
 
-    def send(self, source: memoryview) -> tuple[Buffer, Event]:
-        return np.array(source), _DONE
+    def send(self, source: memoryview) -> tuple[Buffer, Event, Event]:
+        return np.array(source, order="C"), _DONE, _DONE
 
     def receive(self, source: Buffer, destination: memoryview) -> Event:
-        destination[:] = source.ravel("K").view(np.uint8).data
+        target = np.asarray(destination)
+        target[...] = source.ravel("K").view(target.dtype).reshape(target.shape)
         return _DONE
 
 

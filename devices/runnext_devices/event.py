@@ -7,7 +7,7 @@ from typing import Any
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
 from runnext_devices.platform import SYSTEM, Platform
-from runnext_devices.waiting import Latch
+from runnext_devices.waiting import Latch, this_thread
 
 
 class Event:
@@ -29,21 +29,15 @@ class Event:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once done, or False after `timeout` seconds. Raise its error if it failed."""
-        if not self._outcomes:
-            latch = Latch(self._platform)
-            unsubscribe = self._subscribe(latch.set)
-            try:
-                if not latch.wait(timeout):
-                    return False
-            finally:
-                unsubscribe()
+        if not self._wait(timeout):
+            return False
         error = self._error()
         if error is not None:
             raise error
         return True
 
     def add_done_callback(self, fn: Callable[["Event"], object]) -> None:
-        """Call `fn(event)` on the thread that settles it, or here and now if it has settled."""
+        """Call `fn(event)` once it has settled; here and now if it has."""
         self._register(self._callbacks, partial(run_callback, fn, self))
 
     def settle(self, error: BaseException | None = None) -> bool:
@@ -52,14 +46,10 @@ class Event:
         self._outcomes.append(outcome)
         if self._outcomes[0] is not outcome:
             return False
-        for entries in (self._wakers, self._callbacks):
-            entries.reverse()
-            while entries:
-                try:
-                    entry = entries.pop()
-                except IndexError:
-                    break
-                entry()
+        if self._wakers:
+            _call_each(self._wakers)
+        if self._callbacks:
+            self._run_callbacks()
         return True
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -75,6 +65,30 @@ class Event:
     def _error(self) -> BaseException | None:
         return self._outcomes[0][0]
 
+    def _wait(self, timeout: float | None = None) -> bool:
+        """Like `wait`, but a failure is not raised."""
+        if self._outcomes:
+            return True
+        latch = Latch(self._platform)
+        unsubscribe = self._subscribe(latch.set)
+        try:
+            return latch.wait(timeout)
+        finally:
+            unsubscribe()
+
+    def _follow(self, settled: "Event") -> None:
+        self.settle(settled._error())
+
+    def _run_callbacks(self) -> None:
+        run = partial(_call_each, self._callbacks)
+        if this_thread.serves_device:  # a callback that waited here could wait for ever
+            try:
+                self._platform.start_thread(run, "runnext-callbacks", daemon=True)
+                return
+            except RuntimeError:
+                pass
+        run()
+
     def _subscribe(self, wake: Callable[[], None]) -> Callable[[], object]:
         self._register(self._wakers, wake)
         return partial(_withdraw, self._wakers, wake)
@@ -83,6 +97,16 @@ class Event:
         entries.append(entry)
         if self._outcomes and _withdraw(entries, entry):
             entry()
+
+
+def _call_each(entries: list[Callable[[], None]]) -> None:
+    entries.reverse()
+    while entries:
+        try:
+            entry = entries.pop()
+        except IndexError:
+            break
+        entry()
 
 
 def _withdraw(entries: list[Callable[[], None]], entry: Callable[[], None]) -> bool:

@@ -59,6 +59,8 @@ class Latch:
         return self.is_set
 
     def block(self, timeout: float | None) -> None:
+        if (on_block := this_thread.on_block) is not None:
+            on_block()
         bell = Bell(self.platform)
         self.wake = bell.ring
         if not self.is_set:
@@ -74,6 +76,8 @@ class Host(Protocol):
 
 class _ThisThread(threading.local):
     host: Host | None = None
+    on_block: Callable[[], None] | None = None  # set while it runs a user's function on a device
+    serves_device = False  # every wait on that device may depend on this thread
 
 
 this_thread = _ThisThread()

@@ -9,8 +9,10 @@ from runnext.core.future import Future
 from runnext.executor import Executor
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
+from runnext_devices.contexts import ReceiveContext, SendContext
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.event import Event
+from runnext_devices.simulated.device import SimulatedDevice
 
 __all__ = [
     "DeadlockError",
@@ -19,6 +21,9 @@ __all__ = [
     "Event",
     "Executor",
     "Future",
+    "ReceiveContext",
+    "SendContext",
+    "SimulatedDevice",
     "Tensor",
     "TensorSpec",
     "blocking",

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,17 @@ from numpy.typing import DTypeLike
 from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
 from runnext.core.stats import Stats, snapshot
-from runnext.core.submitter import Submitter
-from runnext.tensor.constructors import from_fresh, make_tensor
+from runnext.core.submitter import Place, Submitter
+from runnext.tensor.constructors import blank, make_tensor
+from runnext.tensor.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
+from runnext.tensor.turns import TurnGate
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.registry import DeviceRegistry
+from runnext_devices.streams.device import StreamDevice
 
 _executor_numbers = itertools.count()
 
@@ -32,9 +36,10 @@ class Executor(Submitter, ThreadPoolExecutor):
     """Runs tasks and tensor ops on `max_workers` workers. A drop-in for `ThreadPoolExecutor`.
 
     `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.
-    `devices` adds places for tensors besides "cpu". With `inline=False`, a task
-    that waits for another never runs it on its own thread. `max_threads` bounds
-    the threads, of which each suspended task holds one.
+    `devices` are the places for tensors besides "cpu"; None means every CUDA card.
+    `placement` is "follow" or "cost". With `inline=False`, a task that waits for
+    another never runs it on its own thread. `max_threads` bounds the threads,
+    of which each suspended task holds one.
     """
 
     def __init__(
@@ -45,12 +50,16 @@ class Executor(Submitter, ThreadPoolExecutor):
         initargs: Iterable[Any] = (),
         *,
         devices: Iterable[Device | str] | None = None,
+        placement: str = "follow",
         inline: bool = True,
         max_threads: int = DEFAULT_MAX_THREADS,
         _internals: Internals | None = None,
     ) -> None:
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
+        policy = placement.strip().lower() if isinstance(placement, str) else placement
+        if policy not in ("follow", "cost"):
+            raise ValueError(f"placement must be 'follow' or 'cost', not {placement!r}")
         max_threads = _positive("max_threads", max_threads)
         if max_workers is not None:
             workers = io_workers = _positive("max_workers", max_workers)
@@ -72,8 +81,8 @@ class Executor(Submitter, ThreadPoolExecutor):
                 internals=_internals or Internals(),
             )
         )
-        Submitter.__init__(self, scheduler, partial(_require_host, registry))
-        self._dispatcher = Dispatcher(scheduler, registry, Tensor)
+        Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
+        self._dispatcher = Dispatcher(scheduler, registry, Tensor, by_cost=policy == "cost")
         weakref.finalize(self, scheduler.retire_threads).atexit = False
 
     def tensor(
@@ -103,7 +112,9 @@ class Executor(Submitter, ThreadPoolExecutor):
         device: Device | str | None = None,
     ) -> Tensor:
         """Like `np.empty`."""
-        return from_fresh(self._dispatcher, np.empty(shape, dtype)).to(device or HOST)
+        return blank(
+            self._dispatcher, np.empty, shape, dtype, self._dispatcher.devices.find(device)
+        )
 
     def zeros(
         self,
@@ -113,11 +124,18 @@ class Executor(Submitter, ThreadPoolExecutor):
         device: Device | str | None = None,
     ) -> Tensor:
         """Like `np.zeros`."""
-        return from_fresh(self._dispatcher, np.zeros(shape, dtype)).to(device or HOST)
+        return blank(
+            self._dispatcher, np.zeros, shape, dtype, self._dispatcher.devices.find(device)
+        )
 
     def stats(self) -> Stats:
         """The scheduler's counters, per worker and in all. Printing it gives a table."""
-        return snapshot(self._scheduler.pool)
+        devices = {device.name: device._stats() for device in self._dispatcher.devices.opened()}
+        return replace(
+            snapshot(self._scheduler.pool),
+            cpu_fallbacks=self._dispatcher.fallbacks.snapshot(),
+            devices={name: stats for name, stats in devices.items() if stats is not None},
+        )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Accept no more tasks from outside; running tasks may still submit theirs.
@@ -134,9 +152,16 @@ class Executor(Submitter, ThreadPoolExecutor):
         return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
 
 
-def _require_host(devices: DeviceRegistry, device: Device | str) -> None:
-    if devices.find(device) is not HOST:
-        raise DeviceError(f"functions run on 'cpu' only; {str(device)!r} takes tensor ops")
+def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | str) -> Place | None:
+    device = devices.find(name)
+    if device is HOST:
+        return None
+    if not isinstance(device, StreamDevice):
+        raise DeviceError(f"functions run on the CPU and on GPUs; {device.name!r} takes tensor ops")
+    with scheduler.transition_lock:
+        if not isinstance(scheduler.gate, TurnGate):  # only now, as a gate slows every task
+            scheduler.gate = TurnGate(scheduler.platform, scheduler.gate)
+    return Place(device, partial(place_call, device))
 
 
 def _positive(name: str, value: int) -> int:

@@ -90,5 +90,5 @@ def test_spellings_of_the_host(name):
 
 
 def test_an_unknown_device_is_told_what_there_is():
-    with pytest.raises(runnext.DeviceError, match="no device 'tpu'; it has 'cpu'"):
+    with pytest.raises(runnext.DeviceError, match="no device 'tpu'; names are like 'cpu'"):
         runnext.Executor(devices=["tpu"])

@@ -1,8 +1,10 @@
 """A snapshot of a scheduler's counters."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 
 from runnext.core.pool import Pool
+from runnext_devices.device import DeviceStats
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,24 @@ class Stats:
     threads: int
     peak_threads: int
     loans: int  # times the monitor went beyond `max_workers`
+    cpu_fallbacks: Mapping[str, int] = field(default_factory=dict)  # by op
+    devices: Mapping[str, DeviceStats] = field(default_factory=dict)  # by name
 
     def __str__(self) -> str:
-        names = [field.name for field in fields(WorkerStats)]
+        names = [column.name for column in fields(WorkerStats)]
         rows = [["worker", *names]]
         for index, worker in enumerate(self.workers):
             rows.append([str(index), *(f"{getattr(worker, name):,}" for name in names)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines += [f"{name}: {_counts(vars(device))}" for name, device in self.devices.items()]
+        if self.cpu_fallbacks:
+            lines.append(f"fell back to the CPU: {_counts(self.cpu_fallbacks)}")
+        return "\n".join(lines)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
 def snapshot(pool: Pool) -> Stats:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from itertools import islice
 from types import FunctionType
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from runnext.core.future import Deferred, Future
 from runnext.core.scheduler import Scheduler
@@ -19,18 +19,27 @@ T = TypeVar("T")
 _allocate, _initialize = object.__new__, Task.__init__
 
 
+class Place(NamedTuple):
+    """A device other than the CPU, and how to rewrite `(fn, args, kwargs)` to run there."""
+
+    device: Device
+    rewrite: Callable[..., tuple[Any, tuple[Any, ...], dict[str, Any]]]
+
+
 class Submitter:
     """Submits tasks to an executor, with fixed options."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        check_device: Callable[[Device | str], None],
+        find_place: Callable[[Device | str], Place | None],
         name: str | None = None,
         after: tuple[Deferred, ...] = (),
+        place: Place | None = None,
     ) -> None:
         self._scheduler = scheduler
-        self._check_device = check_device
+        self._find_place = find_place
+        self._place = place
         self._name = name
         self._after = after
         self._costs = scheduler.costs.by_key
@@ -93,7 +102,7 @@ class Submitter:
 
     def gather(self, futures: Iterable[Any]) -> Future[list[Any]]:
         """A future of the list of all their values. Plain values pass through."""
-        return self.submit(gather, *[adopt(item) for item in futures])
+        return Submitter.submit(self, gather, *[adopt(item) for item in futures])
 
     def options(
         self,
@@ -102,11 +111,10 @@ class Submitter:
         device: Device | str | None = None,
         after: Iterable[Any] = (),
     ) -> "Submitter":
-        """A submitter whose tasks have this name, and start after these futures or events."""
+        """A submitter whose tasks have this name and device, and start after all of `after`."""
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
-        if device is not None:
-            self._check_device(device)
+        place = self._place if device is None else self._find_place(device)
         if isinstance(after, Deferred | Event | concurrent.futures.Future):
             after = [after]
         earlier = [adopt(item) for item in after]
@@ -116,7 +124,8 @@ class Submitter:
                     f"after= takes futures, tensors and events, not {type(item).__name__}"
                 )
         name = self._name if name is None else name
-        return Submitter(self._scheduler, self._check_device, name, (*self._after, *earlier))
+        kind = Submitter if place is None else _PlacedSubmitter
+        return kind(self._scheduler, self._find_place, name, (*self._after, *earlier), place)
 
     def _link(self, task: Task[Any]) -> None:
         args, kwargs = task._args, task._kwargs
@@ -151,6 +160,15 @@ class Submitter:
                 ahead.popleft().cancel()
 
 
+class _PlacedSubmitter(Submitter):
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        assert self._place is not None
+        fn, args, kwargs = self._place.rewrite(fn, args, kwargs)
+        task = cast("Task[Any]", super().submit(fn, *args, **kwargs))
+        task._device = self._place.device
+        return task
+
+
 def gather(*values: Any) -> list[Any]:
     return list(values)
 
@@ -171,5 +189,8 @@ def adopt(item: Any) -> Any:
         else:
             ours._settle_unstarted(None, source.result())
 
-    item.add_done_callback(relay)
+    if isinstance(item, Event):
+        item._subscribe(lambda: relay(item))
+    else:
+        item.add_done_callback(relay)
     return ours

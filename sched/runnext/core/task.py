@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.costs import Cost
 from runnext.core.future import EMPTY, Deferred, Future, settled
+from runnext_devices.device import Device
 from runnext_devices.platform import Platform
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 T = TypeVar("T")
+
+
+def label_of(fn: Any) -> str:
+    fn = getattr(fn, "func", fn)
+    return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
 
 
 class Task(Future[T]):
@@ -31,6 +37,7 @@ class Task(Future[T]):
     )
 
     _unchecked: Iterable[Future[Any]]  # the inputs not yet listened to; set only if there are any
+    _device: Device | None = None  # set only if it runs on one other than the CPU
     _rank = 0  # none; see `RankedTask`
 
     def __init__(
@@ -66,10 +73,7 @@ class Task(Future[T]):
         return f"<Future {name}at {id(self):#x} {self._describe_state()}>"
 
     def _label(self) -> str:
-        if self._name is not None:
-            return self._name
-        fn = getattr(self._fn, "func", self._fn)
-        return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
+        return label_of(self._fn) if self._name is None else self._name
 
     def _platform(self) -> Platform:
         return self._scheduler.platform

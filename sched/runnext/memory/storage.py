@@ -1,6 +1,7 @@
 """The bytes behind a tensor and its views: one history, and a replica per device."""
 
 import weakref
+from collections import deque
 from typing import Any
 
 from runnext.core.future import Future
@@ -13,18 +14,39 @@ from runnext_devices.device import Buffer, Device
 class Replica:
     """A storage's bytes on one device. The task that makes the buffer fills it in."""
 
-    __slots__ = ("arrival", "buffer", "version")
+    __slots__ = ("__weakref__", "arrival", "buffer", "version")
 
     def __init__(self, buffer: Buffer = None, version: int = 0) -> None:
         self.buffer = buffer
         self.version = version
         self.arrival: Work | None = None  # the transfer that brings it, if any
 
+    def never_arrived(self) -> bool:
+        return self.arrival is not None and self.arrival.done._exception is not None
+
+
+class Excerpts:
+    """Dense copies on devices of a host storage's small views, kept while a view holds them."""
+
+    __slots__ = ("by_place", "recent")
+
+    def __init__(self) -> None:
+        self.by_place: weakref.WeakValueDictionary[tuple[Device, Layout], Replica] = (
+            weakref.WeakValueDictionary()
+        )
+        self.recent: deque[Replica] = deque(maxlen=8)
+
+    def find(self, place: tuple[Device, Layout], storage: "Storage") -> Replica | None:
+        replica = self.by_place.get(place)
+        if replica is None or replica.version != storage.history.version or replica.never_arrived():
+            return None
+        return replica
+
 
 class Storage:
     """Whoever issues an op updates these fields; running ops hold their replicas directly."""
 
-    __slots__ = ("__weakref__", "borrowed", "claims", "history", "layout", "replicas")
+    __slots__ = ("__weakref__", "borrowed", "claims", "excerpts", "history", "layout", "replicas")
 
     def __init__(self, device: Device, buffer: Buffer, layout: Layout | None) -> None:
         self.history = History()
@@ -32,19 +54,32 @@ class Storage:
         self.layout = layout  # of the whole buffer; if None, the producer writes it
         self.borrowed: Claim | None = None
         self.claims: set[weakref.ref[Claim]] | None = None  # of arrays handed out
+        self.excerpts: Excerpts | None = None
+
+    def nbytes(self) -> int:
+        """0 if that is not known yet."""
+        if self.borrowed is not None:
+            return int(self.replicas[HOST].buffer.nbytes)  # gaps included
+        return 0 if self.layout is None else self.layout.nbytes
 
     def replica_on(self, device: Device) -> Replica | None:
         """The replica there, if it is current."""
         replica = self.replicas.get(device)
         # Host memory can be written through another storage that overlaps it, or through
         # a plain array. That raises the version, and leaves the host replica the true one.
-        if replica is None or device is HOST or HOST not in self.replicas:
+        if replica is None or device is HOST:
             return replica
-        return replica if replica.version == self.history.version else None
+        host = self.replicas.get(HOST)
+        if host is None or host.never_arrived():
+            return replica
+        # A send that found no room, or was cancelled, is tried again.
+        current = replica.version == self.history.version and not replica.never_arrived()
+        return replica if current else None
 
     def note_write(self, device: Device, replica: Replica) -> None:
         self.history.version = replica.version = self.history.version + 1
         self.replicas = {device: replica}
+        self.excerpts = None
 
     def is_exposed(self) -> bool:
         """Whether the user holds a plain array over this memory, and may use it at any time."""

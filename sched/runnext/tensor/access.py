@@ -78,7 +78,7 @@ def unfinished(tensor: Handle) -> list[Future[Any]]:
     """The writes issued so far, and their way to the tensor's device."""
     storage = tensor._storage
     pending = [work.done for work in storage.history.writes.copy()]
-    replica = storage.replica_on(tensor._device)
+    replica = storage.replica_on(tensor._device) or tensor._excerpt
     if replica is not None and replica.arrival is not None:
         pending.append(replica.arrival.done)
     return pending

@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,17 +12,24 @@ from numpy.typing import DTypeLike
 from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.submitter import adopt
+from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow
-from runnext.tensor import access, transfers
+from runnext.tensor import access, starting
+from runnext.tensor.calls import is_numeric
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
+from runnext.tensor.interchange import admit, from_device_array
 from runnext.tensor.spec import TensorSpec, check_against
 from runnext.tensor.tensor import Tensor
+from runnext_devices.contexts import ReceiveContext
 from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+from runnext_devices.host_arrays import as_words, require_plain_elements
+from runnext_devices.registry import device_of
+from runnext_devices.streams.device import StreamDevice
 
-# A subclass that overrides one of these means more than its elements.
-_MEANINGFUL = ("__array_ufunc__", "__array_function__", "__array_wrap__", "__getitem__", "__mul__")
 _UNKNOWN_SECONDS = 1e-3
 
 # Two borrowers of one future must be ordered before its array has an address to be found by.
@@ -44,6 +52,9 @@ def make_tensor(
     tensor: Tensor
     if isinstance(source, concurrent.futures.Future):
         return _from_future(dispatcher, source, target, copy, spec or TensorSpec())
+    if (device := device_of(source)) is not None:
+        converts = copy and target is not None and target != source.dtype
+        source, copy = from_device_array(dispatcher, source, device, copy), converts
     if not isinstance(source, Tensor):
         array = _as_array(source, target, copy)
         tensor = dispatcher.own(array) if copy else dispatcher.borrow(array)
@@ -59,10 +70,21 @@ def make_tensor(
     return tensor
 
 
-def from_fresh(dispatcher: Dispatcher, array: Array) -> Tensor:
-    _check_dtype(array.dtype)
-    tensor: Tensor = dispatcher.own(array)
-    return tensor
+def blank(
+    dispatcher: Dispatcher, make: Callable[..., Array], shape: Any, dtype: Any, device: Device
+) -> Tensor:
+    """`make` is `np.empty` or `np.zeros`."""
+    if device is HOST:
+        array = make(shape, dtype)
+        _check_dtype(array.dtype)
+        return cast("Tensor", dispatcher.own(array))
+    # One zero travels, and is spread out there.
+    zeros = np.broadcast_to(np.zeros((), dtype), np.empty(shape, np.dtype([])).shape)
+    _check_dtype(zeros.dtype)
+    if not is_numeric(zeros.dtype) or dispatcher.cheapest is not None:
+        return blank(dispatcher, make, shape, dtype, HOST).to(device)
+    one: Tensor = dispatcher.own(np.zeros((), zeros.dtype)).to(device)
+    return cast("Tensor", one._view(Layout(zeros.shape, zeros.dtype, zeros.strides)).copy())
 
 
 def _from_future(
@@ -84,8 +106,10 @@ def _from_future(
     known: Layout | TensorSpec = spec
     if copy and shape is not None and None not in shape and spec.dtype is not None:
         known = Layout.dense(shape, spec.dtype)
-    tensor: Tensor = dispatcher.pending(known, HOST)
     source = adopt(future)
+    if dtype is None and isinstance(device := getattr(source, "_device", None), StreamDevice):
+        return _from_device_task(dispatcher, source, device, copy, spec, known)
+    tensor: Tensor = dispatcher.pending(known, HOST)
     fill = partial(_fill, tensor, tensor._storage.replicas[HOST], source, dtype, copy, spec)
     if copy and source.done():  # the caller may hold the array already, and change it next
         try:
@@ -94,12 +118,42 @@ def _from_future(
         except Exception:
             pass  # the task fails alike, and the error comes at the read as it always does
     cost = Cost(_UNKNOWN_SECONDS)
-    work = transfers.prepare(dispatcher.scheduler, "tensor", fill, HOST, cost, [source])
+    task = starting.prepare(dispatcher.scheduler, "tensor", fill, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.
-    tensor._storage.history.add_write(work)
-    transfers.submit(dispatcher.scheduler, work)
+    tensor._storage.history.add_write(Work(task, task, HOST))
+    starting.submit(dispatcher.scheduler, task)
     if not copy:
         _borrowed[future] = tensor
+    return tensor
+
+
+def _from_device_task(
+    dispatcher: Dispatcher,
+    source: Future[Any],
+    device: StreamDevice,
+    copy: bool,
+    spec: TensorSpec,
+    known: Layout | TensorSpec,
+) -> Tensor:
+    tensor: Tensor = dispatcher.pending(known, dispatcher.devices.find(device))
+    storage = tensor._storage
+    replica = storage.replicas[device]
+
+    def fill() -> tuple[Event]:
+        value = source.result()
+        if device_of(value) is device:
+            check_against(spec, value.shape, value.dtype)
+            layout, event = admit(value, device, copy, replica, any_order=storage.layout is None)
+        else:
+            array = _as_array(value, None, True, "C")
+            check_against(spec, array.shape, array.dtype)
+            array = np.asarray(array, spec.dtype)
+            layout, (replica.buffer, event, _) = Layout.of(array), device.send(as_words(array))
+        storage.layout = storage.layout or layout
+        return (event,)
+
+    (work,) = starting.start_on(device, dispatcher.scheduler, "tensor", fill, [source])
+    storage.history.add_write(work)
     return tensor
 
 
@@ -123,15 +177,11 @@ def _fill(
 
 
 def _as_array(source: Any, dtype: np.dtype[Any] | None, copy: bool, order: Any = "K") -> Array:
+    if device_of(source) is not None:
+        source = ReceiveContext(source).result()
     kind = type(source)
     if isinstance(source, np.ndarray):
-        if kind not in (np.memmap, np.recarray) and any(
-            getattr(kind, name) is not getattr(np.ndarray, name) for name in _MEANINGFUL
-        ):
-            raise TypeError(
-                f"a tensor would lose what makes a {kind.__name__} more than its elements; "
-                "pass np.asarray(x) if the elements are all you need"
-            )
+        require_plain_elements(source)
         if copy:
             access.settle_plain(source, to_write=False)
     try:

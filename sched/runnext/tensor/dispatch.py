@@ -10,7 +10,8 @@ from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow, is_frozen
 from runnext.memory.storage import Storage
-from runnext.tensor import access, launch
+from runnext.tensor import access, launch, ops, placement
+from runnext.tensor.cheapest import Cheapest
 from runnext.tensor.handle import Handle
 from runnext.tensor.plans import Plan, Planner
 from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
@@ -25,11 +26,15 @@ _BUSY = 8
 
 
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, devices: DeviceRegistry, face: type[Handle]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, devices: DeviceRegistry, face: type[Handle], by_cost: bool
+    ) -> None:
         self.scheduler = scheduler
         self.devices = devices
         self.face = face  # the class of the tensors it makes
         self.fold_seconds = FOLD_SECONDS
+        self.fallbacks = placement.Fallbacks(scheduler.platform)
+        self.cheapest = Cheapest(scheduler, devices) if by_cost else None
         self._planner = Planner()
 
     def own(self, value: Array | np.generic, device: Device = HOST) -> Any:
@@ -49,31 +54,67 @@ class Dispatcher:
 
     def dispatch(self, record: OpRecord) -> Any:
         """Issue an op, and return its result or results: new tensors, or its `outs`."""
-        device, touches_plain = HOST, False
+        all_on_host, touches_plain = self.cheapest is None, False
         for x in record.operands:
             if isinstance(x, Handle):
                 if x._device is not HOST:
-                    device = x._device
+                    all_on_host = False
                 if x._storage.claims and x._storage.is_exposed():
                     touches_plain = True
             elif type(x) is np.ndarray:
                 touches_plain = True
-        if device is not HOST and (device := _place(record)) is not HOST:
-            for x in record.inputs:  # a device is told what it will produce
-                if isinstance(x, Handle):
-                    x._final_layout()
-        plan = self._planner.plan(record)
-
-        if device is not HOST:
-            results = self._schedule(record, plan, device, touches_plain)
-        elif plan.seconds <= self.fold_seconds and (values := _values_now(record)) is not None:
-            results = self._run(record, plan, values, touches_plain)
-        elif self.scheduler.closed or (touches_plain and _must_finish(record)):
-            results = self._wait_and_run(record, plan)
+        if all_on_host:
+            results = self._on_host(record, self._planner.plan(record), touches_plain)
         else:
-            results = self._schedule(record, plan, HOST, touches_plain)
+            results = self._place(record, touches_plain)
         returned = record.outs or results
         return returned[0] if len(returned) == 1 else tuple(returned)
+
+    def _on_host(self, record: OpRecord, plan: Plan, touches_plain: bool) -> list[Any]:
+        if plan.seconds <= self.fold_seconds and (values := _values_now(record)) is not None:
+            return self._run(record, plan, values, touches_plain)
+        if self.scheduler.closed or (touches_plain and _must_finish(record)):
+            return self._wait_and_run(record, plan)
+        return self._schedule(record, plan, HOST, touches_plain)
+
+    def _place(self, record: OpRecord, touches_plain: bool) -> list[Any]:
+        """A write runs where its target is. Results stay there even if the CPU stands in."""
+        device = placement.follow(record.outs or record.inputs)
+        if device is not HOST:
+            for x in record.operands:  # a device is told what it will produce
+                if isinstance(x, Handle) and x._layout is None:
+                    x._final_layout()
+        plan = self._planner.plan(record)
+        if self.cheapest is not None and not record.outs:
+            chosen = self.cheapest.choose(record, plan)
+            if device is not HOST and not placement.can_run(device, record, plan):
+                self.fallbacks.count(record.op.name)
+            device = chosen
+        if device is HOST:
+            return self._on_host(record, plan, touches_plain)
+        if placement.can_run(device, record, plan):
+            if not record.outs or _writes_safely(record):
+                return self._schedule(record, plan, device, touches_plain)
+            plan.results(record)
+            if self._write_in_two_steps(record):
+                return []
+        self.fallbacks.count(record.op.name)
+        results = self._on_host(record, plan, touches_plain)
+        for result in results:
+            result._device = device
+        return results
+
+    def _write_in_two_steps(self, record: OpRecord) -> bool:
+        """Compute, then assign. Returns False if the type of the target would have a say."""
+        (out,) = record.outs
+        if record.op is ops.ASSIGN:
+            first = OpRecord(ops.COPY, record.inputs, {"order": "K"})
+        else:
+            first = OpRecord(record.op, record.inputs, record.params)
+            if self._planner.plan(first).results(first)[0].dtype != out._dtype_now():
+                return False
+        self.dispatch(OpRecord(ops.ASSIGN, [self.dispatch(first)], {}, [out]))
+        return True
 
     def _schedule(
         self, record: OpRecord, plan: Plan, device: Device, touches_plain: bool
@@ -82,7 +123,9 @@ class Dispatcher:
         if touches_plain:
             inputs = [self._detach(operand) for operand in record.inputs]
             record = OpRecord(record.op, inputs, record.params, record.outs)
-        launch.schedule(self.scheduler, record, device, plan.cost, results)
+        work = launch.schedule(self.scheduler, record, device, plan.cost, results)
+        if self.cheapest is not None:
+            self.cheapest.charge(device, record, plan, work.done)
         return results
 
     def _wait_and_run(self, record: OpRecord, plan: Plan) -> list[Any]:
@@ -148,15 +191,12 @@ class Dispatcher:
         return operand
 
 
-def _place(record: OpRecord) -> Device:
-    """An op runs where it writes, or else where its inputs are; an accelerator wins."""
-    for out in record.outs:
-        if _is_plain(out) or out._storage.borrowed or out._device is HOST:
-            return HOST
-    for operand in record.outs or record.inputs:
-        if isinstance(operand, Handle) and operand._device is not HOST:
-            return operand._device
-    return HOST
+def _writes_safely(record: OpRecord) -> bool:
+    """On a GPU only a ufunc takes NumPy's care over a target that overlaps an input."""
+    if record.op is not ops.ASSIGN:
+        return record.op.broadcasts_to_out
+    value = record.inputs[0]
+    return not isinstance(value, Handle) or value._storage is not record.outs[0]._storage
 
 
 def _is_plain(operand: Any) -> bool:

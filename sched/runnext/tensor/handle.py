@@ -6,7 +6,7 @@ import numpy as np
 
 from runnext.core.future import Deferred
 from runnext.memory.layout import Layout
-from runnext.memory.storage import Storage
+from runnext.memory.storage import Replica, Storage
 from runnext.tensor.spec import Shape, TensorSpec, is_known
 from runnext_devices.device import Device
 
@@ -15,7 +15,15 @@ if TYPE_CHECKING:
 
 
 class Handle(Deferred):
-    __slots__ = ("__weakref__", "_device", "_dispatcher", "_expected", "_layout", "_storage")
+    __slots__ = (
+        "__weakref__",
+        "_device",
+        "_dispatcher",
+        "_excerpt",
+        "_expected",
+        "_layout",
+        "_storage",
+    )
 
     def __init__(
         self,
@@ -30,9 +38,12 @@ class Handle(Deferred):
         # With no layout of its own it is the whole storage, whose producer will supply one.
         self._layout = known if isinstance(known, Layout) else None
         self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
+        self._excerpt: Replica | None = None  # held so that it stays on its device
 
     def _view(self, layout: Layout) -> Self:
-        return type(self)(self._dispatcher, self._storage, self._device, layout)
+        view = type(self)(self._dispatcher, self._storage, self._device, layout)
+        view._excerpt = self._excerpt
+        return view
 
     def _layout_now(self) -> Layout | None:
         return self._layout or self._storage.layout

@@ -1,4 +1,4 @@
-"""An op as a task: ordered after earlier accesses, and launched on its device by a worker."""
+"""An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
 
 from collections.abc import Sequence
 from itertools import repeat
@@ -12,7 +12,7 @@ from runnext.core.scheduler import Scheduler
 from runnext.memory.history import Work, enter
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
-from runnext.tensor import transfers
+from runnext.tensor import starting, transfers
 from runnext.tensor.access import value_in
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
@@ -24,7 +24,7 @@ from runnext_devices.event import Event
 
 def schedule(
     scheduler: Scheduler, record: OpRecord, device: Device, cost: Cost, new: Sequence[Handle]
-) -> None:
+) -> Work:
     """`record` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
     needs: list[Future[Any]] = []
     follows: list[Future[Any]] = []
@@ -37,48 +37,81 @@ def schedule(
         follows += [work.seen_from(device) for work in superseded]
         for history in written:
             superseded += history.writes.copy()
-    replicas, read = [], []
+    replicas, layouts, read = [], [], []
     for operand in record.operands:
         if isinstance(operand, Handle):
-            replicas.append(transfers.replica_for(scheduler, operand._storage, device, needs))
+            if device is HOST:
+                replica = transfers.replica_for(scheduler, operand._storage, HOST, needs)
+            else:
+                replica, layout = transfers.operand_on(device, operand, needs)
+                layouts.append(layout)
+            replicas.append(replica)
             read.append(operand._storage.history)
 
-    launch = _Launch(record, device, replicas, new)
-    work = transfers.prepare(scheduler, record.op.name, launch, device, cost, needs, follows)
-    transfers.submit(scheduler, work)
+    name, launch = record.op.name, _Launch(record, device, replicas, layouts, new)
+    if device is HOST:
+        task = starting.prepare(scheduler, name, launch.start, cost, needs, follows)
+        starting.submit(scheduler, task)
+        work = Work(task, task, HOST)
+    else:
+        (work,) = starting.start_on(device, scheduler, name, launch.start, needs, follows)
 
     first_out = len(read) - len(record.outs)
     enter(work, read[:first_out], written, superseded)
     for index, out in enumerate(record.outs, first_out):
         out._storage.note_write(device, replicas[index])
+    return work
+
+
+def view_on(xp: Any, block: Any, layout: Layout) -> Any:
+    """A layout's elements within a block of any device."""
+    if xp is np:
+        return layout.view(block)[()] if layout.scalar else layout.view(block)
+    return xp.view_of(block, layout.shape, layout.dtype, layout.strides, layout.offset)
 
 
 class _Launch:
-    __slots__ = ("device", "new", "record", "replicas", "source", "targets")
+    """Also the kernel that the device calls."""
+
+    __slots__ = ("device", "layouts", "new", "record", "replicas", "source", "targets")
 
     def __init__(
-        self, record: OpRecord, device: Device, replicas: list[Replica], new: Sequence[Handle]
+        self,
+        record: OpRecord,
+        device: Device,
+        replicas: list[Replica],
+        layouts: list[Layout],
+        new: Sequence[Handle],
     ) -> None:
         self.record = record
         self.device = device
         self.replicas = replicas
+        self.layouts = layouts  # empty on the host, where they may not be known yet
         self.new = new
         self.targets = [result._storage.replicas[device] for result in new]
-        self.source = source_line(5)
+        self.source = source_line(6)
 
-    def __call__(self) -> Event:
+    @property
+    def __name__(self) -> str:
+        return self.record.op.name
+
+    def start(self) -> tuple[Event]:
         inputs = [replica.buffer for replica in self.replicas]
-        buffers, event = self.device.launch(self._kernel, inputs, len(self.new))
+        sizes = () if self.device is HOST else [x._final_layout().nbytes for x in self.new]
+        buffers, event = self.device.launch(self, inputs, sizes, len(self.record.outs))
         for target, buffer in zip(self.targets, buffers, strict=True):
             target.buffer = buffer
-        return event
+        return (event,)
 
-    def _kernel(self, xp: Any, *blocks: Array) -> list[Array]:
+    def __call__(self, xp: Any, *blocks: Array) -> list[Array]:
         record, values = self.record, []
-        remaining = iter(blocks)
         try:
-            for x in record.operands:
-                values.append(value_in(x, next(remaining)) if isinstance(x, Handle) else x)
+            if self.layouts:
+                values = self._views(xp, blocks)
+            else:
+                remaining = iter(blocks)
+                for x in record.operands:
+                    values.append(value_in(x, next(remaining)) if isinstance(x, Handle) else x)
             count = len(record.inputs)
             results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
             return list(map(self._conform, repeat(xp), results, self.new))
@@ -86,9 +119,22 @@ class _Launch:
             note_origin(error, record.op, self.source)
             raise
 
+    def _views(self, xp: Any, blocks: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        remaining = zip(blocks, self.layouts, strict=True)
+        first = self.record.operands[0]
+        for x in self.record.operands:
+            if not isinstance(x, Handle):
+                values.append(x)
+                continue
+            block, layout = next(remaining)
+            # CuPy copies an input that overlaps the output, unless the two are one object.
+            values.append(values[0] if values and x is first else view_on(xp, block, layout))
+        return values
+
     def _conform(self, xp: Any, result: Any, tensor: Handle) -> Array:
         """Views of `tensor` may exist already, so its value must have the layout they assume."""
-        array: Array = xp.asarray(result)
+        array: Array = np.asarray(result) if xp is np else result
         layout = tensor._layout
         if layout is None:
             assert self.device is HOST
@@ -101,6 +147,6 @@ class _Launch:
             )
         elif array.strides != layout.strides and not layout.has_strides(array.strides):
             block = xp.empty(layout.nbytes, np.uint8)
-            layout.view(block)[...] = array
+            view_on(xp, block, layout)[...] = array
             array = block
         return array

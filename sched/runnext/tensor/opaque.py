@@ -14,6 +14,9 @@ from runnext.memory.plain import address
 from runnext.tensor import access
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
+from runnext.tensor.placement import follow
+from runnext_devices.cpu import HOST
+from runnext_devices.registry import device_of
 
 
 def call_opaque(
@@ -23,11 +26,16 @@ def call_opaque(
     kwargs: Mapping[str, Any] | None = None,
     *,
     may_write: bool = True,
+    name: str | None = None,
 ) -> Any:
     """Returns what `fn` returns, with the arrays that are ours to keep turned into tensors."""
     call = _Call(dispatcher, may_write)
     args = call.unwrap(args)
     kwargs = {name: call.unwrap(value) for name, value in (kwargs or {}).items()}
+    device = follow(tensor for _, tensor in call.tensors.values())
+    if device is not HOST:
+        dispatcher.fallbacks.count(name or fn.__name__)
+        call.home = device if dispatcher.cheapest is None else HOST
     if not call.tensors:
         # They are in another kind of container, and NumPy's dispatch would ask us again.
         fn = getattr(fn, "_implementation", fn)
@@ -38,6 +46,7 @@ class _Call:
     def __init__(self, dispatcher: Dispatcher, may_write: bool) -> None:
         self.dispatcher = dispatcher
         self.may_write = may_write
+        self.home = HOST  # of the results
         # By the id of the value that the function sees, which each entry keeps alive.
         self.tensors: dict[int, tuple[Any, Handle]] = {}
         self.plain: dict[int, Array] = {}
@@ -52,11 +61,15 @@ class _Call:
             self.plain[id(item)] = item
         elif type(item) in (list, tuple):
             return type(item)(map(self.unwrap, item))
+        elif (device := device_of(item)) is not None:
+            raise TypeError(
+                f"wrap an array on {device} with Executor.tensor to mix it with tensors"
+            )
         return item
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, np.number | np.bool_ | np.datetime64):
-            return self.dispatcher.own(result)
+            return self.dispatcher.own(result, self.home)
         if type(result) is np.ndarray:
             return self._wrap_array(result)
         if type(result) in (list, tuple):
@@ -81,4 +94,4 @@ class _Call:
             if any(np.may_share_memory(array, plain) for plain in self.plain.values()):
                 return array  # a view of the user's own memory stays plain
         # Borrowed, since the results of one call may be views of each other.
-        return self.dispatcher.borrow(array)
+        return self.dispatcher.borrow(array, self.home)

@@ -46,6 +46,8 @@ class Op:
     outputs: int = 1
     broadcasts_to_out: bool = False
     types_by_value: bool = False  # the value of a scalar operand can decide the result's dtype
+    profile: str = "arithmetic"  # the measured rate that scales its cost; see `rates`
+    in_numpy: bool = True  # not so for another library's ufunc, whatever its name
 
 
 def _per_result(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:
@@ -59,6 +61,10 @@ def _per_input(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:
 def _product_cost(inputs: Sequence[Dims], result: Dims) -> float:
     moved = prod(inputs[0]) + prod(inputs[1]) + prod(result)
     return _MULTIPLY_ADD * prod(result) * inputs[0][-1] + _ARITHMETIC * moved
+
+
+def _profile(rate: float) -> str:
+    return "transcendental" if rate == _TRANSCENDENTAL else "arithmetic"
 
 
 def _named(name: str) -> Callable[..., Any]:
@@ -82,6 +88,8 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
         return None
     rate = _ARITHMETIC if name in _CHEAP_UFUNCS else _TRANSCENDENTAL
     keywords = frozenset({"dtype", "casting"})
+    in_numpy = ufunc is getattr(np, name, None)
+    row = partial(Op, profile=_profile(rate), in_numpy=in_numpy)
 
     def call(xp: Any, *arrays: Any, **params: Any) -> Any:
         return (ufunc if xp is np else getattr(xp, name))(*arrays, **params)
@@ -90,13 +98,13 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
         return (ufunc if xp is np else getattr(xp, name)).reduce(array, **params)
 
     if ufunc.signature is not None:
-        if method == "__call__" and name in _PRODUCT_SHAPES and ufunc is getattr(np, name, None):
-            return Op(name, _PRODUCT_SHAPES[name], _product_cost, call, keywords)
+        if method == "__call__" and name in _PRODUCT_SHAPES and in_numpy:
+            return Op(name, _PRODUCT_SHAPES[name], _product_cost, call, keywords, profile="product")
     elif method == "__call__":
         cost = _per_result(rate)
-        return Op(name, shapes.broadcast, cost, call, keywords, (), ufunc.nout, True)
+        return row(name, shapes.broadcast, cost, call, keywords, (), ufunc.nout, True)
     elif method == "reduce":
-        return Op(
+        return row(
             f"{name}.reduce",
             lambda inputs, params: shapes.reduction(inputs, {"axis": 0, **params}),
             _per_input(max(rate, _REDUCTION)),
@@ -148,7 +156,15 @@ JOINS = {
 
 def _operator_row(name: str, rate: float, kernel: Callable[..., Any]) -> Op:
     cost, by_value = _per_result(rate), name == "power"
-    return Op(name, shapes.broadcast, cost, kernel, broadcasts_to_out=True, types_by_value=by_value)
+    return Op(
+        name,
+        shapes.broadcast,
+        cost,
+        kernel,
+        broadcasts_to_out=True,
+        types_by_value=by_value,
+        profile=_profile(rate),
+    )
 
 
 def _assign(xp: Any, value: Any, out: Any) -> None:

@@ -1,7 +1,7 @@
 """What follows from an op's operands' forms alone, worked out once and then remembered."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
@@ -14,6 +14,7 @@ from runnext.tensor.handle import Handle
 from runnext.tensor.inference import infer
 from runnext.tensor.record import OpRecord
 from runnext.tensor.spec import Shape, TensorSpec, describe_shape, is_known
+from runnext_devices.device import Device
 
 _MAX_PLANS = 4096
 
@@ -24,6 +25,7 @@ class Plan:
     seconds: float  # by the op table, so that what is folded never depends on timing
     cost: Cost  # starts from `seconds`, and learns
     inferred: list[Layout | TensorSpec] | None = None  # any thread fills it in, all alike
+    runs_on: dict[Device, bool] = field(default_factory=dict)  # likewise
 
     def results(self, record: OpRecord) -> list[Layout | TensorSpec]:
         if self.inferred is None:

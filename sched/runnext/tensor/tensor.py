@@ -11,15 +11,15 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from runnext.core.future import Deferred, Future
-from runnext.tensor import access, arranging, ops
+from runnext.tensor import access, arranging, interchange, ops
 from runnext.tensor.calls import NO_ROW, try_row
 from runnext.tensor.functions import FUNCTIONS, METHODS
 from runnext.tensor.handle import Handle
 from runnext.tensor.opaque import call_opaque
 from runnext.tensor.spec import TensorSpec, is_known
-from runnext.tensor.transfers import replica_for
+from runnext.tensor.transfers import send_ahead
 from runnext.tensor.writers import function_may_write, method_may_write
-from runnext_devices.device import Device
+from runnext_devices.device import Device, DeviceError
 from runnext_devices.event import Event
 
 # They return Python values, so they only read, and nothing in the result is to be wrapped.
@@ -67,8 +67,8 @@ def _of_value(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 def _attribute(name: str) -> property:
     return property(
-        lambda self: call_opaque(self._dispatcher, getattr, (self, name)),
-        lambda self, value: call_opaque(self._dispatcher, setattr, (self, name, value)),
+        lambda self: call_opaque(self._dispatcher, getattr, (self, name), name=name),
+        lambda self, value: call_opaque(self._dispatcher, setattr, (self, name, value), name=name),
     )
 
 
@@ -142,8 +142,28 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         target = self._dispatcher.devices.find(device)
         if target is self._device:
             return self
-        replica_for(self._dispatcher.scheduler, self._storage, target, [])
-        return Tensor(self._dispatcher, self._storage, target, self._layout or self._expected)
+        if target._is_retired:
+            raise DeviceError(f"{target} has failed, and is out of use in this process")
+        moved = Tensor(self._dispatcher, self._storage, target, self._layout or self._expected)
+        send_ahead(moved)
+        return moved
+
+    def cupy(self) -> Any:
+        """Wait for the value, and return a copy as a CuPy array: on its card, or on "cuda:0"."""
+        return interchange.to_device_array(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interchange.dlpack_device(self)
 
     def numpy(self, out: np.ndarray[Any, Any] | None = None) -> Any:
         """Wait for the value. Returns an array over the tensor's memory, a scalar, or `out`."""
@@ -193,7 +213,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
-        return call_opaque(self._dispatcher, getattr, (self, name))
+        return call_opaque(self._dispatcher, getattr, (self, name), name=name)
 
     def __getitem__(self, key: Any) -> Any:
         result = arranging.get_item(self, key)
@@ -314,7 +334,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if result is not NO_ROW:
             return result
         fn, writes = partial(_call_method, name), method_may_write(name, args, kwargs)
-        return call_opaque(self._dispatcher, fn, (self, *args), kwargs, may_write=writes)
+        return call_opaque(self._dispatcher, fn, (self, *args), kwargs, may_write=writes, name=name)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
         result = try_row(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)

@@ -1,54 +1,23 @@
-"""Starting work on a device, and bringing a storage's bytes to where they are needed."""
+"""Bringing a tensor's bytes to where they are needed, once."""
 
-from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import count
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
-from runnext.core.task import RankedTask, Task
-from runnext.memory.history import Work
-from runnext.memory.storage import Replica, Storage
+from runnext.memory import views
+from runnext.memory.layout import Layout, axis_order
+from runnext.memory.storage import Excerpts, Replica, Storage
+from runnext.tensor.handle import Handle
+from runnext.tensor.starting import start_on
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.event import Event
+from runnext_devices.host_arrays import as_words
 
-_SECONDS_PER_BYTE = 1e-10
-
-_ranks = count(1)
-
-
-def prepare(
-    scheduler: Scheduler,
-    name: str,
-    start: Callable[[], Event | None],
-    device: Device,
-    cost: Cost,
-    needs: list[Future[Any]],
-    follows: Iterable[Future[Any]] = (),
-) -> Work:
-    """Tasks that call `start` after `needs` have succeeded and `follows` have ended."""
-    launched: Task[Any] = RankedTask(scheduler, start, (), None, cost)
-    launched._rank = next(_ranks)
-    launched._name = name
-    launched._depend_on((*needs, *follows), len(needs))
-    if device is HOST:
-        return Work(launched, launched, device)
-    done: Task[Any] = Task(scheduler, _completion, (launched, start), None, Cost(0.0))
-    done._name = f"{name} on {device.name}"
-    done._depend_on((launched,), 1)
-    return Work(launched, done, device)
-
-
-def submit(scheduler: Scheduler, work: Work) -> None:
-    # Tensors outlive their executor, and a value on a device must still be able to come home.
-    scheduler.submit(cast("Task[Any]", work.launched), True)
-    if work.done is not work.launched:
-        scheduler.submit(cast("Task[Any]", work.done), True)
+_KEPT_SHARE = 1 / 64  # of a device's memory, for an excerpt that no tensor holds
 
 
 def replica_for(
@@ -64,36 +33,109 @@ def replica_for(
     return replica
 
 
+def operand_on(device: Device, tensor: Handle, needs: list[Future[Any]]) -> tuple[Replica, Layout]:
+    """Where a reader on `device` finds the tensor, whose layout must be known."""
+    storage, layout = tensor._storage, tensor._final_layout()
+    if travels_alone(tensor, device):
+        return _excerpt(device, tensor, layout, needs)
+    return replica_for(tensor._dispatcher.scheduler, storage, device, needs), layout
+
+
+def travels_alone(tensor: Handle, device: Device) -> bool:
+    """Whether it is a small part of a host storage, the rest of which `device` has no use for."""
+    storage, layout = tensor._storage, tensor._layout
+    return (
+        layout is not None
+        and HOST in storage.replicas
+        and storage.replica_on(device) is None
+        and 0 < 2 * layout.nbytes <= storage.nbytes()
+    )
+
+
+def bytes_to_move(tensor: Handle, device: Device) -> int:
+    storage, layout = tensor._storage, tensor._final_layout()
+    if storage.replica_on(device) is not None:
+        return 0
+    if device is HOST or not travels_alone(tensor, device):
+        return storage.nbytes()
+    key = device, _in_memory_order(layout)
+    return 0 if storage.excerpts and storage.excerpts.find(key, storage) else layout.nbytes
+
+
+def send_ahead(tensor: Handle) -> None:
+    """Start bringing it to its own device, unless only parts of it can ever be there."""
+    storage, device = tensor._storage, tensor._device
+    if device is not HOST and travels_alone(tensor, device):
+        operand_on(device, tensor, [])
+    elif storage.nbytes() <= device._capacity():
+        replica_for(tensor._dispatcher.scheduler, storage, device, [])
+
+
+def _excerpt(
+    device: Device, tensor: Handle, layout: Layout, needs: list[Future[Any]]
+) -> tuple[Replica, Layout]:
+    storage, part = tensor._storage, _in_memory_order(layout)
+    excerpts = storage.excerpts = storage.excerpts or Excerpts()
+    replica = excerpts.find((device, part), storage)
+    if replica is None:
+        replica = _send(tensor._dispatcher.scheduler, storage, device, part)
+        excerpts.by_place[device, part] = replica
+        if tensor._device is not device and layout.nbytes <= device._capacity() * _KEPT_SHARE:
+            excerpts.recent.append(replica)  # as in a loop over `x @ weights[0]`
+    tensor._excerpt = replica
+    assert replica.arrival is not None
+    needs.append(replica.arrival.launched)
+    dense = Layout.dense(layout.shape, layout.dtype, axis_order(layout.strides))
+    return replica, dense._replace(scalar=layout.scalar)
+
+
+def _in_memory_order(layout: Layout) -> Layout:
+    """The same for a view and its transposes."""
+    ordered = views.permute(layout, tuple(axis_order(layout.strides)))
+    return ordered._replace(writeable=False, scalar=False)
+
+
 def _transfer(scheduler: Scheduler, storage: Storage, device: Device) -> Replica:
-    needs: list[Future[Any]] = []
-    replica = Replica(version=storage.history.version)
-    nbytes = 0 if storage.layout is None else storage.layout.nbytes
-    if device is HOST:
-        remote = next(iter(storage.replicas))
-        source = replica_for(scheduler, storage, remote, needs)
-        name, start = "receive", partial(_receive, remote, source, replica, nbytes)
-    else:
-        remote = device
-        source = replica_for(scheduler, storage, HOST, needs)
-        name, start = "send", partial(_send, remote, source, replica)
-    work = prepare(scheduler, name, start, remote, Cost(nbytes * _SECONDS_PER_BYTE), needs)
-    submit(scheduler, work)
-    storage.history.add_read(work)
-    replica.arrival = work
+    """Between two devices, it goes by way of the host."""
+    replica = _receive(scheduler, storage) if device is HOST else _send(scheduler, storage, device)
     storage.replicas[device] = replica
     return replica
 
 
-def _send(device: Device, source: Replica, target: Replica) -> Event:
-    target.buffer, event = device.send(source.buffer.ravel("K").view(np.uint8).data)
-    return event
+def _send(
+    scheduler: Scheduler, storage: Storage, device: Device, part: Layout | None = None
+) -> Replica:
+    needs: list[Future[Any]] = []
+    source = replica_for(scheduler, storage, HOST, needs)
+    replica = Replica(version=storage.history.version)
+    start = partial(_start_send, device, source, part, replica)
+    replica.arrival, staged = start_on(device, scheduler, "send", start, needs, events=2)
+    storage.history.add_read(staged)
+    return replica
 
 
-def _receive(device: Device, source: Replica, target: Replica, nbytes: int) -> Event:
-    target.buffer = np.empty(nbytes, np.uint8)
-    return device.receive(source.buffer, target.buffer.data)
+def _start_send(
+    device: Device, source: Replica, part: Layout | None, target: Replica
+) -> tuple[Event, Event]:
+    array = source.buffer.ravel("K") if part is None else part.view(source.buffer)
+    target.buffer, arrived, released = device.send(as_words(array))
+    return arrived, released
 
 
-async def _completion(event: Event, inputs: object) -> None:
-    """Holds `inputs` until the device has finished with them."""
-    await event
+def _receive(scheduler: Scheduler, storage: Storage) -> Replica:
+    needs: list[Future[Any]] = []
+    device = next(iter(storage.replicas))  # the last writer's
+    source = replica_for(scheduler, storage, device, needs)
+    replica = Replica(version=storage.history.version)
+    start = partial(_start_receive, device, storage, source, replica)
+    (replica.arrival,) = start_on(device, scheduler, "receive", start, needs)
+    storage.history.add_read(replica.arrival)
+    return replica
+
+
+def _start_receive(
+    device: Device, storage: Storage, source: Replica, target: Replica
+) -> tuple[Event]:
+    assert storage.layout is not None
+    target.buffer = np.empty(storage.layout.nbytes, np.uint8)
+    return (device.receive(source.buffer, target.buffer.data),)

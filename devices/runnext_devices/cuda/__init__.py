@@ -1,0 +1,1 @@
+"""NVIDIA cards, through CuPy, which is imported only when one is asked for."""

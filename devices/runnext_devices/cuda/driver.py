@@ -1,0 +1,165 @@
+"""The `Driver` interface in CuPy's calls."""
+
+import importlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runnext_devices.cuda.loops import has_numpys_loop
+from runnext_devices.device import Request
+from runnext_devices.host_arrays import Array
+from runnext_devices.streams.coverage import gpus_agree_on
+from runnext_devices.streams.driver import DeviceArray, Patience
+
+
+class CudaDriver:
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.cupy = cupy
+        self.index = index
+        self.card = cupy.cuda.Device(index)
+        self.namespace = _Namespace(cupy)
+        self.displaced = _Displaced()
+        self._total: int = cupy.cuda.runtime.getDeviceProperties(index)["totalGlobalMem"]
+
+    def stream(self) -> "_Stream":
+        with self.card:
+            # A blocking stream would take turns with everything on the user's default stream.
+            return _Stream(self, self.cupy.cuda.Stream(non_blocking=True), deque())
+
+    def current_stream(self) -> "_Stream":
+        return _Stream(self, self.cupy.cuda.get_current_stream(self.index), deque(maxlen=0))
+
+    def bind_thread(self) -> None:
+        self.card.use()  # or its first call would open card 0
+
+    def pinned(self, nbytes: int) -> Array:
+        try:
+            memory = self.cupy.cuda.alloc_pinned_memory(nbytes)
+        except self.cupy.cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(f"cannot pin {nbytes:,} bytes of host memory: {error}") from None
+        return np.frombuffer(memory, np.uint8, nbytes)
+
+    def capacity(self) -> int:
+        try:
+            with self.card:
+                limit: int = self.cupy.get_default_memory_pool().get_limit()
+        except RuntimeError:  # a fault, which the next use of the card reports
+            limit = 0
+        return min(limit, self._total) or self._total
+
+    def supports(self, request: Request) -> bool:
+        return gpus_agree_on(request) and has_numpys_loop(self.cupy, request)
+
+    def tie(self, array: DeviceArray, owner: object) -> DeviceArray:
+        cuda, whole = self.cupy.cuda, array.data.mem
+        memory = cuda.UnownedMemory(whole.ptr, whole.size, owner, self.index)
+        start = cuda.MemoryPointer(memory, array.data.ptr - whole.ptr)
+        return self.cupy.ndarray(array.shape, array.dtype, start, array.strides)
+
+    @contextmanager
+    def user_code(self, patiently: Patience) -> Iterator[None]:
+        allocate = self.cupy.cuda.get_allocator()
+        with (
+            self.cupy.cuda.using_allocator(lambda size: patiently(partial(allocate, size), size)),
+            # Left alone, a solver answers a singular matrix with rubbish.
+            importlib.import_module("cupyx").errstate(linalg="raise"),
+        ):
+            yield
+
+
+class _Namespace:
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+
+    def __getattr__(self, name: str) -> Any:
+        value = self.__dict__[name] = getattr(self._cupy, name)
+        return value
+
+    def view_of(
+        self, block: DeviceArray, shape: Any, dtype: Any, strides: Any, offset: int
+    ) -> DeviceArray:
+        if 0 in shape:
+            return self.empty(shape, dtype)
+        if not offset and (block.shape, block.strides, block.dtype) == (shape, strides, dtype):
+            return block
+        return self.ndarray(shape, dtype, block.data + offset, strides)
+
+
+class _Displaced(threading.local):
+    def __init__(self) -> None:
+        self.streams: list[Any] = []
+
+
+class _Stream:
+    def __init__(self, driver: CudaDriver, stream: Any, spare_events: deque[Any]) -> None:
+        self._driver = driver
+        self._cuda = driver.cupy.cuda
+        self._stream = stream
+        # Making and destroying an event each give up the GIL, so ours are used again.
+        self._spare_events = spare_events
+
+    def __enter__(self) -> None:
+        driver = self._driver
+        driver.card.__enter__()  # first: a stream refuses to be current under another card
+        try:
+            displaced = self._cuda.get_current_stream(driver.index)
+            self._stream.__enter__()
+        except BaseException:
+            driver.card.__exit__()
+            raise
+        driver.displaced.streams.append(displaced)
+
+    def __exit__(self, *exc_info: object) -> None:
+        driver = self._driver
+        try:
+            self._stream.__exit__()
+            # CuPy goes back to the last stream entered by `with`, and forgets one set by `use`.
+            displaced = driver.displaced.streams.pop()
+            if self._cuda.get_current_stream(driver.index) is not displaced:
+                displaced.use()
+        finally:
+            driver.card.__exit__()
+
+    def record(self) -> "_Marker":
+        try:
+            event = self._spare_events.pop()
+        except IndexError:
+            event = self._cuda.Event(block=True, disable_timing=True)  # or waiting would spin
+        self._stream.record(event)
+        return _Marker([event], self._spare_events, self._cuda.runtime)
+
+    def wait(self, marker: "_Marker") -> None:
+        for event in marker.unreached.copy():
+            self._stream.wait_event(event)
+
+    def copy_in(self, block: DeviceArray, offset: int, pinned: Array) -> None:
+        (block.data + offset).copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._stream)
+
+    def copy_out(self, block: DeviceArray, offset: int, pinned: Array) -> None:
+        (block.data + offset).copy_to_host_async(pinned.ctypes.data, pinned.nbytes, self._stream)
+
+
+class _Marker:
+    """A waiter that races with its event's reuse waits for a later point of the same stream."""
+
+    __slots__ = ("_runtime", "_spare_events", "unreached")
+
+    def __init__(self, unreached: list[Any], spare_events: deque[Any], runtime: Any) -> None:
+        self.unreached = unreached  # whoever pops the event recycles it
+        self._spare_events = spare_events
+        self._runtime = runtime
+
+    def synchronize(self) -> None:
+        for event in self.unreached.copy():
+            # The query keeps the GIL, so a run of finished work is settled in one go.
+            if self._runtime.eventQuery(event.ptr) != 0:
+                event.synchronize()
+        try:
+            self._spare_events.append(self.unreached.pop())
+        except IndexError:
+            pass

@@ -1,0 +1,183 @@
+"""An array in simulated device memory, which NumPy's functions work on and the host cannot read.
+
+As in CuPy, most kernels are queued on the current stream and return at once, and a call
+that needs a value waits for that stream, and for no other.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from runnext_devices.host_arrays import Array
+
+if TYPE_CHECKING:
+    from runnext_devices.simulated.driver import SimulatedDriver
+
+# The form of their results follows from the form of their operands.
+_QUEUED = frozenset(
+    """sum prod mean min max any all argmin argmax var std concatenate stack dot copy astype
+    fill reshape ravel flatten zeros_like ones_like full_like cumsum clip""".split()  # noqa: SIM905
+)
+_VIEWS = frozenset({"reshape", "ravel", "transpose", "swapaxes", "squeeze", "T", "mT", "view"})
+_FORM = frozenset({"shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize", "flags"})
+_OF_FORM = frozenset({np.may_share_memory, np.shape, np.ndim, np.size, np.result_type})
+_BASIC = (int, np.integer, slice, type(None), type(...))
+
+
+class SimulatedArray(NDArrayOperatorsMixin):
+    __slots__ = ("__weakref__", "_data", "_driver", "_owner")
+
+    def __init__(self, driver: "SimulatedDriver", data: Array, owner: object) -> None:
+        self._driver = driver
+        self._data = data
+        self._owner = owner  # keeps the block from being reused
+
+    def get(self) -> Array:
+        """A copy on the host, once the current stream has caught up."""
+        self._driver.current_stream().record().synchronize()
+        return self._data.copy()
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        raise TypeError("the host cannot read a simulated device's memory; use .get()")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        call = _Call(self._driver, getattr(ufunc, method), inputs, kwargs)
+        # CuPy's results are in C order, whatever that of the operands.
+        return call.queue("C") if method in ("__call__", "reduce") else call.wait_and_run()
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        call = _Call(self._driver, func, args, kwargs)
+        return call.run() if func in _OF_FORM else call.as_named(func.__name__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORM:
+            return getattr(self._data, name)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'SimulatedArray' object has no attribute {name!r}")
+        member = getattr(np.ndarray, name)
+        if not callable(member):
+            return _Call(self._driver, operator.attrgetter(name), (self,), {}).as_named(name)
+        return lambda *args, **kwargs: _Call(self._driver, member, (self, *args), kwargs).as_named(
+            name
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        if not all(isinstance(part, _BASIC) for part in parts):
+            return _Call(self._driver, operator.getitem, (self, key), {}).wait_and_run()
+        view = self._data[parts if any(part is ... for part in parts) else (*parts, ...)]
+        return SimulatedArray(self._driver, view, self._owner)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        call = _Call(self._driver, operator.setitem, (self, key, value), {})
+        basic = all(isinstance(part, _BASIC) for part in (key if type(key) is tuple else (key,)))
+        call.queue("K") if basic else call.wait_and_run()
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __repr__(self) -> str:
+        return f"<SimulatedArray {self.shape} {self.dtype} on {self._driver.name}>"
+
+    def _bytes(self) -> Array:
+        """All of a dense array's memory."""
+        return self._data.ravel("K").view(np.uint8)
+
+
+class _Call:
+    def __init__(self, driver: "SimulatedDriver", fn: Any, args: Any, kwargs: Any) -> None:
+        self._driver = driver
+        self._operands: dict[int, SimulatedArray] = {}  # by the id of their data
+        self._fn = fn
+        self._arguments = _map_arrays(self._unwrap, (args, kwargs))
+
+    def as_named(self, name: str) -> Any:
+        if name in _VIEWS and (view := self._as_view(self.run())) is not None:
+            return view
+        return self.queue("K") if name in _QUEUED else self.wait_and_run()
+
+    def run(self) -> Any:
+        return _invoke(self._fn, self._arguments)
+
+    def queue(self, order: str) -> Any:
+        """Learn the form of the results from zeros, and fill them in later."""
+        zeros = {key: np.zeros_like(x._data) for key, x in self._operands.items()}
+        outs = {id(zeros[key]): x for key, x in self._operands.items()}
+        with np.errstate(all="ignore"):
+            forms = _invoke(self._fn, _map_arrays(lambda x: zeros.get(id(x), x), self._arguments))
+        targets: list[Array | None] = []
+
+        def place(form: Any) -> SimulatedArray:
+            is_new = id(form) not in outs
+            result = self._driver.like(np.asarray(form), order) if is_new else outs[id(form)]
+            targets.append(result._data if is_new else None)
+            return result
+
+        results = _map_arrays(place, forms)
+        self._driver.current_stream().run(partial(_fill, self._fn, self._arguments, targets))
+        return results
+
+    def wait_and_run(self) -> Any:
+        stream = self._driver.current_stream()
+        stream.record().synchronize()
+
+        def place(value: Any) -> SimulatedArray:
+            if (result := self._as_view(value)) is None:
+                result = self._driver.like(np.asarray(value), "K")
+                stream.run(partial(np.copyto, result._data, value))
+            return result
+
+        return _map_arrays(place, self.run())
+
+    def _as_view(self, value: Any) -> SimulatedArray | None:
+        for operand in self._operands.values():
+            if value is operand._data:
+                return operand
+            if np.may_share_memory(value, operand._data):
+                return SimulatedArray(self._driver, value, operand._owner)
+        return None
+
+    def _unwrap(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value
+        if not isinstance(value, SimulatedArray) or value._driver is not self._driver:
+            raise TypeError(f"a kernel on {self._driver.name} cannot read memory elsewhere")
+        self._operands[id(value._data)] = value
+        return value._data
+
+
+def _invoke(fn: Any, arguments: Any) -> Any:
+    return fn(*arguments[0], **arguments[1])
+
+
+def _fill(fn: Any, arguments: Any, targets: list[Array | None]) -> None:
+    remaining: Iterator[Array | None] = iter(targets)
+
+    def store(value: Any) -> None:
+        if (target := next(remaining)) is not None:
+            target[...] = value
+
+    _map_arrays(store, _invoke(fn, arguments))
+
+
+def _map_arrays(fn: Callable[[Any], Any], item: Any) -> Any:
+    if isinstance(item, SimulatedArray | np.ndarray | np.generic):
+        return fn(item)
+    if isinstance(item, dict):
+        return {key: _map_arrays(fn, value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return getattr(item, "_make", type(item))([_map_arrays(fn, value) for value in item])
+    return item

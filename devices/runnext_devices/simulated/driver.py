@@ -1,0 +1,96 @@
+"""The `Driver` interface over the timeline and the pool."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from runnext_devices.device import Request
+from runnext_devices.host_arrays import Array
+from runnext_devices.simulated.array import SimulatedArray
+from runnext_devices.simulated.pool import Pool
+from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline
+from runnext_devices.streams.coverage import gpus_agree_on
+from runnext_devices.streams.driver import Patience
+
+
+class _Allocation(threading.local):
+    patiently: Patience | None = None
+
+
+class SimulatedDriver:
+    def __init__(self, name: str, timeline: Timeline, pool: Pool) -> None:
+        self.name = name
+        self.timeline = timeline
+        self.pool = pool
+        self.namespace = _Namespace(self)
+        self.device: Any = None  # set once, so that an array can say where it is
+        self._allocation = _Allocation()
+
+    def stream(self) -> Stream:
+        return self.timeline.new_stream()
+
+    def current_stream(self) -> Stream:
+        return self.timeline.current_stream()
+
+    def bind_thread(self) -> None:
+        pass
+
+    def pinned(self, nbytes: int) -> Array:
+        return np.empty(nbytes, np.uint8)
+
+    def capacity(self) -> int:
+        return self.pool.capacity
+
+    def supports(self, request: Request) -> bool:
+        return gpus_agree_on(request)
+
+    def tie(self, array: SimulatedArray, owner: object) -> SimulatedArray:
+        return SimulatedArray(self, array._data, owner)
+
+    @contextmanager
+    def user_code(self, patiently: Patience) -> Iterator[None]:
+        before, self._allocation.patiently = self._allocation.patiently, patiently
+        try:
+            yield
+        finally:
+            self._allocation.patiently = before
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any, strides: Any = None) -> SimulatedArray:
+        self.timeline.check()
+        nbytes = prod(shape) * np.dtype(dtype).itemsize
+        attempt = partial(self.pool.allocate, nbytes, self.current_stream())
+        patiently = self._allocation.patiently
+        block = attempt() if patiently is None else patiently(attempt, nbytes)
+        return SimulatedArray(self, np.ndarray(shape, dtype, block.memory, 0, strides), block)
+
+    def like(self, form: Array, order: Any) -> SimulatedArray:
+        strides = np.empty_like(form, order=order).strides if form.size else None
+        return self.allocate(form.shape, form.dtype, strides)
+
+
+class _Namespace:
+    """NumPy's own functions find their way to simulated arrays, so only these differ."""
+
+    def __init__(self, driver: SimulatedDriver) -> None:
+        self._driver = driver
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> SimulatedArray:
+        return self._driver.allocate((shape,) if isinstance(shape, int) else shape, dtype)
+
+    def view_of(
+        self, block: SimulatedArray, shape: Any, dtype: Any, strides: Any, offset: int
+    ) -> SimulatedArray:
+        if 0 in shape:
+            return self.empty(shape, dtype)
+        data = np.ndarray(shape, dtype, block._bytes(), offset, strides)
+        if not data.flags.aligned:
+            raise SimulatedFault("misaligned address")
+        return SimulatedArray(self._driver, data, block._owner)

@@ -1,0 +1,189 @@
+"""Streams as queues of steps, which run only when a thread waits for one of them.
+
+Of the steps that may legally run next, the chooser takes the one issued last, which
+leaves every other as late as it can be. With a seed it takes any of them.
+"""
+
+import random
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext_devices.host_arrays import Array
+from runnext_devices.platform import Platform
+from runnext_devices.waiting import Bell
+
+
+class SimulatedFault(RuntimeError):
+    pass
+
+
+class Marker:
+    def __init__(self, timeline: "Timeline", due: float = 0.0) -> None:
+        self._timeline = timeline
+        self.due = due  # the host hears of it no earlier
+        self.reached = False
+
+    def reach(self) -> None:
+        self.reached = True
+
+    def synchronize(self) -> None:
+        self._timeline.run_until(self)
+
+
+class Step(NamedTuple):
+    number: int
+    queue: "deque[Step]"
+    action: Callable[[], object] | None
+    after: Marker | None
+    is_work: bool
+
+
+class Stream:
+    def __init__(self, timeline: "Timeline") -> None:
+        self._timeline = timeline
+        self.steps: deque[Step] = deque()  # anyone appends; removed under the timeline's lock
+        self._busy_until = 0.0  # a lost update only changes the pace
+
+    def __enter__(self) -> None:
+        self._timeline.entered.streams.append(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._timeline.entered.streams.pop()
+
+    def run(self, action: Callable[[], object], seconds: float = 0.0) -> None:
+        """`action` holds raw memory and no block, as a kernel holds only addresses."""
+        self._busy_until = max(self._busy_until, self._timeline.platform.clock()) + seconds
+        self._add(action, None, is_work=True)
+
+    def record(self) -> Marker:
+        timeline = self._timeline
+        marker = Marker(
+            timeline, max(self._busy_until, timeline.platform.clock()) + timeline.latency
+        )
+        self._add(marker.reach, None)
+        return marker
+
+    def wait(self, marker: Marker) -> None:
+        self._busy_until = max(self._busy_until, marker.due - self._timeline.latency)
+        self._add(None, marker)
+
+    def copy_in(self, block: Any, offset: int, pinned: Array) -> None:
+        self._copy(*_aligned(block, offset, pinned))
+
+    def copy_out(self, block: Any, offset: int, pinned: Array) -> None:
+        self._copy(*reversed(_aligned(block, offset, pinned)))
+
+    def _copy(self, target: Array, source: Array) -> None:
+        self.run(partial(np.copyto, target, source), source.nbytes / self._timeline.bandwidth)
+
+    def _add(self, action: Any, after: Marker | None, is_work: bool = False) -> None:
+        self._timeline.check()
+        self.steps.append(Step(next(self._timeline.numbers), self.steps, action, after, is_work))
+
+
+def _aligned(block: Any, offset: int, pinned: Array) -> tuple[Array, Array]:
+    host = pinned.reshape(-1).view(np.uint8)
+    return block._bytes()[offset : offset + len(host)], host
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.streams: list[Stream] = []
+
+
+class Timeline:
+    def __init__(
+        self, platform: Platform, latency: float, bandwidth: float, seed: int | None
+    ) -> None:
+        self.platform = platform
+        self.latency = latency
+        self.bandwidth = bandwidth
+        self.numbers = count()
+        self.entered = _Entered()
+        self.streams: list[Stream] = []
+        self.default_stream = self.new_stream()
+        self._lock = platform.reentrant_lock()
+        # Guarded by the lock:
+        self._random = None if seed is None else random.Random(seed)
+        self._fault: str | None = None
+        self._work_before_fault: int | None = None
+        self._sleepers: list[Bell] = []
+
+    def new_stream(self) -> Stream:
+        self.streams.append(stream := Stream(self))
+        return stream
+
+    def current_stream(self) -> Stream:
+        return self.entered.streams[-1] if self.entered.streams else self.default_stream
+
+    def check(self) -> None:
+        if self._fault is not None:
+            raise SimulatedFault(self._fault)
+
+    def stall(self, streams: list[Stream]) -> Callable[[], None]:
+        """Hold these streams where they are, as a slow kernel would. Returns the way to go on."""
+        gate = Marker(self)
+        for stream in streams:
+            stream.wait(gate)
+
+        def resume() -> None:
+            with self._lock:
+                gate.reach()
+                self._wake_sleepers()
+
+        return resume
+
+    def plan_fault(self, after: int) -> None:
+        with self._lock:
+            self._work_before_fault = after
+            if not after:
+                self._break("an injected fault")
+
+    def run_until(self, marker: Marker) -> None:
+        bell = Bell(self.platform)
+        if (delay := marker.due - self.platform.clock()) > 0:
+            bell.wait(delay)
+        while not marker.reached:
+            with self._lock:
+                self.check()
+                if marker.reached or self._take_step():
+                    continue
+                self._sleepers.append(bell)
+            bell.wait()
+
+    def _take_step(self) -> bool:
+        heads = [stream.steps[0] for stream in self.streams.copy() if stream.steps]
+        legal = [step for step in heads if step.after is None or step.after.reached]
+        if not legal:
+            return False
+        choose = self._random.choice if self._random else partial(max, key=attrgetter("number"))
+        step = choose(legal).queue.popleft()
+        if step.is_work and self._work_before_fault is not None:
+            if not self._work_before_fault:
+                self._break("an injected fault")
+                return True
+            self._work_before_fault -= 1
+        try:
+            if step.action is not None:
+                with np.errstate(all="ignore"):
+                    step.action()
+        except Exception as error:
+            self._break(f"a kernel failed: {error!r}")
+        return True
+
+    def _break(self, reason: str) -> None:
+        self._fault = self._fault or reason
+        for stream in self.streams:
+            stream.steps.clear()
+        self._wake_sleepers()
+
+    def _wake_sleepers(self) -> None:
+        while self._sleepers:
+            self._sleepers.pop().ring()

@@ -1,0 +1,33 @@
+"""A stream device's handle on a block, which may not exist yet or may be evicted."""
+
+from runnext_devices.event import Event
+from runnext_devices.host_arrays import Array
+from runnext_devices.streams.driver import DeviceArray, Marker
+
+
+class StreamBuffer:
+    """Once it is handed out, only whoever has the feeder's turn writes its fields."""
+
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "error",
+        "evictable",
+        "last_receive",
+        "last_use",
+        "last_write",
+        "nbytes",
+        "spill",
+        "unawaited",
+    )
+
+    def __init__(self, nbytes: int, evictable: bool = True) -> None:
+        self.nbytes = nbytes
+        self.evictable = evictable
+        self.block: DeviceArray = None
+        self.spill: Array | None = None  # the same bytes on the host, from an eviction
+        self.error: BaseException | None = None  # of its last write
+        self.last_write: Marker | None = None
+        self.unawaited = False  # the compute stream has yet to wait for `last_write`
+        self.last_receive: Event | None = None
+        self.last_use = 0

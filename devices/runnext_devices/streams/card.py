@@ -1,0 +1,50 @@
+"""What all parts of one stream device share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runnext_devices.device import DeviceError, DeviceStats
+from runnext_devices.event import Event
+from runnext_devices.platform import Platform
+from runnext_devices.streams.driver import Driver, Stream
+from runnext_devices.streams.servant import Servant
+
+
+class Card:
+    def __init__(self, name: str, driver: Driver, platform: Platform) -> None:
+        self.name = name
+        self.driver = driver
+        self.platform = platform
+        self.stats = DeviceStats()  # written by whoever has the feeder's turn
+        self.faults: list[BaseException] = []  # anyone appends; the first one retires the card
+
+    def event(self) -> Event:
+        return Event(_platform=self.platform)
+
+    def servant(self, job: str) -> Servant:
+        return Servant(self.platform, f"runnext-{self.name}-{job}", self.driver.bind_thread)
+
+    def retire(self, cause: BaseException) -> DeviceError:
+        if not self.faults:
+            self.faults.append(cause.with_traceback(None))  # its frames hold device memory
+        return self.failure()
+
+    def failure(self) -> DeviceError:
+        """A new one each time, as every raise lengthens an error's traceback."""
+        cause = self.faults[0]
+        error = DeviceError(f"{self.name} has failed, and is out of use in this process: {cause}")
+        error.__cause__ = cause
+        return error
+
+    @contextmanager
+    def using(self, stream: Stream) -> Iterator[None]:
+        """For calls to the driver, whose errors are faults."""
+        if self.faults:
+            raise self.failure()
+        try:
+            with stream:
+                yield
+        except (MemoryError, DeviceError):
+            raise
+        except Exception as error:
+            raise self.retire(error) from error

@@ -1,0 +1,157 @@
+"""Launching kernels on the compute stream, ahead of the device but within a window."""
+
+from collections.abc import Sequence
+
+from runnext_devices.device import Kernel
+from runnext_devices.event import Event
+from runnext_devices.streams.buffer import StreamBuffer
+from runnext_devices.streams.card import Card
+from runnext_devices.streams.driver import Stream
+from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.residency import Residency
+from runnext_devices.streams.staging import Uploader
+
+WINDOW = 128  # launches in flight; well below the depth at which CUDA blocks the caller
+# Work in flight holds its buffers, so its results may fill only this much of the memory.
+_WINDOW_SHARE = 1 / 8
+
+
+class Compute:
+    """Used in the feeder's turn."""
+
+    def __init__(
+        self, card: Card, stream: Stream, lane: Lane, uploader: Uploader, residency: Residency
+    ) -> None:
+        self.card = card
+        self.stream = stream
+        self.lane = lane
+        self.uploader = uploader
+        self.residency = residency
+        self.namespace = card.driver.namespace
+        self.tally = 0  # the bytes of all results so far
+        self._window_bytes = card.driver.capacity() * _WINDOW_SHARE
+
+    def obstacle(self) -> Event | None:
+        """What to wait for, if the window is full."""
+        in_flight = self.lane.in_flight
+        try:
+            # Two are always allowed, so that the device has its next kernel at hand.
+            if len(in_flight) >= WINDOW or self.tally - in_flight[1].tally > self._window_bytes:
+                return in_flight[0].event
+        except IndexError:
+            pass
+        return None
+
+
+class Launch:
+    __slots__ = ("compute", "event", "inputs", "kernel", "outputs", "written")
+
+    def __init__(
+        self,
+        compute: Compute,
+        kernel: Kernel,
+        inputs: Sequence[StreamBuffer],
+        sizes: Sequence[int],
+        writes: int,
+    ) -> None:
+        self.compute = compute
+        self.kernel: Kernel | None = kernel  # None once issued or failed
+        self.inputs = inputs
+        self.written = inputs[len(inputs) - writes :]
+        self.outputs = [StreamBuffer(size) for size in sizes]
+        self.event = compute.card.event()
+
+    def at_once(self) -> bool:
+        """Issue it, unless that takes any waiting."""
+        if self.compute.card.faults or self.compute.obstacle() is not None:
+            return False
+        for buffer in self.inputs:
+            if buffer.block is None or buffer.error is not None:
+                return False
+        for buffer in self.written:
+            if buffer.last_receive is not None and not buffer.last_receive.done():
+                return False
+        try:
+            self._issue()
+        except MemoryError:
+            return False
+        except Exception as error:
+            self._fail(error)
+        except BaseException:
+            self._fail(RuntimeError("the op was interrupted as it was being launched"))
+            raise
+        return True
+
+    def in_turn(self) -> None:
+        if self.kernel is None:
+            return
+        compute, name = self.compute, self.kernel.__name__
+        sizes = [buffer.nbytes for buffer in self.outputs]
+        try:
+            for buffer in self.inputs:
+                if buffer.error is not None:
+                    # If an input did not fit, it is this op that the user wants named.
+                    compute.residency.require_fit(name, self.inputs, sizes)
+                    return self._fail(buffer.error)
+            while (obstacle := compute.obstacle()) is not None:
+                obstacle._wait()
+            for buffer in self.written:
+                if buffer.last_receive is not None:
+                    buffer.last_receive._wait()
+            compute.residency.with_room(self._restore_and_issue, name, self.inputs, sizes)
+        except Exception as error:
+            self._fail(error.with_traceback(None))  # its frames hold device memory
+
+    def _restore_and_issue(self) -> None:
+        card = self.compute.card
+        if card.faults:
+            raise card.failure()
+        for buffer in self.inputs:
+            if buffer.block is None:
+                assert buffer.spill is not None
+                self.compute.uploader.upload(buffer.spill, buffer, card.event(), card.event())
+        self._issue()
+
+    def _issue(self) -> None:
+        compute, kernel, failure = self.compute, self.kernel, None
+        assert kernel is not None
+        stream, residency = compute.stream, compute.residency
+        residency.clock = now = residency.clock + 1
+        blocks = []
+        try:
+            with stream:
+                for buffer in self.inputs:
+                    if buffer.unawaited:
+                        stream.wait(buffer.last_write)
+                        buffer.unawaited = False
+                    buffer.last_use = now
+                    blocks.append(buffer.block)
+                try:
+                    results = kernel(compute.namespace, *blocks)
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    # If a fault is the cause, the marker shows that.
+                    failure, results = error.with_traceback(None), [None] * len(self.outputs)
+                marker = stream.record()
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise compute.card.retire(error) from error
+        self.kernel = None
+        for buffer in self.written:
+            buffer.last_write, buffer.spill, buffer.error = marker, None, failure
+        tally = compute.tally
+        for buffer, block in zip(self.outputs, results, strict=True):
+            buffer.block, buffer.last_write, buffer.error = block, marker, failure
+            residency.track(buffer)
+            blocks.append(block)
+            compute.tally += buffer.nbytes
+        compute.card.stats.launches += 1
+        compute.lane.watch(marker, self.event, blocks, failure, tally)
+
+    def _fail(self, error: BaseException) -> None:
+        self.kernel = None
+        for buffer in (*self.written, *self.outputs):
+            buffer.error = error
+        self.event.settle(error)

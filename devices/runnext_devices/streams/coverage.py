@@ -1,0 +1,35 @@
+"""The ops to which a GPU gives NumPy's answer. The rest run on the CPU."""
+
+import numpy as np
+
+from runnext_devices.device import Request
+
+_MISSING = frozenset({"", "isnat", "matvec", "spacing", "vecdot", "vecmat"})
+_ACCUMULATING = frozenset({"sum", "prod", "add.reduce", "multiply.reduce"})
+# CuPy floors the rounded quotient, so 1.0 // 0.1 is 10 there, and 9 in NumPy.
+_INTEGERS_ONLY = frozenset({"floor_divide", "remainder", "divmod"})
+# For integers CuPy goes through doubles, or has a value of its own for 1 / 0.
+_FLOATS_ONLY = frozenset({"fmod", "reciprocal"})
+
+
+def gpus_agree_on(request: Request) -> bool:
+    name, inputs, _, keywords = request
+    if name in _MISSING or (name.endswith(".reduce") and name not in _ACCUMULATING):
+        return False
+    if name == "astype":
+        return True
+    if "casting" in keywords:
+        return False
+    if (dtype := keywords.get("dtype")) is not None:
+        return name in _ACCUMULATING and np.can_cast(inputs[0], dtype)
+    common = np.result_type(*inputs)
+    if common.kind in "iu":
+        limits = np.iinfo(common)
+        if not all(limits.min <= x <= limits.max for x in inputs if isinstance(x, int)):
+            return False
+    if name == "power" and common.kind in "biu":
+        # A negative exponent is an error, which a kernel cannot raise.
+        return isinstance(inputs[1], int) and inputs[0] != np.bool_
+    if name in _INTEGERS_ONLY:
+        return common.kind in "iu"
+    return name not in _FLOATS_ONLY or common.kind in "fc"

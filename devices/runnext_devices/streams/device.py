@@ -1,0 +1,116 @@
+"""The `Device` that puts the parts together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from runnext_devices.device import Device, DeviceStats, Kernel, Request
+from runnext_devices.event import Event
+from runnext_devices.host_arrays import Array
+from runnext_devices.platform import SYSTEM, Platform
+from runnext_devices.streams.buffer import StreamBuffer
+from runnext_devices.streams.card import Card
+from runnext_devices.streams.compute import Compute, Launch
+from runnext_devices.streams.driver import Driver, holds
+from runnext_devices.streams.feeder import Feeder
+from runnext_devices.streams.guests import Guests
+from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.residency import Residency
+from runnext_devices.streams.staging import Downloader, Uploader
+from runnext_devices.waiting import this_thread
+
+
+class Parts:
+    """The inside of a stream device, kept off the object that users see."""
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.feeder = Feeder(card)
+        self.uploader = Uploader(card)
+        self.downloader = Downloader(card)
+        stream, lane, guest_lane = card.driver.stream(), Lane(card, "compute"), Lane(card, "guests")
+        drains = (self.uploader.lane.drain, lane.drain, self.downloader.drain, guest_lane.drain)
+        self.residency = Residency(card, self.feeder, self.downloader, stream, drains)
+        self.compute = Compute(card, stream, lane, self.uploader, self.residency)
+        self.guests = Guests(card, guest_lane, self.residency)
+
+
+class StreamDevice(Device):
+    def __init__(self, name: str, driver: Driver, platform: Platform = SYSTEM) -> None:
+        self.name = name
+        self._parts = Parts(Card(name, driver, platform))
+
+    def launch(
+        self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
+    ) -> tuple[Sequence[StreamBuffer], Event]:
+        parts = self._parts
+        launch = Launch(parts.compute, kernel, inputs, sizes, writes)
+        if this_thread.on_block is None:
+            parts.feeder.run_or_queue(launch.at_once, launch.in_turn)
+        else:  # in a user's function, an allocation may wait for the feeder
+            parts.feeder.queue(launch.in_turn)
+        return launch.outputs, launch.event
+
+    def send(self, source: memoryview) -> tuple[StreamBuffer, Event, Event]:
+        buffer, card = StreamBuffer(source.nbytes), self._parts.card
+        arrived, released = card.event(), card.event()
+        self._start_send(source, buffer, arrived, released)
+        return buffer, arrived, released
+
+    def receive(self, source: StreamBuffer, destination: memoryview) -> Event:
+        event = self._parts.card.event()
+        if destination.nbytes != source.nbytes:
+            sizes = f"{source.nbytes:,} bytes into {destination.nbytes:,}"
+            event.settle(ValueError(f"cannot receive {sizes}"))
+        elif destination.readonly:
+            event.settle(ValueError("the destination is read-only"))
+        else:
+            self._parts.feeder.queue(partial(self._receive, source, np.asarray(destination), event))
+        return event
+
+    @property
+    def _is_retired(self) -> bool:  # type: ignore[override]
+        return bool(self._parts.card.faults)
+
+    def _supports(self, request: Request) -> bool:
+        dtypes = [x for x in (*request.inputs, *request.outputs) if isinstance(x, np.dtype)]
+        return all(map(holds, dtypes)) and self._parts.card.driver.supports(request)
+
+    def _capacity(self) -> float:
+        return self._parts.card.driver.capacity()
+
+    def _stats(self) -> DeviceStats:
+        return replace(self._parts.card.stats)
+
+    def _start_send(
+        self, source: memoryview, buffer: StreamBuffer, arrived: Event, released: Event
+    ) -> None:
+        self._parts.feeder.queue(partial(self._send, np.asarray(source), buffer, arrived, released))
+
+    def _send(self, source: Array, buffer: StreamBuffer, arrived: Event, released: Event) -> None:
+        parts = self._parts
+        upload = partial(parts.uploader.upload, source, buffer, arrived, released)
+        parts.card.stats.sends += 1
+        parts.card.stats.bytes_sent += buffer.nbytes
+        try:
+            parts.residency.with_room(upload, "send", (), [buffer.nbytes])
+            parts.residency.clock += 1
+            parts.residency.track(buffer)
+        except Exception as error:
+            buffer.error = error.with_traceback(None)
+            released.settle()  # not failed: all it says is that nothing reads the source
+            arrived.settle(buffer.error)
+
+    def _receive(self, source: StreamBuffer, destination: Array, event: Event) -> None:
+        parts = self._parts
+        parts.card.stats.receives += 1
+        parts.card.stats.bytes_received += source.nbytes
+        if source.error is not None:
+            event.settle(source.error)
+        elif source.spill is not None:
+            destination[...] = source.spill.view(destination.dtype).reshape(destination.shape)
+            event.settle()
+        else:
+            parts.downloader.download(source, destination, event)

@@ -1,0 +1,72 @@
+"""The little that a stream device needs from the hardware.
+
+An allocation that fails raises `MemoryError`. Any other error here is a fault of the device.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from runnext_devices.device import Request
+from runnext_devices.host_arrays import Array
+
+# An array of the driver's own kind, with NumPy's attributes.
+DeviceArray: TypeAlias = Any
+
+# Called as `patiently(attempt, nbytes)`: makes room for as long as that helps `attempt`.
+Patience: TypeAlias = Callable[[Callable[[], Any], int], Any]
+
+
+class Marker(Protocol):
+    def synchronize(self) -> None:
+        """Sleep until the work before it is done. Raises if the device has faulted."""
+
+
+class Stream(Protocol):
+    """Inside `with`, this thread's kernels and allocations go to the stream."""
+
+    def __enter__(self) -> object: ...
+    def __exit__(self, *exc_info: object) -> None: ...
+    def record(self) -> Marker: ...
+    def wait(self, marker: Any) -> None: ...
+    def copy_in(self, block: DeviceArray, offset: int, pinned: Array) -> None: ...
+    def copy_out(self, block: DeviceArray, offset: int, pinned: Array) -> None: ...
+
+
+class Driver(Protocol):
+    @property
+    def namespace(self) -> Any:
+        """NumPy's functions for device arrays, and `view_of(block, shape, dtype, strides, offset)`.
+
+        A freed block is reused at once by the stream that allocated it, whoever still uses it.
+        """
+
+    def stream(self) -> Stream:
+        """A new stream, ordered with no other."""
+
+    def current_stream(self) -> Stream:
+        """The one that the calling thread's own code uses."""
+
+    def bind_thread(self) -> None:
+        """Called first on each of the device's threads."""
+
+    def pinned(self, nbytes: int) -> Array: ...
+    def capacity(self) -> int: ...
+    def supports(self, request: Request) -> bool: ...
+
+    def tie(self, array: DeviceArray, owner: object) -> DeviceArray:
+        """The same memory, as an array that like all its views keeps `owner` alive."""
+
+    def user_code(self, patiently: Patience) -> AbstractContextManager[object]:
+        """Sets this thread up for a user's function."""
+
+
+def holds(dtype: np.dtype[Any]) -> bool:
+    """Whether device arrays come in this dtype."""
+    return dtype.isnative and dtype.char in "?bBhHiIlLqQefdFD"
+
+
+def allocate(driver: Driver, nbytes: int) -> DeviceArray:
+    return driver.namespace.empty(nbytes, np.uint8)

@@ -1,0 +1,53 @@
+"""The backlog of a device's calls, and whose turn it is to issue the next."""
+
+from collections import deque
+from collections.abc import Callable
+
+from runnext_devices.streams.card import Card
+
+Job = Callable[[], None]
+
+
+class Feeder:
+    """The turn belongs to whoever emptied the entry at the head, or added it empty.
+
+    That thread removes the entry, and then sees to those behind it. No lock is held
+    meanwhile, since an allocation can run the collector and so any finalizer.
+    """
+
+    def __init__(self, card: Card) -> None:
+        self._backlog: deque[list[Job]] = deque()
+        self._servant = card.servant("feeder")
+
+    def queue(self, job: Job) -> None:
+        """Run `job` in its turn, on the feeder's thread. It may wait, and must not raise."""
+        self._backlog.append([job])
+        self._servant.call(self._serve)
+
+    def run_or_queue(self, at_once: Callable[[], bool], job: Job) -> None:
+        """With no backlog, try `at_once` on this thread. It returns False rather than wait."""
+        backlog = self._backlog
+        entry: list[Job] = []
+        backlog.append(entry)
+        declined = True
+        try:
+            declined = backlog[0] is not entry or not at_once()
+        finally:
+            if declined:
+                entry.append(job)
+            else:
+                backlog.popleft()
+            if backlog:
+                self._servant.call(self._serve)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                job = self._backlog[0].pop()
+            except IndexError:
+                return
+            try:
+                job()
+            finally:
+                del job
+                self._backlog.popleft()

@@ -1,0 +1,62 @@
+"""Device arrays that come from the user's own streams, or leave for them."""
+
+import sys
+
+from runnext_devices.event import Event
+from runnext_devices.streams.buffer import StreamBuffer
+from runnext_devices.streams.card import Card
+from runnext_devices.streams.driver import DeviceArray
+from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.residency import Residency
+
+
+class Guests:
+    """Used from any thread. Its lane is apart, so that a user's slow stream delays no op."""
+
+    def __init__(self, card: Card, lane: Lane, residency: Residency) -> None:
+        self.card = card
+        self.lane = lane
+        self._residency = residency
+
+    def admit(self, array: DeviceArray, order: str | None) -> tuple[StreamBuffer, Event]:
+        """A buffer of the array as the caller's stream will leave it: a copy in `order`, if any."""
+        card, stream = self.card, self.card.driver.current_stream()
+        buffer, event = StreamBuffer(array.nbytes, evictable=order is not None), card.event()
+
+        def take() -> None:
+            with card.using(stream):
+                buffer.block = array if order is None else array.copy(order)
+                buffer.last_write, buffer.unawaited = stream.record(), True
+
+        self._residency.patiently(take, array.nbytes)
+        assert buffer.last_write is not None
+        self.lane.watch(buffer.last_write, event, (array, buffer.block))
+        self._residency.track(buffer)
+        return buffer, event
+
+    def release(self, array: DeviceArray) -> DeviceArray:
+        """Hand over a finished array that one of our streams allocated."""
+        return self.card.driver.tie(array, _Deposit(self, array))
+
+
+class _Deposit:
+    """Our stream would reuse a dropped block at once, while the user's may still be reading it.
+
+    So it is kept until the streams on which they took it and dropped it have caught up.
+    """
+
+    def __init__(self, guests: Guests, array: DeviceArray) -> None:
+        self._guests = guests
+        self._array = array
+        self._stream = guests.card.driver.current_stream()
+
+    def __del__(self) -> None:
+        if sys.is_finalizing():
+            return
+        card = self._guests.card
+        try:
+            for stream in (self._stream, card.driver.current_stream()):
+                with stream:
+                    self._guests.lane.watch(stream.record(), card.event(), self._array)
+        except Exception:
+            pass  # the device has failed, and runs nothing more

@@ -1,0 +1,184 @@
+"""Making room: first wait for work in flight, then evict what was used least recently."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import TypeVar
+
+import numpy as np
+
+from runnext_devices.device import DeviceError
+from runnext_devices.streams.buffer import StreamBuffer
+from runnext_devices.streams.card import Card
+from runnext_devices.streams.driver import Stream, allocate
+from runnext_devices.streams.feeder import Feeder, Job
+from runnext_devices.streams.staging import Downloader
+from runnext_devices.waiting import Bell, this_thread
+
+T = TypeVar("T")
+
+# A failed allocation costs CuPy a collection and a device-wide wait, so free a good part at once.
+_EVICTED_SHARE = 1 / 16
+_PATIENCE = 8  # times that others may snatch the room made for a user's function
+
+
+class DeviceMemoryError(DeviceError, MemoryError):
+    """Work does not fit in a device's memory. The device stays in use."""
+
+
+class Residency:
+    """Used in the feeder's turn, except where a method says otherwise."""
+
+    def __init__(
+        self,
+        card: Card,
+        feeder: Feeder,
+        downloader: Downloader,
+        stream: Stream,
+        drains: Sequence[Callable[[], None]],
+    ) -> None:
+        self._card = card
+        self._feeder = feeder
+        self._downloader = downloader
+        self._stream = stream
+        self._drains = drains
+        self.clock = 0  # counts uses
+        self._buffers: set[weakref.ref[StreamBuffer]] = set()  # anyone adds or removes
+        # Users' functions that hold memory and are not waiting. Each removes itself, then rings.
+        self.visitors: set[object] = set()
+        self._pleas: deque[list[Job]] = deque()  # for room; whoever empties one runs it
+        self._bell = Bell(card.platform)
+
+    def track(self, buffer: StreamBuffer) -> None:
+        """From any thread."""
+        buffer.last_use = self.clock
+        self._buffers.add(weakref.ref(buffer, self._buffers.discard))
+
+    def dismiss(self, visitor: object) -> None:
+        """From any thread."""
+        self.visitors.discard(visitor)
+        self._bell.ring()
+
+    def require_fit(self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int]) -> None:
+        sizes, capacity = [x.nbytes for x in dict.fromkeys(inputs)], self._card.driver.capacity()
+        if sum(sizes) + sum(new) > capacity:
+            raise DeviceMemoryError(
+                f"{name!r} can never fit on {self._card.name}, which has {capacity:,} bytes: "
+                f"it needs {_describe(sizes, new)}. Split the work into chunks"
+            )
+
+    def with_room(
+        self,
+        attempt: Callable[[], None],
+        name: str,
+        inputs: Sequence[StreamBuffer],
+        new: Sequence[int],
+        outwait_visitors: bool = True,
+    ) -> None:
+        """Repeat `attempt`, which has no effect if it runs out of memory."""
+        for _ in self._remedies(name, inputs, new, outwait_visitors):
+            try:
+                return attempt()
+            except MemoryError as error:
+                shortage = str(error)
+        sizes = [x.nbytes for x in dict.fromkeys(inputs)]
+        raise DeviceMemoryError(
+            f"{name!r} does not fit on {self._card.name} with every other tensor evicted: it needs "
+            f"{_describe(sizes, new)}, and scratch space ({shortage})"
+        )
+
+    def patiently(self, attempt: Callable[[], T], nbytes: int) -> T:
+        """From a user's thread: have the feeder make room whenever `attempt` lacks it."""
+        for _ in range(_PATIENCE):
+            try:
+                return attempt()
+            except MemoryError:
+                pass
+            self._plead(nbytes)
+        return attempt()
+
+    def _plead(self, nbytes: int) -> None:
+        answered = self._card.event()
+
+        def trial() -> None:
+            with self._card.using(self._stream):
+                allocate(self._card.driver, nbytes)
+
+        def make_room() -> None:
+            try:
+                self.with_room(trial, "allocation", (), [nbytes], outwait_visitors=False)
+                answered.settle()
+            except Exception as error:
+                answered.settle(error)
+
+        # The feeder may be waiting for this very function, so the plea also goes round the backlog.
+        plea = [make_room]
+        self._pleas.append(plea)
+        self._bell.ring()
+        self._feeder.queue(self._hear_pleas)
+        on_block, this_thread.on_block = this_thread.on_block, None
+        try:
+            answered.wait()
+        finally:
+            this_thread.on_block = on_block
+
+    def _hear_pleas(self) -> None:
+        while self._pleas:
+            self._pleas.popleft().pop()()
+
+    def _remedies(
+        self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int], outwait_visitors: bool
+    ) -> Iterator[None]:
+        """Yields whenever another attempt is worth making."""
+        yield
+        self.require_fit(name, inputs, new)
+        while True:
+            visited = outwait_visitors and bool(self.visitors)
+            for drain in self._drains:
+                drain()
+            yield
+            missing = sum(new) + sum(x.nbytes for x in inputs if x.block is None)
+            while self._evict(missing, inputs):
+                yield
+            if not visited:
+                return
+            while self.visitors:
+                self._hear_pleas()
+                self._bell.wait()
+
+    def _evict(self, nbytes: int, keep: Sequence[StreamBuffer]) -> bool:
+        """Move about that much to the host. Returns False if there is nothing left to move."""
+        wanted, kept = max(nbytes, self._card.driver.capacity() * _EVICTED_SHARE), set(keep)
+        resident = [
+            buffer
+            for ref in self._buffers.copy()
+            if (buffer := ref()) is not None and buffer.block is not None and buffer.evictable
+        ]
+        victims = []
+        for buffer in sorted(resident, key=attrgetter("last_use")):
+            if wanted > 0 and buffer not in kept:
+                victims.append(buffer)
+                wanted -= buffer.nbytes
+        copies = []
+        for buffer in victims:
+            if buffer.spill is None and buffer.error is None:
+                spill, event = np.empty(buffer.nbytes, np.uint8), self._card.event()
+                self._downloader.download(buffer, spill, event)
+                copies.append((buffer, spill, event))
+        for buffer, spill, event in copies:
+            event.wait()
+            buffer.spill = spill
+        for buffer in victims:
+            buffer.block = buffer.last_write = None
+        self._card.stats.evictions += len(victims)
+        return bool(victims)
+
+
+def _describe(inputs: Sequence[int], new: Sequence[int]) -> str:
+    def listed(sizes: Sequence[int]) -> str:
+        return " + ".join(f"{size:,}" for size in sizes) if len(sizes) <= 4 else f"{sum(sizes):,}"
+
+    if not inputs or not new:
+        return f"{listed([*inputs, *new])} bytes"
+    return f"{listed(inputs)} bytes for its inputs and {listed(new)} for its results"

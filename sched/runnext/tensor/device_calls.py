@@ -1,0 +1,164 @@
+"""`options(device=...).submit`: a user's function on a GPU, with its array arguments there."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext.core.current import blocking
+from runnext.core.future import DONE, Deferred, Future
+from runnext.core.task import label_of
+from runnext.memory.history import Work
+from runnext.memory.layout import Layout
+from runnext.tensor import access
+from runnext.tensor.handle import Handle
+from runnext.tensor.interchange import native_copy
+from runnext.tensor.launch import view_on
+from runnext.tensor.transfers import operand_on
+from runnext.tensor.turns import TakesTurns
+from runnext_devices.contexts import ReceiveContext, for_a_device
+from runnext_devices.cpu import HOST
+from runnext_devices.host_arrays import as_words
+from runnext_devices.registry import device_of
+from runnext_devices.streams.buffer import StreamBuffer
+from runnext_devices.streams.device import StreamDevice
+from runnext_devices.streams.driver import holds
+from runnext_devices.streams.visit import Visit
+
+
+class _Resident(NamedTuple):
+    """An array argument on the device. With no layout, the block is the user's own array."""
+
+    buffer: StreamBuffer
+    layout: Layout | None
+    is_tensor: bool = False
+
+
+def place_call(
+    device: StreamDevice, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError("an async function cannot run on a device: its stream belongs to a thread")
+
+    def bind(argument: Any) -> Any:
+        if isinstance(argument, Handle):
+            return _TensorArgument(argument, device)
+        return _from_any_device(argument, device)  # here, to follow the submitter's stream
+
+    return DeviceCall(fn, device), tuple(map(bind, args)), {k: bind(v) for k, v in kwargs.items()}
+
+
+class _TensorArgument(Deferred):
+    __slots__ = ("device", "layout", "replica", "tensor")
+
+    def __init__(self, tensor: Handle, device: StreamDevice) -> None:
+        _, dtype, strides, _, _, offset = tensor._final_layout()
+        usable = holds(dtype) and not any(step % dtype.itemsize for step in (*strides, offset))
+        self.tensor = tensor if usable else native_copy(tensor)
+        self.device = device
+
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+        inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
+        tensor = self.tensor
+        if tensor._storage.is_exposed():
+            tensor = tensor._dispatcher.own(access.peek(tensor).copy("K"))
+        self.replica, self.layout = operand_on(self.device, tensor, inputs)
+        tensor._storage.history.add_read(Work(reader, reader, HOST))
+        return self
+
+    def _value(self) -> _Resident:
+        return _Resident(self.replica.buffer, self.layout, is_tensor=True)
+
+
+def _from_any_device(value: Any, device: StreamDevice) -> Any:
+    home = device_of(value)
+    if home is None:
+        return value
+    if home is device:
+        return _Resident(device._parts.guests.admit(value, None)[0], None)
+    return _InTransit(ReceiveContext(value))
+
+
+class _InTransit(NamedTuple):
+    first_leg: ReceiveContext
+
+
+class DeviceCall(TakesTurns):
+    """An `async` task, so that it holds a thread only while the function itself runs."""
+
+    device: StreamDevice
+
+    def __init__(self, func: Callable[..., Any], device: StreamDevice) -> None:
+        self.func = func  # spelled as in `partial`, to lend the task its name
+        self.device = device
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        coroutine: Any = self._run([*args, *kwargs.values()], list(kwargs))
+        coroutine.__qualname__ = label_of(self.func)
+        return coroutine
+
+    async def _run(self, values: list[Any], names: list[str]) -> Any:
+        arrived: dict[int, Any] = {}  # by id, so that an array given twice is sent once
+        for value in values:
+            if id(value) not in arrived:
+                arrived[id(value)] = await self._bring(value)
+        values = [arrived[id(value)] for value in values]
+        residents = [value for value in values if type(value) is _Resident]
+        visit = Visit(self.device, label_of(self.func), [x.buffer for x in residents])
+        await visit.ready
+        try:
+            with blocking(), visit.running(self.turn.end):
+                result = self._call(values, names, visit)
+        finally:
+            finished = visit.leave()
+            self.turn.end()
+            await finished
+        guests = self.device._parts.guests
+        own = {id(x.buffer.block) for x in residents if x.layout is None}
+        return self._map_arrays(lambda x: x if id(x) in own else guests.release(x), result)
+
+    async def _bring(self, value: Any) -> Any:
+        value = _from_any_device(value, self.device)  # a future's result
+        if type(value) is _InTransit:
+            value = await value.first_leg
+        if not isinstance(value, np.ndarray):
+            return value
+        array = for_a_device(value, self.device)
+        buffer, _, _ = self.device.send(as_words(array))
+        return _Resident(buffer, Layout.dense(array.shape, array.dtype))
+
+    def _call(self, values: list[Any], names: list[str], visit: Visit) -> Any:
+        xp, blocks = self.device._parts.card.driver.namespace, iter(visit.blocks)
+        arguments, tensors = [], []
+        for value in values:
+            if type(value) is _Resident:
+                block = next(blocks)
+                if value.is_tensor:
+                    tensors.append(block)
+                value = block if value.layout is None else view_on(xp, block, value.layout)
+            arguments.append(value)
+        count = len(arguments) - len(names)
+        result = self.func(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
+
+        def detached(array: Any) -> Any:
+            """Later ops may write to a tensor, so a result must not share its memory."""
+            return array.copy() if any(xp.may_share_memory(array, x) for x in tensors) else array
+
+        return self._map_arrays(detached, result) if tensors else result
+
+    def _map_arrays(self, fn: Callable[[Any], Any], result: Any) -> Any:
+        """The device's arrays in a result, or directly inside a tuple, list or dict."""
+
+        def is_ours(item: Any) -> bool:
+            return device_of(item) is self.device
+
+        def one(item: Any) -> Any:
+            return fn(item) if is_ours(item) else item
+
+        if type(result) is dict and any(map(is_ours, result.values())):
+            return {key: one(item) for key, item in result.items()}
+        is_sequence = type(result) in (list, tuple) or hasattr(type(result), "_make")
+        if is_sequence and any(map(is_ours, result)):
+            return getattr(result, "_make", type(result))(map(one, result))
+        return one(result)

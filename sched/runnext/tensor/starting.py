@@ -1,0 +1,70 @@
+"""Starting work on a device once what it needs is there."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+from runnext.core.costs import Cost
+from runnext.core.external import External
+from runnext.core.future import DONE, Future, settled
+from runnext.core.scheduler import Scheduler
+from runnext.core.task import RankedTask, Task
+from runnext.memory.history import Work
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+
+_ranks = count(1)
+_LAUNCH_COST = Cost(0.0)
+
+
+def prepare(
+    scheduler: Scheduler,
+    name: str,
+    start: Callable[[], object],
+    cost: Cost,
+    needs: list[Future[Any]],
+    follows: Sequence[Future[Any]] = (),
+) -> Task[Any]:
+    """A task that calls `start` after `needs` have succeeded and `follows` have ended."""
+    task: Task[Any] = RankedTask(scheduler, start, (), None, cost)
+    task._rank = next(_ranks)
+    task._name = name
+    task._depend_on((*needs, *follows), len(needs))
+    return task
+
+
+def submit(scheduler: Scheduler, task: Task[Any]) -> None:
+    # Tensors outlive their executor, and a value on a device must still be able to come home.
+    scheduler.submit(task, True)
+
+
+def start_on(
+    device: Device,
+    scheduler: Scheduler,
+    name: str,
+    start: Callable[[], Sequence[Event]],
+    needs: list[Future[Any]],
+    follows: Sequence[Future[Any]] = (),
+    events: int = 1,
+) -> list[Work]:
+    """Work for each event that `start` returns. With nothing to wait for, it is called here."""
+    launched: Future[Any] = DONE
+    for future in (*needs, *follows):
+        if not future._done or future._exception is not None:
+            launched = task = prepare(scheduler, name, start, _LAUNCH_COST, needs, follows)
+            submit(scheduler, task)
+            break
+    else:
+        try:
+            started = start()
+        except Exception as error:
+            launched = settled(error)
+    work = []
+    for index in range(events):
+        done = External(scheduler, name)
+        if launched is DONE:
+            done.follow(started[index])
+        else:
+            done.follow_result(launched, index)
+        work.append(Work(launched, done, device))
+    return work
