@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -19,6 +19,14 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
+
+# Installs nothing: PYTHON needs CuPy, runnext's dependencies, SciPy, pytest, pytest-timeout and
+# hypothesis. The stress run comes first, since it fails with the reason if there is no GPU.
+gpu-check: export PYTHONPATH := sched:devices:stress:$(PYTHONPATH)
+gpu-check:
+	$(PYTHON) -m runnext_stress stress --device cuda:0 --runs 12
+	$(PYTHON) -m pytest -q -m gpu tests/conformance tests/devices/test_cuda.py tests/tensor/test_placement.py
+	$(PYTHON) -m runnext_stress bench --device cuda:0
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -66,7 +66,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         elif (from_environment := _workers_from_environment()) is not None:
             workers = io_workers = from_environment
         else:
-            workers = _usable_cpus()
+            workers = usable_cpus()
             io_workers = min(32, workers + 4)  # ThreadPoolExecutor's default
         self._max_workers = min(workers, max_threads)  # Dask sizes its batches by this name
         registry = DeviceRegistry(devices)
@@ -186,7 +186,7 @@ def _workers_from_environment() -> int | None:
     return int(text)
 
 
-def _usable_cpus() -> int:
+def usable_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

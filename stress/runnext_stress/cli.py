@@ -10,6 +10,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from runnext_devices.device import DeviceError
+from runnext_devices.registry import open_device
+from runnext_stress import inventory
 from runnext_stress.bench import run as benchmarks
 from runnext_stress.bench.cases import Setup, has_dask
 from runnext_stress.stress import run as stress_runs
@@ -20,6 +23,25 @@ app = typer.Typer(
 
 _PROBLEMS_SHOWN = 5
 _STDERR = 2
+
+
+def _device_name(given: str) -> str:
+    try:
+        return open_device(given).name
+    except DeviceError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+DeviceOption = Annotated[
+    str, typer.Option(callback=_device_name, help="'cpu', a card such as 'cuda:0', or 'sim:0'.")
+]
+
+
+@app.command()
+def devices() -> None:
+    """List the devices of this machine, or why there is no GPU."""
+    for name, description in inventory.rows():
+        typer.echo(f"{name:<8}{description}")
 
 
 @app.command()
@@ -35,27 +57,32 @@ def stress(
     timeout: Annotated[
         int, typer.Option(min=1, max=10**6, help="Seconds after which a round counts as hung.")
     ] = 120,
+    device: DeviceOption = "cpu",
 ) -> None:
     """Run random task and tensor graphs, and check them against serial NumPy."""
     seed = random.randrange(10**6) if seed is None else seed
-    typer.echo(f"{runs} rounds from seed {seed}, on {workers} workers")
+    typer.echo(f"{runs} rounds from seed {seed}, on {workers} workers and {device}")
     sys.stdout.flush()
 
     def watch(round_seed: int) -> None:
         faulthandler.dump_traceback_later(timeout, exit=True, file=_STDERR)
 
     try:
-        outcome = stress_runs.run(seed, runs, size, workers, watch)
+        outcome = stress_runs.run(seed, runs, size, workers, device, watch)
     finally:
         faulthandler.cancel_dump_traceback_later()
     counts = (
         f"{outcome.counts[name]:,} {name.replace('_', ' ')}" for name in stress_runs.MECHANISMS
     )
     typer.echo(f"{outcome.tasks:,} tasks: {', '.join(counts)}")
-    for failed, problems in outcome.failures.items():
-        typer.echo(
-            f"FAILED: runnext stress --seed {failed} --runs 1 --size {size} --workers {workers}"
+    if outcome.on_device:
+        counts = (
+            f"{count:,} {name.replace('_', ' ')}" for name, count in outcome.on_device.items()
         )
+        typer.echo(f"{device}: {', '.join(counts)}")
+    flags = f"--runs 1 --size {size} --workers {workers} --device {device}"
+    for failed, problems in outcome.failures.items():
+        typer.echo(f"FAILED: runnext stress --seed {failed} {flags}")
         for problem in problems[:_PROBLEMS_SHOWN]:
             typer.echo(f"  {problem}")
         if len(problems) > _PROBLEMS_SHOWN:
@@ -69,7 +96,10 @@ def stress(
     typer.echo("passed")
 
 
-@app.command(epilog=f"Benchmarks: {', '.join(benchmarks.NAMES)}.")
+@app.command(
+    epilog=f"Benchmarks: {', '.join(benchmarks.NAMES)}. "
+    f"With --device: {', '.join(benchmarks.DEVICE_NAMES)}."
+)
 def bench(
     names: Annotated[
         list[str] | None,
@@ -80,18 +110,19 @@ def bench(
     max_time: Annotated[float, typer.Option(min=0, help="Seconds of timing per benchmark.")] = 5,
     scale: Annotated[float, typer.Option(min=0.001, max=100, help="Multiplies the work.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    device: DeviceOption = "cpu",
 ) -> None:
-    """Time runnext beside serial code, ThreadPoolExecutor and Dask.
+    """Time runnext beside serial code, ThreadPoolExecutor and Dask, or on a GPU beside CuPy.
 
     A ratio is that contender's median time over runnext's: above 1, runnext is faster.
     """
     try:
-        selected = benchmarks.select(names or [])
+        selected = benchmarks.select(names or [], device)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    if not has_dask():
+    if device == "cpu" and not has_dask():
         typer.echo("Dask is left out: it is not installed (the 'bench' extra has it).", err=True)
-    setup = Setup(workers, scale)
+    setup = Setup(workers, scale, device)
     environment = benchmarks.environment(setup)
     results = (benchmarks.measure(name, setup, max_iters, max_time) for name in selected)
     if as_json:

@@ -234,7 +234,7 @@ def test_max_workers_bounds_the_tasks_that_run_at_once(ex):
 
 def test_with_max_workers_unset_sleeping_tasks_get_the_standard_pool_s_threads(monkeypatch):
     monkeypatch.delenv("RUNNEXT_WORKERS", raising=False)
-    monkeypatch.setattr("runnext.executor._usable_cpus", lambda: 2)
+    monkeypatch.setattr("runnext.executor.usable_cpus", lambda: 2)
     barrier = threading.Barrier(6)
     with runnext.Executor() as ex:
         futures = [ex.submit(barrier.wait, PATIENCE) for _ in range(18)]

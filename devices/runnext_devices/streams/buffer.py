@@ -17,6 +17,7 @@ class StreamBuffer:
         "last_use",
         "last_write",
         "nbytes",
+        "never_sent",
         "spill",
         "unawaited",
     )
@@ -27,6 +28,7 @@ class StreamBuffer:
         self.block: DeviceArray = None
         self.spill: Array | None = None  # the same bytes on the host, from an eviction
         self.error: BaseException | None = None  # of its last write
+        self.never_sent = False
         self.last_write: Marker | None = None
         self.unawaited = False  # the compute stream has yet to wait for `last_write`
         self.last_receive: Event | None = None

@@ -90,8 +90,8 @@ class Launch:
         try:
             for buffer in self.inputs:
                 if buffer.error is not None:
-                    # If an input did not fit, it is this op that the user wants named.
-                    compute.residency.require_fit(name, self.inputs, sizes)
+                    if buffer.never_sent:  # for want of room, perhaps; then name the op it was for
+                        compute.residency.require_fit(name, self.inputs, sizes)
                     return self._fail(buffer.error)
             while (obstacle := compute.obstacle()) is not None:
                 obstacle._wait()

@@ -99,7 +99,7 @@ class StreamDevice(Device):
             parts.residency.clock += 1
             parts.residency.track(buffer)
         except Exception as error:
-            buffer.error = error.with_traceback(None)
+            buffer.error, buffer.never_sent = error.with_traceback(None), True
             released.settle()  # not failed: all it says is that nothing reads the source
             arrived.settle(buffer.error)
 

@@ -148,14 +148,16 @@ class Residency:
                 self._bell.wait()
 
     def _evict(self, nbytes: int, keep: Sequence[StreamBuffer]) -> bool:
-        """Move about that much to the host. Returns False if there is nothing left to move."""
-        wanted, kept = max(nbytes, self._card.driver.capacity() * _EVICTED_SHARE), set(keep)
+        """Try to leave that much free. Returns False if there is nothing left to move."""
         resident = [
             buffer
             for ref in self._buffers.copy()
             if (buffer := ref()) is not None and buffer.block is not None and buffer.evictable
         ]
-        victims = []
+        capacity, kept, victims = self._card.driver.capacity(), set(keep), []
+        # At the least: others may hold memory too, and then the next attempt asks again.
+        shortfall = nbytes + sum(buffer.nbytes for buffer in resident) - capacity
+        wanted = max(shortfall, capacity * _EVICTED_SHARE)
         for buffer in sorted(resident, key=attrgetter("last_use")):
             if wanted > 0 and buffer not in kept:
                 victims.append(buffer)

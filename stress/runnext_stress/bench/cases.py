@@ -30,6 +30,7 @@ class Case:
 class Setup:
     workers: int
     scale: float
+    device: str = "cpu"
 
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))

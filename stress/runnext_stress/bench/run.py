@@ -10,44 +10,55 @@ from rich import box
 from rich.table import Table
 from threadpoolctl import threadpool_limits
 
+from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
 from runnext_stress.bench.cases import CASES, Setup
 from runnext_stress.bench.gauges import GAUGES
+from runnext_stress.bench.gpu import DEVICE_CASES
 from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
 NAMES = (*CASES, *GAUGES)
+DEVICE_NAMES = tuple(DEVICE_CASES)
 
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
 
 
-def select(wanted: list[str]) -> list[str]:
+def select(wanted: list[str], device: str) -> list[str]:
     """A name selects that benchmark, or all that begin with it and a dash."""
-    selected = []
+    names, selected = NAMES if device == "cpu" else DEVICE_NAMES, []
     for word in wanted:
         word = word.strip().lower()
-        matches = [name for name in NAMES if f"{name}-".startswith(f"{word}-")]
+        matches = [name for name in names if f"{name}-".startswith(f"{word}-")]
         if not matches:
-            raise ValueError(f"no benchmark {word!r}; choose from {', '.join(NAMES)}")
+            raise ValueError(
+                f"no benchmark {word!r} for --device {device}; choose from {', '.join(names)}"
+            )
         selected += matches
-    return list(dict.fromkeys(selected or NAMES))
+    return list(dict.fromkeys(selected or names))
 
 
 def environment(setup: Setup) -> dict[str, Any]:
-    return {
+    facts = {
         "python": platform.python_version(),
         "gil": SYSTEM.has_gil,
         "numpy": np.__version__,
         "cpus": os.cpu_count(),
         **asdict(setup),
     }
+    kind, _, index = setup.device.partition(":")
+    if kind == "cuda":
+        facts |= {"card": describe_card(int(index))[0], "cupy": survey().cupy.__version__}
+    elif kind == "sim":
+        facts["card"] = "none: these times are a simulation's, and say nothing of a GPU"
+    return facts
 
 
 def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[str, Any]:
     with threadpool_limits(1):
         if name in GAUGES:
             return {"name": name, **GAUGES[name](setup)._asdict()}
-        with CASES[name](setup) as case:
+        with (CASES | DEVICE_CASES)[name](setup) as case:
             timings = compare(case.contenders, case.check, max_iters, max_time)
     ours = timings["runnext"].median
     seconds = {who: {**asdict(t), "ratio": t.median / ours} for who, t in timings.items()}

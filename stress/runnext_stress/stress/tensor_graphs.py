@@ -95,18 +95,22 @@ def generate(rng: random.Random, length: int) -> Program:
     return Program(side, rng.getrandbits(32), tuple(steps))
 
 
-def check(executor: runnext.Executor, program: Program) -> list[str]:
+def check(executor: runnext.Executor, program: Program, device: runnext.Device) -> list[str]:
     """Run the program both ways, and return a line for each value that differs."""
     shape = (_SOURCES, program.side, program.side)
     sources = np.random.default_rng(program.seed).integers(-999, 999, shape)
     spec = runnext.TensorSpec(shape[1:], np.int64)
 
     def through_task(a: Any, k: int) -> Any:
-        return executor.tensor(executor.submit(_task, a, k), spec=spec if k % 2 else None)
+        future = executor.options(device=a.device).submit(_task, a, k)
+        return executor.tensor(future, spec=spec if k % 2 else None)
 
-    expected = _evaluate(program, list(sources.copy()), _task)
+    def move(tensor: Any, index: int) -> Any:
+        return tensor.to((device, device, "cpu", *[tensor.device] * 4)[index % 7])
+
+    expected = _evaluate(program, list(sources.copy()), _task, lambda array, index: array)
     tensors = [executor.tensor(x, copy=bool(index % 2)) for index, x in enumerate(sources)]
-    actual = _evaluate(program, tensors, through_task)
+    actual = _evaluate(program, tensors, through_task, move)
     return [
         f"tensor {index} differs from NumPy"
         for index, (tensor, array) in enumerate(zip(actual, expected, strict=True))
@@ -115,13 +119,17 @@ def check(executor: runnext.Executor, program: Program) -> list[str]:
 
 
 def _task(a: Any, k: int) -> Any:
-    return np.add(a, k, order="C")
+    return np.add(a, k).copy("C")
 
 
 def _evaluate(
-    program: Program, sources: Sequence[Any], through_task: Callable[[Any, int], Any]
+    program: Program,
+    sources: Sequence[Any],
+    through_task: Callable[[Any, int], Any],
+    move: Callable[[Any, int], Any],
 ) -> list[Any]:
     values = list(sources)
-    for step, a, b, k in program.steps:
-        values.append(through_task(values[a], k) if step is None else step(values[a], values[b], k))
+    for step, first, second, k in program.steps:
+        a, b = move(values[first], len(values)), values[second]
+        values.append(through_task(a, k) if step is None else step(a, b, k))
     return values

@@ -1,0 +1,3 @@
+from runnext_stress.cli import app
+
+app(prog_name="runnext")

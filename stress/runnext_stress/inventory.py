@@ -1,0 +1,16 @@
+"""The devices of this machine, as `runnext devices` lists them."""
+
+from runnext.executor import usable_cpus
+from runnext_devices.cuda.cards import describe_card, survey
+
+
+def rows() -> list[tuple[str, str]]:
+    """A name and a description for each."""
+    found = [("cpu", f"{usable_cpus()} usable CPUs")]
+    _, cards, obstacle = survey()
+    for index in range(cards):
+        model, nbytes = describe_card(index)
+        found.append((f"cuda:{index}", f"{model}, {nbytes / 2**30:.1f} GiB"))
+    if not cards:
+        found.append(("cuda:0", f"unavailable: {obstacle}"))
+    return [*found, ("sim:0", "simulated, for tests; used only when named")]

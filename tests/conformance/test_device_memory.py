@@ -1,0 +1,140 @@
+"""Work that is larger than the device."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+import runnext
+from rigs import MEMORY
+from support import PATIENCE, assert_same, until
+
+CHUNK = MEMORY // 8 // 8  # floats in an eighth of the memory
+
+
+@pytest.fixture(scope="module")
+def big():
+    """Eight times the memory."""
+    return np.arange(64.0 * CHUNK).reshape(64, CHUNK) % 1000
+
+
+def chunk(value, eighths=1):
+    return np.full(eighths * CHUNK - 1024, float(value))
+
+
+def test_a_sum_in_chunks_then_an_op_that_can_never_fit(ex, rig, big):
+    whole = ex.tensor(big, copy=False).to(rig.device)
+    assert float(sum(row.sum() for row in whole)) == big.sum()
+    with pytest.raises(runnext.DeviceError, match=rf"'tanh' can never fit .* {big.nbytes:,} bytes"):
+        np.tanh(whole).numpy()
+    column = whole[:, :1]
+    with pytest.raises(MemoryError, match=rf"'multiply' .* 512 \+ .* and {big.nbytes:,} for its"):
+        (column * whole[0]).sum().numpy()
+    assert_same(column + 1, big[:, :1] + 1)
+
+
+def test_functions_on_chunks(ex, there, big):
+    sums = [there.submit(lambda x: float((x * 2).sum()), row) for row in big]
+    assert sum(ex.gather(sums).result()) == 2 * big.sum()
+
+
+def test_work_in_flight_is_waited_for_before_anything_is_evicted(rig, put):
+    with rig.stalled(rig.compute):
+        sums = [put(chunk(value, 2)).sum() for value in range(12)]
+        until(lambda: rig.stats().sends >= 5)
+    assert [float(x) for x in sums] == [chunk(value, 2).sum() for value in range(12)]
+    assert rig.stats().evictions == 0 or not rig.exact
+
+
+def test_the_least_recently_used_is_evicted_and_comes_back(rig, put):
+    def resident(tensor):
+        return tensor._storage.replicas[rig.device].buffer.block is not None
+
+    seed = put(np.zeros(1))
+    tensors = [seed + value for value in range(3)]
+    shape = chunk(0, 2).shape
+    tensors = [x._view(x._layout._replace(shape=shape, strides=(0,))).copy() for x in tensors]
+    tensors[0].sum().event.wait()
+    newcomer = put(chunk(9, 3))
+    newcomer.event.wait()
+    assert list(map(resident, tensors)) == [True, False, True] or not rig.exact
+    tensors[1] += 10
+    for tensor, value in zip([*tensors, newcomer], [0, 11, 2, 9], strict=True):
+        assert (float(tensor.min()), float(tensor.max())) == (value, value)
+
+
+def test_tensors_beyond_the_memory_keep_their_values_through_writes(rig, put):
+    tensors = [put(chunk(value)) + 0 for value in range(16)]
+    for _ in range(2):
+        for tensor in tensors:
+            tensor += 1
+    for value, tensor in enumerate(tensors):
+        assert_same(tensor, chunk(value + 2))
+    assert rig.stats().evictions > 16
+
+
+def test_room_is_made_for_a_functions_own_allocations(rig, put, there):
+    tensors = [put(chunk(value, 2)) for value in range(3)]
+    calls = []
+
+    def allocate(x):
+        calls.append(None)
+        return float(((x + 1) * (x + 2)).max())
+
+    assert there.submit(allocate, chunk(1)).result() == 6
+    assert len(calls) == 1
+    assert rig.stats().evictions
+    assert float(tensors[0].max()) == 0
+
+
+def test_an_op_waits_for_the_function_that_holds_its_room(rig, put, there):
+    holding, go = threading.Event(), threading.Event()
+
+    def hold(x):
+        holding.set()
+        go.wait(PATIENCE)
+        return float((x[: len(x) // 5] + 1).max())
+
+    future = there.submit(hold, chunk(1, 5))
+    holding.wait(PATIENCE)
+    total = put(chunk(3, 5)).max()
+    until(lambda: rig.stats().evictions)
+    go.set()
+    assert (future.result(), float(total)) == (2, 3)
+
+
+def test_a_function_that_waits_for_an_op_with_no_room_gets_an_error(put, there):
+    future = there.submit(lambda x: float(put(chunk(3, 5)).max()), chunk(1, 5))
+    with pytest.raises(MemoryError, match="does not fit"):
+        future.result(PATIENCE)
+
+
+def test_a_send_that_found_no_room_is_tried_again(rig, put):
+    hog, tensor = rig.array(chunk(0, 3)), None
+    hogs = [hog, rig.array(chunk(0, 2))]
+    tensor = put(chunk(4, 4))
+    with pytest.raises(MemoryError):
+        tensor.max().numpy()
+    del hog, hogs
+    assert float(tensor.max()) == 4
+
+
+def test_memory_comes_back_with_the_collector_off(ex, rig, put, there):
+    gc.disable()
+    try:
+        tensor = put(chunk(1))
+        tensor += np.sqrt(tensor)
+        result = there.submit(np.negative, tensor).result()
+        assert float(ex.tensor(result).sum() + ex.tensor(tensor.cupy()).sum()) == 0
+        del tensor, result
+        until(lambda: rig.used() == 0 or gc_is_needed_without_the_gil())
+    finally:
+        gc.enable()
+
+
+def gc_is_needed_without_the_gil():
+    """There, what another thread drops is freed when its owner next runs, or at a collection."""
+    if not runnext.Executor(1)._scheduler.has_gil:
+        gc.collect()
+    return False

@@ -1,0 +1,192 @@
+"""Users' own functions on a device, and its arrays coming and going."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import runnext
+from runnext_devices.registry import device_of
+from support import AWKWARD, PATIENCE, assert_same, awkward, until
+
+X = np.arange(24.0).reshape(4, 6)
+
+
+def test_every_kind_of_array_argument_arrives_on_the_device(ex, rig, put, there):
+    def total(*arrays, scale):
+        assert all(device_of(x) is rig.device for x in (*arrays, scale))
+        return sum(arrays) * scale
+
+    arguments = [
+        X,
+        put(X) + 0,
+        ex.tensor(X.astype(">f8")),
+        ex.tensor(X, device=rig.other) + 0,
+        rig.array(X),
+        runnext.SendContext(X, rig.other).result(),
+        ex.submit(np.copy, X),
+        there.submit(np.negative, -X),
+    ]
+    result = there.submit(total, *arguments, scale=np.array(2)).result()
+    assert device_of(result) is rig.device
+    assert_same(result.get(), 16 * X)
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_awkward_arguments(put, there, tmp_path, kind):
+    array = awkward(kind, tmp_path)
+    for argument in (array, put(array, copy=False)):
+        assert_same(there.submit(np.add, argument, 1).result().get(), np.array(array + 1, float))
+
+
+def test_an_array_given_twice_is_sent_once(rig, there):
+    assert there.submit(lambda a, b: float((a - b).sum()), X, b=X).result() == 0
+    assert rig.stats().sends == 1
+
+
+def test_the_future_is_done_only_when_the_kernels_are(ex, rig, there):
+    returned = threading.Event()
+    with rig.stalled(rig.compute):
+        future = there.submit(lambda x: (x + 1, returned.set())[0], X)
+        assert returned.wait(PATIENCE)
+        until(lambda: not ex._scheduler.pool.suspended)  # it holds no thread meanwhile
+        assert not (rig.exact and future.done())
+    result = future.result()
+    with rig.driver.stream():  # ordered after nothing
+        assert_same(result.get(), X + 1)
+
+
+def test_a_function_that_synchronises_holds_no_worker(ex, rig, there):
+    with rig.stalled(rig.compute):
+        future = there.submit(lambda x: float(x.sum()), X)
+        until(lambda: ex._scheduler.pool.suspended or future.done())
+        barrier = threading.Barrier(2)
+        assert sorted(ex.map(barrier.wait, [PATIENCE] * 2)) == [0, 1]
+    assert future.result() == X.sum()
+
+
+def test_functions_take_turns_and_those_in_line_can_be_cancelled(ex, there):
+    started, go, order = threading.Event(), threading.Event(), []
+    first = there.submit(lambda: (started.set(), go.wait(PATIENCE)))
+    started.wait(PATIENCE)
+    rest = [there.submit(order.append, number) for number in range(300)]
+    assert all(future.cancel() for future in rest[::2])
+    go.set()
+    ex.gather([first, *rest[1::2]]).result()
+    assert order == list(range(1, 300, 2))
+    assert ex.stats().peak_threads < 10
+
+
+def test_a_function_may_wait_for_another_and_for_tensors(put, there):
+    def outer(x):
+        return x + there.submit(np.multiply, x, 2).result() + float((put(X) + 1).max())
+
+    assert_same(there.submit(outer, X).result(PATIENCE).get(), 3 * X + 24)
+
+
+def test_a_failure_keeps_its_type_and_frees_the_turn(ex, there):
+    failing = there.submit(lambda x: 1 / 0, X)
+    assert isinstance(there.submit(np.sum, failing).exception(), ZeroDivisionError)
+    with pytest.raises(TypeError, match="no arrays of dtype <U1"):
+        there.submit(len, np.array(["a"])).result()
+    assert there.submit(len, X).result() == 4
+
+
+def test_an_async_function_is_refused(there):
+    async def main():
+        pass
+
+    with pytest.raises(TypeError, match="async function cannot run on a device"):
+        there.submit(main)
+
+
+def test_options_keep_the_device_and_gather_stays_on_the_host(rig, there):
+    assert there.options(name="n").submit(device_of, X).result() is rig.device
+    assert there.options(device="cpu").submit(type, X).result() is np.ndarray
+    assert there.gather([X]).result()[0] is X
+    assert list(there.map(device_of, [X])) == [rig.device]
+
+
+def test_a_tensor_argument_is_read_as_of_the_submit(rig, put, there):
+    tensor, signal = put(X), runnext.Future()
+    future = there.submit(lambda x, _: {"view": x[1:], "count": 1}, tensor, signal)
+    tensor += 1
+    signal.set_result(None)
+    assert_same(tensor, X + 1)
+    assert_same(future.result()["view"].get(), X[1:])
+
+
+@pytest.mark.parametrize("spec", [None, runnext.TensorSpec((6, 4), float)])
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_result_becomes_a_tensor_without_leaving_the_device(ex, rig, there, copy, spec):
+    tensor = ex.tensor(there.submit(lambda x: (x + 1).T, X), copy=copy, spec=spec)
+    doubled = tensor * 2
+    doubled.event.wait()
+    assert (doubled.device, rig.stats().receives) == (rig.device, 0)
+    assert_same(doubled, 2 * X.T + 2)
+    assert_same(tensor, X.T + 1)
+
+
+def test_other_results_become_tensors_too(ex, rig, there):
+    assert_same(ex.tensor(there.submit(lambda x: x.get(), X)) + 1, X + 1)
+    assert_same(ex.tensor(there.submit(np.negative, X), dtype="f4"), -X.astype("f4"))
+    assert_same(ex.tensor(ex.submit(rig.array, X)), X)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.T, lambda x: x[::-2, 1:], lambda x: x[:0]]
+)
+def test_a_device_array_is_taken_after_the_callers_stream(ex, rig, view, copy):
+    array, stream = rig.array(X), rig.driver.stream()
+    with rig.stalled(stream), stream:
+        array += 1
+        tensor = ex.tensor(view(array), copy=copy)
+        doubled = tensor * 2
+        if copy:
+            array *= 0
+    assert (tensor.device, rig.stats().launches) == (rig.device, 1)
+    assert_same(doubled, 2 * view(X + 1))
+
+
+def test_a_borrowed_device_array_is_read_only_and_keeps_its_dtype(ex, rig):
+    array = rig.array(X)
+    with pytest.raises(ValueError, match="read-only"):
+        ex.tensor(array, copy=False)[0] = 1
+    with pytest.raises(ValueError, match="cannot borrow"):
+        ex.tensor(array, dtype="f4", copy=False)
+    assert_same(ex.tensor(array, dtype="f4"), X.astype("f4"))
+
+
+def test_a_bare_device_array_among_tensors_is_told_what_to_do(rig, put):
+    with pytest.raises(TypeError, match=r"Executor\.tensor"):
+        put(X) + rig.array(X)
+
+
+def test_a_tensor_leaves_as_a_finished_copy(rig, put):
+    tensor = (put(X) + 1).T[::2]
+    array = tensor.cupy()
+    tensor *= 0
+    with rig.driver.stream():
+        assert_same(array.get(), X.T[::2] + 1)
+    assert_same(put(X.astype(">f4")).max().cupy().get(), np.array(23, "f4"))
+
+
+@pytest.mark.parametrize("way_out", ["cupy", "function", "send"])
+def test_an_array_dropped_under_a_slow_reader_is_not_overwritten(rig, put, there, way_out):
+    """Nor does anything wait for the reader's stream: here that would never end."""
+    reader, zeros, copies = rig.driver.stream(), put(np.zeros(64)), []
+    produce = {
+        "cupy": lambda value: (zeros + value).cupy(),
+        "function": lambda value: there.submit(np.add, zeros, value).result(),
+        "send": lambda value: runnext.SendContext(np.full(64, value), rig.device).result(),
+    }[way_out]
+    for batch in range(20 if way_out == "cupy" else 2):
+        with rig.stalled(reader):
+            for value in np.arange(50.0) + 50 * batch:
+                array = produce(value)
+                with reader:
+                    copies.append(array.copy())
+                    del array
+    with reader:
+        assert [set(copy.get()) for copy in copies] == [{value} for value in range(len(copies))]

@@ -1,0 +1,141 @@
+"""The mock that the CUDA driver is tested on, held to the real wheel, which needs no card."""
+
+import inspect
+import itertools
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import mock_cupy
+from runnext.tensor import ops
+from runnext_devices import registry
+from runnext_devices.cuda.driver import CudaDriver, _Namespace
+from runnext_devices.cuda.loops import has_numpys_loop
+from runnext_devices.device import Request
+from runnext_devices.streams.coverage import gpus_agree_on
+
+cupy = pytest.importorskip("cupy")
+cupyx = pytest.importorskip("cupyx")
+
+F4, F8, I1, C8 = map(np.dtype, ("f4", "f8", "i1", "c8"))
+_PROTOCOL = {"__enter__", "__exit__", "__dlpack__"}
+
+
+def members(mock, path):
+    for name, member in vars(mock).items():
+        foreign = getattr(member, "__module__", "mock_cupy") != "mock_cupy"
+        if inspect.ismodule(member) or (foreign and mock is mock_cupy):
+            continue
+        if not name.startswith("_") or name in _PROTOCOL:
+            yield f"{path}{name}", member
+            if isinstance(member, type | SimpleNamespace):
+                yield from members(member, f"{path}{name}.")
+
+
+def parameters(real):
+    """Compiled functions give their signature only as the first line of their docstring."""
+    line = re.match(r"\s*[\w.]+\((.*?)\)( ->.*)?$", real.__doc__ or "", re.M)
+    if line is None:
+        return list(inspect.signature(real).parameters)
+    parts = [part.partition("=")[0].split() for part in line[1].split(",")]
+    return [words[-1].lstrip("*") for words in parts if words and words != ["*"]]
+
+
+MOCKED = dict(members(mock_cupy, ""))
+
+
+def test_the_whole_mock_is_covered():
+    assert {"cuda.Stream.wait_event", "cuda.runtime.eventQuery", "cupyx.errstate"} <= set(MOCKED)
+
+
+@pytest.mark.parametrize("path", MOCKED)
+def test_name_and_arguments(path):
+    real = SimpleNamespace(**{**vars(cupy), "cupyx": cupyx})
+    for name in path.split("."):
+        real = getattr(real, name)
+    mock = MOCKED[path]
+    if not callable(mock) or path in ("ufunc", "cuda.runtime.CUDARuntimeError"):
+        return
+    ours, theirs = inspect.signature(mock).parameters.values(), parameters(real)
+    positional = [p.name for p in ours if p.kind == p.POSITIONAL_OR_KEYWORD]
+    assert theirs[: len(positional)] == positional
+    assert {p.name for p in ours if p.kind == p.KEYWORD_ONLY} <= set(theirs)
+
+
+def test_attributes_of_instances():
+    assert cupy.cuda.runtime.CUDARuntimeError(100).status == 100
+    assert issubclass(cupy.cuda.runtime.CUDARuntimeError, RuntimeError)
+    assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+    assert parameters(cupy.get_default_memory_pool().get_limit) == ["self"]
+
+
+def test_every_op_that_is_sent_to_a_card_is_there_with_its_keywords():
+    ufuncs = {f.__name__ for f in vars(np).values() if isinstance(f, np.ufunc)}
+    assert {name for name in ufuncs if not hasattr(cupy, name)} == {
+        name
+        for name in ufuncs
+        if not any(gpus_agree_on(Request(name, (x, 1), (), {})) for x in (F4, I1))
+    }
+    for row in (*ops.REDUCTIONS.values(), *ops.JOINS.values()):
+        assert row.keywords <= set(parameters(getattr(cupy, row.name)))
+    assert ops.ufunc_row(np.add, "reduce").keywords <= set(parameters(cupy.ufunc.reduce))
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "expected"),
+    [
+        ("add", (F4, 1), True),
+        ("add", (I1, 1.5), True),
+        ("multiply", (F4, True), True),
+        ("divide", (I1, I1), True),
+        ("less", (I1, F8), True),
+        ("isnan", (I1,), True),
+        ("matmul", (F4, F4), True),
+        ("logical_and", (C8, C8), False),
+        ("float_power", (F4, F4), True),
+    ],
+)
+def test_loops(name, inputs, expected):
+    assert has_numpys_loop(cupy, Request(name, inputs, (), {})) is expected
+
+
+def test_plain_float_code_stays_on_the_card():
+    for name, dtype in itertools.product(
+        "add subtract multiply divide power maximum exp log tanh sqrt absolute equal".split(),  # noqa: SIM905
+        (F4, F8),
+    ):
+        request = Request(name, (dtype,) * getattr(np, name).nin, (), {})
+        assert gpus_agree_on(request)
+        assert has_numpys_loop(cupy, request)
+
+
+def real_array():
+    """Over memory that does not exist, which views never touch."""
+    start = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(1 << 20, 1024, None, 3), 64)
+    return cupy.ndarray((512,), np.uint8, start)
+
+
+def test_views_of_real_arrays():
+    view = _Namespace(cupy).view_of(real_array(), (4, 2), F8, (-16, 8), 48)
+    assert (view.shape, view.dtype, view.strides) == ((4, 2), F8, (-16, 8))
+    assert view.data.ptr == (1 << 20) + 64 + 48
+
+
+def test_a_tied_real_array_keeps_its_owner_through_views():
+    dropped = []
+    owner = type("Owner", (), {"__del__": lambda self: dropped.append(True)})()
+    source = real_array()[100::-2]
+    tied = CudaDriver.tie(SimpleNamespace(cupy=cupy, index=3), source, owner)
+    assert (tied.data.ptr, tied.strides, tied.device.id) == (source.data.ptr, (-2,), 3)
+    view = tied[1:]
+    del owner, tied
+    assert not dropped
+    del view
+    assert dropped
+
+
+def test_a_real_array_is_traced_to_its_card(monkeypatch):
+    monkeypatch.setattr(registry, "cuda_device", "card {}".format)
+    assert registry.device_of(real_array()) == "card 3"

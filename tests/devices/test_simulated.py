@@ -1,0 +1,161 @@
+"""The simulator shows up the mistakes that a real card hides most of the time."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import runnext
+from runnext_devices.platform import SYSTEM
+from runnext_devices.simulated import timeline
+from runnext_devices.streams import guests, servant
+from runnext_devices.streams.lane import Lane
+from support import assert_same, run_child, until
+
+X = np.arange(24.0).reshape(4, 6)
+
+
+def pipeline_is_right():
+    device = runnext.SimulatedDevice()
+    with runnext.Executor(1, devices=[device]) as ex:
+        with device.paused():
+            results = []
+            for number in range(3):  # a fourth send would wait for a pinned buffer
+                results.append((ex.tensor(X + number, device=device) * 2).to("cpu"))
+                until(lambda: device._stats().receives == len(results))
+            until(lambda: device._parts.downloader._stream.steps[-1].action)  # a copy is queued
+        return all(np.array_equal(x.numpy(), 2 * (X + n)) for n, x in enumerate(results))
+
+
+def test_the_stream_device_as_it_is_passes():
+    assert pipeline_is_right()
+
+
+@pytest.mark.parametrize("waiter", ["download", "compute"])
+def test_it_catches_a_removed_event_wait(monkeypatch, waiter):
+    wait = timeline.Stream.wait
+
+    def forgetful(stream, marker):
+        is_pause = not marker.due
+        is_download = threading.current_thread().name.endswith("download")
+        if is_pause or is_download != (waiter == "download"):
+            wait(stream, marker)
+
+    monkeypatch.setattr(timeline.Stream, "wait", forgetful)
+    assert not pipeline_is_right()
+
+
+def test_it_catches_an_early_free(monkeypatch):
+    watch = Lane.watch
+    monkeypatch.setattr(
+        Lane, "watch", lambda lane, m, e, held, *rest: watch(lane, m, e, None, *rest)
+    )
+    assert not pipeline_is_right()
+
+
+def test_it_catches_an_array_that_is_handed_over_with_no_deposit(monkeypatch):
+    monkeypatch.setattr(guests.Guests, "release", lambda self, array: array)
+    device = runnext.SimulatedDevice()
+    array, reader = runnext.SendContext(X, device).result(), device._timeline.new_stream()
+    resume = device._timeline.stall([reader])
+    with reader:
+        copy = array.copy()
+        del array
+        until(lambda: device._parts.card.driver.pool.used() == 512)
+        runnext.SendContext(-X, device).result()
+        resume()
+        assert_same(copy.get(), -X)
+
+
+def order_of_steps(seed):
+    line, order = timeline.Timeline(SYSTEM, 0, 1, seed), []
+    streams = [line.new_stream() for _ in range(3)]
+    markers = []
+    for number, stream in enumerate(streams):
+        for step in range(3):
+            stream.run(lambda step=3 * number + step: order.append(step))
+        markers.append(stream.record())
+    assert order == []
+    for marker in markers:
+        marker.synchronize()
+    return order
+
+
+def test_steps_run_as_late_as_is_legal_or_as_the_seed_says():
+    assert order_of_steps(None) == [6, 7, 8, 3, 4, 5, 0, 1, 2]
+    assert order_of_steps(1) == order_of_steps(1) != order_of_steps(2)
+
+
+def test_the_host_cannot_read_its_memory_nor_it_the_hosts():
+    array = runnext.SendContext(X, "sim:0").result()
+    with pytest.raises(TypeError, match=r"use \.get"):
+        np.asarray(array)
+    with pytest.raises(TypeError, match="memory elsewhere"):
+        array + X
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.linalg.solve(x[:2, :2], x[0, :2]),
+        lambda x: x[x > 5],
+        lambda x: np.where(x > 5, x, 0).T.reshape(-1),
+        lambda x: np.unique(x % 3),
+        lambda x: np.zeros_like(x).clip(1, 2),
+    ],
+)
+def test_numpy_code_runs_on_its_arrays(fn):
+    assert_same(fn(runnext.SendContext(X, "sim").result()).get(), fn(X))
+
+
+def test_a_freed_block_is_reused_only_by_its_own_stream():
+    pool = runnext.SimulatedDevice()._parts.card.driver.pool
+    memory = pool.allocate(100, "first").memory
+    assert pool.allocate(100, "second").memory is not memory
+    assert pool.allocate(100, "first").memory is memory
+
+
+@pytest.mark.parametrize("memory", [1 << 29, 2.0**29, "512 MiB", " 512mib ", "0.5GiB"])
+def test_sizes(memory):
+    assert runnext.SimulatedDevice(memory=memory)._capacity() == 1 << 29
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"memory": "lots"}, {"memory": 0}, {"bandwidth": -1}, {"latency": -1}, {"index": -1}],
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        runnext.SimulatedDevice(**options)
+
+
+def test_it_is_never_chosen_unasked(ex):
+    with pytest.raises(runnext.DeviceError, match=r"Executor\(devices="):
+        ex.zeros(3, device="sim:0")
+
+
+def test_a_devices_threads_end_when_it_is_idle_and_come_back(monkeypatch):
+    monkeypatch.setattr(servant, "_LINGER", 0.001)
+    device = runnext.SimulatedDevice(77)
+    for _ in range(2):
+        assert_same(runnext.ReceiveContext(runnext.SendContext(X, device).result()).result(), X)
+        until(lambda: not any("sim:77" in thread.name for thread in threading.enumerate()))
+
+
+def test_with_no_thread_to_be_had_the_caller_does_the_work(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(SYSTEM, "start_thread", refuse)
+    assert_same(runnext.ReceiveContext(runnext.SendContext(X, "sim").result()).result(), X)
+
+
+def test_exit_with_work_in_flight_is_quiet():
+    child = run_child("""
+        import numpy as np, runnext
+        ex = runnext.Executor(devices=[runnext.SimulatedDevice(latency=0.01)])
+        kept = ex.tensor(np.ones(9), device="sim").cupy()
+        for _ in range(300):
+            ex.options(device="sim").submit(np.sum, ex.tensor(np.ones(9), device="sim") + 1)
+    """)
+    assert (child.returncode, child.stderr) == (0, "")

@@ -1,0 +1,284 @@
+"""The part of CuPy that runnext uses, over the simulator, so that the CUDA driver's code runs.
+
+`test_cupy_names` holds every public name and parameter here to those of the real wheel.
+"""
+
+import ctypes
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+
+from runnext_devices.platform import SYSTEM
+from runnext_devices.simulated.array import SimulatedArray
+from runnext_devices.simulated.driver import SimulatedDriver
+from runnext_devices.simulated.pool import Pool
+from runnext_devices.simulated.timeline import SimulatedFault, Timeline
+
+__version__ = "mock"
+
+_cards = []
+_pinned = []
+_events = {}
+_thread = None
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.card = 0
+        self.cards_left = []
+        self.stacks = [[card.null] for card in _cards]
+        self.linalg = "ignore"
+        self.allocator = None
+
+    def make_current(self, stream):
+        _cards[stream._card].timeline.entered.streams[:] = [stream._inner]
+
+
+def _install(monkeypatch, cards, memory):
+    """Returns the simulated driver beneath each card."""
+    global _thread
+    _cards[:] = [
+        SimulatedDriver(f"cuda:{i}", Timeline(SYSTEM, 100e-6, 10e9, None), Pool(SYSTEM, memory))
+        for i in range(cards)
+    ]
+    for index, card in enumerate(_cards):
+        card.index, card.null = index, object.__new__(_Stream)
+        card.null._wrap(index, card.timeline.default_stream)
+    _pinned.clear()
+    _events.clear()
+    _thread = _Thread()
+    monkeypatch.setitem(sys.modules, "cupy", sys.modules[__name__])
+    monkeypatch.setitem(sys.modules, "cupyx", cupyx)
+    for name in ("data", "device", "set", "get", "__dlpack__"):
+        monkeypatch.setattr(SimulatedArray, name, vars(ndarray)[name], raising=False)
+    return _cards.copy()
+
+
+class _CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
+@contextmanager
+def _faults_as_cuda_errors():
+    try:
+        yield
+    except SimulatedFault:
+        raise _CUDARuntimeError(700) from None
+
+
+def _require_card(index):
+    assert _thread.card == index, f"card {index} is used while card {_thread.card} is current"
+
+
+class _Device:
+    def __init__(self, device=None):
+        self.id = device
+
+    def __enter__(self):
+        _thread.cards_left.append(_thread.card)
+        self.use()
+
+    def __exit__(self, *args):
+        _thread.card = _thread.cards_left.pop()
+
+    def use(self):
+        _thread.card = self.id
+
+
+class _Event:
+    def __init__(self, block=False, disable_timing=False):
+        self._card, self._marker = _thread.card, None
+        self.ptr = id(self)
+        _events[self.ptr] = self
+
+    def synchronize(self):
+        with _faults_as_cuda_errors():
+            self._marker.synchronize()
+
+
+class _Stream:
+    def __init__(self, null=False, non_blocking=False):
+        assert non_blocking
+        self._wrap(_thread.card, _cards[_thread.card].stream())
+
+    def _wrap(self, card, inner):
+        self._card, self._inner, inner.outer = card, inner, self
+
+    def __enter__(self):
+        self.use()
+        _thread.stacks[self._card].append(self)
+
+    def __exit__(self, *args):
+        stack = _thread.stacks[self._card]
+        stack.pop()
+        _thread.make_current(stack[-1])
+
+    def use(self):
+        _require_card(self._card)
+        _thread.make_current(self)
+
+    def record(self, event=None):
+        event = event or _Event()
+        assert event._card == self._card
+        with _faults_as_cuda_errors():
+            event._marker = self._inner.record()
+        return event
+
+    def wait_event(self, event):
+        with _faults_as_cuda_errors():
+            self._inner.wait(event._marker)
+
+    def synchronize(self):
+        self.record().synchronize()
+
+
+class _UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.ptr, self.size, self._owner, self._card = ptr, size, owner, device_id
+        while not hasattr(owner, "memory"):  # down to the simulator's block
+            owner = owner._array._owner if hasattr(owner, "_array") else owner._owner
+        self.memory = owner.memory
+
+
+class _MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+    def __add__(self, value):
+        return _MemoryPointer(self.mem, self.ptr - self.mem.ptr + value)
+
+    def copy_from_host_async(self, mem, size, stream=None):
+        self._copy(self.ptr, mem, mem, size, stream)
+
+    def copy_to_host_async(self, mem, size, stream=None):
+        self._copy(mem, self.ptr, mem, size, stream)
+
+    def _copy(self, target, source, host, size, stream):
+        assert any(0 <= host - x.ctypes.data <= x.nbytes - size for x in _pinned)
+        assert 0 <= self.ptr - self.mem.ptr <= self.mem.size - size
+        with _faults_as_cuda_errors():
+            stream._inner.run(lambda alive=self.mem.memory: ctypes.memmove(target, source, size))
+
+
+class ndarray:
+    def __new__(cls, shape, dtype=float, memptr=None, strides=None):
+        mem = memptr.mem
+        data = np.ndarray(shape, dtype, mem.memory, memptr.ptr - mem.ptr, strides)
+        assert data.flags.aligned
+        return SimulatedArray(_cards[mem._card], data, mem)
+
+    @property
+    def data(self):
+        mem = _UnownedMemory(0, 0, self._owner, self._driver.index)
+        mem.ptr, mem.size = mem.memory.ctypes.data, mem.memory.nbytes
+        return _MemoryPointer(mem, self._data.ctypes.data - mem.ptr if self.size else 0)
+
+    @property
+    def device(self):
+        return _Device(self._driver.index)
+
+    def set(self, arr, stream=None):
+        self.data.copy_from_host_async(arr.ctypes.data, arr.nbytes, stream)
+
+    def get(self, stream=None, order="C", out=None, blocking=True):
+        if not blocking:
+            return self.data.copy_to_host_async(out.ctypes.data, out.nbytes, stream)
+        self._driver.current_stream().record().synchronize()
+        return self._data.copy()
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None):
+        return self
+
+
+class ufunc:
+    """With NumPy's loops. `test_cupy_names` checks the choice of loop against the real ones."""
+
+    def __init__(self, inner):
+        self._inner = inner
+        self.types = inner.types
+
+    def __call__(self, *args, **kwargs):
+        for x in args:
+            if isinstance(x, SimulatedArray):
+                _require_card(x._driver.index)
+        return self._inner(*args, **kwargs)
+
+    def reduce(self, array, axis=0, **kwargs):
+        return self._inner.reduce(array, axis, **kwargs)
+
+
+def __getattr__(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    found = getattr(np, name)
+    return ufunc(found) if isinstance(found, np.ufunc) else found
+
+
+def empty(shape, dtype=float):
+    with _faults_as_cuda_errors():
+        return _cards[_thread.card].namespace.empty(shape, dtype)
+
+
+def asarray(a, *, blocking=False):
+    array, staged = empty(a.shape, a.dtype), a.copy()
+    array._driver.current_stream().run(lambda data=array._data: np.copyto(data, staged))
+    if blocking:
+        array.get()
+    return array
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(get_limit=lambda: _cards[_thread.card].capacity())
+
+
+def _alloc_pinned_memory(size):
+    _pinned.append(np.empty(size + 64, np.uint8))
+    return _pinned[-1].data
+
+
+def _get_allocator():
+    card = _cards[_thread.card]
+    return _thread.allocator or (lambda size: card.pool.allocate(size, card.current_stream()))
+
+
+@contextmanager
+def _using_allocator(allocator=None):
+    before, _thread.allocator = _thread.allocator, allocator
+    with ExitStack() as stack:
+        stack.callback(setattr, _thread, "allocator", before)
+        stack.enter_context(_cards[_thread.card].user_code(lambda _, size: allocator(size)))
+        yield
+
+
+@contextmanager
+def _errstate(*, linalg=None):
+    before, _thread.linalg = _thread.linalg, linalg
+    try:
+        yield
+    finally:
+        _thread.linalg = before
+
+
+cupyx = SimpleNamespace(errstate=_errstate)
+cuda = SimpleNamespace(
+    Device=_Device,
+    Event=_Event,
+    Stream=_Stream,
+    MemoryPointer=_MemoryPointer,
+    UnownedMemory=_UnownedMemory,
+    alloc_pinned_memory=_alloc_pinned_memory,
+    get_allocator=_get_allocator,
+    using_allocator=_using_allocator,
+    get_current_stream=lambda device_id=-1: _cards[device_id].current_stream().outer,
+    runtime=SimpleNamespace(
+        CUDARuntimeError=_CUDARuntimeError,
+        eventQuery=lambda event: 0 if _events[event]._marker.reached else 600,
+        getDeviceCount=lambda: len(_cards),
+        getDeviceProperties=lambda device: {"name": b"Mock", "totalGlobalMem": 1 << 40},
+    ),
+)
