@@ -111,12 +111,11 @@ def test_a_function_that_waits_for_an_op_with_no_room_gets_an_error(put, there):
 
 
 def test_a_send_that_found_no_room_is_tried_again(rig, put):
-    hog, tensor = rig.array(chunk(0, 3)), None
-    hogs = [hog, rig.array(chunk(0, 2))]
+    hogs = [rig.array(chunk(0, 3)), rig.array(chunk(0, 2))]
     tensor = put(chunk(4, 4))
     with pytest.raises(MemoryError):
         tensor.max().numpy()
-    del hog, hogs
+    del hogs
     assert float(tensor.max()) == 4
 
 
@@ -128,13 +127,7 @@ def test_memory_comes_back_with_the_collector_off(ex, rig, put, there):
         result = there.submit(np.negative, tensor).result()
         assert float(ex.tensor(result).sum() + ex.tensor(tensor.cupy()).sum()) == 0
         del tensor, result
-        until(lambda: rig.used() == 0 or gc_is_needed_without_the_gil())
+        # Without the GIL, what a sleeping thread made and another dropped takes a collection.
+        until(lambda: (ex._scheduler.has_gil or gc.collect() >= 0) and rig.used() == 0)
     finally:
         gc.enable()
-
-
-def gc_is_needed_without_the_gil():
-    """There, what another thread drops is freed when its owner next runs, or at a collection."""
-    if not runnext.Executor(1)._scheduler.has_gil:
-        gc.collect()
-    return False

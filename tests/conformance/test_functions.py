@@ -1,6 +1,7 @@
 """Users' own functions on a device, and its arrays coming and going."""
 
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -172,8 +173,10 @@ def test_a_tensor_leaves_as_a_finished_copy(rig, put):
     assert_same(put(X.astype(">f4")).max().cupy().get(), np.array(23, "f4"))
 
 
-@pytest.mark.parametrize("way_out", ["cupy", "function", "send"])
-def test_an_array_dropped_under_a_slow_reader_is_not_overwritten(rig, put, there, way_out):
+@pytest.mark.parametrize(
+    ("way_out", "asks"), [("cupy", True), ("cupy", False), ("function", True), ("send", True)]
+)
+def test_an_array_dropped_under_a_slow_reader_is_not_overwritten(rig, put, there, way_out, asks):
     """Nor does anything wait for the reader's stream: here that would never end."""
     reader, zeros, copies = rig.driver.stream(), put(np.zeros(64)), []
     produce = {
@@ -181,12 +184,16 @@ def test_an_array_dropped_under_a_slow_reader_is_not_overwritten(rig, put, there
         "function": lambda value: there.submit(np.add, zeros, value).result(),
         "send": lambda value: runnext.SendContext(np.full(64, value), rig.device).result(),
     }[way_out]
+    # The reader's stream is current either when the array is asked for or when it is dropped.
+    asker, dropper = (reader, nullcontext()) if asks else (nullcontext(), reader)
     for batch in range(20 if way_out == "cupy" else 2):
         with rig.stalled(reader):
             for value in np.arange(50.0) + 50 * batch:
-                array = produce(value)
+                with asker:
+                    array = produce(value)
                 with reader:
                     copies.append(array.copy())
+                with dropper:
                     del array
     with reader:
         assert [set(copy.get()) for copy in copies] == [{value} for value in range(len(copies))]

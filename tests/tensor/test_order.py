@@ -10,6 +10,7 @@ import pytest
 
 import runnext
 from runnext.tensor.dispatch import SMALL_BYTES
+from runnext_devices.cpu import HOST
 from runnext_stress.stress import tensor_graphs
 from support import PATIENCE, assert_same, until, workers_held
 
@@ -177,7 +178,7 @@ def test_a_long_chain_neither_recurses_nor_keeps_its_steps(ex):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_programs(either, seed):
-    assert tensor_graphs.check(either, tensor_graphs.generate(random.Random(seed), 60)) == []
+    assert tensor_graphs.check(either, tensor_graphs.generate(random.Random(seed), 60), HOST) == []
 
 
 READING_CALLS = [

@@ -1,5 +1,6 @@
 """Device memory, pooled as CuPy's is: a freed block goes straight back to its stream's list."""
 
+import gc
 from collections import defaultdict, deque
 
 import numpy as np
@@ -25,6 +26,7 @@ class Pool:
     def __init__(self, platform: Platform, capacity: int) -> None:
         self.capacity = capacity
         self.returned: deque[tuple[object, Array]] = deque()  # a finalizer takes no lock
+        self._has_gil = platform.has_gil
         self._lock = platform.reentrant_lock()
         # Guarded by the lock:
         self._free: defaultdict[tuple[object, int], list[Array]] = defaultdict(list)
@@ -42,6 +44,9 @@ class Pool:
 
     def allocate(self, nbytes: int, stream: object) -> Block:
         size = -(-nbytes // _GRAIN) * _GRAIN
+        if not self._has_gil and self.used() + size > self.capacity:
+            # As CuPy does. Without the GIL it frees what a sleeping thread made and others dropped.
+            gc.collect()
         with self._lock:
             if (used := self.used()) + size > self.capacity:
                 raise MemoryError(f"out of memory allocating {size:,} bytes, with {used:,} in use")

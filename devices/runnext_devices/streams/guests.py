@@ -5,7 +5,7 @@ import sys
 from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.card import Card
-from runnext_devices.streams.driver import DeviceArray
+from runnext_devices.streams.driver import DeviceArray, Stream
 from runnext_devices.streams.lane import Lane
 from runnext_devices.streams.residency import Residency
 
@@ -34,21 +34,23 @@ class Guests:
         self._residency.track(buffer)
         return buffer, event
 
-    def release(self, array: DeviceArray) -> DeviceArray:
-        """Hand over a finished array that one of our streams allocated."""
-        return self.card.driver.tie(array, _Deposit(self, array))
+    def release(self, array: DeviceArray, asker: Stream | None = None) -> DeviceArray:
+        """Hand a finished array to the user of a stream: by default, the caller's."""
+        driver = self.card.driver
+        return driver.tie(array, _Deposit(self, array, asker or driver.current_stream()))
 
 
 class _Deposit:
     """Our stream would reuse a dropped block at once, while the user's may still be reading it.
 
-    So it is kept until the streams on which they took it and dropped it have caught up.
+    So it is kept until the stream that asked for it has caught up, and also the one that is
+    current as it is dropped. The second is no promise, as any thread may run a finalizer.
     """
 
-    def __init__(self, guests: Guests, array: DeviceArray) -> None:
+    def __init__(self, guests: Guests, array: DeviceArray, stream: Stream) -> None:
         self._guests = guests
         self._array = array
-        self._stream = guests.card.driver.current_stream()
+        self._stream = stream
 
     def __del__(self) -> None:
         if sys.is_finalizing():

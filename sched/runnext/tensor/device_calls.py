@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,7 @@ class DeviceCall(TakesTurns):
     def __init__(self, func: Callable[..., Any], device: StreamDevice) -> None:
         self.func = func  # spelled as in `partial`, to lend the task its name
         self.device = device
+        self._submitters_stream = device._parts.card.driver.current_stream()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         coroutine: Any = self._run([*args, *kwargs.values()], list(kwargs))
@@ -114,9 +116,9 @@ class DeviceCall(TakesTurns):
             finished = visit.leave()
             self.turn.end()
             await finished
-        guests = self.device._parts.guests
+        release = partial(self.device._parts.guests.release, asker=self._submitters_stream)
         own = {id(x.buffer.block) for x in residents if x.layout is None}
-        return self._map_arrays(lambda x: x if id(x) in own else guests.release(x), result)
+        return self._map_arrays(lambda x: x if id(x) in own else release(x), result)
 
     async def _bring(self, value: Any) -> Any:
         value = _from_any_device(value, self.device)  # a future's result

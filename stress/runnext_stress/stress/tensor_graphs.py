@@ -24,7 +24,7 @@ def _add_in_place(a: Any, b: Any, k: int) -> Any:
 
 
 def _set_row(a: Any, b: Any, k: int) -> Any:
-    a[k] = b[:, k]
+    a[k : k + 1] = b[:, k]  # in one dimension, NumPy can overwrite what it has yet to read
     return a
 
 
