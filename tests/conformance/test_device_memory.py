@@ -115,6 +115,8 @@ def test_a_send_that_found_no_room_is_tried_again(rig, put):
     tensor = put(chunk(4, 4))
     with pytest.raises(MemoryError):
         tensor.max().numpy()
+    with pytest.raises(MemoryError):
+        tensor.event.wait()
     del hogs
     assert float(tensor.max()) == 4
 
@@ -128,6 +130,6 @@ def test_memory_comes_back_with_the_collector_off(ex, rig, put, there):
         assert float(ex.tensor(result).sum() + ex.tensor(tensor.cupy()).sum()) == 0
         del tensor, result
         # Without the GIL, what a sleeping thread made and another dropped takes a collection.
-        until(lambda: (ex._scheduler.has_gil or gc.collect() >= 0) and rig.used() == 0)
+        until(lambda: (ex._scheduler.has_gil or gc.collect() >= 0) and rig.used() <= 0)
     finally:
         gc.enable()

@@ -4,8 +4,14 @@ from collections import deque
 from collections.abc import Callable
 
 from runnext_devices.streams.card import Card
+from runnext_devices.waiting import Bell, this_thread
 
 Job = Callable[[], None]
+
+# The feeder gives up the GIL at every call to the driver, and a caller that never does
+# would leave it one call in 5 ms. So a caller steps aside, briefly, after this many.
+_STRIDE = 64
+_BREATHER = 0.005
 
 
 class Feeder:
@@ -18,6 +24,8 @@ class Feeder:
     def __init__(self, card: Card) -> None:
         self._backlog: deque[list[Job]] = deque()
         self._servant = card.servant("feeder")
+        self._caught_up = Bell(card.platform)
+        self._queued = 0  # since the last breather; a lost update only puts that off
 
     def queue(self, job: Job) -> None:
         """Run `job` in its turn, on the feeder's thread. It may wait, and must not raise."""
@@ -39,12 +47,20 @@ class Feeder:
                 backlog.popleft()
             if backlog:
                 self._servant.call(self._serve)
+        if declined:
+            self._queued += 1
+            if self._queued >= _STRIDE and this_thread.host is None:
+                self._queued = 0
+                self._caught_up.wait(0)  # forget an earlier ring
+                if backlog:
+                    self._caught_up.wait(_BREATHER)
 
     def _serve(self) -> None:
         while True:
             try:
                 job = self._backlog[0].pop()
             except IndexError:
+                self._caught_up.ring()
                 return
             try:
                 job()

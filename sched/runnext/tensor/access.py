@@ -76,9 +76,9 @@ def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
 
 def unfinished(tensor: Handle) -> list[Future[Any]]:
     """The writes issued so far, and their way to the tensor's device."""
-    storage = tensor._storage
+    storage, device = tensor._storage, tensor._device
     pending = [work.done for work in storage.history.writes.copy()]
-    replica = storage.replica_on(tensor._device) or tensor._excerpt
+    replica = storage.replica_on(device) or tensor._excerpt or storage.replicas.get(device)
     if replica is not None and replica.arrival is not None:
         pending.append(replica.arrival.done)
     return pending

@@ -75,7 +75,7 @@ class Cheapest:
         return start + moving + rates.launch + _compute(rates, record, plan)
 
     def _fetch(self, tensor: Handle, device: Device) -> float:
-        nbytes, replicas = bytes_to_move(tensor, device), tensor._storage.replicas
+        nbytes, replicas = bytes_to_move(tensor, device), tensor._storage.replicas.copy()
         if not nbytes:
             return 0.0
         seconds = 0.0 if device is HOST else nbytes * rates_of(device).per_byte

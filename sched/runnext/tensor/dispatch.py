@@ -87,7 +87,7 @@ class Dispatcher:
         plan = self._planner.plan(record)
         if self.cheapest is not None and not record.outs:
             chosen = self.cheapest.choose(record, plan)
-            if device is not HOST and not placement.can_run(device, record, plan):
+            if chosen is HOST is not device and not placement.can_run(device, record, plan):
                 self.fallbacks.count(record.op.name)
             device = chosen
         if device is HOST:

@@ -124,7 +124,7 @@ def _start_send(
 
 def _receive(scheduler: Scheduler, storage: Storage) -> Replica:
     needs: list[Future[Any]] = []
-    device = next(iter(storage.replicas))  # the last writer's
+    device = next(iter(storage.replicas.copy()))  # the last writer's
     source = replica_for(scheduler, storage, device, needs)
     replica = Replica(version=storage.history.version)
     start = partial(_start_receive, device, storage, source, replica)
