@@ -233,7 +233,8 @@ def asarray(a, *, blocking=False):
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(get_limit=lambda: _cards[_thread.card].capacity())
+    card = _cards[_thread.card]
+    return SimpleNamespace(get_limit=card.capacity, used_bytes=card.pool.used, free_bytes=int)
 
 
 def _alloc_pinned_memory(size):
@@ -279,6 +280,7 @@ cuda = SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,
         eventQuery=lambda event: 0 if _events[event]._marker.reached else 600,
         getDeviceCount=lambda: len(_cards),
+        memGetInfo=lambda: (1 << 40, 1 << 40),
         getDeviceProperties=lambda device: {"name": b"Mock", "totalGlobalMem": 1 << 40},
     ),
 )

@@ -109,7 +109,7 @@ class CudaRig(Rig):
         super().__init__(cards.cuda_device(0), other)
 
     @contextmanager
-    def stalled(self, *streams, cycles=2_000_000):  # about a millisecond
+    def stalled(self, *streams, cycles=200_000_000):  # about a tenth of a second
         for stream in streams:
             with stream:
                 self.cupy.RawKernel(_SPIN, "spin")((1,), (1,), (np.int64(cycles),))

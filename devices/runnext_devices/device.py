@@ -85,6 +85,9 @@ class Device(ABC):
     def _capacity(self) -> float:
         return inf
 
+    def _has_room(self, nbytes: int) -> bool:
+        return True
+
     def _stats(self) -> DeviceStats | None:
         return None
 

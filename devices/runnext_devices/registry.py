@@ -13,6 +13,8 @@ from runnext_devices.streams.device import StreamDevice
 
 _NUMBERED = re.compile(r"(cpu|cuda|sim)(?:\s*:\s*([0-9]{1,9}))?")
 
+_simulated: dict[str, Device] = {}  # those opened by name; entries are only ever added
+
 
 class DeviceRegistry:
     """An executor's devices. With `devices=None` a CUDA card joins when it is first needed."""
@@ -59,7 +61,7 @@ class DeviceRegistry:
 
 
 def open_device(device: Device | str) -> Device:
-    """The process's own CPU or card of that name, or a new simulated device."""
+    """The process's own device of that name."""
     if isinstance(device, Device):
         return device
     name = _canonical(device)
@@ -68,7 +70,9 @@ def open_device(device: Device | str) -> Device:
     kind, _, index = name.partition(":")
     if kind == HOST.name:
         return HOST
-    return cuda_device(int(index)) if kind == "cuda" else SimulatedDevice(int(index))
+    if kind == "cuda":
+        return cuda_device(int(index))
+    return _simulated.get(name) or _simulated.setdefault(name, SimulatedDevice(int(index)))
 
 
 def device_of(value: object) -> StreamDevice | None:

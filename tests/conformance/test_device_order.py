@@ -169,3 +169,19 @@ def test_a_cycle_through_a_device_is_a_deadlock(ex, put):
     later.set_result(put(task, spec=runnext.TensorSpec(3, float)) + 1)
     with pytest.raises(runnext.DeadlockError):
         task.result(PATIENCE)
+
+
+@pytest.mark.parametrize("part", [..., 1])
+def test_memory_that_the_user_holds_is_not_sent_ahead(ex, rig, part):
+    host = ex.tensor(np.ones((4, 3)))
+    held = host.numpy()
+    moved = host[part].to(rig.device)
+    moved.event.wait()
+    held[:] = 0
+    del held
+    assert_same(moved + 0, np.zeros((4, 3))[part])
+
+
+def test_an_empty_view_sends_nothing(ex, rig):
+    assert_same(ex.tensor(np.ones((4, 3)))[:0].to(rig.device) + 1, np.ones((0, 3)))
+    assert rig.stats().bytes_sent == 0

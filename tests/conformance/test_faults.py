@@ -52,7 +52,7 @@ def test_an_evicted_tensor_survives(rig, put):
     put(np.ones(MEMORY // 8 * 3 // 4)).event.wait()
     rig.fault()
     with pytest.raises(runnext.DeviceError):
-        (put(X) + 1).numpy()
+        runnext.SendContext(X, rig.device).result()
     assert set(evicted.numpy()) == {2}
 
 

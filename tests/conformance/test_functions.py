@@ -1,12 +1,15 @@
 """Users' own functions on a device, and its arrays coming and going."""
 
+import gc
 import threading
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import runnext
+from rigs import MEMORY
 from runnext_devices.registry import device_of
 from support import AWKWARD, PATIENCE, assert_same, awkward, until
 
@@ -110,11 +113,11 @@ def test_options_keep_the_device_and_gather_stays_on_the_host(rig, there):
 
 def test_a_tensor_argument_is_read_as_of_the_submit(rig, put, there):
     tensor, signal = put(X), runnext.Future()
-    future = there.submit(lambda x, _: {"view": x[1:], "count": 1}, tensor, signal)
+    future = there.submit(lambda x, _: {"views": [(x[1:],)], "count": 1}, tensor, signal)
     tensor += 1
     signal.set_result(None)
     assert_same(tensor, X + 1)
-    assert_same(future.result()["view"].get(), X[1:])
+    assert_same(future.result()["views"][0][0].get(), X[1:])
 
 
 @pytest.mark.parametrize("spec", [None, runnext.TensorSpec((6, 4), float)])
@@ -146,8 +149,8 @@ def test_a_device_array_is_taken_after_the_callers_stream(ex, rig, view, copy):
         doubled = tensor * 2
         if copy:
             array *= 0
-    assert (tensor.device, rig.stats().launches) == (rig.device, 1)
     assert_same(doubled, 2 * view(X + 1))
+    assert (tensor.device, rig.stats().launches) == (rig.device, 1)
 
 
 def test_a_borrowed_device_array_is_read_only_and_keeps_its_dtype(ex, rig):
@@ -197,3 +200,25 @@ def test_an_array_dropped_under_a_slow_reader_is_not_overwritten(rig, put, there
                     del array
     with reader:
         assert [set(copy.get()) for copy in copies] == [{value} for value in range(len(copies))]
+
+
+def test_results_are_consumed_before_many_more_are_made(ex, there):
+    chunk, gate = np.ones(MEMORY // 8 // 12), runnext.Future()
+    later = there.options(after=gate)
+    sums = [
+        there.submit(lambda x: float(x.sum()), later.submit(np.add, chunk, 1)) for _ in range(40)
+    ]
+    gate.set_result(None)
+    assert ex.gather(sums).result() == [2 * chunk.size] * 40
+
+
+def test_a_dropped_failure_pins_no_argument(there):
+    argument = threading.Event()
+    alive = weakref.ref(argument)
+    gc.disable()
+    try:
+        assert there.submit(lambda x, y: 1 / 0, X, argument).exception()
+        del argument
+        until(lambda: alive() is None)
+    finally:
+        gc.enable()

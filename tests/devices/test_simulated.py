@@ -159,3 +159,8 @@ def test_exit_with_work_in_flight_is_quiet():
             ex.options(device="sim").submit(np.sum, ex.tensor(np.ones(9), device="sim") + 1)
     """)
     assert (child.returncode, child.stderr) == (0, "")
+
+
+def test_a_name_means_one_device_everywhere():
+    with runnext.Executor(1, devices=["sim:0"]) as ex:
+        assert_same(ex.tensor(runnext.SendContext(X, "SIM:0").result()) + 1, X + 1)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import runnext
-from rigs import ALL_KINDS, open_rig
+from rigs import ALL_KINDS, MEMORY, open_rig
 from runnext.tensor import rates
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Rates
-from support import assert_same
+from support import assert_same, until
 
 LARGE = np.ones((400, 400))
 
@@ -46,6 +46,17 @@ def test_follow_moves_nothing_unasked():
 def test_a_device_that_is_far_or_small_is_passed_over(options):
     with by_cost(runnext.SimulatedDevice(**options)) as ex:
         assert (ex.tensor(LARGE) @ LARGE).device is HOST
+
+
+@pytest.mark.parametrize("kind", ["sim", "mock-cupy"])
+def test_a_device_that_is_full_of_users_arrays_is_passed_over(monkeypatch, kind):
+    with open_rig(kind, monkeypatch) as rig, by_cost(rig.device) as ex:
+        rig.device._rates = Rates(0, 0, 0, defaultdict(lambda: 0.01))
+        ballast = runnext.SendContext(np.ones(MEMORY - LARGE.nbytes, "u1"), rig.device).result()
+        assert_same(ex.tensor(LARGE) @ LARGE, LARGE * 400)
+        del ballast
+        until(lambda: rig.used() == 0)
+        assert (ex.tensor(LARGE) @ LARGE).device is rig.device
 
 
 def test_a_queue_sends_independent_work_elsewhere_but_not_a_chain():

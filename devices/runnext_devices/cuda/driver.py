@@ -52,6 +52,15 @@ class CudaDriver:
             limit = 0
         return min(limit, self._total) or self._total
 
+    def free(self) -> int:
+        try:
+            with self.card:
+                pool = self.cupy.get_default_memory_pool()
+                on_card: int = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+                return min(on_card, self.capacity() - int(pool.used_bytes()))
+        except RuntimeError:  # a fault, likewise
+            return 0
+
     def supports(self, request: Request) -> bool:
         return gpus_agree_on(request) and has_numpys_loop(self.cupy, request)
 

@@ -26,5 +26,8 @@ def has_numpys_loop(cupy: Any, request: Request) -> bool:
     for signature in theirs.types:  # CuPy takes the first that loses nothing
         accepted, results = signature.split("->")
         if _PLAIN_CODES.issuperset(accepted) and all(map(np.can_cast, inputs, accepted)):
-            return tuple(map(np.dtype, results)) == loop[ours.nin :]
+            return tuple(map(np.dtype, results)) == loop[ours.nin :] and all(
+                code not in "efF" or np.can_cast(ideal, code)  # as precise as NumPy's
+                for ideal, code in zip(loop, accepted, strict=False)
+            )
     return False

@@ -46,6 +46,9 @@ class SimulatedDriver:
     def capacity(self) -> int:
         return self.pool.capacity
 
+    def free(self) -> int:
+        return self.pool.capacity - self.pool.used()
+
     def supports(self, request: Request) -> bool:
         return gpus_agree_on(request)
 

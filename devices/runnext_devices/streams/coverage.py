@@ -10,11 +10,17 @@ _ACCUMULATING = frozenset({"sum", "prod", "add.reduce", "multiply.reduce"})
 _INTEGERS_ONLY = frozenset({"floor_divide", "remainder", "divmod"})
 # For integers CuPy goes through doubles, or has a value of its own for 1 / 0.
 _FLOATS_ONLY = frozenset({"fmod", "reciprocal"})
+# Not to a double's precision in CuPy.
+_ROUGH = frozenset({"logaddexp2"})
 
 
 def gpus_agree_on(request: Request) -> bool:
     name, inputs, _, keywords = request
-    if name in _MISSING or (name.endswith(".reduce") and name not in _ACCUMULATING):
+    if name in _MISSING or name in _ROUGH:
+        return False
+    if name.endswith(".reduce") and name not in _ACCUMULATING:
+        return False
+    if any(isinstance(x, int) and not -(2**63) <= x < 2**64 for x in inputs):
         return False
     if name == "astype":
         return True
@@ -27,6 +33,8 @@ def gpus_agree_on(request: Request) -> bool:
         limits = np.iinfo(common)
         if not all(limits.min <= x <= limits.max for x in inputs if isinstance(x, int)):
             return False
+    if name.startswith("logical_") and len({getattr(x, "kind", "") for x in inputs} & {*"iu"}) > 1:
+        return False  # CuPy's loop for mixed signs is a comparison's
     if name == "power" and common.kind in "biu":
         # A negative exponent is an error, which a kernel cannot raise.
         return isinstance(inputs[1], int) and inputs[0] != np.bool_

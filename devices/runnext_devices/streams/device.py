@@ -81,6 +81,9 @@ class StreamDevice(Device):
     def _capacity(self) -> float:
         return self._parts.card.driver.capacity()
 
+    def _has_room(self, nbytes: int) -> bool:
+        return self._parts.residency.has_room(nbytes)
+
     def _stats(self) -> DeviceStats:
         return replace(self._parts.card.stats)
 

@@ -56,6 +56,9 @@ class Driver(Protocol):
     def capacity(self) -> int: ...
     def supports(self, request: Request) -> bool: ...
 
+    def free(self) -> int:
+        """The bytes that could be allocated now."""
+
     def tie(self, array: DeviceArray, owner: object) -> DeviceArray:
         """The same memory, as an array that like all its views keeps `owner` alive."""
 

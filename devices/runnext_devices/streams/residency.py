@@ -96,7 +96,15 @@ class Residency:
             except MemoryError:
                 pass
             self._plead(nbytes)
-        return attempt()
+        try:
+            return attempt()
+        except MemoryError as error:
+            raise DeviceMemoryError(f"{self._card.name} has no room left: {error}") from None
+
+    def has_room(self, nbytes: int) -> bool:
+        """From any thread: whether evicting could free that much, as things stand."""
+        missing = nbytes - self._card.driver.free()
+        return missing <= 0 or missing <= sum(buffer.nbytes for buffer in self._evictable())
 
     def _plead(self, nbytes: int) -> None:
         answered = self._card.event()
@@ -147,13 +155,16 @@ class Residency:
                 self._hear_pleas()
                 self._bell.wait()
 
-    def _evict(self, nbytes: int, keep: Sequence[StreamBuffer]) -> bool:
-        """Try to leave that much free. Returns False if there is nothing left to move."""
-        resident = [
+    def _evictable(self) -> list[StreamBuffer]:
+        return [
             buffer
             for ref in self._buffers.copy()
             if (buffer := ref()) is not None and buffer.block is not None and buffer.evictable
         ]
+
+    def _evict(self, nbytes: int, keep: Sequence[StreamBuffer]) -> bool:
+        """Try to leave that much free. Returns False if there is nothing left to move."""
+        resident = self._evictable()
         capacity, kept, victims = self._card.driver.capacity(), set(keep), []
         # At the least: others may hold memory too, and then the next attempt asks again.
         shortfall = nbytes + sum(buffer.nbytes for buffer in resident) - capacity

@@ -24,6 +24,9 @@ def advance(runner: "Runner", task: Task[Any], coroutine: "CoroutineType[Any, An
                 request = task._context.run(coroutine.throw, error)
         except StopIteration as stop:
             return stop.value
+        except BaseException:
+            del task, error  # the traceback holds this frame
+            raise
         if request is not None and type(request) is not Park:
             error = RuntimeError(
                 f"a task can await only runnext's futures, tensors and events, not {request!r}"

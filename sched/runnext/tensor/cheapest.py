@@ -66,7 +66,8 @@ class Cheapest:
             return start + moving + _compute(rates, record, plan)
         plain = sum(getattr(x, "nbytes", 0) for x in record.inputs if not isinstance(x, Handle))
         results = sum(x.nbytes for x in plan.results(record) if isinstance(x, Layout))
-        if plain + results + sum(x._final_layout().nbytes for x in tensors) > device._capacity():
+        needed = plain + results + sum(x._final_layout().nbytes for x in _distinct(tensors))
+        if not device._has_room(needed):
             return inf
         moving += plain * rates.per_byte
         if all(tensor._device is not device for tensor in tensors):

@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from itertools import count
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,9 @@ from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import holds
 from runnext_devices.streams.visit import Visit
+
+_ranks = count()
+_MAX_NESTING = 8  # of the containers in a result that are searched for arrays
 
 
 class _Resident(NamedTuple):
@@ -93,6 +98,7 @@ class DeviceCall(TakesTurns):
     def __init__(self, func: Callable[..., Any], device: StreamDevice) -> None:
         self.func = func  # spelled as in `partial`, to lend the task its name
         self.device = device
+        self.rank = next(_ranks)
         self._submitters_stream = device._parts.card.driver.current_stream()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +120,7 @@ class DeviceCall(TakesTurns):
                 result = self._call(values, names, visit)
         finally:
             finished = visit.leave()
-            self.turn.end()
+            await self.turn.pass_on()
             await finished
         release = partial(self.device._parts.guests.release, asker=self._submitters_stream)
         own = {id(x.buffer.block) for x in residents if x.layout is None}
@@ -140,8 +146,8 @@ class DeviceCall(TakesTurns):
                     tensors.append(block)
                 value = block if value.layout is None else view_on(xp, block, value.layout)
             arguments.append(value)
-        count = len(arguments) - len(names)
-        result = self.func(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
+        split = len(arguments) - len(names)
+        result = self.func(*arguments[:split], **dict(zip(names, arguments[split:], strict=True)))
 
         def detached(array: Any) -> Any:
             """Later ops may write to a tensor, so a result must not share its memory."""
@@ -149,18 +155,13 @@ class DeviceCall(TakesTurns):
 
         return self._map_arrays(detached, result) if tensors else result
 
-    def _map_arrays(self, fn: Callable[[Any], Any], result: Any) -> Any:
-        """The device's arrays in a result, or directly inside a tuple, list or dict."""
-
-        def is_ours(item: Any) -> bool:
-            return device_of(item) is self.device
-
-        def one(item: Any) -> Any:
-            return fn(item) if is_ours(item) else item
-
-        if type(result) is dict and any(map(is_ours, result.values())):
-            return {key: one(item) for key, item in result.items()}
-        is_sequence = type(result) in (list, tuple) or hasattr(type(result), "_make")
-        if is_sequence and any(map(is_ours, result)):
-            return getattr(result, "_make", type(result))(map(one, result))
-        return one(result)
+    def _map_arrays(self, fn: Callable[[Any], Any], item: Any, depth: int = 0) -> Any:
+        """The device's arrays in a result, also inside tuples, lists and dicts."""
+        kind = type(item)
+        if depth >= _MAX_NESTING or not (kind in (list, tuple, dict) or hasattr(kind, "_make")):
+            return fn(item) if device_of(item) is self.device else item
+        old = item.values() if kind is dict else item
+        new = [self._map_arrays(fn, part, depth + 1) for part in old]
+        if all(map(is_, new, old)):
+            return item
+        return getattr(kind, "_make", kind)(zip(item, new, strict=True) if kind is dict else new)

@@ -45,8 +45,10 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
     """The layouts of the operands must be known."""
     verdict = plan.runs_on.get(device)
     if verdict is None:
-        verdict = plan.runs_on[device] = _strides_are_whole(record) and device._supports(
-            _request(record, plan)
+        verdict = plan.runs_on[device] = (
+            _strides_are_whole(record)
+            and not _takes_an_axis_of_a_scalar(record)
+            and device._supports(_request(record, plan))
         )
     if not verdict:
         return False
@@ -67,6 +69,12 @@ def _must_be_written_on_host(out: Any, device: Device) -> bool:
         or out._storage.is_exposed()
         or travels_alone(out, device)
     )
+
+
+def _takes_an_axis_of_a_scalar(record: OpRecord) -> bool:
+    """NumPy's reductions allow that, and CuPy's do not."""
+    first = record.inputs[0]
+    return record.params.get("axis") is not None and getattr(first, "shape", ()) == ()
 
 
 def _strides_are_whole(record: OpRecord) -> bool:

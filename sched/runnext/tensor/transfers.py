@@ -48,7 +48,7 @@ def travels_alone(tensor: Handle, device: Device) -> bool:
         layout is not None
         and HOST in storage.replicas
         and storage.replica_on(device) is None
-        and 0 < 2 * layout.nbytes <= storage.nbytes()
+        and 2 * layout.nbytes <= storage.nbytes() != 0
     )
 
 
@@ -65,6 +65,8 @@ def bytes_to_move(tensor: Handle, device: Device) -> int:
 def send_ahead(tensor: Handle) -> None:
     """Start bringing it to its own device, unless only parts of it can ever be there."""
     storage, device = tensor._storage, tensor._device
+    if storage.is_exposed():  # the copy could go stale with no write that we see
+        return
     if device is not HOST and travels_alone(tensor, device):
         operand_on(device, tensor, [])
     elif storage.nbytes() <= device._capacity():
