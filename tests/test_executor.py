@@ -186,9 +186,11 @@ def test_a_dropped_executor_finishes_its_work_and_its_threads_end():
 def test_exit_without_shutdown_finishes_queued_work_quietly():
     child = run_child("""
         import threading, runnext
-        ex = runnext.Executor(1)
-        ex.submit(threading.main_thread().join)
+        ex, exiting = runnext.Executor(1), threading.Event()
+        threading._register_atexit(exiting.set)
+        ex.submit(exiting.wait)
+        ex.submit(lambda: ex.submit(print, "nested").result())
         ex.submit(print, ex.submit(abs, -7))
         ex.submit(print, runnext.Future())
     """)
-    assert (child.returncode, child.stdout, child.stderr) == (0, "7\n", "")
+    assert (child.returncode, child.stdout, child.stderr) == (0, "nested\n7\n", "")

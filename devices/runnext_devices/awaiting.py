@@ -1,12 +1,14 @@
 """The one bridge from `await` to trio, asyncio or a runnext `async def` task.
 
-Neither library is imported here: one that is not loaded cannot be running.
+Neither library is imported before it runs: one that is not loaded cannot be running.
 """
 
 import sys
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
 
 from runnext_devices.waiting import this_thread
 
@@ -20,6 +22,21 @@ class Completion(Protocol):
         """Call `wake` once done, at once if that is now. Returns the way to unsubscribe."""
 
 
+class Loop(Protocol):
+    """A module of `loops`."""
+
+    Cancelled: type[BaseException]
+
+    def checkpoint(self) -> Awaitable[None]: ...
+    def sleep_until(self, completion: Completion) -> Awaitable[None]: ...
+
+    def shield(self) -> AbstractContextManager[object]:
+        """A block whose waits a standing cancellation does not end."""
+
+    def interruptible(self) -> AbstractAsyncContextManager[Callable[[], None]]:
+        """A block that ends quietly at its next wait, once any thread calls what this gives."""
+
+
 class Park(NamedTuple):
     """Yielded to runnext's coroutine driver: resume me when `until` is done."""
 
@@ -28,17 +45,32 @@ class Park(NamedTuple):
 
 def in_event_loop() -> bool:
     """Whether trio or asyncio is running on this thread."""
-    return _asyncio_loop() is not None or _trio_says("in_trio_run")
+    return _in_asyncio() or _trio_says("in_trio_run")
+
+
+def running_loop() -> Loop | None:
+    """What drives the calling coroutine. None means runnext itself."""
+    if _trio_says("in_trio_task"):
+        return _load("under_trio")
+    return _load("under_asyncio") if _in_asyncio() else None
 
 
 def until_done(completion: Completion) -> Generator[Any, None, None]:
     """The body of an `__await__`. Cancelling the awaiter leaves `completion` alone."""
-    if _trio_says("in_trio_task"):
-        yield from _under_trio(completion).__await__()
-    elif (loop := _asyncio_loop()) is not None:
-        yield from _under_asyncio(completion, loop).__await__()
-    elif not completion.done():
-        yield Park(completion)
+    loop = running_loop()
+    if loop is None:
+        if not completion.done():
+            yield Park(completion)
+    elif completion.done():
+        yield from loop.checkpoint().__await__()
+    else:
+        with _without_worker():
+            yield from loop.sleep_until(completion).__await__()
+
+
+@cache
+def _load(name: str) -> Loop:
+    return cast("Loop", import_module(f"runnext_devices.loops.{name}"))
 
 
 def _trio_says(question: str) -> bool:
@@ -47,9 +79,9 @@ def _trio_says(question: str) -> bool:
     return ask is not None and ask()
 
 
-def _asyncio_loop() -> Any:
+def _in_asyncio() -> bool:
     ask = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
-    return None if ask is None else ask()
+    return ask is not None and ask() is not None
 
 
 def _without_worker() -> AbstractContextManager[None]:
@@ -58,42 +90,3 @@ def _without_worker() -> AbstractContextManager[None]:
         on_block()
     host = this_thread.host
     return nullcontext() if host is None else host.blocking()
-
-
-async def _under_trio(completion: Completion) -> None:
-    trio = sys.modules["trio"]
-    if completion.done():
-        await trio.lowlevel.checkpoint()
-        return
-    token, finished = trio.lowlevel.current_trio_token(), trio.Event()
-
-    def wake() -> None:
-        try:
-            token.run_sync_soon(finished.set)
-        except trio.RunFinishedError:
-            pass
-
-    await _sleep(completion, wake, finished)
-
-
-async def _under_asyncio(completion: Completion, loop: Any) -> None:
-    if completion.done():
-        return
-    finished = sys.modules["asyncio"].Event()
-
-    def wake() -> None:
-        try:
-            loop.call_soon_threadsafe(finished.set)
-        except RuntimeError:  # the loop is closed
-            pass
-
-    await _sleep(completion, wake, finished)
-
-
-async def _sleep(completion: Completion, wake: Callable[[], None], finished: Any) -> None:
-    unsubscribe = completion._subscribe(wake)
-    try:
-        with _without_worker():
-            await finished.wait()
-    finally:
-        unsubscribe()

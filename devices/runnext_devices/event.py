@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
+from runnext_devices import forking
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
 from runnext_devices.platform import SYSTEM, Platform
@@ -13,10 +14,11 @@ from runnext_devices.waiting import Latch, this_thread
 class Event:
     """Pending, then done or failed, exactly once. Wait for it, await it or add a callback."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_outcomes", "_platform", "_wakers")
+    __slots__ = ("__weakref__", "_callbacks", "_generation", "_outcomes", "_platform", "_wakers")
 
     def __init__(self, *, _platform: Platform = SYSTEM) -> None:
         self._platform = _platform
+        self._generation = forking.generation
         # Every settler appends its outcome, and the first entry counts.
         self._outcomes: list[list[BaseException | None]] = []
         # Whoever removes an entry from either calls it.
@@ -25,6 +27,9 @@ class Event:
 
     def done(self) -> bool:
         """Whether the event has settled, as done or as failed."""
+        if not self._outcomes and self._generation != forking.generation:
+            # With no callback, as those are the parent's to run.
+            self._outcomes.append([RuntimeError("the event was pending when the process forked")])
         return bool(self._outcomes)
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -43,11 +48,18 @@ class Event:
     def settle(self, error: BaseException | None = None) -> bool:
         """For devices: mark it done, or failed. Only the first call counts, and returns True."""
         outcome = [error]
-        self._outcomes.append(outcome)
-        if self._outcomes[0] is not outcome:
-            return False
-        if self._wakers:
-            _call_each(self._wakers)
+        wakers = None
+        try:
+            self._outcomes.append(outcome)
+            if self._outcomes[0] is not outcome:
+                return False
+            if self._wakers:
+                wakers = self._wakers.copy()
+                _call_each(self._wakers)
+        except BaseException:  # Ctrl-C; a wake-up can be repeated
+            for wake in wakers or self._wakers.copy():
+                wake()
+            raise
         if self._callbacks:
             self._run_callbacks()
         return True
@@ -95,7 +107,7 @@ class Event:
 
     def _register(self, entries: list[Callable[[], None]], entry: Callable[[], None]) -> None:
         entries.append(entry)
-        if self._outcomes and _withdraw(entries, entry):
+        if self.done() and _withdraw(entries, entry):
             entry()
 
 

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from runnext_devices import interrupts
+
 
 class Lock(Protocol):
     def acquire(self, blocking: bool = ..., timeout: float = ...) -> bool: ...
@@ -29,7 +31,7 @@ class Platform:
     def __init__(self) -> None:
         # Attributes rather than methods: the hot path calls them with no Python frame between.
         self.lock: Callable[[], Lock] = threading.Lock
-        self.reentrant_lock: Callable[[], AbstractContextManager[object]] = threading.RLock
+        self.reentrant_lock: Callable[[], AbstractContextManager[object]] = interrupts.ReentrantLock
         self.clock: Callable[[], float] = time.perf_counter
         self.cpu_clock: Callable[[], float] = time.process_time
 
@@ -43,7 +45,7 @@ class Platform:
     def start_thread(self, body: Callable[[], None], name: str, *, daemon: bool) -> Thread:
         """Run `body` on a new thread, or raise RuntimeError if the system has none to give."""
         thread = threading.Thread(target=body, name=name, daemon=daemon)
-        thread.start()
+        interrupts.start(thread)
         return thread
 
 

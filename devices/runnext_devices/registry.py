@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable
 
+from runnext_devices import forking
 from runnext_devices.cpu import HOST
 from runnext_devices.cuda.cards import cuda_device, survey
 from runnext_devices.device import Device, DeviceError
@@ -13,7 +14,8 @@ from runnext_devices.streams.device import StreamDevice
 
 _NUMBERED = re.compile(r"(cpu|cuda|sim)(?:\s*:\s*([0-9]{1,9}))?")
 
-_simulated: dict[str, Device] = {}  # those opened by name; entries are only ever added
+# Those opened by name, and by how many forks; entries are only ever added.
+_simulated: dict[tuple[str, int], Device] = {}
 
 
 class DeviceRegistry:
@@ -72,7 +74,8 @@ def open_device(device: Device | str) -> Device:
         return HOST
     if kind == "cuda":
         return cuda_device(int(index))
-    return _simulated.get(name) or _simulated.setdefault(name, SimulatedDevice(int(index)))
+    key = name, forking.generation
+    return _simulated.get(key) or _simulated.setdefault(key, SimulatedDevice(int(index)))
 
 
 def device_of(value: object) -> StreamDevice | None:

@@ -6,7 +6,9 @@ The names in `__all__` are the public API. Submodules are private.
 from runnext.core.current import blocking
 from runnext.core.deadlock import DeadlockError
 from runnext.core.future import Future
+from runnext.core.scope import check_cancelled
 from runnext.executor import Executor
+from runnext.tensor.declared import reads, writes
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext, SendContext
@@ -27,4 +29,7 @@ __all__ = [
     "Tensor",
     "TensorSpec",
     "blocking",
+    "check_cancelled",
+    "reads",
+    "writes",
 ]

@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import TracebackType
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from runnext.core.blas import usable_cpus
+from runnext.core.group import GroupBlock
+from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
 from runnext.core.stats import Stats, snapshot
@@ -37,9 +41,10 @@ class Executor(Submitter, ThreadPoolExecutor):
 
     `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.
     `devices` are the places for tensors besides "cpu"; None means every CUDA card.
-    `placement` is "follow" or "cost". With `inline=False`, a task that waits for
-    another never runs it on its own thread. `max_threads` bounds the threads,
-    of which each suspended task holds one.
+    `placement` is "follow" or "cost". While it has work, it sets the process's BLAS
+    threads: `blas_threads` is "auto", a number, or None to leave them alone. With
+    `inline=False`, a task that waits for another never runs it on its own thread.
+    `max_threads` bounds the threads, of which each suspended task holds one.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         *,
         devices: Iterable[Device | str] | None = None,
         placement: str = "follow",
+        blas_threads: int | Literal["auto"] | None = "auto",
         inline: bool = True,
         max_threads: int = DEFAULT_MAX_THREADS,
         _internals: Internals | None = None,
@@ -77,6 +83,7 @@ class Executor(Submitter, ThreadPoolExecutor):
                 thread_name_prefix=thread_name_prefix or f"runnext-{next(_executor_numbers)}",
                 initializer=None if initializer is None else partial(initializer, *initargs),
                 inline=inline,
+                blas_threads=_blas_threads(blas_threads),
                 max_threads=max_threads,
                 internals=_internals or Internals(),
             )
@@ -84,6 +91,13 @@ class Executor(Submitter, ThreadPoolExecutor):
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         self._dispatcher = Dispatcher(scheduler, registry, Tensor, by_cost=policy == "cost")
         weakref.finalize(self, scheduler.retire_threads).atexit = False
+
+    def group(self) -> GroupBlock:
+        """For `with` or `async with`: gives a submitter whose tasks the block waits for.
+
+        The first failure cancels the rest, and the block raises an `ExceptionGroup`.
+        """
+        return GroupBlock(self)
 
     def tensor(
         self,
@@ -146,6 +160,23 @@ class Executor(Submitter, ThreadPoolExecutor):
         if wait:
             self._scheduler.join()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Like `shutdown`, but the loop runs on. A cancellation drops what has not started."""
+        scheduler = self._scheduler
+        scheduler.close(cancel=error is not None and not isinstance(error, Exception))
+        cancel = partial(scheduler.close, cancel=True)
+        interruption = await await_out(scheduler.next_to_await, cancel, error)
+        if interruption is not None and (error is None or not is_loop_cancellation(interruption)):
+            raise interruption
+
     def __repr__(self) -> str:
         state = ", shut down" if self._scheduler.closed else ""
         name = self._scheduler.settings.thread_name_prefix
@@ -162,6 +193,14 @@ def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | st
         if not isinstance(scheduler.gate, TurnGate):  # only now, as a gate slows every task
             scheduler.gate = TurnGate(scheduler.platform, scheduler.gate)
     return Place(device, partial(place_call, device))
+
+
+def _blas_threads(value: int | str | None) -> int | Literal["auto"] | None:
+    if not isinstance(value, str):
+        return None if value is None else _positive("blas_threads", value)
+    if value.strip().lower() != "auto":
+        raise ValueError(f"blas_threads must be 'auto', a number or None, not {value!r}")
+    return "auto"
 
 
 def _positive(name: str, value: int) -> int:
@@ -184,9 +223,3 @@ def _workers_from_environment() -> int | None:
     if not text.isdecimal() or int(text) == 0:
         raise ValueError(f"RUNNEXT_WORKERS must be a whole number above 0, not {text!r}")
     return int(text)
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,6 +1,6 @@
 """The devices of this machine, as `runnext devices` lists them."""
 
-from runnext.executor import usable_cpus
+from runnext.core.blas import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 
 

@@ -265,7 +265,8 @@ def test_a_suspended_task_that_holds_a_lock_is_lent_a_worker(single):
     assert single.stats().loans >= 1
 
 
-def test_tasks_that_keep_suspending_do_not_starve_the_queue(single):
+@pytest.mark.parametrize("count", [1, 5])
+def test_tasks_that_keep_suspending_do_not_starve_the_queue(single, count):
     finished = threading.Event()
 
     def poll():
@@ -273,9 +274,9 @@ def test_tasks_that_keep_suspending_do_not_starve_the_queue(single):
             with runnext.blocking():
                 pass
 
-    pollers = [single.submit(poll) for _ in range(5)]
+    pollers = [single.submit(poll) for _ in range(count)]
     single.submit(finished.set)
-    assert [future.result(PATIENCE) for future in pollers] == [None] * 5
+    assert [future.result(PATIENCE) for future in pollers] == [None] * count
 
 
 def test_stats_count_per_worker():

@@ -2,16 +2,17 @@ import mmap
 
 import numpy as np
 
-from runnext.memory.addresses import ADDRESSES
+import runnext
 from runnext.memory.layout import Layout
 from runnext.memory.plain import borrow, hand_out, is_frozen
+from runnext.memory.realm import PROCESS_REALM
 from runnext.memory.storage import Storage
 from runnext_devices.cpu import HOST
 
 
 def borrowed(array):
     storage = Storage(HOST, None, None)
-    borrow(array, storage)
+    borrow(runnext.Executor()._scheduler, array, storage)
     return storage
 
 
@@ -21,14 +22,14 @@ def test_borrowers_share_a_history_once_they_overlap():
     assert len({left.history, right.history, apart.history}) == 3
     bridge = borrowed(array[12:7:-1])
     assert left.history is bridge.history is right.history is not apart.history
-    assert ADDRESSES.histories_of(array) == [left.history, apart.history]
-    assert ADDRESSES.histories_of(array[20:25]) == []
+    assert PROCESS_REALM.addresses.histories_of(array) == [left.history, apart.history]
+    assert PROCESS_REALM.addresses.histories_of(array[20:25]) == []
 
 
 def test_a_dropped_borrower_is_forgotten():
     array = np.zeros(3)
     borrowed(array)
-    assert ADDRESSES.histories_of(array) == []
+    assert PROCESS_REALM.addresses.histories_of(array) == []
 
 
 def test_a_storage_is_exposed_while_any_view_of_what_was_handed_out_lives():

@@ -1,19 +1,19 @@
 """Finding the cards, and saying why there are none."""
 
 import importlib
-import threading
 from functools import cache
 from typing import Any, NamedTuple
 
 from runnext_devices.cuda.driver import CudaDriver
 from runnext_devices.device import DeviceError
+from runnext_devices.platform import SYSTEM
 from runnext_devices.streams.device import StreamDevice
 
 _NO_DEVICE = 100  # cudaErrorNoDevice
 
 # One for each card and process: freed blocks are cached by stream, and a fault is sticky.
 _devices: dict[int, StreamDevice] = {}
-_devices_lock = threading.RLock()
+_devices_lock = SYSTEM.reentrant_lock()
 
 
 class Survey(NamedTuple):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.event import Event
+from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import Platform
 from runnext_devices.streams.driver import Driver, Stream
 from runnext_devices.streams.servant import Servant
@@ -17,6 +18,7 @@ class Card:
         self.platform = platform
         self.stats = DeviceStats()  # written by whoever has the feeder's turn
         self.faults: list[BaseException] = []  # anyone appends; the first one retires the card
+        HEIRLOOMS.add(self)
 
     def event(self) -> Event:
         return Event(_platform=self.platform)
@@ -48,3 +50,7 @@ class Card:
             raise
         except Exception as error:
             raise self.retire(error) from error
+
+    def _after_fork(self) -> None:
+        advice = "start the child with multiprocessing's 'spawn' or 'forkserver'"
+        self.retire(RuntimeError(f"a GPU does not survive fork; {advice}"))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.streams.card import Card
 from runnext_devices.waiting import Bell, this_thread
 
@@ -26,27 +27,37 @@ class Feeder:
         self._servant = card.servant("feeder")
         self._caught_up = Bell(card.platform)
         self._queued = 0  # since the last breather; a lost update only puts that off
+        HEIRLOOMS.add(self)
 
     def queue(self, job: Job) -> None:
         """Run `job` in its turn, on the feeder's thread. It may wait, and must not raise."""
-        self._backlog.append([job])
-        self._servant.call(self._serve)
+        try:
+            self._backlog.append([job])
+            self._servant.call(self._serve)
+        except BaseException:  # Ctrl-C
+            self._servant.call(self._serve)
+            raise
 
     def run_or_queue(self, at_once: Callable[[], bool], job: Job) -> None:
         """With no backlog, try `at_once` on this thread. It returns False rather than wait."""
         backlog = self._backlog
         entry: list[Job] = []
-        backlog.append(entry)
-        declined = True
+        declined, is_settled = True, False
         try:
+            backlog.append(entry)
             declined = backlog[0] is not entry or not at_once()
-        finally:
+            is_settled = True
             if declined:
                 entry.append(job)
             else:
                 backlog.popleft()
             if backlog:
                 self._servant.call(self._serve)
+        except BaseException:  # Ctrl-C; `job` does nothing if `at_once` got as far as the work
+            if not is_settled:
+                entry.append(job)
+            self._servant.call(self._serve)
+            raise
         if declined:
             self._queued += 1
             if self._queued >= _STRIDE and this_thread.host is None:
@@ -54,6 +65,10 @@ class Feeder:
                 self._caught_up.wait(0)  # forget an earlier ring
                 if backlog:
                     self._caught_up.wait(_BREATHER)
+
+    def _after_fork(self) -> None:
+        KEPT_FOR_EVER.append(self._backlog)
+        self._backlog = deque()
 
     def _serve(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 from collections import deque
 
 from runnext_devices.event import Event
+from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.streams.card import Card
 from runnext_devices.streams.driver import Marker
 
@@ -25,6 +26,7 @@ class Lane:
         self._card = card
         self._servant = card.servant(name)
         self.in_flight: deque[InFlight] = deque()  # anyone appends; only its thread removes
+        HEIRLOOMS.add(self)
 
     def watch(
         self,
@@ -35,8 +37,12 @@ class Lane:
         tally: int = 0,
     ) -> None:
         """Keep `held` alive until `marker` is reached, and then settle `event`."""
-        self.in_flight.append(InFlight(marker, event, held, error, tally))
-        self._servant.call(self._serve)
+        try:
+            self.in_flight.append(InFlight(marker, event, held, error, tally))
+            self._servant.call(self._serve)
+        except BaseException:  # Ctrl-C
+            self._servant.call(self._serve)
+            raise
 
     def drain(self) -> None:
         """Wait until all that it holds now is let go."""
@@ -44,6 +50,10 @@ class Lane:
             self.in_flight[-1].event._wait()
         except IndexError:
             pass
+
+    def _after_fork(self) -> None:
+        KEPT_FOR_EVER.append(self.in_flight)
+        self.in_flight = deque()
 
     def _serve(self) -> None:
         in_flight = self.in_flight

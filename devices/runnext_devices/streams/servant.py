@@ -2,9 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from runnext_devices.callbacks import logger
+from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
+from runnext_devices.interrupts import pop_into
 from runnext_devices.platform import Platform
+from runnext_devices.roster import Roster
 from runnext_devices.waiting import Bell, this_thread
 
 _LINGER = 2.0  # a new thread has to make its library handles again
@@ -19,28 +23,39 @@ class Servant:
         self._platform = platform
         self._name = name
         self._prepare = prepare
-        self._bell = Bell(platform)
-        # Held only while due, so that an idle thread keeps no device alive.
-        self._jobs: deque[Callable[[], None]] = deque(maxlen=1)
-        self._vacancy = [True]  # whoever pops it serves
+        self._begin()
+        _servants.add(self)
+        HEIRLOOMS.add(self)
 
     def call(self, job: Callable[[], None]) -> None:
         """Have `job` start after this moment. Calls that come before it starts count as one."""
-        self._jobs.append(job)
-        self._bell.ring()
-        if self._vacancy and self._take_post():
-            try:
-                self._platform.start_thread(self._main, self._name, daemon=True)
-            except RuntimeError:  # no thread to be had, and blocking is better than hanging
-                self._serve(0)
-
-    def _take_post(self) -> bool:
+        post: list[bool] = []  # the new thread takes it from here, unless we take it back
         try:
-            return self._vacancy.pop()
-        except IndexError:
-            return False
+            self._jobs.append(job)
+            self._bell.ring()
+            if self._vacancy and pop_into(post, self._vacancy):
+                self._platform.start_thread(partial(self._main, post), self._name, daemon=True)
+        except RuntimeError:  # no thread to be had, and blocking is better than hanging
+            self._serve(0)
+        except BaseException:  # Ctrl-C
+            pop_into(self._vacancy, post)
+            self.call(job)
+            raise
 
-    def _main(self) -> None:
+    def _begin(self) -> None:
+        self._bell = Bell(self._platform)
+        # Held only while due, so that an idle thread keeps no device alive.
+        self._jobs: deque[Callable[[], None]] = deque(maxlen=1)
+        self._vacancy = [True]  # whoever pops it serves
+        self._is_working = False  # written by whoever serves
+
+    def _after_fork(self) -> None:
+        KEPT_FOR_EVER.append(self._jobs)
+        self._begin()
+
+    def _main(self, post: list[bool]) -> None:
+        if not pop_into([], post):
+            return
         this_thread.serves_device = True
         try:
             self._prepare()
@@ -50,12 +65,21 @@ class Servant:
 
     def _serve(self, linger: float) -> None:
         while True:
+            self._is_working = True
             while self._jobs:
                 try:
                     self._jobs.pop()()
                 except Exception:
                     logger.exception("internal error on thread %s", self._name)
+            self._is_working = False
             if not self._bell.wait(linger):
                 self._vacancy.append(True)
-                if not (self._jobs and self._take_post()):
+                if not (self._jobs and pop_into([], self._vacancy)):
                     return
+
+
+def any_device_is_busy() -> bool:
+    return any(servant._jobs or servant._is_working for servant in _servants.members())
+
+
+_servants: Roster[Servant] = Roster()

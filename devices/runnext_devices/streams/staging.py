@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runnext_devices.event import Event
+from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.host_arrays import Array, pieces
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.card import Card
@@ -91,6 +92,7 @@ class Downloader:
         # The thread's own. An entry with no slot marks the end of its receive.
         self._free = [_Slot(card) for _ in range(SLOTS)]
         self._copying: deque[tuple[_Receive, _Slot | None, Array | None]] = deque()
+        HEIRLOOMS.add(self)
 
     def download(self, buffer: StreamBuffer, destination: Array, event: Event) -> None:
         targets = pieces(destination, CHUNK_BYTES)
@@ -101,6 +103,11 @@ class Downloader:
     def drain(self) -> None:
         if self._latest is not None:
             self._latest._wait()
+
+    def _after_fork(self) -> None:
+        KEPT_FOR_EVER.append((self._waiting, self._copying))
+        self._waiting, self._copying = deque(), deque()
+        self._free = [_Slot(self._card) for _ in range(SLOTS)]
 
     def _serve(self) -> None:
         while self._waiting or self._copying:

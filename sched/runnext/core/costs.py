@@ -15,12 +15,15 @@ _MAX_CALLABLES = 4096
 class Cost:
     """A moving average. Any worker updates it; a lost update only delays learning."""
 
-    __slots__ = ("seconds",)
+    __slots__ = ("last_seconds", "may_use_blas", "seconds")
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, *, may_use_blas: bool = True) -> None:
         self.seconds = seconds
+        self.last_seconds = 0.0
+        self.may_use_blas = may_use_blas  # not so for a tensor op, which sees to that itself
 
     def learn(self, seconds: float, costly: float) -> None:
+        self.last_seconds = seconds
         # Capped, as a wait for the GIL makes one run of anything look long.
         self.seconds += (min(seconds, 3 * costly) - self.seconds) / 4
 

@@ -15,7 +15,7 @@ class External(Task[None]):
 
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self._ticket = self._listeners = EMPTY
-        self._result = self._exception = self._fn = None
+        self._result = self._exception = self._fn = self._scope = None
         self._done = False
         self._scheduler = scheduler
         self._name = name
@@ -44,6 +44,9 @@ class External(Task[None]):
         else:
             self._result, self._exception, self._done = source._result, source._exception, True
             self._announce()
+
+    def _on_done_again(self, source: Future[Any]) -> None:
+        self._on_done(source)
 
     def _finish(self) -> None:
         self._record(None, self._event._error())

@@ -84,6 +84,11 @@ class Finder:
     def fair_turn_is_due(self) -> bool:
         return self.clock() > self._next_fair_turn
 
+    def restart_fair_turns(self) -> None:
+        """A turn that is long overdue dates from before the present suspensions."""
+        if self.clock() > self._next_fair_turn + SLICE_SECONDS:
+            self.postpone_fair_turn()
+
     def postpone_fair_turn(self) -> None:
         """Each turn may start a task that suspends too, so turns grow rarer as threads pile up."""
         self._next_fair_turn = self.clock() + SLICE_SECONDS * (1 + len(self.pool.suspended) / 4)

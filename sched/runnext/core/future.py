@@ -9,8 +9,10 @@ from typing import Any, Protocol, Self, TypeVar
 
 from runnext.core import standard_wait
 from runnext.core.current import current
+from runnext.core.failure import Failure
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
+from runnext_devices.interrupts import pop_into
 from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.waiting import Latch
 
@@ -29,7 +31,10 @@ _BARE_FUTURES_LOCK = SYSTEM.reentrant_lock()
 
 
 class Listener(Protocol):
-    """Told once that a future is done. Must be quick, never raise, and compare by identity."""
+    """Told that a future is done: once, or again if Ctrl-C cut the telling short.
+
+    Must be quick, never raise, and compare by identity.
+    """
 
     def _on_done(self, future: "Future[Any]", /) -> None: ...
 
@@ -52,6 +57,22 @@ class Deferred:
         raise NotImplementedError
 
 
+class Declaration(Deferred):
+    """An argument that orders its task against others, which takes all the arguments at once."""
+
+    __slots__ = ()
+
+    def _bind_call(
+        self,
+        task: "Future[Any]",
+        arguments: list[Any],
+        needs: "list[Future[Any]]",
+        follows: "list[Future[Any]]",
+    ) -> list[Any]:
+        """Like `_bind` for each of them. The failure of what a task `follows` is not its own."""
+        raise NotImplementedError
+
+
 class Future(concurrent.futures.Future[T], Deferred):
     """The result of a task. Also awaitable, and a dependency when passed as an argument."""
 
@@ -61,7 +82,7 @@ class Future(concurrent.futures.Future[T], Deferred):
         # Full until the future is started, cancelled or set. Its owner writes
         # `_result` and `_exception`, then `_done`; none of them changes afterwards.
         self._ticket: list[Any] = [True]
-        self._result: Any = None  # after a failure, the traceback as it was then
+        self._result: Any = None  # or the `Failure`, if there is an exception
         self._exception: BaseException | None = None
         self._done = False
         self._listeners: list[Listener] = EMPTY  # whoever removes an entry tells it
@@ -83,18 +104,21 @@ class Future(concurrent.futures.Future[T], Deferred):
             return self._result  # type: ignore[no-any-return]
         if error is CANCELLED:
             raise CancelledError
+        self._result.is_read = True
         try:
-            # Dependants share one exception, whose traceback would grow with every read.
-            raise error.with_traceback(self._result)
+            raise error.with_traceback(self._result.traceback)
         finally:
             del self, error  # the traceback holds this frame
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self._done:
-            self._wait(timeout)
-        if self._exception is CANCELLED:
-            raise CancelledError
-        return self._exception
+        try:
+            if not self._done:
+                self._wait(timeout)
+            if self._exception is CANCELLED:
+                raise CancelledError
+            return self._error()
+        finally:
+            del self  # if it ran inline and failed, its traceback reaches this frame
 
     def cancel(self) -> bool:
         if not self._done and self._settle_unstarted(CANCELLED):
@@ -109,7 +133,7 @@ class Future(concurrent.futures.Future[T], Deferred):
         with self._transition_lock():
             if self._exception is CANCELLED:
                 return False
-            if not self._claim():
+            if not pop_into([], self._ticket):
                 raise RuntimeError("Future in unexpected state")
             return True
 
@@ -121,7 +145,10 @@ class Future(concurrent.futures.Future[T], Deferred):
 
     def __await__(self) -> Generator[Any, None, T]:
         yield from until_done(self)
-        return self.result()
+        try:
+            return self.result()
+        finally:
+            del self  # the traceback holds this frame
 
     def __repr__(self) -> str:
         return f"<Future at {id(self):#x} {self._describe_state()}>"
@@ -143,7 +170,11 @@ class Future(concurrent.futures.Future[T], Deferred):
 
     def _error(self) -> BaseException | None:
         """What `result` would raise, once done."""
-        return CancelledError() if self._exception is CANCELLED else self._exception
+        if self._exception is CANCELLED:
+            return CancelledError()
+        if self._exception is not None:
+            self._result.is_read = True
+        return self._exception
 
     def _describe_state(self) -> str:
         if not self._done:
@@ -161,43 +192,45 @@ class Future(concurrent.futures.Future[T], Deferred):
         """Lets the loser of two cancels see the winner's outcome. Workers finish without it."""
         return _BARE_FUTURES_LOCK
 
-    def _claim(self) -> bool:
-        try:
-            self._ticket.pop()
-        except IndexError:
-            return False
-        return True
-
-    def _fail(self, error: BaseException) -> None:
-        if isinstance(error, StopIteration):
-            # It would end the awaiting coroutine or the `map` iterator as if all were well.
-            cause, error = error, RuntimeError("task raised StopIteration")
-            error.__cause__ = cause
-        self._result, self._exception = error.__traceback__, error
-
     def _record(self, result: Any, error: BaseException | None) -> None:
         """Store the outcome. The caller owns the future, and calls `_announce` next."""
         if error is None:
             self._result = result
+        elif error is CANCELLED:
+            self._exception = error
         else:
-            self._fail(error)
+            error = safe_to_raise(error)
+            self._result, self._exception = Failure(error.__traceback__), error
         self._done = True
 
     def _set(self, result: Any, error: BaseException | None) -> None:
-        with self._transition_lock():
-            if self._done:
-                raise InvalidStateError(f"already done: {self!r}")
-            self._ticket.clear()
-            self._record(result, error)
-        self._announce()
+        if not self._settle_unstarted(error, result, even_if_running=True):
+            raise InvalidStateError(f"already done: {self!r}")
 
-    def _settle_unstarted(self, error: BaseException | None, result: Any = None) -> bool:
-        with self._transition_lock():
-            if not self._claim():
-                return False
-            self._record(result, error)
-        self._abandon()
-        self._announce()
+    def _settle_unstarted(
+        self, error: BaseException | None, result: Any = None, *, even_if_running: bool = False
+    ) -> bool:
+        """Any thread may call this, so once it owns the future, it sees it through Ctrl-C."""
+        owned: list[Any] = []
+        listeners: list[Listener] | None = None
+        try:
+            with self._transition_lock():
+                if not pop_into(owned, self._ticket):
+                    if self._done or not even_if_running:
+                        return False
+                    owned.append(self)
+                self._record(result, error)
+            listeners = self._listeners.copy()
+            self._abandon()
+            self._announce()
+        except BaseException:
+            if owned:
+                self._record(result, error)
+                self._abandon()
+                for listener in listeners or ():
+                    getattr(listener, "_on_done_again", listener._on_done)(self)
+                self._announce()
+            raise
         return True
 
     def _abandon(self) -> None:
@@ -232,12 +265,14 @@ class Future(concurrent.futures.Future[T], Deferred):
         listeners = self._listeners
         if listeners is EMPTY:
             key = id(self)
-            listeners = _new_lists.setdefault(key, [])
-            if (installed := self._listeners) is EMPTY:
-                self._listeners = listeners
-            else:
-                listeners = installed
-            _new_lists.pop(key, None)
+            try:
+                listeners = _new_lists.setdefault(key, [])
+                if (installed := self._listeners) is EMPTY:
+                    self._listeners = listeners
+                else:
+                    listeners = installed
+            finally:  # or a later future at this address would share the list
+                _new_lists.pop(key, None)
         listeners.append(listener)
         return not (self._done and _withdraw(listeners, listener))
 
@@ -253,6 +288,7 @@ class Future(concurrent.futures.Future[T], Deferred):
     def _wait(self, timeout: float | None) -> None:
         runner = current.runner
         if runner is not None and timeout is None and runner.run_inline(self) and self._done:
+            del self  # if it failed, its traceback reaches this frame
             return
         latch = _DoneLatch(self._platform())
         if not self._listen(latch):
@@ -277,9 +313,19 @@ def _withdraw(listeners: list[Listener], listener: Listener) -> bool:
     return True
 
 
+def safe_to_raise(error: BaseException) -> BaseException:
+    """`StopIteration` would end an awaiting coroutine or a `map` iterator as if all were well."""
+    if not isinstance(error, StopIteration):
+        return error
+    wrapper = RuntimeError("task raised StopIteration")
+    wrapper.__cause__ = error
+    return wrapper
+
+
 def settled(error: BaseException | None = None) -> Future[None]:
     future: Future[None] = Future()
-    future._set(None, error)
+    future._ticket = EMPTY
+    future._record(None, error)
     return future
 
 
@@ -304,10 +350,12 @@ class _Callback:
     __slots__ = ("fn",)
 
     def __init__(self, fn: Callable[[Any], object]) -> None:
-        self.fn = fn
+        self.fn: Callable[[Any], object] | None = fn
 
     def _on_done(self, future: Future[Any]) -> None:
-        run_callback(self.fn, future)
+        fn, self.fn = self.fn, None
+        if fn is not None:
+            run_callback(fn, future)
 
 
 DONE = settled()

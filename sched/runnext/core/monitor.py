@@ -1,9 +1,11 @@
 """The thread that looks in when work is queued and nobody may be coming for it."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from runnext.core.deadlock import break_deadlocks
 from runnext.core.worker import Loan, Worker
+from runnext_devices.interrupts import pop_into
 from runnext_devices.platform import Thread
 from runnext_devices.waiting import Bell
 
@@ -29,7 +31,7 @@ class Monitor:
         self.scheduler = scheduler
         self.pool = scheduler.pool
         self.bell = Bell(scheduler.platform)
-        self.armed = False  # raised by anyone, who then rings; lowered by the monitor
+        self.armed = False  # whoever raises it then rings; the monitor lowers it
         self.waits_changed = False  # likewise
         self.running = False  # guarded by the pool's lock, as is `thread`
         self.thread: Thread | None = None
@@ -43,23 +45,32 @@ class Monitor:
             self.rouse()
 
     def rouse(self) -> None:
-        self.armed = True
-        self.bell.ring()
-        with self.pool.lock:
-            if self.running:
-                return
-            name = f"{self.scheduler.settings.thread_name_prefix}_monitor"
-            try:
-                self.thread = self.scheduler.platform.start_thread(self._main, name, daemon=True)
-                self.running = True
-            except RuntimeError:  # no thread to be had; the next producer tries again
-                self.armed = False
+        unborn = [True]  # after Ctrl-C the thread may or may not exist, and this settles which
+        starts_it = False
+        try:
+            self.armed = True
+            self.bell.ring()
+            with self.pool.lock:
+                if not self.running:
+                    starts_it = self.running = True
+                    name = f"{self.scheduler.settings.thread_name_prefix}_monitor"
+                    body = partial(self._main, unborn)
+                    self.thread = self.scheduler.platform.start_thread(body, name, daemon=True)
+        except BaseException as error:
+            if starts_it and pop_into([], unborn):
+                self.running = False
+            self.armed = False  # so the next producer tries again
+            self.bell.ring()
+            if not isinstance(error, RuntimeError):  # which means no thread is to be had
+                raise
 
     def check_waits(self) -> None:
         self.waits_changed = True
         self.arm()
 
-    def _main(self) -> None:
+    def _main(self, unborn: list[bool]) -> None:
+        if not pop_into([], unborn):
+            return
         pool = self.pool
         while True:
             self._patrol()
@@ -74,7 +85,8 @@ class Monitor:
             self.bell.wait()
 
     def _is_needed(self) -> bool:
-        return self.waits_changed or self.pool.has_work()
+        blas = self.scheduler.blas
+        return self.waits_changed or self.pool.has_work() or bool(blas and blas.promotable())
 
     def _patrol(self) -> None:
         delay, quiet_visits = _MIN_DELAY, 0
@@ -97,6 +109,8 @@ class Monitor:
         if self.waits_changed:
             self._check_for_deadlock()
         stuck = self._find_stuck_worker()
+        if stuck and self.scheduler.blas is not None:
+            self.scheduler.blas.promote_long_runners()
         if not pool.has_work():
             self._restart_window()
             pool.withdraw_idle_loans()

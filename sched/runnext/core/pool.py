@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _SPARE_THREADS = 32  # kept parked after a burst of suspensions
+# Without the GIL, an object that another thread drops is freed when its maker next runs.
+_NAP_WITHOUT_GIL = 0.5
 
 
 class Pool:
@@ -54,6 +56,7 @@ class Pool:
         self.resuming: deque[Ticket] = deque()  # of suspended runners that want a worker again
         self.awaited: list[Ticket] = []  # second copies of queued tickets that threads wait for
         self.retiring = False  # threads end when idle; late work starts new ones
+        self._nap = None if scheduler.has_gil else _NAP_WITHOUT_GIL
 
         self.lock = scheduler.platform.reentrant_lock()  # a finalizer may submit under it
         # Guarded by `lock`:
@@ -80,9 +83,24 @@ class Pool:
         except IndexError:
             return self._start_runner()
         if not runner.rung:
-            runner.rung = True
-            runner.bell.ring()
+            try:
+                runner.rung = True
+                runner.bell.ring()
+            except BaseException:  # Ctrl-C; other producers count on this ring by now
+                runner.bell.ring()
+                raise
         return True
+
+    def active_runners(self) -> set[Runner]:
+        return self.runners - self.suspended
+
+    def abandon(self) -> None:
+        """In a forked child. If a task forked, its thread ends when that task returns."""
+        for queue in (self.global_queue, self.resuming, *self.local_queues, self.awaited):
+            queue.clear()
+        self.suspended.clear()
+        self.idle = self.workers.copy()
+        self.retiring = True
 
     def drop_spent_head(self) -> None:
         """Discard empty tickets for which no thread will come."""
@@ -117,7 +135,8 @@ class Pool:
                 if self._is_surplus():
                     self.parked.remove(runner)
                     return False
-                runner.bell.wait()
+                while not runner.bell.wait(self._nap):
+                    pass
             stepping_down = False
             if self.unpark(runner):
                 return True

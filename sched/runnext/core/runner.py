@@ -5,9 +5,10 @@ from contextvars import Context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
+from runnext.core.blas import Claim
 from runnext.core.coroutines import Parked, advance
 from runnext.core.current import current
-from runnext.core.future import EMPTY, Future
+from runnext.core.future import CANCELLED, EMPTY, Future
 from runnext.core.suspension import Suspender
 from runnext.core.task import Task
 from runnext.core.worker import Worker
@@ -27,8 +28,10 @@ class Runner:
         "_unborn",
         "bell",
         "between_tasks",
+        "blas_claim",
         "callers",
         "last_ended",
+        "owes_blas",
         "rung",
         "scheduler",
         "stepping_down",
@@ -50,6 +53,8 @@ class Runner:
         self.between_tasks = False
         self.stepping_down = False
         self.last_ended = 0.0  # when its last task returned
+        self.blas_claim: Claim | None = None
+        self.owes_blas = False  # even a cheap task makes a claim
         self._unborn = [self]
 
     def claim_birth(self) -> bool:
@@ -97,6 +102,7 @@ class Runner:
             self._execute(awaited, self.worker)
         finally:
             self.task = self.callers.pop()
+            del awaited, caller  # a failed task's traceback reaches this frame
         return True
 
     def _initialize(self) -> None:
@@ -117,23 +123,30 @@ class Runner:
         if task is not None and scheduler.pool.has_work():
             # Several producers may have counted on this one wake-up.
             scheduler.pool.notify(urgent=False)
+        if scheduler.blas is not None:
+            scheduler.blas.on_waking(self)
         while task is not None:
             execute(task, self.worker)
             task = None  # whatever comes next, keep no result alive
             task = next_task(self, self.worker)
+        if self.blas_claim is not None and scheduler.blas is not None:
+            scheduler.blas.release(self)
 
     def _execute(self, task: Task[Any], worker: Worker) -> None:
         """Run a claimed task, or its next step. `self.worker` may be another one afterwards."""
         scheduler = self.scheduler
-        if task._inputs and (failed := task._take_inputs()) is not None:
-            task._result, task._exception = failed._result, failed._exception
-            del failed
-        else:
+        if task._scope is not None and task._scope.cancelled and type(task._fn) is not Parked:
+            task._exception, task._inputs, task._unchecked = CANCELLED, (), ()
+        elif not task._inputs or task._take_inputs():
             cost, costly = task._cost, scheduler.costly_seconds
             if cost.seconds > costly:
                 worker.last_costly_tick = worker.ticks
                 if scheduler.pool.has_work():
                     scheduler.pool.notify(urgent=True)
+                if scheduler.blas is not None:
+                    scheduler.blas.claim(self, cost)
+            elif self.owes_blas and scheduler.blas is not None:
+                scheduler.blas.claim(self, cost)
             if scheduler.observer is not None:
                 scheduler.observer.start(task, worker.index)
             self.task = task
@@ -151,7 +164,7 @@ class Runner:
                 if type(result) is CoroutineType:
                     result = advance(self, task, result)
             except BaseException as error:
-                task._fail(error)
+                task._raised(error)
                 result = task._result
             self.task = context = None
             if self.worker is None:
@@ -168,6 +181,8 @@ class Runner:
             del result
             self.worker.tasks_run += 1  # type: ignore[union-attr]
 
+        if self.blas_claim is not None and scheduler.blas is not None:
+            scheduler.blas.release_if_last(self)
         task._fn = task._kwargs = task._context = None
         task._args = ()
         task._done = True

@@ -1,10 +1,9 @@
 """A task's way into a run queue, and the scheduler's way to its end."""
 
-import threading
-import weakref
 from concurrent.futures.thread import BrokenThreadPool
 from typing import Any
 
+from runnext.core.blas_share import BlasPolicy
 from runnext.core.costs import (
     COSTLY_SECONDS_WITH_GIL,
     COSTLY_SECONDS_WITHOUT_GIL,
@@ -17,11 +16,13 @@ from runnext.core.finder import Finder
 from runnext.core.future import CANCELLED
 from runnext.core.monitor import Monitor
 from runnext.core.pool import Pool
+from runnext.core.process import PROCESS
 from runnext.core.run_queue import Ticket
+from runnext.core.scope import Scope
 from runnext.core.settings import Settings
 from runnext.core.task import Task
 from runnext_devices.callbacks import logger
-from runnext_devices.waiting import Latch
+from runnext_devices.event import Event
 
 _NO_THREAD = "cannot run the task: the system will not start a thread"
 
@@ -41,50 +42,60 @@ class Scheduler:
         self.costs = CostTable()
         self._worker_count = settings.workers
         self.transition_lock = platform.reentrant_lock()
+        blas = settings.blas_threads
+        self.blas = None if blas is None else BlasPolicy(self, None if blas == "auto" else blas)
 
+        # These three are only ever raised.
+        self.closed = False
+        self._sealed = False  # refuse even our own tasks' submits
+        self.cancelling = False
+        self._broken: BaseException | None = None
+
+        self._begin()
+        PROCESS.schedulers.add(self)
+        if PROCESS.is_exiting:
+            self.close()
+
+    def _begin(self) -> None:
         # Dicts as ordered sets. A task leaves `blocked` only after it is queued,
         # so an unfinished task can always be found somewhere.
         self.blocked: dict[Task[Any], None] = {}  # behind inputs or the gate
         self.waits: dict[Wait, None] = {}  # each added and removed by its own task
-        self.joiners: list[Latch] = []
-
-        self.closed = _exiting  # only ever raised, as is `_sealed`
-        self._sealed = _exiting  # refuse even our own tasks' submits
-        self._broken: BaseException | None = None
-
+        self.scopes: dict[Scope, None] = {}  # of open groups; each adds and removes itself
+        self.joiners: dict[Event, None] = {}  # each is removed once it has settled
         self.pool = Pool(self)
         self.finder = Finder(self)
         self.monitor = Monitor(self)
-        with _registry_lock:
-            _schedulers.add(self)
+
+    def start_afresh(self) -> None:
+        """In a forked child, which has none of our threads."""
+        inherited, retiring = self.pool, self.pool.retiring
+        for scope in list(self.scopes):
+            scope.close()
+        self._begin()
+        self.pool.retiring = retiring
+        inherited.abandon()
 
     def submit(self, task: Task[Any], even_if_closed: bool = False) -> None:
-        """Accept a new task, or raise."""
+        """Accept a new task, or raise. After any exception the caller calls `retract`."""
         if self.closed and not even_if_closed:
-            self._refuse_if_closed(task)
-        try:
-            if self.observer is not None:
-                self.observer.submit(task)
-                for source in task._inputs:
-                    self.observer.edge(source, task)
-            if task._inputs:
-                self.blocked[task] = None
-                task._on_done(None)
-            elif self.gate is not None:
-                self.blocked[task] = None
-                if self.gate.admit(task, self.admitted):
-                    self.enqueue(task._ticket, task._cost, True)
-                    self.unblock(task)
-            else:
+            self.refuse_if_closed(task)
+        if self.observer is not None:
+            self.observer.submit(task)
+            for source in task._inputs:
+                self.observer.edge(source, task)
+        if task._inputs:
+            self.blocked[task] = None
+            task._on_done(None)
+        elif self.gate is not None:
+            self.blocked[task] = None
+            if self.gate.admit(task, self.admitted):
                 self.enqueue(task._ticket, task._cost, True)
-        except BaseException:
-            # Ctrl-C may have cut a wake-up short, which other tasks count on too.
-            task.cancel()
-            self.pool.ring_parked()
-            self.monitor.rouse()
-            raise
+                self.unblock(task)
+        else:
+            self.enqueue(task._ticket, task._cost, True)
         if self.closed and not even_if_closed:  # it closed meanwhile, and may have missed this task
-            self._refuse_if_closed(task)
+            self.refuse_if_closed(task)
         if (
             not self.pool.runners
             and self.pool.has_work()
@@ -92,6 +103,23 @@ class Scheduler:
             and task.cancel()
         ):
             raise RuntimeError(_NO_THREAD)
+
+    def retract(self, task: Task[Any]) -> None:
+        """Undo a submit that failed at any point. A task that has started runs on, once."""
+        if task.cancel():
+            task._let_go()
+        self.unblock(task)
+        self.repeat_wake_ups()
+
+    def repeat_wake_ups(self) -> None:
+        """Ctrl-C may have cut one short, which other tasks count on too."""
+        if self.pool.has_work():
+            self.pool.ring_parked()
+            self.monitor.rouse()
+
+    def is_between_tasks(self) -> bool:
+        runner = current.runner
+        return runner is not None and runner.scheduler is self and runner.task is None
 
     def admitted(self, task: Task[Any]) -> None:
         self.enqueue(task._ticket, task._cost)
@@ -149,7 +177,8 @@ class Scheduler:
 
     def close(self, *, cancel: bool = False) -> None:
         """Refuse tasks from outside. With `cancel`, refuse all, and cancel those not started."""
-        self._sealed = self._sealed or cancel
+        if cancel:
+            self._sealed = self.cancelling = True
         self.closed = True
         if cancel:
             self._fail_unstarted(CANCELLED)
@@ -179,69 +208,57 @@ class Scheduler:
 
     def join(self) -> None:
         """After `close`: wait until every task has finished and every thread has ended."""
-        if current.runner is not None and current.runner.scheduler is self:
-            raise RuntimeError("a task cannot wait for its own executor; use shutdown(wait=False)")
-        pool = self.pool
-        while True:
-            latch = Latch(self.platform)
-            self.joiners.append(latch)
-            try:
-                if not pool.runners and pool.has_work() and not pool.wake():
-                    self._fail_unstarted(RuntimeError(_NO_THREAD))
-                    pool.drop_spent_head()
-                # With no thread, and none able to start, tasks move only from left to right here.
-                with pool.lock:
-                    if not (pool.runners or self.blocked or self.waits or pool.has_work()):
-                        threads = [*pool.threads, self.monitor.thread]
-                        break
-                latch.wait()
-            finally:
-                self.joiners.remove(latch)
-        self.monitor.bell.ring()
+        while (change := self.next_to_await()) is not None:
+            change.wait()
+        with self.pool.lock:
+            threads = [*self.pool.threads, self.monitor.thread]
         for thread in threads:
             if thread is not None:
                 thread.join()
 
-    def _tell_joiners(self) -> None:
-        for latch in self.joiners.copy():
-            latch.set()
+    def next_to_await(self) -> Event | None:
+        """After `close`: None if every task has finished, else when to ask again."""
+        if current.runner is not None and current.runner.scheduler is self:
+            raise RuntimeError("a task cannot wait for its own executor; use shutdown(wait=False)")
+        pool, change = self.pool, Event(_platform=self.platform)
+        self.joiners[change] = None
+        if not pool.runners and pool.has_work() and not pool.wake():
+            self._fail_unstarted(RuntimeError(_NO_THREAD))
+            pool.drop_spent_head()
+        # With no thread, and none able to start, tasks move only from left to right here.
+        with pool.lock:
+            if pool.runners or self.blocked or self.waits or pool.has_work():
+                return change
+        self.joiners.pop(change, None)
+        self.monitor.bell.ring()
+        return None
 
-    def _refuse_if_closed(self, task: Task[Any]) -> None:
+    def unstarted(self) -> list[Task[Any]]:
+        """Blocked ones first, or failing their inputs would move them out of sight."""
+        tasks = list(self.blocked.copy())
+        for queue in (self.pool.global_queue, *self.pool.local_queues):
+            tasks += [task for ticket in queue.copy() for task in ticket.copy()]
+        return tasks
+
+    def refuse_if_closed(self, task: Task[Any]) -> None:
         runner = current.runner
         ours = runner is not None and runner.scheduler is self and runner.task is not None
-        if (self._sealed or not ours) and task.cancel():
+        if self.closed and (self._sealed or not ours) and task.cancel():
             raise self._refusal()
+
+    def _tell_joiners(self) -> None:
+        for change in self.joiners.copy():
+            change.settle()
+            self.joiners.pop(change, None)
 
     def _refusal(self) -> RuntimeError:
         if self._broken is None:
-            when = "interpreter shutdown" if _exiting else "shutdown"
+            when = "interpreter shutdown" if PROCESS.is_exiting else "shutdown"
             return RuntimeError(f"cannot schedule new futures after {when}")
         error = BrokenThreadPool("a thread initializer failed, so the executor is no longer usable")
         error.__cause__ = self._broken
         return error
 
     def _fail_unstarted(self, error: BaseException) -> None:
-        # Blocked ones first, or failing their inputs would move them out of sight.
-        tasks = list(self.blocked.copy())
-        for queue in (self.pool.global_queue, *self.pool.local_queues):
-            tasks += [task for ticket in queue.copy() for task in ticket.copy()]
-        for task in tasks:
+        for task in self.unstarted():
             task._settle_unstarted(error)
-
-
-def _close_all() -> None:
-    """Python joins the threads next, so queued work finishes before the process ends."""
-    global _exiting
-    with _registry_lock:
-        _exiting = True
-        schedulers = list(_schedulers)
-    for scheduler in schedulers:
-        scheduler._sealed = True
-        scheduler.close()
-
-
-_exiting = False
-_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-_registry_lock = threading.RLock()
-# The hook that ThreadPoolExecutor uses. A plain `atexit` handler would run after that join.
-threading._register_atexit(_close_all)  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from runnext.core.hooks import Gate, Observer
 from runnext_devices.platform import SYSTEM, Platform
@@ -26,5 +27,6 @@ class Settings:
     thread_name_prefix: str
     initializer: Callable[[], object] | None = None
     inline: bool = True
+    blas_threads: int | Literal["auto"] | None = "auto"
     max_threads: int = DEFAULT_MAX_THREADS
     internals: Internals = field(default_factory=Internals)

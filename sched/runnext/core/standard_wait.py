@@ -71,6 +71,7 @@ class Waiters:
         latch = waiter.event
         if type(latch) is not _WaiterLatch:
             latch = waiter.event = _WaiterLatch(future._platform(), waiter)
+            waiter.lock = latch.platform.reentrant_lock()  # workers take it, as does `as_completed`
             # Only the caller's frame tells whether other kinds of future share this wait.
             everyone = sys._getframe(1).f_locals.get("fs", [None])
             latch.sees_all = all(hasattr(other, "_listeners") for other in everyone)
@@ -98,7 +99,7 @@ class _WaiterLatch(Latch):
 
     def _on_done(self, future: "Future[Any]") -> None:
         waiter = self.waiter()
-        if waiter is None:
+        if waiter is None or future not in self.futures:
             return
         if future._exception is None:
             waiter.add_result(future)
@@ -119,8 +120,7 @@ class _WaiterLatch(Latch):
             self.block(timeout)
         elif self.needs_all:
             if timeout is None:
-                for future in self.futures.copy():
-                    runner.run_inline(future)
+                list(map(runner.run_inline, self.futures.copy()))
             runner.suspender.suspend(self, timeout, self.futures)
         elif self.sees_all:
             # A wait for any of several turns into a deadlock when the last free one finishes.

@@ -4,11 +4,13 @@ import concurrent.futures
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from itertools import islice
+from sys import _getframe
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
-from runnext.core.future import Deferred, Future
+from runnext.core.future import Declaration, Deferred, Future
 from runnext.core.scheduler import Scheduler
+from runnext.core.scope import Scope, scope_for_task
 from runnext.core.task import Task
 from runnext_devices.device import Device
 from runnext_devices.event import Event
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 # Calling the class would re-enter the interpreter through C, which is 5% of an empty task.
 _allocate, _initialize = object.__new__, Task.__init__
+_OUR_GLOBALS = globals()
 
 
 class Place(NamedTuple):
@@ -36,12 +39,15 @@ class Submitter:
         name: str | None = None,
         after: tuple[Deferred, ...] = (),
         place: Place | None = None,
+        scope: Scope | None = None,
     ) -> None:
         self._scheduler = scheduler
         self._find_place = find_place
         self._place = place
         self._name = name
         self._after = after
+        self._scope = scope
+        self._marks_tasks = name is not None or scope is not None
         self._costs = scheduler.costs.by_key
 
     @overload
@@ -60,23 +66,36 @@ class Submitter:
         cost = self._costs.get(id(fn.__code__)) if type(fn) is FunctionType else None
         task: Task[Any] = _allocate(Task)
         _initialize(task, scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))
-        if self._name is not None:
-            task._name = self._name
-        if kwargs or self._after:
-            self._link(task)
-        elif args:
-            for argument in args:
-                if type(argument) is not Task:
-                    for argument in args:
-                        if isinstance(argument, Deferred):
-                            self._link(task)
-                            break
-                    break
-            else:  # all are futures, the commonest kind of dependency
-                task._inputs = args
-                task._unchecked = reversed(args)
-                task._listeners = []  # it is likely to have dependants; this way is cheaper
-        scheduler.submit(task)
+        try:
+            caller: Any = _getframe(1)
+            while caller.f_globals is _OUR_GLOBALS:  # `map` or `gather`
+                caller = caller.f_back
+            task._code, task._offset = caller.f_code, caller.f_lasti
+        except (ValueError, AttributeError):  # called straight from C, as by `atexit`
+            task._code, task._offset = Submitter.submit.__code__, 0
+        try:
+            scope = self._mark(task) if self._marks_tasks or scheduler.scopes else None
+            if kwargs or self._after:
+                self._link(task, args, kwargs)
+            elif args:
+                for argument in args:
+                    if type(argument) is not Task:
+                        for argument in args:
+                            if isinstance(argument, Deferred):
+                                self._link(task, args, kwargs)
+                                break
+                        break
+                else:  # all are futures, the commonest kind of dependency
+                    task._inputs = args
+                    task._unchecked = reversed(args)
+                    if scope is None:
+                        task._listeners = []  # it is likely to have dependants; this is cheaper
+            scheduler.submit(task)
+            if scope is not None:
+                scope.confirm(task)
+        except BaseException:
+            scheduler.retract(task)
+            raise
         return task
 
     def map(
@@ -119,31 +138,41 @@ class Submitter:
             after = [after]
         earlier = [adopt(item) for item in after]
         for item in earlier:
-            if not isinstance(item, Deferred):
+            if not isinstance(item, Deferred) or isinstance(item, Declaration):
                 raise TypeError(
                     f"after= takes futures, tensors and events, not {type(item).__name__}"
                 )
         name = self._name if name is None else name
         kind = Submitter if place is None else _PlacedSubmitter
-        return kind(self._scheduler, self._find_place, name, (*self._after, *earlier), place)
+        after = (*self._after, *earlier)
+        return kind(self._scheduler, self._find_place, name, after, place, self._scope)
 
-    def _link(self, task: Task[Any]) -> None:
-        args, kwargs = task._args, task._kwargs
-        inputs: list[Future[Any]] = []
-        try:
-            task._args = tuple(
-                [a._bind(task, inputs) if isinstance(a, Deferred) else a for a in args]
-            )
-            if kwargs:
-                for key, argument in kwargs.items():
-                    if isinstance(argument, Deferred):
-                        kwargs[key] = argument._bind(task, inputs)
-            for earlier in self._after:
-                inputs += earlier._unfinished()
-        except BaseException:
-            task.cancel()  # a tensor may count it as a reader already
-            raise
-        task._depend_on(tuple(inputs), len(inputs))
+    def _mark(self, task: Task[Any]) -> Scope | None:
+        task._name = self._name
+        scope = self._scope or scope_for_task(self._scheduler)
+        if scope is not None:
+            scope.enrol(task)
+        return scope
+
+    def _link(self, task: Task[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        needs: list[Future[Any]] = []
+        follows: list[Future[Any]] = []
+        values = [*args, *kwargs.values()]
+        for value in values:
+            if isinstance(value, Declaration):
+                break
+        else:
+            values = [v._bind(task, needs) if isinstance(v, Deferred) else v for v in values]
+            value = None
+        for earlier in self._after:
+            needs += earlier._unfinished()
+        if value is not None:
+            self._scheduler.refuse_if_closed(task)  # before a write is on record
+            values = value._bind_call(task, values, needs, follows)
+        task._args = values[: len(args)]
+        if kwargs:
+            kwargs.update(zip(kwargs, values[len(args) :], strict=True))
+        task._depend_on((*needs, *follows), len(needs))
 
     def _results(
         self, ahead: deque[Future[T]], upcoming: Iterator[Future[T]], deadline: float | None
@@ -157,7 +186,9 @@ class Submitter:
                 yield ahead.popleft().result()
         finally:
             while ahead:
-                ahead.popleft().cancel()
+                if not ahead[0].cancel() and ahead[0]._done:
+                    ahead[0]._error()  # the caller chose not to read it, so it is not logged
+                ahead.popleft()
 
 
 class _PlacedSubmitter(Submitter):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from runnext.core.blas import Claim
 from runnext.core.deadlock import Wait
 from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
@@ -20,12 +21,13 @@ _MAX_PROMOTED = 8
 class Suspender:
     """The waiting side of one runner. Used on that runner's thread only."""
 
-    __slots__ = ("open_blocks", "runner", "scheduler")
+    __slots__ = ("blas_claim", "open_blocks", "runner", "scheduler")
 
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
         self.open_blocks: set[object] = set()  # of `blocking()`; they need not nest
+        self.blas_claim: Claim | None = None  # the runner's, set aside while it has no worker
 
     def suspend(
         self,
@@ -112,9 +114,11 @@ class Suspender:
                 "Raise max_threads, pass the future as an argument, or await it in an async task"
             )
         worker.handoffs += 1
+        if runner.blas_claim is not None and self.scheduler.blas is not None:
+            self.blas_claim = self.scheduler.blas.release(runner)
         finder = self.scheduler.finder
         if len(pool.suspended) == 1:
-            finder.postpone_fair_turn()
+            finder.restart_fair_turns()
         if not pool.resuming or finder.fair_turn_is_due() or not pool.hand_over(runner):
             pool.release(runner)
         if not pool.has_work():
@@ -127,7 +131,9 @@ class Suspender:
     def _rejoin(self, ticket: Ticket) -> None:
         """Get a worker back. Whoever empties `ticket` provides it."""
         runner, pool = self.runner, self.scheduler.pool
-        if ticket and (worker := pool.take_idle()) is not None:
+        # A thread that was woken for the queues' fair turn must get to the worker first.
+        gives_way = pool.parked and pool.has_work() and self.scheduler.finder.fair_turn_is_due()
+        if ticket and not gives_way and (worker := pool.take_idle()) is not None:
             try:
                 ticket.pop().worker = worker
             except IndexError:
@@ -139,3 +145,6 @@ class Suspender:
         while runner.worker is None:
             runner.bell.wait()
         pool.suspended.remove(runner)
+        claim, self.blas_claim = self.blas_claim, None
+        if claim is not None and self.scheduler.blas is not None:
+            self.scheduler.blas.resume(runner, claim)

@@ -1,18 +1,21 @@
 """A call to make, and the future of its result, in one object."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import InvalidStateError
+from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import AbstractContextManager
 from contextvars import copy_context
+from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.costs import Cost
-from runnext.core.future import EMPTY, Deferred, Future, settled
+from runnext.core.failure import WatchedFailure, note_task
+from runnext.core.future import CANCELLED, EMPTY, Deferred, Future, safe_to_raise
 from runnext_devices.device import Device
 from runnext_devices.platform import Platform
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
+    from runnext.core.scope import Scope
 
 T = TypeVar("T")
 
@@ -25,17 +28,23 @@ def label_of(fn: Any) -> str:
 class Task(Future[T]):
     __slots__ = (
         "_args",
+        "_code",
         "_context",
         "_cost",
         "_fn",
         "_inputs",
         "_kwargs",
         "_name",
+        "_offset",
         "_required",
         "_scheduler",
+        "_scope",
         "_unchecked",
     )
 
+    # Where it was submitted; set only if a user did. Finding the line is left until it fails.
+    _code: CodeType
+    _offset: int
     _unchecked: Iterable[Future[Any]]  # the inputs not yet listened to; set only if there are any
     _device: Device | None = None  # set only if it runs on one other than the CPU
     _rank = 0  # none; see `RankedTask`
@@ -58,6 +67,7 @@ class Task(Future[T]):
         self._scheduler = scheduler
         self._cost = cost
         self._name: str | None = None
+        self._scope: Scope | None = None  # of its group
         # The ticket's owner drops these five when it is finished with them.
         self._fn: Any = fn
         self._args: Sequence[Any] = args
@@ -85,12 +95,37 @@ class Task(Future[T]):
         if not self._settle_unstarted(error, result):
             raise InvalidStateError(f"already started: {self!r}")
 
+    def _claim(self) -> bool:
+        try:
+            self._ticket.pop()
+        except IndexError:
+            return False
+        return True
+
     def _abandon(self) -> None:
+        self._let_go()
+        if (observer := self._scheduler.observer) is not None:
+            observer.finish(self)
+
+    def _let_go(self) -> None:
         self._fn = self._kwargs = self._context = None
         self._args = self._inputs = self._unchecked = ()
         self._scheduler.unblock(self)
-        if (observer := self._scheduler.observer) is not None:
-            observer.finish(self)
+
+    def _is_told_to_stop(self) -> bool:
+        return self._scheduler.cancelling or (self._scope is not None and self._scope.cancelled)
+
+    def _raised(self, error: BaseException) -> None:
+        """Store the outcome of a task that ran, and ended with `error`."""
+        if isinstance(error, CancelledError) and self._is_told_to_stop():
+            self._exception = CANCELLED
+            return
+        error, label = safe_to_raise(error), self._label()
+        if hasattr(self, "_code"):
+            note_task(error, label, self._code, self._offset)
+        else:  # our own frames, which hold the tensors that will hold this error
+            error.__traceback__ = None
+        self._result, self._exception = WatchedFailure(error, label), error
 
     def _depend_on(self, inputs: tuple[Future[Any], ...], required: int) -> None:
         """Wait for all `inputs`, and share the failure of the first `required` of them."""
@@ -115,23 +150,33 @@ class Task(Future[T]):
             if scheduler.joiners:
                 scheduler.unblock(self)
 
-    def _take_inputs(self) -> Future[Any] | None:
-        """Put values in the place of future arguments, or return the first input that failed."""
+    def _on_done_again(self, source: Future[Any]) -> None:
+        """Ctrl-C may have cut `_on_done` short. If it did not, the task is queued twice."""
+        _SecondLook(self)._on_done(source)
+
+    def _become_ready(self) -> None:
+        self._unchecked = ()
+        self._on_done(self)
+
+    def _take_inputs(self) -> bool:
+        """Put values in the place of future arguments, or else share the first one's failure."""
         inputs = self._inputs
         self._inputs = self._unchecked = ()
         if inputs is self._args:  # all its arguments are futures
             values = []
             for source in inputs:
                 if source._exception is not None:
-                    return source
+                    self._result, self._exception = source._result, source._exception
+                    return False
                 values.append(source._result)
             self._args = values
-            return None
+            return True
         for source in inputs[: self._required]:
             if source._exception is not None:
-                return source
+                self._result, self._exception = source._result, source._exception
+                return False
         if not self._args and not self._kwargs:
-            return None
+            return True
         try:
             self._args = tuple([a._value() if isinstance(a, Deferred) else a for a in self._args])
             if kwargs := self._kwargs:
@@ -139,8 +184,29 @@ class Task(Future[T]):
                     if isinstance(argument, Deferred):
                         kwargs[key] = argument._value()
         except BaseException as error:
-            return settled(error)
-        return None
+            self._raised(error.with_traceback(None))
+            return False
+        return True
+
+
+class _SecondLook:
+    """Goes through a task's inputs by itself, since the task's own place in them may be lost."""
+
+    __slots__ = ("_task", "_unchecked")
+
+    def __init__(self, task: Task[Any]) -> None:
+        self._task = task
+        self._unchecked = iter(task._inputs)
+
+    def _on_done(self, source: Future[Any]) -> None:
+        for other in self._unchecked:
+            if other._listen(self):
+                return
+        self._task._become_ready()
+        self._task._scheduler.repeat_wake_ups()
+
+    def _on_done_again(self, source: Future[Any]) -> None:
+        self._task._on_done_again(source)
 
 
 class RankedTask(Task[T]):

@@ -1,9 +1,8 @@
-"""Finding the history of host memory by its address. Process-wide, as the memory is.
+"""Finding the history of host memory by its address.
 
 Overlap is judged by the first and last byte, which errs on the side of ordering.
 """
 
-import threading
 import weakref
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 from runnext.memory.history import History
 from runnext.memory.layout import Array
 from runnext.memory.storage import Claim, Storage
+from runnext_devices.platform import SYSTEM
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class _Region:
 
 class AddressMap:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = SYSTEM.reentrant_lock()
         # Guarded by the lock:
         self._regions: list[_Region] = []  # disjoint, in order
         self._sweep_at = 0
@@ -79,6 +79,3 @@ class AddressMap:
             bisect_right(self._regions, start, key=attrgetter("end")),
             bisect_left(self._regions, end, key=attrgetter("start")),
         )
-
-
-ADDRESSES = AddressMap()

@@ -6,10 +6,13 @@ supersedes are dropped, so another thread always sees one or the other.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runnext.core.future import Future
 from runnext_devices.device import Device
+
+if TYPE_CHECKING:
+    from runnext.memory.ordering import Epoch
 
 
 class Work:
@@ -28,13 +31,14 @@ class Work:
 
 
 class History:
-    __slots__ = ("__weakref__", "reads", "version", "writes")
+    __slots__ = ("__weakref__", "epoch", "reads", "version", "writes")
 
     def __init__(self) -> None:
         # Dicts as ordered sets. A write that failed stays, so that every later read fails too.
         self.reads: dict[Work, None] = {}
         self.writes: dict[Work, None] = {}
         self.version = 0  # counts the writes issued
+        self.epoch: Epoch | None = None  # of the declared accesses since any other kind
 
     def add_read(self, work: Work) -> None:
         enter(work, [self], [])
@@ -51,12 +55,21 @@ class History:
 
 
 def enter(
-    work: Work, read: list[History], written: list[History], supersedes: Sequence[Work] = ()
+    work: Work,
+    read: list[History],
+    written: list[History],
+    supersedes: Sequence[Work] = (),
+    *,
+    ends_epoch: bool = True,
 ) -> None:
     """List `work` until it is done. It waits for all it supersedes, so later accesses need not."""
     for history in read:
         history.reads[work] = None
+        if ends_epoch:
+            history.epoch = None
     for history in written:
+        if ends_epoch:
+            history.epoch = None
         history.writes[work] = None
         for earlier in supersedes:
             history.reads.pop(earlier, None)

@@ -8,18 +8,27 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from runnext.core.future import Future
-from runnext.memory.addresses import ADDRESSES
+from runnext.core.scheduler import Scheduler
+from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
+from runnext.memory.ordering import declared_conflicts
+from runnext.memory.realm import PROCESS_REALM, realm_of
 from runnext.memory.storage import Claim, Storage
 from runnext_devices.cpu import HOST
 
 
-def borrow(array: Array, storage: Storage) -> Layout:
+def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     """Point a new host storage at the memory of any array, and return that array's layout."""
     start, end = byte_bounds(array) if array.size else (address(array),) * 2
     storage.replicas[HOST].buffer = np.asarray(_Span(array, start, end))
-    storage.borrowed = Claim(storage)
-    ADDRESSES.register(array, storage, storage.borrowed)
+    realm = realm_of(array)
+    storage.borrowed = Claim(storage, realm)
+    realm.addresses.register(array, storage, storage.borrowed)
+    writers, readers = declared_conflicts(scheduler, realm, array, to_write=True)
+    for hold in writers:
+        storage.history.add_write(Work(hold, hold, HOST))
+    for hold in readers:
+        storage.history.add_read(Work(hold, hold, HOST))
     offset = address(array) - start
     writeable = array.flags.writeable
     storage.layout = Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
@@ -30,7 +39,8 @@ def hand_out(
     storage: Storage, block: Array, layout: Layout, reader: Future[Any] | None = None
 ) -> Array:
     """A plain array over the storage, which counts as exposed while it or a view of it lives."""
-    claim = Claim(storage, reader)
+    realm = PROCESS_REALM if storage.borrowed is None else storage.borrowed.realm
+    claim = Claim(storage, realm, reader)
     # A view's `base` skips ahead to the owner of the memory, but never past a change
     # of type. Two steps of another type therefore stay in the chain of every later view.
     marker = layout.view(block).view(_Marker).view(_Marker)
@@ -43,7 +53,7 @@ def hand_out(
     if storage.claims is None:
         storage.claims = set()
     storage.claims.add(weakref.ref(claim, storage.claims.discard))
-    ADDRESSES.register(block, storage, claim)
+    realm.addresses.register(block, storage, claim)
     return array
 
 

@@ -2,13 +2,16 @@
 
 import weakref
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runnext.core.future import Future
 from runnext.memory.history import History, Work
 from runnext.memory.layout import Layout
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Buffer, Device
+
+if TYPE_CHECKING:
+    from runnext.memory.realm import Realm
 
 
 class Replica:
@@ -91,9 +94,10 @@ class Storage:
 class Claim:
     """Ties a range of host addresses to a storage, for as long as it lives."""
 
-    __slots__ = ("__weakref__", "reader", "storage")
+    __slots__ = ("__weakref__", "reader", "realm", "storage")
 
-    def __init__(self, storage: Storage, reader: Future[Any] | None = None) -> None:
+    def __init__(self, storage: Storage, realm: "Realm", reader: Future[Any] | None = None) -> None:
+        self.realm = realm
         # Both weak: a borrowed storage holds its claim, and a task's result may hold one too.
         self.storage = weakref.ref(storage)
         self.reader = None if reader is None else weakref.ref(reader)

@@ -5,10 +5,13 @@ from typing import Any
 
 from runnext.core.current import current
 from runnext.core.future import DONE, Deferred, Future
-from runnext.memory.addresses import ADDRESSES
+from runnext.core.join import Join
+from runnext.core.scheduler import Scheduler
 from runnext.memory.history import History, Work
 from runnext.memory.layout import Array
+from runnext.memory.ordering import Hold, declared_conflicts
 from runnext.memory.plain import hand_out
+from runnext.memory.realm import realm_of
 from runnext.memory.storage import Replica
 from runnext.tensor.handle import Handle
 from runnext.tensor.transfers import replica_for
@@ -47,9 +50,13 @@ def expose(tensor: Handle) -> Any:
     return hand_out(storage, host_replica(tensor, []).buffer, layout)
 
 
-def settle_plain(array: Array, *, to_write: bool) -> None:
-    """Wait for the ops on any tensor that shares this array's memory."""
-    for history in ADDRESSES.histories_of(array):
+def settle_plain(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
+    """Wait for the tasks that declared this array's memory, and for ops on tensors over it."""
+    realm = realm_of(array)
+    for holds in declared_conflicts(scheduler, realm, array, to_write=to_write):
+        for hold in holds:
+            hold.result()
+    for history in realm.addresses.histories_of(array):
         for work in history.writes.copy():
             work.done.result()
         if to_write:
@@ -66,12 +73,16 @@ def wait_for_readers(history: History) -> None:
 def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
     """For `await`: return once `expose` would not wait."""
     needs: list[Future[Any]] = [DONE]  # under trio, even a finished await is a checkpoint
-    host_replica(tensor, needs)
-    layout = tensor._layout_now()
-    if layout is None or not layout.scalar:
-        needs += _other_readers(tensor._storage.history)
-    for future in needs:
-        yield from until_done(future)
+    while True:  # other coroutines may issue ops on it meanwhile
+        host_replica(tensor, needs)
+        layout = tensor._layout_now()
+        if layout is None or not layout.scalar:
+            needs += _other_readers(tensor._storage.history)
+        if not (needs := [future for future in needs if future is DONE or not future._done]):
+            return
+        for future in needs:
+            yield from until_done(future)
+        needs = []
 
 
 def unfinished(tensor: Handle) -> list[Future[Any]]:
@@ -85,9 +96,11 @@ def unfinished(tensor: Handle) -> list[Future[Any]]:
 
 
 def completion_event(tensor: Handle) -> Event:
-    relay = _EventRelay(unfinished(tensor), Event(_platform=tensor._dispatcher.scheduler.platform))
-    relay._on_done(DONE)
-    return relay.event
+    scheduler, pending = tensor._dispatcher.scheduler, unfinished(tensor)
+    event = Event(_platform=scheduler.platform)
+    source = Join(scheduler, "(writes)", pending) if len(pending) > 1 else (*pending, DONE)[0]
+    source._subscribe(lambda: event.settle(source._error()))  # type: ignore[arg-type]
+    return event
 
 
 class TaskArgument(Deferred):
@@ -110,21 +123,11 @@ class TaskArgument(Deferred):
         return hand_out(self.tensor._storage, block, layout._replace(writeable=False), self.reader)
 
 
-class _EventRelay:
-    def __init__(self, pending: list[Future[Any]], event: Event) -> None:
-        self.pending = pending
-        self.event = event
-
-    def _on_done(self, future: Future[Any]) -> None:
-        while future._exception is None and self.pending:
-            future = self.pending.pop()
-            if future._listen(self):
-                return
-        self.event.settle(future._error())
-
-
 def _other_readers(history: History) -> list[Future[Any]]:
     """A task that was given a tensor and also closes over it must not wait for itself."""
     runner = current.runner
-    own = () if runner is None else (runner.task, *runner.callers)
-    return [work.done for work in history.reads.copy() if work.done not in own]
+    readers = [work.done for work in history.reads.copy()]
+    if runner is None:
+        return readers
+    own = {runner.task, *runner.callers}
+    return [x for x in readers if (x.task if isinstance(x, Hold) else x) not in own]

@@ -56,7 +56,7 @@ def make_tensor(
         converts = copy and target is not None and target != source.dtype
         source, copy = from_device_array(dispatcher, source, device, copy), converts
     if not isinstance(source, Tensor):
-        array = _as_array(source, target, copy)
+        array = _as_array(dispatcher, source, target, copy)
         tensor = dispatcher.own(array) if copy else dispatcher.borrow(array)
     elif copy:
         fresh = source.copy("K") if target is None else source.astype(target)
@@ -117,7 +117,7 @@ def _from_future(
             return tensor
         except Exception:
             pass  # the task fails alike, and the error comes at the read as it always does
-    cost = Cost(_UNKNOWN_SECONDS)
+    cost = Cost(_UNKNOWN_SECONDS, may_use_blas=False)
     task = starting.prepare(dispatcher.scheduler, "tensor", fill, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.
     tensor._storage.history.add_write(Work(task, task, HOST))
@@ -145,7 +145,7 @@ def _from_device_task(
             check_against(spec, value.shape, value.dtype)
             layout, event = admit(value, device, copy, replica, any_order=storage.layout is None)
         else:
-            array = _as_array(value, None, True, "C")
+            array = _as_array(dispatcher, value, None, True, "C")
             check_against(spec, array.shape, array.dtype)
             array = np.asarray(array, spec.dtype)
             layout, (replica.buffer, event, _) = Layout.of(array), device.send(as_words(array))
@@ -165,25 +165,28 @@ def _fill(
     copy: bool,
     spec: TensorSpec,
 ) -> None:
-    array = _as_array(source.result(), dtype, copy, "K" if tensor._layout is None else "C")
+    order = "K" if tensor._layout is None else "C"
+    array = _as_array(tensor._dispatcher, source.result(), dtype, copy, order)
     check_against(spec, array.shape, array.dtype)
     if not copy:
         if spec.dtype is not None and array.dtype != spec.dtype:
             raise ValueError(f"cannot borrow a {array.dtype} array as {spec.dtype}; use copy=True")
-        borrow(array, tensor._storage)
+        borrow(tensor._dispatcher.scheduler, array, tensor._storage)
         return
     replica.buffer = array = np.asarray(array, spec.dtype)
     tensor._storage.layout = tensor._layout or Layout.of(array)
 
 
-def _as_array(source: Any, dtype: np.dtype[Any] | None, copy: bool, order: Any = "K") -> Array:
+def _as_array(
+    dispatcher: Dispatcher, source: Any, dtype: np.dtype[Any] | None, copy: bool, order: Any = "K"
+) -> Array:
     if device_of(source) is not None:
         source = ReceiveContext(source).result()
     kind = type(source)
     if isinstance(source, np.ndarray):
         require_plain_elements(source)
         if copy:
-            access.settle_plain(source, to_write=False)
+            access.settle_plain(dispatcher.scheduler, source, to_write=False)
     try:
         array: Array = np.array(source, dtype, copy=copy, order=order)
     except ValueError as error:

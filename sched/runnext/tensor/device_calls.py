@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.core.current import blocking
-from runnext.core.future import DONE, Deferred, Future
+from runnext.core.future import DONE, Declaration, Deferred, Future
 from runnext.core.task import label_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
@@ -48,6 +48,8 @@ def place_call(
         raise TypeError("an async function cannot run on a device: its stream belongs to a thread")
 
     def bind(argument: Any) -> Any:
+        if isinstance(argument, Declaration):
+            raise TypeError("reads() and writes() order host memory; a device works on copies")
         if isinstance(argument, Handle):
             return _TensorArgument(argument, device)
         return _from_any_device(argument, device)  # here, to follow the submitter's stream

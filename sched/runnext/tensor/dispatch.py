@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from runnext.core.failure import WatchedFailure
 from runnext.core.future import Future, settled
 from runnext.core.scheduler import Scheduler
+from runnext.core.scope import scope_for_op
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow, is_frozen
@@ -14,8 +16,10 @@ from runnext.tensor import access, launch, ops, placement
 from runnext.tensor.cheapest import Cheapest
 from runnext.tensor.handle import Handle
 from runnext.tensor.plans import Plan, Planner
+from runnext.tensor.products import run_product
 from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
 from runnext.tensor.spec import TensorSpec
+from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.registry import DeviceRegistry
@@ -45,7 +49,7 @@ class Dispatcher:
 
     def borrow(self, array: Array, device: Device = HOST) -> Any:
         storage = Storage(HOST, None, None)
-        return self.face(self, storage, device, borrow(array, storage))
+        return self.face(self, storage, device, borrow(self.scheduler, array, storage))
 
     def pending(self, known: Layout | TensorSpec, device: Device) -> Any:
         """A tensor whose producer is about to be recorded."""
@@ -71,7 +75,11 @@ class Dispatcher:
         return returned[0] if len(returned) == 1 else tuple(returned)
 
     def _on_host(self, record: OpRecord, plan: Plan, touches_plain: bool) -> list[Any]:
-        if plan.seconds <= self.fold_seconds and (values := _values_now(record)) is not None:
+        if (
+            plan.seconds <= self.fold_seconds
+            and (plan.is_sure or not in_event_loop())
+            and (values := _values_now(record)) is not None
+        ):
             return self._run(record, plan, values, touches_plain)
         if self.scheduler.closed or (touches_plain and _must_finish(record)):
             return self._wait_and_run(record, plan)
@@ -155,26 +163,33 @@ class Dispatcher:
         if touches_plain:
             for index, operand in enumerate(record.operands):
                 if isinstance(operand, np.ndarray):
-                    access.settle_plain(operand, to_write=index >= count)
+                    access.settle_plain(self.scheduler, operand, to_write=index >= count)
         for out in record.outs:
             if isinstance(out, Handle):
                 out._storage.note_write(HOST, out._storage.replicas[HOST])
         try:
-            results = run_kernel(record.op, np, values[:count], record.params, values[count:])
+            if record.op.profile == "product":
+                results = run_product(self.scheduler, record, values)
+            else:
+                results = run_kernel(record.op, np, values[:count], record.params, values[count:])
         except Exception as error:
             if any(map(_is_plain, record.outs)):
                 raise
-            failure = error
+            failure = error.with_traceback(None)  # our own frames, which will hold its tensors
         else:
             return list(map(self.own, results))
         note_origin(failure, record.op, source_line(2))
-        return self._fail(record, plan, settled(failure))
+        failed = settled(failure)
+        failed._result = WatchedFailure(failure, record.op.name)
+        return self._fail(record, plan, failed)
 
     def _fail(self, record: OpRecord, plan: Plan, failed: Future[Any]) -> list[Any]:
         """Fail just as a scheduled op would, so that folding never shows."""
         if any(map(_is_plain, record.outs)):
             failed.result()
         results = [self.pending(known, HOST) for known in plan.results(record)]
+        if (scope := scope_for_op(self.scheduler)) is not None:
+            scope.watch(failed)
         for tensor in (*record.outs, *results):
             tensor._storage.history.add_write(Work(failed, failed, HOST))
         return results
@@ -182,7 +197,7 @@ class Dispatcher:
     def _detach(self, operand: Any) -> Any:
         """Replace an operand that the user could change by a tensor that they cannot."""
         if isinstance(operand, np.ndarray):
-            access.settle_plain(operand, to_write=False)
+            access.settle_plain(self.scheduler, operand, to_write=False)
             if operand.nbytes > SMALL_BYTES and is_frozen(operand):
                 return self.borrow(operand)
             return self.own(operand.copy("K"))
@@ -238,6 +253,8 @@ def _must_finish(record: OpRecord) -> bool:
     """Plain memory can change behind our back, so an op on much of it ends before it returns."""
     if any(map(_is_plain, record.outs)):
         return True
+    if in_event_loop():  # which a copy holds up for less time than the op and its inputs would
+        return False
     for operand in filter(_is_plain, record.inputs):
         if isinstance(operand, Handle):
             if operand._final_layout().nbytes > SMALL_BYTES:

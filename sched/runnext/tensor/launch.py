@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from runnext.core.costs import Cost
-from runnext.core.future import Future
+from runnext.core.future import Future, settled
 from runnext.core.scheduler import Scheduler
+from runnext.core.scope import scope_for_op
 from runnext.memory.history import Work, enter
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import starting, transfers
 from runnext.tensor.access import value_in
 from runnext.tensor.handle import Handle
+from runnext.tensor.products import run_product
 from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
 from runnext.tensor.spec import check_against
 from runnext_devices.cpu import HOST
@@ -48,18 +50,25 @@ def schedule(
             replicas.append(replica)
             read.append(operand._storage.history)
 
-    name, launch = record.op.name, _Launch(record, device, replicas, layouts, new)
-    if device is HOST:
-        task = starting.prepare(scheduler, name, launch.start, cost, needs, follows)
-        starting.submit(scheduler, task)
-        work = Work(task, task, HOST)
-    else:
-        (work,) = starting.start_on(device, scheduler, name, launch.start, needs, follows)
-
-    first_out = len(read) - len(record.outs)
-    enter(work, read[:first_out], written, superseded)
-    for index, out in enumerate(record.outs, first_out):
-        out._storage.note_write(device, replicas[index])
+    name, launch = record.op.name, _Launch(scheduler, record, device, replicas, layouts, new)
+    scope = scope_for_op(scheduler) if scheduler.scopes else None
+    try:
+        if device is HOST:
+            task = starting.prepare(scheduler, name, launch.start, cost, needs, follows)
+            starting.submit(scheduler, task, scope)
+            work = Work(task, task, HOST)
+        else:
+            start = launch.start
+            (work,) = starting.start_on(device, scheduler, name, start, needs, follows, 1, scope)
+        first_out = len(read) - len(record.outs)
+        enter(work, read[:first_out], written, superseded)
+        for index, out in enumerate(record.outs, first_out):
+            out._storage.note_write(device, replicas[index])
+    except BaseException as error:
+        if record.outs:  # nobody can tell whether the write will happen, or when
+            failed = settled(RuntimeError(f"a write to this tensor was cut short by {error!r}"))
+            enter(Work(failed, failed, HOST), [], written)
+        raise
     return work
 
 
@@ -73,16 +82,18 @@ def view_on(xp: Any, block: Any, layout: Layout) -> Any:
 class _Launch:
     """Also the kernel that the device calls."""
 
-    __slots__ = ("device", "layouts", "new", "record", "replicas", "source", "targets")
+    __slots__ = ("device", "layouts", "new", "record", "replicas", "scheduler", "source", "targets")
 
     def __init__(
         self,
+        scheduler: Scheduler,
         record: OpRecord,
         device: Device,
         replicas: list[Replica],
         layouts: list[Layout],
         new: Sequence[Handle],
     ) -> None:
+        self.scheduler = scheduler
         self.record = record
         self.device = device
         self.replicas = replicas
@@ -113,7 +124,10 @@ class _Launch:
                 for x in record.operands:
                     values.append(value_in(x, next(remaining)) if isinstance(x, Handle) else x)
             count = len(record.inputs)
-            results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
+            if record.op.profile == "product" and self.device is HOST:
+                results = run_product(self.scheduler, record, values)
+            else:
+                results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
             return list(map(self._conform, repeat(xp), results, self.new))
         except Exception as error:
             note_origin(error, record.op, self.source)

@@ -17,6 +17,8 @@ from runnext.tensor.spec import Shape, TensorSpec, describe_shape, is_known
 from runnext_devices.device import Device
 
 _MAX_PLANS = 4096
+_BLAS_TYPES = "fdFD"
+_HARDWARE_TYPES = "?fdmM" + np.typecodes["AllInteger"]
 
 
 @dataclass(slots=True)
@@ -24,6 +26,7 @@ class Plan:
     shape: Shape
     seconds: float  # by the op table, so that what is folded never depends on timing
     cost: Cost  # starts from `seconds`, and learns
+    is_sure: bool  # the table knows this kernel on these dtypes, and is not far out
     inferred: list[Layout | TensorSpec] | None = None  # any thread fills it in, all alike
     runs_on: dict[Device, bool] = field(default_factory=dict)  # likewise
 
@@ -78,7 +81,17 @@ def _work_out(record: OpRecord) -> Plan:
     if record.outs:
         shape = _fit_outs(record, shape)
     seconds = record.op.cost(dims, shape) if all(map(is_known, dims)) else inf
-    return Plan(shape, seconds, Cost(min(seconds, 1e-3)))
+    return Plan(shape, seconds, Cost(min(seconds, 1e-3), may_use_blas=False), _is_sure(record))
+
+
+def _is_sure(record: OpRecord) -> bool:
+    dtypes = [
+        x._dtype_now() if isinstance(x, Handle) else getattr(x, "dtype", None)
+        for x in record.operands
+    ]
+    dtypes.append(record.params.get("dtype"))
+    fast = _BLAS_TYPES if record.op.profile == "product" else _HARDWARE_TYPES
+    return record.op.in_numpy and all(np.dtype(x).char in fast for x in dtypes if x is not None)
 
 
 def _fit_outs(record: OpRecord, shape: Shape) -> Shape:

@@ -8,13 +8,14 @@ from runnext.core.costs import Cost
 from runnext.core.external import External
 from runnext.core.future import DONE, Future, settled
 from runnext.core.scheduler import Scheduler
+from runnext.core.scope import Scope
 from runnext.core.task import RankedTask, Task
 from runnext.memory.history import Work
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
 _ranks = count(1)
-_LAUNCH_COST = Cost(0.0)
+_LAUNCH_COST = Cost(0.0, may_use_blas=False)
 
 
 def prepare(
@@ -33,9 +34,18 @@ def prepare(
     return task
 
 
-def submit(scheduler: Scheduler, task: Task[Any]) -> None:
-    # Tensors outlive their executor, and a value on a device must still be able to come home.
-    scheduler.submit(task, True)
+def submit(scheduler: Scheduler, task: Task[Any], scope: Scope | None = None) -> None:
+    try:
+        if scope is not None:
+            task._scope = scope
+            scope.watch(task)
+        # Tensors outlive their executor, and a value on a device must still be able to come home.
+        scheduler.submit(task, True)
+        if scope is not None:
+            scope.confirm(task)
+    except BaseException:
+        scheduler.retract(task)
+        raise
 
 
 def start_on(
@@ -46,13 +56,14 @@ def start_on(
     needs: list[Future[Any]],
     follows: Sequence[Future[Any]] = (),
     events: int = 1,
+    scope: Scope | None = None,
 ) -> list[Work]:
     """Work for each event that `start` returns. With nothing to wait for, it is called here."""
     launched: Future[Any] = DONE
-    for future in (*needs, *follows):
-        if not future._done or future._exception is not None:
+    for future in (DONE, *needs, *follows):
+        if not future._done or future._exception is not None or (scope and scope.cancelled):
             launched = task = prepare(scheduler, name, start, _LAUNCH_COST, needs, follows)
-            submit(scheduler, task)
+            submit(scheduler, task, scope)
             break
     else:
         try:
@@ -66,5 +77,7 @@ def start_on(
             done.follow(started[index])
         else:
             done.follow_result(launched, index)
+        if scope is not None:
+            scope.watch(done)
         work.append(Work(launched, done, device))
     return work

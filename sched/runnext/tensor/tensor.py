@@ -174,7 +174,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if out.shape != self.shape:
             raise ValueError(f"out has shape {out.shape}, but the tensor has {self.shape}")
         value = access.peek(self)
-        access.settle_plain(out, to_write=True)
+        access.settle_plain(self._dispatcher.scheduler, out, to_write=True)
         np.copyto(out, value)
         return out
 

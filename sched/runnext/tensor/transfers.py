@@ -9,6 +9,7 @@ from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
 from runnext.memory import views
 from runnext.memory.layout import Layout, axis_order
+from runnext.memory.ordering import condense_writes
 from runnext.memory.storage import Excerpts, Replica, Storage
 from runnext.tensor.handle import Handle
 from runnext.tensor.starting import start_on
@@ -17,6 +18,7 @@ from runnext_devices.device import Device
 from runnext_devices.event import Event
 from runnext_devices.host_arrays import as_words
 
+_MANY_WRITES = 32  # only declared ones pile up
 _KEPT_SHARE = 1 / 64  # of a device's memory, for an excerpt that no tensor holds
 
 
@@ -26,6 +28,8 @@ def replica_for(
     """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
     replica = storage.replica_on(device) or _transfer(scheduler, storage, device)
     if writes := storage.history.writes:
+        if len(writes) > _MANY_WRITES:
+            condense_writes(scheduler, storage.history)
         for work in writes.copy():
             needs.append(work.seen_from(device))
     if (arrival := replica.arrival) is not None:

@@ -16,6 +16,7 @@ from runnext.core.future import DONE, Future
 from runnext.core.hooks import Gate
 from runnext.core.task import Task
 from runnext_devices.device import Device
+from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import Platform
 
 
@@ -41,6 +42,10 @@ class TurnGate:
         self._other_tasks = other_tasks
         self.lock = platform.reentrant_lock()
         self._lines: defaultdict[Device, _Line] = defaultdict(_Line)
+        HEIRLOOMS.add(self)
+
+    def _after_fork(self) -> None:
+        self._lines.clear()
 
     def admit(self, task: Task[Any], release: Callable[[Task[Any]], None]) -> bool:
         call = task._fn

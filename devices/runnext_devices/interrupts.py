@@ -1,0 +1,65 @@
+"""Steps that Ctrl-C cannot cut in two.
+
+Python raises a signal's exception as a function starts, at the end of a loop's body, and
+after a call to C, but never inside one. So `x = take()` can lose what it took, while
+`xs.extend(map(take, ...))` cannot. It only ever lands in the main thread.
+"""
+
+import _thread
+import threading
+from contextvars import Context
+from typing import Any
+
+from runnext_devices.forking import HEIRLOOMS
+
+
+def pop_into(taken: list[Any], ticket: list[Any]) -> bool:
+    """Move the ticket's item, if it has one, so that it is always in one list or the other."""
+    try:
+        taken.extend(map(list.pop, (ticket,)))
+    except IndexError:
+        return False
+    return True
+
+
+class ReentrantLock(_thread.RLock):  # type: ignore[misc]
+    """Never left held by Ctrl-C or by fork. On Python 3.14, `with` a plain lock can be."""
+
+    def __init__(self) -> None:
+        HEIRLOOMS.add(self)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self.acquire, (True,)))
+        except BaseException:
+            if taken:
+                self.release()
+            raise
+        return True
+
+    def _after_fork(self) -> None:
+        self._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+def start(thread: threading.Thread) -> None:
+    """Start it with no context variables. After Ctrl-C it may start or not, but is never stuck."""
+    if threading.get_ident() != threading.main_thread().ident:
+        Context().run(thread.start)
+        return
+    # Interrupted, `Thread.start` can leave a lock held that the new thread needs.
+    errors: list[BaseException] = []
+    started = threading.Lock()
+    started.acquire()
+
+    def midwife() -> None:
+        try:
+            thread.start()
+        except BaseException as error:
+            errors.append(error)
+        started.release()
+
+    _thread.start_new_thread(midwife, ())
+    started.acquire()
+    if errors:
+        raise errors.pop()

@@ -1,0 +1,56 @@
+"""Waiting under asyncio."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING
+
+from runnext_devices.loops.mailbox import Mailbox, mailbox_of
+
+if TYPE_CHECKING:
+    from runnext_devices.awaiting import Completion
+
+Cancelled = asyncio.CancelledError
+
+
+async def checkpoint() -> None:
+    """As with asyncio's own futures, awaiting a finished one does not yield."""
+
+
+async def sleep_until(completion: "Completion") -> None:
+    finished = asyncio.Event()
+    unsubscribe = completion._subscribe(partial(_mailbox().post, finished.set))
+    try:
+        await finished.wait()
+    finally:
+        unsubscribe()
+
+
+def shield() -> AbstractContextManager[object]:
+    """Each cancellation is delivered once, so it is enough to wait again."""
+    return nullcontext()
+
+
+@asynccontextmanager
+async def interruptible() -> AsyncIterator[Callable[[], None]]:
+    is_open = True
+
+    def expire() -> None:
+        if is_open and not timeout.expired():
+            timeout.reschedule(0)
+
+    try:
+        # A timeout is asyncio's one way to cancel a block and tell that from other cancellations.
+        async with asyncio.timeout(None) as timeout:
+            yield partial(_mailbox().post, expire)
+    except TimeoutError as error:
+        if not (timeout.expired() and isinstance(error.__cause__ or error.__context__, Cancelled)):
+            raise
+    finally:
+        is_open = False
+
+
+def _mailbox() -> Mailbox:
+    loop = asyncio.get_running_loop()
+    return mailbox_of(loop, loop.call_soon_threadsafe)

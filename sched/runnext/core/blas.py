@@ -1,0 +1,148 @@
+"""Holding BLAS to a number of threads while we have work, and putting it back afterwards.
+
+For most libraries the setting is process-wide, so there is one governor, and the
+lowest claim wins. MKL, and OpenBLAS on OpenMP, keep a setting for each thread.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, TypeVar
+
+from threadpoolctl import OpenBLASController, ThreadpoolController
+
+from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.platform import SYSTEM
+
+T = TypeVar("T")
+
+LARGE_SECONDS = 0.010  # a callable whose last run took this long may have more than one thread
+PROMOTION_SECONDS = 0.100  # and so may a task that has been running for this long
+
+
+class Claim:
+    """One thread's say in the setting. With no `threads`, it asks for its share of the cores."""
+
+    __slots__ = ("rivals", "since", "thread", "threads")
+
+    def __init__(self, threads: int | None, rivals: Callable[[], int] = int) -> None:
+        self.threads = threads  # its owner writes it, and the monitor to promote it
+        self.rivals = rivals  # how many tasks are about to run at once, itself included
+        self.thread = get_ident()
+        self.since = 0.0
+
+
+class _Library:
+    def __init__(self, controller: Any) -> None:
+        self.controller = controller
+        self.is_per_thread = (
+            controller.internal_api == "mkl"
+            or getattr(controller, "threading_layer", None) == "openmp"
+        )
+        # By thread, or 0 for all: the setting that we found, and those that may be our doing.
+        self.changes: dict[int, tuple[int, tuple[int, ...]]] = {}
+
+    def follow(self, claims: list[Claim], cores: int) -> None:
+        key = get_ident() if self.is_per_thread else 0
+        busy = len({claim.thread for claim in claims})
+        now = self.controller.num_threads
+        found, ours = self.changes.get(key, (now, ()))
+        if now not in ours:  # someone else has set it since, and that is what to go back to
+            found = now
+        wanted = found
+        if not key or any(claim.thread == key for claim in claims):
+            shares = [
+                claim.threads or min(found, max(1, cores // max(busy, claim.rivals())))
+                for claim in claims
+            ]
+            wanted = min(shares, default=found)
+        if wanted != now:
+            self.changes[key] = (found, (now, wanted))
+            try:
+                self.controller.set_num_threads(wanted)
+            finally:
+                OpenBLASController.clear_controlling_thread()
+            # It has no effect while another thread is inside `threadpool_limits`.
+            now = self.controller.num_threads
+        if now == found:
+            self.changes.pop(key, None)
+        else:
+            self.changes[key] = (found, (now,))
+
+
+class _Governor:
+    def __init__(self) -> None:
+        self._lock = SYSTEM.reentrant_lock()
+        # Guarded by the lock:
+        self._claims: dict[Claim, None] = {}
+        self._libraries: dict[str, _Library] = {}
+        self._modules_at_scan = self._cores = 0
+        HEIRLOOMS.add(self)
+
+    def take(self, claim: Claim) -> None:
+        """Also for a claim that has changed."""
+        with self._lock:
+            self._claims[claim] = None
+            if len(sys.modules) != self._modules_at_scan:  # SciPy, say, brings a BLAS of its own
+                self._scan()
+            self._apply()
+
+    def drop(self, claim: Claim) -> None:
+        with self._lock:
+            self._claims.pop(claim, None)
+            self._apply()
+
+    def review(self) -> None:
+        with self._lock:
+            self._apply()
+
+    def _scan(self) -> None:
+        modules, self._cores = len(sys.modules), usable_cpus()
+        for controller in ThreadpoolController().select(user_api="blas").lib_controllers:
+            if controller.filepath not in self._libraries and controller.num_threads:
+                self._libraries[controller.filepath] = _Library(controller)
+        self._modules_at_scan = modules
+
+    def _apply(self) -> None:
+        for library in self._libraries.copy().values():
+            library.follow(list(self._claims), self._cores)
+
+    def _before_fork(self) -> None:
+        self._lock.__enter__()  # or the child could inherit a lock of threadpoolctl's, held
+
+    def _after_fork_in_parent(self) -> None:
+        self._lock.__exit__(None, None, None)
+
+    def _after_fork(self) -> None:
+        if self._claims:
+            self._claims.clear()
+            self._apply()
+
+
+GOVERNOR = _Governor()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=GOVERNOR._before_fork, after_in_parent=GOVERNOR._after_fork_in_parent
+    )
+
+
+def on_one_thread(fn: Callable[[], T]) -> T:
+    """Call `fn` with single-threaded BLAS."""
+    claim = Claim(1)
+    try:
+        GOVERNOR.take(claim)
+        return fn()
+    finally:
+        try:
+            GOVERNOR.drop(claim)
+        except BaseException:  # Ctrl-C
+            GOVERNOR.drop(claim)
+            raise
+
+
+def usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

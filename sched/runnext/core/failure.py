@@ -1,0 +1,63 @@
+"""What a failed future holds: where its error came from, and whether anyone has seen it."""
+
+import atexit
+from types import CodeType, TracebackType
+
+from runnext_devices.callbacks import logger
+from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.roster import Roster
+
+_TASK_NOTE = "raised by the task "
+
+
+class Failure:
+    """Shared by a future and all that fail with it, so that reading any of them counts."""
+
+    __slots__ = ("__weakref__", "is_read", "traceback")
+
+    def __init__(self, traceback: TracebackType | None) -> None:
+        self.traceback = traceback  # as it was then, since every raise lengthens the error's own
+        self.is_read = False  # only ever raised
+
+
+class WatchedFailure(Failure):
+    """Logs its error if it is dropped, or the process ends, with nobody having read it."""
+
+    __slots__ = ("_error", "_label")
+
+    def __init__(self, error: BaseException, label: str) -> None:
+        super().__init__(error.__traceback__)
+        self._error = error
+        self._label = label
+        _watched.add(self)
+        HEIRLOOMS.add(self)
+
+    def log_if_unread(self) -> None:
+        if not getattr(self, "is_read", True):  # Ctrl-C may have cut `__init__` short
+            self.is_read = True
+            details = (type(self._error), self._error, self.traceback)
+            logger.error("%r failed, and nobody read its error", self._label, exc_info=details)
+
+    __del__ = log_if_unread
+
+    def _after_fork(self) -> None:
+        self.is_read = True  # it is the parent's to report
+
+
+def note_task(error: BaseException, label: str, code: CodeType, offset: int) -> None:
+    """Name the first task that an error leaves. Those that pass it on are in its traceback."""
+    line = next((line for _, end, line in code.co_lines() if offset < end), None)
+    try:
+        if not any(note.startswith(_TASK_NOTE) for note in getattr(error, "__notes__", ())):
+            error.add_note(f"{_TASK_NOTE}{label!r}, submitted at {code.co_filename}:{line}")
+    except Exception:
+        pass  # a frozen dataclass takes no notes
+
+
+@atexit.register
+def _log_the_rest() -> None:
+    for failure in _watched.members():
+        failure.log_if_unread()
+
+
+_watched: Roster[WatchedFailure] = Roster()

@@ -1,0 +1,153 @@
+"""`with executor.group() as group`: tasks that end together."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+
+from runnext.core.leaving import await_out, is_loop_cancellation
+from runnext.core.scope import Scope
+from runnext.core.submitter import Submitter
+from runnext_devices.awaiting import running_loop
+from runnext_devices.device import DeviceError
+
+
+class Group(Submitter):
+    """Submits tasks that the `with` block waits for."""
+
+    _scope: Scope
+
+    def cancel(self) -> None:
+        """Cancel what has not started, and tell what runs. Any thread may call it."""
+        self._scope.cancel()
+
+
+class GroupBlock:
+    """For one `with` or `async with`, which gives a `Group`."""
+
+    _scope: Scope | None = None
+    _body: AbstractAsyncContextManager[Callable[[], None]] | None = None
+
+    def __init__(self, executor: Submitter) -> None:
+        self._executor = executor
+
+    def __enter__(self) -> Group:
+        if self._scope is not None:
+            raise RuntimeError("a group can be entered only once")
+        executor = self._executor
+        scope = self._scope = Scope(executor._scheduler)
+        try:
+            scope.open()
+            return Group(executor._scheduler, executor._find_place, scope=scope)
+        except BaseException:
+            scope.close()
+            raise
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        scope = self._scope
+        assert scope is not None
+        try:
+            own_error = _own(error, scope)
+            if own_error is not None:
+                scope.cancel()
+            _wait(scope)
+        except BaseException:
+            scope.cancel()
+            if not isinstance(error, KeyboardInterrupt):  # a second one leaves at once
+                _wait(scope)
+            raise
+        finally:
+            scope.close()
+        return _conclude(scope, own_error, error)
+
+    async def __aenter__(self) -> Group:
+        group = self.__enter__()
+        if (loop := running_loop()) is not None:
+            self._body = loop.interruptible()
+            interrupt = group._scope.on_cancel = await self._body.__aenter__()
+            if group._scope.cancelled:
+                interrupt()
+        return group
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        scope, own_error = self._scope, error
+        assert scope is not None
+        try:
+            if self._body is not None and await self._body.__aexit__(kind, error, traceback):
+                own_error = None
+        except BaseException as remainder:  # of an exception group, less our own cancellation
+            own_error = remainder
+        try:
+            if (own_error := _own(own_error, scope)) is not None:
+                scope.cancel()
+            interruption = await await_out(scope.next_to_await, scope.cancel, own_error)
+        finally:
+            scope.close()
+        if own_error is None or not (interruption is None or is_loop_cancellation(interruption)):
+            own_error = interruption
+        if scope.failures and is_loop_cancellation(own_error):
+            own_error = None  # errors must not be lost to a timeout, as in both loops' own groups
+        return _conclude(scope, own_error, error)
+
+    def __del__(self) -> None:
+        # Ctrl-C can land as `__exit__` begins, before its first line.
+        if self._scope is not None and not self._scope.closed:
+            self._scope.cancel()
+            self._scope.close()
+
+
+def _wait(scope: Scope) -> None:
+    while (member := scope.next_to_await()) is not None:
+        member._wait(None)
+
+
+def _own(error: BaseException | None, scope: Scope) -> BaseException | None:
+    """The block's error, unless it merely follows from the group's cancellation."""
+    return None if scope.cancelled and isinstance(error, CancelledError) else error
+
+
+def _conclude(scope: Scope, error: BaseException | None, original: BaseException | None) -> bool:
+    """Raise the group's outcome, or return whether `with` should swallow `original`."""
+    failures, scope.failures = scope.failures, {}
+    errors = list(failures.values())
+    if isinstance(error, Exception) or (errors and isinstance(error, BaseExceptionGroup)):
+        errors.append(error)
+    elif error is not None:  # Ctrl-C, an exit or a cancellation; the tasks' errors get logged
+        if error is original:
+            return False
+        raise error
+    if errors:
+        for failure in failures:
+            failure.is_read = True
+        raise BaseExceptionGroup("errors in a runnext group", _root_causes(errors)) from None
+    if scope.parent is not None and scope.parent.cancelled:
+        raise CancelledError from None  # what follows the block would count on its results
+    return True
+
+
+def _root_causes(errors: Iterable[BaseException]) -> list[BaseException]:
+    seen: set[int] = set()
+
+    def is_new(error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return False  # which makes `subgroup` look inside
+        # A fault gives each op that it fails an error of its own.
+        root = id(error.__cause__ or error) if type(error) is DeviceError else id(error)
+        return root not in seen and not seen.add(root)  # type: ignore[func-returns-value]
+
+    causes = [
+        error.subgroup(is_new) if isinstance(error, BaseExceptionGroup) else error
+        for error in errors
+        if isinstance(error, BaseExceptionGroup) or is_new(error)
+    ]
+    return [cause for cause in causes if cause is not None]

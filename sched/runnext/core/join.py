@@ -1,0 +1,68 @@
+"""A future that stands for several others."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.costs import Cost
+from runnext.core.future import DONE, EMPTY, Future
+from runnext.core.task import Task
+from runnext_devices.interrupts import pop_into
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+_FREE = Cost(0.0, may_use_blas=False)
+
+
+class Join(Task[None]):
+    """Done when `needs` and `follows` all are, with the first failure among `needs`.
+
+    Nothing can cancel it, and it keeps no result alive. It is a task so that the search for
+    deadlock sees it, and so that a chain of joins can end through the queue and not by recursion.
+    """
+
+    __slots__ = ("_last_step",)
+
+    def __init__(
+        self,
+        scheduler: "Scheduler",
+        name: str,
+        needs: Sequence[Future[Any]],
+        follows: Sequence[Future[Any]] = (),
+    ) -> None:
+        super().__init__(scheduler, _nothing, (), None, _FREE)
+        self._name = name
+        self._context = None
+        self._last_step, self._ticket = self._ticket, EMPTY
+        self._depend_on((*needs, *follows), len(needs))
+        if (observer := scheduler.observer) is not None:
+            observer.submit(self)
+            for source in self._inputs:
+                observer.edge(source, self)
+        self._on_done(DONE)
+
+    def _on_done(self, source: Future[Any] | None) -> None:
+        for other in self._unchecked:
+            if not other._done and other._listen(self):
+                return
+        self._finish(source)
+
+    def _become_ready(self) -> None:
+        self._finish(self)
+
+    def _finish(self, last: Future[Any] | None) -> None:
+        # On the spot only if nobody listens yet, or on a worker, which Ctrl-C cannot reach.
+        scheduler = self._scheduler
+        if last is DONE or (scheduler.is_between_tasks() and not isinstance(last, Join)):
+            if pop_into([], self._last_step):
+                self._take_inputs()
+                self._done = True
+                if scheduler.observer is not None:
+                    scheduler.observer.finish(self)
+                self._announce()
+        else:
+            scheduler.enqueue(self._last_step, _FREE)
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,49 @@
+"""Waiting at the end of an `async with` block for work that must not outlive it."""
+
+import types
+from collections.abc import Callable, Generator
+from contextlib import nullcontext
+from typing import Any
+
+from runnext_devices.awaiting import Completion, running_loop, until_done
+
+
+async def await_out(
+    next_to_await: Callable[[], Completion | None],
+    cancel: Callable[[], None],
+    error: BaseException | None,
+) -> BaseException | None:
+    """Wait until nothing is left, and return what cut in meanwhile, if anything did.
+
+    Whatever cuts in cancels the work, and the wait goes on. Only a second Ctrl-C, counting
+    one that ended the block as `error`, is raised at once.
+    """
+    loop, interruption = running_loop(), None
+    is_impatient = isinstance(error, KeyboardInterrupt)
+    while True:
+        shielded = loop is not None and (error is not None or interruption is not None)
+        try:
+            with loop.shield() if loop is not None and shielded else nullcontext():
+                while (completion := next_to_await()) is not None:
+                    await _until(completion)
+                if loop is not None:
+                    await loop.checkpoint()
+            return interruption
+        except BaseException as caught:
+            cancel()
+            if loop is not None and isinstance(caught, loop.Cancelled):
+                interruption = interruption or caught
+            elif is_impatient or isinstance(caught, GeneratorExit):
+                raise
+            else:
+                interruption, is_impatient = caught, True
+
+
+def is_loop_cancellation(error: BaseException | None) -> bool:
+    loop = running_loop()
+    return loop is not None and isinstance(error, loop.Cancelled)
+
+
+@types.coroutine
+def _until(completion: Completion) -> Generator[Any, None, None]:
+    yield from until_done(completion)

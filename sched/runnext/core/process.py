@@ -1,0 +1,99 @@
+"""What becomes of the schedulers when the process exits or forks."""
+
+import gc
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.current import current
+from runnext.core.future import EMPTY
+from runnext.core.task import Task
+from runnext_devices.callbacks import logger
+from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.roster import Roster
+from runnext_devices.streams.servant import any_device_is_busy
+from runnext_devices.waiting import this_thread
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+_EXIT_POLL = 0.002
+_MAX_NAMES = 8
+
+
+class _Process:
+    def __init__(self) -> None:
+        # A scheduler joins and then reads the flag; the exit raises it and then reads the roster.
+        self.schedulers: Roster[Scheduler] = Roster()
+        self.is_exiting = False
+        HEIRLOOMS.add(self)
+
+    def finish_work(self) -> None:
+        """Python would join our threads next, but could not say what it is waiting for."""
+        self.is_exiting = True
+        schedulers = self.schedulers.members()
+        try:
+            for scheduler in schedulers:
+                scheduler.close()
+            # Work is in neither place for a moment, on its way from a device to a worker.
+            while _will_move(schedulers) or _will_move(schedulers):
+                time.sleep(_EXIT_POLL)
+        except KeyboardInterrupt:
+            names = [repr(task._label()) for each in schedulers for task in _running(each)]
+            if len(names) > _MAX_NAMES:
+                names[_MAX_NAMES:] = [f"{len(names) - _MAX_NAMES} more"]
+            if names:
+                logger.error("interrupted at exit, while waiting for: %s", ", ".join(names))
+            for scheduler in schedulers:
+                scheduler.close(cancel=True)
+            raise
+
+    def _after_fork(self) -> None:
+        schedulers = self.schedulers.members()
+        current.runner = this_thread.host = this_thread.on_block = None
+        self.is_exiting = False
+        if any(map(_is_busy, schedulers)):
+            # Only the collector can find a task that a thread was just moving.
+            found = [task for task in gc.get_referrers(*schedulers) if isinstance(task, Task)]
+            for task in (*found, *[task for each in schedulers for task in _listed(each)]):
+                _disown(task)
+        for scheduler in schedulers:
+            scheduler.start_afresh()
+
+
+def _will_move(schedulers: "list[Scheduler]") -> bool:
+    """Not so for a task behind a future that nobody is going to set."""
+    return any(
+        each.pool.runners or ((each.blocked or each.waits) and any_device_is_busy())
+        for each in schedulers
+    )
+
+
+def _is_busy(scheduler: "Scheduler") -> bool:
+    pool = scheduler.pool
+    is_asleep = len(pool.parked) == len(pool.runners) and len(pool.idle) >= len(pool.workers)
+    return bool(not is_asleep or scheduler.blocked or scheduler.waits or pool.has_work())
+
+
+def _running(scheduler: "Scheduler") -> list[Task[Any]]:
+    stacks = [(*runner.callers, runner.task) for runner in scheduler.pool.runners.copy()]
+    return [task for stack in stacks for task in stack if task is not None]
+
+
+def _listed(scheduler: "Scheduler") -> list[Task[Any]]:
+    """These include the tasks that `gc.freeze` hides from the collector."""
+    parked = [wait.tasks[-1] for wait in scheduler.waits]
+    return [*scheduler.unstarted(), *_running(scheduler), *parked]
+
+
+def _disown(task: Task[Any]) -> None:
+    """Fail it, and tell nobody: its callbacks are the parent's to run."""
+    if not getattr(task, "_done", True):  # one that is half made has no reader
+        task._ticket.clear()
+        task._listeners = EMPTY
+        task._record(None, RuntimeError("the task was unfinished when the process forked"))
+
+
+PROCESS = _Process()
+# The hook that ThreadPoolExecutor uses. A plain `atexit` handler would run after the join.
+threading._register_atexit(PROCESS.finish_work)  # type: ignore[attr-defined]

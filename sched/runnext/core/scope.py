@@ -1,0 +1,158 @@
+"""The inside of a group: its members, their failures, and whether it is cancelled.
+
+There is no lock. A submitter adds its task and then reads the flags; whoever raises
+a flag then reads the members. So one of them sees the other.
+"""
+
+import weakref
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextvars import ContextVar, Token
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.current import current
+from runnext.core.failure import Failure
+from runnext.core.future import CANCELLED, Future
+from runnext.core.task import Task
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+# Tasks inherit this from their submitter, so it counts only for the scope's owner.
+_innermost_block: ContextVar["Scope | None"] = ContextVar("runnext_group", default=None)
+
+
+class Scope:
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self.scheduler = scheduler
+        self.cancelled = False  # anyone raises it
+        self.failures: dict[Failure, BaseException] = {}  # in order; anyone adds
+        self._members: dict[Future[Any], None] = {}  # unfinished; anyone adds and removes
+        self._children: dict[Scope, None] = {}  # each adds and removes itself
+        # The code in the `with` block writes the rest.
+        self.parent = ambient_scope()
+        self.owner = _running_task()
+        self.closed = False
+        self.on_cancel: Callable[[], None] | None = None
+        self._token: Token[Scope | None] | None = None
+        self._to_await: list[weakref.ref[Future[Any]]] = []  # weak, to keep no result alive
+
+    def open(self) -> None:
+        self.scheduler.scopes[self] = None
+        self._token = _innermost_block.set(self)
+        if self.parent is not None:
+            self.parent._children[self] = None
+            if self.parent.cancelled:
+                self.cancelled = True
+
+    def close(self) -> None:
+        """May be repeated."""
+        self.closed = True
+        self.owner = self.on_cancel = None
+        self.scheduler.scopes.pop(self, None)
+        if self.parent is not None:
+            self.parent._children.pop(self, None)
+        token, self._token = self._token, None
+        if token is not None and _innermost_block.get() is self:
+            try:
+                _innermost_block.reset(token)
+            except ValueError:  # entered in another context, where it now counts as closed
+                pass
+
+    def enrol(self, task: Task[Any]) -> None:
+        """Before anything else listens to the task, so that its failure cancels before they go."""
+        task._scope = self
+        self.watch(task)
+        if self.closed and task.cancel():
+            raise RuntimeError("cannot submit to a group whose `with` block has ended")
+
+    def confirm(self, task: Task[Any]) -> None:
+        """After the task's submit, which a cancellation may have overlapped."""
+        if self.cancelled and task.cancel():
+            task._let_go()
+
+    def watch(self, member: Future[Any]) -> None:
+        self._members[member] = None
+        if not member._listen(self):
+            self._on_done(member)
+
+    def cancel(self) -> None:
+        """Flags first, as a worker starts no task of a cancelled scope."""
+        scopes = [self]
+        for scope in scopes:
+            scope.cancelled = True
+            scopes += scope._children.copy()
+        for scope in scopes:
+            if (on_cancel := scope.on_cancel) is not None:
+                on_cancel()
+            for member in reversed(scope._members.copy()):  # dependants before their inputs
+                member.cancel()
+
+    def next_to_await(self) -> Future[Any] | None:
+        """An unfinished member, newest first. With none left, it takes no more."""
+        to_await = self._to_await
+        while True:
+            while to_await:
+                if (member := to_await[-1]()) is not None:
+                    if not member._done:
+                        return member
+                    self._on_done(member)  # its worker may not have told us yet
+                to_await.pop()
+            if not self._members:
+                self.closed = True
+                if not self._members:
+                    return None
+                self.closed = False
+            to_await += map(weakref.ref, self._members.copy())
+
+    def _on_done(self, member: Future[Any]) -> None:
+        error = member._exception
+        if error is not None and error is not CANCELLED and member in self._members:
+            self.failures[member._result] = error
+            if not self.cancelled:
+                self.cancel()
+        self._members.pop(member, None)
+        if isinstance(member, Task):
+            member._scope = None
+
+
+def ambient_scope() -> Scope | None:
+    """That of the innermost `with` block around the calling code, or else of the calling task."""
+    task, scope = _running_task(), _innermost_block.get()
+    while scope is not None and scope.closed:
+        scope = scope.parent
+    if scope is not None and scope.owner is task:
+        return scope
+    return None if task is None else task._scope
+
+
+def scope_for_op(scheduler: "Scheduler") -> Scope | None:
+    return _nearest(ambient_scope(), scheduler)
+
+
+def scope_for_task(scheduler: "Scheduler") -> Scope | None:
+    """A block's own `executor.submit` stays outside its group: that is how to outlive one."""
+    task = _running_task()
+    return None if task is None else _nearest(task._scope, scheduler)
+
+
+def check_cancelled() -> None:
+    """Raise `CancelledError` if the calling task's group is cancelled. Call it in long loops.
+
+    It also raises in a cancelled group's own block, and after `shutdown(cancel_futures=True)`.
+    """
+    scope, task = ambient_scope(), _running_task()
+    if (scope is not None and scope.cancelled) or (task is not None and task._is_told_to_stop()):
+        del task  # the traceback holds this frame
+        raise CancelledError
+
+
+def _nearest(scope: Scope | None, scheduler: "Scheduler") -> Scope | None:
+    while scope is not None and (scope.closed or scope.scheduler is not scheduler):
+        scope = scope.parent
+    return scope
+
+
+def _running_task() -> Task[Any] | None:
+    runner = current.runner
+    return None if runner is None else runner.task

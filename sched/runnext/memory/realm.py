@@ -1,0 +1,83 @@
+"""Whose order a piece of host memory is in: the process's, or that of a task that declared it.
+
+Such a task has the memory to itself until it ends. What it does with that memory in turn, by
+declaring parts for further tasks or by borrowing it, must not queue up behind the task itself.
+"""
+
+from contextvars import ContextVar
+from typing import Any
+
+from runnext.core.future import Future
+from runnext.memory.addresses import AddressMap
+from runnext.memory.footprint import Footprint
+from runnext.memory.layout import Array
+from runnext.memory.ledger import Ledger
+from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.platform import SYSTEM
+
+# Guards every ledger and epoch, and each grant's `realm`, `heirs` and `is_open`.
+ORDERING_LOCK = SYSTEM.reentrant_lock()
+
+current_grant: ContextVar["Grant | None"] = ContextVar("runnext_grant", default=None)
+
+
+class Realm:
+    def __init__(self, grant: "Grant | None") -> None:
+        self.heirs = None if grant is None else grant.heirs
+        self.ledger = Ledger()  # of declared access to plain arrays, by address
+        self.addresses = AddressMap()
+
+    def _after_fork(self) -> None:
+        self.ledger = Ledger()
+
+
+class Grant:
+    """The memory that one task declared. The task, and those it submits, find it in context."""
+
+    __slots__ = ("heirs", "is_open", "parent", "parts", "realm")
+
+    def __init__(self) -> None:
+        parent = current_grant.get()
+        while parent is not None and not parent.is_open:
+            parent = parent.parent
+        self.parent: Grant | None = parent
+        self.parts: list[tuple[Footprint, bool]] = []  # and whether to write; filled as it starts
+        self.realm: Realm | None = None
+        self.heirs: list[Future[Any]] = []  # later accesses wait for these as well as for the task
+        self.is_open: bool = True
+
+
+def footprint_of(array: Array) -> Footprint:
+    address = array.__array_interface__["data"][0]
+    return Footprint.of(address, array.shape, array.strides, array.itemsize)
+
+
+def realm_of(array: Array, *, to_write: bool = False) -> Realm:
+    grant = current_grant.get()
+    if grant is None:
+        return PROCESS_REALM
+    footprint = footprint_of(array)
+    with ORDERING_LOCK:
+        while grant is not None:
+            met = [part for part in grant.parts if grant.is_open and part[0].overlaps(footprint)]
+            if met:
+                _require_within(footprint, to_write, met)
+                grant.realm = grant.realm or Realm(grant)
+                return grant.realm
+            grant = grant.parent
+    return PROCESS_REALM
+
+
+def _require_within(
+    footprint: Footprint, to_write: bool, met: list[tuple[Footprint, bool]]
+) -> None:
+    usable = [part for part, may_write in met if may_write or not to_write]
+    if not usable:
+        raise ValueError("a task that declared reads(x) cannot go on to write x; use writes(x)")
+    start, end = min(part.start for part in usable), max(part.end for part in usable)
+    if footprint.start < start or footprint.end > end:
+        raise ValueError("a task that declared part of an array cannot pass on more than that part")
+
+
+PROCESS_REALM = Realm(None)
+HEIRLOOMS.add(PROCESS_REALM)

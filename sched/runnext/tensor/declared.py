@@ -1,0 +1,167 @@
+"""`reads` and `writes`: arguments that say how a task uses an array or a tensor."""
+
+from contextvars import Context
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from runnext.core.future import DONE, Declaration, Deferred, Future
+from runnext.core.task import Task
+from runnext.memory.footprint import EVERYTHING, Footprint
+from runnext.memory.history import History
+from runnext.memory.layout import Array
+from runnext.memory.ledger import Futures
+from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, Access, place_in_order
+from runnext.memory.plain import address, hand_out
+from runnext.memory.realm import ORDERING_LOCK, Grant, Realm, current_grant, footprint_of, realm_of
+from runnext.memory.storage import Replica
+from runnext.tensor.access import host_replica, value_in
+from runnext.tensor.handle import Handle
+from runnext_devices.cpu import HOST
+
+
+def reads(x: Any, /) -> Any:
+    """As an argument of `submit`: the task receives the array `x`, and only reads it.
+
+    It starts after the tasks submitted before it that write any of the same memory.
+    """
+    return Declared(x, to_write=False)
+
+
+def writes(x: Any, /) -> Any:
+    """As an argument of `submit`: the task receives the array `x`, and may read and change it.
+
+    It starts after the tasks submitted before it that read or write any of the same memory.
+    """
+    return Declared(x, to_write=True)
+
+
+class Declared(Declaration):
+    __slots__ = ("subject", "to_write")
+
+    def __init__(self, subject: Array | Handle, *, to_write: bool) -> None:
+        self.subject = subject
+        self.to_write = to_write
+        if isinstance(subject, np.ndarray):
+            writeable = subject.flags.writeable
+        elif isinstance(subject, Handle):
+            layout = subject._final_layout() if to_write else None
+            if layout is not None and layout.scalar:
+                raise TypeError("writes() cannot take a scalar; for one element, use x[i : i + 1]")
+            writeable = layout is None or layout.writeable
+        else:
+            hint = "; for one element, use x[i : i + 1]" if isinstance(subject, np.generic) else ""
+            kind = type(subject).__name__
+            raise TypeError(f"{self._verb()}() takes a NumPy array or a tensor, not {kind}{hint}")
+        if to_write and not writeable:
+            raise ValueError("writes() was given a read-only array")
+
+    def __repr__(self) -> str:
+        return f"runnext.{self._verb()}(<{type(self.subject).__name__}>)"
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError(f"{self._verb()}(x) must itself be an argument of submit, not inside one")
+
+    def _verb(self) -> str:
+        return "writes" if self.to_write else "reads"
+
+    def _bind_call(
+        self, task: Future[Any], arguments: list[Any], needs: Futures, follows: Futures
+    ) -> list[Any]:
+        task, grant, bound = cast("Task[Any]", task), Grant(), []
+        needs.append(DONE)  # a task with no inputs would not look for deferred arguments
+        for argument in arguments:
+            if isinstance(argument, Handle):  # in the same order, or the task could follow itself
+                argument = Declared(argument, to_write=False)
+            if isinstance(argument, Declared):
+                kind = _GrantedTensor if isinstance(argument.subject, Handle) else _GrantedArray
+                argument = kind(argument, task, grant, needs)
+            elif isinstance(argument, Deferred):
+                argument = argument._bind(task, needs)
+            bound.append(argument)
+        context = task._context = task._context or Context()
+        context.run(current_grant.set, grant)
+        granted = [argument for argument in bound if isinstance(argument, _Granted)]
+        with ORDERING_LOCK:
+            accesses = [access for argument in granted for access in argument.accesses()]
+            for argument in granted:
+                argument.invalidate_copies()
+            place_in_order(task, grant, accesses, needs, follows)
+        return bound
+
+
+class _Granted(Deferred):
+    """One declared argument of one task."""
+
+    __slots__ = ("grant", "subject", "to_write")
+
+    def __init__(self, declared: Declared, task: Task[Any], grant: Grant, needs: Futures) -> None:
+        self.subject: Any = declared.subject
+        self.to_write = declared.to_write
+        self.grant = grant
+
+    def accesses(self) -> list[Access]:
+        raise NotImplementedError
+
+    def invalidate_copies(self) -> None:
+        raise NotImplementedError
+
+
+class _GrantedArray(_Granted):
+    __slots__ = ("footprint", "histories")
+
+    def accesses(self) -> list[Access]:
+        array = self.subject
+        self.footprint = footprint = footprint_of(array)
+        realm = realm_of(array, to_write=self.to_write)
+        self.histories = realm.addresses.histories_of(array)
+        places: list[Realm | History] = [realm, *self.histories] if footprint.volume else []
+        return [Access(place, footprint, self.to_write) for place in places]
+
+    def invalidate_copies(self) -> None:
+        for history in self.histories:
+            history.version += self.to_write
+
+    def _value(self) -> Any:
+        self.grant.parts.append((self.footprint, self.to_write))
+        return self.subject
+
+
+class _GrantedTensor(_Granted):
+    __slots__ = ("replica", "task")
+
+    def __init__(self, declared: Declared, task: Task[Any], grant: Grant, needs: Futures) -> None:
+        super().__init__(declared, task, grant, needs)
+        self.task = task
+        self.replica: Replica = self.subject._storage.replica_on(HOST) or host_replica(
+            self.subject, []
+        )
+        if self.replica.arrival is not None:
+            needs.append(self.replica.arrival.done)
+
+    def accesses(self) -> list[Access]:
+        storage, layout = self.subject._storage, self.subject._layout_now()
+        frame, base = id(storage), 0  # its buffer may not exist yet
+        if layout is None:
+            footprint = EVERYTHING
+        else:
+            if storage.borrowed is not None:
+                frame, base = ADDRESSES_AS_THEY_ARE, address(self.replica.buffer)
+            start = base + layout.offset
+            footprint = Footprint.of(start, layout.shape, layout.strides, layout.dtype.itemsize)
+        return [Access(storage.history, footprint, self.to_write, frame, spoils=self.to_write)]
+
+    def invalidate_copies(self) -> None:
+        if self.to_write:
+            self.subject._storage.note_write(HOST, self.replica)
+
+    def _value(self) -> Any:
+        tensor, block = self.subject, self.replica.buffer
+        layout = tensor._final_layout()
+        if layout.scalar:
+            return value_in(tensor, block)
+        array = hand_out(
+            tensor._storage, block, layout._replace(writeable=self.to_write), self.task
+        )
+        self.grant.parts.append((footprint_of(array), self.to_write))
+        return array
