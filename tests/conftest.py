@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import hypothesis
@@ -44,3 +45,12 @@ def eager_switching():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(before)
+
+
+@pytest.fixture
+def no_collector():
+    """Only reference counts free anything. Earlier tests' garbage goes first."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()

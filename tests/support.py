@@ -24,6 +24,15 @@ def until(condition):
         time.sleep(0.001)
 
 
+def fail(error):
+    raise error
+
+
+def until_cancelled():
+    """A task that runs until it is told to stop."""
+    until(runnext.check_cancelled)
+
+
 def executor(workers, **options):
     internal = {name: options.pop(name) for name in vars(Internals()) if name in options}
     return runnext.Executor(workers, _internals=Internals(**internal), **options)

@@ -10,11 +10,7 @@ import trio
 import trio.testing
 
 import runnext
-from support import PATIENCE, until
-
-
-def fail(error):
-    raise error
+from support import PATIENCE, fail, until
 
 
 @pytest.fixture(params=["trio", "asyncio", "runnext"])

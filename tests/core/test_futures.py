@@ -10,11 +10,7 @@ import pytest
 
 import runnext
 from runnext_devices.platform import SYSTEM
-from support import PATIENCE, all_parked, until, workers_held
-
-
-def fail(error):
-    raise error
+from support import PATIENCE, all_parked, fail, until, workers_held
 
 
 class Thing:

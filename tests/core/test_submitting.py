@@ -8,11 +8,7 @@ import numpy as np
 import pytest
 
 import runnext
-from support import PATIENCE, workers_held
-
-
-def fail(error):
-    raise error
+from support import PATIENCE, fail, workers_held
 
 
 def test_futures_as_arguments_arrive_as_values(ex):

@@ -1,11 +1,18 @@
 """What a failed future holds: where its error came from, and whether anyone has seen it."""
 
 import atexit
+from collections.abc import Callable
+from functools import wraps
+from itertools import islice
+from traceback import walk_tb
 from types import CodeType, TracebackType
+from typing import Any, TypeVar, cast
 
 from runnext_devices.callbacks import logger
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.roster import Roster
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _TASK_NOTE = "raised by the task "
 
@@ -52,6 +59,28 @@ def note_task(error: BaseException, label: str, code: CodeType, offset: int) -> 
             error.add_note(f"{_TASK_NOTE}{label!r}, submitted at {code.co_filename}:{line}")
     except Exception:
         pass  # a frozen dataclass takes no notes
+
+
+def without_cycle(method: F) -> F:
+    """For a method that raises an error which its object holds, so its frames must not."""
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            del args, kwargs
+            _clear_frames(error, method.__globals__["__package__"])
+            raise
+
+    return cast("F", call)
+
+
+def _clear_frames(error: BaseException, package: str) -> None:
+    for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # the first is still running
+        if frame.f_globals.get("__package__") != package:
+            break
+        frame.clear()
 
 
 @atexit.register

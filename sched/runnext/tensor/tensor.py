@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from runnext.core.failure import without_cycle
 from runnext.core.future import Deferred, Future
 from runnext.tensor import access, arranging, interchange, ops
 from runnext.tensor.calls import NO_ROW, try_row
@@ -62,7 +63,7 @@ def _in_place(name: str) -> Callable[["Tensor", Any], Any]:
 
 
 def _of_value(convert: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args: convert(access.peek(self), *args)
+    return without_cycle(lambda self, *args: convert(access.peek(self), *args))
 
 
 def _attribute(name: str) -> property:
@@ -165,6 +166,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def __dlpack_device__(self) -> tuple[int, int]:
         return interchange.dlpack_device(self)
 
+    @without_cycle
     def numpy(self, out: np.ndarray[Any, Any] | None = None) -> Any:
         """Wait for the value. Returns an array over the tensor's memory, a scalar, or `out`."""
         if out is None:
@@ -180,8 +182,12 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     def __await__(self) -> Generator[Any, None, Any]:
         yield from access.until_exposable(self)
-        return self.numpy()
+        try:
+            return self.numpy()
+        finally:
+            del self  # the traceback holds this frame
 
+    @without_cycle
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         if copy or (dtype is not None and np.dtype(dtype) != self.dtype):
             return np.array(access.peek(self), dtype, copy=copy)
