@@ -54,9 +54,12 @@ def test_the_block_s_own_submit_to_the_executor_stays_outside(ex):
 
 
 def test_one_failure_among_ten_dropped_futures_is_raised_and_not_logged(ex, caplog, no_collector):
+    def submit_and_drop(group):
+        for divisor in range(-5, 5):
+            group.submit(divmod, 1, divisor)
+
     with pytest.raises(ExceptionGroup) as caught, ex.group() as group:
-        for n in range(-5, 5):
-            group.submit(divmod, 1, n)
+        submit_and_drop(group)
     assert [type(error) for error in caught.value.exceptions] == [ZeroDivisionError]
     del caught, group
     assert not caplog.records
