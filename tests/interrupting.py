@@ -1,0 +1,235 @@
+"""A program that interrupts what a user does with an executor, and checks what is left.
+
+Run as `interrupting.py everywhere ACTION` or `interrupting.py randomly COUNT`.
+"""
+
+import concurrent.futures as cf
+import faulthandler
+import itertools
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+
+import runnext
+from runnext.core.blas import GOVERNOR
+from support import PATIENCE, until
+
+
+class Scene:
+    """An executor, and what the interrupted code had got from it."""
+
+    def __init__(self, ex):
+        self.ex = ex
+        self.ran, self.futures, self.gates = [], [], []
+        self.numbers = itertools.count()
+        self.array = np.zeros(4)
+        self.tensor = None
+
+    def note(self, number, *inputs):
+        self.ran.append(number)
+        return number
+
+    def submit(self, *inputs, to=None):
+        self.futures.append(future := (to or self.ex).submit(self.note, next(self.numbers), *inputs))
+        return future
+
+    def gated(self):
+        """Futures that are pending when a wait begins, and that a worker then sets off."""
+        self.gates.append(gate := runnext.Future())
+        futures = [self.submit(gate) for _ in range(2)]
+        self.ex.submit(open_gate, gate)
+        return futures
+
+    def check(self):
+        """Submits nothing at first, since that would make up for a lost wake-up."""
+        for gate in self.gates:
+            open_gate(gate)
+        scheduler = self.ex._scheduler
+        for future in self.futures:
+            until(future.done)
+            assert future.cancelled() or future.result() in self.ran
+        until(lambda: not (scheduler.blocked or scheduler.waits or scheduler.pool.has_work()))
+        assert set(Counter(self.ran).values()) <= {1}, "a task ran twice"
+        assert not scheduler.scopes, "a group stayed open"
+        if not scheduler.closed:
+            self.ex.submit(len, runnext.writes(self.array)).result(PATIENCE)
+            assert len(set(self.array)) == 1
+            barrier = threading.Barrier(2)
+            self.ex.gather([self.ex.submit(barrier.wait, PATIENCE) for _ in "ab"]).result(PATIENCE)
+        if self.tensor is not None:
+            try:
+                assert len(set(self.tensor.numpy())) == 1
+            except cf.CancelledError:  # the interrupted write
+                pass
+
+
+def open_gate(gate):
+    try:
+        gate.set_result(None)
+    except cf.InvalidStateError:
+        pass
+
+
+def chain(scene):
+    scene.submit(scene.submit(scene.submit()), scene.submit()).result()
+
+
+def set_result(scene):
+    scene.gates.append(gate := runnext.Future())
+    dependants = [scene.submit(gate), scene.submit(gate, scene.submit())]
+    gate.set_result(None)
+    scene.ex.gather(dependants).result()
+
+
+def cancel(scene):
+    scene.gates.append(gate := runnext.Future())
+    first = scene.submit(gate)
+    scene.submit(first)
+    first.cancel()
+
+
+def group(scene):
+    with scene.ex.group() as group:
+        scene.submit(scene.submit(to=group), to=group)
+
+
+def cancelled_group(scene):
+    scene.gates.append(gate := runnext.Future())
+    with scene.ex.group() as group:
+        scene.submit(scene.submit(gate, to=group), to=group)
+        group.cancel()
+
+
+def declared(scene):
+    scene.submit(runnext.reads(scene.array[:2]))
+    scene.ex.submit(np.add, runnext.reads(scene.array), 1, out=runnext.writes(scene.array))
+    scene.submit(runnext.writes(scene.array[1:])).result()
+
+
+def tensors(scene, device="cpu"):
+    scene.ex._dispatcher.fold_seconds = -1.0
+    scene.tensor = tensor = scene.ex.tensor(np.zeros(4), device=device)
+    tensor += np.sin(tensor)
+    scene.submit(tensor).result()
+
+
+def product(scene):
+    square = scene.ex.tensor(np.ones((4, 4)))
+    (square @ square).numpy()
+
+
+def shutdown(scene):
+    scene.submit(scene.submit())
+    scene.ex.shutdown(cancel_futures=True)
+
+
+ACTIONS = {
+    "submit": lambda scene: scene.submit().result(),
+    "chain": chain,
+    "set_result": set_result,
+    "cancel": cancel,
+    "callback": lambda scene: scene.gated()[0].add_done_callback(id),
+    "map": lambda scene: list(scene.ex.map(scene.note, itertools.islice(scene.numbers, 3))),
+    "wait": lambda scene: cf.wait(scene.gated()),
+    "wait-first": lambda scene: cf.wait(scene.gated(), return_when=cf.FIRST_COMPLETED),
+    "as_completed": lambda scene: list(cf.as_completed(scene.gated())),
+    "group": group,
+    "cancelled-group": cancelled_group,
+    "declared": declared,
+    "tensors": tensors,
+    "device": lambda scene: tensors(scene, "sim:0"),
+    "product": product,
+    "shutdown": shutdown,
+}
+
+
+def new_executor():
+    return runnext.Executor(2, devices=["sim:0"])
+
+
+def is_interrupted_at(point, action, scene):
+    """Python looks for signals as a function starts and after a call to C."""
+    points = itertools.count()
+
+    def watch(frame, event, argument):
+        if event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt  # which also ends the profiling
+
+    try:
+        sys.setprofile(watch)
+        action(scene)
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        pass
+    return next(points) > point
+
+
+def everywhere(name):
+    """On a new executor each time, and again on one whose threads are there already."""
+    ACTIONS[name](scene := Scene(new_executor()))  # so that no import is interrupted
+    scene.check()
+    interrupts = 0
+    for is_warm in (False, True):
+        for point in itertools.count():
+            with new_executor() as ex:
+                if is_warm:
+                    Scene(ex).check()
+                faulthandler.dump_traceback_later(PATIENCE / 2, exit=True)
+                print(f"warm={is_warm} {point=}", flush=True)
+                if not is_interrupted_at(point, ACTIONS[name], scene := Scene(ex)):
+                    break
+                scene.check()
+            interrupts += 1
+            assert not GOVERNOR._claims
+    return interrupts
+
+
+def randomly(count):
+    """By a real signal, which also lands in the middle of a blocking call."""
+    rng, is_armed = random.Random(0), False
+
+    def on_alarm(signum, frame):
+        if is_armed:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    actions, interrupts = [name for name in ACTIONS if name != "shutdown"], 0
+    with new_executor() as ex:
+        seconds = {}
+        for name in actions * 2:
+            began = time.perf_counter()
+            ACTIONS[name](scene := Scene(ex))
+            seconds[name] = min(seconds.get(name, 0.005), time.perf_counter() - began)
+            scene.check()
+        while interrupts < int(count):
+            name, scene = rng.choice(actions), Scene(ex)
+            faulthandler.dump_traceback_later(PATIENCE / 2, exit=True)
+            print(name, flush=True)
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, seconds[name]))
+                ACTIONS[name](scene)
+                is_armed = False
+            except KeyboardInterrupt:
+                is_armed = False
+                interrupts += 1
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            scene.check()
+    assert not GOVERNOR._claims
+    return interrupts
+
+
+def ignore_interrupts(unraisable):
+    """Python drops one that lands in a finalizer."""
+    if unraisable.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(unraisable)
+
+
+if __name__ == "__main__":
+    sys.unraisablehook = ignore_interrupts
+    print({"everywhere": everywhere, "randomly": randomly}[sys.argv[1]](sys.argv[2]))
