@@ -42,7 +42,7 @@ class Scene:
         """Futures that are pending when a wait begins, and that a worker then sets off."""
         self.gates.append(gate := runnext.Future())
         futures = [self.submit(gate) for _ in range(2)]
-        self.ex.submit(open_gate, gate)
+        self.ex.submit(lambda: open_gate(gate))
         return futures
 
     def check(self):
@@ -64,8 +64,8 @@ class Scene:
         if self.tensor is not None:
             try:
                 assert len(set(self.tensor.numpy())) == 1
-            except cf.CancelledError:  # the interrupted write
-                pass
+            except RuntimeError as error:
+                assert "a write to this tensor was cut short" in str(error)
 
 
 def open_gate(gate):

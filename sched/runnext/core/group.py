@@ -100,10 +100,11 @@ class GroupBlock:
         return _conclude(scope, own_error, error)
 
     def __del__(self) -> None:
-        # Ctrl-C can land as `__exit__` begins, before its first line.
-        if self._scope is not None and not self._scope.closed:
-            self._scope.cancel()
-            self._scope.close()
+        # Ctrl-C can land as `__exit__` begins, before its first line, or in its `finally`.
+        if (scope := self._scope) is not None:
+            if not scope.closed:
+                scope.cancel()
+            scope.close()
 
 
 def _wait(scope: Scope) -> None:
