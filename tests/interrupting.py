@@ -35,7 +35,9 @@ class Scene:
         return number
 
     def submit(self, *inputs, to=None):
-        self.futures.append(future := (to or self.ex).submit(self.note, next(self.numbers), *inputs))
+        self.futures.append(
+            future := (to or self.ex).submit(self.note, next(self.numbers), *inputs)
+        )
         return future
 
     def gated(self):
@@ -212,7 +214,7 @@ def randomly(count):
             print(name, flush=True)
             try:
                 is_armed = True
-                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, seconds[name]))
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2 * seconds[name]))
                 ACTIONS[name](scene)
                 is_armed = False
             except KeyboardInterrupt:

@@ -79,6 +79,9 @@ class Device(ABC):
     def receive(self, source: Buffer, destination: memoryview) -> Event:
         """Start copying a buffer's bytes, in the order of their addresses, to the host."""
 
+    def _require_in_use(self) -> None:  # noqa: B027
+        """Raise the reason, if it is retired."""
+
     def _supports(self, request: Request) -> bool:
         return True
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from runnext_devices import forking
 from runnext_devices.platform import Platform
 
 
@@ -36,17 +37,18 @@ class Latch:
     and then reads the flag. So one of them sees the other.
     """
 
-    __slots__ = ("is_set", "platform", "wake")
+    __slots__ = ("_generation", "is_set", "platform", "wake")
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self.is_set = False
+        self._generation = forking.generation
         self.wake: Callable[[], None] | None = None  # written by the waiter only
 
     def set(self) -> None:
         self.is_set = True
         wake = self.wake
-        if wake is not None:
+        if wake is not None and self._generation == forking.generation:  # else a parent waits
             wake()
 
     def wait(self, timeout: float | None = None) -> bool:

@@ -19,7 +19,8 @@ class Block:
         self._returned = pool.returned
 
     def __del__(self) -> None:
-        self._returned.append((self._stream, self.memory))
+        if hasattr(self, "_returned"):  # Ctrl-C may have cut `__init__` short
+            self._returned.append((self._stream, self.memory))
 
 
 class Pool:

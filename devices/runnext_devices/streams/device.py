@@ -74,6 +74,10 @@ class StreamDevice(Device):
     def _is_retired(self) -> bool:  # type: ignore[override]
         return bool(self._parts.card.faults)
 
+    def _require_in_use(self) -> None:
+        if self._is_retired:
+            raise self._parts.card.failure()
+
     def _supports(self, request: Request) -> bool:
         dtypes = [x for x in (*request.inputs, *request.outputs) if isinstance(x, np.dtype)]
         return all(map(holds, dtypes)) and self._parts.card.driver.supports(request)

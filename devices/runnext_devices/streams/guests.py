@@ -53,7 +53,7 @@ class _Deposit:
         self._stream = stream
 
     def __del__(self) -> None:
-        if sys.is_finalizing():
+        if sys.is_finalizing() or not hasattr(self, "_stream"):  # Ctrl-C may cut `__init__` short
             return
         card = self._guests.card
         try:

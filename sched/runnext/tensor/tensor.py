@@ -20,7 +20,7 @@ from runnext.tensor.opaque import call_opaque
 from runnext.tensor.spec import TensorSpec, is_known
 from runnext.tensor.transfers import send_ahead
 from runnext.tensor.writers import function_may_write, method_may_write
-from runnext_devices.device import Device, DeviceError
+from runnext_devices.device import Device
 from runnext_devices.event import Event
 
 # They return Python values, so they only read, and nothing in the result is to be wrapped.
@@ -143,8 +143,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         target = self._dispatcher.devices.find(device)
         if target is self._device:
             return self
-        if target._is_retired:
-            raise DeviceError(f"{target} has failed, and is out of use in this process")
+        target._require_in_use()
         moved = Tensor(self._dispatcher, self._storage, target, self._layout or self._expected)
         send_ahead(moved)
         return moved
