@@ -78,7 +78,7 @@ def main(
         return np.asarray(kmeans(blocks, centres, iterations)), time.perf_counter() - began
 
     serial_times, our_times = [], []
-    # One BLAS thread on both sides: its own threads would fight the workers for the cores.
+    # Tensor ops use one BLAS thread each, so NumPy gets the same kernels to compare with.
     with threadpool_limits(1), runnext.Executor(workers) as ex:
         for _ in range(REPEATS):
             expected, seconds = run(points, start)

@@ -67,7 +67,8 @@ class Scene:
             try:
                 assert len(set(self.tensor.numpy())) == 1
             except RuntimeError as error:
-                assert "a write to this tensor was cut short" in str(error)
+                if "a write to this tensor was cut short" not in str(error):
+                    raise
 
 
 def open_gate(gate):

@@ -28,9 +28,13 @@ def test_doc_block(block):
     assert child.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", block)
 
 
-def kmeans(*arguments):
-    command = [sys.executable, ROOT / "examples/kmeans.py", "--iterations", "2", *arguments]
+def example(name, *arguments):
+    command = [sys.executable, ROOT / f"examples/{name}.py", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def kmeans(*arguments):
+    return example("kmeans", "--iterations", "2", *arguments)
 
 
 def test_kmeans_on_the_photograph():
@@ -44,3 +48,22 @@ def test_kmeans_on_the_photograph():
 def test_kmeans_on_a_file(tmp_path, array, code):
     np.save(tmp_path / "my points.npy", array)
     assert kmeans(tmp_path / "my points.npy").returncode == code
+
+
+@pytest.mark.parametrize(("size", "tile"), [("300", "64"), ("1", "512")])
+def test_cholesky(size, tile):
+    child = example("cholesky", "--size", size, "--tile", tile, "--workers", "3")
+    assert (child.returncode, child.stderr) == (0, "")
+    assert child.stdout.count("the factor matches NumPy's") == 2
+
+
+def test_the_service_answers_others_while_one_request_runs_out_of_time():
+    child = example("service", "--deadline", "3")
+    assert (child.returncode, child.stderr) == (0, "")
+    noise = np.random.default_rng(0).random((1000, 1000))
+    _, *quick, slow = child.stdout.splitlines()
+    assert sorted(quick) == [
+        f"20 -> {np.linalg.eigvalsh(noise + noise.T)[-1]:.3f}",
+        "many -> error: send a number of steps, from 1 to 999999999",
+    ]
+    assert slow == "100000000 -> error: the deadline passed"

@@ -24,6 +24,7 @@ class Case:
     tasks: int
     contenders: dict[str, Sequence[Way]]  # one is "runnext"
     check: Callable[[Any], bool]
+    prepare: Callable[[], object] = object  # before each run, outside the timing
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -13,12 +14,15 @@ from threadpoolctl import threadpool_limits
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
 from runnext_stress.bench.cases import CASES, Setup
+from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
 from runnext_stress.bench.gauges import GAUGES
 from runnext_stress.bench.gpu import DEVICE_CASES
+from runnext_stress.bench.in_place import IN_PLACE_CASES
 from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
-NAMES = (*CASES, *GAUGES)
+_HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES
+NAMES = (*_HOST_CASES, *GAUGES)
 DEVICE_NAMES = tuple(DEVICE_CASES)
 
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
@@ -55,11 +59,13 @@ def environment(setup: Setup) -> dict[str, Any]:
 
 
 def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[str, Any]:
-    with threadpool_limits(1):
+    with nullcontext() if name in BLAS_CASES else threadpool_limits(1):
         if name in GAUGES:
             return {"name": name, **GAUGES[name](setup)._asdict()}
-        with (CASES | DEVICE_CASES)[name](setup) as case:
-            timings = compare(case.contenders, case.check, max_iters, max_time)
+        with (_HOST_CASES | DEVICE_CASES)[name](setup) as case:
+            timings = compare(
+                case.contenders, case.check, max_iters, max_time, prepare=case.prepare
+            )
     ours = timings["runnext"].median
     seconds = {who: {**asdict(t), "ratio": t.median / ours} for who, t in timings.items()}
     return {"name": name, "tasks": case.tasks, "seconds": seconds}

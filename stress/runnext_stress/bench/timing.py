@@ -33,10 +33,12 @@ def compare(
     max_iters: int,
     max_time: float,
     clock: Callable[[], float] = time.perf_counter,
+    prepare: Callable[[], object] = object,
 ) -> dict[str, Timing]:
     """Time each contender's fastest way, until either limit is reached; at least once."""
 
     def seconds(way: Way) -> float:
+        prepare()
         gc.collect()  # the collector stays on, but each starts from the same state
         started = clock()
         way()
@@ -45,6 +47,7 @@ def compare(
     chosen = {}
     for name, ways in contenders.items():
         for way in ways:  # also the warm-up
+            prepare()
             if not check(way()):
                 raise RuntimeError(f"{name} gave a wrong result")
         chosen[name] = ways[0] if len(ways) == 1 else min(ways, key=seconds)
