@@ -1,13 +1,9 @@
 """Calls from other threads into an event loop, many to one system call."""
 
-import weakref
 from collections import deque
 from collections.abc import Callable
 
 Call = Callable[[], object]
-
-# By the loop's id. A mailbox keeps its loop alive, and lives while anyone waits through it.
-_mailboxes: weakref.WeakValueDictionary[int, "Mailbox"] = weakref.WeakValueDictionary()
 
 
 class Mailbox:
@@ -38,11 +34,3 @@ class Mailbox:
         self._is_due = False
         for _ in range(len(self._calls)):  # later ones have a delivery of their own
             self._calls.popleft()()
-
-
-def mailbox_of(loop: object, call_soon: Callable[[Call], object]) -> Mailbox:
-    """On the loop's own thread."""
-    mailbox = _mailboxes.get(id(loop))
-    if mailbox is None:
-        mailbox = _mailboxes[id(loop)] = Mailbox(call_soon)
-    return mailbox

@@ -1,17 +1,21 @@
 """Waiting under asyncio."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
-from runnext_devices.loops.mailbox import Mailbox, mailbox_of
+from runnext_devices.loops.mailbox import Mailbox
 
 if TYPE_CHECKING:
     from runnext_devices.awaiting import Completion
 
 Cancelled = asyncio.CancelledError
+
+# By the loop's id. A mailbox keeps its loop alive, and lives while anyone waits through it.
+_mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
 
 
 async def checkpoint() -> None:
@@ -53,4 +57,7 @@ async def interruptible() -> AsyncIterator[Callable[[], None]]:
 
 def _mailbox() -> Mailbox:
     loop = asyncio.get_running_loop()
-    return mailbox_of(loop, loop.call_soon_threadsafe)
+    mailbox = _mailboxes.get(id(loop))
+    if mailbox is None:
+        mailbox = _mailboxes[id(loop)] = Mailbox(loop.call_soon_threadsafe)
+    return mailbox

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 import trio
 from trio import lowlevel
 
-from runnext_devices.loops.mailbox import Mailbox, mailbox_of
+from runnext_devices.loops.mailbox import Mailbox
 
 if TYPE_CHECKING:
     from runnext_devices.awaiting import Completion
 
 Cancelled = trio.Cancelled
 checkpoint = lowlevel.checkpoint
+
+_mailbox_of_run: lowlevel.RunVar[Mailbox | None] = lowlevel.RunVar("runnext_mailbox", None)
 
 
 @lowlevel.enable_ki_protection
@@ -47,5 +49,7 @@ async def interruptible() -> AsyncIterator[Callable[[], None]]:
 
 
 def _mailbox() -> Mailbox:
-    token = lowlevel.current_trio_token()
-    return mailbox_of(token, token.run_sync_soon)
+    mailbox = _mailbox_of_run.get()
+    if mailbox is None:
+        _mailbox_of_run.set(mailbox := Mailbox(lowlevel.current_trio_token().run_sync_soon))
+    return mailbox

@@ -82,7 +82,7 @@ def _cholesky(setup: Setup) -> Iterator[Case]:
 def _fill_live_tiles(executor: runnext.Executor, side: int, width: int) -> Any:
     """No task starts until all are submitted."""
     gate: runnext.Future[None] = runnext.Future()
-    array, held = np.zeros((2 * side, 2 * width)), executor.options(after=gate)
+    array, held = np.zeros((2 * side, 2 * width)), executor.options(after=[gate])
     futures = [
         held.submit(np.copyto, runnext.writes(array[i : i + 2, j : j + 2]), 1.0)
         for i in range(0, 2 * side, 2)
