@@ -1,9 +1,26 @@
+import _thread
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import interrupting
+import runnext
+from support import until
+
+
+@pytest.mark.parametrize("timeout", [None, 1e6])
+def test_a_wait_sees_a_signal_that_did_not_wake_it(timeout):
+    future, main = runnext.Future(), threading.get_ident()
+
+    def interrupt():
+        until(lambda: future._listeners and sys._current_frames()[main].f_code.co_name == "wait")
+        _thread.interrupt_main()
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        future.result(timeout)
 
 
 def count_interrupts(*arguments):

@@ -8,6 +8,9 @@ from typing import Protocol
 from runnext_devices import forking
 from runnext_devices.platform import Platform
 
+# A signal that comes just as the main thread falls asleep, or to another thread, does not wake it.
+_SIGNAL_CHECK = 0.1
+
 
 class Bell:
     """Wakes one sleeper. A ring that comes early is kept; several count as one."""
@@ -65,8 +68,18 @@ class Latch:
             on_block()
         bell = Bell(self.platform)
         self.wake = bell.ring
-        if not self.is_set:
+        if self.is_set:
+            return
+        if threading.get_ident() != threading.main_thread().ident:
             bell.wait(timeout)
+        elif timeout is None:
+            while not bell.wait(_SIGNAL_CHECK):
+                pass
+        else:
+            clock = self.platform.clock
+            deadline = clock() + timeout
+            while not bell.wait(min(timeout, _SIGNAL_CHECK)) and timeout > _SIGNAL_CHECK:
+                timeout = deadline - clock()
 
 
 class Host(Protocol):
