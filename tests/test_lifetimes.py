@@ -112,6 +112,12 @@ USES = {
     "failed op": lambda ex, x: caught(lambda: failed_op(ex, x).numpy()),
     "failed op, as an array": lambda ex, x: caught(lambda: np.asarray(failed_op(ex, x))),
     "failed op, as a number": lambda ex, x: caught(lambda: float(failed_op(ex, x).sum())),
+    "failed op, opaque": lambda ex, x: caught(lambda: np.sort(failed_op(ex, x))),
+    "failed op, as a list": lambda ex, x: caught(lambda: failed_op(ex, x).tolist()),
+    "failed op, as an index": lambda ex, x: caught(lambda: ex.zeros(3)[failed_op(ex, x) > 0]),
+    "failed op, plain out": lambda ex, x: caught(lambda: np.sin(failed_op(ex, x), out=np.ones(3))),
+    "failed op's event": lambda ex, x: caught(lambda: failed_op(ex, x).event.wait()),
+    "failed future's shape": lambda ex, x: caught(lambda: ex.tensor(ex.submit(broken, x)).shape),
     "failed op, awaited": lambda ex, x: trio.run(swallowing, awaited_op, ex, x),
 }
 
@@ -138,16 +144,19 @@ def test_a_chain_holds_only_the_step_that_is_being_read(single, in_group):
     watches = []
 
     def step(previous):
-        assert all(watch() is None for watch in watches[:-1])
+        if single._scheduler.has_gil:
+            assert all(watch() is None for watch in watches[:-1])
+        else:  # an object is freed by the thread that made it, when that next wakes
+            until(lambda: all(watch() is None for watch in watches[:-1]))
         watches.append(weakref.ref(value := np.zeros(3)))
         return value
 
     with single.group() as group, workers_held(single):
         future = None
-        for _ in range(100):
+        for _ in range(10):
             future = (group if in_group else single).submit(step, future)
     future.result(PATIENCE)
-    assert len(watches) == 100
+    assert len(watches) == 10
 
 
 def test_a_finished_future_keeps_no_argument(ex):

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from runnext_devices.platform import SYSTEM
 from support import run_child
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
@@ -194,6 +195,7 @@ def test_an_inherited_event_fails_if_it_was_pending():
 
 
 @needs_fork
+@pytest.mark.skipif(not SYSTEM.has_gil, reason="fork can leave the lock of any busy dict held")
 def test_forks_at_random_moments_of_a_busy_executor():
     assert printed_by("""
         with runnext.Executor(2) as ex:

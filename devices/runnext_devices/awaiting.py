@@ -33,6 +33,9 @@ class Loop(Protocol):
     def shield(self) -> AbstractContextManager[object]:
         """A block whose waits a standing cancellation does not end."""
 
+    def block_test(self) -> Callable[[], bool] | None:
+        """Tells if a task that has the caller's context runs inside the block that begins here."""
+
     def interruptible(self) -> AbstractAsyncContextManager[Callable[[], None]]:
         """A block that ends quietly at its next wait, once any thread calls what this gives."""
 

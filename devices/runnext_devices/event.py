@@ -37,9 +37,12 @@ class Event:
         if not self._wait(timeout):
             return False
         error = self._error()
-        if error is not None:
+        if error is None:
+            return True
+        try:
             raise error
-        return True
+        finally:
+            del self, error  # the traceback holds this frame
 
     def add_done_callback(self, fn: Callable[["Event"], object]) -> None:
         """Call `fn(event)` once it has settled; here and now if it has."""
@@ -66,7 +69,10 @@ class Event:
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from until_done(self)
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            del self
 
     def __repr__(self) -> str:
         if not self._outcomes:

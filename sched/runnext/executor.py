@@ -171,9 +171,10 @@ class Executor(Submitter, ThreadPoolExecutor):
     ) -> None:
         """Like `shutdown`, but the loop runs on. A cancellation drops what has not started."""
         scheduler = self._scheduler
-        scheduler.close(cancel=error is not None and not isinstance(error, Exception))
+        cancelled_by = None if isinstance(error, Exception) else error
+        scheduler.close(cancel=cancelled_by is not None)
         cancel = partial(scheduler.close, cancel=True)
-        interruption = await await_out(scheduler.next_to_await, cancel, error)
+        interruption = await await_out(scheduler.next_to_await, cancel, cancelled_by)
         if interruption is not None and (error is None or not is_loop_cancellation(interruption)):
             raise interruption
 

@@ -148,3 +148,47 @@ def test_a_large_matmul_runs_on_both_workers_with_one_thread_each(ex, monkeypatc
     assert_same(ex.tensor(a) @ ex.tensor(a), a * 512)
     assert seen == [1, 1]
     until(lambda: threads() == CORES)
+
+
+def test_a_limit_that_begins_during_a_task_and_ends_after_it(ex):
+    for limit in (1, 2, CORES):
+        release = threading.Event()
+        future = ex.submit(release.wait, PATIENCE)
+        until(lambda: threads() == 1)
+        with threadpool_limits(limit):
+            release.set()
+            future.result()
+            until(lambda: all_parked(ex))
+            assert threads() == limit
+        until(lambda: threads() == CORES)
+
+
+def test_a_task_s_own_limit_outlasts_its_waits(single):
+    def task():
+        with threadpool_limits(2):
+            with runnext.blocking():
+                pass
+            return threads()
+
+    assert single.submit(task).result() == 2
+    until(lambda: threads() == CORES)
+
+
+def test_a_large_task_gets_the_cores_back_when_its_neighbour_ends(ex):
+    def large():
+        ex.submit(until, saw_it.is_set)
+        until(lambda: threads() == 1)
+        saw_it.set()
+        until(lambda: threads() == CORES)
+
+    saw_it = threading.Event()
+    ex.submit(make_large(ex, large)).result()
+
+
+@pytest.mark.parametrize("shapes", [((64, 64), (64, 64)), ((90,), (90, 90))])
+def test_a_small_complex_product_has_the_bits_of_one_thread(ex, shapes):
+    rng = np.random.default_rng(0)
+    a, b = (rng.random(shape) + 1j * rng.random(shape) for shape in shapes)
+    with threadpool_limits(1):
+        expected = a @ b
+    assert_same(ex.tensor(a) @ ex.tensor(b), expected)

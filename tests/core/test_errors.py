@@ -1,5 +1,6 @@
 """What a failure says, and who hears of it."""
 
+import contextlib
 import dataclasses
 import gc
 import sys
@@ -82,6 +83,32 @@ def test_an_unread_failure_of_an_op_is_logged(either, caplog, no_collector):
         np.log(either.zeros(3)) + 1
     finish(either)
     assert [record.exc_info[0] for record in caplog.records] == [FloatingPointError]
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_tensor_s_event_reads_its_error_only_when_asked(either, caplog, no_collector, waits):
+    with np.errstate(all="raise"):
+        event = np.log(either.zeros(3)).event
+    if waits:
+        with contextlib.suppress(FloatingPointError):
+            event.wait()
+    del event
+    finish(either)
+    assert len(caplog.records) == (not waits)
+
+
+@pytest.mark.parametrize(("reads", "logged"), [(1, 3), (2, 0)])
+def test_errors_behind_an_abandoned_map_are_logged_unless_it_raised_one(
+    single, caplog, no_collector, reads, logged
+):
+    results = single.map(int, "1xyz")
+    single.shutdown()
+    with contextlib.suppress(ValueError):
+        for _ in range(reads):
+            next(results)
+    results.close()
+    finish(single)
+    assert len(caplog.records) == logged
 
 
 def read_by_result(ex, future):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
@@ -287,3 +288,85 @@ def test_a_loop_inside_a_task_frees_its_worker(single, loop):
 
     assert single.submit(loop.run, main).result(PATIENCE) == 7
     until(lambda: not single._scheduler.scopes)
+
+
+def test_an_executor_whose_block_failed_can_still_be_cancelled(single, loop):
+    async def main():
+        async with loop.cancellable() as cancel, single:
+            single.submit(until_cancelled)
+            queued.append(single.submit(int))
+            loop.soon(cancel)
+            raise KeyError
+
+    queued = []
+    with pytest.raises(KeyError):
+        loop.run(main)
+    assert queued[0].cancelled()
+
+
+@pytest.mark.parametrize("who", ["block", "member"])
+def test_a_cancellation_that_comes_wrapped_is_no_error(ex, who):
+    started, error = threading.Event(), KeyError()
+
+    def as_a_task_group_would():
+        started.set()
+        try:
+            until_cancelled()
+        except CancelledError as cancellation:
+            raise ExceptionGroup("", [cancellation, *others]) from None
+
+    def block():
+        started.clear()
+        with ex.group() as group:
+            if who == "member":
+                group.submit(as_a_task_group_would)
+                started.wait(PATIENCE)
+            group.cancel()
+            if who == "block":
+                as_a_task_group_would()
+
+    others = []
+    block()
+    others.append(error)
+    with pytest.raises(ExceptionGroup) as caught:
+        block()
+    assert [inner.exceptions for inner in caught.value.exceptions] == [(error,)]
+
+
+@pytest.mark.parametrize("how", ["start_soon", "start"])
+def test_only_trio_tasks_of_nurseries_inside_the_block_belong_to_it(ex, how):
+    gate, results = runnext.Future(), {}
+    source = ex.tensor(gate, spec=runnext.TensorSpec((), float))
+
+    async def child(name, task_status=trio.TASK_STATUS_IGNORED):
+        results[name] = source + 1
+        task_status.started()
+
+    async def main():
+        async with trio.open_nursery() as outer, ex.group() as group, trio.open_nursery() as inner:
+            for name, nursery in (("outer", outer), ("inner", inner)):
+                if how == "start":
+                    await nursery.start(child, name)
+                else:
+                    nursery.start_soon(child, name)
+            await trio.testing.wait_all_tasks_blocked()
+            group.cancel()
+
+    trio.run(main)
+    gate.set_result(1.0)
+    assert float(results["outer"]) == 2
+    with pytest.raises(CancelledError):
+        float(results["inner"])
+
+
+def test_an_op_does_not_block_the_loop_while_the_executor_closes(ex, loop):
+    async def main():
+        gate = runnext.Future()
+        tensor = ex.tensor(gate, spec=runnext.TensorSpec((), float))
+        loop.soon(lambda: results.append(tensor + 1) or gate.set_result(1.0))
+        async with ex:
+            pass
+
+    results = []
+    loop.run(main)
+    assert float(results[0]) == 2

@@ -305,3 +305,15 @@ def test_ctrl_c_while_leaving_drops_the_queue_and_the_executor_goes_on(ex):
     assert len(started) == 2
     assert all(future.cancelled() for future in futures)
     assert ex.submit(abs, -7).result() == 7
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_tensor_of_a_future_is_a_member(ex, copy):
+    gate = runnext.Future()
+    with ex.group() as group:
+        cancelled = ex.tensor(gate, copy=copy)
+        group.cancel()
+    again = ex.tensor(gate, copy=copy)
+    gate.set_result(np.ones(2))
+    assert "Cancelled" in repr(cancelled.event)
+    assert again.numpy().tolist() == [1, 1]

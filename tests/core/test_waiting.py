@@ -194,6 +194,15 @@ def test_a_submit_that_can_get_no_thread_raises():
         ex.submit(int)
 
 
+def test_dependants_that_can_get_no_thread_fail():
+    with executor(1, platform=Stingy(0)) as ex:
+        future = gate = runnext.Future()
+        for _ in range(5000):
+            future = ex.submit(abs, future)
+        gate.set_result(1)
+        assert "start a thread" in str(future.exception(0))
+
+
 def test_a_wait_that_can_get_no_thread_raises():
     with executor(1, platform=Stingy(1), inline=False) as ex:
         with pytest.raises(RuntimeError, match="another thread"):

@@ -9,6 +9,8 @@ import pytest
 
 import runnext
 from runnext import reads, writes
+from runnext.core.task import Task
+from runnext.memory.realm import current_grant
 from support import AWKWARD, PATIENCE, assert_same, awkward, fail, until, workers_held
 
 
@@ -74,13 +76,15 @@ def mix(target, source, salt):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("kind", ["array", "tensor", "array and borrowed"])
+@pytest.mark.parametrize("kind", ["array", "tensor", "array and borrowed", "tensor and array"])
 def test_a_random_program_gives_the_serial_answer(either, kind, seed, eager_switching):
     ex, rng = either, random.Random(seed)
     expected = np.arange(120).reshape(10, 12)
     array = expected.copy()
-    tensor = None if kind == "array" else ex.tensor(array, copy=kind == "tensor")
-    subjects = {"array": [array], "tensor": [tensor], "array and borrowed": [array, tensor]}[kind]
+    tensor = None if kind == "array" else ex.tensor(array, copy=kind.startswith("tensor"))
+    if kind == "tensor and array":
+        array = np.asarray(tensor)
+    subjects = {"array": [array], "tensor": [tensor]}.get(kind, [array, tensor])
     sums, gate = [], runnext.Future()
     for step in range(400):
         first, second = (random_view(rng, expected.shape) for _ in range(2))
@@ -91,7 +95,7 @@ def test_a_random_program_gives_the_serial_answer(either, kind, seed, eager_swit
         submitter = behind(ex, gate) if choice * 100 % 1 < 0.1 else ex
         if choice < 0.4:
             sums.append((submitter.submit(np.sum, reads(first(x))), first(expected).sum()))
-        elif choice < 0.5 and tensor is not None:
+        elif choice < 0.5 and kind in ("tensor", "array and borrowed"):
             sums.append((first(tensor).sum(), first(expected).sum()))
             second(tensor)[...] += 1
             second(expected)[...] += 1
@@ -228,3 +232,57 @@ def test_edges_grow_with_the_sum_of_tiles_and_wholes(ex, wrap):
     gate.set_result(None)
     assert edges <= 10 * len(futures)
     assert set(ex.gather(futures).result(PATIENCE)) == {None, 2000, 4000}
+
+
+def test_a_block_s_neighbours_are_not_the_task_s_to_pass_on(ex):
+    x = np.zeros((4, 4))
+    parent = ex.submit(lambda *_: ex.submit(fill, writes(x[1]), 1), writes(x[:, :2]), reads(x))
+    assert "more than" in str(parent.exception(PATIENCE))
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_task_passes_on_views_of_the_tensor_itself(ex, wrap, waits):
+    def add_one(part, start, stop):
+        if stop - start == 1:
+            part += 1
+            return
+        middle = (start + stop) // 2
+        halves = [(start, middle), (middle, stop)]
+        children = [ex.submit(add_one, writes(x[a:b]), a, b) for a, b in halves]
+        if waits:
+            ex.gather(children).result()
+
+    x, gate = wrap(np.zeros(9)), runnext.Future()
+    behind(ex, gate).submit(add_one, writes(x), 0, 9)
+    copy = ex.submit(np.copy, reads(x))
+    gate.set_result(None)
+    assert copy.result(PATIENCE).tolist() == [1] * 9
+
+
+def test_edges_stay_linear_when_tiles_alternate_with_other_reads(ex, monkeypatch):
+    x, gate, edges, depend_on = ex.zeros((500, 2)), runnext.Future(), [], Task._depend_on
+
+    def counted(task, inputs, required):
+        edges.append(len(inputs))
+        depend_on(task, inputs, required)
+
+    monkeypatch.setattr(Task, "_depend_on", counted)
+    sums = []
+    for row in range(500):
+        behind(ex, gate).submit(fill, writes(x[row]), 1)
+        sums.append(ex.submit(np.sum, x))
+    gate.set_result(None)
+    assert sum(edges) < 50 * 500
+    assert ex.gather(sums).result(PATIENCE) == list(range(2, 1002, 2))
+
+
+def test_a_task_that_resubmits_itself_forgets_its_ancestors(single):
+    def step(buffer, remaining):
+        if remaining:
+            single.submit(step, writes(np.zeros(1)), remaining - 1)
+        else:
+            last.set_result(current_grant.get())
+
+    last = runnext.Future()
+    single.submit(step, writes(np.zeros(1)), 100)
+    assert last.result(PATIENCE).parent.parent is None

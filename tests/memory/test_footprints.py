@@ -38,6 +38,21 @@ def test_the_index_finds_exactly_the_views_that_share_memory(arrays):
         assert sorted(index.overlapping(footprint_of(array))) == sorted(expected)
 
 
+@given(views())
+def test_a_footprint_contains_its_own_views(whole):
+    outer = footprint_of(whole)
+    for part in (whole, whole[1:], whole[..., ::-2], whole.T[:1]):
+        assert not part.size or outer.contains(footprint_of(part))
+
+
+@given(st.tuples(*[st.slices(4)] * 3), st.tuples(*[st.slices(4)] * 3))
+def test_a_slice_contains_another_only_if_it_has_every_element(outer, inner):
+    numbers = np.arange(64).reshape(4, 4, 4)
+    whole, part = numbers[outer], numbers[inner][:2, :1]
+    if part.size:
+        assert footprint_of(whole).contains(footprint_of(part)) == np.isin(part, whole).all()
+
+
 @pytest.mark.parametrize(
     "tiles",
     [

@@ -36,6 +36,10 @@ def shield() -> AbstractContextManager[object]:
     return nullcontext()
 
 
+def block_test() -> None:
+    """A task has no parent, so all that are made in a block count as inside it."""
+
+
 @asynccontextmanager
 async def interruptible() -> AsyncIterator[Callable[[], None]]:
     is_open = True

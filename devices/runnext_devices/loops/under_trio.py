@@ -42,6 +42,24 @@ def shield() -> AbstractContextManager[object]:
     return trio.CancelScope(shield=True)
 
 
+def block_test() -> Callable[[], bool]:
+    """As for a cancel scope: what is started into an outer nursery is outside."""
+    owner = lowlevel.current_task()
+    outer = owner.child_nurseries
+
+    def is_inside() -> bool:
+        if not lowlevel.in_trio_task():  # in `to_thread`
+            return True
+        task, nursery = lowlevel.current_task(), None
+        while task is not owner:
+            if (nursery := task.eventual_parent_nursery or task.parent_nursery) is None:
+                return False
+            task = nursery.parent_task
+        return nursery not in outer
+
+    return is_inside
+
+
 @asynccontextmanager
 async def interruptible() -> AsyncIterator[Callable[[], None]]:
     with trio.CancelScope() as scope:

@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import SYSTEM
+from runnext_devices.platform import SYSTEM, Thread
+from runnext_devices.waiting import Bell
 
 T = TypeVar("T")
 
 LARGE_SECONDS = 0.010  # a callable whose last run took this long may have more than one thread
 PROMOTION_SECONDS = 0.100  # and so may a task that has been running for this long
+_FIRST_RETRY = 0.001
+_LONGEST_RETRY = 0.1
 
 
 class Claim:
@@ -59,12 +62,8 @@ class _Library:
             wanted = min(shares, default=found)
         if wanted != now:
             self.changes[key] = (found, (now, wanted))
-            try:
-                self.controller.set_num_threads(wanted)
-            finally:
-                OpenBLASController.clear_controlling_thread()
-            # It has no effect while another thread is inside `threadpool_limits`.
-            now = self.controller.num_threads
+            self.controller.set_num_threads(wanted)
+            now = self.controller.num_threads  # another thread may have just reserved the setting
         if now == found:
             self.changes.pop(key, None)
         else:
@@ -78,6 +77,8 @@ class _Governor:
         self._claims: dict[Claim, None] = {}
         self._libraries: dict[str, _Library] = {}
         self._modules_at_scan = self._cores = 0
+        self._setter = 0  # the thread that may have reserved the setting in our name
+        self._restorer: Thread | None = None
         HEIRLOOMS.add(self)
 
     def take(self, claim: Claim) -> None:
@@ -105,8 +106,40 @@ class _Governor:
         self._modules_at_scan = modules
 
     def _apply(self) -> None:
-        for library in self._libraries.copy().values():
+        self._end_reservation()  # of an earlier call that Ctrl-C cut short
+        libraries = list(self._libraries.values())
+        if _is_reserved():
+            libraries = [library for library in libraries if library.is_per_thread]
+        else:
+            self._setter = get_ident()
+        for library in libraries:
             library.follow(list(self._claims), self._cores)
+        self._end_reservation()
+        if self._owes_restoring() and not (self._restorer and self._restorer.is_alive()):
+            try:
+                self._restorer = SYSTEM.start_thread(self._restore, "runnext-blas", daemon=True)
+            except RuntimeError:
+                pass  # the next claim tries again
+
+    def _end_reservation(self) -> None:
+        if self._setter == get_ident():
+            OpenBLASController.clear_controlling_thread()
+            self._setter = 0
+
+    def _owes_restoring(self) -> bool:
+        return not self._claims and any(0 in each.changes for each in self._libraries.values())
+
+    def _restore(self) -> None:
+        """A `threadpool_limits` that began during our work puts our number back as it ends."""
+        bell, delay = Bell(SYSTEM), _FIRST_RETRY
+        while True:
+            bell.wait(delay)
+            delay = min(2 * delay, _LONGEST_RETRY)
+            with self._lock:
+                self._apply()
+                if not self._owes_restoring():
+                    self._restorer = None
+                    return
 
     def _before_fork(self) -> None:
         self._lock.__enter__()  # or the child could inherit a lock of threadpoolctl's, held
@@ -118,6 +151,13 @@ class _Governor:
         if self._claims:
             self._claims.clear()
             self._apply()
+
+
+def _is_reserved() -> bool:
+    """Whether some thread is under `threadpool_limits`, which threadpoolctl has no call to tell."""
+    state = getattr(OpenBLASController, "_SHARED_STATE", None)
+    holder = getattr(state, "controlling_thread", None)
+    return holder is not None and holder.is_alive()
 
 
 GOVERNOR = _Governor()

@@ -19,6 +19,7 @@ class BlasPolicy:
     def __init__(self, scheduler: "Scheduler", fixed: int | None) -> None:
         self._scheduler = scheduler
         self._fixed = fixed
+        self._had_rivals = False  # when shares were last worked out, under the governor's lock
 
     def on_waking(self, runner: "Runner") -> None:
         """A second worker is up because a task outran its estimate, or soon may."""
@@ -39,7 +40,7 @@ class BlasPolicy:
         claim.threads, claim.since = threads, self._scheduler.clock()
         if is_new:
             GOVERNOR.take(claim)
-        if threads != self._fixed and threads is not None:
+        if self._fixed is None:
             self._scheduler.monitor.arm()
 
     def release(self, runner: "Runner") -> Claim | None:
@@ -58,22 +59,27 @@ class BlasPolicy:
     def resume(self, runner: "Runner", claim: Claim) -> None:
         runner.blas_claim, runner.owes_blas = claim, False
         GOVERNOR.take(claim)
-        if claim.threads != self._fixed and claim.threads is not None:
+        if self._fixed is None:
             self._scheduler.monitor.arm()
 
     def promotable(self) -> list[Claim]:
+        """The claims that may yet be due more threads than they have."""
         if self._fixed is not None:
             return []
         claims = [runner.blas_claim for runner in self._scheduler.pool.active_runners()]
-        return [claim for claim in claims if claim is not None and claim.threads is not None]
+        return [claim for claim in claims if claim and (claim.threads or self._had_rivals)]
 
     def promote_long_runners(self) -> None:
-        """For the monitor."""
-        for claim in self.promotable():
-            if self._scheduler.clock() - claim.since >= PROMOTION_SECONDS:
+        """For the monitor. A rival that held no claim has left without a word."""
+        claims, now = self.promotable(), self._scheduler.clock()
+        for claim in claims:
+            if now - claim.since >= PROMOTION_SECONDS:
                 claim.threads = None
-                GOVERNOR.review()
+        if any(claim.threads is None for claim in claims):
+            GOVERNOR.review()
 
     def _rivals(self) -> int:
         pool = self._scheduler.pool
-        return len(pool.workers) if pool.has_work() else len(pool.workers) - len(pool.idle)
+        rivals = len(pool.workers) if pool.has_work() else len(pool.workers) - len(pool.idle)
+        self._had_rivals = rivals > 1
+        return rivals

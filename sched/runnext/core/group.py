@@ -8,6 +8,7 @@ from types import TracebackType
 from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.scope import Scope
 from runnext.core.submitter import Submitter
+from runnext.core.task import without_cancellations
 from runnext_devices.awaiting import running_loop
 from runnext_devices.device import DeviceError
 
@@ -68,6 +69,7 @@ class GroupBlock:
     async def __aenter__(self) -> Group:
         group = self.__enter__()
         if (loop := running_loop()) is not None:
+            group._scope.surrounds_caller = loop.block_test()
             self._body = loop.interruptible()
             interrupt = group._scope.on_cancel = await self._body.__aenter__()
             if group._scope.cancelled:
@@ -113,8 +115,8 @@ def _wait(scope: Scope) -> None:
 
 
 def _own(error: BaseException | None, scope: Scope) -> BaseException | None:
-    """The block's error, unless it merely follows from the group's cancellation."""
-    return None if scope.cancelled and isinstance(error, CancelledError) else error
+    """The block's error, less what merely follows from the group's cancellation."""
+    return without_cancellations(error) if scope.cancelled else error
 
 
 def _conclude(scope: Scope, error: BaseException | None, original: BaseException | None) -> bool:

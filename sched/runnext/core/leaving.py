@@ -11,17 +11,17 @@ from runnext_devices.awaiting import Completion, running_loop, until_done
 async def await_out(
     next_to_await: Callable[[], Completion | None],
     cancel: Callable[[], None],
-    error: BaseException | None,
+    cancelled_by: BaseException | None,
 ) -> BaseException | None:
     """Wait until nothing is left, and return what cut in meanwhile, if anything did.
 
     Whatever cuts in cancels the work, and the wait goes on. Only a second Ctrl-C, counting
-    one that ended the block as `error`, is raised at once.
+    one that the work is already `cancelled_by`, is raised at once.
     """
     loop, interruption = running_loop(), None
-    is_impatient = isinstance(error, KeyboardInterrupt)
+    is_impatient = isinstance(cancelled_by, KeyboardInterrupt)
     while True:
-        shielded = loop is not None and (error is not None or interruption is not None)
+        shielded = cancelled_by is not None or interruption is not None
         try:
             with loop.shield() if loop is not None and shielded else nullcontext():
                 while (completion := next_to_await()) is not None:

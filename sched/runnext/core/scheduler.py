@@ -63,6 +63,7 @@ class Scheduler:
         self.waits: dict[Wait, None] = {}  # each added and removed by its own task
         self.scopes: dict[Scope, None] = {}  # of open groups; each adds and removes itself
         self.joiners: dict[Event, None] = {}  # each is removed once it has settled
+        self._is_giving_up = False  # raised under the transition lock, and lowered by that thread
         self.pool = Pool(self)
         self.finder = Finder(self)
         self.monitor = Monitor(self)
@@ -150,6 +151,8 @@ class Scheduler:
             except IndexError:
                 pass
             pool.notify(urgent=urgent)
+            if not is_new and not pool.runners:  # `submit` raises instead
+                self._fail_if_no_thread()
         elif not self.monitor.armed:
             pool.notify(urgent=False)
 
@@ -222,9 +225,7 @@ class Scheduler:
             raise RuntimeError("a task cannot wait for its own executor; use shutdown(wait=False)")
         pool, change = self.pool, Event(_platform=self.platform)
         self.joiners[change] = None
-        if not pool.runners and pool.has_work() and not pool.wake():
-            self._fail_unstarted(RuntimeError(_NO_THREAD))
-            pool.drop_spent_head()
+        self._fail_if_no_thread()
         # With no thread, and none able to start, tasks move only from left to right here.
         with pool.lock:
             if pool.runners or self.blocked or self.waits or pool.has_work():
@@ -258,6 +259,19 @@ class Scheduler:
         error = BrokenThreadPool("a thread initializer failed, so the executor is no longer usable")
         error.__cause__ = self._broken
         return error
+
+    def _fail_if_no_thread(self) -> None:
+        pool = self.pool
+        with self.transition_lock:
+            if self._is_giving_up or pool.runners or not pool.has_work() or pool.wake():
+                return
+            self._is_giving_up = True  # each failure queues its dependants, which leads here
+        try:
+            self._fail_unstarted(RuntimeError(_NO_THREAD))
+            pool.drop_spent_head()
+        finally:
+            self._is_giving_up = False
+        self._tell_joiners()
 
     def _fail_unstarted(self, error: BaseException) -> None:
         for task in self.unstarted():

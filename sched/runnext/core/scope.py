@@ -34,6 +34,7 @@ class Scope:
         self.owner = _running_task()
         self.closed = False
         self.on_cancel: Callable[[], None] | None = None
+        self.surrounds_caller: Callable[[], bool] | None = None  # set under an event loop
         self._token: Token[Scope | None] | None = None
         self._to_await: list[weakref.ref[Future[Any]]] = []  # weak, to keep no result alive
 
@@ -48,7 +49,7 @@ class Scope:
     def close(self) -> None:
         """May be repeated."""
         self.closed = True
-        self.owner = self.on_cancel = None
+        self.owner = self.on_cancel = self.surrounds_caller = None
         self.scheduler.scopes.pop(self, None)
         if self.parent is not None:
             self.parent._children.pop(self, None)
@@ -119,10 +120,11 @@ class Scope:
 def ambient_scope() -> Scope | None:
     """That of the innermost `with` block around the calling code, or else of the calling task."""
     task, scope = _running_task(), _innermost_block.get()
-    while scope is not None and scope.closed:
+    while scope is not None and (scope.closed or scope.owner is task):
+        surrounds_caller = scope.surrounds_caller
+        if not scope.closed and (surrounds_caller is None or surrounds_caller()):
+            return scope
         scope = scope.parent
-    if scope is not None and scope.owner is task:
-        return scope
     return None if task is None else task._scope
 
 

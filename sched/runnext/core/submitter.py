@@ -177,17 +177,20 @@ class Submitter:
     def _results(
         self, ahead: deque[Future[T]], upcoming: Iterator[Future[T]], deadline: float | None
     ) -> Generator[T, None, None]:
-        clock = self._scheduler.clock
+        clock, has_failed = self._scheduler.clock, False
         try:
             while ahead:
                 ahead.extend(islice(upcoming, 1))
                 # It stays in `ahead` while we wait, to be cancelled on a timeout.
                 ahead[0].result(None if deadline is None else deadline - clock())
                 yield ahead.popleft().result()
+        except Exception:
+            has_failed = bool(ahead) and ahead[0]._exception is not None
+            raise
         finally:
             while ahead:
-                if not ahead[0].cancel() and ahead[0]._done:
-                    ahead[0]._error()  # the caller chose not to read it, so it is not logged
+                if not ahead[0].cancel() and ahead[0]._done and has_failed:
+                    ahead[0]._error()  # the first failure stands for the rest in the log
                 ahead.popleft()
 
 

@@ -25,6 +25,13 @@ def label_of(fn: Any) -> str:
     return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
 
 
+def without_cancellations(error: BaseException | None) -> BaseException | None:
+    """A nursery or a `TaskGroup` wraps those of its children."""
+    if isinstance(error, BaseExceptionGroup) and error.subgroup(CancelledError):
+        return error.split(CancelledError)[1]
+    return None if isinstance(error, CancelledError) else error
+
+
 class Task(Future[T]):
     __slots__ = (
         "_args",
@@ -117,9 +124,11 @@ class Task(Future[T]):
 
     def _raised(self, error: BaseException) -> None:
         """Store the outcome of a task that ran, and ended with `error`."""
-        if isinstance(error, CancelledError) and self._is_told_to_stop():
-            self._exception = CANCELLED
-            return
+        if self._is_told_to_stop():
+            if (rest := without_cancellations(error)) is None:
+                self._exception = CANCELLED
+                return
+            error = rest
         error, label = safe_to_raise(error), self._label()
         if hasattr(self, "_code"):
             note_task(error, label, self._code, self._offset)

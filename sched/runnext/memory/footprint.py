@@ -68,6 +68,21 @@ class Footprint(NamedTuple):
         except TooHardError:
             return True
 
+    def contains(self, other: "Footprint") -> bool:
+        """Whether `other` lies within these bounds, and in none of the gaps."""
+        if other.start < self.start or self.end < other.end:
+            return False
+        extent, gaps = self.run, []
+        for depth in reversed(range(len(self.axes))):
+            stride, count = self.axes[depth]
+            if extent < stride:
+                strides, counts = zip(*self.axes[:depth], (stride, count - 1), strict=True)
+                gaps.append(Footprint.of(self.start + extent, counts, strides, stride - extent))
+            elif extent > stride:  # as with sliding windows, which may fill each other's gaps
+                gaps.clear()
+            extent += stride * (count - 1)
+        return not any(gap.overlaps(other) for gap in gaps)
+
     def _covers(self, other: "Footprint") -> bool:
         return not self.axes and self.start <= other.start and other.end <= self.end
 

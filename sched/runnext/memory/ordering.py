@@ -21,6 +21,7 @@ from runnext_devices.cpu import HOST
 
 ADDRESSES_AS_THEY_ARE = 0
 _NAME = "(earlier accesses)"
+_LONG = 8
 
 
 class Access(NamedTuple):
@@ -40,7 +41,12 @@ class Epoch:
         self.frame = frame
         self.ledger = Ledger()
         # Readers before writers: one that is superseded in between has left its successor.
-        reads, writes = _futures(history.reads), _futures(history.writes)
+        if len(history.reads) > _LONG:
+            _condense_reads(scheduler, history)
+        reads = _futures(history.reads)
+        if len(history.writes) > _LONG:
+            condense_writes(scheduler, history)
+        writes = _futures(history.writes)
         self.earlier_reads = Join(scheduler, _NAME, (), reads) if reads else DONE
         self.earlier_writes = Join(scheduler, _NAME, writes) if writes else DONE
 
@@ -62,7 +68,7 @@ class Hold(Join):
     def _finish(self, last: Future[Any] | None) -> None:
         grant, self.task = self._grant, None
         with ORDERING_LOCK:
-            grant.is_open, grant.realm = False, None
+            grant.close()
         if heirs := [heir for heir in grant.heirs if not heir._done]:
             self._depend_on((*self._inputs, *heirs), self._required)
             self._on_done(last)
@@ -79,16 +85,16 @@ def place_in_order(
     join = partial(Join, scheduler, _NAME)
     writes: Futures = []
     reads: Futures = []
-    epochs: dict[History, Epoch] = {}
+    epochs: dict[History, dict[int, Epoch]] = {}  # by frame
     entries = []
     for place, footprint, to_write, frame, spoils in accesses:
         if isinstance(place, Realm):
             ledger = place.ledger
         else:
-            epoch = epochs.get(place) or place.epoch
+            epoch = epochs.setdefault(place, {}).get(frame) or place.epoch
             if epoch is None or epoch.frame != frame:
                 epoch = Epoch(scheduler, place, frame)
-            epochs[place], ledger = epoch, epoch.ledger
+            epochs[place][frame], ledger = epoch, epoch.ledger
             writes.append(epoch.earlier_writes)
             if to_write:
                 reads.append(epoch.earlier_reads)
@@ -103,12 +109,13 @@ def place_in_order(
     holds = {spoils: Hold(task, grant, earlier, spoils) for spoils in {x.spoils for x in accesses}}
     for ledger, footprint, to_write, spoils in sorted(entries, key=_spoilers_last):
         ledger.record(footprint, to_write, holds[spoils])
-    for place, _, to_write, _, spoils in accesses:
+    for place, _, to_write, frame, spoils in accesses:
         hold = holds[spoils]
         if isinstance(place, History):
             read, written = ([], [place]) if to_write else ([place], [])
             enter(Work(hold, hold, HOST), read, written, ends_epoch=False)
-            place.epoch = epochs[place]
+            # With two frames, neither ledger knows all of this task's accesses.
+            place.epoch = epochs[place][frame] if len(epochs[place]) == 1 else None
         elif place.heirs is not None:
             place.heirs.append(hold)
 
@@ -130,6 +137,14 @@ def condense_writes(scheduler: Scheduler, history: History) -> None:
     listed = list(history.writes.copy())
     join = Join(scheduler, _NAME, [work.done for work in listed])
     enter(Work(join, join, HOST), [], [history], listed)
+
+
+def _condense_reads(scheduler: Scheduler, history: History) -> None:
+    listed = list(history.reads.copy())
+    join = Join(scheduler, _NAME, (), [work.done for work in listed])
+    history.add_read(Work(join, join, HOST))
+    for work in listed:
+        history.reads.pop(work, None)
 
 
 def _spoilers_last(entry: tuple[Ledger, Footprint, bool, bool]) -> bool:

@@ -12,6 +12,7 @@ from runnext.memory.addresses import AddressMap
 from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Array
 from runnext.memory.ledger import Ledger
+from runnext.memory.storage import Storage
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import SYSTEM
 
@@ -34,17 +35,35 @@ class Realm:
 class Grant:
     """The memory that one task declared. The task, and those it submits, find it in context."""
 
-    __slots__ = ("heirs", "is_open", "parent", "parts", "realm")
+    __slots__ = ("blocks", "heirs", "is_open", "parent", "parts", "realm")
 
     def __init__(self) -> None:
-        parent = current_grant.get()
-        while parent is not None and not parent.is_open:
-            parent = parent.parent
-        self.parent: Grant | None = parent
+        self.parent: Grant | None = _first_open(current_grant.get())
+        if self.parent is not None:  # or a task that resubmits itself would build an endless chain
+            self.parent.parent = _first_open(self.parent.parent)
+        self.blocks: dict[Storage, Array] = {}  # the host memory of the tensors among its parts
         self.parts: list[tuple[Footprint, bool]] = []  # and whether to write; filled as it starts
         self.realm: Realm | None = None
         self.heirs: list[Future[Any]] = []  # later accesses wait for these as well as for the task
         self.is_open: bool = True
+
+    def close(self) -> None:
+        self.is_open, self.realm, self.blocks = False, None, {}
+
+    def block_of(self, storage: Storage) -> Array | None:
+        """Where an enclosing task has it. Ops issued since then may have moved it."""
+        grant = self.parent
+        while grant is not None:
+            if (block := grant.blocks.get(storage)) is not None:
+                return block
+            grant = grant.parent
+        return None
+
+
+def _first_open(grant: Grant | None) -> Grant | None:
+    while grant is not None and not grant.is_open:
+        grant = grant.parent
+    return grant
 
 
 def footprint_of(array: Array) -> Footprint:
@@ -74,8 +93,7 @@ def _require_within(
     usable = [part for part, may_write in met if may_write or not to_write]
     if not usable:
         raise ValueError("a task that declared reads(x) cannot go on to write x; use writes(x)")
-    start, end = min(part.start for part in usable), max(part.end for part in usable)
-    if footprint.start < start or footprint.end > end:
+    if not any(part.contains(footprint) for part in usable):
         raise ValueError("a task that declared part of an array cannot pass on more than that part")
 
 

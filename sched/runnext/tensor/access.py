@@ -1,9 +1,11 @@
 """Reaching a tensor's value on the host: now, as a task's argument, or once awaited."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 from runnext.core.current import current
+from runnext.core.failure import Failure
 from runnext.core.future import DONE, Deferred, Future
 from runnext.core.join import Join
 from runnext.core.scheduler import Scheduler
@@ -97,10 +99,28 @@ def unfinished(tensor: Handle) -> list[Future[Any]]:
 
 def completion_event(tensor: Handle) -> Event:
     scheduler, pending = tensor._dispatcher.scheduler, unfinished(tensor)
-    event = Event(_platform=scheduler.platform)
+    event = _WritesEvent(_platform=scheduler.platform)
     source = Join(scheduler, "(writes)", pending) if len(pending) > 1 else (*pending, DONE)[0]
-    source._subscribe(lambda: event.settle(source._error()))  # type: ignore[arg-type]
+    source._subscribe(partial(event.settle_as, source))
     return event
+
+
+class _WritesEvent(Event):
+    """Its error counts as read only once someone asks the event for it."""
+
+    __slots__ = ("_failure",)
+
+    def settle_as(self, source: Future[Any]) -> None:
+        if source._exception is None or source.cancelled():
+            self.settle(source._error())
+        else:
+            self._failure: Failure = source._result
+            self.settle(source._exception)
+
+    def _error(self) -> BaseException | None:
+        if hasattr(self, "_failure"):
+            self._failure.is_read = True
+        return super()._error()
 
 
 class TaskArgument(Deferred):

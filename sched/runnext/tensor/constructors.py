@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from runnext.core.costs import Cost
 from runnext.core.future import Future
+from runnext.core.scope import scope_for_op
 from runnext.core.submitter import adopt
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
@@ -96,7 +97,8 @@ def _from_future(
 ) -> Tensor:
     if dtype is not None and spec.dtype is not None and dtype != spec.dtype:
         raise ValueError(f"dtype={dtype} contradicts the spec {spec}")
-    if not copy and (earlier := _borrowed.get(future)) is not None:
+    earlier = None if copy else _borrowed.get(future)
+    if earlier is not None and not any(write.cancelled() for write in earlier._unfinished()):
         return make_tensor(
             dispatcher, earlier, dtype, False, None if spec == TensorSpec() else spec
         )
@@ -121,7 +123,7 @@ def _from_future(
     task = starting.prepare(dispatcher.scheduler, "tensor", fill, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.
     tensor._storage.history.add_write(Work(task, task, HOST))
-    starting.submit(dispatcher.scheduler, task)
+    starting.submit(dispatcher.scheduler, task, scope_for_op(dispatcher.scheduler))
     if not copy:
         _borrowed[future] = tensor
     return tensor
@@ -152,7 +154,8 @@ def _from_device_task(
         storage.layout = storage.layout or layout
         return (event,)
 
-    (work,) = starting.start_on(device, dispatcher.scheduler, "tensor", fill, [source])
+    scope = scope_for_op(dispatcher.scheduler)
+    (work,) = starting.start_on(device, dispatcher.scheduler, "tensor", fill, [source], scope=scope)
     storage.history.add_write(work)
     return tensor
 

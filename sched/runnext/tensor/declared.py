@@ -13,7 +13,15 @@ from runnext.memory.layout import Array
 from runnext.memory.ledger import Futures
 from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, Access, place_in_order
 from runnext.memory.plain import address, hand_out
-from runnext.memory.realm import ORDERING_LOCK, Grant, Realm, current_grant, footprint_of, realm_of
+from runnext.memory.realm import (
+    ORDERING_LOCK,
+    PROCESS_REALM,
+    Grant,
+    Realm,
+    current_grant,
+    footprint_of,
+    realm_of,
+)
 from runnext.memory.storage import Replica
 from runnext.tensor.access import host_replica, value_in
 from runnext.tensor.handle import Handle
@@ -74,6 +82,8 @@ class Declared(Declaration):
             if isinstance(argument, Handle):  # in the same order, or the task could follow itself
                 argument = Declared(argument, to_write=False)
             if isinstance(argument, Declared):
+                if grant.parent is not None and isinstance(argument.subject, Handle):
+                    argument = _as_part_of_caller(argument, argument.subject, task, grant)
                 kind = _GrantedTensor if isinstance(argument.subject, Handle) else _GrantedArray
                 argument = kind(argument, task, grant, needs)
             elif isinstance(argument, Deferred):
@@ -88,6 +98,22 @@ class Declared(Declaration):
                 argument.invalidate_copies()
             place_in_order(task, grant, accesses, needs, follows)
         return bound
+
+
+def _as_part_of_caller(
+    declared: Declared, tensor: Handle, task: Task[Any], grant: Grant
+) -> Declared:
+    """Memory that the submitting task holds is passed on as an array, in that task's order."""
+    storage, layout = tensor._storage, tensor._layout_now()
+    home = PROCESS_REALM if storage.borrowed is None else storage.borrowed.realm
+    block = grant.block_of(storage) if storage.borrowed is None else storage.replicas[HOST].buffer
+    if block is None or layout is None or layout.scalar:
+        return declared
+    if realm_of(layout.view(block)) in (home, PROCESS_REALM):
+        return declared
+    grant.blocks[storage] = block
+    array = hand_out(storage, block, layout._replace(writeable=declared.to_write), task)
+    return Declared(array, to_write=declared.to_write)
 
 
 class _Granted(Deferred):
@@ -164,4 +190,5 @@ class _GrantedTensor(_Granted):
             tensor._storage, block, layout._replace(writeable=self.to_write), self.task
         )
         self.grant.parts.append((footprint_of(array), self.to_write))
+        self.grant.blocks[tensor._storage] = block
         return array

@@ -81,7 +81,8 @@ class Dispatcher:
             and (values := _values_now(record)) is not None
         ):
             return self._run(record, plan, values, touches_plain)
-        if self.scheduler.closed or (touches_plain and _must_finish(record)):
+        is_on_its_own = self.scheduler.closed and not in_event_loop()
+        if is_on_its_own or (touches_plain and _must_finish(record)):
             return self._wait_and_run(record, plan)
         return self._schedule(record, plan, HOST, touches_plain)
 

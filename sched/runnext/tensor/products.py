@@ -25,6 +25,7 @@ from runnext.tensor.record import OpRecord, run_kernel
 # Up to both of these, in elements and in multiply-adds, OpenBLAS uses one thread by itself.
 _SMALL_OPERAND = 8192
 _SMALL_PRODUCT = 1 << 18
+_COMPLEX_WEIGHT = 32  # it takes to more threads far sooner for complex numbers
 # The pieces are the square root of the multiply-adds over this: 2 for 512³, and 32 for 4096³.
 _GRAIN = 1 << 25
 _TALL = 8  # an inner axis this many times the outer ones is the one to cut
@@ -38,7 +39,11 @@ def run_product(scheduler: Scheduler, record: OpRecord, values: Sequence[Any]) -
     inputs, outs = values[:2], values[2:]
     whole = partial(run_kernel, record.op, np, inputs, record.params, outs)
     a, b = inputs
-    if max(a.size, b.size) <= _SMALL_OPERAND and _per_matrix(a, b) <= _SMALL_PRODUCT:
+    weight = _COMPLEX_WEIGHT if "c" in (a.dtype.kind, b.dtype.kind) else 1
+    if (
+        weight * max(a.size, b.size) <= _SMALL_OPERAND
+        and weight * _per_matrix(a, b) <= _SMALL_PRODUCT
+    ):
         return whole()
     if record.op.name != "matmul" or record.params or _multiply_adds(a, b) < 4 * _GRAIN:
         return _pinned(scheduler, whole)

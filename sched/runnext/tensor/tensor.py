@@ -87,11 +87,13 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         return TensorSpec(self._shape_now(), self._dtype_now())
 
     @property
+    @without_cycle
     def shape(self) -> tuple[int, ...]:
         shape: Any = self._shape_now()
         return shape if is_known(shape) else self._final_layout().shape
 
     @property
+    @without_cycle
     def dtype(self) -> np.dtype[Any]:
         dtype = self._dtype_now()
         return self._final_layout().dtype if dtype is None else dtype
@@ -192,6 +194,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             return np.array(access.peek(self), dtype, copy=copy)
         return np.asarray(access.expose(self), copy=copy)
 
+    @without_cycle
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         op = ops.ufunc_row(ufunc, method)
         result = NO_ROW if op is None else try_row(self._dispatcher, op, inputs, (), kwargs)
@@ -201,6 +204,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         fn = getattr(ufunc, method)
         return call_opaque(self._dispatcher, fn, inputs, kwargs, may_write=writes)
 
+    @without_cycle
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -213,13 +217,14 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name in _READING_METHODS or (name in _SCALAR_METHODS and self._is_scalar()):
-            return lambda *args, **kwargs: getattr(access.peek(self), name)(*args, **kwargs)
+            return partial(self._call_reader, name)
         if name.startswith("_") or name in _OF_THE_ARRAY_OBJECT or not hasattr(np.ndarray, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
         return call_opaque(self._dispatcher, getattr, (self, name), name=name)
 
+    @without_cycle
     def __getitem__(self, key: Any) -> Any:
         result = arranging.get_item(self, key)
         if result is NO_ROW:
@@ -333,6 +338,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def _is_scalar(self) -> bool:
         return not self._shape_now() and self._final_layout().scalar
 
+    @without_cycle
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         handler = METHODS.get(name)
         result = NO_ROW if handler is None else handler(self, (self, *args), kwargs)
@@ -340,6 +346,10 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             return result
         fn, writes = partial(_call_method, name), method_may_write(name, args, kwargs)
         return call_opaque(self._dispatcher, fn, (self, *args), kwargs, may_write=writes, name=name)
+
+    @without_cycle
+    def _call_reader(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(access.peek(self), name)(*args, **kwargs)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
         result = try_row(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
