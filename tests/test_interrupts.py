@@ -11,7 +11,7 @@ from support import until
 
 
 @pytest.mark.parametrize("timeout", [None, 1e6])
-def test_a_wait_sees_a_signal_that_did_not_wake_it(timeout):
+def test_a_wait_sees_a_signal_that_did_not_wake_it(ctrl_c, timeout):
     future, main = runnext.Future(), threading.get_ident()
 
     def interrupt():

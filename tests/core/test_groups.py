@@ -284,7 +284,7 @@ def test_a_group_waits_for_a_device_and_reports_its_fault_once():
     assert [type(error) for error in caught.value.exceptions] == [runnext.DeviceError]
 
 
-def test_ctrl_c_while_leaving_drops_the_queue_and_the_executor_goes_on(ex):
+def test_ctrl_c_while_leaving_drops_the_queue_and_the_executor_goes_on(ex, ctrl_c):
     started, main = [], threading.get_ident()
 
     def work():
