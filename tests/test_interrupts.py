@@ -7,11 +7,13 @@ import pytest
 
 import interrupting
 import runnext
+from runnext_devices import waiting
 from support import until
 
 
 @pytest.mark.parametrize("timeout", [None, 1e6])
-def test_a_wait_sees_a_signal_that_did_not_wake_it(ctrl_c, timeout):
+def test_a_wait_sees_a_signal_that_did_not_wake_it(ctrl_c, monkeypatch, timeout):
+    monkeypatch.setattr(waiting, "_HAS_GIL", False)
     future, main = runnext.Future(), threading.get_ident()
 
     def interrupt():

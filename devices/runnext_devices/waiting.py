@@ -6,10 +6,11 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from runnext_devices import forking
-from runnext_devices.platform import Platform
+from runnext_devices.platform import SYSTEM, Platform
 
-# A signal that comes just as the main thread falls asleep, or to another thread, does not wake it.
+# Without the GIL a lock spins before it sleeps, and a signal in that time does not wake it.
 _SIGNAL_CHECK = 0.1
+_HAS_GIL = SYSTEM.has_gil
 
 
 class Bell:
@@ -70,7 +71,7 @@ class Latch:
         self.wake = bell.ring
         if self.is_set:
             return
-        if threading.get_ident() != threading.main_thread().ident:
+        if _HAS_GIL or threading.get_ident() != threading.main_thread().ident:
             bell.wait(timeout)
         elif timeout is None:
             while not bell.wait(_SIGNAL_CHECK):

@@ -52,8 +52,7 @@ class BlasPolicy:
 
     def release_if_last(self, runner: "Runner") -> None:
         """Before a result is announced, so that its reader finds the setting restored."""
-        scheduler = self._scheduler
-        if not (runner.callers or scheduler.blocked or scheduler.pool.has_work()):
+        if not (runner.callers or self._scheduler.pool.has_work()):
             self.release(runner)
 
     def resume(self, runner: "Runner", claim: Claim) -> None:

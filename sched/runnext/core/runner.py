@@ -181,7 +181,8 @@ class Runner:
             del result
             self.worker.tasks_run += 1  # type: ignore[union-attr]
 
-        if self.blas_claim is not None and scheduler.blas is not None:
+        if self.blas_claim is not None and not (scheduler.blocked or scheduler.pool.global_queue):
+            assert scheduler.blas is not None
             scheduler.blas.release_if_last(self)
         task._fn = task._kwargs = task._context = None
         task._args = ()
