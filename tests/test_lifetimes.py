@@ -141,7 +141,7 @@ def test_an_idle_executor_pins_nothing(either, use):
 
 @pytest.mark.parametrize("in_group", [False, True])
 def test_a_chain_holds_only_the_step_that_is_being_read(single, in_group):
-    watches = []
+    watches, steps = [], 100 if single._scheduler.has_gil else 10  # which then take 0.1 s each
 
     def step(previous):
         if single._scheduler.has_gil:
@@ -153,10 +153,10 @@ def test_a_chain_holds_only_the_step_that_is_being_read(single, in_group):
 
     with single.group() as group, workers_held(single):
         future = None
-        for _ in range(10):
+        for _ in range(steps):
             future = (group if in_group else single).submit(step, future)
     future.result(PATIENCE)
-    assert len(watches) == 10
+    assert len(watches) == steps
 
 
 def test_a_finished_future_keeps_no_argument(ex):
