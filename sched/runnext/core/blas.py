@@ -6,6 +6,7 @@ lowest claim wins. MKL, and OpenBLAS on OpenMP, keep a setting for each thread.
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar
@@ -14,7 +15,6 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import SYSTEM, Thread
-from runnext_devices.waiting import Bell
 
 T = TypeVar("T")
 
@@ -131,9 +131,9 @@ class _Governor:
 
     def _restore(self) -> None:
         """A `threadpool_limits` that began during our work puts our number back as it ends."""
-        bell, delay = Bell(SYSTEM), _FIRST_RETRY
+        delay = _FIRST_RETRY
         while True:
-            bell.wait(delay)
+            time.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY)
             with self._lock:
                 self._apply()

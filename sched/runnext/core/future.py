@@ -274,10 +274,10 @@ class Future(concurrent.futures.Future[T], Deferred):
             finally:  # or a later future at this address would share the list
                 _new_lists.pop(key, None)
         listeners.append(listener)
-        return not (self._done and withdraw(listeners, listener))
+        return not (self._done and _withdraw(listeners, listener))
 
     def _unlisten(self, listener: Listener) -> None:
-        withdraw(self._listeners, listener)
+        _withdraw(self._listeners, listener)
 
     def _subscribe(self, wake: Callable[[], None]) -> Callable[[], object]:
         listener = _Waker(wake)
@@ -305,7 +305,7 @@ class Future(concurrent.futures.Future[T], Deferred):
             raise TimeoutError
 
 
-def withdraw(listeners: list[Listener], listener: Listener) -> bool:
+def _withdraw(listeners: list[Listener], listener: Listener) -> bool:
     try:
         listeners.remove(listener)
     except ValueError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.costs import Cost
 from runnext.core.failure import WatchedFailure, note_task
-from runnext.core.future import CANCELLED, EMPTY, Deferred, Future, safe_to_raise, withdraw
+from runnext.core.future import CANCELLED, EMPTY, Deferred, Future, safe_to_raise
 from runnext_devices.device import Device
 from runnext_devices.platform import Platform
 
@@ -149,15 +149,8 @@ class Task(Future[T]):
         shared. Last first, since that one tends to finish last.
         """
         for other in self._unchecked:
-            if other._done:
-                continue
-            if (listeners := other._listeners) is EMPTY:
-                if other._listen(self):
-                    return
-            else:  # the rest of `_listen`, to save a call per edge
-                listeners.append(self)
-                if not (other._done and withdraw(listeners, self)):
-                    return
+            if not other._done and other._listen(self):
+                return
         scheduler = self._scheduler
         gate = scheduler.gate
         if gate is None or not self._ticket or gate.admit(self, scheduler.admitted):

@@ -17,7 +17,7 @@ from runnext.memory.index import Index
 
 Futures: TypeAlias = list[Future[Any]]
 
-_LONG = 8
+LONG_LIST = 8  # more futures than this are replaced by one
 _MIN_SWEEP = 256
 
 
@@ -113,7 +113,7 @@ class Ledger:
 
 def _pending(listed: Futures, join: Callable[[Futures], Future[Any]]) -> Futures:
     pending = _unfinished(listed)
-    if len(pending) > _LONG:
+    if len(pending) > LONG_LIST:
         pending = [join(pending)]
     listed[:] = pending
     return pending

@@ -15,13 +15,12 @@ from runnext.core.task import Task
 from runnext.memory.footprint import Footprint
 from runnext.memory.history import History, Work, enter
 from runnext.memory.layout import Array
-from runnext.memory.ledger import Futures, Ledger
+from runnext.memory.ledger import LONG_LIST, Futures, Ledger
 from runnext.memory.realm import ORDERING_LOCK, Grant, Realm, footprint_of
 from runnext_devices.cpu import HOST
 
 ADDRESSES_AS_THEY_ARE = 0
 _NAME = "(earlier accesses)"
-_LONG = 8
 
 
 class Access(NamedTuple):
@@ -41,10 +40,10 @@ class Epoch:
         self.frame = frame
         self.ledger = Ledger()
         # Readers before writers: one that is superseded in between has left its successor.
-        if len(history.reads) > _LONG:
+        if len(history.reads) > LONG_LIST:
             _condense_reads(scheduler, history)
         reads = _futures(history.reads)
-        if len(history.writes) > _LONG:
+        if len(history.writes) > LONG_LIST:
             condense_writes(scheduler, history)
         writes = _futures(history.writes)
         self.earlier_reads = Join(scheduler, _NAME, (), reads) if reads else DONE

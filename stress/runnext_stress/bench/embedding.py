@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import trio
 from threadpoolctl import ThreadpoolController
 
 import runnext
@@ -28,6 +27,8 @@ async def _in_turn(call: Callable[..., Any], calls: int) -> list[int]:
 
 
 async def _in_a_nursery(calls: int) -> list[int]:
+    import trio
+
     results = [-1] * calls
 
     async def one(n: int) -> None:
@@ -41,6 +42,8 @@ async def _in_a_nursery(calls: int) -> list[int]:
 
 @contextmanager
 def _under_trio(all_at_once: bool, setup: Setup) -> Iterator[Case]:
+    import trio  # only here, as it would slow the start of every command
+
     calls = setup.scaled(10_000)
     with runnext.Executor(setup.workers) as executor:
         ours = partial(trio.run, _in_turn, executor.submit, calls)
@@ -55,6 +58,10 @@ def _under_trio(all_at_once: bool, setup: Setup) -> Iterator[Case]:
 def _square(full_size: int, setup: Setup) -> Any:
     size = max(2, round(full_size * setup.scale ** (1 / 3)))
     return np.random.default_rng(0).random((size, size))
+
+
+def _pause(setup: Setup) -> None:
+    time.sleep(_PAUSE * min(1, setup.scale))
 
 
 def _batch(executor: Executor, matrix: Any) -> list[Any]:
@@ -82,7 +89,7 @@ def _blas_batch(setup: Setup) -> Iterator[Case]:
             "pool, 1 BLAS thread": [_on_one_blas_thread(partial(_batch, pool, matrix))],
             "ThreadPoolExecutor": [partial(_batch, pool, matrix)],
         }
-        rest = partial(time.sleep, _PAUSE * min(1, setup.scale))
+        rest = partial(_pause, setup)
         yield Case(_BATCH, contenders, lambda got: np.allclose(got, expected), rest)
 
 
@@ -97,7 +104,7 @@ def _blas_lone(setup: Setup) -> Iterator[Case]:
 
         def batch_and_pause() -> None:
             _batch(executor, small)
-            time.sleep(_PAUSE * min(1, setup.scale))
+            _pause(setup)
 
         def product() -> Any:
             return large @ other
