@@ -67,11 +67,12 @@ class Latch:
     def block(self, timeout: float | None) -> None:
         if (on_block := this_thread.on_block) is not None:
             on_block()
-        bell = Bell(self.platform)
+        own_platform = this_thread.platform
+        bell = Bell(own_platform or self.platform)
         self.wake = bell.ring
         if self.is_set:
             return
-        if _HAS_GIL or threading.get_ident() != threading.main_thread().ident:
+        if _HAS_GIL or own_platform or threading.get_ident() != threading.main_thread().ident:
             bell.wait(timeout)
         elif timeout is None:
             while not bell.wait(_SIGNAL_CHECK):
@@ -92,6 +93,7 @@ class Host(Protocol):
 
 class _ThisThread(threading.local):
     host: Host | None = None
+    platform: Platform | None = None  # set while a substitute says when this thread may run
     on_block: Callable[[], None] | None = None  # set while it runs a user's function on a device
     serves_device = False  # every wait on that device may depend on this thread
 

@@ -1,0 +1,228 @@
+"""A platform on which one thread runs at a time, and time passes only when none can."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+from runnext_devices.platform import SYSTEM, Platform, Thread
+from runnext_devices.waiting import this_thread
+
+_DISMISSAL_CHECK = 0.02
+
+
+class Dismissed(BaseException):
+    """Unwinds a thread whose run has been given up."""
+
+
+class Member:
+    """A thread that runs only while it has the baton."""
+
+    def __init__(self, baton: "Baton", name: str, body: Callable[[], None] | None) -> None:
+        self.baton = baton
+        self.name = name
+        self.body = body  # until it has a real thread, which is when it first runs
+        self.thread: threading.Thread | None = None
+        self.actor: Any = None  # whose code it runs; its own to write
+        self.turn = threading.Lock()  # released to give it the baton
+        self.turn.acquire()
+        self.alive = BatonLock(baton)
+        self.alive.acquire()
+
+    def is_alive(self) -> bool:
+        return self.alive.real.locked()
+
+    def join(self) -> None:
+        self.alive.acquire()
+        self.alive.release()
+
+
+class _Calling(threading.local):
+    member: Member | None = None
+
+
+calling = _Calling()
+
+
+class BatonLock:
+    """A real lock, for which a member waits by passing the baton on."""
+
+    __slots__ = ("baton", "real", "waiters")
+
+    def __init__(self, baton: "Baton") -> None:
+        self.baton = baton
+        self.real = threading.Lock()
+        self.waiters: list[Member] = []  # guarded by the baton's mutex
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if self.real.acquire(False):
+            return True
+        if not blocking or timeout == 0:
+            return False
+        member = calling.member
+        if member is None or member.baton is not self.baton:
+            return self.real.acquire(True, timeout)
+        return self.baton.wait_for(self, member, None if timeout < 0 else timeout)
+
+    def release(self) -> None:
+        self.real.release()
+        if self.waiters:
+            self.baton.wake_waiters(self)
+
+
+class Baton(Platform):
+    """The thread that makes it is its first member. A subclass says who runs next.
+
+    Other threads may release its locks. Once *dissolved*, it is a platform like any other.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = lambda: BatonLock(self)
+        self.clock = self.cpu_clock = self._read_clock
+        self.now = 0.0  # written by the holder
+        self.is_dissolved = self.is_dismissed = False  # only ever raised, under the mutex
+        self.mutex = threading.Condition(threading.RLock())  # a finalizer may ring under it
+        # Guarded by the mutex:
+        self.waiting: dict[Member, tuple[BatonLock, float | None]] = {}  # and until when
+        self.first = self.holder = Member(self, "the submitting code", None)
+        self.members = {self.first: None}
+        self.first.thread = threading.current_thread()
+        self._outer = calling.member, this_thread.platform
+        calling.member, this_thread.platform = self.first, self
+
+    def on_runnable(self, member: Member) -> None:
+        """Called under the mutex: `member` waits for nothing but the baton."""
+        raise NotImplementedError
+
+    def choose(self) -> Member | None:
+        """Called by the holder as it stops. None only after `dissolve`."""
+        raise NotImplementedError
+
+    @property
+    def has_gil(self) -> bool:
+        return True  # so that a schedule is the same on every build
+
+    def random_below(self, bound: int) -> int:
+        return 0
+
+    def start_thread(self, body: Callable[[], None], name: str, *, daemon: bool) -> Thread:
+        with self.mutex:
+            if not self.is_dissolved:
+                member = Member(self, name, body)
+                self.members[member] = None
+                self.on_runnable(member)
+                self.mutex.notify()
+                return member
+        return SYSTEM.start_thread(body, name, daemon=True)
+
+    def pass_on(self, member: Member) -> None:
+        """For the holder. Returns when it has been chosen again, or the baton is dissolved."""
+        try:
+            if self._hand_over(member):
+                member.turn.acquire()
+        except BaseException:  # Ctrl-C
+            self.dissolve()
+            raise
+        self.raise_if_dismissed(member)
+
+    def raise_if_dismissed(self, member: Member) -> None:
+        if self.is_dismissed:
+            raise Dismissed
+
+    def wait_for(self, lock: BatonLock, member: Member, timeout: float | None) -> bool:
+        deadline = None if timeout is None else self.clock() + timeout
+        while True:
+            with self.mutex:
+                if self.is_dissolved:
+                    break
+                lock.waiters.append(member)  # first, as a release from outside reads it last
+                if (is_taken := lock.real.acquire(False)) or (
+                    deadline is not None and self.now >= deadline
+                ):
+                    lock.waiters.remove(member)
+                    return is_taken
+                self.waiting[member] = lock, deadline
+            self.pass_on(member)
+        while deadline is None or self.clock() < deadline:
+            self.raise_if_dismissed(member)
+            if lock.real.acquire(True, _DISMISSAL_CHECK):
+                return True
+        return False
+
+    def wake_waiters(self, lock: BatonLock) -> None:
+        with self.mutex:
+            for member in lock.waiters.copy():
+                self._wake(member)
+            self.mutex.notify()
+
+    def next_timer(self) -> tuple[float, Member] | None:
+        with self.mutex:
+            timers = [(at, member) for member, (_, at) in self.waiting.items() if at is not None]
+        return min(timers, key=lambda timer: timer[0], default=None)
+
+    def fire(self, deadline: float, member: Member) -> None:
+        with self.mutex:
+            self.now = max(self.now, deadline)
+            self._wake(member)
+
+    def dissolve(self, *, dismiss: bool = False) -> None:
+        """Let all run freely. With `dismiss`, a member that would wait raises instead."""
+        with self.mutex:
+            self.is_dismissed |= dismiss
+            if self.is_dissolved:
+                return
+            self._dissolved_at = time.perf_counter()
+            self.is_dissolved = True
+            for member in list(self.members):
+                self._let_run(member)
+            self.mutex.notify_all()
+
+    def leave(self) -> None:
+        """The first member's thread goes back to what it was before."""
+        if calling.member is self.first:
+            calling.member, this_thread.platform = self._outer
+
+    def _read_clock(self) -> float:
+        if self.is_dissolved:
+            return self.now + time.perf_counter() - self._dissolved_at
+        return self.now
+
+    def _wake(self, member: Member) -> None:
+        if (wait := self.waiting.pop(member, None)) is not None:
+            wait[0].waiters.remove(member)
+            self.on_runnable(member)
+
+    def _hand_over(self, member: Member) -> bool:
+        heir = None if self.is_dissolved else self.choose()
+        with self.mutex:
+            if heir is None or heir is member or self.is_dissolved:
+                return False
+            self.holder = heir
+            self._let_run(heir)
+        return True
+
+    def _let_run(self, member: Member) -> None:
+        if member.thread is None:
+            member.thread = threading.Thread(
+                target=self._main, args=(member,), name=member.name, daemon=True
+            )
+            Context().run(member.thread.start)
+        elif member.turn.locked():
+            member.turn.release()
+
+    def _main(self, member: Member) -> None:
+        calling.member, this_thread.platform = member, self
+        body, member.body = member.body, None
+        assert body is not None
+        try:
+            body()
+        except Dismissed:
+            pass
+        finally:
+            del body
+            with self.mutex:
+                del self.members[member]
+            member.alive.release()
+            self._hand_over(member)
