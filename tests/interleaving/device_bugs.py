@@ -1,0 +1,108 @@
+"""Bugs to plant in events and in the stream device."""
+
+from interleaving import device_cases
+from interleaving.planting import Bug
+from runnext_devices.event import Event
+from runnext_devices.streams.compute import Launch
+from runnext_devices.streams.feeder import Feeder
+from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.servant import Servant
+from runnext_devices.streams.staging import Downloader, _Slot
+from runnext_devices.waiting import Latch
+
+BUGS = {
+    "a latch sleeps without a second look": Bug(
+        Latch.block,
+        {"if self.is_set:": "if False:"},
+        device_cases.settle_and_wait,
+        "every thread is asleep",
+    ),
+    "two settlers both come first": Bug(
+        Event.settle,
+        {
+            "self._outcomes.append(outcome)": (
+                "is_late = bool(self._outcomes); self._outcomes.append(outcome)"
+            ),
+            "self._outcomes[0] is not outcome": "is_late",
+        },
+        device_cases.settle_and_wait,
+        "settle() said [True, True]",
+    ),
+    "a servant is rung before its job is published": Bug(
+        Servant.call,
+        {
+            "self._jobs.append(job)": "pass",
+            "self._bell.ring()": "self._bell.ring(); self._jobs.append(job)",
+        },
+        device_cases.servant_call_and_sleep,
+        "every thread is asleep",
+    ),
+    "a servant leaves without a second look": Bug(
+        Servant._serve,
+        {"if not (self._jobs and pop_into([], self._vacancy)):": "if True:"},
+        device_cases.servant_call_and_leave,
+        "every thread is asleep",
+    ),
+    "a caller looks at the backlog before it joins it": Bug(
+        Feeder.run_or_queue,
+        {
+            "backlog.append(entry)": "is_behind = bool(backlog); backlog.append(entry)",
+            "backlog[0] is not entry": "is_behind",
+        },
+        device_cases.two_callers_and_the_feeder,
+        "two threads have the feeder's turn",
+    ),
+    "a caller forgets those behind it": Bug(
+        Feeder.run_or_queue,
+        {"popleft()\n            if backlog:": "popleft()\n            if declined:"},
+        device_cases.two_callers_and_the_feeder,
+        "every thread is asleep",
+    ),
+    "a lane is called only if it looked empty": Bug(
+        Lane.watch,
+        {
+            "self.in_flight.append(": "is_busy = bool(self.in_flight); self.in_flight.append(",
+            "self._servant.call(self._serve)\n        except": (
+                "is_busy or self._servant.call(self._serve)\n        except"
+            ),
+        },
+        device_cases.lane_watch_and_drain,
+        "every thread is asleep",
+    ),
+    "a kernel does not wait for its send": Bug(
+        Launch._issue,
+        {"stream.wait(buffer.last_write)": "pass"},
+        device_cases.send_launch_receive,
+        "wrong answer",
+    ),
+    "a receive does not wait for its kernel": Bug(
+        Downloader._start_chunk,
+        {"stream.wait(receive.after)": "pass"},
+        device_cases.send_launch_receive,
+        "wrong answer",
+    ),
+    "a pinned buffer is reused during its copy": Bug(
+        _Slot.shaped_like,
+        {"self.last_copy.synchronize()": "pass"},
+        device_cases.send_launch_receive,
+        "wrong answer",
+    ),
+    "a write does not wait for a receive": Bug(
+        Launch.in_turn,
+        {"buffer.last_receive._wait()": "pass"},
+        device_cases.receive_and_overwrite,
+        "wrong answer",
+    ),
+    "an input is freed before its kernel has run": Bug(
+        Launch._issue,
+        {"self.event, blocks,": "self.event, None,"},
+        device_cases.drop_an_input_and_send,
+        "wrong answer",
+    ),
+    "a write keeps the evicted copy": Bug(
+        Launch._issue,
+        {"marker, None, failure": "marker, buffer.spill, failure"},
+        device_cases.evict_and_restore,
+        "wrong answer",
+    ),
+}
