@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TASKS ?= 10000000
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench soak gpu-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -19,6 +20,10 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
+
+soak: $(VENV)/.has-test
+	$(BIN)/runnext stress --tasks $(TASKS) --size 10000 --processes 2 --faults \
+		--max-growth 32MiB --max-failures 1
 
 # Installs nothing: PYTHON needs CuPy, runnext's dependencies, SciPy, pytest, pytest-timeout and
 # hypothesis. The stress run comes first, since it fails with the reason if there is no GPU.

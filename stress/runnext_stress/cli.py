@@ -1,10 +1,6 @@
 """The command line. Exits with 0 for a pass, 1 for a failure and 2 for misuse."""
 
-import faulthandler
 import json
-import os
-import random
-import sys
 from typing import Annotated
 
 import typer
@@ -15,14 +11,11 @@ from runnext_devices.registry import open_device
 from runnext_stress import inventory
 from runnext_stress.bench import run as benchmarks
 from runnext_stress.bench.cases import Setup, has_dask
-from runnext_stress.stress import run as stress_runs
+from runnext_stress.stress.command import StressCommand, stress
 
 app = typer.Typer(
     help="Test and measure the runnext scheduler.", no_args_is_help=True, add_completion=False
 )
-
-_PROBLEMS_SHOWN = 5
-_STDERR = 2
 
 
 def _device_name(given: str) -> str:
@@ -44,56 +37,7 @@ def devices() -> None:
         typer.echo(f"{name:<8}{description}")
 
 
-@app.command()
-def stress(
-    runs: Annotated[int, typer.Option(min=1, help="Rounds to run.")] = stress_runs.DEFAULT_RUNS,
-    size: Annotated[
-        int, typer.Option(min=1, help="Tasks in a round's graph.")
-    ] = stress_runs.DEFAULT_SIZE,
-    seed: Annotated[
-        int | None, typer.Option(min=0, help="The first round's seed.", show_default="random")
-    ] = None,
-    workers: Annotated[int, typer.Option(min=1)] = max(2, os.cpu_count() or 2),
-    timeout: Annotated[
-        int, typer.Option(min=1, max=10**6, help="Seconds after which a round counts as hung.")
-    ] = 120,
-    device: DeviceOption = "cpu",
-) -> None:
-    """Run random task and tensor graphs, and check them against serial NumPy."""
-    seed = random.randrange(10**6) if seed is None else seed
-    typer.echo(f"{runs} rounds from seed {seed}, on {workers} workers and {device}")
-    sys.stdout.flush()
-
-    def watch(round_seed: int) -> None:
-        faulthandler.dump_traceback_later(timeout, exit=True, file=_STDERR)
-
-    try:
-        outcome = stress_runs.run(seed, runs, size, workers, device, watch)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    counts = (
-        f"{outcome.counts[name]:,} {name.replace('_', ' ')}" for name in stress_runs.MECHANISMS
-    )
-    typer.echo(f"{outcome.tasks:,} tasks: {', '.join(counts)}")
-    if outcome.on_device:
-        counts = (
-            f"{count:,} {name.replace('_', ' ')}" for name, count in outcome.on_device.items()
-        )
-        typer.echo(f"{device}: {', '.join(counts)}")
-    flags = f"--runs 1 --size {size} --workers {workers} --device {device}"
-    for failed, problems in outcome.failures.items():
-        typer.echo(f"FAILED: runnext stress --seed {failed} {flags}")
-        for problem in problems[:_PROBLEMS_SHOWN]:
-            typer.echo(f"  {problem}")
-        if len(problems) > _PROBLEMS_SHOWN:
-            typer.echo(f"  and {len(problems) - _PROBLEMS_SHOWN} more")
-    full_size = runs >= stress_runs.DEFAULT_RUNS and size >= stress_runs.DEFAULT_SIZE
-    missed = outcome.unexercised(workers) if full_size else []
-    if missed:
-        typer.echo(f"FAILED: the run never reached: {', '.join(missed)}")
-    if outcome.failures or missed:
-        raise typer.Exit(1)
-    typer.echo("passed")
+app.command(cls=StressCommand)(stress)
 
 
 @app.command(

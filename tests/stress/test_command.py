@@ -1,63 +1,20 @@
 import itertools
 import json
-import re
 import sys
 
 import pytest
 from typer.testing import CliRunner
 
 from rigs import fresh_cards, open_rig
-from runnext.core.run_queue import RunQueue
-from runnext.core.task import Task
-from runnext.tensor import launch
-from runnext_devices.simulated.timeline import Stream
 from runnext_stress.bench.run import NAMES
 from runnext_stress.bench.timing import Timing, compare
 from runnext_stress.cli import app
-from runnext_stress.stress import run as stress_runs
 
 QUICK_BENCH = ["--scale", "0.002", "--max-iters", "2"]
 
 
 def command(*arguments):
     return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
-
-
-def test_a_default_stress_run_passes():
-    result = command("stress", "--seed", "0")
-    assert result.exit_code == 0, result.output
-    assert result.output.endswith("passed\n")
-
-
-def test_stress_catches_swapped_arguments(monkeypatch):
-    take_inputs = Task._take_inputs
-
-    def swapping(task):
-        failed = take_inputs(task)
-        task._args = (*task._args[:1], *reversed(task._args[1:]))
-        return failed
-
-    monkeypatch.setattr(Task, "_take_inputs", swapping)
-    result = command("stress", "--seed", "7", "--runs", "1")
-    assert result.exit_code == 1
-    assert "FAILED: runnext stress --seed 7 --runs 1" in result.output
-    assert "gave a wrong result" in result.output
-
-
-def test_stress_catches_writes_that_overtake_readers(monkeypatch):
-    enter = launch.enter
-    monkeypatch.setattr(launch, "enter", lambda work, read, *rest: enter(work, [], *rest))
-    result = command("stress", "--seed", "0", "--runs", "2", "--workers", "1")
-    assert result.exit_code == 1
-    assert "differs from NumPy" in result.output
-
-
-def test_a_full_size_run_fails_if_it_never_steals(monkeypatch):
-    monkeypatch.setattr(RunQueue, "grab", lambda self, slot_too: [])
-    monkeypatch.setattr(stress_runs, "DEFAULT_RUNS", 1)
-    result = command("stress", "--seed", "1", "--runs", "1")
-    assert result.exit_code == 1
-    assert "never reached: steals" in result.output
 
 
 def test_every_benchmark_runs_and_checks_its_answers():
@@ -102,24 +59,6 @@ def test_a_contender_with_a_wrong_answer_is_not_timed():
 def mock_card(monkeypatch):
     with open_rig("mock-cupy", monkeypatch):
         yield
-
-
-def test_stress_on_the_simulated_device():
-    result = command("stress", "--seed", "0", "--runs", "8", "--size", "1500", "--device", "SIM")
-    assert result.exit_code == 0, result.output
-    assert re.search(r"sim:0: .* [1-9]\d* evictions", result.output)
-
-
-def test_stress_on_the_simulated_device_catches_a_missing_wait(monkeypatch):
-    monkeypatch.setattr(Stream, "wait", lambda self, marker: None)
-    result = command("stress", "--seed", "0", "--runs", "4", "--size", "1500", "--device", "sim:0")
-    assert result.exit_code == 1
-    assert "--device sim:0" in result.output
-
-
-def test_stress_on_a_card(mock_card):
-    result = command("stress", "--seed", "0", "--runs", "2", "--size", "1000", "--device", "cuda:1")
-    assert result.exit_code == 0, result.output
 
 
 def test_the_gpu_benchmarks_run_beside_their_peers(mock_card):

@@ -1,84 +1,110 @@
-"""Rounds of random graphs under varied settings, and the verdict on them."""
+"""Handing rounds to processes until a limit is reached, or the user has had enough."""
 
-import random
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import runnext
-from runnext.core.settings import Internals
-from runnext_devices.registry import open_device
-from runnext_stress.stress import task_graphs, tensor_graphs
+from runnext_stress.stress import saved
+from runnext_stress.stress.display import Display
+from runnext_stress.stress.plan import Round
+from runnext_stress.stress.processes import RoundProcess
+from runnext_stress.stress.tally import Tally
 
-DEFAULT_RUNS = 24
-DEFAULT_SIZE = 2000
-
-# A run that never reaches one of these has not tested it.
-MECHANISMS = ("steals", "overflows", "slot_hits", "handoffs")
-
-_TASKS_PER_TENSOR_STEP = 20
-_MATRICES_THAT_FIT = 16
+_TICK_SECONDS = 0.1
 
 
-@dataclass
-class Outcome:
-    tasks: int = 0
-    counts: Counter[str] = field(default_factory=Counter)
-    on_device: Counter[str] = field(default_factory=Counter)
-    failures: dict[int, list[str]] = field(default_factory=dict)  # by seed
+@dataclass(frozen=True)
+class Campaign:
+    """No round starts once any limit is reached. At least one of the first three is set."""
 
-    def unexercised(self, workers: int) -> list[str]:
-        possible = [name for name in MECHANISMS if workers > 1 or name != "steals"]
-        return [name for name in possible if not self.counts[name]]
+    runs: int | None
+    seconds: float | None
+    tasks: int | None
+    max_failures: int
+    max_growth: int | None
+    first: Round
+    seeds_vary: bool  # else every round is the first again
+    processes: int
+    folder: Path
 
+    def fraction_done(self, tally: Tally, rounds: int) -> float:
+        parts = (rounds, self.runs), (tally.seconds(), self.seconds), (tally.tasks, self.tasks)
+        return min(1, max(done / limit for done, limit in parts if limit is not None))
 
-def run(
-    first_seed: int,
-    runs: int,
-    size: int,
-    workers: int,
-    device_name: str,
-    on_start: Callable[[int], None],
-) -> Outcome:
-    """The seed alone fixes a run's graphs and settings, though not its threads' timing."""
-    outcome = Outcome()
-    for seed in range(first_seed, first_seed + runs):
-        on_start(seed)
-        rng = random.Random(seed)
-        internals = Internals(queue_capacity=4) if seed % 2 else Internals()
-        nodes = task_graphs.generate(rng, size)
-        program = tensor_graphs.generate(rng, size // _TASKS_PER_TENSOR_STEP + 1)
-        device = _device_for(seed, device_name, 8 * program.side**2)
-        before = _counters(device)
-        with runnext.Executor(
-            workers, devices=[device], inline=seed % 3 > 0, _internals=internals
-        ) as executor:
-            if seed % 4 < 2:
-                executor._dispatcher.fold_seconds = 0
-            # Both at once, so that tensor ops are issued from a task and share its queues.
-            tensors = executor.submit(tensor_graphs.check, executor, program, device)
-            problems = task_graphs.check(executor, nodes)
-            error = tensors.exception()
-            problems += tensors.result() if error is None else [f"a tensor op raised {error!r}"]
-        if problems:
-            outcome.failures[seed] = problems
-        outcome.on_device.update({k: v - before[k] for k, v in _counters(device).items()})
-        stats = executor.stats()
-        outcome.tasks += stats.tasks_run
-        for worker in stats.workers:
-            outcome.counts.update({name: getattr(worker, name) for name in MECHANISMS})
-    return outcome
+    def next_round(self, tally: Tally, begun: int) -> Round | None:
+        is_over = self.fraction_done(tally, begun) >= 1 or len(tally.failures) >= self.max_failures
+        if begun and is_over:
+            return None
+        return replace(self.first, seed=self.first.seed + begun) if self.seeds_vary else self.first
 
 
-def _device_for(seed: int, name: str, matrix_bytes: int) -> runnext.Device:
-    """A simulated one is new for each round, and in every other one short of memory."""
-    kind, _, index = name.partition(":")
-    if kind != "sim":
-        return open_device(name)
-    memory = _MATRICES_THAT_FIT * max(matrix_bytes, 512) if seed % 2 else 1 << 30
-    return runnext.SimulatedDevice(int(index), memory=memory, seed=seed if seed % 3 else None)
+def run(campaign: Campaign, display: Display) -> Tally:
+    tally = Tally(campaign.first)
+    with _stop_requests() as stop_requests, display:
+        _play_rounds(campaign, tally, display, stop_requests)
+    tally.was_interrupted = bool(stop_requests)
+    tally.judge(seeds_vary=campaign.seeds_vary, max_growth=campaign.max_growth)
+    return tally
 
 
-def _counters(device: runnext.Device) -> dict[str, int]:
-    stats = device._stats()
-    return {} if stats is None else vars(stats)
+def _play_rounds(campaign: Campaign, tally: Tally, display: Display, stop: list[int]) -> None:
+    begun = 0
+    idle: list[RoundProcess] = []
+    busy: dict[Future[bytes], RoundProcess] = {}
+    # The standard pool, as the scheduler under test must not be able to hang its own judge.
+    with ThreadPoolExecutor(campaign.processes) as readers, ExitStack() as cleanup:
+        while not stop:
+            while len(busy) < campaign.processes and (plan := campaign.next_round(tally, begun)):
+                if not idle:
+                    idle.append(RoundProcess())
+                    cleanup.callback(idle[-1].close)
+                process = idle.pop()
+                process.begin(plan)
+                busy[readers.submit(process.read_answer)] = process
+                begun += 1
+            if not busy:
+                return
+            for answer in wait(busy, _TICK_SECONDS, FIRST_COMPLETED).done:
+                process = busy.pop(answer)
+                _take_result(process, answer.result(), campaign.folder, tally, display)
+                if process.is_usable:
+                    idle.append(process)
+                else:
+                    process.close()
+            for process in busy.values():
+                process.kill_if_overdue()
+            display.progress(tally, campaign.fraction_done(tally, tally.rounds))
+
+
+def _take_result(
+    process: RoundProcess, answer: bytes, folder: Path, tally: Tally, display: Display
+) -> None:
+    result = process.result(answer)
+    tally.add(result, process.pid)
+    if not result.problems:
+        if result.details:
+            display.say(f"round {process.plan.seed} printed:", result.details.rstrip())
+        return
+    failure = {**saved.describe(process.plan, result), "file": None}
+    try:
+        failure["file"] = str(saved.save(process.plan, result, folder))
+    except OSError as error:
+        display.say(f"cannot save the next failure: {error}")
+    tally.failures.append(failure)
+    display.failure(failure)
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM only leave a note, so they cannot cut short a start or a clean-up."""
+    requests: list[int] = []
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, lambda number, frame: requests.append(number))
+                restore.callback(signal.signal, number, before)
+        yield requests

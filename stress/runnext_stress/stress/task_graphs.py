@@ -1,163 +1,152 @@
-"""Random graphs of tasks that depend, spawn and wait in every supported way."""
+"""Random graphs of tasks that depend, spawn, wait, share memory and fail, and their values."""
 
-import concurrent.futures
 import random
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from enum import Enum
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-import runnext
+from runnext_stress.stress.plan import Fault
 
-Value: TypeAlias = NDArray[np.uint64]
-Futures: TypeAlias = list[runnext.Future[Value]]
+Grid: TypeAlias = NDArray[np.uint64]
 
-_WIDTH = 4
-_HEAVY_ELEMENTS = 40_000  # enough to release the GIL for a while, and to be worth a wake-up
+_MULTIPLIER = 6364136223846793005
+_MODULUS = 2**64
+_GRID_SIDE = 6
 _BURST = 300  # more children than a default queue holds
+_FAULT_RATE = 0.03
+
+_PASSINGS = ("arguments", "arguments", "keywords", "gather", "after")
+_WAITS = ("result", "result", "timed", "wait", "as_completed", "blocking", "await")
+_SPANS = (slice(None), slice(0, 1), slice(2, 4), slice(3, None), slice(1, None, 2))
 
 
-def _by_result(futures: Futures) -> list[Value]:
-    return [future.result() for future in futures]
+class Failed(NamedTuple):
+    origin: int  # the number of the task that raised it
 
 
-def _by_timed_result(futures: Futures) -> list[Value]:
-    return [future.result(timeout=1e6) for future in futures]
+class Ending(Enum):
+    CANCELLED = "cancelled"
 
 
-def _by_wait(futures: Futures) -> list[Value]:
-    return [future.result(timeout=0) for future in concurrent.futures.wait(futures).done]
+Outcome: TypeAlias = int | Failed | Ending
 
 
-def _by_as_completed(futures: Futures) -> list[Value]:
-    return [future.result(timeout=0) for future in concurrent.futures.as_completed(futures)]
+class Access(NamedTuple):
+    region: tuple[slice, slice]  # of the graph's grid
+    to_write: bool
 
 
-def _under_blocking(futures: Futures) -> list[Value]:
-    with runnext.blocking():
-        return _by_result(futures)
-
-
-_WAITS = (_by_result, _by_result, _by_timed_result, _by_wait, _by_as_completed, _under_blocking)
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Node:
     number: int
-    inputs: tuple[int, ...]  # numbers of earlier top-level nodes
-    passing: str  # how they reach it
-    heavy: bool
-    children: tuple["Node", ...]
-    wait: Callable[[Futures], list[Value]] | None  # None: it is an `async def` task
+    inputs: tuple[int, ...] = ()  # numbers of earlier siblings
+    passing: str = "arguments"  # how they reach it
+    heavy: bool = False
+    children: tuple["Node", ...] = ()
+    wait: str = "result"  # how it waits for them; "await" makes it an `async def` task
+    grouped: bool = False  # its children run in a group
+    access: Access | None = None
+    raises: bool = False
+    passes_errors_on: bool = False  # it raises its first failed child's error
+    # The submitter cancels it this many submits later, or with -1 as its first input ends.
+    cancel_after: int | None = None
+    cancel_group_at: int | None = None  # it cancels its group before submitting that child
 
 
-def generate(rng: random.Random, size: int) -> list[Node]:
+def generate(rng: random.Random, size: int, faults: frozenset[Fault] = frozenset()) -> list[Node]:
     """Top-level nodes in an order fit for submission; about `size` tasks with their children."""
-    count = 0
-
-    def make(inputs: tuple[int, ...], depth: int) -> Node:
-        nonlocal count
-        number, count = count, count + 1
-        fan_out = 0
-        if depth < 3 and count < size and rng.random() < 0.15:
-            fan_out = _BURST if depth == 0 and rng.random() < 0.03 else rng.randint(1, 6)
-        children = tuple(make((), depth + 1) for _ in range(fan_out))
-        passing = rng.choice(("arguments", "arguments", "keywords", "gather", "after"))
-        wait = None if rng.random() < 0.15 else rng.choice(_WAITS)
-        return Node(number, inputs, passing, rng.random() < 0.1, children, wait)
-
+    generator = _Generator(rng, size, faults)
     nodes: list[Node] = []
-    while count < size:
+    while generator.count < size:
         # Mostly recent inputs, which makes chains; sometimes the first node, which makes a hub.
-        near = [*nodes[-8:], *nodes[:1]]
-        inputs = rng.choices(near, k=rng.choice((0, 1, 1, 2, 3))) if near else []
-        nodes.append(make(tuple(node.number for node in inputs), 0))
+        nodes.append(generator.node([*nodes[-8:], *nodes[:1]], 0))
     return nodes
 
 
-def check(executor: runnext.Executor, nodes: Sequence[Node]) -> list[str]:
-    """Run the graph, and return a line for each thing that went wrong."""
-    run = _Run(executor)
-    futures: dict[int, runnext.Future[Value]] = {}
-    for node in nodes:
-        futures[node.number] = run.submit(node, [futures[number] for number in node.inputs])
-    concurrent.futures.wait(futures.values())
+class _Generator:
+    def __init__(self, rng: random.Random, size: int, faults: frozenset[Fault]) -> None:
+        self.count = 0
+        self._rng = rng
+        self._size = size
+        self._errors = Fault.ERRORS in faults
+        self._cancellations = Fault.CANCELLATIONS in faults
+        self._may_fail: set[int] = set()
 
-    problems = []
-    expected: dict[int, Value] = {}
-    for node in nodes:
-        expected[node.number] = _serial(node, [expected[number] for number in node.inputs])
-        if (error := futures[node.number].exception()) is not None:
-            problems.append(f"task {node.number} raised {error!r}")
-        elif not np.array_equal(futures[node.number].result(), expected[node.number]):
-            problems.append(f"task {node.number} gave a wrong result")
-    runs = Counter(run.started)
-    for node in _walk(nodes):
-        if runs[node.number] != 1:
-            problems.append(f"task {node.number} ran {runs[node.number]} times")
-    return problems
+    def node(self, near: Sequence[Node], depth: int) -> Node:
+        rng = self._rng
+        node = Node(self.count, heavy=rng.random() < 0.1, wait=rng.choice(_WAITS))
+        self.count += 1
+        if near:
+            chosen = rng.choices(near, k=rng.choice((0, 1, 1, 2, 3)))
+            # Most of those that may fail are left out, or failure would spread to most tasks.
+            node.inputs = tuple(
+                x.number for x in chosen if x.number not in self._may_fail or rng.random() < 0.4
+            )
+            node.passing = rng.choice(_PASSINGS)
+        if depth == 0 and rng.random() < 0.06:
+            node.access = Access((rng.choice(_SPANS), rng.choice(_SPANS)), rng.random() < 0.5)
+        if depth < 3 and self.count < self._size and rng.random() < 0.15:
+            self._add_children(node, depth)
+        self._add_faults(node)
+        return node
 
+    def _add_children(self, node: Node, depth: int) -> None:
+        rng = self._rng
+        bursts = depth == 0 and self._size > _BURST and rng.random() < 0.03
+        children: list[Node] = []
+        for _ in range(_BURST if bursts else rng.randint(1, 6)):
+            children.append(self.node(children[-3:] if rng.random() < 0.2 else (), depth + 1))
+        node.children = tuple(children)
+        node.grouped = rng.random() < (0.1 if bursts else 0.3)
 
-class _Run:
-    def __init__(self, executor: runnext.Executor) -> None:
-        self.executor = executor
-        self.started: list[int] = []  # appended to by every task
-
-    def submit(self, node: Node, inputs: Futures) -> runnext.Future[Value]:
-        executor = self.executor
-        body: Any = self._async if node.wait is None else self._heavy if node.heavy else self._sync
-        future: runnext.Future[Value]
-        if node.passing == "keywords":
-            future = executor.submit(body, node, **{f"input{i}": f for i, f in enumerate(inputs)})
-        elif node.passing == "gather" and inputs:
-            future = executor.submit(body, node, executor.gather(inputs))
-        elif node.passing == "after":
-            future = executor.options(after=inputs).submit(body, node, inputs)
-        else:
-            future = executor.submit(body, node, *inputs)
-        return future
-
-    def _begin(self, node: Node, given: Iterable[Any]) -> tuple[list[Value], Futures]:
-        self.started.append(node.number)
-        items = [item for part in given for item in (part if type(part) is list else [part])]
-        # Futures inside a list came by `after=`, which promises that they are done.
-        values = [x.result(timeout=0) if isinstance(x, runnext.Future) else x for x in items]
-        return values, [self.submit(child, []) for child in node.children]
-
-    def _sync(self, node: Node, *args: Any, **kwargs: Any) -> Value:
-        values, children = self._begin(node, [*args, *kwargs.values()])
-        assert node.wait is not None
-        return _combine(node, values, node.wait(children) if children else [])
-
-    def _heavy(self, node: Node, *args: Any, **kwargs: Any) -> Value:
-        """A function of its own, since the scheduler learns costs by function."""
-        return self._sync(node, *args, **kwargs)
-
-    async def _async(self, node: Node, *args: Any, **kwargs: Any) -> Value:
-        values, children = self._begin(node, [*args, *kwargs.values()])
-        return _combine(node, values, [await child for child in children])
+    def _add_faults(self, node: Node) -> None:
+        rng = self._rng
+        if self._errors:
+            node.raises = rng.random() < _FAULT_RATE
+            node.passes_errors_on = bool(node.children) and rng.random() < 0.3
+        if self._cancellations and rng.random() < _FAULT_RATE:
+            node.cancel_after = -1 if node.inputs and rng.random() < 0.5 else rng.randrange(8)
+        if self._cancellations and node.grouped and rng.random() < 0.25:
+            node.cancel_group_at = rng.randint(0, len(node.children))
+        may_fail = node.raises or node.passes_errors_on or node.cancel_after is not None
+        if may_fail or not self._may_fail.isdisjoint(node.inputs):
+            self._may_fail.add(node.number)
 
 
-def _combine(node: Node, inputs: list[Value], children: list[Value]) -> Value:
-    """Wrapping integer arithmetic: exact, and changed by any input that is wrong or misplaced."""
-    value = np.arange(node.number, node.number + _WIDTH, dtype=np.uint64)
-    for item in inputs:
-        value = value * np.uint64(6364136223846793005) + item
-    for item in children:
-        value = value + item * item
-    if node.heavy:
-        value = (np.arange(_HEAVY_ELEMENTS, dtype=np.uint64) * value[:, None]).sum(axis=1) + value
-    return value
-
-
-def _serial(node: Node, inputs: list[Value]) -> Value:
-    return _combine(node, inputs, [_serial(child, []) for child in node.children])
-
-
-def _walk(nodes: Iterable[Node]) -> Iterable[Node]:
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
-        yield from _walk(node.children)
+        if node.children:
+            yield from walk(node.children)
+
+
+def new_grid() -> Grid:
+    return np.arange(_GRID_SIDE**2, dtype=np.uint64).reshape(_GRID_SIDE, _GRID_SIDE)
+
+
+def use(node: Node, view: Grid) -> int:
+    """Read and perhaps write declared memory, so that any other order of accesses shows."""
+    seen = int(view.sum())
+    if node.access is not None and node.access.to_write:
+        view[...] = view * np.uint64(_MULTIPLIER) + np.uint64(node.number + 1)
+    return seen
+
+
+def conclude(node: Node, inputs: Iterable[int], children: Sequence[Outcome]) -> int | Failed:
+    """How a task ends. Its value is changed by any input or child that is wrong or misplaced."""
+    if node.raises:
+        return Failed(node.number)
+    value = node.number + 1
+    for item in inputs:
+        value = (value * _MULTIPLIER + item) % _MODULUS
+    for child in children:
+        if isinstance(child, Failed):
+            if node.passes_errors_on:
+                return child
+            child = ~child.origin
+        value = (value * _MULTIPLIER + (1 if isinstance(child, Ending) else child)) % _MODULUS
+    return value

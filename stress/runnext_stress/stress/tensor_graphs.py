@@ -5,8 +5,9 @@ result is exact. A step that ran out of order therefore always shows.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -95,41 +96,83 @@ def generate(rng: random.Random, length: int) -> Program:
     return Program(side, rng.getrandbits(32), tuple(steps))
 
 
-def check(executor: runnext.Executor, program: Program, device: runnext.Device) -> list[str]:
-    """Run the program both ways, and return a line for each value that differs."""
-    shape = (_SOURCES, program.side, program.side)
-    sources = np.random.default_rng(program.seed).integers(-999, 999, shape)
-    spec = runnext.TensorSpec(shape[1:], np.int64)
+def check(
+    executor: runnext.Executor, program: Program, device: runnext.Device, overfill: bool = False
+) -> list[str]:
+    """Run the program both ways, and return a line for each value that differs.
+
+    Once the device has failed, a step or a read may raise `DeviceError`; no value may be wrong.
+    With `overfill`, an op that the device has no room for follows, and must fail alone.
+    """
+    sources = _sources(program)
+    spec = runnext.TensorSpec(sources[0].shape, np.int64)
 
     def through_task(a: Any, k: int) -> Any:
         future = executor.options(device=a.device).submit(_task, a, k)
+        future.add_done_callback(runnext.Future.exception)  # or a fault is logged as unread
         return executor.tensor(future, spec=spec if k % 2 else None)
 
     def move(tensor: Any, index: int) -> Any:
-        return tensor.to((device, device, "cpu", *[tensor.device] * 4)[index % 7])
+        place = (device, device, "cpu", *[tensor.device] * 4)[index % 7]
+        return tensor if device._is_retired else tensor.to(place)
 
-    expected = _evaluate(program, list(sources.copy()), _task, lambda array, index: array)
     tensors = [executor.tensor(x, copy=bool(index % 2)) for index, x in enumerate(sources)]
-    actual = _evaluate(program, tensors, through_task, move)
-    return [
-        f"tensor {index} differs from NumPy"
-        for index, (tensor, array) in enumerate(zip(actual, expected, strict=True))
-        if not np.array_equal(tensor.numpy(), array)
-    ]
+    problems = []
+    try:
+        _evaluate(program, len(program.steps), tensors, through_task, move)
+        if overfill:
+            problems += _overfill(executor, device)
+    except runnext.DeviceError:
+        if not device._is_retired:
+            raise
+    # A step that raised may have made its write first.
+    steps_issued = len(tensors) - _SOURCES
+    lengths = {steps_issued, min(steps_issued + 1, len(program.steps))}
+    allowed = [_by_numpy(program, length) for length in lengths]
+    for index, tensor in enumerate(tensors):
+        try:
+            actual = tensor.numpy()
+        except runnext.DeviceError as error:
+            if not device._is_retired:
+                problems.append(f"tensor {index} raised {error!r}")
+            continue
+        if not any(np.array_equal(actual, arrays[index]) for arrays in allowed):
+            problems.append(f"tensor {index} differs from NumPy")
+    return problems
+
+
+def _overfill(executor: runnext.Executor, device: runnext.Device) -> list[str]:
+    row: Any = executor.tensor(np.zeros(isqrt(int(device._capacity()) // 8) + 1), device=device)
+    try:
+        (row + row[:, None]).numpy()
+    except MemoryError:
+        return []
+    return [] if device._is_retired else ["an op larger than the device's memory did not fail"]
+
+
+def _sources(program: Program) -> list[Any]:
+    shape = (_SOURCES, program.side, program.side)
+    return list(np.random.default_rng(program.seed).integers(-999, 999, shape))
 
 
 def _task(a: Any, k: int) -> Any:
     return np.add(a, k).copy("C")
 
 
+def _by_numpy(program: Program, length: int) -> list[Any]:
+    arrays = _sources(program)
+    _evaluate(program, length, arrays, _task, lambda array, index: array)
+    return arrays
+
+
 def _evaluate(
     program: Program,
-    sources: Sequence[Any],
+    length: int,
+    values: list[Any],
     through_task: Callable[[Any, int], Any],
     move: Callable[[Any, int], Any],
-) -> list[Any]:
-    values = list(sources)
-    for step, first, second, k in program.steps:
+) -> None:
+    """Append the results of the first `length` steps to `values`."""
+    for step, first, second, k in program.steps[:length]:
         a, b = move(values[first], len(values)), values[second]
         values.append(through_task(a, k) if step is None else step(a, b, k))
-    return values

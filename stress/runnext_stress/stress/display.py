@@ -1,0 +1,91 @@
+"""Progress and results as text: a live bar on a terminal, and plain lines anywhere else."""
+
+import shlex
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from runnext_stress.stress.memory import mebibytes
+from runnext_stress.stress.tally import Tally
+
+_PROBLEMS_SHOWN = 5
+_LOG_SECONDS = 5.0
+_FAULT_NAMES = {"device": "device faults", "memory": "evictions"}
+
+
+class Display:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._logged_at = 0.0
+        self._bar: Progress | None = None
+        console = Console(file=stream)
+        if stream.isatty() and console.is_interactive:
+            columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=console, transient=True, auto_refresh=False)
+            self._row = self._bar.add_task("", total=1)
+
+    def __enter__(self) -> Self:
+        if self._bar is not None:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def say(self, *lines: str) -> None:
+        """As they are: no markup, and no wrapping, which would break a command."""
+        if self._bar is None:
+            print(*lines, sep="\n", file=self._stream, flush=True)
+        else:
+            self._bar.console.out(*lines, sep="\n", highlight=False)
+
+    def progress(self, tally: Tally, fraction: float) -> None:
+        if self._bar is not None:
+            self._bar.update(self._row, completed=fraction, description=_status(tally))
+            self._bar.refresh()
+        elif tally.seconds() >= self._logged_at + _LOG_SECONDS:
+            self._logged_at = tally.seconds()
+            self.say(f"{_status(tally)} ({fraction:.0%} done)")
+
+    def failure(self, failure: Mapping[str, Any]) -> None:
+        problems = failure["problems"]
+        lines = problems[:_PROBLEMS_SHOWN]
+        if len(problems) > _PROBLEMS_SHOWN:
+            lines.append(f"and {len(problems) - _PROBLEMS_SHOWN} more")
+        lines += [*failure["details"], f"replay: {failure['replay']}"]
+        if failure["file"] is not None:
+            lines.append(f"saved: {shlex.quote(failure['file'])}")
+        self.say(f"FAILED: {failure['command']}", *(f"  {line}" for line in lines))
+
+    def summary(self, tally: Tally) -> None:
+        self.say(_status(tally), f"{tally.tasks:,} tasks: {_counts(tally.counts)}")
+        if tally.faults:
+            named = {_FAULT_NAMES.get(name, name): count for name, count in tally.faults.items()}
+            self.say(f"faults: {_counts(named)}")
+        for name, counts in tally.devices.items():
+            self.say(f"{name}: {_counts(counts)}")
+        for rounds, early, late in tally.growths():
+            amounts = f"{mebibytes(early)} early, {mebibytes(late)} late"
+            self.say(f"resident memory of a process over {rounds:,} rounds: {amounts}")
+        for problem in tally.problems:
+            self.say(f"FAILED: {problem}")
+        verdict = tally.verdict()
+        self.say(
+            f"interrupted, and {verdict}" if tally.was_interrupted and tally.failures else verdict
+        )
+
+
+def _status(tally: Tally) -> str:
+    return (
+        f"{timedelta(seconds=int(tally.seconds()))}: {tally.rounds:,} rounds, "
+        f"{tally.tasks:,} tasks, {len(tally.failures)} failed"
+    )
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())

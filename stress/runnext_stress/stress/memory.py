@@ -1,0 +1,45 @@
+"""Resident memory, and whether it grows over a process's rounds."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+MIN_ROUNDS = 20
+
+# Until this is called, glibc keeps freed memory in each thread's arena, which looks like a leak.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class Growth(NamedTuple):
+    rounds: int
+    early_bytes: int
+    late_bytes: int
+
+
+def resident_bytes() -> int:
+    """Now on Linux, the peak so far on other Unixes, and 0 on Windows."""
+    if sys.platform == "linux":
+        if _trim is not None:
+            _trim(0)
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def growth(samples: Sequence[int]) -> Growth | None:
+    """The least of the second tenth and of the last: rounds differ, and a leak lifts the floor."""
+    if len(samples) < MIN_ROUNDS or not all(samples):
+        return None
+    tenth = len(samples) // 10
+    return Growth(len(samples), min(samples[tenth : 2 * tenth]), min(samples[-tenth:]))
+
+
+def mebibytes(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB"

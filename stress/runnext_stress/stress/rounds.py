@@ -1,0 +1,121 @@
+"""One round, in this process: a task graph and a tensor program on one executor."""
+
+import random
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import runnext
+from runnext.core.settings import Internals
+from runnext_devices.registry import open_device
+from runnext_stress.stress import task_graphs, task_model, task_runs, tensor_graphs
+from runnext_stress.stress.plan import Fault, Mode, Round
+
+MECHANISMS = ("steals", "overflows", "slot_hits", "handoffs")
+
+_TASKS_PER_TENSOR_STEP = 20
+_MAX_TENSOR_STEPS = 150  # every step's matrix is kept to the end
+_MATRICES_THAT_FIT = 16
+
+
+@dataclass
+class Result:
+    """Only what JSON can carry."""
+
+    verdict: str = "passed"  # or "wrong", "hung" or "crashed"
+    problems: list[str] = field(default_factory=list)
+    details: str = ""  # stacks, queues, and whatever the process printed
+    tasks: int = 0
+    counts: dict[str, int] = field(default_factory=dict)  # of mechanisms
+    faults: dict[str, int] = field(default_factory=dict)
+    devices: dict[str, dict[str, int]] = field(default_factory=dict)
+    resident_bytes: int = 0
+
+
+Watcher = Callable[[runnext.Executor, task_runs.Record], object]
+
+
+def play(plan: Round, watch: Watcher = lambda executor, record: None) -> Result:
+    """`watch` is shown the round's state before any task starts."""
+    try:
+        result = _play(plan, watch)
+    except Exception as error:  # in race mode, a `RaceError` from leaving the executor
+        summary = f"the round raised {type(error).__name__}: {error}".splitlines()[0]
+        return Result("wrong", [summary], traceback.format_exc())
+    if result.problems:
+        result.verdict = "wrong"
+    return result
+
+
+def _play(plan: Round, watch: Watcher) -> Result:
+    # Each choice goes by the seed modulo a number coprime to most others, so all of them meet.
+    seed, rng = plan.seed, random.Random(plan.seed)
+    nodes = task_graphs.generate(rng, plan.size, plan.faults)
+    steps = min(plan.size // _TASKS_PER_TENSOR_STEP + 1, _MAX_TENSOR_STEPS)
+    program = tensor_graphs.generate(rng, steps)
+    breaks = Fault.DEVICE in plan.faults and seed % 5 < 2
+    squeezes = Fault.MEMORY in plan.faults and seed % 7 < 3
+    device = _device_for(plan, 8 * program.side**2, breaks, squeezes)
+    options: dict[str, Any] = {} if plan.mode is Mode.THREADS else {plan.mode.value: seed}
+    internals = Internals(queue_capacity=4) if seed % 2 else Internals()
+    grid, record = task_graphs.new_grid(), task_runs.Record()
+    with runnext.Executor(
+        plan.workers, devices=[device], inline=seed % 3 > 0, _internals=internals, **options
+    ) as executor:
+        watch(executor, record)
+        before = _counters(device)  # only now, since race mode rebuilds a simulated device
+        if breaks and isinstance(device, runnext.SimulatedDevice):
+            device.inject_fault(after=rng.randrange(steps + 1))
+        if seed % 4 < 2:
+            executor._dispatcher.fold_seconds = 0
+        # Both at once, so that tensor ops are issued from a task and share its queues.
+        tensors = executor.submit(tensor_graphs.check, executor, program, device, squeezes)
+        task_runs.run(executor, nodes, grid, record)
+        error = tensors.exception()
+
+    stats = executor.stats()
+    result = Result(problems=task_model.check(nodes, grid, record), tasks=stats.tasks_run)
+    if error is None:
+        result.problems += tensors.result()
+    else:
+        result.problems.append(f"a tensor op raised {error!r}")
+        result.details = "".join(traceback.format_exception(error))
+    if device._is_retired and not breaks:
+        result.problems.append(f"{device.name} failed, though no fault was injected")
+    result.counts = {name: sum(getattr(x, name) for x in stats.workers) for name in MECHANISMS}
+    if on_device := {name: count - before[name] for name, count in _counters(device).items()}:
+        result.devices[device.name] = on_device
+    happened = _task_faults(record)
+    happened[Fault.DEVICE] = int(device._is_retired)
+    happened[Fault.MEMORY] = on_device.get("evictions", 0)
+    result.faults = {name: happened[name] for name in plan.fault_names()}
+    return result
+
+
+def _device_for(plan: Round, matrix_bytes: int, breaks: bool, squeezes: bool) -> runnext.Device:
+    """A simulated one is new for each round, and takes the place of any other for its faults."""
+    kind, _, index = plan.device.partition(":")
+    if kind == "sim":
+        squeezes = squeezes or plan.seed % 2 == 1
+    elif breaks or squeezes:
+        index = "0"
+    else:
+        return open_device(plan.device)
+    memory = _MATRICES_THAT_FIT * max(matrix_bytes, 512) if squeezes else 1 << 30
+    seed = plan.seed if plan.seed % 3 else None
+    return runnext.SimulatedDevice(int(index), memory=memory, seed=seed)
+
+
+def _counters(device: runnext.Device) -> dict[str, int]:
+    stats = device._stats()
+    return {} if stats is None else vars(stats)
+
+
+def _task_faults(record: task_runs.Record) -> Counter[str]:
+    return Counter(
+        Fault.CANCELLATIONS if future.cancelled() else Fault.ERRORS
+        for future in record.futures.values()
+        if future.done() and (future.cancelled() or future.exception() is not None)
+    )

@@ -1,0 +1,69 @@
+"""A failed round as data, and in a file that `--replay` reads."""
+
+import json
+import platform
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runnext_devices.platform import SYSTEM
+from runnext_stress.stress import tokens
+from runnext_stress.stress.plan import Round
+from runnext_stress.stress.rounds import Result
+
+FORMAT_VERSION = 1
+
+
+def environment() -> dict[str, Any]:
+    return {"python": platform.python_version(), "gil": SYSTEM.has_gil, "numpy": np.__version__}
+
+
+def describe(plan: Round, result: Result) -> dict[str, Any]:
+    return {
+        "token": tokens.encode(plan),
+        "command": plan.command(),
+        "replay": tokens.command(plan),
+        "verdict": result.verdict,
+        "problems": result.problems,
+        "details": result.details.splitlines(),
+    }
+
+
+def save(plan: Round, result: Result, folder: Path) -> Path:
+    """Under a new name each time, since a replay's failure may differ from the first."""
+    folder.mkdir(parents=True, exist_ok=True)
+    content = {"version": FORMAT_VERSION, **environment(), **describe(plan, result)}
+    with tempfile.NamedTemporaryFile(
+        "w", dir=folder, prefix=f"seed-{plan.seed}-", suffix=".json", delete=False
+    ) as file:
+        print(json.dumps(content, indent=2), file=file)
+    return folder / Path(file.name).name
+
+
+def round_to_replay(token_or_path: str) -> Round:
+    """Raises `ValueError` with a message for the user."""
+    name = token_or_path.strip()
+    try:
+        content = Path(name).expanduser().read_bytes()
+    except (OSError, RuntimeError) as error:  # the second for an unknown user after `~`
+        if tokens.resembles_one(name):
+            return tokens.decode(name)
+        reason = getattr(error, "strerror", error)
+        raise ValueError(
+            f"{name!r} is neither a stress token, which starts with 's{tokens.VERSION}-', "
+            f"nor a file that can be read: {reason}"
+        ) from None
+    try:
+        failure = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name!r} is not a saved failure, which is JSON: {error}") from None
+    version = failure.get("version") if isinstance(failure, dict) else None
+    if version not in (None, FORMAT_VERSION):
+        raise ValueError(
+            f"{name!r} has format version {version!r}, and this runnext reads {FORMAT_VERSION}"
+        )
+    if version is None or not isinstance(failure.get("token"), str):
+        raise ValueError(f"{name!r} is not a saved failure, which has a 'version' and a 'token'")
+    return tokens.decode(failure["token"])

@@ -1,0 +1,90 @@
+"""What the rounds add up to, and the verdict on the whole run."""
+
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+from runnext_stress.stress import memory, saved
+from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
+from runnext_stress.stress.rounds import MECHANISMS, Result
+
+
+class Tally:
+    def __init__(self, first: Round) -> None:
+        self.first = first
+        self.rounds = 0
+        self.tasks = 0
+        self.counts = Counter(dict.fromkeys(MECHANISMS, 0))
+        self.faults = Counter(dict.fromkeys(first.fault_names(), 0))
+        self.devices: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.failures: list[dict[str, Any]] = []
+        self.problems: list[str] = []  # of the run as a whole
+        self.was_interrupted = False
+        self._resident: defaultdict[int, list[int]] = defaultdict(list)  # by process
+        self._began = time.monotonic()
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def add(self, result: Result, pid: int) -> None:
+        self.rounds += 1
+        self.tasks += result.tasks
+        self.counts.update(result.counts)
+        self.faults.update(result.faults)
+        for name, counts in result.devices.items():
+            self.devices[name].update(counts)
+        if result.resident_bytes:
+            self._resident[pid].append(result.resident_bytes)
+
+    def growths(self) -> list[memory.Growth]:
+        return [x for samples in self._resident.values() if (x := memory.growth(samples))]
+
+    def judge(self, *, seeds_vary: bool, max_growth: int | None) -> None:
+        """Add the problems that no single round has."""
+        if self.was_interrupted:
+            return
+        is_full = seeds_vary and self.rounds >= DEFAULT_RUNS and self.first.size >= DEFAULT_SIZE
+        if is_full and not self.failures and (missed := self._unexercised()):
+            self.problems.append(f"the run never reached: {', '.join(missed)}")
+        if max_growth is None:
+            return
+        if not self.growths():
+            self.problems.append(
+                f"memory was not measured over {memory.MIN_ROUNDS} rounds in any one process"
+            )
+        for growth in self.growths():
+            if (grown := growth.late_bytes - growth.early_bytes) > max_growth:
+                amounts = f"{memory.mebibytes(grown)}, more than {memory.mebibytes(max_growth)}"
+                self.problems.append(f"resident memory grew by {amounts}")
+
+    def verdict(self) -> str:
+        if self.failures or self.problems:
+            return "failed"
+        return "interrupted" if self.was_interrupted else "passed"
+
+    def as_data(self) -> dict[str, Any]:
+        first = self.first
+        return {
+            "version": saved.FORMAT_VERSION,
+            **saved.environment(),
+            "settings": {**vars(first), "faults": first.fault_names()},
+            "verdict": self.verdict(),
+            "interrupted": self.was_interrupted,
+            "seconds": round(self.seconds(), 3),
+            "rounds": self.rounds,
+            "tasks": self.tasks,
+            "counts": self.counts,
+            "faults": self.faults,
+            "devices": self.devices,
+            "memory": [growth._asdict() for growth in self.growths()],
+            "problems": self.problems,
+            "failures": self.failures,
+        }
+
+    def _unexercised(self) -> list[str]:
+        """A run that never reaches one of these has not tested it."""
+        due = () if self.first.mode is Mode.RACE else MECHANISMS
+        missed = [
+            x for x in due if not self.counts[x] and (self.first.workers > 1 or x != "steals")
+        ]
+        return missed + [f"--faults {name}" for name, count in self.faults.items() if not count]

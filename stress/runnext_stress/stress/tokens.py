@@ -1,0 +1,53 @@
+"""A round's settings as one word, such as `s1-7-2000-2-cpu-threads-ecdm-120-<checksum>`."""
+
+import re
+import shlex
+import zlib
+
+from runnext_stress.stress.plan import MAX_TIMEOUT, Fault, Mode, Round
+
+# Raise it when the same settings come to mean another round, as when a generator changes.
+VERSION = 1
+
+_START = re.compile(r"s([0-9]{1,4})-")
+_BODY = re.compile(
+    rf"s{VERSION}-([0-9]+)-([1-9][0-9]*)-([1-9][0-9]*)-([a-z]+(?::[0-9]+)?)"
+    rf"-({'|'.join(Mode)})-(0|[{''.join(fault[0] for fault in Fault)}]+)-([1-9][0-9]*)"
+)
+
+
+def encode(plan: Round) -> str:
+    faults = "".join(name[0] for name in plan.fault_names()) or "0"
+    fields = (plan.seed, plan.size, plan.workers, plan.device, plan.mode, faults, plan.timeout)
+    body = "-".join([f"s{VERSION}", *map(str, fields)])
+    return f"{body}-{_checksum(body)}"
+
+
+def command(plan: Round) -> str:
+    return shlex.join(["runnext", "stress", "--replay", encode(plan)])
+
+
+def resembles_one(text: str) -> bool:
+    return _START.match(text.strip().lower()) is not None
+
+
+def decode(text: str) -> Round:
+    """Raises `ValueError` with a message for the user."""
+    token = text.strip().lower()
+    if (start := _START.match(token)) is None:
+        raise ValueError(f"{text!r} is not a stress token, which starts with 's{VERSION}-'")
+    if int(start[1]) != VERSION:
+        raise ValueError(
+            f"the token {text!r} has version {start[1]}, and this runnext reads version {VERSION}"
+        )
+    body, _, checksum = token.rpartition("-")
+    fields = _BODY.fullmatch(body)
+    if fields is None or checksum != _checksum(body) or int(fields[7]) > MAX_TIMEOUT:
+        raise ValueError(f"the token {text!r} is damaged; copy all of it again")
+    seed, size, workers, device, mode, letters, timeout = fields.groups()
+    faults = frozenset(fault for fault in Fault if fault[0] in letters)
+    return Round(int(seed), int(size), int(workers), device, Mode(mode), faults, int(timeout))
+
+
+def _checksum(body: str) -> str:
+    return f"{zlib.crc32(body.encode()):08x}"

@@ -1,0 +1,43 @@
+"""The verdict on a whole run, from made-up rounds."""
+
+import pytest
+
+from runnext_stress.stress.plan import DEFAULT_RUNS, Fault, Mode, Round
+from runnext_stress.stress.rounds import MECHANISMS, Result
+from runnext_stress.stress.tally import Tally
+
+MIB = 2**20
+
+
+def problems(first, results, *, seeds_vary=True, max_growth=None):
+    tally = Tally(first)
+    for result in results:
+        tally.add(result, pid=1)
+    tally.judge(seeds_vary=seeds_vary, max_growth=max_growth)
+    return tally.problems
+
+
+def test_a_full_size_run_must_reach_what_it_can():
+    results = [Result(counts=dict.fromkeys(MECHANISMS, 1) | {"steals": 0})] * DEFAULT_RUNS
+    assert problems(Round(0), results) == ["the run never reached: steals"]
+    assert problems(Round(0, workers=1, faults=frozenset({Fault.DEVICE})), results) == [
+        "the run never reached: --faults device"
+    ]
+    assert problems(Round(0), results[1:]) == []
+    assert problems(Round(0), results, seeds_vary=False) == []
+    assert problems(Round(0, mode=Mode.RACE), results) == []
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "expected"),
+    [
+        (range(1, 101), ["resident memory grew by 80.0 MiB, more than 8.0 MiB"]),
+        ([1] * 10 + [50] * 90, []),
+        ([50] * 80 + [500, 50] * 10, []),
+        ([50] * 19, ["memory was not measured over 20 rounds in any one process"]),
+    ],
+    ids=["leak", "warm-up", "large rounds", "too short"],
+)
+def test_memory_growth(mebibytes, expected):
+    results = [Result(resident_bytes=count * MIB) for count in mebibytes]
+    assert problems(Round(0, size=1), results, max_growth=8 * MIB) == expected
