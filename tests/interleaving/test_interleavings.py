@@ -1,4 +1,7 @@
-"""The real scheduler and stream device, with their threads switched between instructions."""
+"""The real scheduler and stream device, with their threads switched between instructions.
+
+RUNNEXT_TEST_EFFORT multiplies the number of runs, and `pytest -rP` shows how many were made.
+"""
 
 from functools import cache
 
@@ -21,6 +24,7 @@ search_unplanted = cache(search)
 def require_pass(verdict):
     if verdict.failure is not None:
         pytest.fail(f"run {verdict.runs}: {verdict.failure}", pytrace=False)
+    print(f"passed {verdict.runs} runs, of {verdict.distinct} different interleavings")
 
 
 @pytest.mark.parametrize("case", [*SCHEDULER_CASES, *device_cases.CASES])
@@ -43,3 +47,4 @@ def test_a_planted_bug_is_caught(name):
         assert verdict.failure is not None, f"{verdict.runs} runs missed it"
         assert bug.symptom in verdict.failure
         assert bug.symptom in replay(bug.case, has_gil, verdict.departures).failure
+    print(f"caught at run {verdict.runs}")
