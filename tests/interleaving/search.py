@@ -53,18 +53,18 @@ def search(case, has_gil, *, brief=False, modules=PREEMPTED):
     """Unless `brief`, the runs include a departure at every step of the default run."""
     with runs_of(case, has_gil, modules) as run:
         seen, runs = set(), 0
-        for runs, stage in enumerate(_budgeted_runs(run, brief), 1):
-            departures = departures_of(stage.choices)
+        for runs, outcome in enumerate(_budgeted_runs(run, brief), 1):
+            departures = departures_of(outcome.choices)
             seen.add(tuple(departures.items()))
-            if stage.failure is not None:
-                return Verdict(runs, len(seen), _report(stage), departures)
+            if outcome.failure is not None:
+                return Verdict(runs, len(seen), _report(outcome), departures)
             if runs % _RUNS_PER_COLLECTION == 0:
                 gc.collect()
         return Verdict(runs, len(seen))
 
 
 def replay(case, has_gil, departures, *, modules=PREEMPTED):
-    """One run, for a debugger or a second look. Returns its stage."""
+    """One run, for a debugger or a second look."""
     with runs_of(case, has_gil, modules) as run:
         return run(Departures(departures))
 
@@ -80,13 +80,11 @@ def _budgeted_runs(run, brief):
 
 @contextmanager
 def runs_of(case, has_gil, modules=PREEMPTED):
-    """Gives a function that makes one run under a strategy, and returns its stage."""
+    """Gives a function that makes one run under a strategy, and returns its outcome."""
     tracing = Tracing(preemption_points(modules), on_point)
 
     def run(strategy):
-        stage = Stage(strategy, tracing, has_gil)
-        stage.perform(case)
-        return stage
+        return Stage(strategy, tracing, has_gil).perform(case)
 
     with _isolated(), tracing.installed():
         yield run
@@ -123,9 +121,9 @@ class _FailOnError(logging.Handler):
             calling.member.baton.fail(f"logged an error: {record.msg}: {record.exc_info}")
 
 
-def _report(stage):
-    lines = [stage.failure, f"after the departures {departures_of(stage.choices)}:"]
-    for site, names, taken in stage.choices:
+def _report(outcome):
+    lines = [outcome.failure, f"after the departures {departures_of(outcome.choices)}:"]
+    for site, names, taken in outcome.choices:
         if taken and site is not None:
             lines.append(f"  {names[0]} stopped at {_describe(*site)}, for {names[taken]}")
         elif taken:

@@ -30,6 +30,11 @@ class Choice(NamedTuple):
     taken: int
 
 
+class Outcome(NamedTuple):
+    choices: list[Choice]
+    failure: str | None
+
+
 def on_point(code, offset):
     member = calling.member
     if member is not None:
@@ -42,8 +47,8 @@ class Stage(Baton):
     def __init__(self, strategy, tracing, has_gil):
         super().__init__()
         self.reentrant_lock = partial(_ReentrantLock, self)
-        self.choices = []
-        self.failure = None  # the first only
+        self._choices = []
+        self._failure = None  # the first only
         self.reasons_for_time = []  # time may pass while one of these returns True
         self._strategy = strategy
         self._tracing = tracing
@@ -98,11 +103,13 @@ class Stage(Baton):
             self.leave()
         for thread in self._threads:
             thread.join(PATIENCE)
-            assert not thread.is_alive(), f"{thread.name} outlived its run: {self.failure}"
+            assert not thread.is_alive(), f"{thread.name} outlived its run: {self._failure}"
+        choices, self._choices = self._choices, []  # or they would wait for the collector with us
+        return Outcome(choices, self._failure)
 
     def fail(self, reason):
         if not self.is_dissolved:
-            self.failure = reason
+            self._failure = reason
             self.dissolve(dismiss=True)
 
     def offer_switch(self, member, code, offset):
@@ -171,8 +178,8 @@ class Stage(Baton):
             self.fail(f"{calling.member.name} raised:\n{traceback.format_exc()}")
 
     def _pick(self, options, site):
-        taken = self._strategy.pick(len(self.choices), options)
-        self.choices.append(Choice(site, tuple([member.name for member in options]), taken))
+        taken = self._strategy.pick(len(self._choices), options)
+        self._choices.append(Choice(site, tuple([member.name for member in options]), taken))
         return options[taken]
 
     def _may_time_pass(self):

@@ -56,8 +56,8 @@ def departures_of(choices):
 
 def bounded_runs(run, bound):
     """Every run with no departure, then with one, and so on up to `bound`."""
-    yield (stage := run(Departures({})))
-    parents = [_children({}, _widths(stage))]
+    yield (outcome := run(Departures({})))
+    parents = [_children({}, _widths(outcome))]
     for level in range(1, bound + 1):
         # In turns, so that a short budget is not spent on the children of one parent.
         broods, parents = deque(parents), []
@@ -66,25 +66,25 @@ def bounded_runs(run, bound):
                 broods.popleft()
                 continue
             broods.rotate(-1)
-            yield (stage := run(Departures(departures)))
+            yield (outcome := run(Departures(departures)))
             if level < bound:
-                parents.append(_children(departures, _widths(stage)))
+                parents.append(_children(departures, _widths(outcome)))
 
 
 def random_runs(run):
     steps = 1
     for seed in count():
         if seed % 4 == 0:
-            stage = run(Coin(seed, chance=(0.03, 0.1, 0.3)[seed % 3]))
+            outcome = run(Coin(seed, chance=(0.03, 0.1, 0.3)[seed % 3]))
         else:
-            stage = run(Priorities(seed, depth=1 + seed % 4, steps=steps))
-        steps = max(steps, len(stage.choices))
-        yield stage
+            outcome = run(Priorities(seed, depth=1 + seed % 4, steps=steps))
+        steps = max(steps, len(outcome.choices))
+        yield outcome
 
 
-def _widths(stage):
+def _widths(outcome):
     """All that is kept of a run, as there may be thousands: the number of options at each step."""
-    return bytes(len(choice.names) for choice in stage.choices)
+    return bytes(len(choice.names) for choice in outcome.choices)
 
 
 def _children(departures, widths):
