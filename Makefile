@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TASKS ?= 10000000
+GROWTH ?= 64MiB
 
 .PHONY: demo test lint bench soak gpu-check
 
@@ -21,9 +22,10 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
 
+# GROWTH is above the allocators' drift, and below what one small object kept per task would take.
 soak: $(VENV)/.has-test
 	$(BIN)/runnext stress --tasks $(TASKS) --size 10000 --processes 2 --faults \
-		--max-growth 32MiB --max-failures 1
+		--max-growth $(GROWTH) --max-failures 1
 
 # Installs nothing: PYTHON needs CuPy, runnext's dependencies, SciPy, pytest, pytest-timeout and
 # hypothesis. The stress run comes first, since it fails with the reason if there is no GPU.

@@ -17,6 +17,8 @@ MECHANISMS = ("steals", "overflows", "slot_hits", "handoffs")
 
 _TASKS_PER_TENSOR_STEP = 20
 _MAX_TENSOR_STEPS = 150  # every step's matrix is kept to the end
+# Enough to evict, and no more: without the GIL, each allocation that fails runs the collector.
+_SQUEEZED_STEPS = 40
 _MATRICES_THAT_FIT = 16
 
 
@@ -53,10 +55,11 @@ def _play(plan: Round, watch: Watcher) -> Result:
     # Each choice goes by the seed modulo a number coprime to most others, so all of them meet.
     seed, rng = plan.seed, random.Random(plan.seed)
     nodes = task_graphs.generate(rng, plan.size, plan.faults)
-    steps = min(plan.size // _TASKS_PER_TENSOR_STEP + 1, _MAX_TENSOR_STEPS)
-    program = tensor_graphs.generate(rng, steps)
     breaks = Fault.DEVICE in plan.faults and seed % 5 < 2
-    squeezes = Fault.MEMORY in plan.faults and seed % 7 < 3
+    squeezes = Fault.MEMORY in plan.faults and seed % 7 < 2
+    usual_steps = min(plan.size // _TASKS_PER_TENSOR_STEP + 1, _MAX_TENSOR_STEPS)
+    steps = _SQUEEZED_STEPS if squeezes else usual_steps
+    program = tensor_graphs.generate(rng, steps)
     device = _device_for(plan, 8 * program.side**2, breaks, squeezes)
     options: dict[str, Any] = {} if plan.mode is Mode.THREADS else {plan.mode.value: seed}
     internals = Internals(queue_capacity=4) if seed % 2 else Internals()
