@@ -66,6 +66,10 @@ def until_done(completion: Completion) -> Generator[Any, None, None]:
             yield Park(completion)
     elif completion.done():
         yield from loop.checkpoint().__await__()
+    elif this_thread.platform is not None:  # asleep in the loop, it would let no other thread run
+        with _without_worker():
+            while not completion.done():
+                yield from loop.checkpoint().__await__()
     else:
         with _without_worker():
             yield from loop.sleep_until(completion).__await__()

@@ -10,9 +10,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from runnext_devices import interrupts
+
+if TYPE_CHECKING:
+    from runnext_devices.device import Device
 
 
 class Lock(Protocol):
@@ -34,6 +37,8 @@ class Platform:
         self.reentrant_lock: Callable[[], AbstractContextManager[object]] = interrupts.ReentrantLock
         self.clock: Callable[[], float] = time.perf_counter
         self.cpu_clock: Callable[[], float] = time.process_time
+        # The simulated devices opened by name, and after how many forks; only ever added to.
+        self.simulated: dict[tuple[str, int], Device] = {}
 
     @property
     def has_gil(self) -> bool:

@@ -8,14 +8,13 @@ from runnext_devices import forking
 from runnext_devices.cpu import HOST
 from runnext_devices.cuda.cards import cuda_device, survey
 from runnext_devices.device import Device, DeviceError
+from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.device import SimulatedDevice
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.waiting import this_thread
 
 _NUMBERED = re.compile(r"(cpu|cuda|sim)(?:\s*:\s*([0-9]{1,9}))?")
-
-# Those opened by name, and by how many forks; entries are only ever added.
-_simulated: dict[tuple[str, int], Device] = {}
 
 
 class DeviceRegistry:
@@ -74,8 +73,8 @@ def open_device(device: Device | str) -> Device:
         return HOST
     if kind == "cuda":
         return cuda_device(int(index))
-    key = name, forking.generation
-    return _simulated.get(key) or _simulated.setdefault(key, SimulatedDevice(int(index)))
+    opened, key = (this_thread.platform or SYSTEM).simulated, (name, forking.generation)
+    return opened.get(key) or opened.setdefault(key, SimulatedDevice(int(index)))
 
 
 def device_of(value: object) -> StreamDevice | None:

@@ -16,5 +16,8 @@ class Roster(Generic[T]):
     def add(self, member: T) -> None:
         self._members[weakref.ref(member, self._strike)] = None
 
+    def discard(self, member: T) -> None:
+        self._members.pop(weakref.ref(member), None)
+
     def members(self) -> list[T]:
         return [member for ref in self._members.copy() if (member := ref()) is not None]

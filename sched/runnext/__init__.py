@@ -8,6 +8,8 @@ from runnext.core.deadlock import DeadlockError
 from runnext.core.future import Future
 from runnext.core.scope import check_cancelled
 from runnext.executor import Executor
+from runnext.exploring import explore, replay
+from runnext.race.findings import RaceError
 from runnext.tensor.declared import reads, writes
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
@@ -23,6 +25,7 @@ __all__ = [
     "Event",
     "Executor",
     "Future",
+    "RaceError",
     "ReceiveContext",
     "SendContext",
     "SimulatedDevice",
@@ -30,6 +33,8 @@ __all__ = [
     "TensorSpec",
     "blocking",
     "check_cancelled",
+    "explore",
     "reads",
+    "replay",
     "writes",
 ]

@@ -21,6 +21,11 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import Place, Submitter
+from runnext.race.dispatcher import RaceDispatcher
+from runnext.race.modes import choose_mode
+from runnext.race.run import joining
+from runnext.race.scheduler import DEFAULT_WORKERS, RaceScheduler
+from runnext.race.shuffle import shuffled
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
@@ -45,6 +50,7 @@ class Executor(Submitter, ThreadPoolExecutor):
     threads: `blas_threads` is "auto", a number, or None to leave them alone. With
     `inline=False`, a task that waits for another never runs it on its own thread.
     `max_threads` bounds the threads, of which each suspended task holds one.
+    `shuffle` and `race` take a seed, and turn on those modes for finding ordering bugs.
     """
 
     def __init__(
@@ -59,6 +65,8 @@ class Executor(Submitter, ThreadPoolExecutor):
         blas_threads: int | Literal["auto"] | None = "auto",
         inline: bool = True,
         max_threads: int = DEFAULT_MAX_THREADS,
+        shuffle: int | None = None,
+        race: int | None = None,
         _internals: Internals | None = None,
     ) -> None:
         if initializer is not None and not callable(initializer):
@@ -67,29 +75,36 @@ class Executor(Submitter, ThreadPoolExecutor):
         if policy not in ("follow", "cost"):
             raise ValueError(f"placement must be 'follow' or 'cost', not {placement!r}")
         max_threads = _positive("max_threads", max_threads)
+        internals = _internals or Internals()
+        mode = choose_mode(shuffle, race, internals)
         if max_workers is not None:
             workers = io_workers = _positive("max_workers", max_workers)
+        elif mode.race is not None:
+            workers = io_workers = DEFAULT_WORKERS
         elif (from_environment := _workers_from_environment()) is not None:
             workers = io_workers = from_environment
         else:
             workers = usable_cpus()
             io_workers = min(32, workers + 4)  # ThreadPoolExecutor's default
         self._max_workers = min(workers, max_threads)  # Dask sizes its batches by this name
-        registry = DeviceRegistry(devices)
-        scheduler = Scheduler(
-            Settings(
-                workers=self._max_workers,
-                io_workers=min(io_workers, max_threads),
-                thread_name_prefix=thread_name_prefix or f"runnext-{next(_executor_numbers)}",
-                initializer=None if initializer is None else partial(initializer, *initargs),
-                inline=inline,
-                blas_threads=_blas_threads(blas_threads),
-                max_threads=max_threads,
-                internals=_internals or Internals(),
-            )
+        settings = Settings(
+            workers=self._max_workers,
+            io_workers=min(io_workers, max_threads),
+            thread_name_prefix=thread_name_prefix or f"runnext-{next(_executor_numbers)}",
+            initializer=None if initializer is None else partial(initializer, *initargs),
+            inline=inline,
+            blas_threads=_blas_threads(blas_threads),
+            max_threads=max_threads,
+            internals=internals if mode.shuffle is None else shuffled(internals, mode.shuffle),
         )
+        if mode.race is None:
+            registry, scheduler = DeviceRegistry(devices), Scheduler(settings)
+            self._dispatcher = Dispatcher(scheduler, registry, Tensor, policy == "cost")
+        else:
+            with joining(mode.race) as run:
+                registry, scheduler = DeviceRegistry(devices), RaceScheduler(settings, run)
+                self._dispatcher = RaceDispatcher(scheduler, registry, Tensor, policy == "cost")
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
-        self._dispatcher = Dispatcher(scheduler, registry, Tensor, by_cost=policy == "cost")
         weakref.finalize(self, scheduler.retire_threads).atexit = False
 
     def group(self) -> GroupBlock:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from runnext_devices.host_arrays import Array
+from runnext_devices.simulated.timeline import Touch
 
 if TYPE_CHECKING:
     from runnext_devices.simulated.driver import SimulatedDriver
@@ -75,7 +76,7 @@ class SimulatedArray(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         call = _Call(self._driver, operator.setitem, (self, key, value), {})
         basic = all(isinstance(part, _BASIC) for part in (key if type(key) is tuple else (key,)))
-        call.queue("K") if basic else call.wait_and_run()
+        call.queue("K", self[key]._data) if basic else call.wait_and_run()
 
     def __len__(self) -> int:
         return len(self._data)
@@ -112,22 +113,27 @@ class _Call:
     def run(self) -> Any:
         return _invoke(self._fn, self._arguments)
 
-    def queue(self, order: str) -> Any:
+    def queue(self, order: str, assigned: Array | None = None) -> Any:
         """Learn the form of the results from zeros, and fill them in later."""
         zeros = {key: np.zeros_like(x._data) for key, x in self._operands.items()}
         outs = {id(zeros[key]): x for key, x in self._operands.items()}
         with np.errstate(all="ignore"):
             forms = _invoke(self._fn, _map_arrays(lambda x: zeros.get(id(x), x), self._arguments))
         targets: list[Array | None] = []
+        name = getattr(self._fn, "__self__", self._fn).__name__
+        read = [] if name.endswith("_like") else [x._data for x in self._operands.values()]
+        read, written = (read, []) if assigned is None else (read[1:], [assigned])
 
         def place(form: Any) -> SimulatedArray:
             is_new = id(form) not in outs
             result = self._driver.like(np.asarray(form), order) if is_new else outs[id(form)]
             targets.append(result._data if is_new else None)
+            written.append(result._data)
             return result
 
         results = _map_arrays(place, forms)
-        self._driver.current_stream().run(partial(_fill, self._fn, self._arguments, targets))
+        kernel = partial(_fill, self._fn, self._arguments, targets)
+        self._driver.current_stream().run(kernel, touch=Touch(repr(name), read, written))
         return results
 
     def wait_and_run(self) -> Any:
@@ -137,7 +143,8 @@ class _Call:
         def place(value: Any) -> SimulatedArray:
             if (result := self._as_view(value)) is None:
                 result = self._driver.like(np.asarray(value), "K")
-                stream.run(partial(np.copyto, result._data, value))
+                touch = Touch("a kernel", writes=[result._data])
+                stream.run(partial(np.copyto, result._data, value), touch=touch)
             return result
 
         return _map_arrays(place, self.run())

@@ -41,12 +41,16 @@ class SimulatedDevice(StreamDevice):
         if not 0 <= latency <= _MAX_LATENCY:
             raise ValueError(f"latency must be 0 to {_MAX_LATENCY} seconds, not {latency}")
         name, rate = f"sim:{operator.index(index)}", parse_size("bandwidth", bandwidth)
-        self._timeline = Timeline(SYSTEM, latency, rate, seed)
-        driver = SimulatedDriver(name, self._timeline, Pool(SYSTEM, parse_size("memory", memory)))
-        driver.device = self
-        super().__init__(name, driver)
+        self._build(name, Timeline(SYSTEM, latency, rate, seed), parse_size("memory", memory))
         slowdown = defaultdict[str, float](lambda: _NOMINAL_SLOWDOWN)
         self._rates = Rates(_NOMINAL_LAUNCH, latency, 1 / rate, slowdown)
+
+    def _build(self, name: str, timeline: Timeline, memory: int) -> None:
+        """Race mode calls it again, to start afresh on a platform of its own."""
+        self._timeline, self._pool = timeline, Pool(SYSTEM, memory)
+        driver = SimulatedDriver(name, timeline, self._pool)
+        driver.device = self
+        StreamDevice.__init__(self, name, driver, timeline.platform)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ leaves every other as late as it can be. With a seed it takes any of them.
 import random
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from operator import attrgetter
@@ -37,6 +37,14 @@ class Marker:
         self._timeline.run_until(self)
 
 
+class Touch(NamedTuple):
+    """The device memory that a kernel or a copy uses, for race mode."""
+
+    name: str
+    reads: Sequence[Array] = ()
+    writes: Sequence[Array] = ()
+
+
 class Step(NamedTuple):
     number: int
     queue: "deque[Step]"
@@ -57,7 +65,9 @@ class Stream:
     def __exit__(self, *exc_info: object) -> None:
         self._timeline.entered.streams.pop()
 
-    def run(self, action: Callable[[], object], seconds: float = 0.0) -> None:
+    def run(
+        self, action: Callable[[], object], seconds: float = 0.0, touch: Touch | None = None
+    ) -> None:
         """`action` holds raw memory and no block, as a kernel holds only addresses."""
         self._busy_until = max(self._busy_until, self._timeline.platform.clock()) + seconds
         self._add(action, None, is_work=True)
@@ -75,13 +85,16 @@ class Stream:
         self._add(None, marker)
 
     def copy_in(self, block: Any, offset: int, pinned: Array) -> None:
-        self._copy(*_aligned(block, offset, pinned))
+        on_device, on_host = _aligned(block, offset, pinned)
+        self._copy(on_device, on_host, Touch("a send", writes=[on_device]))
 
     def copy_out(self, block: Any, offset: int, pinned: Array) -> None:
-        self._copy(*reversed(_aligned(block, offset, pinned)))
+        on_device, on_host = _aligned(block, offset, pinned)
+        self._copy(on_host, on_device, Touch("a receive", reads=[on_device]))
 
-    def _copy(self, target: Array, source: Array) -> None:
-        self.run(partial(np.copyto, target, source), source.nbytes / self._timeline.bandwidth)
+    def _copy(self, target: Array, source: Array, touch: Touch) -> None:
+        seconds = source.nbytes / self._timeline.bandwidth
+        self.run(partial(np.copyto, target, source), seconds, touch)
 
     def _add(self, action: Any, after: Marker | None, is_work: bool = False) -> None:
         self._timeline.check()
@@ -164,11 +177,14 @@ class Timeline:
         if not legal:
             return False
         choose = self._random.choice if self._random else partial(max, key=attrgetter("number"))
-        step = choose(legal).queue.popleft()
+        self._perform(choose(legal).queue.popleft())
+        return True
+
+    def _perform(self, step: Step) -> None:
         if step.is_work and self._work_before_fault is not None:
             if not self._work_before_fault:
                 self._break("an injected fault")
-                return True
+                return
             self._work_before_fault -= 1
         try:
             if step.action is not None:
@@ -176,7 +192,6 @@ class Timeline:
                     step.action()
         except Exception as error:
             self._break(f"a kernel failed: {error!r}")
-        return True
 
     def _break(self, reason: str) -> None:
         self._fault = self._fault or reason

@@ -44,7 +44,8 @@ class Residency:
         self._stream = stream
         self._drains = drains
         self.clock = 0  # counts uses
-        self._buffers: set[weakref.ref[StreamBuffer]] = set()  # anyone adds or removes
+        # Anyone adds or removes. In order, so that ties do not go by address.
+        self._buffers: dict[weakref.ref[StreamBuffer], None] = {}
         # Users' functions that hold memory and are not waiting. Each removes itself, then rings.
         self.visitors: set[object] = set()
         self._pleas: deque[list[Job]] = deque()  # for room; whoever empties one runs it
@@ -53,7 +54,7 @@ class Residency:
     def track(self, buffer: StreamBuffer) -> None:
         """From any thread."""
         buffer.last_use = self.clock
-        self._buffers.add(weakref.ref(buffer, self._buffers.discard))
+        self._buffers[weakref.ref(buffer, self._buffers.pop)] = None
 
     def dismiss(self, visitor: object) -> None:
         """From any thread."""

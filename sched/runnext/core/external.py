@@ -50,5 +50,7 @@ class External(Task[None]):
 
     def _finish(self) -> None:
         self._record(None, self._event._error())
+        if (observer := self._scheduler.observer) is not None:
+            observer.finish(self)
         self._announce()  # first, so that its dependants are queued before shutdown looks again
         self._scheduler.unblock(self)

@@ -19,7 +19,7 @@ class Observer(Protocol):
         """Once per task, or once per step of an `async def` task."""
 
     def finish(self, task: Task[Any]) -> None:
-        """Once per task, started or not, before its dependants hear."""
+        """Once per task, started or not, and per event of a device, before dependants hear."""
 
     def steal(self, thief: int, victim: int, count: int) -> None: ...
 

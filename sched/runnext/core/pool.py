@@ -26,7 +26,7 @@ its way to (c), or is leaving and looks at the queues after it has left `runners
 from collections import deque
 from typing import TYPE_CHECKING
 
-from runnext.core.run_queue import RunQueue, Ticket
+from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.worker import Loan, Worker
 from runnext_devices.platform import Thread
@@ -41,11 +41,11 @@ _NAP_WITHOUT_GIL = 0.5
 
 class Pool:
     def __init__(self, scheduler: "Scheduler") -> None:
-        settings = scheduler.settings
+        settings, internals = scheduler.settings, scheduler.settings.internals
         self.scheduler = scheduler
         self.global_queue: deque[Ticket] = deque()
         self.workers = [
-            Worker(index, RunQueue(settings.internals.queue_capacity, self.global_queue))
+            Worker(index, internals.queue(internals.queue_capacity, self.global_queue))
             for index in range(settings.workers)
         ]
         self.local_queues = [worker.queue.tickets for worker in self.workers]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from runnext.core.hooks import Gate, Observer
+from runnext.core.run_queue import RunQueue
 from runnext_devices.platform import SYSTEM, Platform
 
 DEFAULT_MAX_THREADS = 10_000
@@ -18,6 +19,7 @@ class Internals:
     queue_capacity: int = 256
     observer: Observer | None = None
     gate: Gate | None = None
+    queue: type[RunQueue] = RunQueue
 
 
 @dataclass(frozen=True)

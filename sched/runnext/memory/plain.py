@@ -20,7 +20,7 @@ from runnext_devices.cpu import HOST
 def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     """Point a new host storage at the memory of any array, and return that array's layout."""
     start, end = byte_bounds(array) if array.size else (address(array),) * 2
-    storage.replicas[HOST].buffer = np.asarray(_Span(array, start, end))
+    storage.replicas[HOST].buffer = np.asarray(Span(array, start, end))
     realm = realm_of(array)
     storage.borrowed = Claim(storage, realm)
     realm.addresses.register(array, storage, storage.borrowed)
@@ -75,7 +75,7 @@ class _Marker(np.ndarray[Any, np.dtype[Any]]):
     claim: Claim
 
 
-class _Span:
+class Span:
     """Every byte from an array's first to its last, gaps included."""
 
     def __init__(self, array: Array, start: int, end: int) -> None:

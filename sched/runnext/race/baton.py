@@ -16,6 +16,10 @@ class Dismissed(BaseException):
     """Unwinds a thread whose run has been given up."""
 
 
+class OwnThread(threading.Thread):
+    """Race mode's, as opposed to one that the program starts."""
+
+
 class Member:
     """A thread that runs only while it has the baton."""
 
@@ -115,6 +119,8 @@ class Baton(Platform):
                 self.on_runnable(member)
                 self.mutex.notify()
                 return member
+            if self.is_dismissed:
+                raise RuntimeError("the run has been given up")
         return SYSTEM.start_thread(body, name, daemon=True)
 
     def pass_on(self, member: Member) -> None:
@@ -205,7 +211,7 @@ class Baton(Platform):
 
     def _let_run(self, member: Member) -> None:
         if member.thread is None:
-            member.thread = threading.Thread(
+            member.thread = OwnThread(
                 target=self._main, args=(member,), name=member.name, daemon=True
             )
             Context().run(member.thread.start)

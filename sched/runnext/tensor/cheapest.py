@@ -27,6 +27,12 @@ class Cheapest:
         self._lock = scheduler.platform.reentrant_lock()
         self._queued: defaultdict[Device, float] = defaultdict(float)  # seconds; under the lock
 
+    def rates_of(self, device: Device) -> Rates:
+        return rates_of(device)
+
+    def known_rates(self, device: Device) -> Rates | None:
+        return device._rates
+
     def choose(self, record: OpRecord, plan: Plan) -> Device:
         tensors = [x for x in record.inputs if isinstance(x, Handle)]
         if any(tensor._layout_now() is None for tensor in tensors):
@@ -42,9 +48,9 @@ class Cheapest:
 
     def charge(self, device: Device, record: OpRecord, plan: Plan, done: Future[Any]) -> None:
         """Count an op as queued on `device` until it is done."""
-        if device._rates is None or plan.seconds == inf:
+        if (rates := self.known_rates(device)) is None or plan.seconds == inf:
             return
-        seconds = _compute(device._rates, record, plan) / (self._workers if device is HOST else 1)
+        seconds = _compute(rates, record, plan) / (self._workers if device is HOST else 1)
         self._add(device, seconds)
         done._subscribe(lambda: self._add(device, -seconds))
 
@@ -54,7 +60,7 @@ class Cheapest:
 
     def _finish(self, device: Device, record: OpRecord, plan: Plan, tensors: list[Handle]) -> float:
         try:
-            rates = rates_of(device)
+            rates = self.rates_of(device)
             moving = sum(self._fetch(tensor, device) for tensor in _distinct(tensors))
         except DeviceError:
             return inf
@@ -79,9 +85,9 @@ class Cheapest:
         nbytes, replicas = bytes_to_move(tensor, device), tensor._storage.replicas.copy()
         if not nbytes:
             return 0.0
-        seconds = 0.0 if device is HOST else nbytes * rates_of(device).per_byte
+        seconds = 0.0 if device is HOST else nbytes * self.rates_of(device).per_byte
         if HOST not in replicas:
-            source = rates_of(next(iter(replicas)))
+            source = self.rates_of(next(iter(replicas)))
             seconds += source.round_trip + nbytes * source.per_byte
         return seconds
 

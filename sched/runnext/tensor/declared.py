@@ -91,7 +91,7 @@ class Declared(Declaration):
             bound.append(argument)
         context = task._context = task._context or Context()
         context.run(current_grant.set, grant)
-        granted = [argument for argument in bound if isinstance(argument, _Granted)]
+        granted = [argument for argument in bound if isinstance(argument, Granted)]
         with ORDERING_LOCK:
             accesses = [access for argument in granted for access in argument.accesses()]
             for argument in granted:
@@ -116,7 +116,7 @@ def _as_part_of_caller(
     return Declared(array, to_write=declared.to_write)
 
 
-class _Granted(Deferred):
+class Granted(Deferred):
     """One declared argument of one task."""
 
     __slots__ = ("grant", "subject", "to_write")
@@ -133,7 +133,7 @@ class _Granted(Deferred):
         raise NotImplementedError
 
 
-class _GrantedArray(_Granted):
+class _GrantedArray(Granted):
     __slots__ = ("footprint", "histories")
 
     def accesses(self) -> list[Access]:
@@ -153,7 +153,7 @@ class _GrantedArray(_Granted):
         return self.subject
 
 
-class _GrantedTensor(_Granted):
+class _GrantedTensor(Granted):
     __slots__ = ("replica", "task")
 
     def __init__(self, declared: Declared, task: Task[Any], grant: Grant, needs: Futures) -> None:

@@ -50,7 +50,7 @@ def schedule(
             replicas.append(replica)
             read.append(operand._storage.history)
 
-    name, launch = record.op.name, _Launch(scheduler, record, device, replicas, layouts, new)
+    name, launch = record.op.name, Launch(scheduler, record, device, replicas, layouts, new)
     scope = scope_for_op(scheduler) if scheduler.scopes else None
     try:
         if device is HOST:
@@ -79,7 +79,7 @@ def view_on(xp: Any, block: Any, layout: Layout) -> Any:
     return xp.view_of(block, layout.shape, layout.dtype, layout.strides, layout.offset)
 
 
-class _Launch:
+class Launch:
     """Also the kernel that the device calls."""
 
     __slots__ = ("device", "layouts", "new", "record", "replicas", "scheduler", "source", "targets")
@@ -115,14 +115,9 @@ class _Launch:
         return (event,)
 
     def __call__(self, xp: Any, *blocks: Array) -> list[Array]:
-        record, values = self.record, []
+        record = self.record
         try:
-            if self.layouts:
-                values = self._views(xp, blocks)
-            else:
-                remaining = iter(blocks)
-                for x in record.operands:
-                    values.append(value_in(x, next(remaining)) if isinstance(x, Handle) else x)
+            values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
             count = len(record.inputs)
             if record.op.profile == "product" and self.device is HOST:
                 results = run_product(self.scheduler, record, values)
@@ -132,6 +127,12 @@ class _Launch:
         except Exception as error:
             note_origin(error, record.op, self.source)
             raise
+
+    def on_host(self, blocks: Sequence[Array]) -> list[Any]:
+        remaining, values = iter(blocks), []
+        for x in self.record.operands:
+            values.append(value_in(x, next(remaining)) if isinstance(x, Handle) else x)
+        return values
 
     def _views(self, xp: Any, blocks: Sequence[Any]) -> list[Any]:
         values: list[Any] = []

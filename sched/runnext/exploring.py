@@ -1,0 +1,87 @@
+"""`explore` and `replay`."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from runnext.core.task import label_of
+from runnext.executor import Executor
+from runnext.race.attempts import attempt
+from runnext.race.modes import checked_seed
+from runnext.race.run import current_run
+from runnext.race.search import Search
+from runnext.race.tokens import parse
+from runnext.race.world import DEFAULT_TIMEOUT
+
+T = TypeVar("T")
+
+DEFAULT_RUNS = 100
+
+
+def explore(
+    program: Callable[[Executor], T],
+    *,
+    runs: int = DEFAULT_RUNS,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    **options: Any,
+) -> T:
+    """Call `program(executor)` under `runs` schedules, and return the value that all of them gave.
+
+    Raises `RaceError` for a data race, a deadlock, an exception or a value that differs.
+    `timeout` is the seconds that one step may spend blocked. `options` go to `Executor`.
+    """
+    if operator.index(runs) < 1:
+        raise ValueError("runs must be greater than 0")
+    value: T = _search(program, timeout, options).explore(runs, checked_seed("seed", seed)).value
+    return value
+
+
+def replay(
+    program: Callable[[Executor], T],
+    token: str,
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    **options: Any,
+) -> T:
+    """Run `program` under a `RaceError`'s schedule: raise the error again, or return its value.
+
+    Pass the `options` that `explore` had. A damaged token, or another program's, is a `ValueError`.
+    """
+    options.setdefault("max_workers", parse(token).workers or None)
+    value: T = _search(program, timeout, options).replay(token).value
+    return value
+
+
+def _search(program: Callable[[Executor], Any], timeout: float, options: dict[str, Any]) -> Search:
+    if not callable(program):
+        raise TypeError(f"program must be a function of an executor, not {type(program).__name__}")
+    if not timeout > 0:
+        raise ValueError("timeout must be greater than 0")
+    if not options.keys().isdisjoint(("race", "shuffle")):
+        raise TypeError("the schedules come from seed= or the token, not from race= or shuffle=")
+    if (run := current_run()) is not None and run.is_explored:
+        raise RuntimeError("a program that is being explored cannot explore another")
+    for name in ("devices", "initargs"):
+        if inspect.isgenerator(options.get(name)):
+            options[name] = list(options[name])
+    with Executor(**options, race=False) as trial:  # so that a bad option is no finding
+        workers = trial._max_workers if options.get("max_workers") is not None else 0
+
+    def call() -> Any:
+        executor = Executor(**options)
+        value = program(executor)
+        return executor.submit(lambda: value).result() if inspect.iscoroutine(value) else value
+
+    name = label_of(program)
+    shown = getattr(program, "__name__", "")
+    shown = shown if shown.isidentifier() else "program"
+    rest = "".join(f", {option}=..." for option in options if option != "max_workers")
+    return Search(
+        partial(attempt, call, timeout),
+        name,
+        workers,
+        lambda token: f'Replay: runnext.replay({shown}, "{token}"{rest})',
+    )

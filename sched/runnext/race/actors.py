@@ -1,0 +1,74 @@
+"""Who takes steps, under names that are the same in every process."""
+
+import sys
+from collections import Counter
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet
+from zlib import crc32
+
+if TYPE_CHECKING:
+    from runnext.race.watching import Watch
+
+_OUR_PACKAGES = frozenset({"runnext", "runnext_devices"})
+_PLUMBING = frozenset({*_OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}
+
+
+class Actor:
+    """Written only by the holder of the baton."""
+
+    def __init__(self, identity: int, age: int, title: str, site: str = "") -> None:
+        self.identity = identity
+        self.age = age
+        self.title = title
+        self.site = site  # where it was submitted
+        self.is_finished = False
+        self.steps = 0  # offered so far
+        self.polled: WeakSet[object] = WeakSet()  # what it has asked whether it is done
+        self._children: Counter[str] = Counter()
+        # The detector's. A strand is a stretch between two synchronisations, and has one bit.
+        self.clock = 0  # the strands that happened before now
+        self.strand = 0  # the present one, once it has touched memory
+        self.watches: dict[object, Watch] = {}
+
+    def child_identity(self, kind: str) -> int:
+        """Counted by kind, so that a token survives the addition of other tasks."""
+        self._children[kind] += 1
+        return digest(f"{self.identity}/{kind}/{self._children[kind]}")
+
+    def __str__(self) -> str:
+        return f"{self.title} ({self.site})" if self.site else self.title
+
+
+class Step(NamedTuple):
+    key: int
+    actor: Actor
+
+
+def next_step(actor: Actor) -> Step:
+    actor.steps += 1
+    return Step(digest(f"{actor.identity}#{actor.steps}"), actor)
+
+
+def digest(text: str) -> int:
+    """Tokens hold these, so it can never change."""
+    return crc32(text.encode("utf-8", "surrogatepass"))
+
+
+def is_ours(frame: FrameType) -> bool:
+    return _package(frame) in _OUR_PACKAGES
+
+
+def user_line(frame: FrameType | None) -> str:
+    """The innermost line of the user's own code, at or above `frame`."""
+    while frame is not None and _package(frame) in _PLUMBING:
+        frame = frame.f_back
+    return "" if frame is None else line_text(frame.f_code.co_filename, frame.f_lineno)
+
+
+def line_text(file: str, line: int | None) -> str:
+    return f"{file if file.isprintable() else repr(file)}:{line}"
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -1,0 +1,115 @@
+"""The observer that makes each task an actor, and tells the detector what it was given."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runnext.core.failure import WatchedFailure
+from runnext.core.future import Future
+from runnext.core.join import Join
+from runnext.core.task import Task, label_of
+from runnext.memory.layout import Array
+from runnext.race.actors import Actor, user_line
+from runnext.race.reach import call_roots
+from runnext.tensor.access import TaskArgument
+from runnext.tensor.declared import Granted
+from runnext.tensor.launch import Launch
+from runnext_devices.cpu import HOST
+
+if TYPE_CHECKING:
+    from runnext.race.run import Run
+
+
+class Cast:
+    """One scheduler's actors. Another thread may add one; the holder of the baton does the rest."""
+
+    def __init__(self, world: "Run") -> None:
+        self.world = world
+        self.actors: dict[Future[Any], Actor] = {}  # unfinished
+        self.in_order: set[Actor] = set()  # each starts after the one before has ended or waits
+        self._last_in_order: Actor | None = None
+        self.finished = 0  # the clock of all that they have done
+        self._unstarted: dict[Actor, dict[int | str, bool]] = {}  # its declared arguments
+        self._shared: dict[Actor, dict[int, Any]] = {}
+
+    def submit(self, task: Task[Any]) -> None:
+        world = self.world
+        if isinstance(task, Join) or world.is_dissolved:
+            return
+        declared = {
+            place: argument
+            for place, argument in _arguments(task).items()
+            if isinstance(argument, Granted | TaskArgument)
+        }
+        site, label = user_line(sys._getframe()), task._label()
+        if hasattr(task, "_code"):
+            actor = world.new_actor(label_of(task._fn), repr(label), f"submitted at {site}")
+            if (parent := world.running_actor()) is not None:
+                roots = call_roots(task._fn, task._args, task._kwargs)
+                given = [(name, x.subject if isinstance(x, Granted) else x) for name, x in roots]
+                world.detector.share(parent, given)
+        else:
+            actor = world.new_actor(label, f"the tensor op {label!r}", f"issued at {site}")
+        world.opening = world.opening or actor.identity
+        self.actors[task] = actor
+        self._unstarted[actor] = {
+            place: isinstance(x, Granted) and x.to_write for place, x in declared.items()
+        }
+
+    def edge(self, source: Future[Any], task: Task[Any]) -> None:
+        """A task acquires from its inputs as it takes them."""
+
+    def start(self, task: Task[Any], worker: int) -> None:
+        actor, detector = self.world.running_actor(), self.world.detector
+        if actor is None or (declared := self._unstarted.pop(actor, None)) is None:
+            return
+        if actor in self.in_order:
+            actor.clock |= (self._last_in_order or actor).clock
+            self._last_in_order = actor
+        if not hasattr(task, "_code"):
+            detector.declare(actor, _operands(getattr(task._fn, "__self__", None)), "")
+            return
+        arguments = _arguments(task)
+        uses = [(arguments[place], writes) for place, writes in declared.items()]
+        uses = [(array, writes) for array, writes in uses if isinstance(array, np.ndarray)]
+        detector.declare(actor, uses, ", as declared")
+        reach = detector.share(actor, call_roots(task._fn, task._args, task._kwargs))
+        detector.suspect(actor, [array for _, array in reach.arrays])
+        self._shared[actor] = reach.seen
+
+    def finish(self, task: Task[Any]) -> None:
+        actor, world = self.actors.pop(task, None), self.world
+        if isinstance(task._result, WatchedFailure):
+            world.note_failure(actor, task._result)
+        if actor is None:
+            return
+        self._unstarted.pop(actor, None)
+        self.in_order.discard(actor)
+        shared = self._shared.pop(actor, {})
+        if actor is world.running_actor():
+            outcome = task._result if task._exception is None else task._exception
+            world.detector.finish(actor, outcome, shared)
+            actor.is_finished = True
+
+    def steal(self, thief: int, victim: int, count: int) -> None:
+        pass
+
+    def leave(self, actor: Actor) -> None:
+        """Its thread is through with it, for now or for good."""
+        self.world.detector.end_step(actor)
+        self.finished |= actor.clock
+        if actor.is_finished:
+            self.world.detector.forget(actor)
+
+
+def _arguments(task: Task[Any]) -> dict[int | str, Any]:
+    return {**dict(enumerate(task._args)), **(task._kwargs or {})}  # type: ignore[dict-item]
+
+
+def _operands(launch: object) -> list[tuple[Array, bool]]:
+    if not isinstance(launch, Launch) or launch.device is not HOST:
+        return []
+    values = launch.on_host([replica.buffer for replica in launch.replicas])
+    first_out = len(launch.record.inputs)
+    return [(x, at >= first_out) for at, x in enumerate(values) if isinstance(x, np.ndarray)]

@@ -1,0 +1,178 @@
+"""Happens-before on array memory. Used by the holder of the baton alone.
+
+An actor *releases* its clock into whatever it finishes, and *acquires* the clock of whatever
+it sees finished. Sharing a worker or the baton orders nothing. Where the truth is unknown the
+detector assumes more order, which may hide a race but never invents one.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from runnext.memory.layout import Array
+from runnext.race.accesses import Access, How, Memories, Memory, Tile
+from runnext.race.actors import Actor, user_line
+from runnext.race.findings import Finding
+from runnext.race.outcomes import fingerprint
+from runnext.race.reach import Named, Reach, explore_from, is_plain_data
+from runnext.race.regions import Region
+from runnext.race.watching import Watch
+
+MAX_WATCHES = 256  # for each actor; the latest are kept
+
+
+@dataclass
+class Conduct:
+    """What an opaque task could have read, and what came of it."""
+
+    reads: list[Access] = field(default_factory=list)
+    effects: Any = field(default_factory=blake2b)
+
+
+class Detector:
+    def __init__(self, findings: list[Finding], *, compares_runs: bool) -> None:
+        self.memories = Memories()
+        self.conduct: dict[int, Conduct] = {}  # by identity; only if runs are compared
+        self.writes: list[Access] = []  # likewise
+        self.backstage = 0  # the clock that all of runnext's own threads share
+        self.finished = 0  # all that has been released
+        self._findings = findings
+        self._compares_runs = compares_runs
+        self._strands, self._times = count(), count()
+        self._clocks: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+        self._declared: dict[Actor, list[tuple[Tile, bool]]] = {}
+        self._lock_clock = 0  # users' own locks and queues all count as one
+        self._locking: set[Actor] = set()
+
+    def release(self, actor: Actor | None) -> int:
+        if actor is None:
+            return self.backstage
+        self._note_changes(actor)
+        actor.strand = 0
+        self.finished |= actor.clock
+        return actor.clock
+
+    def acquire(self, actor: Actor | None, clock: int) -> None:
+        if actor is not None and clock & ~actor.clock:
+            self._note_changes(actor)
+            actor.clock |= clock
+
+    def publish(self, channel: object, clock: int, topic: str = "") -> None:
+        clocks = self._clocks.setdefault(channel, {})
+        clocks[topic] = clocks.get(topic, 0) | clock
+
+    def published(self, channel: object, topic: str = "", default: int = 0) -> int:
+        return self._clocks.get(channel, {}).get(topic, default)
+
+    def begin_step(self, actor: Actor) -> None:
+        actor.watches = {key: watch for key, watch in actor.watches.items() if watch.begin()}
+        if actor in self._locking:
+            actor.clock |= self._lock_clock
+
+    def end_step(self, actor: Actor) -> None:
+        clock = self.release(actor)
+        if actor in self._locking:
+            self._lock_clock |= clock
+        for watch in actor.watches.values():
+            watch.end()
+
+    def share(self, actor: Actor, roots: Named) -> Reach:
+        """`actor` has these in hand, and so may write to any array among them."""
+        reach = explore_from(roots)
+        if reach.synchronisers and actor not in self._locking:
+            self._locking.add(actor)
+            actor.clock |= self._lock_clock
+        for name, array in reach.arrays[:MAX_WATCHES]:
+            region, memory = Region.of(array), self.memories.of(array)
+            memory.note_view(array, name)
+            key = memory, region.footprint
+            if array.flags.writeable:
+                watches = actor.watches
+                watches[key] = watches.pop(key) if key in watches else Watch(array, region, memory)
+        while len(actor.watches) > MAX_WATCHES:
+            del actor.watches[next(iter(actor.watches))]
+        return reach
+
+    def suspect(self, actor: Actor, arrays: Iterable[Array]) -> None:
+        """Reads cannot be seen. These count only if the task acts differently in another run."""
+        if self._compares_runs:
+            for array in arrays:
+                memory = self.memories.of(array)
+                access = self._access(actor, memory, Region.of(array), False, How.POSSIBLE)
+                self.conduct.setdefault(actor.identity, Conduct()).reads.append(access)
+
+    def declare(self, actor: Actor, uses: list[tuple[Array, bool]], note: str) -> None:
+        """As a task starts: it comes after the declared accesses that conflict with its own."""
+        uses = [(array, writes) for array, writes in uses if is_plain_data(array)]
+        for array, writes in uses:
+            self.follow_declared(actor, array, writes)
+        for array, writes in uses:
+            access = self.record(actor, array, writes, How.DECLARED, note)
+            tile = access.memory.tile(access.region.footprint)
+            self._declared.setdefault(actor, []).append((tile, writes))
+
+    def follow_declared(self, actor: Actor, array: Array, writes: bool) -> None:
+        for tile in self.memories.of(array).tiles_over(Region.of(array).footprint):
+            self.acquire(actor, tile.after_writes | (tile.after_reads if writes else 0))
+
+    def record(self, actor: Actor, array: Array, writes: bool, how: How, note: str = "") -> Access:
+        access = self._access(actor, self.memories.of(array), Region.of(array), writes, how, note)
+        self._add(access)
+        return access
+
+    def finish(self, actor: Actor, outcome: object, shared: dict[int, Any]) -> None:
+        """`shared` is what the task could reach as it began, which is no result of its own."""
+        clock = self.release(actor)
+        for tile, writes in self._declared.pop(actor, ()):
+            if writes:
+                tile.after_writes |= clock
+            else:
+                tile.after_reads |= clock
+        if (conduct := self.conduct.get(actor.identity)) is not None:
+            memories = {access.memory for access in conduct.reads}
+            memories.update(watch.memory for watch in actor.watches.values())
+
+            def is_shared(item: Any) -> bool:
+                is_view = isinstance(item, np.ndarray) and self.memories.of(item) in memories
+                return is_view or id(item) in shared
+
+            conduct.effects.update(fingerprint(outcome, is_shared))
+
+    def forget(self, actor: Actor) -> None:
+        actor.watches = {}
+        self._locking.discard(actor)
+
+    def _note_changes(self, actor: Actor) -> None:
+        for watch in actor.watches.values():
+            if (changes := watch.changes()) is None:
+                continue
+            note = ", undeclared"
+            if not actor.age:
+                line = user_line(sys._getframe())
+                note = f" before {line}" if line else " before it ends"
+            self._add(self._access(actor, watch.memory, changes[0], True, How.OBSERVED, note))
+            if (conduct := self.conduct.get(actor.identity)) is not None:
+                conduct.effects.update(changes[1])
+
+    def _access(
+        self, actor: Actor, memory: Memory, region: Region, writes: bool, how: How, note: str = ""
+    ) -> Access:
+        if not actor.strand:
+            actor.strand = 1 << next(self._strands)
+            actor.clock |= actor.strand
+        time = next(self._times)
+        return Access(actor, memory, region, writes, how, actor.strand, actor.clock, time, note)
+
+    def _add(self, access: Access) -> None:
+        if self._findings:
+            return  # the first tells the story, and a racy program could make pairs without end
+        if (finding := access.memory.add(access)) is not None:
+            self._findings.append(finding)
+        if access.writes and self._compares_runs:
+            self.writes.append(access)

@@ -1,0 +1,50 @@
+"""Tensor ops under race mode: each is a task, a step ends with each, and nothing is measured."""
+
+from collections import defaultdict
+from typing import Any
+
+from runnext.memory.layout import Array
+from runnext.race.scheduler import RaceScheduler
+from runnext.race.streams import enlist
+from runnext.tensor.cheapest import Cheapest
+from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.handle import Handle
+from runnext.tensor.record import OpRecord
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device, Rates
+from runnext_devices.registry import DeviceRegistry
+from runnext_devices.simulated.device import SimulatedDevice
+
+_HOST_RATES = Rates(0.0, 0.0, 0.0, defaultdict(lambda: 1.0))
+_CARD_RATES = Rates(20e-6, 100e-6, 1e-10, defaultdict(lambda: 0.01))
+
+
+class RaceDispatcher(Dispatcher):
+    def __init__(
+        self, scheduler: RaceScheduler, devices: DeviceRegistry, face: type[Handle], by_cost: bool
+    ) -> None:
+        super().__init__(scheduler, devices, face, by_cost)
+        self.fold_seconds = -1.0
+        self.cheapest = _NominallyCheapest(scheduler, devices) if by_cost else None
+        self._world = scheduler.world
+        for device in devices.opened():
+            enlist(self._world, device)
+
+    def borrow(self, array: Array, device: Device = HOST) -> Any:
+        if (actor := self._world.running_actor()) is not None:
+            self._world.detector.share(actor, [("", array)])
+        return super().borrow(array, device)
+
+    def dispatch(self, record: OpRecord) -> Any:
+        results = super().dispatch(record)
+        self._world.pause()
+        return results
+
+
+class _NominallyCheapest(Cheapest):
+    def rates_of(self, device: Device) -> Rates:
+        if isinstance(device, SimulatedDevice):
+            return super().rates_of(device)
+        return _HOST_RATES if device is HOST else _CARD_RATES
+
+    known_rates = rates_of

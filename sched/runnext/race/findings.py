@@ -1,0 +1,55 @@
+"""What can go wrong in a run, and the error that reports it."""
+
+import traceback
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from runnext.core.deadlock import DeadlockError
+
+
+class RaceError(RuntimeError):
+    """Race mode found a failure. `token` makes `runnext.replay` raise it again."""
+
+    def __init__(self, message: str = "", token: str = "") -> None:
+        super().__init__(message)
+        self.token = token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self)
+
+
+class Trouble(Enum):
+    """Tokens hold a mark of these values."""
+
+    RACE = "race"
+    UNDECLARED_READ = "read"
+    DEADLOCK = "deadlock"
+    EXCEPTION = "exception"
+    OTHER_RESULT = "result"
+    STUCK = "stuck"
+    NONDETERMINISM = "nondeterminism"
+
+
+@dataclass(frozen=True)
+class Finding:
+    trouble: Trouble
+    text: str
+    subject: object = ""  # tells two failures of one kind apart, alike in every process
+    cause: BaseException | None = None
+
+    @property
+    def signature(self) -> tuple[str, object]:
+        return self.trouble.value, self.subject
+
+    def as_error(self, token: str, *more: str) -> RaceError:
+        error = RaceError("\n".join([self.text, *more]), token)
+        error.__cause__ = self.cause
+        return error
+
+
+def raised(who: str, error: BaseException) -> Finding:
+    summary = "".join(traceback.format_exception_only(error)).strip().replace("\n", "\n  ")
+    if isinstance(error, DeadlockError):
+        return Finding(Trouble.DEADLOCK, f"deadlock: {summary}", cause=error)
+    return Finding(Trouble.EXCEPTION, f"{who} raised {summary}", type(error).__name__, error)

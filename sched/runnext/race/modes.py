@@ -1,0 +1,49 @@
+"""Which mode an executor is in, from its arguments, the environment and the calling thread."""
+
+import operator
+import os
+from typing import NamedTuple
+
+from runnext.core.settings import Internals
+from runnext.race.run import current_run
+from runnext_devices.platform import SYSTEM
+
+_MAX_SEED = 1 << 128
+
+
+class Mode(NamedTuple):
+    shuffle: int | None = None
+    race: int | None = None
+
+
+def choose_mode(shuffle: int | None, race: int | None, internals: Internals) -> Mode:
+    mode = Mode(_given("shuffle", shuffle), _given("race", race))
+    if internals.platform is not SYSTEM or internals.observer or internals.gate:
+        return Mode()  # our own tests and tools have taken the seams
+    if (run := current_run()) is not None and run.is_explored:
+        return Mode(race=0)
+    if shuffle is None and race is None:
+        mode = Mode(_from_environment("RUNNEXT_SHUFFLE"), _from_environment("RUNNEXT_RACE"))
+    if None not in mode:
+        raise ValueError("choose one of shuffle= (RUNNEXT_SHUFFLE) and race= (RUNNEXT_RACE)")
+    return mode
+
+
+def checked_seed(name: str, value: int) -> int:
+    try:
+        seed = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {type(value).__name__}") from None
+    return seed % _MAX_SEED
+
+
+def _given(name: str, value: int | None) -> int | None:
+    return None if value is None or value is False else checked_seed(name, value)
+
+
+def _from_environment(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    try:
+        return checked_seed(name, int(text)) if text else None
+    except ValueError:
+        raise ValueError(f"{name} must be a whole number, the seed, not {text!r}") from None

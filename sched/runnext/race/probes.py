@@ -1,0 +1,280 @@
+"""Race mode's instrumented build: class members that are swapped while any world exists.
+
+So futures and events pay nothing when it is off. Where it can, a probe sits on the field
+through which one thread learns of another's progress, and so covers all code that reads it.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from runnext.core.external import External
+from runnext.core.future import DONE, Future
+from runnext.core.join import Join
+from runnext.core.scope import Scope
+from runnext.core.standard_wait import _WaiterLatch
+from runnext.core.task import Task
+from runnext.memory import history, ledger
+from runnext.memory.addresses import AddressMap
+from runnext.memory.history import History
+from runnext.memory.storage import Claim
+from runnext.race.accesses import How
+from runnext.race.actors import is_ours, user_line
+from runnext.race.baton import calling
+from runnext.race.reach import is_plain_data
+from runnext.race.streams import enlist
+from runnext.race.world import World
+from runnext.tensor.declared import _GrantedArray
+from runnext_devices.awaiting import until_done
+from runnext_devices.contexts import ReceiveContext, SendContext
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+from runnext_devices.platform import SYSTEM
+from runnext_devices.simulated.device import SimulatedDevice
+from runnext_devices.streams.device import StreamDevice
+
+Method = Callable[..., Any]
+
+
+def _codes(*functions: Any) -> frozenset[CodeType]:
+    codes = [function.__code__ for function in functions]
+    return frozenset([*codes, *(x for c in codes for x in c.co_consts if type(x) is CodeType)])
+
+
+# These only keep books: what they see lets the calling code assume nothing.
+_CLERKS = _codes(
+    *(Task._on_done, Join._on_done, Future._listen, Future.__repr__, Future._describe_state),
+    *(ledger._unfinished, history.enter, history._Entry._on_done),
+    *(Claim.is_loose, _GrantedArray.accesses),
+)
+
+_probes: list[tuple[type, str, object, object]] = []  # class, name, the usual member, the probe
+_users: set[World] = set()  # guarded by the lock
+_lock = SYSTEM.reentrant_lock()
+
+
+def install(world: World) -> None:
+    with _lock:
+        if not _users:
+            for kind, name, _, probe in _probes:
+                setattr(kind, name, probe)
+        _users.add(world)
+
+
+def uninstall(world: World) -> None:
+    with _lock:
+        _users.discard(world)
+        if not _users:
+            for kind, name, usual, _ in _probes:
+                setattr(kind, name, usual)
+
+
+def _world() -> World | None:
+    member = calling.member
+    world = None if member is None else member.baton
+    return world if isinstance(world, World) and world.holds_baton() else None
+
+
+def _around(kind: type, name: str) -> Callable[[Method], Method]:
+    """In a world, `probe(world, call, *args)` runs in place of the method, and calls `call()`."""
+    usual = vars(kind)[name]
+
+    def register(probe: Method) -> Method:
+        @wraps(usual)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if (world := _world()) is None:
+                return usual(*args, **kwargs)
+            return probe(world, partial(usual, *args, **kwargs), *args)
+
+        _probes.append((kind, name, usual, method))
+        return probe
+
+    return register
+
+
+def _field(kind: type, name: str, on_read: Method, on_write: Method | None = None) -> None:
+    slot = vars(kind)[name]
+
+    def read(self: Any) -> Any:
+        value = slot.__get__(self)
+        if (world := _world()) is not None and sys._getframe(1).f_code not in _CLERKS:
+            on_read(world, self, value)
+        return value
+
+    def write(self: Any, value: Any) -> None:
+        if on_write is not None and (world := _world()) is not None:
+            on_write(world, self, value)
+        slot.__set__(self, value)
+
+    _probes.append((kind, name, slot, property(read, write)))
+
+
+def _release_into(world: World, channel: object) -> None:
+    world.detector.publish(channel, world.detector.release(world.running_actor()))
+
+
+def _clock_of(world: World, finished: object) -> int:
+    """One that was finished out of sight may follow anything."""
+    detector = world.detector
+    return 0 if finished is DONE else detector.published(finished, default=detector.finished)
+
+
+def _acquire_from(world: World, finished: object) -> None:
+    world.detector.acquire(world.running_actor(), _clock_of(world, finished))
+
+
+def _saw_future(world: World, future: Future[Any], is_done: bool) -> None:
+    if is_done and (actor := world.running_actor()) is not None:
+        _acquire_from(world, future)
+        if sys._getframe(2).f_code in _READERS and future._exception is None:
+            reach = world.detector.share(actor, [("", future._result)])
+            if actor.age:
+                world.detector.suspect(actor, [array for _, array in reach.arrays])
+
+
+def _finished_future(world: World, future: Future[Any], is_done: bool) -> None:
+    if is_done:
+        _release_into(world, future)
+
+
+def _saw_history(topic: str, world: World, seen: History, listing: object) -> None:
+    """Finished work has been struck off, so its absence is the news."""
+    world.detector.acquire(world.running_actor(), world.detector.published(seen, topic))
+
+
+_READERS = _codes(Future.result, Future._wait)
+_field(Future, "_done", _saw_future, _finished_future)
+_field(History, "reads", partial(_saw_history, "reads"))
+_field(History, "writes", partial(_saw_history, "writes"))
+
+
+@_around(history._Entry, "_on_done")
+def _strike_off(world: World, call: Method, entry: Any, future: Future[Any]) -> None:
+    for topic, histories in (("reads", entry.read), ("writes", entry.written)):
+        for each in histories:
+            world.detector.publish(each, _clock_of(world, future), topic)
+    call()
+
+
+@_around(History, "absorb")
+def _absorb(world: World, call: Method, taker: History, other: History) -> None:
+    for topic in ("reads", "writes"):
+        world.detector.publish(taker, world.detector.published(other, topic), topic)
+    call()
+
+
+@_around(Task, "_take_inputs")
+def _take_inputs(world: World, call: Method, task: Task[Any]) -> Any:
+    for source in task._inputs:
+        if isinstance(task, Join):
+            world.detector.publish(task, _clock_of(world, source))
+        else:
+            _acquire_from(world, source)
+    return call()
+
+
+@_around(AddressMap, "histories_of")
+@_around(AddressMap, "register")
+def _consult_addresses(world: World, call: Method, addresses: Any, array: Any, *rest: Any) -> Any:
+    """Whoever does has waited for the tasks that declared the array, or made its ops wait."""
+    actor = world.running_actor()
+    if actor is not None and is_plain_data(array) and sys._getframe(2).f_code not in _CLERKS:
+        world.detector.follow_declared(actor, array, writes=True)
+    return call()
+
+
+@_around(Scope, "_on_done")
+def _member_done(world: World, call: Method, scope: Scope, member: Future[Any]) -> None:
+    world.detector.publish(scope, _clock_of(world, member))
+    call()
+
+
+@_around(Scope, "next_to_await")
+def _leave_group(world: World, call: Method, scope: Scope) -> Any:
+    if (member := call()) is None:
+        world.detector.acquire(world.running_actor(), world.detector.published(scope))
+    return member
+
+
+@_around(Event, "settle")
+def _settle(world: World, call: Method, event: Event, *error: Any) -> Any:
+    _release_into(world, event)
+    return call()
+
+
+@_around(Future, "done")
+@_around(Event, "done")
+def _ask_if_done(world: World, call: Method, subject: Any) -> Any:
+    caller = sys._getframe(2)
+    if (not is_ours(caller) or caller.f_code is until_done.__code__) and not call():
+        world.poll(subject)
+    if is_done := call():
+        _acquire_from(world, subject)
+    return is_done
+
+
+@_around(Event, "_wait")
+def _wait_for_event(world: World, call: Method, event: Event, timeout: float | None = None) -> Any:
+    if is_done := _wait_or_poll(world, call, event, timeout):
+        _acquire_from(world, event)
+    return is_done
+
+
+@_around(Future, "_wait")
+@_around(_WaiterLatch, "wait")
+def _wait_or_poll(world: World, call: Method, subject: Any, timeout: float | None = None) -> Any:
+    if timeout is not None and timeout <= 0:
+        world.poll(world)
+    return call()
+
+
+@_around(External, "follow")
+def _follow_device(world: World, call: Method, *args: Any) -> None:
+    world.detector.backstage |= world.detector.release(world.running_actor())
+    call()
+
+
+@_around(StreamDevice, "_start_send")
+def _send(world: World, call: Method, device: Device, source: memoryview, *rest: Any) -> None:
+    _transfer(world, f"a send to {device.name}", source, writes=False)
+    call()
+
+
+@_around(StreamDevice, "receive")
+def _receive(world: World, call: Method, device: Device, source: Any, target: memoryview) -> Any:
+    _transfer(world, f"a receive from {device.name}", target, writes=True)
+    return call()
+
+
+def _transfer(world: World, title: str, host: memoryview, *, writes: bool) -> None:
+    """It is over once the device's threads have said anything later."""
+    array, issuer = np.asarray(host), world.running_actor()
+    if issuer is None or not is_plain_data(array):
+        return
+    line = user_line(sys._getframe())
+    transfer = world.new_actor(title, title, f"issued at {line}" if line else issuer.site)
+    world.detector.follow_declared(transfer, array, writes)
+    world.detector.record(transfer, array, writes, How.TRANSFER)
+    world.detector.backstage |= world.detector.release(transfer)
+
+
+@_around(SendContext, "__init__")
+@_around(ReceiveContext, "__init__")
+def _start_context(world: World, call: Method, context: Any, *args: Any) -> None:
+    actor = world.running_actor()
+    if actor is not None and not is_ours(sys._getframe(2)):
+        world.detector.share(actor, [("", [*args, *call.keywords.values()])])  # type: ignore[attr-defined]
+        call()
+        world.pause()
+    else:
+        call()
+
+
+@_around(SimulatedDevice, "__init__")
+def _make_device(world: World, call: Method, device: SimulatedDevice, *args: Any) -> None:
+    call()
+    enlist(world, device)

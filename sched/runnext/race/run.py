@@ -1,0 +1,144 @@
+"""A world from its beginning to its verdict."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from runnext.core.failure import WatchedFailure
+from runnext.race import probes
+from runnext.race.actors import Actor
+from runnext.race.baton import Dismissed, Member, calling
+from runnext.race.findings import Finding, RaceError, Trouble, raised
+from runnext.race.strategies import Recipe, from_seed
+from runnext.race.tokens import Token, mark
+from runnext.race.watchdog import WATCHDOG
+from runnext.race.world import DEFAULT_TIMEOUT, World
+from runnext_devices.callbacks import logger
+
+if TYPE_CHECKING:
+    from runnext.race.scheduler import RaceScheduler
+
+
+class Run(World):
+    """The thread that makes it takes part, and calls `end`. Executors that it makes join in."""
+
+    def __init__(self, recipe: Recipe, timeout: float, *, is_explored: bool) -> None:
+        super().__init__(recipe, timeout, is_explored=is_explored)
+        self.schedulers: list[RaceScheduler] = []
+        self.has_ended = False
+        self._failures: list[tuple[Actor | None, WatchedFailure]] = []
+        probes.install(self)
+        WATCHDOG.watch(self)
+
+    def note_failure(self, actor: Actor | None, failure: WatchedFailure) -> None:
+        if self.is_dismissed:
+            failure.is_read = True
+        elif self.is_explored:
+            self._failures.append((actor, failure))
+
+    def raise_if_dismissed(self, member: Member) -> None:
+        if member is not self.first or self.gave_up is None:
+            super().raise_if_dismissed(member)
+        elif self.is_explored:
+            raise Dismissed
+        else:
+            self._conclude()
+
+    def after_shutdown(self, scheduler: "RaceScheduler") -> None:
+        """A world made by `race=` ends with its last executor, and any of them reports on it."""
+        if self.is_explored or self.has_ended or calling.member is not self.first:
+            return
+        if self.gave_up or all(each.is_over for each in self.schedulers):
+            self._conclude()
+        elif (finding := self.verdict()) is not None:
+            self.findings.clear()
+            raise self._error(finding)
+
+    def finish_work(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.close()
+        for scheduler in self.schedulers:
+            scheduler.join()
+
+    def end(self) -> None:
+        """May be repeated."""
+        if self.has_ended:
+            return
+        self.has_ended = True
+        try:
+            self.drain()  # so that the threads of devices end
+        finally:
+            self.stop()
+            self.leave()
+
+    def stop(self) -> None:
+        """From any thread."""
+        WATCHDOG.forget(self)
+        self.dissolve(dismiss=self.gave_up is not None)
+        probes.uninstall(self)
+        for actor, failure in self._failures:
+            if not failure.is_read:
+                failure.is_read = True
+                who = f"{actor or 'a task'}, whose error nobody read,"
+                self.findings.append(raised(who, failure._error))
+        self._failures.clear()
+
+    def verdict(self) -> Finding | None:
+        """A race comes first, as the likely cause of the rest."""
+        return min(self.findings, key=lambda x: x.trouble is not Trouble.RACE, default=None)
+
+    def _conclude(self) -> None:
+        _open_runs.discard(self)
+        self.end()
+        if (finding := self.verdict()) is not None:
+            raise self._error(finding)
+
+    def _error(self, finding: Finding) -> RaceError:
+        workers = self.schedulers[0].settings.workers
+        marks = mark("", self.opening), mark(*finding.signature)
+        token = str(Token(self.recipe, False, workers, *marks))
+        return finding.as_error(token, f"Replay token: {token}")
+
+
+def current_run() -> Run | None:
+    run = None if calling.member is None else calling.member.baton
+    return run if isinstance(run, Run) and not run.is_dissolved else None
+
+
+@contextmanager
+def joining(seed: int) -> Iterator[Run]:
+    """For making an executor in the calling thread's run, or else in a new one."""
+    if (run := current_run()) is not None:
+        if not run.is_explored and run.recipe != from_seed(seed):
+            run.follow(from_seed(seed))
+        yield run
+        return
+    run = Run(from_seed(seed), DEFAULT_TIMEOUT, is_explored=False)
+    try:
+        yield run
+    except BaseException:
+        run.end()
+        raise
+    _open_runs.add(run)
+
+
+def _finish_at_exit() -> None:
+    """The main thread has the baton, so without this no task would run."""
+    for run in _open_runs.copy():
+        try:
+            if calling.member is run.first:
+                run.finish_work()
+        except RaceError as error:
+            logger.error("%s", error)
+        run.stop()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and record.exc_info[0] is Dismissed)
+
+
+_open_runs: set[Run] = set()
+logger.addFilter(_is_news)
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

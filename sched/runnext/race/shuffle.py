@@ -1,0 +1,99 @@
+"""`shuffle=`: real threads, with the order of the queues and the timing disturbed."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Any
+
+from runnext.core.external import External
+from runnext.core.future import Future
+from runnext.core.run_queue import RunQueue, Ticket
+from runnext.core.settings import Internals
+from runnext.core.task import Task
+from runnext_devices.platform import Platform
+
+_JITTER_CHANCE = 1 / 8
+_LONGEST_JITTER = 200e-6
+
+
+def shuffled(internals: Internals, seed: int) -> Internals:
+    platform = _JitteryPlatform(seed)
+    queue: Any = partial(_ShuffledQueue, platform.random)
+    return replace(internals, platform=platform, queue=queue, observer=_Jostler(platform))
+
+
+class _JitteryPlatform(Platform):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.random = Random(seed)
+        self.lock = partial(_JitteryLock, self)
+
+    def random_below(self, bound: int) -> int:
+        return self.random.randrange(bound)
+
+    def jitter(self) -> None:
+        if (draw := self.random.random()) < _JITTER_CHANCE:
+            time.sleep(draw / _JITTER_CHANCE * _LONGEST_JITTER)
+
+
+class _JitteryLock:
+    """Every sleep and wake-up goes through one of these."""
+
+    def __init__(self, platform: _JitteryPlatform) -> None:
+        self._jitter = platform.jitter
+        self._lock = threading.Lock()
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if self._lock.locked():
+            self._jitter()
+        return self._lock.acquire(blocking, timeout)
+
+    def release(self) -> None:
+        self._jitter()
+        self._lock.release()
+
+
+class _ShuffledQueue(RunQueue):
+    __slots__ = ("_random",)
+
+    def __init__(self, random: Random, capacity: int, overflow: deque[Ticket]) -> None:
+        super().__init__(capacity, overflow)
+        self._random = random
+
+    def put_next(self, ticket: Ticket) -> None:
+        if self._random.random() < 0.5:
+            self.put(ticket)
+        else:
+            super().put_next(ticket)
+
+    def _take_oldest(self, count: int) -> list[Ticket]:
+        """Overflow and stolen batches both come this way."""
+        batch = super()._take_oldest(count)
+        self._random.shuffle(batch)
+        return batch
+
+
+class _Jostler:
+    def __init__(self, platform: _JitteryPlatform) -> None:
+        self._platform = platform
+
+    def submit(self, task: Task[Any]) -> None:
+        pass
+
+    def edge(self, source: Future[Any], task: Task[Any]) -> None:
+        pass
+
+    def start(self, task: Task[Any], worker: int) -> None:
+        if (pool := task._scheduler.pool).has_work():
+            pool.notify(urgent=True)  # or cheap tasks would stay on one worker, in order
+        self._platform.jitter()
+
+    def finish(self, task: Task[Any]) -> None:
+        if isinstance(task, External):
+            self._platform.jitter()
+
+    def steal(self, thief: int, victim: int, count: int) -> None:
+        self._platform.jitter()

@@ -1,0 +1,156 @@
+"""Simulated streams as actors, and the check that each waits for the others where it must.
+
+A stream has a clock, which a marker carries to those that wait for it. The host has one clock
+for all its threads, as it would take more knowledge to tell them apart.
+"""
+
+import gc
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from runnext.race.accesses import How
+from runnext.race.actors import Actor, digest, user_line
+from runnext.race.reach import is_plain_data
+from runnext.race.world import Offer, World
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+from runnext_devices.platform import SYSTEM
+from runnext_devices.simulated.device import SimulatedDevice
+from runnext_devices.simulated.timeline import Marker, Stream, Timeline, Touch
+from runnext_devices.waiting import Bell
+
+_LAST_AGE = 1 << 60  # in the plain schedule a kernel runs as late as it can
+
+
+def enlist(world: World, device: Device) -> None:
+    """A simulated device starts afresh in `world`, unless it holds something of the user's."""
+    if not isinstance(device, SimulatedDevice) or _is_in_use(world, device):
+        world.expects_outsiders |= device is not HOST
+    elif device._timeline.platform is not world:
+        timeline = _SteppedTimeline(world, device)
+        device._build(device.name, timeline, device._pool.capacity)
+        world.parts.append(timeline)
+
+
+def _is_in_use(world: World, device: SimulatedDevice) -> bool:
+    home = device._timeline.platform
+    if isinstance(home, World) and (home is world or (home.is_explored and home.is_dissolved)):
+        return False
+    if device._pool.used():
+        gc.collect()
+    return bool(device._pool.used()) or any(stream.steps for stream in device._timeline.streams)
+
+
+class _SteppedStream(Stream):
+    _timeline: "_SteppedTimeline"
+
+    def __init__(self, timeline: "_SteppedTimeline") -> None:
+        super().__init__(timeline)
+        number = len(timeline.streams)
+        title = f"{timeline.device.name}'s stream {number}"
+        self.actor = Actor(digest(title), _LAST_AGE + number, title)
+        self.is_offered = False
+
+    def run(
+        self, action: Callable[[], object], seconds: float = 0.0, touch: Touch | None = None
+    ) -> None:
+        super().run(action, seconds, touch)
+        world = self._timeline.world
+        if touch is None or not world.holds_baton():
+            return
+        issuer, line = world.running_actor(), user_line(sys._getframe())
+        note = f" in {touch.name}" + (f", issued by {issuer.title} at {line}" if issuer else "")
+        self.actor.clock |= self._timeline.host_clock
+        for arrays, writes in ((touch.reads, False), (touch.writes, True)):
+            for array in filter(is_plain_data, arrays):
+                world.detector.memories.of(array).note_view(array, "")
+                world.detector.record(self.actor, array, writes, How.KERNEL, note)
+
+    def record(self) -> Marker:
+        marker, timeline = super().record(), self._timeline
+        if timeline.world.holds_baton():
+            self.actor.strand = 0
+            timeline.world.detector.publish(marker, self.actor.clock)
+        return marker
+
+    def wait(self, marker: Marker) -> None:
+        super().wait(marker)
+        self.actor.clock |= self._timeline.clock_at(marker)
+
+
+class _SteppedTimeline(Timeline):
+    """Kernels and copies run when the world chooses them; markers and waits, once they can."""
+
+    streams: list[_SteppedStream]  # type: ignore[assignment]
+
+    def __init__(self, world: World, device: SimulatedDevice) -> None:
+        old = device._timeline
+        self.world = world
+        self.device = device
+        self.host_clock = 0
+        self._line: list[Offer] = []
+        self._awaited: list[tuple[Marker, Bell]] = []
+        super().__init__(world, old.latency, old.bandwidth, None)
+        is_rerun = isinstance(old, _SteppedTimeline) and old.world.is_explored
+        self.planned_fault: int | None = getattr(
+            old, "planned_fault" if is_rerun else "_work_before_fault"
+        )
+        if self.planned_fault is not None:
+            self.plan_fault(self.planned_fault)
+
+    def new_stream(self) -> Stream:
+        self.streams.append(stream := _SteppedStream(self))
+        return stream
+
+    def clock_at(self, marker: Marker) -> int:
+        return self.world.detector.published(marker)
+
+    def run_until(self, marker: Marker) -> None:
+        while not marker.reached and self.world.holds_baton():
+            self.check()
+            self._awaited.append((marker, bell := Bell(self.world)))
+            bell.wait()
+        if not marker.reached:
+            super().run_until(marker)
+        self.host_clock |= self.clock_at(marker)
+
+    def tidy(self) -> None:
+        with self._lock:
+            while any(self._run_to_work(stream) for stream in self.streams):
+                pass
+            self._ring(lambda marker: marker.reached or self._fault is not None)
+
+    def line(self) -> list[Offer]:
+        return self._line
+
+    def stalls(self) -> list[str]:
+        return [f"{self.device.name} is paused"] if any(x.steps for x in self.streams) else []
+
+    def set_free(self) -> None:
+        self._ring(lambda marker: True)
+        if self.world.is_dismissed and not self.world.is_explored:  # its threads are gone
+            fresh = Timeline(SYSTEM, self.latency, self.bandwidth, None)
+            self.device._build(self.device.name, fresh, self.device._pool.capacity)
+
+    def _run_to_work(self, stream: _SteppedStream) -> bool:
+        step = stream.steps[0] if stream.steps else None
+        if step is None or stream.is_offered or not (step.after is None or step.after.reached):
+            return False
+        if step.is_work:
+            stream.is_offered = True
+            self.world.offer(self._line, stream.actor, partial(self._work, stream))
+        else:
+            self._perform(stream.steps.popleft())
+        return True
+
+    def _work(self, stream: _SteppedStream) -> None:
+        with self._lock:
+            stream.is_offered = False
+            if stream.steps and stream.steps[0].is_work:  # a fault drops them
+                self._perform(stream.steps.popleft())
+
+    def _ring(self, is_due: Callable[[Marker], bool]) -> None:
+        for entry in [entry for entry in self._awaited if is_due(entry[0])]:
+            self._awaited.remove(entry)
+            entry[1].ring()

@@ -1,0 +1,78 @@
+"""Replay tokens: "rn", the format's version, a dash, and base 32 of numbers and their checksum.
+
+Version 1 has these numbers, each in LEB128: the recipe's kind, whether the failure is a
+difference from the plain schedule, `max_workers` (0 for the default), a mark of the program,
+a mark of the failure, the places in the run of the two steps to blame (equal if there are none),
+and then the recipe's own. Three bytes of CRC-32 follow.
+"""
+
+import re
+from base64 import b32decode, b32encode
+from typing import NamedTuple
+from zlib import crc32
+
+from runnext.race.actors import digest
+from runnext.race.findings import Finding, Trouble
+from runnext.race.strategies import Kind, Recipe
+
+VERSION = 1
+_SHAPE = re.compile(r"rn([0-9]{1,4})-(.*)", re.DOTALL)
+_CHECK_BYTES = 3
+_MAX_LENGTH = 10_000
+
+
+class Token(NamedTuple):
+    recipe: Recipe
+    compares: bool
+    workers: int
+    program: int
+    failure: int
+    early: int = 0
+    late: int = 0
+
+    @property
+    def is_of_nondeterminism(self) -> bool:
+        return self.failure == mark(*Finding(Trouble.NONDETERMINISM, "").signature)
+
+    def __str__(self) -> str:
+        numbers = (self.recipe.kind, *self[1:], *self.recipe.numbers)
+        body = b"".join(map(_leb128, numbers))
+        body += crc32(body).to_bytes(4, "little")[:_CHECK_BYTES]
+        return f"rn{VERSION}-{b32encode(body).decode().rstrip('=').lower()}"
+
+
+def mark(*facts: object) -> int:
+    return digest("/".join(map(str, facts))) % (1 << 21)
+
+
+def parse(given: str) -> Token:
+    if not isinstance(given, str):
+        raise TypeError(f"a replay token is a string, not {type(given).__name__}")
+    text = "".join(given.split()).strip("'\"`").lower()
+    match = _SHAPE.fullmatch(text) if len(text) <= _MAX_LENGTH else None
+    if match is None:
+        raise ValueError(f"{given[:60]!r} is damaged, or no replay token: those begin with 'rn1-'")
+    if int(match[1]) != VERSION:
+        raise ValueError(
+            f"the replay token is damaged, or from a later runnext: its version is {match[1]}"
+        )
+    try:
+        body = b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))[:-_CHECK_BYTES]
+        kind, compares, workers, program, failure, early, late, *rest = _numbers(body)
+        recipe = Recipe(Kind(kind), tuple(rest))
+        token = Token(recipe, bool(compares), workers, program, failure, early, late)
+        if str(token) == text:
+            return token
+    except ValueError:
+        pass
+    raise ValueError(f"the replay token {text[:60]!r} is damaged; copy it again, whole")
+
+
+def _leb128(number: int) -> bytes:
+    groups = [number >> shift & 127 for shift in range(0, max(1, number.bit_length()), 7)]
+    return bytes([*(group | 128 for group in groups[:-1]), groups[-1]])
+
+
+def _numbers(body: bytes) -> list[int]:
+    groups = re.findall(rb"[\x80-\xff]*[\x00-\x7f]", body)
+    return [sum((byte & 127) << 7 * place for place, byte in enumerate(x)) for x in groups]

@@ -1,0 +1,87 @@
+"""The thread that notices a step which does not come back to the scheduler."""
+
+import sys
+import time
+from traceback import walk_stack
+
+from runnext.race.baton import OwnThread
+from runnext.race.findings import Finding, Trouble
+from runnext.race.world import World
+from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.platform import SYSTEM
+
+_INTERVAL = 0.05
+_STILL_CORES = 0.5
+_BUSY_FACTOR = 12  # a step that computes may take this much longer than one that sleeps
+_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd")
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        self._lock = SYSTEM.reentrant_lock()
+        # Guarded by the lock. For each world: its progress, and the wall and CPU time it was seen.
+        self._seen: dict[World, tuple[int, float, float]] = {}
+        self._is_running = False
+        HEIRLOOMS.add(self)
+
+    def watch(self, world: World) -> None:
+        with self._lock:
+            self._seen[world] = _readings(world)
+            if not self._is_running:
+                OwnThread(target=self._main, name="runnext-race-watchdog", daemon=True).start()
+                self._is_running = True
+
+    def forget(self, world: World) -> None:
+        with self._lock:
+            self._seen.pop(world, None)
+
+    def _after_fork(self) -> None:
+        for world in self._seen:
+            world.abandon()
+        self._seen, self._is_running = {}, False
+
+    def _main(self) -> None:
+        while True:
+            time.sleep(_INTERVAL)
+            with self._lock:
+                if not self._seen:
+                    self._is_running = False
+                    return
+                stuck = [world for world in self._seen if self._is_stuck(world)]
+            while stuck:
+                _report(stuck.pop())
+
+    def _is_stuck(self, world: World) -> bool:
+        progress, since, cpu_before = self._seen[world]
+        _, now, cpu = readings = _readings(world)
+        if progress != world.progress or not world.is_kept_waiting() or _is_debugged(world):
+            self._seen[world] = readings
+            return False
+        is_busy = cpu - cpu_before > _STILL_CORES * (now - since)
+        return now - since > world.timeout * (_BUSY_FACTOR if is_busy else 1)
+
+
+def _readings(world: World) -> tuple[int, float, float]:
+    return world.progress, time.monotonic(), time.process_time()
+
+
+def _is_debugged(world: World) -> bool:
+    frame = sys._current_frames().get(getattr(world.holder.thread, "ident", 0))
+    frames = () if frame is None else walk_stack(frame)
+    return any(str(x.f_globals.get("__name__")).startswith(_DEBUGGERS) for x, _ in frames)
+
+
+def _report(world: World) -> None:
+    holder = world.holder
+    text = (
+        f"{holder.actor or 'a callback or an initializer'} is blocked outside the scheduler"
+        f"{world.where_is(holder)}, or runs without end\n"
+        "Race mode runs one step at a time, so nothing else can go on meanwhile. Wait on a future "
+        "or a runnext.Event, not on a lock, a queue or a sleep. If the step is only slow, raise "
+        f"explore's timeout, now {world.timeout:g} s."
+    )
+    # The others are set free, not dismissed, since it may be waiting for one of them.
+    world.give_up(Finding(Trouble.STUCK, text), dismiss=False)
+
+
+WATCHDOG = _Watchdog()

@@ -1,0 +1,248 @@
+"""One schedule: which step comes next.
+
+runnext's own threads run first, in a fixed order, until all of them sleep. Only then is there
+a choice, among the steps of actors. So a schedule says nothing of workers, queues or threads.
+"""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple, Protocol
+
+from runnext.race.actors import Actor, Step, next_step, user_line
+from runnext.race.baton import Baton, Member, OwnThread, calling
+from runnext.race.detector import Detector
+from runnext.race.findings import Finding, Trouble
+from runnext.race.strategies import Recipe
+
+MAX_STEPS = 200_000
+DEFAULT_TIMEOUT = 5.0
+_POLL_PAUSE = 0.001
+_MAX_LINES = 12
+
+
+class Offer(NamedTuple):
+    rank: float
+    age: int
+    serial: int
+    step: Step
+    take: Callable[[], Member | None]  # gives the member that is to run, if any
+
+
+class Part(Protocol):
+    """A scheduler or a simulated device."""
+
+    def tidy(self) -> None:
+        """Do what needs no choice. Called when no thread can run."""
+
+    def line(self) -> list[Offer]:
+        """A heap of the steps that it could take now."""
+
+    def stalls(self) -> list[str]:
+        """For the report of a deadlock."""
+
+    def set_free(self) -> None:
+        """The world is dissolved."""
+
+
+class World(Baton):
+    def __init__(self, recipe: Recipe, timeout: float, *, is_explored: bool) -> None:
+        super().__init__()
+        self.follow(recipe)
+        self.is_explored = is_explored  # as one of many; or else made by `race=`
+        self.timeout = timeout  # in real seconds, for a step or for help from outside
+        self.grace = timeout  # for that help, when there is no sign of anyone to give it
+        self.expects_outsiders = False  # anyone raises it
+        self.gave_up: Finding | None = None  # set once, under the mutex
+        # The holder writes the rest; the heaps are also guarded by the mutex.
+        self.findings: list[Finding] = []
+        self.detector = Detector(self.findings, compares_runs=is_explored)
+        self.parts: list[Part] = []
+        self.trace: list[Step] = []
+        self.opening = 0  # the identity of the first task
+        self.progress = 0  # for the watchdog
+        self.is_idle = False
+        self._ages, self._serials = count(), count()
+        self.first.actor = self.main = Actor(0, next(self._ages), "the submitting code")
+        self._outside = Actor(1, next(self._ages), "another thread")
+        self._backstage: deque[Member] = deque()
+        self._resumptions: list[Offer] = []
+        self._pollers: deque[Member] = deque()
+        self._asking_again: set[Actor] = set()
+        self._drainer: Member | None = None
+        self._is_choosing = False
+        self._threads_before = set(threading.enumerate())
+
+    def follow(self, recipe: Recipe) -> None:
+        self.recipe, self._rank = recipe, recipe.ranking()
+
+    def running_actor(self) -> Actor | None:
+        return self.holder.actor if self.holds_baton() and not self._is_choosing else None
+
+    def holds_baton(self) -> bool:
+        return calling.member is self.holder and not self.is_dissolved
+
+    def new_actor(self, kind: str, title: str, site: str = "") -> Actor:
+        """A child of the calling actor, which comes after all that its parent has done."""
+        parent = self.running_actor()
+        with self.mutex:
+            identity = (parent or self._outside).child_identity(kind)
+            actor = Actor(identity, next(self._ages), title, site)
+        actor.clock = self.detector.release(parent) if parent else self.detector.finished
+        return actor
+
+    def offer(self, line: list[Offer], actor: Actor, take: Callable[[], Member | None]) -> None:
+        with self.mutex:
+            step = next_step(actor)
+            heappush(line, Offer(self._rank(step), actor.age, next(self._serials), step, take))
+            self.mutex.notify()
+
+    def pause(self) -> None:
+        """End the calling actor's step."""
+        if self.running_actor() is not None:
+            self.on_runnable(self.holder)
+            self.pass_on(self.holder)
+
+    def poll(self, subject: object) -> None:
+        """The calling actor asks whether `subject` is done. If it asks again, others go first."""
+        if (actor := self.running_actor()) is None:
+            return
+        if subject not in actor.polled:
+            actor.polled.add(subject)
+            self.pause()
+        else:
+            self._pollers.append(self.holder)
+            self.pass_on(self.holder)
+
+    def drain(self) -> None:
+        """For the first member: return when nothing else is left to happen."""
+        if self.holds_baton():
+            self._drainer = self.first
+            self.pass_on(self.first)
+
+    def give_up(self, finding: Finding, *, dismiss: bool = True) -> None:
+        with self.mutex:
+            if self.is_dissolved:
+                return
+            self.gave_up = finding
+            self.findings.append(finding)
+        self.dissolve(dismiss=dismiss)
+
+    def is_kept_waiting(self) -> bool:
+        """For the watchdog. Under `race=`, its maker may idle while nothing else is due."""
+        if self.is_idle or self.is_dissolved:
+            return False
+        return self.is_explored or self.holder is not self.first or self._has_news()
+
+    def abandon(self) -> None:
+        """In a forked child, where no other member lives on."""
+        self.mutex = threading.Condition(threading.RLock())
+        self.members, self.parts = {}, []
+        self.dissolve()
+        self.leave()
+
+    def where_is(self, member: Member) -> str:
+        frame = sys._current_frames().get(getattr(member.thread, "ident", 0))
+        line = user_line(frame)
+        return f" at {line}" if line else ""
+
+    def dissolve(self, *, dismiss: bool = False) -> None:
+        super().dissolve(dismiss=dismiss)
+        for part in self.parts:
+            part.set_free()
+
+    def on_runnable(self, member: Member) -> None:
+        if member.actor is None:
+            self._backstage.append(member)
+        else:
+            self.offer(self._resumptions, member.actor, lambda: member)
+
+    def pass_on(self, member: Member) -> None:
+        actor = self.running_actor()
+        if actor is not None:
+            self.detector.end_step(actor)
+        super().pass_on(member)
+        if actor is not None and not self.is_dissolved:
+            self.detector.begin_step(actor)
+
+    def choose(self) -> Member | None:
+        self._is_choosing = True  # what happens meanwhile is no actor's doing
+        try:
+            while not self.is_dissolved:
+                if (member := self._advance()) is not None:
+                    return member
+            return None
+        finally:
+            self._is_choosing = False
+
+    def _advance(self) -> Member | None:
+        if not self._backstage:
+            for part in self.parts:
+                part.tidy()
+        if self._backstage:
+            return self._backstage.popleft()
+        if (offer := self._best_offer()) is not None:
+            self._count(offer.step)
+            return offer.take()
+        timer = self.next_timer()
+        if timer is not None and (timer[1].actor is None or timer[0] <= self.now):
+            self.fire(*timer)
+        elif self._pollers:
+            self.now += _POLL_PAUSE
+            time.sleep(_POLL_PAUSE)  # and if this goes on, the watchdog ends it
+            return self._pollers.popleft()
+        elif timer is not None:
+            if not self._outsider_came(timer[0] - self.now, 0 if self.is_explored else self.grace):
+                self.fire(*timer)
+        elif self._drainer is not None:
+            drainer, self._drainer = self._drainer, None
+            return drainer
+        elif not self._outsider_came(self.timeout, self.grace):
+            self.give_up(self._deadlock())
+        return None
+
+    def _best_offer(self) -> Offer | None:
+        with self.mutex:
+            lines = [line for line in (self._resumptions, *[x.line() for x in self.parts]) if line]
+            return heappop(min(lines, key=lambda line: line[0])) if lines else None
+
+    def _count(self, step: Step) -> None:
+        self.progress += 1
+        self.trace.append(step)
+        if step.actor in self._asking_again:  # or two pollers could starve everyone else
+            self._asking_again.remove(step.actor)
+        else:
+            while self._pollers:
+                self._asking_again.add(self._pollers[0].actor)
+                self.on_runnable(self._pollers.popleft())
+        if len(self.trace) > MAX_STEPS:
+            text = f"the run did not end within {MAX_STEPS:,} steps; the last was by {step.actor}"
+            self.give_up(Finding(Trouble.STUCK, text))
+
+    def _outsider_came(self, at_most: float, grace: float) -> bool:
+        """Wait in real time for a thread that is no member to make something runnable."""
+        newcomers = set(threading.enumerate()) - self._threads_before
+        expected = self.expects_outsiders or any(type(x) is not OwnThread for x in newcomers)
+        seconds = min(at_most, self.timeout if expected else grace)
+        self.is_idle = True
+        with self.mutex:
+            came = self.mutex.wait_for(self._has_news, seconds)
+        self.is_idle = False
+        self.progress += 1
+        return came
+
+    def _has_news(self) -> bool:
+        lines = (self._backstage, self._resumptions, *[part.line() for part in self.parts])
+        return self.is_dissolved or any(lines)
+
+    def _deadlock(self) -> Finding:
+        lines = [f"{x.actor} waits{self.where_is(x)}" for x in self.members if x.actor]
+        lines += [line for part in self.parts for line in part.stalls()]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES:,} more"]
+        head = "deadlock: nothing can run, unless something outside the scheduler steps in"
+        return Finding(Trouble.DEADLOCK, "\n  ".join([head, *lines]))
