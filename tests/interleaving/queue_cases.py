@@ -150,14 +150,20 @@ def monitor_dozes_off(stage):
 def submit_and_shutdown(stage):
     shop = Workshop(stage, 1)
     shop.warm_up()
-    accepted = []
+    accepted, ran_by_then = [], []
+
+    def close():
+        shop.ex.shutdown()
+        ran_by_then.extend(shop.ran)
+
     with stage.exploring():
-        closer = stage.spawn(shop.ex.shutdown)
+        closer = stage.spawn(close)
         with suppress(RuntimeError):
             shop.ex.submit(shop.costly, "a")
             accepted.append("a")
         closer.join()
         stage.settle()
+    assert ran_by_then == accepted, "a task ran after shutdown had returned"
     shop.finish(accepted)
 
 

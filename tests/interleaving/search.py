@@ -32,9 +32,8 @@ _RUNS_PER_COLLECTION = 300
 
 _CORE = """coroutines deadlock finder future group monitor pool run_queue runner scheduler
     scope standard_wait suspension task"""
-_STREAMS = "compute device feeder lane servant staging"
-# The simulator is left out, as it stands for the hardware, whose calls are atomic. So is
-# `residency`, which walks a set in an order that differs from run to run.
+_STREAMS = "compute device feeder lane residency servant staging"
+# The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [
     *[import_module(f"runnext.core.{name}") for name in _CORE.split()],
     *[import_module(f"runnext_devices.streams.{name}") for name in _STREAMS.split()],

@@ -81,6 +81,20 @@ class Finder:
             except IndexError:  # someone else was quicker
                 pass
 
+    def next_op(self, runner: "Runner", worker: Worker) -> Task[Any] | None:
+        """After shutdown has returned, only tensor ops run.
+
+        A user's task is then one whose `submit` overlapped it, and is about to cancel it and
+        raise. It goes back to its ticket, under the lock that the cancel takes.
+        """
+        while True:
+            with self.scheduler.transition_lock:
+                task = self.next_task(runner, worker)
+                if task is None or not hasattr(task, "_code"):
+                    return task
+                task._ticket.append(task)
+            task.cancel()
+
     def fair_turn_is_due(self) -> bool:
         return self.clock() > self._next_fair_turn
 

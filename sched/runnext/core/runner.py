@@ -118,6 +118,8 @@ class Runner:
     def _work(self) -> None:
         scheduler = self.scheduler
         next_task, execute = scheduler.finder.next_task, self._execute
+        if scheduler.has_ended:
+            next_task = scheduler.finder.next_op
         assert self.worker is not None
         task = next_task(self, self.worker)
         if task is not None and scheduler.pool.has_work():

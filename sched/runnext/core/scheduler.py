@@ -45,8 +45,9 @@ class Scheduler:
         blas = settings.blas_threads
         self.blas = None if blas is None else BlasPolicy(self, None if blas == "auto" else blas)
 
-        # These three are only ever raised.
+        # These four are only ever raised.
         self.closed = False
+        self.has_ended = False  # shutdown has found nothing left; under the pool's lock
         self._sealed = False  # refuse even our own tasks' submits
         self.cancelling = False
         self._broken: BaseException | None = None
@@ -230,6 +231,7 @@ class Scheduler:
         with pool.lock:
             if pool.runners or self.blocked or self.waits or pool.has_work():
                 return change
+            self.has_ended = True
         self.joiners.pop(change, None)
         self.monitor.bell.ring()
         return None
