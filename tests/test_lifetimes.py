@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures as cf
 import contextvars
+import gc
 import logging
 import weakref
 
@@ -165,3 +166,20 @@ def test_a_finished_future_keeps_no_argument(ex):
     del value
     assert future.result() == 3
     until(lambda: watch() is None)
+
+
+def test_a_device_that_failed_does_not_keep_its_executor():
+    def use_and_break():
+        device = runnext.SimulatedDevice()
+        with runnext.Executor(2, devices=[device]) as ex:
+            ex.options(device=device).submit(int).result()
+            tensor = ex.tensor(np.ones(4), device=device) + 1
+            tensor.event.wait()
+            device.inject_fault(after=1)
+            tensor += 1
+            with pytest.raises(runnext.DeviceError):
+                tensor.numpy()
+        return weakref.ref(ex)
+
+    gone = use_and_break()
+    until(lambda: gc.collect() is None or gone() is None)

@@ -6,11 +6,11 @@ Of those that are ready the first submitted goes first, so a result, which canno
 evicted, is consumed before many more are made.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from runnext.core.future import DONE, Future
 from runnext.core.hooks import Gate
@@ -41,7 +41,8 @@ class TurnGate:
     def __init__(self, platform: Platform, other_tasks: Gate | None) -> None:
         self._other_tasks = other_tasks
         self.lock = platform.reentrant_lock()
-        self._lines: defaultdict[Device, _Line] = defaultdict(_Line)
+        # Weak, as a failed device holds its errors, whose frames may hold the executor.
+        self._lines: WeakKeyDictionary[Device, _Line] = WeakKeyDictionary()
         HEIRLOOMS.add(self)
 
     def _after_fork(self) -> None:
@@ -52,7 +53,7 @@ class TurnGate:
         if not isinstance(call, TakesTurns):
             return self._other_tasks is None or self._other_tasks.admit(task, release)
         with self.lock:
-            line = self._lines[call.device]
+            line = self._lines.setdefault(call.device, _Line())
             turn = call.turn = Turn(self, line, lambda: release(task))
             is_first = line.holder is None
             if is_first:
