@@ -11,6 +11,7 @@ from runnext_devices.registry import open_device
 from runnext_stress import inventory
 from runnext_stress.bench import run as benchmarks
 from runnext_stress.bench.cases import Setup, has_dask
+from runnext_stress.race.command import race
 from runnext_stress.stress.command import StressCommand, stress
 
 app = typer.Typer(
@@ -38,6 +39,7 @@ def devices() -> None:
 
 
 app.command(cls=StressCommand)(stress)
+app.command()(race)
 
 
 @app.command(

@@ -1,15 +1,14 @@
 """One run of a program under one recipe, and what it showed."""
 
-import gc
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from reprlib import Repr
 from typing import Any
 
-from runnext.core.blas import on_one_thread
 from runnext.race.accesses import Access, race_between
 from runnext.race.actors import Step
 from runnext.race.baton import Dismissed, OwnThread
@@ -19,11 +18,12 @@ from runnext.race.outcomes import fingerprint
 from runnext.race.run import Run
 from runnext.race.strategies import Recipe
 
-_GRACE = 0.25
 _CHECK_INTERVAL = 0.1
+_SHOWN = 60  # characters on each side of the first difference
 
 _brief = Repr()
-_brief.maxother = _brief.maxstring = 160
+_brief.maxother = _brief.maxstring = 10_000
+_brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 100
 
 
 @dataclass
@@ -53,11 +53,17 @@ class Attempt:
             return race
         if self.fingerprint == plain.fingerprint:
             return None
-        text = (
-            "the result differs between schedules\n"
-            f"  in the plain one: {plain.shown}\n  in this one:      {self.shown}"
-        )
+        before, now = plain.shown_beside(self), self.shown_beside(plain)
+        text = f"the result differs between schedules\n  plain:    {before}\n  this one: {now}"
         return Finding(Trouble.OTHER_RESULT, text)
+
+    def shown_beside(self, other: "Attempt") -> str:
+        """The part of its value in which the two first differ, if their text shows any."""
+        ours, theirs = " ".join(self.shown.split()), " ".join(other.shown.split())
+        same = next((at for at, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0)
+        start, end = max(0, same - _SHOWN), same + _SHOWN
+        text = f"{'...' * (start > 0)}{ours[start:end]}{'...' * (end < len(ours))}"
+        return text if text.isprintable() else repr(text)
 
     def acted_differently(self, other: "Attempt") -> list[int]:
         return [
@@ -88,12 +94,6 @@ class Attempt:
         }
 
 
-def begin(recipe: Recipe, timeout: float) -> Run:
-    run = Run(recipe, timeout, is_explored=True)
-    run.grace = min(timeout, _GRACE)
-    return run
-
-
 def attempt(program: Callable[[], Any], timeout: float, recipe: Recipe) -> Attempt:
     """On a thread of its own, so that the caller can report on a program that is stuck."""
     runs: list[Run] = []
@@ -102,16 +102,14 @@ def attempt(program: Callable[[], Any], timeout: float, recipe: Recipe) -> Attem
 
     def main() -> None:
         try:
-            runs.append(run := begin(recipe, timeout))
+            runs.append(run := Run(recipe, timeout, is_explored=True))
             outcome.extend(_perform(run, program))
         finally:
             has_ended.set()
 
-    collects = gc.isenabled()
-    gc.disable()  # when it runs decides when a device's memory is freed
     try:
         OwnThread(target=partial(copy_context().run, main), daemon=True).start()
-        on_one_thread(partial(_wait, has_ended, runs))
+        _wait(has_ended, runs)
     except BaseException:
         for run in runs:
             run.give_up(Finding(Trouble.STUCK, "interrupted"))
@@ -119,8 +117,6 @@ def attempt(program: Callable[[], Any], timeout: float, recipe: Recipe) -> Attem
     finally:
         for run in runs:
             run.stop()
-        if collects:
-            gc.enable()
     result = Attempt.of(runs[0])
     if len(outcome) == 3:
         result.value, result.fingerprint, result.shown = outcome

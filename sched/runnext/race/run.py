@@ -1,11 +1,13 @@
 """A world from its beginning to its verdict."""
 
+import gc
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from runnext.core.blas import GOVERNOR, Claim
 from runnext.core.failure import WatchedFailure
 from runnext.race import probes
 from runnext.race.actors import Actor
@@ -20,6 +22,8 @@ from runnext_devices.callbacks import logger
 if TYPE_CHECKING:
     from runnext.race.scheduler import RaceScheduler
 
+_GRACE = 0.25
+
 
 class Run(World):
     """The thread that makes it takes part, and calls `end`. Executors that it makes join in."""
@@ -29,6 +33,14 @@ class Run(World):
         self.schedulers: list[RaceScheduler] = []
         self.has_ended = False
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
+        self._undo = ExitStack()
+        if is_explored:
+            self.grace = min(timeout, _GRACE)
+            GOVERNOR.take(claim := Claim(1))
+            self._undo.callback(GOVERNOR.drop, claim)
+            if gc.isenabled():  # when it runs decides when a device's memory is freed
+                gc.disable()
+                self._undo.callback(gc.enable)
         probes.install(self)
         WATCHDOG.watch(self)
 
@@ -78,6 +90,7 @@ class Run(World):
         WATCHDOG.forget(self)
         self.dissolve(dismiss=self.gave_up is not None)
         probes.uninstall(self)
+        self._undo.close()
         for actor, failure in self._failures:
             if not failure.is_read:
                 failure.is_read = True

@@ -85,7 +85,8 @@ class Search:
         if again.finding is not None:
             raise self._not_repeatable(f"passed, and then {again.finding.text}", again.finding)
         if again.fingerprint != plain.fingerprint:
-            raise self._not_repeatable(f"gave {plain.shown}, and then {again.shown}")
+            first, second = plain.shown_beside(again), again.shown_beside(plain)
+            raise self._not_repeatable(f"gave {first}, and then {second}")
         if again.keys() != plain.keys():
             raise self._not_repeatable("submitted or waited for different tasks")
 

@@ -7,6 +7,7 @@ from traceback import walk_stack
 from runnext.race.baton import OwnThread
 from runnext.race.findings import Finding, Trouble
 from runnext.race.world import World
+from runnext_devices.callbacks import logger
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import SYSTEM
 
@@ -80,6 +81,10 @@ def _report(world: World) -> None:
         "or a runnext.Event, not on a lock, a queue or a sleep. If the step is only slow, raise "
         f"explore's timeout, now {world.timeout:g} s."
     )
+    if (
+        type(holder.thread) is not OwnThread
+    ):  # nobody is left to raise it if this thread stays stuck
+        logger.error("%s", text)
     # The others are set free, not dismissed, since it may be waiting for one of them.
     world.give_up(Finding(Trouble.STUCK, text), dismiss=False)
 

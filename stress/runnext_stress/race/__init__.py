@@ -1,0 +1,1 @@
+"""Race mode for scripts and for pytest."""

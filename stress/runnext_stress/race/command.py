@@ -1,0 +1,116 @@
+"""`runnext race`."""
+
+import shlex
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from runnext.exploring import DEFAULT_RUNS
+from runnext.race.attempts import Attempt
+from runnext.race.findings import RaceError
+from runnext.race.search import Search
+from runnext.race.strategies import Recipe
+from runnext.race.tokens import parse
+from runnext.race.world import DEFAULT_TIMEOUT
+from runnext_stress.race.script import Script
+
+_OURS = ("runnext", "runpy")
+
+
+def race(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The script's own; put -- before them.")
+    ] = None,
+    runs: Annotated[int, typer.Option(min=1, help="Schedules to try.")] = DEFAULT_RUNS,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the schedules.")] = 0,
+    timeout: Annotated[
+        float, typer.Option(min=0.01, max=1e6, help="Seconds that one step may spend blocked.")
+    ] = DEFAULT_TIMEOUT,
+    ignore_output: Annotated[
+        bool, typer.Option("--ignore-output", help="Do not compare what it prints.")
+    ] = False,
+    replay: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="Run the schedule of a failure.")
+    ] = None,
+) -> None:
+    """Run a script under many schedules, and report a race, a deadlock or a failure."""
+    program = Script(script, arguments or [], timeout)
+    program.compares_output = not ignore_output
+    try:
+        compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise typer.BadParameter(f"it is not valid Python: {error}", param_hint="script") from None
+    try:
+        if replay is None:
+            _explore(program, runs, seed)
+        else:
+            _replay(program, replay)
+    except RaceError as error:
+        if error.__cause__ is not None:
+            typer.echo(_users_traceback(error.__cause__), err=True)
+        typer.echo(f"FAILED: {error}")
+        raise typer.Exit(1) from None
+    if not program.made_executor:
+        raise typer.BadParameter("it made no runnext.Executor to explore", param_hint="script")
+    typer.echo(f"passed under {runs:,} schedules" if replay is None else "passed")
+
+
+def _explore(program: Script, runs: int, seed: int) -> None:
+    console = Console(stderr=True)
+    console.file = console.file  # this one, and not the script's stand-in for it
+    with Progress(
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        bar = progress.add_task("schedules", total=runs)
+
+        def attempt(recipe: Recipe) -> Attempt:
+            progress.update(bar, completed=program.runs, refresh=True)
+            return program.attempt(recipe)
+
+        search = Search(attempt, program.path.name, 0, lambda token: _advice(program, token))
+        try:
+            search.explore(runs, seed)
+            return
+        except RaceError as error:
+            if not (program.compares_output and parse(error.token).is_of_nondeterminism):
+                raise
+        program.compares_output, program.runs = False, 0
+        search.explore(runs, seed)
+    typer.echo("What it prints varies by itself, so that was not compared.")
+
+
+def _replay(program: Script, text: str) -> None:
+    search = Search(program.attempt, program.path.name, 0, lambda token: _advice(program, token))
+    try:
+        program.is_quiet = parse(text).compares
+        search.replay(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--replay") from None
+
+
+def _advice(program: Script, token: str) -> str:
+    words = ["runnext", "race", str(program.path), "--replay", token]
+    if program.timeout != DEFAULT_TIMEOUT:
+        words += ["--timeout", f"{program.timeout:g}"]
+    if not program.compares_output:
+        words.append("--ignore-output")
+    if program.arguments:
+        words += ["--", *program.arguments]
+    return f"Replay: {shlex.join(words)}"
+
+
+def _users_traceback(error: BaseException) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    users = [x for x in frames if not str(x[0].f_globals.get("__name__")).startswith(_OURS)]
+    lines = traceback.StackSummary.extract(users).format()
+    return "".join(["Traceback (most recent call last):\n", *lines]).rstrip() if lines else ""
