@@ -120,7 +120,9 @@ class _Call:
         with np.errstate(all="ignore"):
             forms = _invoke(self._fn, _map_arrays(lambda x: zeros.get(id(x), x), self._arguments))
         targets: list[Array | None] = []
-        name = getattr(self._fn, "__self__", self._fn).__name__
+        name = self._fn.__name__
+        if isinstance(ufunc := getattr(self._fn, "__self__", None), np.ufunc):
+            name = ufunc.__name__
         read = [] if name.endswith("_like") else [x._data for x in self._operands.values()]
         read, written = (read, []) if assigned is None else (read[1:], [assigned])
 

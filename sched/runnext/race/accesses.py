@@ -98,6 +98,11 @@ class Memory:
         described = None if self._frame is None else self._frame.describe(addresses)
         return described or f"{len(addresses):,} elements of an array"
 
+    def describe_bytes(self, addresses: Array, word: int) -> str:
+        """For a device, whose blocks have no shape and are reused."""
+        offsets = addresses - (self._frame.start if self._frame else 0)
+        return f"bytes {offsets.min():,} to {offsets.max() + word:,} of a block of device memory"
+
 
 class Memories:
     """Finds an array's allocation by its owner, so a reused address is never taken for it."""
@@ -124,7 +129,11 @@ def race_between(first: Access, second: Access) -> Finding | None:
     if not len(common):
         return None
     kinds = {first.how, second.how}
-    lines = [f"data race on {first.memory.describe(common)}", f"  {first}", f"  {second}"]
+    if How.KERNEL in kinds:
+        place = first.memory.describe_bytes(common, min(first.region.word, second.region.word))
+    else:
+        place = first.memory.describe(common)
+    lines = [f"data race on {place}", f"  {first}", f"  {second}"]
     lines.append(f"Nothing orders the two. Fix: {_fix(first, second, kinds)}.")
     trouble = Trouble.UNDECLARED_READ if How.POSSIBLE in kinds else Trouble.RACE
     return Finding(trouble, "\n".join(lines), sorted([first.actor.identity, second.actor.identity]))

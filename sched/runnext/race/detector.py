@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from runnext.memory.layout import Array
-from runnext.race.accesses import Access, How, Memories, Memory, Tile
+from runnext.race.accesses import Access, How, Memories, Memory
 from runnext.race.actors import Actor, user_line
 from runnext.race.findings import Finding
 from runnext.race.outcomes import fingerprint
@@ -46,7 +46,7 @@ class Detector:
         self._compares_runs = compares_runs
         self._strands, self._times = count(), count()
         self._clocks: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
-        self._declared: dict[Actor, list[tuple[Tile, bool]]] = {}
+        self._declared: dict[Actor, list[Access]] = {}
         self._lock_clock = 0  # users' own locks and queues all count as one
         self._locking: set[Actor] = set()
 
@@ -114,8 +114,7 @@ class Detector:
             self.follow_declared(actor, array, writes)
         for array, writes in uses:
             access = self.record(actor, array, writes, How.DECLARED, note)
-            tile = access.memory.tile(access.region.footprint)
-            self._declared.setdefault(actor, []).append((tile, writes))
+            self._declared.setdefault(actor, []).append(access)
 
     def follow_declared(self, actor: Actor, array: Array, writes: bool) -> None:
         for tile in self.memories.of(array).tiles_over(Region.of(array).footprint):
@@ -129,8 +128,9 @@ class Detector:
     def finish(self, actor: Actor, outcome: object, shared: dict[int, Any]) -> None:
         """`shared` is what the task could reach as it began, which is no result of its own."""
         clock = self.release(actor)
-        for tile, writes in self._declared.pop(actor, ()):
-            if writes:
+        for access in self._declared.pop(actor, ()):
+            tile = access.memory.tile(access.region.footprint)
+            if access.writes:
                 tile.after_writes |= clock
             else:
                 tile.after_reads |= clock
@@ -152,13 +152,21 @@ class Detector:
         for watch in actor.watches.values():
             if (changes := watch.changes()) is None:
                 continue
-            note = ", undeclared"
-            if not actor.age:
-                line = user_line(sys._getframe())
-                note = f" before {line}" if line else " before it ends"
+            note = self._note_for(actor, changes[0])
             self._add(self._access(actor, watch.memory, changes[0], True, How.OBSERVED, note))
             if (conduct := self.conduct.get(actor.identity)) is not None:
                 conduct.effects.update(changes[1])
+
+    def _note_for(self, actor: Actor, written: Region) -> str:
+        if not actor.age:
+            line = user_line(sys._getframe())
+            return f" before {line}" if line else " before it ends"
+        for declared in self._declared.get(actor, ()):
+            if declared.region.footprint.contains(written.footprint):
+                if declared.writes:
+                    return declared.note
+                return ", though it declared only reads()"
+        return ", undeclared"
 
     def _access(
         self, actor: Actor, memory: Memory, region: Region, writes: bool, how: How, note: str = ""

@@ -64,7 +64,6 @@ class _SteppedStream(Stream):
         self.actor.clock |= self._timeline.host_clock
         for arrays, writes in ((touch.reads, False), (touch.writes, True)):
             for array in filter(is_plain_data, arrays):
-                world.detector.memories.of(array).note_view(array, "")
                 world.detector.record(self.actor, array, writes, How.KERNEL, note)
 
     def record(self) -> Marker:
