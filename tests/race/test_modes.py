@@ -121,12 +121,17 @@ def test_the_submitter_may_block_outside_and_is_told(monkeypatch, caplog):
     assert "blocked outside" in caplog.text
 
 
-@pytest.mark.parametrize("stuck_on", ["a lock", "a future"])
+@pytest.mark.parametrize("stuck_on", ["a lock", "a future", "polling"])
 def test_a_wait_that_cannot_end_raises(monkeypatch, stuck_on):
     monkeypatch.setattr(race_run, "DEFAULT_TIMEOUT", 0.2)
     release, ex = threading.Event(), runnext.Executor(race=1)
+    wait = {
+        "a lock": lambda: ex.submit(release.wait).result(),
+        "a future": lambda: ex.submit(runnext.Future().result).result(),
+        "polling": lambda: any(iter(runnext.Future().done, None)),
+    }[stuck_on]
     with pytest.raises(runnext.RaceError, match="outside the scheduler"):
-        ex.submit(release.wait if stuck_on == "a lock" else runnext.Future().result).result()
+        wait()
     release.set()
     ex.shutdown()
     with runnext.Executor(2) as other:

@@ -10,6 +10,7 @@ from zlib import crc32
 if TYPE_CHECKING:
     from runnext.race.watching import Watch
 
+STREAM_AGE = 1 << 60  # and up, so that in the plain schedule a kernel runs as late as it can
 _OUR_PACKAGES = frozenset({"runnext", "runnext_devices"})
 _PLUMBING = frozenset({*_OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}
 

@@ -1,13 +1,17 @@
 """One run of a program under one recipe, and what it showed."""
 
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from reprlib import Repr
 from typing import Any
+
+import numpy as np
 
 from runnext.race.accesses import Access, race_between
 from runnext.race.actors import Step
@@ -17,11 +21,25 @@ from runnext.race.findings import Finding, Trouble, raised
 from runnext.race.outcomes import fingerprint
 from runnext.race.run import Run
 from runnext.race.strategies import Recipe
+from runnext.race.veil import Suspicion
+from runnext.tensor.tensor import Tensor
 
 _CHECK_INTERVAL = 0.1
 _SHOWN = 60  # characters on each side of the first difference
 
-_brief = Repr()
+
+class _Brief(Repr):
+    """The same in every process."""
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        if isinstance(x, Future) and not x.cancelled():
+            return f"<Future of {self.repr1(x.result(), level - 1)}>"
+        if isinstance(x, Tensor):
+            return f"<Tensor of {self.repr1(np.array(x), level - 1)}>"
+        return re.sub(" at 0x[0-9a-f]+", "", super().repr_instance(x, level))
+
+
+_brief = _Brief()
 _brief.maxother = _brief.maxstring = 10_000
 _brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 100
 
@@ -45,12 +63,7 @@ class Attempt:
     def keys(self) -> list[int]:
         return [step.key for step in self.trace]
 
-    def judged_against(self, plain: "Attempt", ignored: set[int]) -> Finding | None:
-        """`ignored` are the tasks that act differently even in one and the same schedule."""
-        if self.finding is not None or plain.finding is not None:
-            return self.finding
-        if (race := self._undeclared_read(plain, ignored)) is not None:
-            return race
+    def other_result(self, plain: "Attempt") -> Finding | None:
         if self.fingerprint == plain.fingerprint:
             return None
         before, now = plain.shown_beside(self), self.shown_beside(plain)
@@ -65,23 +78,17 @@ class Attempt:
         text = f"{'...' * (start > 0)}{ours[start:end]}{'...' * (end < len(ours))}"
         return text if text.isprintable() else repr(text)
 
-    def acted_differently(self, other: "Attempt") -> list[int]:
-        return [
-            identity
-            for identity, conduct in self.conduct.items()
-            if identity in other.conduct
-            and conduct.effects.digest() != other.conduct[identity].effects.digest()
-        ]
+    def acts_unlike(self, other: "Attempt", identity: int) -> bool:
+        ours, theirs = self.conduct.get(identity), other.conduct.get(identity)
+        return bool(ours and theirs and ours.effects.digest() != theirs.effects.digest())
 
-    def _undeclared_read(self, plain: "Attempt", ignored: set[int]) -> Finding | None:
-        """A task acts differently, and an unordered write to an array of its has changed sides."""
-        for identity in self.acted_differently(plain):
-            if identity not in ignored:
-                ours, theirs = self._rivals(identity), plain._rivals(identity)
-                for (writer, is_before), pair in ours.items():
-                    if (writer, not is_before) in theirs and (race := race_between(*pair)):
-                        return race
-        return None
+    def suspects(self, plain: "Attempt", reader: int) -> Iterator[tuple[Suspicion, Finding]]:
+        """If the task acts differently: the unordered writes in its reach that changed sides."""
+        if self.acts_unlike(plain, reader):
+            ours, theirs = self._rivals(reader), plain._rivals(reader)
+            for (writer, is_before), pair in ours.items():
+                if (writer, not is_before) in theirs and (race := race_between(*pair)):
+                    yield Suspicion(reader, writer), race
 
     def _rivals(self, identity: int) -> dict[tuple[int, bool], tuple[Access, Access]]:
         return {
@@ -94,7 +101,9 @@ class Attempt:
         }
 
 
-def attempt(program: Callable[[], Any], timeout: float, recipe: Recipe) -> Attempt:
+def attempt(
+    program: Callable[[], Any], timeout: float, recipe: Recipe, veiled: Suspicion | None = None
+) -> Attempt:
     """On a thread of its own, so that the caller can report on a program that is stuck."""
     runs: list[Run] = []
     outcome: list[Any] = []
@@ -102,7 +111,7 @@ def attempt(program: Callable[[], Any], timeout: float, recipe: Recipe) -> Attem
 
     def main() -> None:
         try:
-            runs.append(run := Run(recipe, timeout, is_explored=True))
+            runs.append(run := Run(recipe, timeout, is_explored=True, veiled=veiled))
             outcome.extend(_perform(run, program))
         finally:
             has_ended.set()

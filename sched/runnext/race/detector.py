@@ -20,8 +20,9 @@ from runnext.race.accesses import Access, How, Memories, Memory
 from runnext.race.actors import Actor, user_line
 from runnext.race.findings import Finding
 from runnext.race.outcomes import fingerprint
-from runnext.race.reach import Named, Reach, explore_from, is_plain_data
+from runnext.race.reach import Named, Reach, explore_from, is_held, is_plain_data
 from runnext.race.regions import Region
+from runnext.race.veil import Veil
 from runnext.race.watching import Watch
 
 MAX_WATCHES = 256  # for each actor; the latest are kept
@@ -42,13 +43,14 @@ class Detector:
         self.writes: list[Access] = []  # likewise
         self.backstage = 0  # the clock that all of runnext's own threads share
         self.finished = 0  # all that has been released
+        self.veil: Veil | None = None
         self._findings = findings
         self._compares_runs = compares_runs
         self._strands, self._times = count(), count()
         self._clocks: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
         self._declared: dict[Actor, list[Access]] = {}
         self._lock_clock = 0  # users' own locks and queues all count as one
-        self._locking: set[Actor] = set()
+        self._locking: dict[Actor, dict[int, object]] = {}  # and those that each can reach
 
     def release(self, actor: Actor | None) -> int:
         if actor is None:
@@ -62,6 +64,7 @@ class Detector:
         if actor is not None and clock & ~actor.clock:
             self._note_changes(actor)
             actor.clock |= clock
+            self._redraw_veil(actor)
 
     def publish(self, channel: object, clock: int, topic: str = "") -> None:
         clocks = self._clocks.setdefault(channel, {})
@@ -74,6 +77,7 @@ class Detector:
         actor.watches = {key: watch for key, watch in actor.watches.items() if watch.begin()}
         if actor in self._locking:
             actor.clock |= self._lock_clock
+        self._redraw_veil(actor)
 
     def end_step(self, actor: Actor) -> None:
         clock = self.release(actor)
@@ -81,23 +85,30 @@ class Detector:
             self._lock_clock |= clock
         for watch in actor.watches.values():
             watch.end()
+        if self.veil is not None:
+            self.veil.lift()
 
     def share(self, actor: Actor, roots: Named) -> Reach:
         """`actor` has these in hand, and so may write to any array among them."""
         reach = explore_from(roots)
-        if reach.synchronisers and actor not in self._locking:
-            self._locking.add(actor)
-            actor.clock |= self._lock_clock
+        if reach.synchronisers:
+            self._locking.setdefault(actor, {}).update({id(x): x for x in reach.synchronisers})
+            self.acquire(actor, self._lock_clock)
         for name, array in reach.arrays[:MAX_WATCHES]:
             region, memory = Region.of(array), self.memories.of(array)
             memory.note_view(array, name)
             key = memory, region.footprint
             if array.flags.writeable:
                 watches = actor.watches
-                watches[key] = watches.pop(key) if key in watches else Watch(array, region, memory)
+                watches[key] = (
+                    watches.pop(key) if key in watches else Watch.over(array, region, memory)
+                )
         while len(actor.watches) > MAX_WATCHES:
             del actor.watches[next(iter(actor.watches))]
         return reach
+
+    def holds_lock(self, actor: Actor) -> bool:
+        return actor in self._locking and any(map(is_held, self._locking[actor].values()))
 
     def suspect(self, actor: Actor, arrays: Iterable[Array]) -> None:
         """Reads cannot be seen. These count only if the task acts differently in another run."""
@@ -146,16 +157,26 @@ class Detector:
 
     def forget(self, actor: Actor) -> None:
         actor.watches = {}
-        self._locking.discard(actor)
+        self._locking.pop(actor, None)
 
     def _note_changes(self, actor: Actor) -> None:
         for watch in actor.watches.values():
-            if (changes := watch.changes()) is None:
+            if (change := watch.change()) is None:
                 continue
-            note = self._note_for(actor, changes[0])
-            self._add(self._access(actor, watch.memory, changes[0], True, How.OBSERVED, note))
+            note = self._note_for(actor, change.region)
+            write = self._access(actor, watch.memory, change.region, True, How.OBSERVED, note)
+            self._add(write)
+            if self.veil is not None and self.veil.covers(actor):
+                self.veil.note(write, Watch(watch.anchor, write.region, watch.memory), change.old)
             if (conduct := self.conduct.get(actor.identity)) is not None:
-                conduct.effects.update(changes[1])
+                conduct.effects.update(change.new.tobytes())
+
+    def _redraw_veil(self, actor: Actor) -> None:
+        if self.veil is not None and actor.identity == self.veil.suspicion.reader:
+            self.veil.lift()
+            self.veil.draw(actor)
+            for watch in actor.watches.values():
+                watch.begin()
 
     def _note_for(self, actor: Actor, written: Region) -> str:
         if not actor.age:

@@ -35,7 +35,7 @@ class Trouble(Enum):
 class Finding:
     trouble: Trouble
     text: str
-    subject: object = ""  # tells two failures of one kind apart, alike in every process
+    subject: Any = ""  # tells two failures of one kind apart, alike in every process
     cause: BaseException | None = None
 
     @property

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from runnext.core import submitter
 from runnext.core.external import External
 from runnext.core.future import DONE, Future
 from runnext.core.join import Join
-from runnext.core.scope import Scope
+from runnext.core.scope import Scope, check_cancelled
 from runnext.core.standard_wait import _WaiterLatch
 from runnext.core.task import Task
 from runnext.memory import history, ledger
@@ -52,7 +53,7 @@ _CLERKS = _codes(
     *(Claim.is_loose, _GrantedArray.accesses),
 )
 
-_probes: list[tuple[type, str, object, object]] = []  # class, name, the usual member, the probe
+_probes: list[tuple[object, str, object, object]] = []  # owner, name, the usual member, the probe
 _users: set[World] = set()  # guarded by the lock
 _lock = SYSTEM.reentrant_lock()
 
@@ -146,6 +147,25 @@ def _saw_history(topic: str, world: World, seen: History, listing: object) -> No
     world.detector.acquire(world.running_actor(), world.detector.published(seen, topic))
 
 
+class _NumberedTask(Task[Any]):
+    """`wait` and `as_completed` keep futures in sets, whose order would go by address."""
+
+    __slots__ = ("_number",)
+    _number: int
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+def _allocate(kind: type) -> object:
+    if (world := _world()) is None:
+        return object.__new__(kind)
+    task = object.__new__(_NumberedTask)
+    task._number = next(world.task_numbers)
+    return task
+
+
+_probes.append((submitter, "_allocate", submitter._allocate, _allocate))
 _READERS = _codes(Future.result, Future._wait)
 _field(Future, "_done", _saw_future, _finished_future)
 _field(History, "reads", partial(_saw_history, "reads"))
@@ -215,6 +235,33 @@ def _ask_if_done(world: World, call: Method, subject: Any) -> Any:
     if is_done := call():
         _acquire_from(world, subject)
     return is_done
+
+
+@_around(Task, "_is_told_to_stop")
+def _check_cancelled(world: World, call: Method, task: Task[Any]) -> Any:
+    if sys._getframe(2).f_code is check_cancelled.__code__:
+        world.poll(task, is_working=True)
+    return call()
+
+
+@_around(Future, "add_done_callback")
+@_around(Event, "add_done_callback")
+def _add_callback(world: World, call: Any, subject: Any, fn: Method | None = None) -> None:
+    """A callback is part of the step that runs it, and comes after the one that added it."""
+    callback, detector = fn or call.keywords["fn"], world.detector
+    clock = detector.release(adder := world.running_actor())
+    if adder is not None:
+        detector.share(adder, [("", callback)])
+
+    def watched(finished: Any) -> None:
+        if (actor := world.running_actor()) is not None:
+            detector.acquire(actor, clock)
+            detector.share(actor, [("", callback)])
+        elif world.holds_baton():
+            detector.backstage |= clock
+        callback(finished)
+
+    call.func(subject, watched)
 
 
 @_around(Event, "_wait")

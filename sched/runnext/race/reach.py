@@ -59,6 +59,13 @@ def is_plain_data(array: Array) -> bool:
     return bool(array.nbytes) and not array.dtype.hasobject
 
 
+def is_held(synchroniser: Any) -> bool:
+    lock = getattr(synchroniser, "_lock", synchroniser)  # a condition has one
+    if isinstance(lock, _thread.LockType):
+        return lock.locked()
+    return isinstance(lock, _thread.RLock) and lock._is_owned()  # type: ignore[attr-defined]
+
+
 def call_roots(fn: Any, args: Iterable[Any], kwargs: dict[str, Any] | None) -> Named:
     names = fn.__code__.co_varnames[: fn.__code__.co_argcount] if type(fn) is FunctionType else ()
     positional = zip(chain(names, iter(str, None)), args, strict=False)

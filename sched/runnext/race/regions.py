@@ -45,7 +45,7 @@ class Region:
         return Region(start, box.shape, self.strides, None if box.all() else box.copy())
 
     def words(self) -> Array:
-        """The memory itself, to be read only while the caller holds its anchor."""
+        """The memory itself, to be used only while the caller holds its anchor."""
         return np.asarray(_Words(self))
 
     def common_addresses(self, other: "Region") -> Array:
@@ -69,7 +69,7 @@ class _Words:
             "typestr": np.dtype(f"u{region.word}").str,
             "shape": region.shape,
             "strides": region.strides,
-            "data": (region.start, True),
+            "data": (region.start, False),
         }
 
 

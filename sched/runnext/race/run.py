@@ -15,6 +15,7 @@ from runnext.race.baton import Dismissed, Member, calling
 from runnext.race.findings import Finding, RaceError, Trouble, raised
 from runnext.race.strategies import Recipe, from_seed
 from runnext.race.tokens import Token, mark
+from runnext.race.veil import Suspicion, Veil
 from runnext.race.watchdog import WATCHDOG
 from runnext.race.world import DEFAULT_TIMEOUT, World
 from runnext_devices.callbacks import logger
@@ -28,10 +29,13 @@ _GRACE = 0.25
 class Run(World):
     """The thread that makes it takes part, and calls `end`. Executors that it makes join in."""
 
-    def __init__(self, recipe: Recipe, timeout: float, *, is_explored: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, timeout: float, *, is_explored: bool, veiled: Suspicion | None = None
+    ) -> None:
         super().__init__(recipe, timeout, is_explored=is_explored)
         self.schedulers: list[RaceScheduler] = []
         self.has_ended = False
+        self.detector.veil = None if veiled is None else Veil(veiled)
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self._undo = ExitStack()
         if is_explored:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from runnext.race.accesses import How
-from runnext.race.actors import Actor, digest, user_line
+from runnext.race.actors import STREAM_AGE, Actor, digest, user_line
 from runnext.race.reach import is_plain_data
 from runnext.race.world import Offer, World
 from runnext_devices.cpu import HOST
@@ -19,8 +19,6 @@ from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.device import SimulatedDevice
 from runnext_devices.simulated.timeline import Marker, Stream, Timeline, Touch
 from runnext_devices.waiting import Bell
-
-_LAST_AGE = 1 << 60  # in the plain schedule a kernel runs as late as it can
 
 
 def enlist(world: World, device: Device) -> None:
@@ -31,6 +29,15 @@ def enlist(world: World, device: Device) -> None:
         timeline = _SteppedTimeline(world, device)
         device._build(device.name, timeline, device._pool.capacity)
         world.parts.append(timeline)
+        parts = device._parts
+        roles = {
+            timeline.default_stream: "default",
+            parts.uploader._stream: "send",
+            parts.downloader._stream: "receive",
+            parts.compute.stream: "compute",
+        }
+        for stream in timeline.streams:
+            stream.actor.title = f"{device.name}'s {roles[stream]} stream"
 
 
 def _is_in_use(world: World, device: SimulatedDevice) -> bool:
@@ -49,7 +56,7 @@ class _SteppedStream(Stream):
         super().__init__(timeline)
         number = len(timeline.streams)
         title = f"{timeline.device.name}'s stream {number}"
-        self.actor = Actor(digest(title), _LAST_AGE + number, title)
+        self.actor = Actor(digest(title), STREAM_AGE + number, title)
         self.is_offered = False
 
     def run(
@@ -60,7 +67,9 @@ class _SteppedStream(Stream):
         if touch is None or not world.holds_baton():
             return
         issuer, line = world.running_actor(), user_line(sys._getframe())
-        note = f" in {touch.name}" + (f", issued by {issuer.title} at {line}" if issuer else "")
+        note = f" in {touch.name}"
+        if issuer is not None:
+            note += f", issued by {issuer}" + (f" at {line}" if line else "")
         self.actor.clock |= self._timeline.host_clock
         for arrays, writes in ((touch.reads, False), (touch.writes, True)):
             for array in filter(is_plain_data, arrays):

@@ -1,6 +1,7 @@
 """Seeing what a step wrote, by comparing memory before and after it."""
 
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,42 +10,63 @@ from runnext.race.accesses import Memory
 from runnext.race.regions import Region, anchor_and_owner
 
 
+class Change(NamedTuple):
+    region: Region
+    old: Array  # the words that changed, in order
+    new: Array
+
+
 class Watch:
-    """One view that an actor may write. It keeps no array alive, as that would change the run."""
+    """A region that an actor may write. It keeps no array alive, as that would change the run."""
 
-    __slots__ = ("_anchor", "_before", "_words", "memory", "region")
+    __slots__ = ("_before", "_words", "anchor", "memory", "region")
 
-    def __init__(self, array: Array, region: Region, memory: Memory) -> None:
+    def __init__(self, anchor: weakref.ref[Array], region: Region, memory: Memory) -> None:
+        self.anchor = anchor
         self.region = region
         self.memory = memory
-        self._anchor = weakref.ref(anchor_and_owner(array)[0])
         self._words = region.words()
         self._before: bytes | None = None
-        self.begin()
+
+    @staticmethod
+    def over(array: Array, region: Region, memory: Memory) -> "Watch":
+        watch = Watch(weakref.ref(anchor_and_owner(array)[0]), region, memory)
+        watch.begin()
+        return watch
 
     def begin(self) -> bool:
         """Returns False if the memory is gone."""
-        self._before = self._read()
-        return self._before is not None
+        anchor = self._hold()
+        self._before = None if anchor is None else self._words.tobytes()
+        return anchor is not None
 
     def end(self) -> None:
         self._before = None
 
-    def changes(self) -> tuple[Region, bytes] | None:
-        """What has been written since the last look, and with what."""
-        before, after = self._before, self._read()
-        self._before = after
-        if before is None or after is None or before == after:
+    def change(self) -> Change | None:
+        """What has been written since the last look."""
+        before = self._before
+        if before is None or not self.begin() or self._before is None or before == self._before:
             return None
-        old, new = (np.frombuffer(x, self._words.dtype) for x in (before, after))
+        old, new = (np.frombuffer(x, self._words.dtype) for x in (before, self._before))
         changed = old != new
-        return self.region.part(changed.reshape(self.region.shape)), new[changed].tobytes()
+        part = self.region.part(changed.reshape(self.region.shape))
+        return Change(part, old[changed], new[changed])
 
-    def _read(self) -> bytes | None:
-        anchor = self._anchor()
-        # An array does not stop its memory map from being closed.
-        if anchor is None or (
-            anchor.base is not None and getattr(anchor_and_owner(anchor)[1], "closed", False)
-        ):
-            return None
-        return self._words.tobytes()
+    def values(self) -> Array | None:
+        anchor = self._hold()
+        return None if anchor is None else self._words[self._picked()]
+
+    def put(self, values: Array) -> None:
+        if (_anchor := self._hold()) is not None:
+            self._words[self._picked()] = values
+
+    def _picked(self) -> Array:
+        return np.ones(self.region.shape, bool) if self.region.mask is None else self.region.mask
+
+    def _hold(self) -> Array | None:
+        """An array does not stop its memory map from being closed."""
+        anchor = self.anchor()
+        if anchor is None or anchor.base is None:
+            return anchor
+        return None if getattr(anchor_and_owner(anchor)[1], "closed", False) else anchor

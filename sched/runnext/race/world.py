@@ -22,6 +22,7 @@ from runnext.race.strategies import Recipe
 MAX_STEPS = 200_000
 DEFAULT_TIMEOUT = 5.0
 _POLL_PAUSE = 0.001
+_WORK_BETWEEN_POLLS = 10e-6
 _MAX_LINES = 12
 
 
@@ -64,6 +65,7 @@ class World(Baton):
         self.parts: list[Part] = []
         self.trace: list[Step] = []
         self.opening = 0  # the identity of the first task
+        self.task_numbers = count()
         self.progress = 0  # for the watchdog
         self.is_idle = False
         self._ages, self._serials = count(), count()
@@ -71,10 +73,10 @@ class World(Baton):
         self._outside = Actor(1, next(self._ages), "another thread")
         self._backstage: deque[Member] = deque()
         self._resumptions: list[Offer] = []
-        self._pollers: deque[Member] = deque()
+        self._pollers: deque[tuple[Member, bool]] = deque()
         self._asking_again: set[Actor] = set()
         self._drainer: Member | None = None
-        self._is_choosing = False
+        self._is_choosing = self._is_only_polling = False
         self._threads_before = set(threading.enumerate())
 
     def follow(self, recipe: Recipe) -> None:
@@ -102,12 +104,12 @@ class World(Baton):
             self.mutex.notify()
 
     def pause(self) -> None:
-        """End the calling actor's step."""
-        if self.running_actor() is not None:
+        """End the calling actor's step, unless others could then block on a lock of its own."""
+        if (actor := self.running_actor()) is not None and not self.detector.holds_lock(actor):
             self.on_runnable(self.holder)
             self.pass_on(self.holder)
 
-    def poll(self, subject: object) -> None:
+    def poll(self, subject: object, *, is_working: bool = False) -> None:
         """The calling actor asks whether `subject` is done. If it asks again, others go first."""
         if (actor := self.running_actor()) is None:
             return
@@ -115,7 +117,7 @@ class World(Baton):
             actor.polled.add(subject)
             self.pause()
         else:
-            self._pollers.append(self.holder)
+            self._pollers.append((self.holder, is_working))
             self.pass_on(self.holder)
 
     def drain(self) -> None:
@@ -136,7 +138,8 @@ class World(Baton):
         """For the watchdog. Under `race=`, its maker may idle while nothing else is due."""
         if self.is_idle or self.is_dissolved:
             return False
-        return self.is_explored or self.holder is not self.first or self._has_news()
+        is_first = self.holder is self.first and not self._is_only_polling
+        return self.is_explored or not is_first or self._has_news()
 
     def abandon(self) -> None:
         """In a forked child, where no other member lives on."""
@@ -192,9 +195,12 @@ class World(Baton):
         if timer is not None and (timer[1].actor is None or timer[0] <= self.now):
             self.fire(*timer)
         elif self._pollers:
-            self.now += _POLL_PAUSE
-            time.sleep(_POLL_PAUSE)  # and if this goes on, the watchdog ends it
-            return self._pollers.popleft()
+            self._is_only_polling = True
+            poller, is_working = self._pollers.popleft()
+            self.now += _WORK_BETWEEN_POLLS if is_working else _POLL_PAUSE
+            if not is_working:
+                time.sleep(_POLL_PAUSE)  # and if this goes on, the watchdog ends it
+            return poller
         elif timer is not None:
             if not self._outsider_came(timer[0] - self.now, 0 if self.is_explored else self.grace):
                 self.fire(*timer)
@@ -212,13 +218,15 @@ class World(Baton):
 
     def _count(self, step: Step) -> None:
         self.progress += 1
+        self._is_only_polling = False
         self.trace.append(step)
         if step.actor in self._asking_again:  # or two pollers could starve everyone else
             self._asking_again.remove(step.actor)
         else:
             while self._pollers:
-                self._asking_again.add(self._pollers[0].actor)
-                self.on_runnable(self._pollers.popleft())
+                poller, _ = self._pollers.popleft()
+                self._asking_again.add(poller.actor)
+                self.on_runnable(poller)
         if len(self.trace) > MAX_STEPS:
             text = f"the run did not end within {MAX_STEPS:,} steps; the last was by {step.actor}"
             self.give_up(Finding(Trouble.STUCK, text))

@@ -15,6 +15,7 @@ from runnext.race.findings import RaceError
 from runnext.race.search import Search
 from runnext.race.strategies import Recipe
 from runnext.race.tokens import parse
+from runnext.race.veil import Suspicion
 from runnext.race.world import DEFAULT_TIMEOUT
 from runnext_stress.race.script import Script
 
@@ -73,9 +74,9 @@ def _explore(program: Script, runs: int, seed: int) -> None:
     ) as progress:
         bar = progress.add_task("schedules", total=runs)
 
-        def attempt(recipe: Recipe) -> Attempt:
+        def attempt(recipe: Recipe, veiled: Suspicion | None) -> Attempt:
             progress.update(bar, completed=program.runs, refresh=True)
-            return program.attempt(recipe)
+            return program.attempt(recipe, veiled)
 
         search = Search(attempt, program.path.name, 0, lambda token: _advice(program, token))
         try:

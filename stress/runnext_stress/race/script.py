@@ -13,6 +13,7 @@ from unittest.mock import patch
 from runnext.race.attempts import Attempt, attempt
 from runnext.race.run import current_run
 from runnext.race.strategies import Recipe
+from runnext.race.veil import Suspicion
 
 
 class Script:
@@ -26,7 +27,7 @@ class Script:
         self.runs = 0
         self._output = io.BytesIO()
 
-    def attempt(self, recipe: Recipe) -> Attempt:
+    def attempt(self, recipe: Recipe, veiled: Suspicion | None = None) -> Attempt:
         folder, modules = self.path.resolve().parent, set(sys.modules)
         self.runs += 1
         with ExitStack() as stack:
@@ -41,7 +42,7 @@ class Script:
                 stack.enter_context(redirect_stdout(_as_text(self._output)))
                 stack.enter_context(redirect_stderr(_as_text(_KeptOpen())))
                 stack.enter_context(patch.object(sys, "stdin", _as_text(_KeptOpen())))
-            result = attempt(self._main, self.timeout, recipe)
+            result = attempt(self._main, self.timeout, recipe, veiled)
         for name in set(sys.modules) - modules:
             if _lies_beside_script(name, folder):
                 del sys.modules[name]

@@ -18,6 +18,7 @@ from runnext.race.run import Run
 from runnext.race.search import Search
 from runnext.race.strategies import PLAIN, Recipe
 from runnext.race.tokens import parse
+from runnext.race.veil import Suspicion
 from runnext.race.world import DEFAULT_TIMEOUT
 
 _FIXTURE = "runnext_executor"
@@ -40,6 +41,7 @@ class Explorer:
         # Of the present run of the present test:
         self._item: pytest.Item | None = None
         self._recipe = PLAIN
+        self._veiled: Suspicion | None = None
         self._run: Run | None = None
         self._is_logged = False
         self._verdict: BaseException | None = None  # for the logged run to raise
@@ -49,7 +51,7 @@ class Explorer:
 
     @contextmanager
     def executor(self) -> Iterator[runnext.Executor]:
-        run = self._run = Run(self._recipe, DEFAULT_TIMEOUT, is_explored=True)
+        run = self._run = Run(self._recipe, DEFAULT_TIMEOUT, is_explored=True, veiled=self._veiled)
         try:
             yield runnext.Executor()
             with suppress(Dismissed):
@@ -68,7 +70,7 @@ class Explorer:
         self._item, self._is_logged = item, False
         try:
             self._recipe, self._verdict = self._search(item)
-            self._is_logged = True
+            self._is_logged, self._veiled = True, None
             _run_test(item, nextitem, log=True)
         finally:
             self._item = self._run = self._verdict = None
@@ -110,8 +112,8 @@ class Explorer:
             return self._recipe, None
         return PLAIN if self._token is None else self._token.recipe, None
 
-    def _attempt(self, item: pytest.Item, recipe: Recipe) -> Attempt:
-        self._recipe, self._run = recipe, None
+    def _attempt(self, item: pytest.Item, recipe: Recipe, veiled: Suspicion | None) -> Attempt:
+        self._recipe, self._veiled, self._run = recipe, veiled, None
         reports = _run_test(item, item.parent, log=False)  # which keeps wider fixtures alive
         run: Run | None = self._run
         if run is None or any(report.skipped for report in reports):

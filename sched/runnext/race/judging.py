@@ -1,0 +1,74 @@
+"""Whether a run has failed, by itself or in comparison with the plain schedule."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from runnext.race.attempts import Attempt
+from runnext.race.findings import Finding, Trouble
+from runnext.race.strategies import PLAIN, Recipe
+from runnext.race.veil import Suspicion
+
+Attempter: TypeAlias = Callable[[Recipe, Suspicion | None], Attempt]
+
+
+class Judge:
+    """Making one runs the plain schedule."""
+
+    def __init__(self, attempt: Attempter) -> None:
+        self._attempt = attempt
+        self.plain = self.attempt(PLAIN)
+        self._cleared: set[Suspicion] = set()
+
+    def attempt(self, recipe: Recipe) -> Attempt:
+        return self._attempt(recipe, None)
+
+    def verdict(self, recipe: Recipe, attempt: Attempt) -> Finding | None:
+        if attempt.finding is not None or self.plain.finding is not None:
+            return attempt.finding
+        return self._undeclared_read(recipe, attempt) or attempt.other_result(self.plain)
+
+    def shows(self, recipe: Recipe, wanted: Finding) -> tuple[Attempt, Finding] | None:
+        """Run `recipe`, and look for a failure that is already established."""
+        attempt, plain = self.attempt(recipe), self.plain
+        if attempt.finding is not None or plain.finding is not None:
+            found = [attempt.finding]
+        elif wanted.trouble is Trouble.UNDECLARED_READ:
+            readers = [reader for reader in wanted.subject if reader in attempt.conduct]
+            found = [race for reader in readers for _, race in attempt.suspects(plain, reader)]
+        else:
+            found = [attempt.other_result(plain)]
+        return next(((attempt, x) for x in found if x and x.signature == wanted.signature), None)
+
+    def variation(self, again: Attempt) -> str | None:
+        """How a second plain run differs from the first."""
+        plain = self.plain
+        if again.finding is not None:
+            return f"passed, and then {again.finding.text}"
+        if again.fingerprint != plain.fingerprint:
+            return f"gave {plain.shown_beside(again)}, and then {again.shown_beside(plain)}"
+        if again.keys() != plain.keys():
+            return "submitted or waited for different tasks"
+        return None
+
+    def _undeclared_read(self, recipe: Recipe, attempt: Attempt) -> Finding | None:
+        for reader in attempt.conduct:
+            if (of_any := Suspicion(reader)) in self._cleared:
+                continue
+            suspects = list(attempt.suspects(self.plain, reader))
+            if suspects and self._is_proven(of_any, recipe, attempt):
+                for suspicion, race in suspects:
+                    if self._is_proven(suspicion, recipe, attempt):
+                        return race
+        return None
+
+    def _is_proven(self, suspicion: Suspicion, recipe: Recipe, attempt: Attempt) -> bool:
+        """The task acts differently with the write hidden, and not when it is merely run again."""
+        if suspicion in self._cleared:
+            return False
+        for schedule, usual in ((recipe, attempt), (PLAIN, self.plain)):
+            if self._attempt(schedule, suspicion).acts_unlike(usual, suspicion.reader):
+                reruns = (self.attempt(schedule) for _ in range(2))
+                if not any(rerun.acts_unlike(usual, suspicion.reader) for rerun in reruns):
+                    return True
+        self._cleared.add(suspicion)
+        return False

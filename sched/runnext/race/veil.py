@@ -1,0 +1,47 @@
+"""The test of an undeclared read: hide a write from a task, and see if it acts differently.
+
+The schedule stays the same, so nothing but that memory can account for a difference.
+"""
+
+from typing import NamedTuple
+
+from runnext.memory.layout import Array
+from runnext.race.accesses import Access
+from runnext.race.actors import Actor
+from runnext.race.watching import Watch
+
+
+class Suspicion(NamedTuple):
+    """By the identities of actors. No writer means all of them."""
+
+    reader: int
+    writer: int | None = None
+
+
+class Veil:
+    def __init__(self, suspicion: Suspicion) -> None:
+        self.suspicion = suspicion
+        self._writes: list[tuple[Access, Watch, Array]] = []  # and the words as they were before
+        self._drawn: list[tuple[Watch, Array, Array]] = []  # the words put there, and the true ones
+
+    def covers(self, writer: Actor) -> bool:
+        reader, wanted = self.suspicion
+        return writer.identity != reader and wanted in (None, writer.identity)
+
+    def note(self, write: Access, watch: Watch, before: Array) -> None:
+        self._writes.append((write, watch, before))
+
+    def draw(self, reader: Actor) -> None:
+        """Undo the writes that need not have happened yet."""
+        for write, watch, before in reversed(self._writes):
+            if not write.strand & reader.clock and (true := watch.values()) is not None:
+                watch.put(before)
+                self._drawn.append((watch, before, true))
+
+    def lift(self) -> None:
+        """What the reader has written meanwhile stays."""
+        while self._drawn:
+            watch, before, true = self._drawn.pop()
+            if (now := watch.values()) is not None:
+                now[now == before] = true[now == before]
+                watch.put(now)
