@@ -3,8 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TASKS ?= 10000000
 GROWTH ?= 64MiB
+SEEDS ?= 1 2 3
+EFFORT ?= 10
+BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures groups submitting waiting) \
+	$(patsubst %,tests/tensor/test_%.py,dispatch input order products) \
+	tests/memory/test_declared.py tests/memory/test_plain.py \
+	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 
-.PHONY: demo test lint bench soak gpu-check
+.PHONY: demo test fuzz lint bench soak gpu-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -12,6 +18,14 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q
+
+# The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
+fuzz: $(VENV)/.has-test
+	RUNNEXT_SHUFFLE=$(firstword $(SEEDS)) $(BIN)/python -m pytest -q $(BEHAVIOUR)
+	for seed in $(SEEDS); do \
+		RUNNEXT_RACE=$$seed $(BIN)/python -m pytest -q -m "not gpu" -k "not mock" $(BEHAVIOUR) || exit; \
+	done
+	RUNNEXT_TEST_EFFORT=$(EFFORT) $(BIN)/python -m pytest -q tests/race/test_programs.py tests/race/test_random_graphs.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

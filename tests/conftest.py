@@ -1,4 +1,7 @@
 import gc
+import inspect
+import os
+import re
 import signal
 import sys
 
@@ -16,6 +19,26 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+_WAITS_ON_REAL_THREADS = re.compile(r"threading\.|run_child|LateDevice|eager_switching")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Under RUNNEXT_SHUFFLE or RUNNEXT_RACE, leave out the tests that the mode contradicts."""
+    is_raced = bool(os.environ.get("RUNNEXT_RACE"))
+    if not (is_raced or os.environ.get("RUNNEXT_SHUFFLE")):
+        return
+
+    def fits(item):
+        if item.get_closest_marker("exact_order"):
+            return False
+        return not is_raced or not (
+            item.get_closest_marker("not_in_race_mode")
+            or _WAITS_ON_REAL_THREADS.search(inspect.getsource(item.function))
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
+    items[:] = filter(fits, items)
 
 
 @pytest.fixture

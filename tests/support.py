@@ -12,6 +12,7 @@ import numpy as np
 
 import runnext
 from runnext.core.settings import Internals
+from runnext.race.run import current_run
 
 PATIENCE = 60  # seconds; reached only by a test that is failing
 
@@ -21,7 +22,10 @@ def until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.001)
+        if (run := current_run()) is None:
+            time.sleep(0.001)
+        else:
+            run.poll(run)
 
 
 def fail(error):
@@ -47,14 +51,14 @@ def all_parked(ex):
 def workers_held(ex):
     """Occupy every worker, so that whatever is submitted inside stays pending."""
     count = len(ex.stats().workers)
-    started, release = threading.Barrier(count + 1), threading.Event()
+    started, release = [], threading.Event()
 
     def hold():
-        started.wait(PATIENCE)
-        release.wait(PATIENCE)
+        started.append(True)
+        until(release.is_set) if current_run() else release.wait(PATIENCE)
 
     holders = [ex.submit(hold) for _ in range(count)]
-    started.wait(PATIENCE)
+    until(lambda: len(started) == count)
     try:
         yield
     finally:

@@ -196,6 +196,7 @@ def test_a_failed_input_fails_the_ops_on_the_device(ex, put):
         (tensor + 1).numpy()
 
 
+@pytest.mark.not_in_race_mode
 def test_a_kernel_that_raises_spoils_its_result_and_nothing_else(rig, put, monkeypatch):
     tensor = put(X)
     tensor.event.wait()

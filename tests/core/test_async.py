@@ -22,6 +22,7 @@ def run(request, ex):
     }[request.param]
 
 
+@pytest.mark.not_in_race_mode
 def test_await_gives_the_result_whether_or_not_it_is_ready(ex, run):
     async def main():
         gate = runnext.Future()

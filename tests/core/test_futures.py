@@ -123,6 +123,7 @@ def test_each_callback_runs_once_however_it_races_with_the_result(ex, eager_swit
     assert len(calls) == 9000
 
 
+@pytest.mark.not_in_race_mode
 def test_standard_wait_in_each_mode_and_with_standard_futures(ex):
     never, standard = runnext.Future(), cf.Future()
     good, bad = ex.submit(int), ex.submit(fail, KeyError())

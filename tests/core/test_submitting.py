@@ -50,6 +50,7 @@ def test_cancelling_a_task_cancels_its_dependants_but_not_its_inputs(single):
 
 
 @pytest.mark.parametrize("ending", ["result", "failure", "cancel"])
+@pytest.mark.not_in_race_mode
 def test_nothing_recurses_on_a_deep_graph(ex, ending):
     head = tail = runnext.Future()
     for _ in range(50_000):
@@ -66,6 +67,7 @@ def test_nothing_recurses_on_a_deep_graph(ex, ending):
         assert tail.cancelled()
 
 
+@pytest.mark.not_in_race_mode
 def test_a_wide_graph(ex):
     hub = runnext.Future()
     total = ex.submit(sum, ex.gather(ex.submit(abs, hub) for _ in range(50_000)))

@@ -15,6 +15,7 @@ from support import assert_same, workers_held
 X = np.arange(6.0).reshape(2, 3)
 
 
+@pytest.mark.not_in_race_mode
 def test_a_cheap_op_is_folded_and_a_costly_one_scheduled(ex):
     with workers_held(ex):
         cheap, costly = np.sin(ex.tensor(X)), np.sin(ex.zeros(100_000))

@@ -151,6 +151,7 @@ def test_independent_ops_run_at_once(ex):
     assert_same(results, [np.array([np.inf])] * 2)
 
 
+@pytest.mark.exact_order
 def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single):
     single._dispatcher.fold_seconds = -1
     zero, arrive = late(single, np.zeros(1))
@@ -165,6 +166,7 @@ def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single):
     assert started == sorted([*range(10)] * 4)
 
 
+@pytest.mark.not_in_race_mode
 def test_a_long_chain_neither_recurses_nor_keeps_its_steps(ex):
     tensor, arrive = late(ex, np.zeros(1))
     first = weakref.ref(tensor._storage)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from runnext.core.future import Deferred
 from runnext.memory.layout import Array
 
 MAX_OBJECTS = 2000
@@ -42,7 +43,7 @@ def explore_from(roots: Named) -> Reach:
     while frontier:
         name, item = frontier.popleft()
         kind = type(item)
-        if kind in _ATOMS or id(item) in reach.seen:
+        if kind in _ATOMS or issubclass(kind, Deferred) or id(item) in reach.seen:
             continue
         reach.seen[id(item)] = item
         if issubclass(kind, np.ndarray):

@@ -37,7 +37,7 @@ class Watch:
     def begin(self) -> bool:
         """Returns False if the memory is gone."""
         anchor = self._hold()
-        self._before = None if anchor is None else self._words.tobytes()
+        self._before = None if anchor is None else np.ascontiguousarray(self._words).tobytes()
         return anchor is not None
 
     def end(self) -> None:

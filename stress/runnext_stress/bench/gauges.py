@@ -1,12 +1,16 @@
-"""The benchmarks that measure something other than time."""
+"""The benchmarks that measure something other than time against a peer."""
 
 import gc
+import operator
 import threading
 import time
 import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import runnext
 from runnext_stress.bench import graphs
@@ -66,4 +70,38 @@ def _idle_cpu(setup: Setup) -> Reading:
     )
 
 
-GAUGES: dict[str, Callable[[Setup], Reading]] = {"memory": _pending_memory, "idle": _idle_cpu}
+def _add_to(total: Any, row: Any) -> None:
+    total += row
+
+
+def _graph_of_twenty(executor: runnext.Executor) -> int:
+    futures = [executor.submit(int, 1)]
+    for index in range(19):
+        futures.append(executor.submit(operator.add, futures[-1], futures[index // 2]))
+    return futures[-1].result()
+
+
+def _twenty_on_arrays(executor: runnext.Executor) -> Any:
+    table, totals = np.ones((20, 100)), np.zeros((4, 100))
+    for index, row in enumerate(table):
+        executor.submit(_add_to, runnext.writes(totals[index % 4]), runnext.reads(row))
+    return totals
+
+
+def _schedules(setup: Setup) -> Reading:
+    programs = {"dependencies": _graph_of_twenty, "declared arrays": _twenty_on_arrays}
+    runs, rates = setup.scaled(100), dict[str, list[float]]()
+    for _ in range(5):
+        for name, program in programs.items():
+            started = time.perf_counter()
+            runnext.explore(program, runs=runs)
+            rates.setdefault(name, []).append(runs / (time.perf_counter() - started))
+    medians = {name: median(values) for name, values in rates.items()}
+    return Reading("schedules of 20 tasks a second", medians)
+
+
+GAUGES: dict[str, Callable[[Setup], Reading]] = {
+    "memory": _pending_memory,
+    "idle": _idle_cpu,
+    "race": _schedules,
+}
