@@ -22,6 +22,7 @@ class How(Enum):
     POSSIBLE = "possible"  # a task could reach it, and may have read it
 
 
+_WATCHED_WHOLE = 32 << 10
 _ORDERED_BY_US = frozenset({How.DECLARED, How.TRANSFER})
 
 
@@ -61,6 +62,14 @@ class Memory:
         self._index = Index()
         self._tiles: dict[Footprint, Tile] = {}
         self._frame = Frame.of(anchor, "")
+        is_small = anchor.flags.owndata and anchor.nbytes <= _WATCHED_WHOLE
+        self._whole = (anchor.dtype, Region.of(anchor)) if is_small else None
+
+    def region_to_watch(self, view: Array) -> Region:
+        """One comparison of a small array is quicker than one for each of its views."""
+        if self._whole is not None and self._whole[0] == view.dtype:
+            return self._whole[1]
+        return Region.of(view)
 
     def note_view(self, array: Array, name: str) -> None:
         """A report uses the name and shape under which the program knows the whole of it."""

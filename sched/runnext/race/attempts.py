@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from reprlib import Repr
 from typing import Any
@@ -53,12 +53,15 @@ class Attempt:
     writes: list[Access]
     value: Any = None
     fingerprint: bytes = b""
-    shown: str = ""
 
     @staticmethod
     def of(run: Run) -> "Attempt":
         detector = run.detector
         return Attempt(run.trace, run.opening, run.verdict(), detector.conduct, detector.writes)
+
+    @cached_property
+    def shown(self) -> str:
+        return _brief.repr(self.value)
 
     def keys(self) -> list[int]:
         return [step.key for step in self.trace]
@@ -127,8 +130,8 @@ def attempt(
         for run in runs:
             run.stop()
     result = Attempt.of(runs[0])
-    if len(outcome) == 3:
-        result.value, result.fingerprint, result.shown = outcome
+    if outcome:
+        result.value, result.fingerprint = outcome
     return result
 
 
@@ -144,7 +147,7 @@ def _perform(run: Run, program: Callable[[], Any]) -> tuple[Any, ...]:
         try:
             value = program()
             run.finish_work()
-            return value, fingerprint(value), _brief.repr(value)
+            return value, fingerprint(value)
         except BaseException as error:
             if run.gave_up is None:
                 run.findings.append(raised("the program", error))

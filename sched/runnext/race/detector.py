@@ -90,21 +90,21 @@ class Detector:
 
     def share(self, actor: Actor, roots: Named) -> Reach:
         """`actor` has these in hand, and so may write to any array among them."""
-        reach = explore_from(roots)
+        reach, watches = explore_from(roots), actor.watches
         if reach.synchronisers:
             self._locking.setdefault(actor, {}).update({id(x): x for x in reach.synchronisers})
             self.acquire(actor, self._lock_clock)
         for name, array in reach.arrays[:MAX_WATCHES]:
-            region, memory = Region.of(array), self.memories.of(array)
+            memory = self.memories.of(array)
             memory.note_view(array, name)
-            key = memory, region.footprint
             if array.flags.writeable:
-                watches = actor.watches
+                region = memory.region_to_watch(array)
+                key = memory, region.footprint
                 watches[key] = (
                     watches.pop(key) if key in watches else Watch.over(array, region, memory)
                 )
-        while len(actor.watches) > MAX_WATCHES:
-            del actor.watches[next(iter(actor.watches))]
+        while len(watches) > MAX_WATCHES:
+            del watches[next(iter(watches))]
         return reach
 
     def holds_lock(self, actor: Actor) -> bool:

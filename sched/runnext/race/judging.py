@@ -17,6 +17,7 @@ class Judge:
     def __init__(self, attempt: Attempter) -> None:
         self._attempt = attempt
         self.plain = self.attempt(PLAIN)
+        _ = self.plain.shown  # now, as a later run may change a value that the two share
         self._cleared: set[Suspicion] = set()
 
     def attempt(self, recipe: Recipe) -> Attempt:

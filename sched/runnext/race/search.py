@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import islice
 
+from runnext.core.blas import on_one_thread
 from runnext.race.actors import STREAM_AGE
 from runnext.race.attempts import Attempt
 from runnext.race.findings import Finding, RaceError, Trouble
@@ -31,6 +32,10 @@ class Search:
 
     def explore(self, runs: int, seed: int) -> Attempt:
         """Returns the last attempt, or raises `RaceError`."""
+        # Each run pins BLAS too, but then its threads would start and spin in between.
+        return on_one_thread(lambda: self._explore(runs, seed))
+
+    def _explore(self, runs: int, seed: int) -> Attempt:
         judge = Judge(self._attempt)
         last = plain = judge.plain
         if plain.finding is not None:
