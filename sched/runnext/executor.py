@@ -21,11 +21,7 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import Place, Submitter
-from runnext.race.dispatcher import RaceDispatcher
-from runnext.race.modes import choose_mode
-from runnext.race.run import joining
-from runnext.race.scheduler import DEFAULT_WORKERS, RaceScheduler
-from runnext.race.shuffle import shuffled
+from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
@@ -95,15 +91,10 @@ class Executor(Submitter, ThreadPoolExecutor):
             inline=inline,
             blas_threads=_blas_threads(blas_threads),
             max_threads=max_threads,
-            internals=internals if mode.shuffle is None else shuffled(internals, mode.shuffle),
+            internals=internals,
         )
-        if mode.race is None:
-            registry, scheduler = DeviceRegistry(devices), Scheduler(settings)
-            self._dispatcher = Dispatcher(scheduler, registry, Tensor, policy == "cost")
-        else:
-            with joining(mode.race) as run:
-                registry, scheduler = DeviceRegistry(devices), RaceScheduler(settings, run)
-                self._dispatcher = RaceDispatcher(scheduler, registry, Tensor, policy == "cost")
+        self._dispatcher = _assemble(settings, mode, devices, by_cost=policy == "cost")
+        scheduler, registry = self._dispatcher.scheduler, self._dispatcher.devices
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         weakref.finalize(self, scheduler.retire_threads).atexit = False
 
@@ -197,6 +188,25 @@ class Executor(Submitter, ThreadPoolExecutor):
         state = ", shut down" if self._scheduler.closed else ""
         name = self._scheduler.settings.thread_name_prefix
         return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
+
+
+def _assemble(
+    settings: Settings, mode: Mode, devices: Iterable[Device | str] | None, *, by_cost: bool
+) -> Dispatcher:
+    if mode.race is not None:
+        from runnext.race.dispatcher import RaceDispatcher
+        from runnext.race.run import joining
+        from runnext.race.scheduler import RaceScheduler
+
+        with joining(mode.race) as run:
+            registry = DeviceRegistry(devices)
+            return RaceDispatcher(RaceScheduler(settings, run), registry, Tensor, by_cost)
+    if mode.shuffle is not None:
+        from runnext.race.shuffle import shuffled
+
+        settings = replace(settings, internals=shuffled(settings.internals, mode.shuffle))
+    registry = DeviceRegistry(devices)
+    return Dispatcher(Scheduler(settings), registry, Tensor, by_cost)
 
 
 def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | str) -> Place | None:

@@ -2,18 +2,16 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.task import label_of
 from runnext.executor import Executor
-from runnext.race.attempts import attempt
-from runnext.race.modes import checked_seed
-from runnext.race.run import current_run
-from runnext.race.search import Search
-from runnext.race.tokens import parse
-from runnext.race.world import DEFAULT_TIMEOUT
+from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored
+
+if TYPE_CHECKING:
+    from runnext.race.search import Search
 
 T = TypeVar("T")
 
@@ -50,22 +48,29 @@ def replay(
 
     Pass the `options` that `explore` had. A damaged token, or another program's, is a `ValueError`.
     """
+    from runnext.race.tokens import parse
+
     options.setdefault("max_workers", parse(token).workers or None)
     value: T = _search(program, timeout, options).replay(token).value
     return value
 
 
-def _search(program: Callable[[Executor], Any], timeout: float, options: dict[str, Any]) -> Search:
+def _search(
+    program: Callable[[Executor], Any], timeout: float, options: dict[str, Any]
+) -> "Search":
+    from runnext.race.attempts import attempt
+    from runnext.race.search import Search
+
     if not callable(program):
         raise TypeError(f"program must be a function of an executor, not {type(program).__name__}")
     if not timeout > 0:
         raise ValueError("timeout must be greater than 0")
     if not options.keys().isdisjoint(("race", "shuffle")):
         raise TypeError("the schedules come from seed= or the token, not from race= or shuffle=")
-    if (run := current_run()) is not None and run.is_explored:
+    if is_being_explored():
         raise RuntimeError("a program that is being explored cannot explore another")
     for name in ("devices", "initargs"):
-        if inspect.isgenerator(options.get(name)):
+        if isinstance(options.get(name), Iterator):
             options[name] = list(options[name])
     with Executor(**options, race=False) as trial:  # so that a bad option is no finding
         workers = trial._max_workers if options.get("max_workers") is not None else 0

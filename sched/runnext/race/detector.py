@@ -114,8 +114,12 @@ class Detector:
         """Reads cannot be seen. These count only if the task acts differently in another run."""
         if self._compares_runs:
             for array in arrays:
-                memory = self.memories.of(array)
-                access = self._access(actor, memory, Region.of(array), False, How.POSSIBLE)
+                memory, region = self.memories.of(array), Region.of(array)
+                if any(
+                    x.region.footprint == region.footprint for x in self._declared.get(actor, ())
+                ):
+                    continue
+                access = self._access(actor, memory, region, False, How.POSSIBLE)
                 self.conduct.setdefault(actor.identity, Conduct()).reads.append(access)
 
     def declare(self, actor: Actor, uses: list[tuple[Array, bool]], note: str) -> None:

@@ -1,13 +1,18 @@
-"""Which mode an executor is in, from its arguments, the environment and the calling thread."""
+"""Which mode an executor is in, from its arguments, the environment and the calling thread.
+
+The rest of race mode is imported on first use, which spares every other program that time.
+"""
 
 import operator
 import os
 from typing import NamedTuple
 
 from runnext.core.settings import Internals
-from runnext.race.run import current_run
+from runnext.race.baton import calling
 from runnext_devices.platform import SYSTEM
 
+DEFAULT_WORKERS = 8  # whatever the machine, so that a token means the same on all of them
+DEFAULT_TIMEOUT = 5.0
 _MAX_SEED = 1 << 128
 
 
@@ -20,13 +25,18 @@ def choose_mode(shuffle: int | None, race: int | None, internals: Internals) -> 
     mode = Mode(_given("shuffle", shuffle), _given("race", race))
     if internals.platform is not SYSTEM or internals.observer or internals.gate:
         return Mode()  # our own tests and tools have taken the seams
-    if (run := current_run()) is not None and run.is_explored:
+    if is_being_explored():
         return Mode(race=0)
     if shuffle is None and race is None:
         mode = Mode(_from_environment("RUNNEXT_SHUFFLE"), _from_environment("RUNNEXT_RACE"))
     if None not in mode:
         raise ValueError("choose one of shuffle= (RUNNEXT_SHUFFLE) and race= (RUNNEXT_RACE)")
     return mode
+
+
+def is_being_explored() -> bool:
+    baton = None if calling.member is None else calling.member.baton
+    return baton is not None and not baton.is_dissolved and getattr(baton, "is_explored", False)
 
 
 def checked_seed(name: str, value: int) -> int:

@@ -1,5 +1,6 @@
 """Exact sets of array elements, and how to name them to a user. They keep no memory alive."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -31,12 +32,7 @@ class Region:
 
     @staticmethod
     def of(array: Array) -> "Region":
-        """Tasks may write different fields of one record, or parts of one complex number."""
-        kind, size = array.dtype.kind, array.itemsize
-        word = size // 2 if kind == "c" else size if kind in "biufmM" else 1
-        word = word if word in (1, 2, 4, 8) else 4
-        shape = [n if stride else 1 for n, stride in zip(array.shape, array.strides, strict=True)]
-        return Region(address(array), (*shape, size // word), (*array.strides, word))
+        return _region_of(address(array), array.shape, array.strides, array.dtype)
 
     def part(self, mask: Array) -> "Region":
         spans = [(int(picked.min()), int(picked.max()) + 1) for picked in mask.nonzero()]
@@ -60,6 +56,18 @@ class Region:
         axes = [np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         grid: Any = sum(np.ix_(*axes), start=np.int64(self.start))
         return np.sort(grid.ravel() if self.mask is None else grid[self.mask])
+
+
+@lru_cache(maxsize=1024)
+def _region_of(
+    start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+) -> Region:
+    """Tasks may write different fields of one record, or parts of one complex number."""
+    size = dtype.itemsize
+    word = size // 2 if dtype.kind == "c" else size if dtype.kind in "biufmM" else 1
+    word = word if word in (1, 2, 4, 8) else 4
+    counts = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
+    return Region(start, (*counts, size // word), (*strides, word))
 
 
 class _Words:

@@ -13,11 +13,12 @@ from runnext.race import probes
 from runnext.race.actors import Actor
 from runnext.race.baton import Dismissed, Member, calling
 from runnext.race.findings import Finding, RaceError, Trouble, raised
+from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.strategies import Recipe, from_seed
 from runnext.race.tokens import Token, mark
 from runnext.race.veil import Suspicion, Veil
 from runnext.race.watchdog import WATCHDOG
-from runnext.race.world import DEFAULT_TIMEOUT, World
+from runnext.race.world import World
 from runnext_devices.callbacks import logger
 
 if TYPE_CHECKING:

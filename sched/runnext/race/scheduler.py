@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
     from runnext.race.run import Run
 
-DEFAULT_WORKERS = 8  # whatever the machine, so that a token means the same on all of them
-
 
 class RaceScheduler(Scheduler):
     """Also its own gate. The holder of the baton writes every field added here."""

@@ -20,7 +20,6 @@ from runnext.race.findings import Finding, Trouble
 from runnext.race.strategies import Recipe
 
 MAX_STEPS = 200_000
-DEFAULT_TIMEOUT = 5.0
 _POLL_PAUSE = 0.001
 _WORK_BETWEEN_POLLS = 10e-6
 _MAX_LINES = 12

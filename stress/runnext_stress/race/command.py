@@ -12,11 +12,11 @@ from rich.progress import Progress
 from runnext.exploring import DEFAULT_RUNS
 from runnext.race.attempts import Attempt
 from runnext.race.findings import RaceError
+from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.search import Search
 from runnext.race.strategies import Recipe
 from runnext.race.tokens import parse
 from runnext.race.veil import Suspicion
-from runnext.race.world import DEFAULT_TIMEOUT
 from runnext_stress.race.script import Script
 
 _OURS = ("runnext", "runpy")

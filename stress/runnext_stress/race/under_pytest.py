@@ -13,13 +13,12 @@ import runnext
 from runnext.race.attempts import Attempt
 from runnext.race.baton import Dismissed
 from runnext.race.findings import Finding, Trouble, raised
-from runnext.race.modes import checked_seed
+from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed
 from runnext.race.run import Run
 from runnext.race.search import Search
 from runnext.race.strategies import PLAIN, Recipe
 from runnext.race.tokens import parse
 from runnext.race.veil import Suspicion
-from runnext.race.world import DEFAULT_TIMEOUT
 
 _FIXTURE = "runnext_executor"
 _NOT_FAILURES = (KeyboardInterrupt, pytest.skip.Exception, pytest.xfail.Exception)
