@@ -318,3 +318,27 @@ def test_misuse_is_no_finding(options, kind):
     with pytest.raises(kind) as caught:
         runnext.explore(pipeline, **options)
     assert not isinstance(caught.value, runnext.RaceError)
+
+
+@pytest.mark.parametrize("make", [threading.Lock, threading.RLock, threading.Condition])
+def test_a_task_may_submit_while_it_holds_a_lock(make):
+    def program(ex):
+        lock = make()
+
+        def parent():
+            with lock:
+                ex.submit(int)
+
+        ex.submit(parent)
+        ex.submit(parent)
+
+    assert runnext.explore(program, runs=30) is None
+
+
+def test_two_callbacks_that_write_one_array_race():
+    def program(ex):
+        total = np.zeros(2)
+        for _ in range(2):
+            ex.submit(np.ones, 2).add_done_callback(lambda f: np.add(total, f.result(), total))
+
+    assert "data race on total[0:2]" in str(failure(program))

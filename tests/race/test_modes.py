@@ -1,6 +1,7 @@
 """`Executor(race=)` and `Executor(shuffle=)`."""
 
 import os
+import sys
 import threading
 
 import numpy as np
@@ -224,3 +225,16 @@ def test_an_argument_beats_the_environment(monkeypatch):
     for options in ({"shuffle": 1}, {"race": False}):
         with runnext.Executor(**options):
             assert race_run.current_run() is None
+
+
+def test_shuffling_adds_jitter_at_steals_wake_ups_and_device_completions(monkeypatch):
+    places, stolen = set(), threading.Event()
+
+    def note(platform):
+        places.add(sys._getframe(1).f_code.co_name)
+
+    monkeypatch.setattr("runnext.race.shuffle._JitteryPlatform.jitter", note)
+    with runnext.Executor(2, shuffle=1, devices=["sim:0"]) as ex:
+        ex.submit(lambda: ex.submit(stolen.set) and stolen.wait(PATIENCE)).result()
+        ex.tensor([1], device="sim:0").event.wait()
+    assert places >= {"steal", "release", "finish", "start"}

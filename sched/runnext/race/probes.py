@@ -1,19 +1,14 @@
-"""Race mode's instrumented build: class members that are swapped while any world exists.
+"""Where one actor learns of another's progress, which orders memory or ends a step.
 
-So futures and events pay nothing when it is off. Where it can, a probe sits on the field
-through which one thread learns of another's progress, and so covers all code that reads it.
+Where it can, a probe sits on the field that carries the news, and so covers all code that reads it.
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from types import CodeType
 from typing import Any
 
-import numpy as np
-
 from runnext.core import submitter
-from runnext.core.external import External
 from runnext.core.future import DONE, Future
 from runnext.core.join import Join
 from runnext.core.scope import Scope, check_cancelled
@@ -23,22 +18,13 @@ from runnext.memory import history, ledger
 from runnext.memory.addresses import AddressMap
 from runnext.memory.history import History
 from runnext.memory.storage import Claim
-from runnext.race.accesses import How
-from runnext.race.actors import is_ours, user_line
-from runnext.race.baton import calling
+from runnext.race.actors import is_ours
+from runnext.race.instrumenting import Method, around, calling_world, swap
 from runnext.race.reach import is_plain_data
-from runnext.race.streams import enlist
 from runnext.race.world import World
 from runnext.tensor.declared import _GrantedArray
 from runnext_devices.awaiting import until_done
-from runnext_devices.contexts import ReceiveContext, SendContext
-from runnext_devices.device import Device
 from runnext_devices.event import Event
-from runnext_devices.platform import SYSTEM
-from runnext_devices.simulated.device import SimulatedDevice
-from runnext_devices.streams.device import StreamDevice
-
-Method = Callable[..., Any]
 
 
 def _codes(*functions: Any) -> frozenset[CodeType]:
@@ -53,65 +39,22 @@ _CLERKS = _codes(
     *(Claim.is_loose, _GrantedArray.accesses),
 )
 
-_probes: list[tuple[object, str, object, object]] = []  # owner, name, the usual member, the probe
-_users: set[World] = set()  # guarded by the lock
-_lock = SYSTEM.reentrant_lock()
-
-
-def install(world: World) -> None:
-    with _lock:
-        if not _users:
-            for kind, name, _, probe in _probes:
-                setattr(kind, name, probe)
-        _users.add(world)
-
-
-def uninstall(world: World) -> None:
-    with _lock:
-        _users.discard(world)
-        if not _users:
-            for kind, name, usual, _ in _probes:
-                setattr(kind, name, usual)
-
-
-def _world() -> World | None:
-    member = calling.member
-    world = None if member is None else member.baton
-    return world if isinstance(world, World) and world.holds_baton() else None
-
-
-def _around(kind: type, name: str) -> Callable[[Method], Method]:
-    """In a world, `probe(world, call, *args)` runs in place of the method, and calls `call()`."""
-    usual = vars(kind)[name]
-
-    def register(probe: Method) -> Method:
-        @wraps(usual)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            if (world := _world()) is None:
-                return usual(*args, **kwargs)
-            return probe(world, partial(usual, *args, **kwargs), *args)
-
-        _probes.append((kind, name, usual, method))
-        return probe
-
-    return register
-
 
 def _field(kind: type, name: str, on_read: Method, on_write: Method | None = None) -> None:
     slot = vars(kind)[name]
 
     def read(self: Any) -> Any:
         value = slot.__get__(self)
-        if (world := _world()) is not None and sys._getframe(1).f_code not in _CLERKS:
+        if (world := calling_world()) is not None and sys._getframe(1).f_code not in _CLERKS:
             on_read(world, self, value)
         return value
 
     def write(self: Any, value: Any) -> None:
-        if on_write is not None and (world := _world()) is not None:
+        if on_write is not None and (world := calling_world()) is not None:
             on_write(world, self, value)
         slot.__set__(self, value)
 
-    _probes.append((kind, name, slot, property(read, write)))
+    swap(kind, name, property(read, write))
 
 
 def _release_into(world: World, channel: object) -> None:
@@ -158,21 +101,21 @@ class _NumberedTask(Task[Any]):
 
 
 def _allocate(kind: type) -> object:
-    if (world := _world()) is None:
+    if (world := calling_world()) is None:
         return object.__new__(kind)
     task = object.__new__(_NumberedTask)
     task._number = next(world.task_numbers)
     return task
 
 
-_probes.append((submitter, "_allocate", submitter._allocate, _allocate))
+swap(submitter, "_allocate", _allocate)
 _READERS = _codes(Future.result, Future._wait)
 _field(Future, "_done", _saw_future, _finished_future)
 _field(History, "reads", partial(_saw_history, "reads"))
 _field(History, "writes", partial(_saw_history, "writes"))
 
 
-@_around(history._Entry, "_on_done")
+@around(history._Entry, "_on_done")
 def _strike_off(world: World, call: Method, entry: Any, future: Future[Any]) -> None:
     for topic, histories in (("reads", entry.read), ("writes", entry.written)):
         for each in histories:
@@ -180,14 +123,14 @@ def _strike_off(world: World, call: Method, entry: Any, future: Future[Any]) -> 
     call()
 
 
-@_around(History, "absorb")
+@around(History, "absorb")
 def _absorb(world: World, call: Method, taker: History, other: History) -> None:
     for topic in ("reads", "writes"):
         world.detector.publish(taker, world.detector.published(other, topic), topic)
     call()
 
 
-@_around(Task, "_take_inputs")
+@around(Task, "_take_inputs")
 def _take_inputs(world: World, call: Method, task: Task[Any]) -> Any:
     for source in task._inputs:
         if isinstance(task, Join):
@@ -197,8 +140,8 @@ def _take_inputs(world: World, call: Method, task: Task[Any]) -> Any:
     return call()
 
 
-@_around(AddressMap, "histories_of")
-@_around(AddressMap, "register")
+@around(AddressMap, "histories_of")
+@around(AddressMap, "register")
 def _consult_addresses(world: World, call: Method, addresses: Any, array: Any, *rest: Any) -> Any:
     """Whoever does has waited for the tasks that declared the array, or made its ops wait."""
     actor = world.running_actor()
@@ -207,27 +150,27 @@ def _consult_addresses(world: World, call: Method, addresses: Any, array: Any, *
     return call()
 
 
-@_around(Scope, "_on_done")
+@around(Scope, "_on_done")
 def _member_done(world: World, call: Method, scope: Scope, member: Future[Any]) -> None:
     world.detector.publish(scope, _clock_of(world, member))
     call()
 
 
-@_around(Scope, "next_to_await")
+@around(Scope, "next_to_await")
 def _leave_group(world: World, call: Method, scope: Scope) -> Any:
     if (member := call()) is None:
         world.detector.acquire(world.running_actor(), world.detector.published(scope))
     return member
 
 
-@_around(Event, "settle")
+@around(Event, "settle")
 def _settle(world: World, call: Method, event: Event, *error: Any) -> Any:
     _release_into(world, event)
     return call()
 
 
-@_around(Future, "done")
-@_around(Event, "done")
+@around(Future, "done")
+@around(Event, "done")
 def _ask_if_done(world: World, call: Method, subject: Any) -> Any:
     caller = sys._getframe(2)
     if (not is_ours(caller) or caller.f_code is until_done.__code__) and not call():
@@ -237,15 +180,15 @@ def _ask_if_done(world: World, call: Method, subject: Any) -> Any:
     return is_done
 
 
-@_around(Task, "_is_told_to_stop")
+@around(Task, "_is_told_to_stop")
 def _check_cancelled(world: World, call: Method, task: Task[Any]) -> Any:
     if sys._getframe(2).f_code is check_cancelled.__code__:
         world.poll(task, is_working=True)
     return call()
 
 
-@_around(Future, "add_done_callback")
-@_around(Event, "add_done_callback")
+@around(Future, "add_done_callback")
+@around(Event, "add_done_callback")
 def _add_callback(world: World, call: Any, subject: Any, fn: Method | None = None) -> None:
     """A callback is part of the step that runs it, and comes after the one that added it."""
     callback, detector = fn or call.keywords["fn"], world.detector
@@ -264,64 +207,16 @@ def _add_callback(world: World, call: Any, subject: Any, fn: Method | None = Non
     call.func(subject, watched)
 
 
-@_around(Event, "_wait")
+@around(Event, "_wait")
 def _wait_for_event(world: World, call: Method, event: Event, timeout: float | None = None) -> Any:
     if is_done := _wait_or_poll(world, call, event, timeout):
         _acquire_from(world, event)
     return is_done
 
 
-@_around(Future, "_wait")
-@_around(_WaiterLatch, "wait")
+@around(Future, "_wait")
+@around(_WaiterLatch, "wait")
 def _wait_or_poll(world: World, call: Method, subject: Any, timeout: float | None = None) -> Any:
     if timeout is not None and timeout <= 0:
         world.poll(world)
     return call()
-
-
-@_around(External, "follow")
-def _follow_device(world: World, call: Method, *args: Any) -> None:
-    world.detector.backstage |= world.detector.release(world.running_actor())
-    call()
-
-
-@_around(StreamDevice, "_start_send")
-def _send(world: World, call: Method, device: Device, source: memoryview, *rest: Any) -> None:
-    _transfer(world, f"a send to {device.name}", source, writes=False)
-    call()
-
-
-@_around(StreamDevice, "receive")
-def _receive(world: World, call: Method, device: Device, source: Any, target: memoryview) -> Any:
-    _transfer(world, f"a receive from {device.name}", target, writes=True)
-    return call()
-
-
-def _transfer(world: World, title: str, host: memoryview, *, writes: bool) -> None:
-    """It is over once the device's threads have said anything later."""
-    array, issuer = np.asarray(host), world.running_actor()
-    if issuer is None or not is_plain_data(array):
-        return
-    line = user_line(sys._getframe())
-    transfer = world.new_actor(title, title, f"issued at {line}" if line else issuer.site)
-    world.detector.follow_declared(transfer, array, writes)
-    world.detector.record(transfer, array, writes, How.TRANSFER)
-    world.detector.backstage |= world.detector.release(transfer)
-
-
-@_around(SendContext, "__init__")
-@_around(ReceiveContext, "__init__")
-def _start_context(world: World, call: Method, context: Any, *args: Any) -> None:
-    actor = world.running_actor()
-    if actor is not None and not is_ours(sys._getframe(2)):
-        world.detector.share(actor, [("", [*args, *call.keywords.values()])])  # type: ignore[attr-defined]
-        call()
-        world.pause()
-    else:
-        call()
-
-
-@_around(SimulatedDevice, "__init__")
-def _make_device(world: World, call: Method, device: SimulatedDevice, *args: Any) -> None:
-    call()
-    enlist(world, device)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from runnext.core.blas import GOVERNOR, Claim
 from runnext.core.failure import WatchedFailure
-from runnext.race import probes
+from runnext.race import device_probes, instrumenting, probes  # noqa: F401 (they register)
 from runnext.race.actors import Actor
 from runnext.race.baton import Dismissed, Member, calling
 from runnext.race.findings import Finding, RaceError, Trouble, raised
@@ -46,7 +46,7 @@ class Run(World):
             if gc.isenabled():  # when it runs decides when a device's memory is freed
                 gc.disable()
                 self._undo.callback(gc.enable)
-        probes.install(self)
+        instrumenting.install(self)
         WATCHDOG.watch(self)
 
     def note_failure(self, actor: Actor | None, failure: WatchedFailure) -> None:
@@ -94,7 +94,7 @@ class Run(World):
         """From any thread."""
         WATCHDOG.forget(self)
         self.dissolve(dismiss=self.gave_up is not None)
-        probes.uninstall(self)
+        instrumenting.uninstall(self)
         self._undo.close()
         for actor, failure in self._failures:
             if not failure.is_read:
