@@ -202,7 +202,10 @@ def _add_callback(world: World, call: Any, subject: Any, fn: Method | None = Non
             detector.share(actor, [("", callback)])
         elif world.holds_baton():
             detector.backstage |= clock
-        callback(finished)
+        try:
+            callback(finished)
+        finally:  # now, while the callback keeps its arrays alive
+            detector.release(world.running_actor())
 
     call.func(subject, watched)
 
