@@ -28,6 +28,7 @@ class Loop(Protocol):
     Cancelled: type[BaseException]
 
     def checkpoint(self) -> Awaitable[None]: ...
+    def pass_turn(self) -> Awaitable[None]: ...
     def sleep_until(self, completion: Completion) -> Awaitable[None]: ...
 
     def shield(self) -> AbstractContextManager[object]:
@@ -69,7 +70,7 @@ def until_done(completion: Completion) -> Generator[Any, None, None]:
     elif this_thread.platform is not None:  # asleep in the loop, it would let no other thread run
         with _without_worker():
             while not completion.done():
-                yield from loop.checkpoint().__await__()
+                yield from loop.pass_turn().__await__()
     else:
         with _without_worker():
             yield from loop.sleep_until(completion).__await__()

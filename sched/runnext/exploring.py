@@ -78,6 +78,8 @@ def _search(
     def call() -> Any:
         executor = Executor(**options)
         value = program(executor)
+        if inspect.isgenerator(value):  # as from `map`
+            return list(value)
         return executor.submit(lambda: value).result() if inspect.iscoroutine(value) else value
 
     name = label_of(program)

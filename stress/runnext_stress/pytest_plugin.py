@@ -15,16 +15,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("runnext", "race mode, for tests that use runnext_executor")
     group.addoption("--runnext-race", type=int, metavar="N", help="run each under N schedules")
     group.addoption("--runnext-seed", type=int, default=0, help="picks the schedules (default 0)")
+    group.addoption("--runnext-timeout", type=float, help="seconds that one step may be blocked")
     group.addoption("--runnext-replay", metavar="TOKEN", help="run the schedule of a failure")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    runs, token = config.getoption("runnext_race"), config.getoption("runnext_replay")
-    if runs or token is not None:
+    if (config.option.runnext_race, config.option.runnext_replay) != (None, None):
         from runnext_stress.race.under_pytest import Explorer
 
-        explorer = Explorer(runs, config.getoption("runnext_seed"), token)
-        config.pluginmanager.register(explorer, EXPLORER)
+        config.pluginmanager.register(Explorer(config), EXPLORER)
 
 
 @pytest.fixture

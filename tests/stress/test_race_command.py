@@ -157,3 +157,90 @@ def test_the_plugin_is_inert_unless_asked_for(shell):
     """
     code, output = shell("pytest -q", test_it=source)
     assert (code, "2 passed" in output) == (0, True), output
+
+
+def test_each_schedule_gets_a_new_instance_and_any_kind_of_failure_counts(shell):
+    source = """
+        import queue, time, unittest, pytest
+
+        def in_order(ex):
+            order = []
+            ex.gather([ex.submit(order.append, 1), ex.submit(order.append, 2)]).result()
+            return order == [1, 2]
+
+        class TestState:
+            def test_attribute(self, runnext_executor):
+                runnext_executor.submit(setattr, self, "value", 1)
+                runnext_executor.submit(getattr, self, "value").result()
+
+        class TestUnit(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def keep(self, runnext_executor):
+                self.ex = runnext_executor
+            def test_order(self):
+                self.assertTrue(in_order(self.ex))
+
+        @pytest.fixture
+        def prepared(runnext_executor):
+            assert in_order(runnext_executor)
+        def test_setup(prepared):
+            pass
+
+        def test_blocks_by_itself(runnext_executor):
+            queue.Queue().get()
+
+        @pytest.mark.xfail(strict=True)
+        def test_known(runnext_executor):
+            assert in_order(runnext_executor)
+    """
+    code, output = shell("pytest -q --runnext-race 20 --runnext-timeout 1", test_it=source)
+    assert (code, "3 failed, 1 xfailed, 1 error in" in output) == (1, True), output
+    replayable = set(re.findall(r"Replay: pytest \S*::(\w+)", output))
+    assert replayable == {"test_attribute", "test_order", "test_setup", "test_blocks_by_itself"}
+
+
+def test_a_script_finds_its_surroundings_as_under_python(shell):
+    source = """
+        import atexit, dataclasses, faulthandler, os, pickle, runnext, trio
+        os.chdir(os.path.dirname(__file__))
+        faulthandler.enable()
+        atexit.register(print, "goodbye")
+        @dataclasses.dataclass
+        class Point:
+            x: int
+        ex = runnext.Executor()
+        async def main():
+            print(await ex.submit(abs, -1))
+        trio.run(main)
+        ex.submit(pickle.dumps, Point(1))
+    """
+    assert shell("runnext race script.py --runs 9", script=source) == (
+        0,
+        "passed under 9 schedules\n",
+    )
+
+
+def test_neither_a_log_handler_nor_a_folder_of_modules_carries_a_run_over(shell, tmp_path):
+    source = """
+        import logging, sys, runnext
+        from folder import shared
+        logging.basicConfig(stream=sys.stdout)
+        with runnext.Executor() as ex:
+            ex.submit(shared.table.__setitem__, "key", 1)
+            logging.error("value %s", ex.submit(shared.table.get, "key").result())
+    """
+    (tmp_path / "folder").mkdir()
+    code, output = shell("runnext race script.py", script=source, **{"folder/shared": "table = {}"})
+    assert (code, "value None" in output) == (1, True)
+
+
+def test_a_failing_script_shows_what_python_would(shell):
+    source = """
+        import sys, runnext
+        print("a complaint", file=sys.stderr)
+        with runnext.Executor().group() as group:
+            group.submit(lambda: 1 / 0)
+    """
+    code, output = shell("runnext race script.py", script=source)
+    assert (code, "a complaint" in output, "ZeroDivisionError" in output) == (1, True, True)
+    assert "attempts.py" not in output

@@ -22,6 +22,10 @@ async def checkpoint() -> None:
     """As with asyncio's own futures, awaiting a finished one does not yield."""
 
 
+async def pass_turn() -> None:
+    await asyncio.sleep(0)
+
+
 async def sleep_until(completion: "Completion") -> None:
     finished = asyncio.Event()
     unsubscribe = completion._subscribe(partial(_mailbox().post, finished.set))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from runnext_devices.awaiting import Completion
 
 Cancelled = trio.Cancelled
-checkpoint = lowlevel.checkpoint
+checkpoint = pass_turn = lowlevel.checkpoint
 
 _mailbox_of_run: lowlevel.RunVar[Mailbox | None] = lowlevel.RunVar("runnext_mailbox", None)
 

@@ -52,7 +52,7 @@ class _Process:
         schedulers = self.schedulers.members()
         current.runner = this_thread.host = this_thread.on_block = None
         self.is_exiting = False
-        if any(map(_is_busy, schedulers)):
+        if any(map(is_busy, schedulers)):
             # Only the collector can find a task that a thread was just moving.
             found = [task for task in gc.get_referrers(*schedulers) if isinstance(task, Task)]
             for task in (*found, *[task for each in schedulers for task in _listed(each)]):
@@ -69,7 +69,7 @@ def _will_move(schedulers: "list[Scheduler]") -> bool:
     )
 
 
-def _is_busy(scheduler: "Scheduler") -> bool:
+def is_busy(scheduler: "Scheduler") -> bool:
     pool = scheduler.pool
     is_asleep = len(pool.parked) == len(pool.runners) and len(pool.idle) >= len(pool.workers)
     return bool(not is_asleep or scheduler.blocked or scheduler.waits or pool.has_work())

@@ -89,6 +89,11 @@ class Scope:
             for member in reversed(scope._members.copy()):  # dependants before their inputs
                 member.cancel()
 
+    def disown(self) -> None:
+        """Wait for none of the present members, as they may never end."""
+        self._members.clear()
+        self._to_await.clear()
+
     def next_to_await(self) -> Future[Any] | None:
         """An unfinished member, newest first. With none left, it takes no more."""
         to_await = self._to_await

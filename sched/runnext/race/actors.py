@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Actor:
         self.site = site  # where it was submitted
         self.is_finished = False
         self.steps = 0  # offered so far
-        self.polled: WeakSet[object] = WeakSet()  # what it has asked whether it is done
+        self.polls: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # asks if each is done
         self._children: Counter[str] = Counter()
         # The detector's. A strand is a stretch between two synchronisations, and has one bit.
         self.clock = 0  # the strands that happened before now

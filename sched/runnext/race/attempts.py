@@ -18,7 +18,7 @@ from runnext.race.actors import Step
 from runnext.race.baton import Dismissed, OwnThread
 from runnext.race.detector import Conduct
 from runnext.race.findings import Finding, Trouble, raised
-from runnext.race.outcomes import fingerprint
+from runnext.race.outcomes import fingerprint, outcome_of
 from runnext.race.run import Run
 from runnext.race.strategies import Recipe
 from runnext.race.veil import Suspicion
@@ -32,9 +32,9 @@ class _Brief(Repr):
     """The same in every process."""
 
     def repr_instance(self, x: Any, level: int) -> str:
-        if isinstance(x, Future) and not x.cancelled():
-            return f"<Future of {self.repr1(x.result(), level - 1)}>"
-        if isinstance(x, Tensor):
+        if issubclass(type(x), Future):
+            return f"<Future of {self.repr1(outcome_of(x), level - 1)}>"
+        if type(x) is Tensor:
             return f"<Tensor of {self.repr1(np.array(x), level - 1)}>"
         return re.sub(" at 0x[0-9a-f]+", "", super().repr_instance(x, level))
 

@@ -12,6 +12,7 @@ from runnext.core.task import Task, label_of
 from runnext.memory.layout import Array
 from runnext.race.actors import Actor, user_line
 from runnext.race.reach import call_roots
+from runnext.race.regions import anchor_and_owner
 from runnext.tensor.access import TaskArgument
 from runnext.tensor.declared import Granted
 from runnext.tensor.launch import Launch
@@ -31,7 +32,7 @@ class Cast:
         self._last_in_order: Actor | None = None
         self.finished = 0  # the clock of all that they have done
         self._unstarted: dict[Actor, dict[int | str, bool]] = {}  # its declared arguments
-        self._shared: dict[Actor, dict[int, Any]] = {}
+        self._shared: dict[Actor, tuple[set[int], list[Array]]] = {}
 
     def submit(self, task: Task[Any]) -> None:
         world = self.world
@@ -76,7 +77,9 @@ class Cast:
         detector.declare(actor, uses, ", as declared")
         reach = detector.share(actor, call_roots(task._fn, task._args, task._kwargs))
         detector.suspect(actor, [array for _, array in reach.arrays])
-        self._shared[actor] = reach.seen
+        # It may be their last user, and they must live until its writes have been seen.
+        anchors = [anchor_and_owner(array)[0] for _, array in reach.arrays]
+        self._shared[actor] = set(reach.seen), [x for x in anchors if x.base is None]
 
     def finish(self, task: Task[Any]) -> None:
         actor, world = self.actors.pop(task, None), self.world
@@ -86,7 +89,7 @@ class Cast:
             return
         self._unstarted.pop(actor, None)
         self.in_order.discard(actor)
-        shared = self._shared.pop(actor, {})
+        shared, _kept_alive = self._shared.pop(actor, (set(), []))
         if actor is world.running_actor():
             outcome = task._result if task._exception is None else task._exception
             world.detector.finish(actor, outcome, shared)

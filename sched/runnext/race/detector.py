@@ -140,8 +140,8 @@ class Detector:
         self._add(access)
         return access
 
-    def finish(self, actor: Actor, outcome: object, shared: dict[int, Any]) -> None:
-        """`shared` is what the task could reach as it began, which is no result of its own."""
+    def finish(self, actor: Actor, outcome: object, shared: set[int]) -> None:
+        """`shared` has the ids of what it could reach as it began, and did not make."""
         clock = self.release(actor)
         for access in self._declared.pop(actor, ()):
             tile = access.memory.tile(access.region.footprint)

@@ -44,7 +44,7 @@ def calling_world() -> World | None:
     return world if isinstance(world, World) and world.holds_baton() else None
 
 
-def around(kind: type, name: str) -> Callable[[Method], Method]:
+def around(kind: object, name: str) -> Callable[[Method], Method]:
     """In a world, `probe(world, call, *args)` runs in place of the method, and calls `call()`."""
     usual = vars(kind)[name]
 

@@ -1,6 +1,7 @@
 """Comparing values between runs without keeping them: equal values get equal fingerprints."""
 
 import concurrent.futures
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from hashlib import blake2b
 from types import FunctionType, ModuleType
@@ -8,79 +9,95 @@ from typing import Any
 
 import numpy as np
 
+from runnext.core.future import Future
 from runnext.tensor.tensor import Tensor
 from runnext_devices.registry import device_of
 
-_MAX_DEPTH = 60
-_ATOMS = (str, bytes, bool, type(None))
+_MAX_DEPTH = 100
+_ATOMS = (str, bool, type(None))
 
 
 def fingerprint(value: Any, is_left_out: Callable[[Any], bool] | None = None) -> bytes:
-    """Without `is_left_out`, it waits for the values of futures and tensors."""
-    open_ids: set[int] = set()
+    """Without `is_left_out`, it waits for the values of tensors."""
+    known: dict[int, tuple[Any, bytes]] = {}  # each entry keeps its id taken
 
-    def is_skipped(item: Any) -> bool:
-        return is_left_out is not None and (_is_pending(item) or is_left_out(item))
-
-    def visit(item: Any) -> bytes:
-        if type(item) in _ATOMS:
-            parts = [repr(item).encode("utf-8", "surrogatepass")]
-        elif type(item) in (int, float, complex):
-            parts = [(hex(item) if type(item) is int else repr(item + 0)).encode()]
-        elif id(item) in open_ids or len(open_ids) > _MAX_DEPTH or is_skipped(item):
-            parts = []
+    def visit(item: Any, depth: int) -> bytes:
+        kind = type(item)
+        if kind in _ATOMS:
+            return _hash(repr(item).encode("utf-8", "surrogatepass"))
+        if kind in (int, float, complex):
+            return _hash((hex(item) if kind is int else repr(item + 0)).encode())
+        if kind is bytes:
+            return _hash(b"b", item)
+        if id(item) in known or depth > _MAX_DEPTH:
+            return known.get(id(item), (item, b""))[1]
+        known[id(item)] = item, b""  # which is what a cycle sees
+        if kind is Tensor and is_left_out is None:
+            parts, is_ordered = [np.array(item)], True
         else:
-            open_ids.add(id(item))
-            parts = [type(item).__name__.encode(), *_parts(item, visit)]
-            open_ids.remove(id(item))
-        return blake2b(b"\0".join(parts), digest_size=16).digest()
+            parts, is_ordered = _parts_if_any(item, is_left_out)
+        marks = [visit(part, depth + 1) for part in parts]
+        mark = _hash(kind.__name__.encode(), *(marks if is_ordered else sorted(marks)))
+        known[id(item)] = item, mark
+        return mark
 
-    return visit(value)
-
-
-def _is_pending(item: Any) -> bool:
-    return isinstance(item, Tensor | concurrent.futures.Future) or device_of(item) is not None
+    return visit(value, 0)
 
 
-def _parts(item: Any, visit: Callable[[Any], bytes]) -> list[bytes]:
+def outcome_of(future: concurrent.futures.Future[Any]) -> Any:
+    """Its value or its error, which does not count as read."""
+    if not future.done() or future.cancelled():
+        return None
+    error = future._exception if isinstance(future, Future) else future.exception()
+    return future.result() if error is None else error
+
+
+def _hash(*parts: bytes) -> bytes:
+    return blake2b(b"\0".join(parts), digest_size=16).digest()
+
+
+def _parts_if_any(item: Any, is_left_out: Callable[[Any], bool] | None) -> tuple[list[Any], bool]:
+    """What cannot be taken apart, such as a lock or a closed file, is compared by its type."""
+    try:
+        is_pending = isinstance(item, concurrent.futures.Future) or device_of(item) is not None
+        if is_left_out is not None and (is_pending or is_left_out(item)):
+            return [], True
+        if isinstance(item, Mapping):
+            return list(item.items()), isinstance(item, OrderedDict)
+        return _parts(item), not isinstance(item, set | frozenset)
+    except Exception:
+        return [], True
+
+
+def _parts(item: Any) -> list[Any]:
     if isinstance(item, concurrent.futures.Future):
-        return [] if item.cancelled() else [visit(item.result())]
-    if isinstance(item, Tensor):
-        return [visit(np.array(item))]
+        return [outcome_of(item)]
     if device_of(item) is not None:
-        return [visit(item.get())]
+        return [item.get()]
     if isinstance(item, np.ma.MaskedArray):
-        return [visit(item.tolist())]
+        return [item.tolist()]
     if isinstance(item, np.ndarray | np.generic):
-        return [repr((item.shape, item.dtype)).encode(), _elements(np.asarray(item), visit)]
-    if isinstance(item, Mapping):
-        return sorted(visit(key) + visit(value) for key, value in item.items())
-    if isinstance(item, set | frozenset):
-        return sorted(map(visit, item))
-    if isinstance(item, list | tuple):
-        return list(map(visit, item))
+        return [repr((item.shape, item.dtype)), _elements(np.asarray(item))]
+    if isinstance(item, list | tuple | set | frozenset):
+        return list(item)
     if isinstance(item, BaseException):
-        return [visit(item.args)]
+        return [item.args]
     if isinstance(item, type | FunctionType | ModuleType):
-        return [visit(item.__name__)]
+        return [item.__name__]
     if type(item).__module__.partition(".")[0] in ("runnext", "runnext_devices"):
         return []
-    try:
-        state = item.__reduce_ex__(4)
-    except Exception:
-        return []  # what cannot be pickled is compared by its type
-    return [visit(list(part) if isinstance(part, Iterator) else part) for part in state]
+    return [list(part) if isinstance(part, Iterator) else part for part in item.__reduce_ex__(4)]
 
 
-def _elements(array: Any, visit: Callable[[Any], bytes]) -> bytes:
+def _elements(array: Any) -> Any:
     """Padding holds anything, and a NaN's sign means nothing."""
     if array.dtype.names:
-        return b"".join([visit(array[name]) for name in array.dtype.names])
+        return [_elements(array[name]) for name in array.dtype.names]
     if array.dtype.hasobject:
-        return visit(array.tolist())
+        return array.tolist()
     if array.dtype.char in "gG":
-        return visit([str(x) for x in array.flat])
+        return [str(x) for x in array.flat]
     if array.dtype.kind in "fc":
         with np.errstate(all="ignore"):
             array = np.where(np.isnan(array), np.nan, array + 0)
-    return blake2b(array.tobytes()).digest()
+    return _hash(array.tobytes())

@@ -4,6 +4,7 @@ Where it can, a probe sits on the field that carries the news, and so covers all
 """
 
 import sys
+from concurrent.futures import Future as StandardFuture
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from runnext.core import submitter
 from runnext.core.future import DONE, Future
 from runnext.core.join import Join
+from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, check_cancelled
 from runnext.core.standard_wait import _WaiterLatch
 from runnext.core.task import Task
@@ -90,25 +92,7 @@ def _saw_history(topic: str, world: World, seen: History, listing: object) -> No
     world.detector.acquire(world.running_actor(), world.detector.published(seen, topic))
 
 
-class _NumberedTask(Task[Any]):
-    """`wait` and `as_completed` keep futures in sets, whose order would go by address."""
-
-    __slots__ = ("_number",)
-    _number: int
-
-    def __hash__(self) -> int:
-        return self._number
-
-
-def _allocate(kind: type) -> object:
-    if (world := calling_world()) is None:
-        return object.__new__(kind)
-    task = object.__new__(_NumberedTask)
-    task._number = next(world.task_numbers)
-    return task
-
-
-swap(submitter, "_allocate", _allocate)
+_LOOP_TURNS = 8  # that an event loop's other coroutines get before an awaited task must run
 _READERS = _codes(Future.result, Future._wait)
 _field(Future, "_done", _saw_future, _finished_future)
 _field(History, "reads", partial(_saw_history, "reads"))
@@ -173,8 +157,10 @@ def _settle(world: World, call: Method, event: Event, *error: Any) -> Any:
 @around(Event, "done")
 def _ask_if_done(world: World, call: Method, subject: Any) -> Any:
     caller = sys._getframe(2)
-    if (not is_ours(caller) or caller.f_code is until_done.__code__) and not call():
+    if not is_ours(caller) and not call():
         world.poll(subject)
+    elif caller.f_code is until_done.__code__ and not call():
+        world.poll(subject, patience=_LOOP_TURNS)
     if is_done := call():
         _acquire_from(world, subject)
     return is_done
@@ -222,4 +208,16 @@ def _wait_for_event(world: World, call: Method, event: Event, timeout: float | N
 def _wait_or_poll(world: World, call: Method, subject: Any, timeout: float | None = None) -> Any:
     if timeout is not None and timeout <= 0:
         world.poll(world)
+    return call()
+
+
+@around(Scheduler, "submit")
+def _submit(world: World, call: Method, scheduler: Scheduler, *args: Any) -> None:
+    world.expects_outsiders |= scheduler.platform is not world
+    call()
+
+
+@around(submitter, "adopt")
+def _adopt(world: World, call: Method, item: Any) -> Any:
+    world.expects_outsiders |= isinstance(item, StandardFuture) and not isinstance(item, Future)
     return call()

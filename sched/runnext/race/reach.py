@@ -2,15 +2,24 @@
 
 import _thread
 import concurrent.futures
+import gc
 import queue
 import sys
 import sysconfig
 import threading
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, islice
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,6 +35,10 @@ _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), range, sl
 _SYNCHRONISERS = (
     *(_thread.LockType, _thread.RLock, queue.Queue, queue.SimpleQueue),
     *(threading.Condition, threading.Semaphore, threading.Event, threading.Barrier),
+)
+_WRAPPERS: tuple[type, ...] = (
+    *(set, frozenset, type({}.values()), type({}.items()), MappingProxyType, UserDict, UserList),
+    *(ChainMap, staticmethod, classmethod, property, type(lru_cache(int))),
 )
 _CLOSED = frozenset({*sys.stdlib_module_names, "numpy", "runnext", "runnext_devices", "_pytest"})
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -49,10 +62,13 @@ def explore_from(roots: Named) -> Reach:
         if issubclass(kind, np.ndarray):
             if is_plain_data(array := np.ndarray.view(item, np.ndarray)):
                 reach.arrays.append((name, array))
+            if kind is not np.ndarray:
+                frontier += _attributes(name, getattr(item, "__dict__", {}))  # such as a mask
         elif issubclass(kind, _SYNCHRONISERS):
             reach.synchronisers.append(item)
         elif (room := MAX_OBJECTS - len(reach.seen) - len(frontier)) > 0:
-            frontier += islice(_parts(name, item), room)
+            parts = islice(_parts(name, item), MAX_OBJECTS)
+            frontier += islice((part for part in parts if type(part[1]) not in _ATOMS), room)
     return reach
 
 
@@ -61,6 +77,8 @@ def is_plain_data(array: Array) -> bool:
 
 
 def is_held(synchroniser: Any) -> bool:
+    if isinstance(synchroniser, threading.Semaphore):
+        return not synchroniser._value
     lock = getattr(synchroniser, "_lock", synchroniser)  # a condition has one
     if isinstance(lock, _thread.LockType):
         return lock.locked()
@@ -90,6 +108,11 @@ def _parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
         yield from call_roots(item.func, item.args, item.keywords)
     elif kind is type(len):  # a method written in C, such as `array.fill`
         yield "", item.__self__
+    elif kind is memoryview:
+        with suppress(ValueError, TypeError):  # released, or of a format that NumPy lacks
+            yield name, np.asarray(item)
+    elif issubclass(kind, _WRAPPERS):
+        yield from (("", part) for part in gc.get_referents(item))
     elif kind is concurrent.futures.Future:
         yield "", item._condition
     elif issubclass(kind, type):

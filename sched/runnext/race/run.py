@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING
 
 from runnext.core.blas import GOVERNOR, Claim
 from runnext.core.failure import WatchedFailure
-from runnext.race import device_probes, instrumenting, probes  # noqa: F401 (they register)
+from runnext.core.process import PROCESS, is_busy
+from runnext.race import device_probes, instrumenting, probes, tasks  # noqa: F401
 from runnext.race.actors import Actor
 from runnext.race.baton import Dismissed, Member, calling
+from runnext.race.detector import Detector
 from runnext.race.findings import Finding, RaceError, Trouble, raised
 from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.strategies import Recipe, from_seed
@@ -36,13 +39,19 @@ class Run(World):
         super().__init__(recipe, timeout, is_explored=is_explored)
         self.schedulers: list[RaceScheduler] = []
         self.has_ended = False
+        self.final_error: RaceError | None = None  # for waits that come after it was given up
         self.detector.veil = None if veiled is None else Veil(veiled)
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self._undo = ExitStack()
+        self.expects_outsiders = any(map(is_busy, PROCESS.schedulers.members()))
         if is_explored:
             self.grace = min(timeout, _GRACE)
             GOVERNOR.take(claim := Claim(1))
             self._undo.callback(GOVERNOR.drop, claim)
+            # trio shuffles its tasks with this generator, which it offers to testing tools.
+            if (trio_random := getattr(sys.modules.get("trio._core._run"), "_r", None)) is not None:
+                self._undo.callback(trio_random.setstate, trio_random.getstate())
+                trio_random.seed(0)
             if gc.isenabled():  # when it runs decides when a device's memory is freed
                 gc.disable()
                 self._undo.callback(gc.enable)
@@ -65,7 +74,9 @@ class Run(World):
 
     def after_shutdown(self, scheduler: "RaceScheduler") -> None:
         """A world made by `race=` ends with its last executor, and any of them reports on it."""
-        if self.is_explored or self.has_ended or calling.member is not self.first:
+        if self.is_explored or self.has_ended:
+            return
+        if calling.member is not self.first and (self.gave_up is None or calling.member):
             return
         if self.gave_up or all(each.is_over for each in self.schedulers):
             self._conclude()
@@ -102,6 +113,7 @@ class Run(World):
                 who = f"{actor or 'a task'}, whose error nobody read,"
                 self.findings.append(raised(who, failure._error))
         self._failures.clear()
+        self.parts, self.simulated = [], {}  # a finished task may keep all this for long
 
     def verdict(self) -> Finding | None:
         """A race comes first, as the likely cause of the rest."""
@@ -110,8 +122,11 @@ class Run(World):
     def _conclude(self) -> None:
         _open_runs.discard(self)
         self.end()
+        self.detector, self.trace = Detector(self.findings, compares_runs=False), []
         if (finding := self.verdict()) is not None:
-            raise self._error(finding)
+            error = self._error(finding)
+            self.final_error = error if self.gave_up else None
+            raise error
 
     def _error(self, finding: Finding) -> RaceError:
         workers = self.schedulers[0].settings.workers
@@ -148,6 +163,8 @@ def _finish_at_exit() -> None:
         try:
             if calling.member is run.first:
                 run.finish_work()
+            elif run.findings:
+                run._conclude()
         except RaceError as error:
             logger.error("%s", error)
         run.stop()

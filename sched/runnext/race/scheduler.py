@@ -6,6 +6,7 @@ from heapq import heappop
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from runnext.core.blas import GOVERNOR
 from runnext.core.coroutines import Parked
 from runnext.core.costs import Cost
 from runnext.core.current import current
@@ -86,7 +87,7 @@ class RaceScheduler(Scheduler):
         self.world.after_shutdown(self)
 
     def next_to_await(self) -> Event | None:
-        change = super().next_to_await()
+        change = None if self.world.gave_up else super().next_to_await()
         if change is None:
             self.is_over = True
             self.world.detector.acquire(self.world.running_actor(), self.cast.finished)
@@ -128,6 +129,11 @@ class RaceScheduler(Scheduler):
             PROCESS.schedulers.discard(self)  # or the process would wait for it at exit
         if self.world.is_dismissed:
             self.close(cancel=True)
+            for scope in self.scopes.copy():
+                scope.disown()
+            for runner in self.pool.runners.copy():  # a stuck one would never give it back
+                if (claim := runner.blas_claim) is not None:
+                    GOVERNOR.drop(claim)
         with self.world.mutex:
             offers, self._line = self._line, []
             in_order, self._in_order = self._in_order, {}

@@ -78,15 +78,18 @@ def _report(world: World) -> None:
         f"{holder.actor or 'a callback or an initializer'} is blocked outside the scheduler"
         f"{world.where_is(holder)}, or runs without end\n"
         "Race mode runs one step at a time, so nothing else can go on meanwhile. Wait on a future "
-        "or a runnext.Event, not on a lock, a queue or a sleep. If the step is only slow, raise "
-        f"explore's timeout, now {world.timeout:g} s."
+        "or a runnext.Event, not on a lock, a queue or a sleep."
     )
-    if (
-        type(holder.thread) is not OwnThread
-    ):  # nobody is left to raise it if this thread stays stuck
-        logger.error("%s", text)
+    if world.is_explored:
+        text += f" If the step is only slow, raise the timeout, now {world.timeout:g} s."
+    if holder.thread is not None and not holder.thread.is_alive():
+        text = "the thread that made the executor has ended, and race mode runs only in its waits"
     # The others are set free, not dismissed, since it may be waiting for one of them.
     world.give_up(Finding(Trouble.STUCK, text), dismiss=False)
+    if holder is world.first and world.interrupt_first is not None:
+        world.interrupt_first()
+    elif type(holder.thread) is not OwnThread:  # if it stays stuck, nobody will raise the error
+        logger.error("%s", text)
 
 
 WATCHDOG = _Watchdog()

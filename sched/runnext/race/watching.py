@@ -1,6 +1,7 @@
 """Seeing what a step wrote, by comparing memory before and after it."""
 
 import weakref
+from mmap import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -65,8 +66,16 @@ class Watch:
         return np.ones(self.region.shape, bool) if self.region.mask is None else self.region.mask
 
     def _hold(self) -> Array | None:
-        """An array does not stop its memory map from being closed."""
+        """An array does not stop its memory map from being closed, nor the file from shrinking."""
         anchor = self.anchor()
         if anchor is None or anchor.base is None:
             return anchor
-        return None if getattr(anchor_and_owner(anchor)[1], "closed", False) else anchor
+        owner = anchor_and_owner(anchor)[1]
+        return None if isinstance(owner, mmap) and not _is_readable(owner) else anchor
+
+
+def _is_readable(mapping: mmap) -> bool:
+    try:
+        return not mapping.closed and mapping.size() >= len(mapping)
+    except (OSError, ValueError):  # it has no file
+        return True

@@ -21,6 +21,7 @@ from runnext.race.strategies import Recipe
 
 MAX_STEPS = 200_000
 _POLL_PAUSE = 0.001
+_VAIN_POLLS = 20  # after which time skips to the next timeout
 _WORK_BETWEEN_POLLS = 10e-6
 _MAX_LINES = 12
 
@@ -57,6 +58,7 @@ class World(Baton):
         self.timeout = timeout  # in real seconds, for a step or for help from outside
         self.grace = timeout  # for that help, when there is no sign of anyone to give it
         self.expects_outsiders = False  # anyone raises it
+        self.interrupt_first: Callable[[], None] | None = None  # if its maker knows a way
         self.gave_up: Finding | None = None  # set once, under the mutex
         # The holder writes the rest; the heaps are also guarded by the mutex.
         self.findings: list[Finding] = []
@@ -75,7 +77,8 @@ class World(Baton):
         self._pollers: deque[tuple[Member, bool]] = deque()
         self._asking_again: set[Actor] = set()
         self._drainer: Member | None = None
-        self._is_choosing = self._is_only_polling = False
+        self._is_choosing = False
+        self._idle_polls = 0  # since the last step
         self._threads_before = set(threading.enumerate())
 
     def follow(self, recipe: Recipe) -> None:
@@ -108,12 +111,12 @@ class World(Baton):
             self.on_runnable(self.holder)
             self.pass_on(self.holder)
 
-    def poll(self, subject: object, *, is_working: bool = False) -> None:
-        """The calling actor asks whether `subject` is done. If it asks again, others go first."""
-        if (actor := self.running_actor()) is None:
+    def poll(self, subject: object, *, patience: int = 1, is_working: bool = False) -> None:
+        """The caller asks whether `subject` is done. Past `patience` times, others go first."""
+        if (actor := self.running_actor()) is None or self.detector.holds_lock(actor):
             return
-        if subject not in actor.polled:
-            actor.polled.add(subject)
+        actor.polls[subject] = asked = actor.polls.get(subject, 0) + 1
+        if asked <= patience:
             self.pause()
         else:
             self._pollers.append((self.holder, is_working))
@@ -137,7 +140,7 @@ class World(Baton):
         """For the watchdog. Under `race=`, its maker may idle while nothing else is due."""
         if self.is_idle or self.is_dissolved:
             return False
-        is_first = self.holder is self.first and not self._is_only_polling
+        is_first = self.holder is self.first and not self._idle_polls
         return self.is_explored or not is_first or self._has_news()
 
     def abandon(self) -> None:
@@ -193,8 +196,8 @@ class World(Baton):
         timer = self.next_timer()
         if timer is not None and (timer[1].actor is None or timer[0] <= self.now):
             self.fire(*timer)
-        elif self._pollers:
-            self._is_only_polling = True
+        elif self._pollers and (timer is None or not self._polls_in_vain()):
+            self._idle_polls += 1
             poller, is_working = self._pollers.popleft()
             self.now += _WORK_BETWEEN_POLLS if is_working else _POLL_PAUSE
             if not is_working:
@@ -210,6 +213,9 @@ class World(Baton):
             self.give_up(self._deadlock())
         return None
 
+    def _polls_in_vain(self) -> bool:
+        return self._idle_polls > _VAIN_POLLS and not any(works for _, works in self._pollers)
+
     def _best_offer(self) -> Offer | None:
         with self.mutex:
             lines = [line for line in (self._resumptions, *[x.line() for x in self.parts]) if line]
@@ -217,7 +223,7 @@ class World(Baton):
 
     def _count(self, step: Step) -> None:
         self.progress += 1
-        self._is_only_polling = False
+        self._idle_polls = 0
         self.trace.append(step)
         if step.actor in self._asking_again:  # or two pollers could starve everyone else
             self._asking_again.remove(step.actor)
@@ -234,7 +240,7 @@ class World(Baton):
         """Wait in real time for a thread that is no member to make something runnable."""
         newcomers = set(threading.enumerate()) - self._threads_before
         expected = self.expects_outsiders or any(type(x) is not OwnThread for x in newcomers)
-        seconds = min(at_most, self.timeout if expected else grace)
+        seconds = min(at_most, self.timeout if expected else grace, threading.TIMEOUT_MAX)
         self.is_idle = True
         with self.mutex:
             came = self.mutex.wait_for(self._has_news, seconds)

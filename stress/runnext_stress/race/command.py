@@ -1,5 +1,6 @@
 """`runnext race`."""
 
+import os
 import shlex
 import traceback
 from pathlib import Path
@@ -9,6 +10,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+import runnext
+import runnext_stress
 from runnext.exploring import DEFAULT_RUNS
 from runnext.race.attempts import Attempt
 from runnext.race.findings import RaceError
@@ -19,7 +22,8 @@ from runnext.race.tokens import parse
 from runnext.race.veil import Suspicion
 from runnext_stress.race.script import Script
 
-_OURS = ("runnext", "runpy")
+_OUR_FOLDERS = tuple(f"{Path(x.__path__[0])}{os.sep}" for x in (runnext, runnext_stress))
+_ERROR_LINES = 20
 
 
 def race(
@@ -40,12 +44,11 @@ def race(
     ] = None,
 ) -> None:
     """Run a script under many schedules, and report a race, a deadlock or a failure."""
-    program = Script(script, arguments or [], timeout)
-    program.compares_output = not ignore_output
     try:
-        compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
+        program = Script(script, arguments or [], timeout)
     except (SyntaxError, ValueError) as error:
         raise typer.BadParameter(f"it is not valid Python: {error}", param_hint="script") from None
+    program.compares_output = not ignore_output
     try:
         if replay is None:
             _explore(program, runs, seed)
@@ -53,12 +56,12 @@ def race(
             _replay(program, replay)
     except RaceError as error:
         if error.__cause__ is not None:
-            typer.echo(_users_traceback(error.__cause__), err=True)
+            _show_cause(program, error)
         typer.echo(f"FAILED: {error}")
         raise typer.Exit(1) from None
     if not program.made_executor:
         raise typer.BadParameter("it made no runnext.Executor to explore", param_hint="script")
-    typer.echo(f"passed under {runs:,} schedules" if replay is None else "passed")
+    typer.echo(f"passed under {runs:,} schedule{'s' * (runs > 1)}" if replay is None else "passed")
 
 
 def _explore(program: Script, runs: int, seed: int) -> None:
@@ -110,8 +113,17 @@ def _advice(program: Script, token: str) -> str:
     return f"Replay: {shlex.join(words)}"
 
 
-def _users_traceback(error: BaseException) -> str:
-    frames = traceback.walk_tb(error.__traceback__)
-    users = [x for x in frames if not str(x[0].f_globals.get("__name__")).startswith(_OURS)]
-    lines = traceback.StackSummary.extract(users).format()
-    return "".join(["Traceback (most recent call last):\n", *lines]).rstrip() if lines else ""
+def _show_cause(program: Script, error: RaceError) -> None:
+    """What Python would have printed."""
+    if program.is_quiet:
+        program.attempt(parse(error.token).recipe)  # the latest run may have been one that passed
+        for line in program.errors.lines()[-_ERROR_LINES:]:
+            typer.echo(line, err=True)
+    if error.__cause__ is None or isinstance(error.__cause__, SystemExit):
+        return
+    report = traceback.TracebackException.from_exception(error.__cause__)
+    parts = [report]
+    for part in parts:
+        part.stack[:] = [x for x in part.stack if not x.filename.startswith(_OUR_FOLDERS)]
+        parts += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
+    typer.echo("".join(report.format()), err=True)

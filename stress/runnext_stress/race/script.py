@@ -1,13 +1,17 @@
 """A script as a program to explore: each run starts it afresh, and its result is what it prints."""
 
+import atexit
 import io
 import os
-import runpy
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
+from types import ModuleType
+from typing import Any
 from unittest.mock import patch
 
 from runnext.race.attempts import Attempt, attempt
@@ -16,7 +20,25 @@ from runnext.race.strategies import Recipe
 from runnext.race.veil import Suspicion
 
 
+class _Capture:
+    """One real file for all runs, as a logging handler keeps it and a subprocess needs it."""
+
+    def __init__(self) -> None:
+        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+        raw = io.FileIO(self._file.fileno(), "w", closefd=False)
+        self.stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+
+    def clear(self) -> None:
+        self._file.truncate(self._file.seek(0))
+
+    def lines(self) -> list[str]:
+        self._file.seek(0)
+        return self._file.read().decode(errors="replace").splitlines()
+
+
 class Script:
+    """Making one raises `SyntaxError` or `ValueError` if the file is not Python."""
+
     def __init__(self, path: Path, arguments: Sequence[str], timeout: float) -> None:
         self.path = path
         self.arguments = arguments
@@ -25,59 +47,75 @@ class Script:
         self.compares_output = True
         self.made_executor = False
         self.runs = 0
-        self._output = io.BytesIO()
+        self._code = compile(path.read_bytes(), str(path.absolute()), "exec", dont_inherit=True)
+        self.output, self.errors = _Capture(), _Capture()  # of the latest run
+        self._exit_handlers: list[Callable[[], object]] = []
 
     def attempt(self, recipe: Recipe, veiled: Suspicion | None = None) -> Attempt:
-        folder, modules = self.path.resolve().parent, set(sys.modules)
         self.runs += 1
         with ExitStack() as stack:
+            stack.enter_context(self._as_main_module())
             stack.enter_context(chdir(os.getcwd()))
             stack.enter_context(patch.dict(os.environ))
             stack.enter_context(patch.object(sys, "argv", [str(self.path), *self.arguments]))
-            stack.enter_context(patch.object(sys, "path", [str(folder), *sys.path]))
-            # It is not on the main thread, which alone may set a handler.
-            stack.enter_context(patch.object(signal, "signal", lambda number, handler: None))
+            stack.enter_context(patch.object(atexit, "register", self._register))
+            # It is not on the main thread, which alone may handle signals.
+            stack.enter_context(patch.object(signal, "signal", lambda *_: signal.SIG_DFL))
+            stack.enter_context(patch.object(signal, "set_wakeup_fd", lambda *_, **__: -1))
             if self.is_quiet:
-                self._output = _KeptOpen()
-                stack.enter_context(redirect_stdout(_as_text(self._output)))
-                stack.enter_context(redirect_stderr(_as_text(_KeptOpen())))
-                stack.enter_context(patch.object(sys, "stdin", _as_text(_KeptOpen())))
-            result = attempt(self._main, self.timeout, recipe, veiled)
-        for name in set(sys.modules) - modules:
-            if _lies_beside_script(name, folder):
+                self.output.clear()
+                self.errors.clear()
+                stack.enter_context(redirect_stdout(self.output.stream))
+                stack.enter_context(redirect_stderr(self.errors.stream))
+                nothing = stack.enter_context(open(os.devnull))
+                stack.enter_context(patch.object(sys, "stdin", nothing))
+            return attempt(self._main, self.timeout, recipe, veiled)
+
+    @contextmanager
+    def _as_main_module(self) -> Iterator[None]:
+        folder, before = self.path.resolve().parent, dict(sys.modules)
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        module.__file__ = self._code.co_filename
+        try:
+            with patch.object(sys, "path", [str(folder), *sys.path]):
+                yield
+                own = [x for x in sys.modules.keys() - before.keys() if _lies_in(folder, x)]
+            for name in own:
                 del sys.modules[name]
-        return result
+        finally:
+            sys.modules["__main__"] = before["__main__"]
+
+    def _register(self, handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        """The script's own run as each run ends. A library's is for the whole process."""
+        if sys._getframe(1).f_globals is vars(sys.modules["__main__"]):
+            self._exit_handlers.append(partial(handler, *args, **kwargs))
+            return handler
+        return _register_for_process(handler, *args, **kwargs)
 
     def _main(self) -> list[str] | None:
-        run = current_run()
+        run, self._exit_handlers = current_run(), []
         assert run is not None
         try:
-            runpy.run_path(str(self.path), run_name="__main__")
+            exec(self._code, vars(sys.modules["__main__"]))
         except SystemExit as stop:
             if stop.code not in (None, 0):
                 raise
         finally:
             self.made_executor |= bool(run.schedulers)
         run.finish_work()
-        if not (self.compares_output and self.is_quiet):
-            return None
+        while self._exit_handlers:
+            self._exit_handlers.pop()()
         # Sorted, since tasks that print may do so in any order.
-        return sorted(self._output.getvalue().decode(errors="replace").splitlines())
+        return sorted(self.output.lines()) if self.compares_output and self.is_quiet else None
 
 
-class _KeptOpen(io.BytesIO):
-    """A logging handler may outlive the run in which it was made."""
-
-    def close(self) -> None:
-        pass
+_register_for_process = atexit.register
 
 
-def _as_text(raw: io.BytesIO) -> io.TextIOWrapper:
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-
-
-def _lies_beside_script(module: str, folder: Path) -> bool:
-    """Such modules are the program's own. An environment inside that folder is not."""
-    file = str(getattr(sys.modules[module], "__file__", None))
+def _lies_in(folder: Path, module: str) -> bool:
+    """As a module that is imported from there. One in an environment inside it is not."""
+    facts = getattr(sys.modules[module], "__dict__", {})
     stem = folder / module.partition(".")[0]
-    return file == f"{stem}.py" or (file.endswith(".py") and file.startswith(f"{stem}{os.sep}"))
+    if file := str(facts.get("__file__") or ""):
+        return file == f"{stem}.py" or (file.endswith(".py") and file.startswith(f"{stem}{os.sep}"))
+    return any(Path(place).is_relative_to(stem) for place in facts.get("__path__", ()))

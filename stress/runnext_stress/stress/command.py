@@ -160,8 +160,8 @@ def _with_open_device(first: Round) -> Round:
 
 def _seconds(text: str, most: float) -> float:
     try:
-        seconds: float = humanfriendly.parse_timespan(text)
-    except humanfriendly.InvalidTimespan:
+        seconds: float = float(humanfriendly.parse_timespan(text))
+    except (humanfriendly.InvalidTimespan, OverflowError):
         raise ValueError(f"{text!r} is not a time such as 90, 30s, 10m or 2h") from None
     if not 0 < seconds <= most:
         bound = "" if most == math.inf else f" and at most {most:,} seconds"

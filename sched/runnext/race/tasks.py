@@ -1,0 +1,42 @@
+"""The tasks that `submit` makes on a world's threads."""
+
+from typing import Any
+
+from runnext.core import submitter
+from runnext.core.future import CANCELLED
+from runnext.core.task import Task
+from runnext.race.baton import Dismissed
+from runnext.race.instrumenting import calling_world, swap
+
+
+class _RaceTask(Task[Any]):
+    __slots__ = ("_number",)
+    _number: int
+
+    def __hash__(self) -> int:
+        """`wait` and `as_completed` keep futures in sets, whose order would go by address."""
+        return self._number
+
+    def _wait(self, timeout: float | None) -> None:
+        """Once a run has been given up, its tasks may never end."""
+        error = getattr(self._scheduler.platform, "final_error", None)
+        if error is not None and not self._done:
+            raise error
+        super()._wait(timeout)
+
+    def _raised(self, error: BaseException) -> None:
+        if isinstance(error, Dismissed):
+            self._exception = CANCELLED
+        else:
+            super()._raised(error)
+
+
+def _allocate(kind: type) -> object:
+    if (world := calling_world()) is None:
+        return object.__new__(kind)
+    task = object.__new__(_RaceTask)
+    task._number = next(world.task_numbers)
+    return task
+
+
+swap(submitter, "_allocate", _allocate)
