@@ -84,12 +84,13 @@ def _report(world: World) -> None:
         text += f" If the step is only slow, raise the timeout, now {world.timeout:g} s."
     if holder.thread is not None and not holder.thread.is_alive():
         text = "the thread that made the executor has ended, and race mode runs only in its waits"
+    interrupt = world.interrupt_first if holder is world.first else None
+    if interrupt is None and type(holder.thread) is not OwnThread:
+        logger.error("%s", text)  # if it stays stuck, nobody will raise the error
     # The others are set free, not dismissed, since it may be waiting for one of them.
     world.give_up(Finding(Trouble.STUCK, text), dismiss=False)
-    if holder is world.first and world.interrupt_first is not None:
-        world.interrupt_first()
-    elif type(holder.thread) is not OwnThread:  # if it stays stuck, nobody will raise the error
-        logger.error("%s", text)
+    if interrupt is not None:
+        interrupt()
 
 
 WATCHDOG = _Watchdog()
