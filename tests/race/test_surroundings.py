@@ -15,6 +15,7 @@ import trio
 
 import runnext
 from runnext.race import run as race_run
+from runnext_devices.platform import SYSTEM
 from support import PATIENCE, fail
 
 
@@ -143,11 +144,19 @@ def test_order_counts_in_a_result_that_has_one(kind):
         runnext.explore(program)
 
 
-def test_a_mapped_file_may_shrink_or_be_closed(tmp_path):
+def test_a_mapped_file_may_shrink(tmp_path):
     def program(ex):
         mapped = np.memmap(tmp_path / "data", mode="w+", shape=1 << 16)
         ex.submit(mapped.fill, 1).result()
         (tmp_path / "data").write_bytes(b"")
+        ex.submit(int).result()
+
+    assert runnext.explore(program, runs=3) is None
+
+
+@pytest.mark.skipif(not SYSTEM.has_gil, reason="the view is freed only when its maker next runs")
+def test_a_task_may_close_a_mapping():
+    def program(ex):
         mapping = mmap.mmap(-1, 64)
         views = [np.frombuffer(mapping)]
         ex.submit(lambda: views.clear() or mapping.close()).result()
