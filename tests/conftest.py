@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 
 import runnext
+from runnext.race.run import current_run
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -39,6 +40,14 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)
+
+
+@pytest.fixture(autouse=True)
+def _schedule_ends_with_the_test():
+    """Under RUNNEXT_RACE, an executor left open would draw all later tests into its schedule."""
+    yield
+    if (run := current_run()) is not None:
+        run.end()
 
 
 @pytest.fixture

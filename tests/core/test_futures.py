@@ -194,6 +194,7 @@ def test_a_finished_task_drops_its_function_and_arguments(single, no_collector, 
     assert not alive
 
 
+@pytest.mark.not_in_race_mode  # without the GIL, it needs parked threads to wake now and then
 def test_the_scheduler_keeps_no_result_alive(single, no_collector):
     alive = weakref.WeakSet()
 
