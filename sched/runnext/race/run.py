@@ -72,13 +72,13 @@ class Run(World):
         else:
             self._conclude()
 
-    def after_shutdown(self, scheduler: "RaceScheduler") -> None:
+    def after_shutdown(self) -> None:
         """A world made by `race=` ends with its last executor, and any of them reports on it."""
         if self.is_explored or self.has_ended:
             return
         if calling.member is not self.first and (self.gave_up is None or calling.member):
             return
-        if self.gave_up or all(each.is_over for each in self.schedulers):
+        if self.gave_up or all(each.has_ended for each in self.schedulers):
             self._conclude()
         elif (finding := self.verdict()) is not None:
             self.findings.clear()

@@ -36,7 +36,6 @@ class RaceScheduler(Scheduler):
         self.world = world
         self.cast = Cast(world)
         self.chosen: set[Actor] = set()  # queued, with no further choice to be made
-        self.is_over = False
         self._line: list[Offer] = []
         self._tickets: dict[Actor, Ticket] = {}  # of those in the line
         self._wants_to_retire = False
@@ -84,14 +83,13 @@ class RaceScheduler(Scheduler):
     def join(self) -> None:
         if self.world.gave_up is None:
             super().join()
-        self.world.after_shutdown(self)
+        self.world.after_shutdown()
 
     def next_to_await(self) -> Event | None:
         change = None if self.world.gave_up else super().next_to_await()
         if change is None:
-            self.is_over = True
             self.world.detector.acquire(self.world.running_actor(), self.cast.finished)
-            self.world.after_shutdown(self)
+            self.world.after_shutdown()
         return change
 
     def tidy(self) -> None:

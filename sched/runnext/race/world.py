@@ -70,7 +70,7 @@ class World(Baton):
         self.progress = 0  # for the watchdog
         self.is_idle = False
         self._ages, self._serials = count(), count()
-        self.first.actor = self.main = Actor(0, next(self._ages), "the submitting code")
+        self.first.actor = Actor(0, next(self._ages), "the submitting code")
         self._outside = Actor(1, next(self._ages), "another thread")
         self._backstage: deque[Member] = deque()
         self._resumptions: list[Offer] = []
