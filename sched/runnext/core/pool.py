@@ -231,7 +231,7 @@ class Pool:
                     return False
                 raise
             if len(self.threads) > 2 * len(self.runners):
-                self.threads = [other for other in self.threads if other.is_alive()]
+                self.threads = list(filter(lambda other: other.is_alive(), self.threads))
             self.threads.append(thread)
             self.peak_threads = max(self.peak_threads, len(self.runners))
         return True

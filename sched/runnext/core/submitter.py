@@ -73,23 +73,28 @@ class Submitter:
             task._code, task._offset = caller.f_code, caller.f_lasti
         except (ValueError, AttributeError):  # called straight from C, as by `atexit`
             task._code, task._offset = Submitter.submit.__code__, 0
+        must_link = only_futures = False
+        if kwargs or self._after:
+            must_link = True
+        elif args:  # outside the `try`, which Ctrl-C could skip from the end of these loops
+            for argument in args:
+                if type(argument) is not Task:
+                    for argument in args:
+                        if isinstance(argument, Deferred):
+                            must_link = True
+                            break
+                    break
+            else:
+                only_futures = True
         try:
             scope = self._mark(task) if self._marks_tasks or scheduler.scopes else None
-            if kwargs or self._after:
+            if must_link:
                 self._link(task, args, kwargs)
-            elif args:
-                for argument in args:
-                    if type(argument) is not Task:
-                        for argument in args:
-                            if isinstance(argument, Deferred):
-                                self._link(task, args, kwargs)
-                                break
-                        break
-                else:  # all are futures, the commonest kind of dependency
-                    task._inputs = args
-                    task._unchecked = reversed(args)
-                    if scope is None:
-                        task._listeners = []  # it is likely to have dependants; this is cheaper
+            elif only_futures:  # the commonest kind of dependency
+                task._inputs = args
+                task._unchecked = reversed(args)
+                if scope is None:
+                    task._listeners = []  # it is likely to have dependants; this is cheaper
             scheduler.submit(task)
             if scope is not None:
                 scope.confirm(task)

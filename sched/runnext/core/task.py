@@ -190,8 +190,7 @@ class Task(Future[T]):
             self._args = tuple([a._value() if isinstance(a, Deferred) else a for a in self._args])
             if kwargs := self._kwargs:
                 for key, argument in kwargs.items():
-                    if isinstance(argument, Deferred):
-                        kwargs[key] = argument._value()
+                    kwargs[key] = argument._value() if isinstance(argument, Deferred) else argument
         except BaseException as error:
             self._raised(error.with_traceback(None))
             return False

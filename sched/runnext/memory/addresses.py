@@ -51,28 +51,31 @@ class AddressMap:
             return
         start, end = byte_bounds(array)
         with self._lock:
-            if len(self._regions) > self._sweep_at:
-                self._regions = [region for region in self._regions if region.claims]
-                self._sweep_at = 2 * len(self._regions) + 16
-            span = self._span(start, end)
-            overlapped = [region for region in self._regions[span] if region.claims]
-            # The largest takes in the others, so that no claim is moved often.
-            merged = max(overlapped, key=lambda r: len(r.claims), default=_Region(start, end))
-            history = merged.live_history() or storage.history
-            merged.history = weakref.ref(history)
-            merged.start = min([start, *(region.start for region in overlapped)])
-            merged.end = max([end, *(region.end for region in overlapped)])
-            newcomers = [c for region in overlapped if region is not merged for c in region.claims]
-            absorbed = {history}
-            for newcomer in (*newcomers, claim):
-                merged.claims.add(newcomer)
-                if (owner := newcomer.storage()) is not None:
-                    if owner.history not in absorbed:
-                        absorbed.add(owner.history)
-                        history.absorb(owner.history)
-                    owner.history = history
-            self._regions[span] = [merged]
-            self._claims.add(claim)
+            self._merge(start, end, storage, claim)
+
+    def _merge(self, start: int, end: int, storage: Storage, claim: Claim) -> None:
+        if len(self._regions) > self._sweep_at:
+            self._regions = [region for region in self._regions if region.claims]
+            self._sweep_at = 2 * len(self._regions) + 16
+        span = self._span(start, end)
+        overlapped = [region for region in self._regions[span] if region.claims]
+        # The largest takes in the others, so that no claim is moved often.
+        merged = max(overlapped, key=lambda r: len(r.claims), default=_Region(start, end))
+        history = merged.live_history() or storage.history
+        merged.history = weakref.ref(history)
+        merged.start = min([start, *(region.start for region in overlapped)])
+        merged.end = max([end, *(region.end for region in overlapped)])
+        newcomers = [c for region in overlapped if region is not merged for c in region.claims]
+        absorbed = {history}
+        for newcomer in (*newcomers, claim):
+            merged.claims.add(newcomer)
+            if (owner := newcomer.storage()) is not None:
+                if owner.history not in absorbed:
+                    absorbed.add(owner.history)
+                    history.absorb(owner.history)
+                owner.history = history
+        self._regions[span] = [merged]
+        self._claims.add(claim)
 
     def _span(self, start: int, end: int) -> slice:
         return slice(

@@ -78,13 +78,17 @@ def realm_of(array: Array, *, to_write: bool = False) -> Realm:
     footprint = footprint_of(array)
     with ORDERING_LOCK:
         while grant is not None:
-            met = [part for part in grant.parts if grant.is_open and part[0].overlaps(footprint)]
+            met = _parts_met(grant, footprint)
             if met:
                 _require_within(footprint, to_write, met)
                 grant.realm = grant.realm or Realm(grant)
                 return grant.realm
             grant = grant.parent
     return PROCESS_REALM
+
+
+def _parts_met(grant: Grant, footprint: Footprint) -> list[tuple[Footprint, bool]]:
+    return [part for part in grant.parts if grant.is_open and part[0].overlaps(footprint)]
 
 
 def _require_within(

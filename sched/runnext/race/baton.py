@@ -165,7 +165,8 @@ class Baton(Platform):
 
     def next_timer(self) -> tuple[float, Member] | None:
         with self.mutex:
-            timers = [(at, member) for member, (_, at) in self.waiting.items() if at is not None]
+            waiting = list(self.waiting.items())
+        timers = [(at, member) for member, (_, at) in waiting if at is not None]
         return min(timers, key=lambda timer: timer[0], default=None)
 
     def fire(self, deadline: float, member: Member) -> None:

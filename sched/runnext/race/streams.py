@@ -125,7 +125,7 @@ class _SteppedTimeline(Timeline):
 
     def tidy(self) -> None:
         with self._lock:
-            while any(self._run_to_work(stream) for stream in self.streams):
+            while any(map(self._run_to_work, self.streams)):
                 pass
             self._ring(lambda marker: marker.reached or self._fault is not None)
 

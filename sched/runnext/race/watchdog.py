@@ -48,7 +48,7 @@ class _Watchdog:
                 if not self._seen:
                     self._is_running = False
                     return
-                stuck = [world for world in self._seen if self._is_stuck(world)]
+                stuck = list(filter(self._is_stuck, self._seen))
             while stuck:
                 _report(stuck.pop())
 

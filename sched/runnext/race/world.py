@@ -177,10 +177,10 @@ class World(Baton):
     def choose(self) -> Member | None:
         self._is_choosing = True  # what happens meanwhile is no actor's doing
         try:
-            while not self.is_dissolved:
-                if (member := self._advance()) is not None:
-                    return member
-            return None
+            member = None
+            while member is None and not self.is_dissolved:
+                member = self._advance()
+            return member
         finally:
             self._is_choosing = False
 
@@ -218,7 +218,7 @@ class World(Baton):
 
     def _best_offer(self) -> Offer | None:
         with self.mutex:
-            lines = [line for line in (self._resumptions, *[x.line() for x in self.parts]) if line]
+            lines = list(filter(None, (self._resumptions, *[x.line() for x in self.parts])))
             return heappop(min(lines, key=lambda line: line[0])) if lines else None
 
     def _count(self, step: Step) -> None:

@@ -89,8 +89,8 @@ class Turn:
             line.holder = None
             while line.waiting and start_next is None:
                 _, turn = heappop(line.waiting)
-                if (start_next := turn.start) is not None:
-                    line.holder = turn
+                start_next = turn.start
+                line.holder = None if start_next is None else turn
         if start_next is not None:
             start_next()
 
