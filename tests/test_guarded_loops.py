@@ -45,7 +45,8 @@ def jumps_with_no_handler(code):
         if step.opname == "JUMP_BACKWARD" and not handled:
             yield step.positions.lineno, step.positions.col_offset
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
+        # Before 3.12 a comprehension is a call, and its exceptions reach the block around it.
+        if isinstance(constant, CodeType) and not constant.co_name.endswith("comp>"):
             yield from jumps_with_no_handler(constant)
 
 
