@@ -1,6 +1,6 @@
 """Ctrl-C at the end of a loop's body must reach the `with` or `try` around the loop.
 
-From Python 3.12, the jump back after a false condition that ends a body is compiled with no
+On Python 3.14, the jump back after a false condition that ends a body is compiled with no
 handler, so an exception raised there skips `__exit__`, `except` and `finally`.
 """
 

@@ -4,7 +4,7 @@ Python raises a signal's exception as a function starts, at the end of a loop's 
 after a call to C, but never inside one. So `x = take()` can lose what it took, while
 `xs.extend(map(take, ...))` cannot. It only ever lands in the main thread.
 
-From Python 3.12, a loop whose body ends in an `if` (a comprehension's filter too) jumps back with
+On Python 3.14, a loop whose body ends in an `if` (a comprehension's filter too) jumps back with
 no handler, so Ctrl-C there skips the `with` or `try` around it. Such a loop goes in a function.
 """
 

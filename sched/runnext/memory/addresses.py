@@ -54,6 +54,7 @@ class AddressMap:
             self._merge(start, end, storage, claim)
 
     def _merge(self, start: int, end: int, storage: Storage, claim: Claim) -> None:
+        """The caller holds the lock. Written inside its `with`, these loops could leave it held."""
         if len(self._regions) > self._sweep_at:
             self._regions = [region for region in self._regions if region.claims]
             self._sweep_at = 2 * len(self._regions) + 16
