@@ -13,11 +13,11 @@ RNG = np.random.default_rng(0)
 @pytest.fixture(autouse=True)
 def pieces(monkeypatch):
     """Split even small products."""
-    counts, share_out = [], products._share_out
+    counts, share_out = [], products.share_out
     monkeypatch.setattr(products, "_GRAIN", 16)
     monkeypatch.setattr(products, "_SMALL_OPERAND", 0)
     monkeypatch.setattr(
-        products, "_share_out", lambda s, parts: counts.append(len(parts)) or share_out(s, parts)
+        products, "share_out", lambda *args: counts.append(len(args[2])) or share_out(*args)
     )
     return counts
 

@@ -6,7 +6,7 @@ kernel on miniatures (see `inference`), so those are NumPy's by construction.
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, TypeAlias
@@ -18,6 +18,9 @@ from runnext.tensor.shapes import Params
 from runnext.tensor.spec import Shape
 
 Dims: TypeAlias = tuple[int, ...]
+
+ELEMENTWISE = "elementwise"
+REDUCTION = "reduction"
 
 # Rough seconds per element on one core. They only have to tell microseconds from milliseconds.
 _ARITHMETIC = 0.5e-9
@@ -48,6 +51,10 @@ class Op:
     types_by_value: bool = False  # the value of a scalar operand can decide the result's dtype
     profile: str = "arithmetic"  # the measured rate that scales its cost; see `rates`
     in_numpy: bool = True  # not so for another library's ufunc, whatever its name
+    # "elementwise": the kernel gives the same values on any part of its broadcast operands.
+    # "reduction": it takes one operand, `axis` and `keepdims`. Both kinds can be fused.
+    pattern: str = ""
+    ufunc: np.ufunc | None = None  # the one that the kernel calls, or reduces with
 
 
 def _per_result(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:
@@ -89,7 +96,7 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
     rate = _ARITHMETIC if name in _CHEAP_UFUNCS else _TRANSCENDENTAL
     keywords = frozenset({"dtype", "casting"})
     in_numpy = ufunc is getattr(np, name, None)
-    row = partial(Op, profile=_profile(rate), in_numpy=in_numpy)
+    row = partial(Op, profile=_profile(rate), in_numpy=in_numpy, ufunc=ufunc)
 
     def call(xp: Any, *arrays: Any, **params: Any) -> Any:
         return (ufunc if xp is np else getattr(xp, name))(*arrays, **params)
@@ -102,7 +109,9 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
             return Op(name, _PRODUCT_SHAPES[name], _product_cost, call, keywords, profile="product")
     elif method == "__call__":
         cost = _per_result(rate)
-        return row(name, shapes.broadcast, cost, call, keywords, (), ufunc.nout, True)
+        return row(
+            name, shapes.broadcast, cost, call, keywords, (), ufunc.nout, True, pattern=ELEMENTWISE
+        )
     elif method == "reduce":
         return row(
             f"{name}.reduce",
@@ -110,6 +119,7 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
             _per_input(max(rate, _REDUCTION)),
             reduce,
             frozenset({"axis", "dtype", "keepdims"}),
+            pattern=REDUCTION,
         )
     return None
 
@@ -128,7 +138,8 @@ def _function_row(
 
 def _reduction_row(name: str, positional: str, keyword_only: str = "", passes: int = 1) -> Op:
     cost = _per_input(passes * _REDUCTION)
-    return _function_row(name, shapes.reduction, cost, _named(name), positional, keyword_only)
+    row = _function_row(name, shapes.reduction, cost, _named(name), positional, keyword_only)
+    return replace(row, pattern=REDUCTION)
 
 
 def _join_row(name: str, shape: Callable[[Sequence[Shape], Params], Shape]) -> Op:
@@ -164,6 +175,7 @@ def _operator_row(name: str, rate: float, kernel: Callable[..., Any]) -> Op:
         broadcasts_to_out=True,
         types_by_value=by_value,
         profile=_profile(rate),
+        pattern=ELEMENTWISE,
     )
 
 
@@ -180,7 +192,8 @@ OPERATORS = {
 }
 
 _COPY_COST = _per_result(_ARITHMETIC)
-ASSIGN = Op("setitem", shapes.assignment, _COPY_COST, _assign, broadcasts_to_out=True)
+_copying = partial(Op, cost=_COPY_COST, pattern=ELEMENTWISE)
+ASSIGN = _copying("setitem", shapes.assignment, kernel=_assign, broadcasts_to_out=True)
 ELEMENT = Op("getitem", shapes.unchanged, _COPY_COST, lambda xp, array: array.copy()[()])
-COPY = Op("copy", shapes.unchanged, _COPY_COST, lambda xp, array, order: array.copy(order))
-ASTYPE = Op("astype", shapes.unchanged, _COPY_COST, lambda xp, a, **params: a.astype(**params))
+COPY = _copying("copy", shapes.unchanged, kernel=lambda xp, array, order: array.copy(order))
+ASTYPE = _copying("astype", shapes.unchanged, kernel=lambda xp, a, **params: a.astype(**params))

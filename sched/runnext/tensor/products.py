@@ -3,8 +3,7 @@
 The pieces follow from the shapes alone, so rounding does not depend on the number of workers.
 """
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise, product
 from math import isqrt, prod
@@ -13,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from runnext.core.blas import on_one_thread
-from runnext.core.costs import Cost
-from runnext.core.current import current
 from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
 from runnext.memory.layout import Array
 from runnext.memory.plain import address
-from runnext.tensor import starting
 from runnext.tensor.record import OpRecord, run_kernel
+from runnext.tensor.sharing import share_out
 
 # Up to both of these, in elements and in multiply-adds, OpenBLAS uses one thread by itself.
 _SMALL_OPERAND = 8192
@@ -29,7 +25,6 @@ _COMPLEX_WEIGHT = 32  # it takes to more threads far sooner for complex numbers
 # The pieces are the square root of the multiply-adds over this: 2 for 512³, and 32 for 4096³.
 _GRAIN = 1 << 25
 _TALL = 8  # an inner axis this many times the outer ones is the one to cut
-_HELPER_COST = Cost(1e-3, may_use_blas=False)
 
 Piece = Callable[[], object]
 
@@ -89,10 +84,14 @@ def _multiply(scheduler: Scheduler, a: Array, b: Array) -> Array:
             left, right = a[*stack, rows, terms], b[*stack, terms, columns]
             image = total[*stack, columns, rows] if mirrored and rows != columns else None
             pieces.append(partial(_fill, left, right, total[*stack, rows, columns], image))
-    _share_out(scheduler, pieces)
+    share_out(scheduler, "matmul", pieces, partial(_work_through, scheduler))
     for part in sums[1:]:
         result += part
     return result
+
+
+def _work_through(scheduler: Scheduler, pieces: Iterator[Piece]) -> None:
+    _pinned(scheduler, lambda: [piece() for piece in pieces])
 
 
 def _fill(left: Array, right: Array, tile: Array, image: Array | None) -> None:
@@ -118,37 +117,3 @@ def _cuts(sizes: list[int], count: int, mirrored: bool) -> list[list[slice]]:
         sorted({size * i // n for i in range(n + 1)}) for size, n in zip(sizes, parts, strict=True)
     ]
     return [[slice(*pair) for pair in pairwise(axis)] for axis in edges]
-
-
-def _share_out(scheduler: Scheduler, pieces: list[Piece]) -> None:
-    """Work through `pieces` here, joined by whichever workers come free meanwhile."""
-    remaining = deque(pieces)
-    errors: list[Exception] = []
-
-    def drain() -> None:
-        while True:
-            try:
-                piece = remaining.popleft()
-            except IndexError:
-                return
-            try:
-                piece()
-            except Exception as error:
-                remaining.clear()
-                errors.append(error.with_traceback(None))
-
-    work = partial(_pinned, scheduler, drain)
-    helpers: list[Task[Any]] = []
-    try:
-        if not scheduler.closed or current.runner is not None:
-            for _ in range(min(len(pieces), scheduler.settings.workers) - 1):
-                helpers.append(starting.prepare(scheduler, "matmul", work, _HELPER_COST, []))
-                starting.submit(scheduler, helpers[-1])
-        work()
-    finally:
-        remaining.clear()
-        started = [helper for helper in helpers if not helper.cancel()]
-    for helper in started:
-        helper.result()
-    if errors:
-        raise errors.pop()

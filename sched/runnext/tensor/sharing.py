@@ -1,0 +1,62 @@
+"""Spreading the pieces of one op over the workers."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from runnext.core.costs import Cost
+from runnext.core.current import current
+from runnext.core.scheduler import Scheduler
+from runnext.core.task import Task
+from runnext.tensor import starting
+
+T = TypeVar("T")
+
+_HELPER_COST = Cost(1e-3, may_use_blas=False)
+
+
+def share_out(
+    scheduler: Scheduler, name: str, pieces: Sequence[T], work: Callable[[Iterator[T]], object]
+) -> None:
+    """Call `work` here, and on whichever workers come free meanwhile. Each piece goes to one.
+
+    Nothing is still running when this returns or raises, unless Ctrl-C comes twice.
+    """
+    remaining = deque(pieces)
+    errors: list[Exception] = []
+
+    def drain() -> None:
+        try:
+            work(_taking_from(remaining))
+        except Exception as error:
+            remaining.clear()
+            errors.append(error.with_traceback(None))
+
+    helpers: list[Task[Any]] = []
+    try:
+        if not scheduler.closed or current.runner is not None:
+            for _ in range(min(len(pieces), scheduler.settings.workers) - 1):
+                helpers.append(starting.prepare(scheduler, name, drain, _HELPER_COST, []))
+                starting.submit(scheduler, helpers[-1])
+        drain()
+        _dismiss(helpers)
+    except BaseException:
+        remaining.clear()
+        _dismiss(helpers)
+        raise
+    if errors:
+        raise errors.pop()
+
+
+def _taking_from(remaining: deque[T]) -> Iterator[T]:
+    while True:
+        try:
+            piece = remaining.popleft()
+        except IndexError:
+            return
+        yield piece
+
+
+def _dismiss(helpers: list[Task[Any]]) -> None:
+    for helper in [helper for helper in helpers if not helper.cancel()]:
+        helper.result()
