@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 from runnext.memory import views
 from runnext.memory.layout import Array, Layout
 from runnext.tensor import ops
-from runnext.tensor.calls import NO_ROW, as_operand, is_numeric
+from runnext.tensor.calls import as_operand, is_numeric
 from runnext.tensor.handle import Handle
-from runnext.tensor.record import OpRecord
+from runnext.tensor.record import NO_ROW, OpRecord
 
 
 def get_item(tensor: Handle, key: Any) -> Any:

@@ -8,10 +8,7 @@ import numpy as np
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.ops import Op
-from runnext.tensor.record import OpRecord
-
-# Returned when a call is outside what the rows cover.
-NO_ROW: Any = object()
+from runnext.tensor.record import NO_ROW, OpRecord
 
 _PYTHON_SCALARS = (float, int, bool, complex)
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
@@ -35,11 +32,11 @@ def try_row(
         if operand is NO_ROW:
             return NO_ROW
     if not args and not kwargs:
-        return dispatcher.dispatch(OpRecord(op, inputs, {}))
+        return dispatcher.offer(OpRecord(op, inputs, {}))
     if kwargs and not args and len(kwargs) == 1 and op.broadcasts_to_out:  # the common `t += x`
         outs = kwargs.get("out")
         if type(outs) is tuple and len(outs) == 1 == op.outputs and outs[0] is inputs[0]:
-            return dispatcher.dispatch(OpRecord(op, inputs, {}, outs))
+            return dispatcher.offer(OpRecord(op, inputs, {}, outs))
     params = dict(zip(op.positional, args, strict=False)) | dict(kwargs or {})
     if len(params) != len(args) + len(kwargs or {}):
         return NO_ROW  # too many, or one given twice; NumPy will say which
@@ -56,7 +53,7 @@ def try_row(
     record = OpRecord(op, inputs, params, outs)
     if outs and not op.broadcasts_to_out and not _shapes_agree(record):
         return NO_ROW  # NumPy accepts a few such calls, and explains the rest
-    return dispatcher.dispatch(record)
+    return dispatcher.offer(record)
 
 
 def as_operand(value: Any) -> Any:

@@ -56,6 +56,10 @@ class Dispatcher:
         storage = Storage(device, None, known if isinstance(known, Layout) else None)
         return self.face(self, storage, device, known)
 
+    def offer(self, record: OpRecord) -> Any:
+        """As `dispatch`, for a caller that can do without: the answer may be NO_ROW."""
+        return self.dispatch(record)
+
     def dispatch(self, record: OpRecord) -> Any:
         """Issue an op, and return its result or results: new tensors, or its `outs`."""
         all_on_host, touches_plain = self.cheapest is None, False

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.tensor import arranging, ops
-from runnext.tensor.calls import NO_ROW, try_row
+from runnext.tensor.calls import try_row
 from runnext.tensor.handle import Handle
+from runnext.tensor.record import NO_ROW
 
 Handler: TypeAlias = Callable[[Handle, tuple[Any, ...], dict[str, Any]], Any]
 

@@ -8,6 +8,9 @@ from typing import Any
 from runnext.tensor.ops import Op
 from runnext.tensor.shapes import Params
 
+# Returned when a call is outside what the rows cover.
+NO_ROW: Any = object()
+
 
 class OpRecord:
     """The `np.errstate` in force travels with the other context variables, in the task."""

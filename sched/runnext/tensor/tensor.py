@@ -13,10 +13,11 @@ from numpy.typing import DTypeLike
 from runnext.core.failure import without_cycle
 from runnext.core.future import Deferred, Future
 from runnext.tensor import access, arranging, interchange, ops
-from runnext.tensor.calls import NO_ROW, try_row
+from runnext.tensor.calls import try_row
 from runnext.tensor.functions import FUNCTIONS, METHODS
 from runnext.tensor.handle import Handle
 from runnext.tensor.opaque import call_opaque
+from runnext.tensor.record import NO_ROW
 from runnext.tensor.spec import TensorSpec, is_known
 from runnext.tensor.transfers import send_ahead
 from runnext.tensor.writers import function_may_write, method_may_write
