@@ -24,7 +24,7 @@ from runnext.core.submitter import Place, Submitter
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.device_calls import place_call
-from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.dispatch import SMALL_BYTES, Dispatcher
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
 from runnext.tensor.turns import TurnGate
@@ -121,6 +121,8 @@ class Executor(Submitter, ThreadPoolExecutor):
         shape and dtype in advance, and is checked when the value arrives.
         """
         target = None if device is None else self._dispatcher.devices.find(device)
+        if isinstance(array_or_future, np.ndarray) and array_or_future.nbytes > SMALL_BYTES:
+            self._dispatcher.start_deferred()
         tensor = make_tensor(self._dispatcher, array_or_future, dtype, bool(copy), spec)
         return tensor if target is None else tensor.to(target)
 

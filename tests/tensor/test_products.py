@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.tensor import products
+from runnext.tensor import products, shortcuts
 from support import assert_same
 
 RNG = np.random.default_rng(0)
@@ -16,6 +16,7 @@ def pieces(monkeypatch):
     counts, share_out = [], products.share_out
     monkeypatch.setattr(products, "_GRAIN", 16)
     monkeypatch.setattr(products, "_SMALL_OPERAND", 0)
+    monkeypatch.setattr(shortcuts, "_SMALL_PRODUCT", 0)
     monkeypatch.setattr(
         products, "share_out", lambda *args: counts.append(len(args[2])) or share_out(*args)
     )

@@ -1,5 +1,6 @@
 """A task's way into a run queue, and the scheduler's way to its end."""
 
+from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
 from typing import Any
 
@@ -52,6 +53,8 @@ class Scheduler:
         self.cancelling = False
         self._broken: BaseException | None = None
 
+        # Tasks that wait to be asked for, and how to submit each. Each adds and removes itself.
+        self.deferred: dict[Task[Any], Callable[[], None]] = {}
         self._begin()
         PROCESS.schedulers.add(self)
         if PROCESS.is_exiting:
@@ -184,6 +187,9 @@ class Scheduler:
         if cancel:
             self._sealed = self.cancelling = True
         self.closed = True
+        for task, start in self.deferred.copy().items():
+            if not (cancel and task.cancel()):
+                start()
         if cancel:
             self._fail_unstarted(CANCELLED)
         self.retire_threads()

@@ -74,12 +74,12 @@ def enter(
         for earlier in supersedes:
             history.reads.pop(earlier, None)
             history.writes.pop(earlier, None)
-    entry = _Entry(work, read, written)
+    entry = Listing(work, read, written)
     if not work.done._listen(entry):
         entry._on_done(work.done)
 
 
-class _Entry:
+class Listing:
     """Strikes work off when it is done, so that a history keeps no result alive."""
 
     __slots__ = ("read", "work", "written")

@@ -19,8 +19,7 @@ from runnext_devices.cpu import HOST
 
 def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     """Point a new host storage at the memory of any array, and return that array's layout."""
-    start, end = byte_bounds(array) if array.size else (address(array),) * 2
-    storage.replicas[HOST].buffer = np.asarray(Span(array, start, end))
+    storage.replicas[HOST].buffer, layout = spanning(array)
     realm = realm_of(array)
     storage.borrowed = Claim(storage, realm)
     realm.addresses.register(array, storage, storage.borrowed)
@@ -29,10 +28,16 @@ def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
         storage.history.add_write(Work(hold, hold, HOST))
     for hold in readers:
         storage.history.add_read(Work(hold, hold, HOST))
-    offset = address(array) - start
-    writeable = array.flags.writeable
-    storage.layout = Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
-    return storage.layout
+    storage.layout = layout
+    return layout
+
+
+def spanning(array: Array) -> tuple[Array, Layout]:
+    """A block of bytes over any array's memory, and the array's layout in it."""
+    start, end = byte_bounds(array) if array.size else (address(array),) * 2
+    offset, writeable = address(array) - start, array.flags.writeable
+    layout = Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
+    return np.asarray(Span(array, start, end)), layout
 
 
 def hand_out(

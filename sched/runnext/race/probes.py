@@ -37,7 +37,7 @@ def _codes(*functions: Any) -> frozenset[CodeType]:
 # These only keep books: what they see lets the calling code assume nothing.
 _CLERKS = _codes(
     *(Task._on_done, Join._on_done, Future._listen, Future.__repr__, Future._describe_state),
-    *(ledger._unfinished, history.enter, history._Entry._on_done),
+    *(ledger._unfinished, history.enter, history.Listing._on_done),
     *(Claim.is_loose, _GrantedArray.accesses),
 )
 
@@ -99,7 +99,7 @@ _field(History, "reads", partial(_saw_history, "reads"))
 _field(History, "writes", partial(_saw_history, "writes"))
 
 
-@around(history._Entry, "_on_done")
+@around(history.Listing, "_on_done")
 def _strike_off(world: World, call: Method, entry: Any, future: Future[Any]) -> None:
     for topic, histories in (("reads", entry.read), ("writes", entry.written)):
         for each in histories:

@@ -1,5 +1,6 @@
 """The one way in for ops: place each record, then run it on the spot or schedule it."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow, is_frozen
 from runnext.memory.storage import Storage
-from runnext.tensor import access, launch, ops, placement
+from runnext.tensor import access, launch, ops, pacing, placement
 from runnext.tensor.cheapest import Cheapest
+from runnext.tensor.fusion.alerts import may_raise
+from runnext.tensor.fusion.deferral import Deferrer
 from runnext.tensor.handle import Handle
+from runnext.tensor.hosting import run_on_host
 from runnext.tensor.plans import Plan, Planner
-from runnext.tensor.products import run_product
-from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
+from runnext.tensor.record import NO_ROW, OpRecord, note_origin
+from runnext.tensor.sites import Site, user_frame
 from runnext.tensor.spec import TensorSpec
 from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
@@ -39,6 +43,9 @@ class Dispatcher:
         self.fold_seconds = FOLD_SECONDS
         self.fallbacks = placement.Fallbacks(scheduler.platform)
         self.cheapest = Cheapest(scheduler, devices) if by_cost else None
+        # Placement by cost weighs each op by itself.
+        self.deferrer: Deferrer | None = None if by_cost else Deferrer(scheduler)
+        self.folds_on_sight = not by_cost  # small ops may skip `dispatch`; see `shortcuts`
         self._planner = Planner()
 
     def own(self, value: Array | np.generic, device: Device = HOST) -> Any:
@@ -55,6 +62,53 @@ class Dispatcher:
         """A tensor whose producer is about to be recorded."""
         storage = Storage(device, None, known if isinstance(known, Layout) else None)
         return self.face(self, storage, device, known)
+
+    def start_deferred(self) -> None:
+        """The program has turned to other large work, so a batch would only hold on to memory."""
+        if self.deferrer is not None:
+            self.deferrer.flush()
+
+    def fold(self, fn: Callable[..., Any], *values: Any) -> Any:
+        """The result of a small op on ready values. After NO_ROW, `dispatch` is to try it."""
+        if self.fold_seconds < 0:
+            return NO_ROW
+        try:
+            value = fn(*values)
+        except Exception:
+            return NO_ROW
+        return self.face._fresh(self, value)
+
+    def fold_write(self, target: Handle, op: ops.Op, fn: Callable[..., Any], *values: Any) -> Any:
+        """Likewise for a write, which cannot be tried twice once it has begun."""
+        if self.fold_seconds < 0:
+            return NO_ROW
+        try:
+            fn(*values)
+        except (TypeError, ValueError, OverflowError, IndexError):  # which come before it
+            return NO_ROW
+        except Exception as error:
+            failure = error.with_traceback(None)
+        else:
+            return target
+        self._spoil([target], _failed(failure, op))
+        return target
+
+    def invoke(
+        self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], name: str
+    ) -> Any:
+        """Call a function that has no row."""
+        return fn(*args, **kwargs)
+
+    def adopt(self, value: Array | np.generic, device: Device) -> Any:
+        """What the program gets for a value that such a function has made."""
+        if isinstance(value, np.generic):
+            return self.own(value, device)
+        if value.nbytes > SMALL_BYTES:
+            self.start_deferred()
+        return self.borrow(value, device)  # since the results of one call may share memory
+
+    def missing_attribute(self, tensor: Handle, name: str) -> Any:
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def offer(self, record: OpRecord) -> Any:
         """As `dispatch`, for a caller that can do without: the answer may be NO_ROW."""
@@ -88,6 +142,20 @@ class Dispatcher:
         is_on_its_own = self.scheduler.closed and not in_event_loop()
         if is_on_its_own or (touches_plain and _must_finish(record)):
             return self._wait_and_run(record, plan)
+        deferrer = self.deferrer
+        if deferrer is None:
+            return self._schedule(record, plan, HOST, touches_plain)
+        if not self.scheduler.closed and deferrer.is_worthwhile(record, plan):
+            site = Site(user_frame(2))
+            errstate: Any = np.geterr()
+            if not may_raise(errstate, site):  # or it would fail the whole batch
+                results = [self.pending(known, HOST) for known in plan.results(record)]
+                if touches_plain:
+                    record = self._detached(record)
+                deferrer.defer(record, results[0] if results else None, site, errstate)
+                return results
+        deferrer.flush()
+        pacing.keep_pace(self.scheduler, pacing.OP_WINDOW)
         return self._schedule(record, plan, HOST, touches_plain)
 
     def _place(self, record: OpRecord, touches_plain: bool) -> list[Any]:
@@ -134,8 +202,7 @@ class Dispatcher:
     ) -> list[Any]:
         results = [self.pending(known, device) for known in plan.results(record)]
         if touches_plain:
-            inputs = [self._detach(operand) for operand in record.inputs]
-            record = OpRecord(record.op, inputs, record.params, record.outs)
+            record = self._detached(record)
         work = launch.schedule(self.scheduler, record, device, plan.cost, results)
         if self.cheapest is not None:
             self.cheapest.charge(device, record, plan, work.done)
@@ -173,31 +240,33 @@ class Dispatcher:
             if isinstance(out, Handle):
                 out._storage.note_write(HOST, out._storage.replicas[HOST])
         try:
-            if record.op.profile == "product":
-                results = run_product(self.scheduler, record, values)
-            else:
-                results = run_kernel(record.op, np, values[:count], record.params, values[count:])
+            results = run_on_host(self.scheduler, record, values)
         except Exception as error:
             if any(map(_is_plain, record.outs)):
                 raise
             failure = error.with_traceback(None)  # our own frames, which will hold its tensors
         else:
             return list(map(self.own, results))
-        note_origin(failure, record.op, source_line(2))
-        failed = settled(failure)
-        failed._result = WatchedFailure(failure, record.op.name)
-        return self._fail(record, plan, failed)
+        plan.results(record)  # which raises an error of type here and now
+        return self._fail(record, plan, _failed(failure, record.op))
 
     def _fail(self, record: OpRecord, plan: Plan, failed: Future[Any]) -> list[Any]:
         """Fail just as a scheduled op would, so that folding never shows."""
         if any(map(_is_plain, record.outs)):
             failed.result()
         results = [self.pending(known, HOST) for known in plan.results(record)]
+        self._spoil([*record.outs, *results], failed)
+        return results
+
+    def _spoil(self, tensors: list[Handle], failed: Future[Any]) -> None:
         if (scope := scope_for_op(self.scheduler)) is not None:
             scope.watch(failed)
-        for tensor in (*record.outs, *results):
+        for tensor in tensors:
             tensor._storage.history.add_write(Work(failed, failed, HOST))
-        return results
+
+    def _detached(self, record: OpRecord) -> OpRecord:
+        inputs = [self._detach(operand) for operand in record.inputs]
+        return OpRecord(record.op, inputs, record.params, record.outs)
 
     def _detach(self, operand: Any) -> Any:
         """Replace an operand that the user could change by a tensor that they cannot."""
@@ -209,6 +278,13 @@ class Dispatcher:
         if _is_plain(operand):
             return self.own(access.peek(operand).copy("K"))
         return operand
+
+
+def _failed(error: BaseException, op: ops.Op) -> Future[Any]:
+    note_origin(error, op, Site(user_frame(2)))
+    failed = settled(error)
+    failed._result = WatchedFailure(error, op.name)
+    return failed
 
 
 def _writes_safely(record: OpRecord) -> bool:

@@ -8,7 +8,9 @@ from runnext.core.future import Deferred
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.spec import Shape, TensorSpec, is_known
+from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
+from runnext_devices.platform import SYSTEM
 
 if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
@@ -22,6 +24,8 @@ class Handle(Deferred):
         "_excerpt",
         "_expected",
         "_layout",
+        "_seen",
+        "_seen_in",
         "_storage",
     )
 
@@ -39,6 +43,29 @@ class Handle(Deferred):
         self._layout = known if isinstance(known, Layout) else None
         self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
         self._excerpt: Replica | None = None  # held so that it stays on its device
+        self._seen: Any = None  # its value on the host, kept to spare small ops the look-up
+        self._seen_in: Replica | None = None  # where that lies
+
+    @classmethod
+    def _fresh(cls, dispatcher: "Dispatcher", value: Any) -> Self:
+        """For a fresh result. Most die young, so its storage is made only if someone asks."""
+        tensor = _new(cls)
+        tensor._dispatcher, tensor._device = dispatcher, HOST
+        tensor._seen, tensor._seen_in = value, UNSTORED
+        return tensor
+
+    def _store(self) -> None:
+        """Fill in the fields that `_fresh` left out. `_storage` is the last."""
+        with _STORING:
+            try:
+                object.__getattribute__(self, "_storage")
+            except AttributeError:
+                block = np.asarray(self._seen)
+                self._layout = Layout.of(block, scalar=block is not self._seen)
+                self._expected, self._excerpt = _UNKNOWN, None
+                storage = Storage(HOST, block, self._layout)
+                self._seen_in = storage.replicas[HOST]
+                self._storage = storage
 
     def _view(self, layout: Layout) -> Self:
         view = type(self)(self._dispatcher, self._storage, self._device, layout)
@@ -68,3 +95,8 @@ class Handle(Deferred):
 
 
 _UNKNOWN = TensorSpec()
+_STORING = SYSTEM.reentrant_lock()
+_new = object.__new__
+
+UNSTORED = Replica()  # in `_seen_in`: nothing else can know of this value
+STORED_FIELDS = frozenset({"_storage", "_layout", "_expected", "_excerpt"})

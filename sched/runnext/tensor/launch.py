@@ -16,8 +16,10 @@ from runnext.memory.storage import Replica
 from runnext.tensor import starting, transfers
 from runnext.tensor.access import value_in
 from runnext.tensor.handle import Handle
-from runnext.tensor.products import run_product
-from runnext.tensor.record import OpRecord, note_origin, run_kernel, source_line
+from runnext.tensor.hosting import run_on_host
+from runnext.tensor.pacing import HostOp
+from runnext.tensor.record import OpRecord, note_origin, run_kernel
+from runnext.tensor.sites import Site, user_frame
 from runnext.tensor.spec import check_against
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -54,7 +56,7 @@ def schedule(
     scope = scope_for_op(scheduler) if scheduler.scopes else None
     try:
         if device is HOST:
-            task = starting.prepare(scheduler, name, launch.start, cost, needs, follows)
+            task = starting.prepare(scheduler, name, launch.start, cost, needs, follows, HostOp)
             starting.submit(scheduler, task, scope)
             work = Work(task, task, HOST)
         else:
@@ -82,7 +84,7 @@ def view_on(xp: Any, block: Any, layout: Layout) -> Any:
 class Launch:
     """Also the kernel that the device calls."""
 
-    __slots__ = ("device", "layouts", "new", "record", "replicas", "scheduler", "source", "targets")
+    __slots__ = ("device", "layouts", "new", "record", "replicas", "scheduler", "site", "targets")
 
     def __init__(
         self,
@@ -100,7 +102,7 @@ class Launch:
         self.layouts = layouts  # empty on the host, where they may not be known yet
         self.new = new
         self.targets = [result._storage.replicas[device] for result in new]
-        self.source = source_line(6)
+        self.site = Site(user_frame(6))
 
     @property
     def __name__(self) -> str:
@@ -118,14 +120,14 @@ class Launch:
         record = self.record
         try:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
-            count = len(record.inputs)
-            if record.op.profile == "product" and self.device is HOST:
-                results = run_product(self.scheduler, record, values)
+            if self.device is HOST:
+                results = run_on_host(self.scheduler, record, values, self.site)
             else:
+                count = len(record.inputs)
                 results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
             return list(map(self._conform, repeat(xp), results, self.new))
         except Exception as error:
-            note_origin(error, record.op, self.source)
+            note_origin(error, record.op, self.site)
             raise
 
     def on_host(self, blocks: Sequence[Array]) -> list[Any]:

@@ -21,25 +21,31 @@ from runnext_devices.registry import device_of
 
 def call_opaque(
     dispatcher: Dispatcher,
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] | str,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     *,
     may_write: bool = True,
     name: str | None = None,
 ) -> Any:
-    """Returns what `fn` returns, with the arrays that are ours to keep turned into tensors."""
+    """Returns what `fn` returns, with the arrays that are ours to keep turned into tensors.
+
+    A string names a method of the first argument.
+    """
+    name = name or (fn if isinstance(fn, str) else fn.__name__)
     call = _Call(dispatcher, may_write)
     args = call.unwrap(args)
     kwargs = {name: call.unwrap(value) for name, value in (kwargs or {}).items()}
     device = follow(tensor for _, tensor in call.tensors.values())
     if device is not HOST:
-        dispatcher.fallbacks.count(name or fn.__name__)
+        dispatcher.fallbacks.count(name)
         call.home = device if dispatcher.cheapest is None else HOST
-    if not call.tensors:
+    if isinstance(fn, str):
+        fn, args = getattr(args[0], fn), args[1:]
+    elif not call.tensors:
         # They are in another kind of container, and NumPy's dispatch would ask us again.
         fn = getattr(fn, "_implementation", fn)
-    return call.wrap(fn(*args, **kwargs))
+    return call.wrap(dispatcher.invoke(fn, args, kwargs, name))
 
 
 class _Call:
@@ -69,7 +75,7 @@ class _Call:
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, np.number | np.bool_ | np.datetime64):
-            return self.dispatcher.own(result, self.home)
+            return self.dispatcher.adopt(result, self.home)
         if type(result) is np.ndarray:
             return self._wrap_array(result)
         if type(result) in (list, tuple):
@@ -93,5 +99,4 @@ class _Call:
                     )
             if any(np.may_share_memory(array, plain) for plain in self.plain.values()):
                 return array  # a view of the user's own memory stays plain
-        # Borrowed, since the results of one call may be views of each other.
-        return self.dispatcher.borrow(array, self.home)
+        return self.dispatcher.adopt(array, self.home)

@@ -1,12 +1,11 @@
 """One use of an op: what dispatch is asked to fold or schedule."""
 
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 from runnext.tensor.ops import Op
 from runnext.tensor.shapes import Params
+from runnext.tensor.sites import Site
 
 # Returned when a call is outside what the rows cover.
 NO_ROW: Any = object()
@@ -36,14 +35,7 @@ def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Seq
     return (result,) if op.outputs == 1 else result
 
 
-def source_line(own_frames: int) -> tuple[str, int]:
-    """Where the user's code is issuing an op, above at least `own_frames` frames of ours."""
-    frame: FrameType = sys._getframe(own_frames + 1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("runnext.", "numpy.")):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-def note_origin(error: BaseException, op: Op, source: tuple[str, int]) -> None:
+def note_origin(error: BaseException, op: Op, site: Site) -> None:
     """An error of value surfaces at a later read, so it has to say where it came from."""
-    error.add_note(f"raised by the tensor op {op.name!r}, issued at {source[0]}:{source[1]}")
+    filename, line = site.place
+    error.add_note(f"raised by the tensor op {op.name!r}, issued at {filename}:{line}")

@@ -14,7 +14,7 @@ from runnext.memory.history import Work
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
-_ranks = count(1)
+next_rank = count(1).__next__
 _LAUNCH_COST = Cost(0.0, may_use_blas=False)
 
 
@@ -25,10 +25,11 @@ def prepare(
     cost: Cost,
     needs: list[Future[Any]],
     follows: Sequence[Future[Any]] = (),
+    kind: type[RankedTask[Any]] = RankedTask,
 ) -> Task[Any]:
     """A task that calls `start` after `needs` have succeeded and `follows` have ended."""
-    task: Task[Any] = RankedTask(scheduler, start, (), None, cost)
-    task._rank = next(_ranks)
+    task: Task[Any] = kind(scheduler, start, (), None, cost)
+    task._rank = next_rank()
     task._name = name
     task._depend_on((*needs, *follows), len(needs))
     return task

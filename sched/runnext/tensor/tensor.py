@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 
 from runnext.core.failure import without_cycle
 from runnext.core.future import Deferred, Future
-from runnext.tensor import access, arranging, interchange, ops
+from runnext.tensor import access, arranging, interchange, ops, shortcuts
 from runnext.tensor.calls import try_row
 from runnext.tensor.functions import FUNCTIONS, METHODS
-from runnext.tensor.handle import Handle
+from runnext.tensor.handle import STORED_FIELDS, Handle
 from runnext.tensor.opaque import call_opaque
 from runnext.tensor.record import NO_ROW
 from runnext.tensor.spec import TensorSpec, is_known
@@ -36,8 +36,13 @@ def _binary(
 ) -> Callable[["Tensor", Any], Any]:
     """With no row it is the operator that runs, not the ufunc: the other type may take over."""
     op: Any = ops.ufunc_row(ufunc)
+    has_shortcut = ufunc.nout == 1 and ufunc.signature is None
 
     def method(self: "Tensor", other: Any) -> Any:
+        if has_shortcut:
+            result = shortcuts.binary(ufunc, self, other, reflected)
+            if result is not NO_ROW:
+                return result
         operands = (other, self) if reflected else (self, other)
         # A sequence times a NumPy integer is a longer sequence.
         if ufunc is not np.multiply or type(other) not in (list, tuple) or not self._is_scalar():
@@ -53,12 +58,25 @@ def _both_ways(ufunc: np.ufunc, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any
     return _binary(ufunc, fn), _binary(ufunc, fn, reflected=True)
 
 
-def _in_place(name: str) -> Callable[["Tensor", Any], Any]:
-    inherited = getattr(NDArrayOperatorsMixin, name)
+def _in_place(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
+    op: Any = ops.ufunc_row(ufunc)
 
     def method(self: "Tensor", other: Any) -> Any:
+        if shortcuts.in_place(op, self, other) is not NO_ROW:
+            return self
         # A scalar is immutable, so Python falls back on the plain operator and rebinds.
-        return NotImplemented if self._is_scalar() else inherited(self, other)
+        return NotImplemented if self._is_scalar() else ufunc(self, other, out=(self,))
+
+    return method
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def method(self: "Tensor", /, *args: Any, **kwargs: Any) -> Any:
+        result = shortcuts.reduction(name, self, args, kwargs)
+        try:
+            return self._call_method(name, *args, **kwargs) if result is NO_ROW else result
+        finally:
+            del self, args, kwargs  # the traceback holds this frame
 
     return method
 
@@ -195,14 +213,26 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             return np.array(access.peek(self), dtype, copy=copy)
         return np.asarray(access.expose(self), copy=copy)
 
-    @without_cycle
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if not kwargs and method == "__call__":
+            result = shortcuts.ufunc_call(ufunc, self, inputs)
+            if result is not NO_ROW:
+                return result
+        try:
+            return self._call_ufunc(ufunc, method, inputs, kwargs)
+        finally:
+            del self, inputs, kwargs  # the traceback holds this frame
+
+    @without_cycle
+    def _call_ufunc(
+        self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         op = ops.ufunc_row(ufunc, method)
         result = NO_ROW if op is None else try_row(self._dispatcher, op, inputs, (), kwargs)
         if result is not NO_ROW:
             return result
         writes = method == "at" or "out" in kwargs
-        fn = getattr(ufunc, method)
+        fn = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_opaque(self._dispatcher, fn, inputs, kwargs, may_write=writes)
 
     @without_cycle
@@ -217,22 +247,34 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         return call_opaque(self._dispatcher, func, args, kwargs, may_write=writes)
 
     def __getattr__(self, name: str) -> Any:
+        if name in STORED_FIELDS:
+            self._store()
+            return object.__getattribute__(self, name)
         if name in _READING_METHODS or (name in _SCALAR_METHODS and self._is_scalar()):
             return partial(self._call_reader, name)
         if name.startswith("_") or name in _OF_THE_ARRAY_OBJECT or not hasattr(np.ndarray, name):
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+            return self._dispatcher.missing_attribute(self, name)
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
         return call_opaque(self._dispatcher, getattr, (self, name), name=name)
 
-    @without_cycle
     def __getitem__(self, key: Any) -> Any:
+        result = shortcuts.get_element(self, key)
+        try:
+            return self._get_item(key) if result is NO_ROW else result
+        finally:
+            del self, key  # the traceback holds this frame
+
+    @without_cycle
+    def _get_item(self, key: Any) -> Any:
         result = arranging.get_item(self, key)
         if result is NO_ROW:
             return call_opaque(self._dispatcher, operator.getitem, (self, key), may_write=False)
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if shortcuts.set_element(self, key, value) is not NO_ROW:
+            return
         if arranging.set_item(self, key, value) is NO_ROW:
             call_opaque(self._dispatcher, operator.setitem, (self, key, value))
 
@@ -264,7 +306,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     __add__, __radd__ = _both_ways(np.add, operator.add)
     __sub__, __rsub__ = _both_ways(np.subtract, operator.sub)
     __mul__, __rmul__ = _both_ways(np.multiply, operator.mul)
-    __matmul__, __rmatmul__ = _both_ways(np.matmul, operator.matmul)
+    _matmul, __rmatmul__ = _both_ways(np.matmul, operator.matmul)
     __truediv__, __rtruediv__ = _both_ways(np.divide, operator.truediv)
     __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide, operator.floordiv)
     __mod__, __rmod__ = _both_ways(np.remainder, operator.mod)
@@ -279,22 +321,29 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     __gt__ = _binary(np.greater, operator.gt)
     __ge__ = _binary(np.greater_equal, operator.ge)
 
-    __iadd__ = _in_place("__iadd__")
-    __isub__ = _in_place("__isub__")
-    __imul__ = _in_place("__imul__")
-    __itruediv__ = _in_place("__itruediv__")
-    __ifloordiv__ = _in_place("__ifloordiv__")
-    __imod__ = _in_place("__imod__")
-    __ilshift__ = _in_place("__ilshift__")
-    __irshift__ = _in_place("__irshift__")
-    __iand__ = _in_place("__iand__")
-    __ixor__ = _in_place("__ixor__")
-    __ior__ = _in_place("__ior__")
+    __iadd__ = _in_place(np.add)
+    __isub__ = _in_place(np.subtract)
+    __imul__ = _in_place(np.multiply)
+    __itruediv__ = _in_place(np.divide)
+    __ifloordiv__ = _in_place(np.floor_divide)
+    __imod__ = _in_place(np.remainder)
+    __ilshift__ = _in_place(np.left_shift)
+    __irshift__ = _in_place(np.right_shift)
+    __iand__ = _in_place(np.bitwise_and)
+    __ixor__ = _in_place(np.bitwise_xor)
+    __ior__ = _in_place(np.bitwise_or)
 
-    def __imatmul__(self, other: Any) -> Any:  # type: ignore[misc]
+    def __matmul__(self, other: Any) -> Any:
+        result = shortcuts.matmul(self, other)
+        return self._matmul(other) if result is NO_ROW else result
+
+    def __imatmul__(self, other: Any) -> Any:
         if np.ndim(other) >= 2 and np.shape(other)[-1] == np.shape(other)[-2] and self.ndim >= 2:
             return self.__array_ufunc__(np.matmul, "__call__", self, other, out=(self,))
         return call_opaque(self._dispatcher, operator.imatmul, (self, other))
+
+    sum, mean, var, std = map(_reduction, ("sum", "mean", "var", "std"))
+    min, max, any, all = map(_reduction, ("min", "max", "any", "all"))
 
     __bool__ = _of_value(bool)
     __int__ = _of_value(int)
@@ -345,15 +394,17 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         result = NO_ROW if handler is None else handler(self, (self, *args), kwargs)
         if result is not NO_ROW:
             return result
-        fn, writes = partial(_call_method, name), method_may_write(name, args, kwargs)
-        return call_opaque(self._dispatcher, fn, (self, *args), kwargs, may_write=writes, name=name)
+        writes = method_may_write(name, args, kwargs)
+        return call_opaque(self._dispatcher, name, (self, *args), kwargs, may_write=writes)
 
     @without_cycle
     def _call_reader(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(access.peek(self), name)(*args, **kwargs)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
-        result = try_row(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
+        result = NO_ROW if out else shortcuts.binary(fn, self, other, False)
+        if result is NO_ROW:
+            result = try_row(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
         if result is not NO_ROW:
             return result
         return call_opaque(self._dispatcher, fn, (self, other), may_write=bool(out))
@@ -375,7 +426,3 @@ class _Flags:
 
     def __repr__(self) -> str:
         return repr(self._flags)
-
-
-def _call_method(name: str, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(value, name)(*args, **kwargs)

@@ -1,0 +1,161 @@
+"""Adding an op to a batch, in its place in the order of reads and writes."""
+
+from collections.abc import Mapping
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from runnext.core.future import Future
+from runnext.core.scheduler import Scheduler
+from runnext.core.scope import scope_for_op
+from runnext.memory.history import Work, enter
+from runnext.tensor import ops, pacing
+from runnext.tensor.fusion.batch import Awaited, Batch, merge
+from runnext.tensor.fusion.draft import Draft
+from runnext.tensor.fusion.eligibility import can_fuse, forms_of
+from runnext.tensor.fusion.program import run_program
+from runnext.tensor.fusion.tiling import is_large
+from runnext.tensor.handle import Handle
+from runnext.tensor.plans import Plan
+from runnext.tensor.record import OpRecord
+from runnext.tensor.sites import Site
+from runnext.tensor.transfers import replica_for
+from runnext_devices.cpu import HOST
+
+MAX_ENTRIES = 128
+
+
+class Deferrer:
+    """Each thread has at most one open batch, which only that thread adds to."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.open: dict[int, Batch] = {}  # by thread; one that has been sealed may linger
+
+    def is_worthwhile(self, record: OpRecord, plan: Plan) -> bool:
+        """A small op is deferred only so as not to force a batch that it has to follow."""
+        if not record.op.pattern or (forms := forms_of(record.operands)) is None:
+            return False
+        is_reduction = record.op.pattern == ops.REDUCTION
+        shape: Any = getattr(forms[0], "shape", ()) if is_reduction else plan.shape
+        if not is_large(shape) and not self._follows_open_batch(record):
+            return False
+        results = plan.results(record)  # which raises the op's errors of type
+        return can_fuse(record, forms, forms[-1] if record.outs else results[0])
+
+    def defer(
+        self, record: OpRecord, result: Handle | None, site: Site, errstate: Mapping[str, str]
+    ) -> Batch:
+        """`record` holds tensors and scalars only. `result` is its new tensor, unless it writes."""
+        batch = self.open.get(get_ident())
+        while True:
+            awaited, superseded = self._conflicts(record)
+            batch = self._batch_for(batch, awaited)
+            add = partial(_add, record, result, site, errstate, superseded)
+            if batch.extend(awaited, add):
+                break
+            batch = None
+        if (draft := batch.draft) is not None and len(draft.entries) >= MAX_ENTRIES:
+            self.flush()
+        else:
+            self._hold(batch, record)
+        return batch
+
+    def flush(self) -> None:
+        """Set this thread's batch going."""
+        if self.open and (batch := self.open.get(get_ident())) is not None:
+            self._release(batch)
+            self.open.pop(get_ident(), None)
+
+    def _follows_open_batch(self, record: OpRecord) -> bool:
+        batch = self.open.get(get_ident()) if self.open else None
+        if batch is None or (work := batch.work) is None:
+            return False
+        return any(
+            work in x._storage.history.writes for x in record.operands if isinstance(x, Handle)
+        ) or any(work in x._storage.history.reads for x in record.outs if isinstance(x, Handle))
+
+    def _conflicts(self, record: OpRecord) -> tuple[Awaited, list[Work]]:
+        awaited: Awaited = {}
+        superseded: list[Work] = []
+        # Readers before writers: one that is superseded in between has left its successor.
+        for out in record.outs:
+            superseded += out._storage.history.reads.copy()
+            merge(awaited, [(work.done, False) for work in superseded])
+            superseded += out._storage.history.writes.copy()
+        needs: list[Future[Any]] = []
+        for x in record.operands:
+            if isinstance(x, Handle):
+                replica_for(self.scheduler, x._storage, HOST, needs)
+        merge(awaited, [(future, True) for future in needs])
+        return awaited, superseded
+
+    def _batch_for(self, batch: Batch | None, awaited: Awaited) -> Batch:
+        """The open one, if neither it nor the op would wait or fail for the other's sake.
+
+        Other batches do not count, as they end unless their own outsiders hold them up. They are
+        started here, so that two open ones never wait for each other. Takes `batch` from `awaited`.
+        """
+        scope = scope_for_op(self.scheduler) if self.scheduler.scopes else None
+        outsiders: Awaited = {}
+        for future, is_needed in awaited.items():
+            if not isinstance(future, Batch):
+                merge(outsiders, [(future, is_needed)])
+                continue
+            if future is not batch:
+                future.start()
+            if future.scope is scope and future._scheduler is self.scheduler and not future._done:
+                merge(outsiders, [(x, y and is_needed) for x, y in future.outsiders.items()])
+            else:
+                merge(outsiders, [(future, is_needed)])
+        if batch is not None and batch.draft is not None and batch.scope is scope:
+            theirs: Awaited = {}
+            merge(theirs, batch.outsiders.items())
+            if theirs == outsiders and not batch._done:
+                awaited.pop(batch, None)
+                return batch
+        self.flush()
+        if len(self.open) > pacing.MAX_OPEN_BATCHES:  # of threads that may have ended
+            for thread, stale in self.open.copy().items():
+                stale.start()
+                self.open.pop(thread, None)
+        batch = Batch(self.scheduler, partial(_run, self.scheduler), scope, outsiders)
+        self.scheduler.deferred[batch] = batch.start
+        self.open[get_ident()] = batch
+        if scope is not None:
+            scope.watch(batch)
+        return batch
+
+    def _hold(self, batch: Batch, record: OpRecord) -> None:
+        if self.scheduler.closed or (batch.scope is not None and batch.scope.closed):
+            batch.start()  # it closed meanwhile, and may have missed this batch
+        elif record.outs and record.outs[0]._storage.borrowed is not None:
+            batch.must_run_by_exit()
+
+    def _release(self, batch: Batch) -> None:
+        if batch.draft is not None:
+            batch.start()
+            pacing.keep_pace(self.scheduler, pacing.BATCH_WINDOW)
+
+
+def _add(
+    record: OpRecord,
+    result: Handle | None,
+    site: Site,
+    errstate: Mapping[str, str],
+    superseded: list[Work],
+    draft: Draft,
+    work: Work,
+) -> None:
+    """The entry comes last, so that after Ctrl-C an op either runs in its turn or not at all."""
+    storage = (record.outs[0] if result is None else result)._storage
+    read = [x._storage.history for x in record.inputs if isinstance(x, Handle)]
+    enter(work, read, [storage.history], [x for x in superseded if x is not work])
+    if result is None:
+        storage.note_write(HOST, storage.replicas[HOST])
+    draft.add(record, result, site, errstate)
+
+
+def _run(scheduler: Scheduler, draft: Draft) -> None:
+    for alert in run_program(scheduler, draft.entries).alerts:
+        alert.report()

@@ -1,0 +1,80 @@
+"""Which ops give NumPy's answer when they run in tiles, and cannot fail on their values."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runnext.memory.layout import Layout, axis_order
+from runnext.tensor import ops
+from runnext.tensor.handle import Handle
+from runnext.tensor.record import OpRecord
+
+_NUMBERS = "fiubc"
+
+
+def forms_of(operands: Sequence[Any]) -> list[Any] | None:
+    """Each as a layout, an array or a scalar. None if one is unknown, or no plain number."""
+    forms = []
+    for x in operands:
+        form = x._layout_now() if isinstance(x, Handle) else x
+        if form is None or (hasattr(form, "dtype") and form.dtype.kind not in _NUMBERS):
+            return None
+        forms.append(form)
+    return forms
+
+
+def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
+    """`result` is the form of the new value, or of `out`."""
+    op = record.op
+    if op.outputs != 1 or not (op.in_numpy or _is_quiet_special_function(op.ufunc)):
+        return False
+    if not isinstance(result, Layout | np.ndarray) or 0 in result.shape:
+        return False
+    kinds = {np.dtype(getattr(form, "dtype", type(form))).kind for form in forms}
+    kind = np.dtype(record.params.get("dtype") or result.dtype).kind
+    # Dropping an imaginary part warns on every call, which would be once a tile.
+    if "c" in kinds and not kind == result.dtype.kind == "c" and _may_cast_unsafely(record):
+        return False
+    if result.dtype.kind not in _NUMBERS:
+        return False
+    if op.pattern == ops.REDUCTION:
+        return not record.outs and _is_plain_reduction(record, forms[0], result)
+    if op.name == "power" and (kind in "iub" or kinds <= {*"iub"}):
+        exponent = record.inputs[-1]  # a negative one is an error
+        if type(exponent) is not int or exponent < 0:
+            return False
+    return bool(result.shape) and not (record.outs and _overlaps_itself(result))
+
+
+def _may_cast_unsafely(record: OpRecord) -> bool:
+    return record.op.ufunc is None or bool(record.params.keys() & {"casting", "dtype"})
+
+
+def _is_plain_reduction(record: OpRecord, operand: Any, result: Layout | Any) -> bool:
+    shape = getattr(operand, "shape", ())
+    if not shape or 0 in shape or record.op.name == "power.reduce":
+        return False
+    return bool(record.params.get("ddof", 0) < np.prod(shape) // np.prod(result.shape))
+
+
+def _is_quiet_special_function(ufunc: np.ufunc | None) -> bool:
+    """SciPy's special functions raise and warn only if told to, by a setting of their own."""
+    special: Any = sys.modules.get("scipy.special")
+    return (
+        ufunc is not None
+        and getattr(special, ufunc.__name__, None) is ufunc
+        and all(mode == "ignore" for kind, mode in special.geterr().items() if kind != "memory")
+    )
+
+
+def _overlaps_itself(form: Any) -> bool:
+    """Errs on the side of yes."""
+    extent = form.dtype.itemsize
+    for axis in reversed(axis_order(form.strides)):
+        if form.shape[axis] > 1:
+            if abs(form.strides[axis]) < extent:
+                return True
+            extent += abs(form.strides[axis]) * (form.shape[axis] - 1)
+    return False

@@ -1,0 +1,28 @@
+"""Running one op on the host, now that its operands are there."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runnext.core.scheduler import Scheduler
+from runnext.tensor import ops
+from runnext.tensor.fusion.alone import reduce_in_tiles
+from runnext.tensor.fusion.tiling import is_large
+from runnext.tensor.products import run_product
+from runnext.tensor.record import OpRecord, run_kernel
+from runnext.tensor.sites import Site, user_frame
+
+
+def run_on_host(
+    scheduler: Scheduler, record: OpRecord, values: Sequence[Any], site: Site | None = None
+) -> Any:
+    """As `run_kernel` does. With no `site`, the op is being issued on this thread."""
+    op, count = record.op, len(record.inputs)
+    if op.profile == "product":
+        return run_product(scheduler, record, values)
+    if op.pattern == ops.REDUCTION and is_large(getattr(values[0], "shape", ())):
+        results = reduce_in_tiles(scheduler, record, values[0], site or Site(user_frame(1)))
+        if results is not None:
+            return results
+    return run_kernel(op, np, values[:count], record.params, values[count:])

@@ -1,0 +1,54 @@
+"""Where in the user's code an op is issued."""
+
+import dis
+import sys
+from bisect import bisect
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+_LIBRARIES = ("runnext.", "numpy.")
+
+
+class Site:
+    __slots__ = ("code", "globals", "offset", "place")
+
+    def __init__(self, frame: FrameType) -> None:
+        self.code = frame.f_code
+        self.offset = frame.f_lasti
+        self.globals = frame.f_globals
+        self.place = self.code.co_filename, frame.f_lineno
+
+    @property
+    def module_name(self) -> str:
+        return str(self.globals.get("__name__", "<string>"))
+
+    def feeds(self, later: "Site") -> bool:
+        """Whether a value made here seems to reach `later` unnamed, as in `sum(a * b)`."""
+        if later.code is not self.code or later.offset <= self.offset:
+            return False
+        stores = _stores_in(self.code)
+        return bisect(stores, self.offset) == bisect(stores, later.offset)
+
+    def stand_in(self) -> Callable[[Callable[..., Any], Any, Any], Any]:
+        """Makes a call that seems to come from this line, so that NumPy's warnings name it."""
+        filename, line = self.place
+        code = _CALL.replace(co_filename=filename, co_firstlineno=line, co_name=self.code.co_name)
+        return FunctionType(code, self.globals)
+
+
+def user_frame(own_frames: int) -> FrameType:
+    """The first that is neither ours nor NumPy's, above at least `own_frames` of ours."""
+    frame: FrameType = sys._getframe(own_frames + 1)
+    while frame.f_globals.get("__name__", "").startswith(_LIBRARIES) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+@lru_cache(maxsize=256)
+def _stores_in(code: CodeType) -> list[int]:
+    return [x.offset for x in dis.get_instructions(code) if x.opname.startswith("STORE_")]
+
+
+_CALL = (lambda fn, args, kwargs: fn(*args, **kwargs)).__code__
