@@ -48,6 +48,15 @@ class Layout(NamedTuple):
     def is_c_contiguous(self) -> bool:
         return self.has_strides(Layout.dense(self.shape, self.dtype).strides)
 
+    def is_f_contiguous(self) -> bool:
+        backwards = range(len(self.shape))[::-1]
+        return self.has_strides(Layout.dense(self.shape, self.dtype, backwards).strides)
+
+    def is_dense(self) -> bool:
+        """Whether it runs forwards through memory with no gaps, in some order of its axes."""
+        order = axis_order(self.strides)
+        return self.has_strides(Layout.dense(self.shape, self.dtype, order).strides)
+
     def view(self, block: Array) -> Array:
         """This layout's elements within `block`, a dense array that spans the storage."""
         shape, dtype, strides, _, _, offset = self

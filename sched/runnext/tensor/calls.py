@@ -1,7 +1,7 @@
 """From a NumPy call to an op record, or to the opaque fallback if no row covers it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.ops import Op
 from runnext.tensor.record import NO_ROW, OpRecord
+
+# Takes the tensor that NumPy asked, and the call's own arguments. Returns the result, or NO_ROW.
+Handler: TypeAlias = Callable[[Handle, tuple[Any, ...], dict[str, Any]], Any]
 
 _PYTHON_SCALARS = (float, int, bool, complex)
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
@@ -37,9 +40,9 @@ def try_row(
         outs = kwargs.get("out")
         if type(outs) is tuple and len(outs) == 1 == op.outputs and outs[0] is inputs[0]:
             return dispatcher.offer(OpRecord(op, inputs, {}, outs))
-    params = dict(zip(op.positional, args, strict=False)) | dict(kwargs or {})
-    if len(params) != len(args) + len(kwargs or {}):
-        return NO_ROW  # too many, or one given twice; NumPy will say which
+    params = by_name(op.positional, args, kwargs or {})
+    if params is None:
+        return NO_ROW
     out = params.pop("out", None)
     outs = () if out is None else out if type(out) is tuple else (out,)
     if (
@@ -54,6 +57,14 @@ def try_row(
     if outs and not op.broadcasts_to_out and not _shapes_agree(record):
         return NO_ROW  # NumPy accepts a few such calls, and explains the rest
     return dispatcher.offer(record)
+
+
+def by_name(
+    positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """None if there are too many, or one is given twice; NumPy will say which."""
+    params = dict(zip(positional, args, strict=False)) | dict(kwargs)
+    return params if len(params) == len(args) + len(kwargs) else None
 
 
 def as_operand(value: Any) -> Any:
@@ -75,7 +86,7 @@ def as_operand(value: Any) -> Any:
 def _is_simple(value: Any) -> bool:
     """Whether a parameter cannot change between the call and the launch."""
     if type(value) is tuple:
-        return all(isinstance(item, int | np.integer) for item in value)
+        return all(isinstance(x, int | np.integer | tuple) and _is_simple(x) for x in value)
     return isinstance(value, _SIMPLE_PARAMS)
 
 

@@ -100,7 +100,7 @@ def _distinct(tensors: list[Handle]) -> list[Handle]:
 def _compute(rates: Rates, record: OpRecord, plan: Plan) -> float:
     profile = record.op.profile
     if profile == "product":
-        (result,) = record.outs or plan.results(record)
+        result = (record.outs or plan.results(record))[0]
         single = result.dtype is not None and result.dtype.char in "efF"
         profile += " float32" if single else " float64"
     return plan.seconds * rates.slowdown[profile]

@@ -1,9 +1,11 @@
 """An op's result dtypes and memory order, learnt by running its kernel on miniatures.
 
-A miniature has its operand's dtype, rank and order of strides, and at most two
-elements along each axis. So errors of type come from NumPy itself, at the call.
+A miniature has its operand's dtype, rank, order of strides and contiguity, and at most
+two elements along each axis. So errors of type come from NumPy itself, at the call.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,48 +13,64 @@ import numpy as np
 from runnext.memory.layout import Array, Layout, axis_order
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord, run_kernel
-from runnext.tensor.spec import Shape, TensorSpec
+from runnext.tensor.spec import Shape, TensorSpec, is_known
+
+
+def shape_of(operand: Any) -> Shape:
+    return operand._shape_now() if isinstance(operand, Handle) else getattr(operand, "shape", ())
+
+
+def dtype_of(operand: Any) -> np.dtype[Any] | None:
+    """None for a Python number too."""
+    return operand._dtype_now() if isinstance(operand, Handle) else getattr(operand, "dtype", None)
 
 
 def infer(record: OpRecord, shape: Shape) -> list[Layout | TensorSpec]:
-    """A layout for each new result, or a spec if an input's layout is not known yet."""
-    operands = record.operands
+    """A layout for each new result, or a spec if that is all that can be known yet."""
+    op, operands = record.op, record.operands
     layouts = [x._layout_now() if isinstance(x, Handle) else x for x in operands]
-    exact = not any(layout is None for layout in layouts)
-    if exact and shape is not None and None not in shape:
-        miniatures = [_miniature(layout) for layout in layouts]
+    shapes: Sequence[Any] = [shape] * op.outputs
+    if op.all_shapes is not None:
+        shapes = op.all_shapes(list(map(shape_of, record.inputs)), record.params)
+    has_layouts = not any(layout is None for layout in layouts)
+    if has_layouts and all(map(is_known, shapes)):
+        exact, miniatures = not op.orders_by_size, list(map(miniature_of, layouts))
     else:
-        exact = False
-        miniatures = [_single_element(x) for x in operands]
+        exact, miniatures = False, list(map(_single_element, operands))
         if any(miniature is None for miniature in miniatures):
-            return [] if record.outs else [TensorSpec(shape)] * record.op.outputs
+            return [] if record.outs else list(map(TensorSpec, shapes))
     count = len(record.inputs)
-    if record.outs and not record.op.broadcasts_to_out:  # a join's result outgrows a miniature
-        small: Any = record.op.shape([np.shape(x) for x in miniatures[:count]], record.params)
+    if op.rehearsal is not None:
+        op = replace(op, kernel=op.rehearsal)
+    elif record.outs and not op.broadcasts_to_out:  # a join's result outgrows a miniature
+        small: Any = op.shape([np.shape(x) for x in miniatures[:count]], record.params)
         miniatures[count:] = [np.zeros(small, out.dtype) for out in miniatures[count:]]
     # `ddof` would exceed a miniature's size, and changes no dtype.
     params = {name: value for name, value in record.params.items() if name != "ddof"}
     with np.errstate(all="ignore"):
-        samples = run_kernel(record.op, np, miniatures[:count], params, miniatures[count:])
+        samples = run_kernel(op, np, miniatures[:count], params, miniatures[count:])
     if not exact:
-        return [TensorSpec(shape, sample.dtype) for sample in samples]
-    return [_scaled_up(sample, shape) for sample in samples]  # type: ignore[arg-type]
+        return list(map(TensorSpec, shapes, [sample.dtype for sample in samples]))
+    return list(map(_scaled_up, samples, shapes))
 
 
-def _miniature(operand: Any) -> Any:
+def miniature_of(operand: Any) -> Any:
     if not isinstance(operand, Layout | np.ndarray):
         return operand
     shape = [min(size, 2) for size in operand.shape]
     if len(shape) < 2:
         miniature = np.zeros(shape, operand.dtype)
         return miniature[()] if getattr(operand, "scalar", False) else miniature
-    roomy = tuple(size or 2 for size in shape)  # so that an empty axis ties with no other
-    dense = Layout.dense(roomy, operand.dtype, axis_order(operand.strides))
-    # NumPy ignores broadcast axes when it orders a result.
-    strides = [
-        ours if theirs else 0 for ours, theirs in zip(dense.strides, operand.strides, strict=True)
-    ]
-    return np.ndarray(shape, operand.dtype, bytearray(dense.nbytes), 0, strides)
+    # `pad` and order "A" keep Fortran order only where it has no gaps. A gap also saves an
+    # axis of one element from a tie with the next, as an empty axis is saved by its size.
+    real, itemsize = Layout(operand.shape, operand.dtype, operand.strides), operand.dtype.itemsize
+    gap = 0 if real.is_c_contiguous() or real.is_f_contiguous() else itemsize
+    strides, extent = [0] * len(shape), itemsize + gap
+    for axis in reversed(axis_order(operand.strides)):
+        # NumPy ignores broadcast axes when it orders a result.
+        strides[axis] = extent if operand.strides[axis] else 0
+        extent = extent * (shape[axis] or 2) + gap
+    return np.ndarray(shape, operand.dtype, bytearray(extent), 0, strides)
 
 
 def _single_element(operand: Any) -> Any:

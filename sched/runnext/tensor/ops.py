@@ -55,6 +55,13 @@ class Op:
     # "reduction": it takes one operand, `axis` and `keepdims`. Both kinds can be fused.
     pattern: str = ""
     ufunc: np.ufunc | None = None  # the one that the kernel calls, or reduces with
+    on_devices: bool = True  # if not, the CPU stands in and no device is asked
+    # Runs on the miniatures in place of a kernel that their values or sizes would upset.
+    rehearsal: Callable[..., Any] | None = None
+    # For outputs that differ in shape. `shape` then gives the first.
+    all_shapes: Callable[[Sequence[Shape], Params], Sequence[Shape]] | None = None
+    orders_by_size: bool = False  # so miniatures cannot tell the result's memory order
+    fits_by_value: bool = False  # a write whose inputs' shapes cannot prove that it will succeed
 
 
 def _per_result(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:
@@ -65,7 +72,7 @@ def _per_input(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:
     return lambda inputs, result: seconds * max(prod(inputs[0]), prod(result))
 
 
-def _product_cost(inputs: Sequence[Dims], result: Dims) -> float:
+def product_cost(inputs: Sequence[Dims], result: Dims) -> float:
     moved = prod(inputs[0]) + prod(inputs[1]) + prod(result)
     return _MULTIPLY_ADD * prod(result) * inputs[0][-1] + _ARITHMETIC * moved
 
@@ -88,7 +95,7 @@ _PRODUCT_SHAPES: dict[str, Callable[[Sequence[Shape], Params], Shape]] = {
 
 @lru_cache(maxsize=1024)
 def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
-    """The row of any ufunc, NumPy's or another library's, or of its `reduce`."""
+    """The row of any ufunc, NumPy's or another library's, or of its `reduce` or `accumulate`."""
     name = ufunc.__name__
     # `frompyfunc` wraps the user's own code, which must not be tried on miniatures.
     if ufunc.types and all("O" in loop for loop in ufunc.types):
@@ -106,7 +113,7 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
 
     if ufunc.signature is not None:
         if method == "__call__" and name in _PRODUCT_SHAPES and in_numpy:
-            return Op(name, _PRODUCT_SHAPES[name], _product_cost, call, keywords, profile="product")
+            return Op(name, _PRODUCT_SHAPES[name], product_cost, call, keywords, profile="product")
     elif method == "__call__":
         cost = _per_result(rate)
         return row(
@@ -120,6 +127,16 @@ def ufunc_row(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
             reduce,
             frozenset({"axis", "dtype", "keepdims"}),
             pattern=REDUCTION,
+        )
+    elif method == "accumulate":
+        return Op(
+            f"{name}.accumulate",
+            shapes.unchanged,
+            _per_input(max(rate, 2 * _REDUCTION)),
+            lambda xp, array, **params: ufunc.accumulate(array, **params),
+            frozenset({"axis", "dtype"}),
+            in_numpy=in_numpy,
+            on_devices=False,
         )
     return None
 

@@ -46,7 +46,8 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
     verdict = plan.runs_on.get(device)
     if verdict is None:
         verdict = plan.runs_on[device] = (
-            _strides_are_whole(record)
+            record.op.on_devices
+            and _strides_are_whole(record)
             and not _takes_an_axis_of_a_scalar(record)
             and device._supports(_request(record, plan))
         )

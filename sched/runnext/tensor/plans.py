@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from runnext.core.costs import Cost
 from runnext.memory.layout import Layout
 from runnext.tensor import shapes
 from runnext.tensor.handle import Handle
-from runnext.tensor.inference import infer
+from runnext.tensor.inference import dtype_of, infer, shape_of
 from runnext.tensor.record import OpRecord
 from runnext.tensor.spec import Shape, TensorSpec, describe_shape, is_known
 from runnext_devices.device import Device
@@ -70,26 +70,23 @@ class Planner:
 
 
 def _work_out(record: OpRecord) -> Plan:
-    if record.outs:  # a write is checked in full before it is ordered
+    if record.outs and not record.op.fits_by_value:  # checked in full before it is ordered
         for operand in record.inputs:
             if isinstance(operand, Handle) and not operand._has_spec():
                 operand._final_layout()
-    dims: list[Any] = [
-        x._shape_now() if isinstance(x, Handle) else getattr(x, "shape", ()) for x in record.inputs
-    ]
+    dims: list[Any] = list(map(shape_of, record.inputs))
     shape: Any = record.op.shape(dims, record.params)
     if record.outs:
         shape = _fit_outs(record, shape)
-    seconds = record.op.cost(dims, shape) if all(map(is_known, dims)) else inf
+    seconds = inf
+    if all(map(is_known, dims)):
+        # What a mask selects is seldom more than what it selects from.
+        seconds = record.op.cost(dims, shape if is_known(shape) else max(dims, key=prod))
     return Plan(shape, seconds, Cost(min(seconds, 1e-3), may_use_blas=False), _is_sure(record))
 
 
 def _is_sure(record: OpRecord) -> bool:
-    dtypes = [
-        x._dtype_now() if isinstance(x, Handle) else getattr(x, "dtype", None)
-        for x in record.operands
-    ]
-    dtypes.append(record.params.get("dtype"))
+    dtypes = [*map(dtype_of, record.operands), record.params.get("dtype")]
     fast = _BLAS_TYPES if record.op.profile == "product" else _HARDWARE_TYPES
     return record.op.in_numpy and all(np.dtype(x).char in fast for x in dtypes if x is not None)
 
