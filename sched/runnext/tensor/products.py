@@ -1,4 +1,4 @@
-"""Matrix products on the host: single-threaded BLAS, and large ones in pieces across the workers.
+"""Ops that call BLAS on the host: single-threaded, and large products in pieces across the workers.
 
 The pieces follow from the shapes alone, so rounding does not depend on the number of workers.
 """
@@ -24,15 +24,20 @@ _SMALL_PRODUCT = 1 << 18
 _COMPLEX_WEIGHT = 32  # it takes to more threads far sooner for complex numbers
 # The pieces are the square root of the multiply-adds over this: 2 for 512³, and 32 for 4096³.
 _GRAIN = 1 << 25
+_VECTOR_WEIGHT = 64  # a matrix times a vector waits on memory, as it uses each element once
 _TALL = 8  # an inner axis this many times the outer ones is the one to cut
+_PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
 
 Piece = Callable[[], object]
 
 
 def run_product(scheduler: Scheduler, record: OpRecord, values: Sequence[Any]) -> Any:
     """As `run_kernel` does, for a row whose profile is "product"."""
-    inputs, outs = values[:2], values[2:]
+    name, count = record.op.name, len(record.inputs)
+    inputs, outs = values[:count], values[count:]
     whole = partial(run_kernel, record.op, np, inputs, record.params, outs)
+    if name not in _PLAIN_PRODUCTS or (name == "dot" and not {*map(np.ndim, inputs)} <= {1, 2}):
+        return _pinned(scheduler, whole)
     a, b = inputs
     weight = _COMPLEX_WEIGHT if "c" in (a.dtype.kind, b.dtype.kind) else 1
     if (
@@ -40,13 +45,18 @@ def run_product(scheduler: Scheduler, record: OpRecord, values: Sequence[Any]) -
         and weight * _per_matrix(a, b) <= _SMALL_PRODUCT
     ):
         return whole()
-    if record.op.name != "matmul" or record.params or _multiply_adds(a, b) < 4 * _GRAIN:
+    if name not in ("matmul", "dot") or record.params or _work(a, b) < 4 * _GRAIN:
+        return _pinned(scheduler, whole)
+    if a.ndim == 1:
+        a, b = b.T, a
+    # NumPy has the message for shapes that do not fit, and only `dot` takes time spans.
+    if a.shape[-1] != b.shape[-2:][0] or not {a.dtype.kind, b.dtype.kind} <= {*"biufc"}:
         return _pinned(scheduler, whole)
     dtype = np.result_type(a, b)
-    # NumPy sums float16 in a wider type, and has the message for shapes that do not fit.
-    if dtype == np.float16 or a.shape[-1] != b.shape[-2] or (outs and outs[0].dtype != dtype):
+    if dtype == np.float16 or (outs and outs[0].dtype != dtype):  # summed in a wider type
         return _pinned(scheduler, whole)
-    result = _multiply(scheduler, np.asarray(a, dtype), np.asarray(b, dtype))
+    split = _multiply_rows if b.ndim == 1 else _multiply
+    result = split(scheduler, np.asarray(a, dtype), np.asarray(b, dtype))
     if not outs:
         return (result,)
     outs[0][...] = result  # only now, since it may overlap an input
@@ -57,8 +67,15 @@ def _per_matrix(a: Array, b: Array) -> int:
     return 0 if a.ndim < 2 or b.ndim < 2 else int(a.shape[-2] * a.shape[-1] * b.shape[-1])
 
 
-def _multiply_adds(a: Array, b: Array) -> int:
+def _work(a: Array, b: Array) -> int:
+    """In the multiply-adds of a product of matrices."""
+    if a.ndim + b.ndim == 3:
+        return _VECTOR_WEIGHT * max(a.size, b.size)
     return _per_matrix(a, b) * prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+
+
+def _piece_count(a: Array, b: Array) -> int:
+    return 1 << isqrt(_work(a, b) // _GRAIN).bit_length() - 1
 
 
 def _pinned(scheduler: Scheduler, fn: Callable[[], Any]) -> Any:
@@ -72,7 +89,7 @@ def _multiply(scheduler: Scheduler, a: Array, b: Array) -> Array:
     result = np.empty_like(sample, shape=(*batch, a.shape[-2], b.shape[-1]))
     # NumPy halves the work of `x @ x.T`, and its result is exactly symmetric.
     mirrored = (a.shape, a.strides, address(a)) == (b.mT.shape, b.mT.strides, address(b))
-    count = 1 << isqrt(_multiply_adds(a, b) // _GRAIN).bit_length() - 1
+    count = _piece_count(a, b)
     a, b = np.broadcast_to(a, (*batch, *a.shape[-2:])), np.broadcast_to(b, (*batch, *b.shape[-2:]))
     *outer, inner = _cuts([*result.shape, a.shape[-1]], count, mirrored)
     sums = [result, *[np.empty_like(result) for _ in inner[1:]]]
@@ -87,6 +104,16 @@ def _multiply(scheduler: Scheduler, a: Array, b: Array) -> Array:
     share_out(scheduler, "matmul", pieces, partial(_work_through, scheduler))
     for part in sums[1:]:
         result += part
+    return result
+
+
+def _multiply_rows(scheduler: Scheduler, matrix: Array, vector: Array) -> Array:
+    result = np.empty(len(matrix), matrix.dtype)
+    pieces: list[Piece] = [
+        partial(_fill, matrix[rows], vector, result[rows], None)
+        for rows in _slices(len(matrix), _piece_count(matrix, vector))
+    ]
+    share_out(scheduler, "matmul", pieces, partial(_work_through, scheduler))
     return result
 
 
@@ -113,7 +140,9 @@ def _cuts(sizes: list[int], count: int, mirrored: bool) -> list[list[slice]]:
             parts[-3] = parts[-2] = 2 * parts[-2]
         else:
             parts[-3 if rows >= columns else -2] *= 2
-    edges = [
-        sorted({size * i // n for i in range(n + 1)}) for size, n in zip(sizes, parts, strict=True)
-    ]
-    return [[slice(*pair) for pair in pairwise(axis)] for axis in edges]
+    return list(map(_slices, sizes, parts))
+
+
+def _slices(size: int, count: int) -> list[slice]:
+    edges = sorted({size * i // count for i in range(count + 1)})
+    return [slice(*pair) for pair in pairwise(edges)]
