@@ -16,12 +16,13 @@ from runnext.core.submitter import adopt
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow
-from runnext.tensor import access, starting
+from runnext.tensor import access, arranging, ops, starting
 from runnext.tensor.calls import is_numeric
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.interchange import admit, from_device_array
-from runnext.tensor.spec import TensorSpec, check_against
+from runnext.tensor.record import NO_ROW, OpRecord
+from runnext.tensor.spec import TensorSpec, check_against, merge_shapes, merge_specs
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext
 from runnext_devices.cpu import HOST
@@ -60,15 +61,46 @@ def make_tensor(
         array = _as_array(dispatcher, source, target, copy)
         tensor = dispatcher.own(array) if copy else dispatcher.borrow(array)
     elif copy:
-        fresh = source.copy("K") if target is None else source.astype(target)
-        tensor = Tensor(dispatcher, fresh._storage, fresh._device, fresh._layout or fresh._expected)
+        tensor = _copy_of(dispatcher, source, target, spec)
     elif target is None or target == source.dtype:
         tensor = source
     else:
         raise ValueError(f"cannot borrow a {source.dtype} tensor as {target}; use copy=True")
-    if spec is not None:
+    # Only a borrower can still be told something new here, and it has no op to check that in.
+    if spec is not None and merge_specs(tensor.spec, spec) != tensor.spec:
         check_against(spec, tensor.shape, tensor.dtype)
     return tensor
+
+
+def _copy_of(
+    dispatcher: Dispatcher, source: Tensor, dtype: np.dtype[Any] | None, spec: TensorSpec | None
+) -> Tensor:
+    known = TensorSpec(source._shape_now(), source._dtype_now() if dtype is None else dtype)
+    refined = known if spec is None else merge_specs(known, spec)
+    if refined != known:
+        fresh = source._dispatcher.dispatch(
+            OpRecord(_REFINE, [source], {"dtype": dtype, "spec": refined})
+        )
+    elif dtype is None:
+        fresh = source.copy("K")
+    elif (fresh := arranging.converted(source, dtype)) is NO_ROW:
+        fresh = source.astype(dtype)
+    return Tensor(dispatcher, fresh._storage, fresh._device, fresh._layout or refined)
+
+
+def _checked_copy(xp: Any, value: Any, dtype: np.dtype[Any] | None, spec: TensorSpec) -> Any:
+    check_against(spec, value.shape, value.dtype if dtype is None else dtype)
+    return value.astype(value.dtype if spec.dtype is None else spec.dtype)
+
+
+_REFINE = ops.Op(
+    "tensor",
+    lambda shapes, params: merge_shapes(shapes[0], params["spec"].shape),
+    ops.COPY.cost,
+    _checked_copy,
+    on_devices=False,
+    rehearsal=lambda xp, value, dtype, spec: np.empty_like(value, spec.dtype),
+)
 
 
 def blank(

@@ -56,6 +56,18 @@ def merge_shapes(left: Shape, right: Shape) -> Shape:
     return tuple(b if a is None else a for a, b in zip(left, right, strict=True))
 
 
+def merge_specs(known: TensorSpec, claimed: TensorSpec) -> TensorSpec:
+    """All that either knows. Raises ValueError if they disagree."""
+    ours, theirs = known.dtype, claimed.dtype
+    try:
+        if ours is None or theirs is None or np.can_cast(ours, theirs, "equiv"):
+            shape = merge_shapes(known.shape, claimed.shape)
+            return TensorSpec(shape, theirs if ours is None else ours)
+    except ValueError:
+        pass
+    raise ValueError(f"the value is {known}, but its spec says {claimed}")
+
+
 def check_against(spec: TensorSpec, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     """Raise ValueError unless a value of this shape and dtype fits `spec`."""
     try:
