@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 # The form of their results follows from the form of their operands.
 _QUEUED = frozenset(
     """sum prod mean min max any all argmin argmax var std concatenate stack dot copy astype
-    fill reshape ravel flatten zeros_like ones_like full_like cumsum clip""".split()  # noqa: SIM905
+    fill reshape ravel flatten zeros_like ones_like full_like cumsum clip where hstack vstack
+    """.split()  # noqa: SIM905
 )
 _VIEWS = frozenset({"reshape", "ravel", "transpose", "swapaxes", "squeeze", "T", "mT", "view"})
 _FORM = frozenset({"shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize", "flags"})

@@ -12,6 +12,14 @@ _INTEGERS_ONLY = frozenset({"floor_divide", "remainder", "divmod"})
 _FLOATS_ONLY = frozenset({"fmod", "reciprocal"})
 # Not to a double's precision in CuPy.
 _ROUGH = frozenset({"logaddexp2"})
+# Not ufuncs, so nothing tells how CuPy would promote their operands. With the dtypes they may have.
+_REAL = "efd" + np.typecodes["AllInteger"]
+_OF_ONE_TYPE = {
+    "where": "?FD" + _REAL,
+    "clip": _REAL,
+    "dot": "fdFD",
+    **dict.fromkeys(("empty_like", "zeros_like", "ones_like", "full_like"), "?FD" + _REAL),
+}
 
 
 def gpus_agree_on(request: Request) -> bool:
@@ -24,6 +32,8 @@ def gpus_agree_on(request: Request) -> bool:
         return False
     if name == "astype":
         return True
+    if name in _OF_ONE_TYPE:
+        return _is_of_one_type(request)
     if "casting" in keywords:
         return False
     if (dtype := keywords.get("dtype")) is not None:
@@ -41,3 +51,19 @@ def gpus_agree_on(request: Request) -> bool:
     if name in _INTEGERS_ONLY:
         return common.kind in "iu"
     return name not in _FLOATS_ONLY or common.kind in "fc"
+
+
+def _is_of_one_type(request: Request) -> bool:
+    name, inputs, (result,), _ = request
+    if result.char not in _OF_ONE_TYPE[name] or not isinstance(inputs[0], np.dtype):
+        return False
+    values = inputs[1:] if name == "where" else inputs
+    dtypes = {x for x in values if isinstance(x, np.dtype)}
+    numbers = [x for x in values if not isinstance(x, np.dtype)]
+    if not dtypes:
+        return all(np.dtype(type(x)) == result for x in numbers)
+    if dtypes != {result} or np.result_type(*values) != result:
+        return False
+    return result.kind not in "iu" or all(
+        np.iinfo(result).min <= x <= np.iinfo(result).max for x in numbers
+    )

@@ -1,5 +1,6 @@
 """NumPy's rules for views, applied to layouts."""
 
+from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any
 
@@ -55,6 +56,27 @@ def permute(layout: Layout, axes: tuple[int, ...]) -> Layout:
     shape, dtype, strides, writeable, scalar, offset = layout
     shape, strides = tuple(map(shape.__getitem__, axes)), tuple(map(strides.__getitem__, axes))
     return Layout(shape, dtype, strides, writeable, scalar, offset)
+
+
+def broadcast(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """`shape` must be one that it broadcasts to."""
+    kept = [0 if size == 1 else x for size, x in zip(layout.shape, layout.strides, strict=True)]
+    strides = (*[0] * (len(shape) - len(kept)), *kept)
+    return Layout(shape, layout.dtype, strides, writeable=False, offset=layout.offset)
+
+
+def relabel(layout: Layout, labels: Sequence[Hashable], wanted: Sequence[Hashable]) -> Layout:
+    """An axis for each wanted label. Axes that share a label give their diagonal."""
+    groups = [[axis for axis, label in enumerate(labels) if label == x] for x in wanted]
+    shape = tuple(min(layout.shape[axis] for axis in axes) for axes in groups)
+    strides = tuple(sum(layout.strides[axis] for axis in axes) for axes in groups)
+    return layout._replace(shape=shape, strides=strides)
+
+
+def component(layout: Layout, imaginary: bool) -> Layout:
+    """One half of each complex number."""
+    dtype = np.empty(0, layout.dtype).real.dtype
+    return layout._replace(dtype=dtype, offset=layout.offset + imaginary * dtype.itemsize)
 
 
 def reshape(layout: Layout, shape: tuple[int, ...]) -> Layout | None:

@@ -12,10 +12,14 @@ from runnext.tensor import ops
 from runnext.tensor.calls import as_operand, is_numeric
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import NO_ROW, OpRecord
+from runnext.tensor.rows import indexing
 
 
 def get_item(tensor: Handle, key: Any) -> Any:
-    layout = _indexed(tensor, key)
+    parts = key if type(key) is tuple else (key,)
+    if not views.is_basic_index(parts):
+        return indexing.gather(tensor, parts)
+    layout = _indexed(tensor, parts)
     if layout is None or (layout.scalar and not is_numeric(layout.dtype)):
         return NO_ROW
     if not layout.scalar:
@@ -25,7 +29,10 @@ def get_item(tensor: Handle, key: Any) -> Any:
 
 
 def set_item(tensor: Handle, key: Any, value: Any) -> Any:
-    layout = _indexed(tensor, key)
+    parts = key if type(key) is tuple else (key,)
+    if not views.is_basic_index(parts):
+        return indexing.scatter(tensor, parts, value)
+    layout = _indexed(tensor, parts)
     if layout is None or not is_numeric(layout.dtype):
         return NO_ROW
     if isinstance(value, Handle | np.ndarray):
@@ -94,9 +101,6 @@ def converted(tensor: Handle, dtype: DTypeLike) -> Any:
     return tensor._dispatcher.dispatch(OpRecord(ops.ASTYPE, [tensor], {"dtype": dtype}))
 
 
-def _indexed(tensor: Handle, key: Any) -> Layout | None:
-    parts = key if type(key) is tuple else (key,)
+def _indexed(tensor: Handle, parts: tuple[Any, ...]) -> Layout | None:
     layout = tensor._final_layout()
-    if layout.scalar or not views.is_basic_index(parts):
-        return None
-    return views.index(layout, parts)
+    return None if layout.scalar else views.index(layout, parts)

@@ -6,16 +6,25 @@ returns NO_ROW to leave the call to the opaque fallback.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from runnext.tensor import arranging, ops
-from runnext.tensor.calls import try_row
+from runnext.tensor.calls import Handler, try_row
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import NO_ROW
-
-Handler: TypeAlias = Callable[[Handle, tuple[Any, ...], dict[str, Any]], Any]
+from runnext.tensor.rows import (
+    blanks,
+    contractions,
+    fft,
+    indexing,
+    linalg,
+    moving,
+    pointwise,
+    statistics,
+    viewing,
+)
 
 
 def _reduce(op: ops.Op, tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,12 +59,6 @@ def _through(
     return _on_first(handle, most_args, *keywords)
 
 
-def _astype(tensor: Handle, dtype: Any, *, copy: bool = True) -> Any:
-    if not copy and tensor.dtype == np.dtype(dtype):  # type: ignore[attr-defined]
-        return tensor
-    return arranging.converted(tensor, dtype)
-
-
 _ANY = 64  # NumPy's largest rank
 _permuting = partial(_through, arranging.permuted)
 _reshaping = partial(_through, arranging.reshaped)
@@ -69,12 +72,17 @@ METHODS: dict[str, Handler] = {
     "ravel": _on_first(arranging.raveled, 0),
     "flatten": _on_first(partial(arranging.raveled, always_copy=True), 0),
     "copy": _on_first(lambda tensor, order="C": arranging.copied(tensor, order), 1, "order"),
-    "astype": _on_first(_astype, 1, "dtype", "copy"),
+    **indexing.METHODS,
+    **pointwise.METHODS,
+    **statistics.METHODS,
+    **viewing.METHODS,
+    **contractions.METHODS,
 }
 
 FUNCTIONS: dict[Callable[..., Any], Handler] = {
-    **{getattr(np, name): METHODS[name] for name in (*ops.REDUCTIONS, "ravel", "astype")},
+    **{getattr(np, name): METHODS[name] for name in (*ops.REDUCTIONS, "ravel")},
     **{getattr(np, name): partial(_join, op) for name, op in ops.JOINS.items()},
+    **{getattr(np, name): partial(_join, op) for name, op in moving.STACKS.items()},
     np.amin: METHODS["min"],
     np.amax: METHODS["max"],
     np.transpose: _permuting(np.transpose, 1, "axes"),
@@ -88,4 +96,13 @@ FUNCTIONS: dict[Callable[..., Any], Handler] = {
     np.shape: _on_first(lambda tensor: tensor.shape, 0),
     np.ndim: _on_first(lambda tensor: tensor.ndim, 0),
     np.size: _on_first(lambda tensor: tensor.size, 0),
+    **indexing.FUNCTIONS,
+    **pointwise.FUNCTIONS,
+    **statistics.FUNCTIONS,
+    **viewing.FUNCTIONS,
+    **moving.FUNCTIONS,
+    **blanks.FUNCTIONS,
+    **contractions.FUNCTIONS,
+    **linalg.FUNCTIONS,
+    **fft.FUNCTIONS,
 }

@@ -1,0 +1,164 @@
+"""`dot`, `outer`, `tensordot` and `einsum`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import prod, sqrt
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from runnext.memory import views
+from runnext.tensor import ops, shapes
+from runnext.tensor.calls import Handler, as_operand
+from runnext.tensor.handle import Handle
+from runnext.tensor.inference import dtype_of, shape_of
+from runnext.tensor.ops import Dims
+from runnext.tensor.record import NO_ROW
+from runnext.tensor.rows.building import (
+    Functions,
+    handler,
+    handler_of,
+    host_row,
+    issue,
+    per_element,
+)
+from runnext.tensor.shapes import Params
+from runnext.tensor.spec import Shape, merge_shapes
+
+# A letter, or for an axis under the ellipsis its place from the right.
+Labels: TypeAlias = tuple[str | int, ...]
+
+
+def _contraction_cost(inputs: Sequence[Dims], result: Dims) -> float:
+    """Each axis is in two of the three arrays, so their sizes give the multiply-adds."""
+    sizes = [prod(inputs[0]), prod(inputs[1]), prod(result)]
+    return 0.1e-9 * sqrt(prod(sizes)) + 0.5e-9 * sum(sizes)
+
+
+def _tensordot_shape(inputs: Sequence[Shape], params: Params) -> Shape:
+    (left, right), axes = inputs, params.get("axes", 2)
+    if left is None or right is None:
+        return None
+    if type(axes) is not tuple:
+        axes = (tuple(range(-axes, 0)), tuple(range(axes)))
+    ours, theirs = (x if type(x) is tuple else (x,) for x in axes)
+    try:
+        merge_shapes(tuple(left[x] for x in ours), tuple(right[x] for x in theirs))
+    except ValueError:
+        raise ValueError(f"the axes to sum over differ: {shapes.listed(inputs)}") from None
+    return tuple(
+        size
+        for shape, summed in ((left, ours), (right, theirs))
+        for axis, size in enumerate(shape)
+        if axis not in summed and axis - len(shape) not in summed
+    )
+
+
+def _dot_shape(inputs: Sequence[Shape], params: Params) -> Shape:
+    if () in inputs:
+        return shapes.broadcast(inputs)
+    return _tensordot_shape(inputs, {"axes": (-1, -min(len(inputs[1] or ()), 2))})
+
+
+_DOT = host_row(np.dot, _dot_shape, _contraction_cost, profile="product")
+_MATRIX_DOT = replace(
+    _DOT, cost=ops.product_cost, kernel=lambda xp, a, b: xp.dot(a, b), on_devices=True
+)
+
+
+def _dot(tensor: Handle, given: dict[str, Any]) -> Any:
+    operands = [as_operand(given["a"]), as_operand(given["b"])]
+    if given.get("out") is not None or any(x is NO_ROW for x in operands):
+        return NO_ROW
+    are_matrices = all(len(shape_of(x) or ()) in (1, 2) for x in operands)
+    return issue(tensor, _MATRIX_DOT if are_matrices else _DOT, operands, {})
+
+
+@lru_cache(maxsize=1024)
+def _labels(subscripts: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
+    """Those of each operand's axes, and of the result's."""
+    np.einsum(subscripts, *[np.zeros((1,) * rank) for rank in ranks])  # for its errors
+
+    def spelt_out(term: str, rank: int) -> Labels:
+        before, _, after = term.partition("...")
+        return (*before, *range(len(before + after) - rank, 0), *after)
+
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    terms = list(map(spelt_out, left.split(","), ranks))
+    counts = Counter(label for term in terms for label in term)
+    if not arrow:
+        right = "..." + "".join(sorted(x for x, n in counts.items() if type(x) is str and n == 1))
+    hidden = sum(type(label) is int for label in counts)
+    return terms, spelt_out(right, len(right.replace("...", "")) + hidden)
+
+
+def _einsum_shape(inputs: Sequence[Shape], params: Params) -> Shape:
+    ranked = [shape for shape in inputs if shape is not None]
+    if len(ranked) < len(inputs):
+        return None
+    terms, wanted = _labels(params["subscripts"], tuple(map(len, ranked)))
+    sizes: dict[str | int, Any] = {}
+    try:
+        for term, shape in zip(terms, ranked, strict=True):
+            own: dict[str | int, Shape] = {}
+            for label, size in zip(term, shape, strict=True):  # a diagonal does not broadcast
+                own[label] = merge_shapes(own.get(label), (size,))
+            for label, dims in own.items():
+                sizes[label] = shapes.broadcast([sizes.get(label, ()), dims])
+    except ValueError:
+        raise ValueError(f"{params['subscripts']!r} does not fit {shapes.listed(inputs)}") from None
+    return tuple(sizes[label][0] for label in wanted)
+
+
+def _einsum_cost(inputs: Sequence[Dims], result: Dims) -> float:
+    """As if each further operand brought one more of the longest axis to loop over."""
+    longest = max((size for dims in inputs for size in dims), default=1)
+    return per_element(1)(inputs, result) * float(longest) ** min(len(inputs) - 1, 4)
+
+
+def einsum(*arrays: Any, subscripts: str, **params: Any) -> Any:
+    return np.einsum(subscripts, *arrays, **params)
+
+
+_EINSUM = host_row(
+    einsum,
+    _einsum_shape,
+    _einsum_cost,
+    "subscripts dtype order casting optimize",
+    profile="product",
+)
+_OPTIMIZED = replace(_EINSUM, orders_by_size=True)
+
+
+def _einsum(tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) < 2 or type(args[0]) is not str or kwargs.get("out") is not None:
+        return NO_ROW
+    subscripts, *operands = args
+    if len(operands) == 1:
+        if operands[0] is not tensor or (shape := tensor._shape_now()) is None:
+            return NO_ROW
+        (term,), wanted = _labels(subscripts, (len(shape),))
+        if set(term) == set(wanted):  # nothing is summed, so the result is a view
+            if kwargs or not wanted:
+                return NO_ROW
+            layout = tensor._final_layout()
+            _einsum_shape([layout.shape], {"subscripts": subscripts})
+            return tensor._view(views.relabel(layout, term, wanted))
+    row = _EINSUM if kwargs.get("optimize", False) is False else _OPTIMIZED
+    if row is _OPTIMIZED and len(operands) > 2 and len(set(map(dtype_of, operands))) > 1:
+        return NO_ROW  # promotion in pairs depends on the path, and that on the sizes
+    return issue(tensor, row, operands, {**kwargs, "subscripts": subscripts})
+
+
+_TENSORDOT = host_row(np.tensordot, _tensordot_shape, _contraction_cost, "axes", profile="product")
+_OUTER = host_row(np.outer, lambda inputs, _: tuple(map(shapes.size_of, inputs)), per_element(1))
+
+METHODS: dict[str, Handler] = {"dot": handler("a b | out", _dot)}
+FUNCTIONS: Functions = {
+    np.dot: METHODS["dot"],
+    np.outer: handler_of(_OUTER, "a b"),
+    np.tensordot: handler_of(_TENSORDOT, "a b", sequences="axes"),
+    np.einsum: _einsum,
+}
