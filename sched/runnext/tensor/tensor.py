@@ -18,6 +18,7 @@ from runnext.tensor.functions import FUNCTIONS, METHODS
 from runnext.tensor.handle import STORED_FIELDS, Handle
 from runnext.tensor.opaque import call_opaque
 from runnext.tensor.record import NO_ROW
+from runnext.tensor.rows.viewing import component
 from runnext.tensor.spec import TensorSpec, is_known
 from runnext.tensor.transfers import send_ahead
 from runnext.tensor.writers import function_may_write, method_may_write
@@ -86,8 +87,13 @@ def _of_value(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _attribute(name: str) -> property:
+    def get(self: "Tensor") -> Any:
+        if name != "flat" and (view := component(self, name)) is not NO_ROW:
+            return view
+        return call_opaque(self._dispatcher, getattr, (self, name), name=name)
+
     return property(
-        lambda self: call_opaque(self._dispatcher, getattr, (self, name), name=name),
+        get,
         lambda self, value: call_opaque(self._dispatcher, setattr, (self, name, value), name=name),
     )
 
