@@ -199,23 +199,18 @@ def test_another_librarys_ufunc_has_a_row(either):
 
 
 OPAQUE = [
-    lambda x: np.linalg.svd(x),
-    lambda x: np.sort(x, axis=0) + 1,
-    lambda x: np.where(x > 2, x, 0),
-    lambda x: x[x > 2],
-    lambda x: x[[0, 2], 1:],
-    lambda x: np.einsum("ij,jk", x, x),
-    lambda x: np.add.accumulate(x),
+    lambda x: np.linalg.eig(x),
+    lambda x: np.partition(x, 1, axis=0) + 1,
+    lambda x: np.unique(x, return_counts=True),
+    lambda x: np.add.reduceat(x, [0, 2]),
     lambda x: np.add.outer(x[0], x[1]),
     lambda x: np.split(x, 3),
     lambda x: np.block([[x, x], [x, x]]),
-    lambda x: x.cumsum(),
+    lambda x: x.repeat(2),
     lambda x: x.sum(where=x > 1, initial=3),
-    lambda x: (x * 1j).imag,
-    lambda x: np.median(x),
-    lambda x: np.zeros_like(x),
+    lambda x: x.imag,
+    lambda x: np.percentile(x, 30),
     lambda x: x.astype(str),
-    lambda x: np.fft.fft2(x),
 ]
 
 

@@ -44,6 +44,46 @@ def test_shapes_and_dtypes(either, pieces, left, right, dtype):
     assert pieces[0] > 1
 
 
+@pytest.mark.parametrize("dtype", [float, np.int8, ">c8"])
+@pytest.mark.parametrize("fn", [np.matmul, np.dot])
+@pytest.mark.parametrize(
+    ("left", "right"), [((17, 13), (13, 19)), ((17, 13), (13,)), ((13,), (13, 3))]
+)
+def test_dot_and_products_with_a_vector(either, pieces, fn, left, right, dtype):
+    a, b = whole_numbers(left, dtype), whole_numbers(right, dtype)
+    assert_same(fn(either.tensor(a), either.tensor(b)), fn(a, b))
+    assert pieces[0] > 1
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [((2, 9, 9), (2, 9, 9), float), ((90,), (90,), float), ((9, 9), (9, 9), "m8[s]")],
+)
+def test_a_dot_that_is_no_matmul_stays_whole(either, pieces, left, right, dtype):
+    a, b = whole_numbers(left, dtype), whole_numbers(right, dtype)
+    assert_same(np.dot(either.tensor(a), either.tensor(b)), np.dot(a, b))
+    assert not pieces
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        np.linalg.svd,
+        np.linalg.norm,
+        lambda x: np.tensordot(x, x),
+        lambda x: np.einsum("ij,jk", x, x, optimize=True),
+    ],
+)
+def test_other_users_of_blas_keep_to_one_thread(ex, monkeypatch, fn):
+    pinned, on_one_thread = [], products.on_one_thread
+    monkeypatch.setattr(
+        products, "on_one_thread", lambda call: pinned.append(call) or on_one_thread(call)
+    )
+    fn(ex.tensor(RNG.random((4, 4))))
+    ex.shutdown()
+    assert len(pinned) == 1
+
+
 @pytest.mark.parametrize("shape", [(23, 11), (3, 400), (2, 9, 30)])
 def test_a_product_with_its_own_transpose_is_exactly_symmetric(either, shape):
     a = RNG.random(shape)
