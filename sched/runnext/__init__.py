@@ -7,6 +7,8 @@ from runnext.core.current import blocking
 from runnext.core.deadlock import DeadlockError
 from runnext.core.future import Future
 from runnext.core.scope import check_cancelled
+from runnext.decorator.wrapper import parallel
+from runnext.defaults import default_executor, set_default_executor
 from runnext.executor import Executor
 from runnext.exploring import explore, replay
 from runnext.race.findings import RaceError
@@ -33,8 +35,11 @@ __all__ = [
     "TensorSpec",
     "blocking",
     "check_cancelled",
+    "default_executor",
     "explore",
+    "parallel",
     "reads",
     "replay",
+    "set_default_executor",
     "writes",
 ]

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.task import label_of
+from runnext.defaults import set_default_executor
 from runnext.executor import Executor
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored
 
@@ -76,7 +77,7 @@ def _search(
         workers = trial._max_workers if options.get("max_workers") is not None else 0
 
     def call() -> Any:
-        executor = Executor(**options)
+        set_default_executor(executor := Executor(**options))
         value = program(executor)
         if inspect.isgenerator(value):  # as from `map`
             return list(value)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
+from runnext.tensor.sites import line_text
+
 if TYPE_CHECKING:
     from runnext.race.watching import Watch
 
@@ -65,10 +67,6 @@ def user_line(frame: FrameType | None) -> str:
     while frame is not None and _package(frame) in _PLUMBING:
         frame = frame.f_back
     return "" if frame is None else line_text(frame.f_code.co_filename, frame.f_lineno)
-
-
-def line_text(file: str, line: int | None) -> str:
-    return f"{file if file.isprintable() else repr(file)}:{line}"
 
 
 def _package(frame: FrameType) -> str:

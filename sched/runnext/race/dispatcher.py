@@ -20,6 +20,8 @@ _CARD_RATES = Rates(20e-6, 100e-6, 1e-10, defaultdict(lambda: 0.01))
 
 
 class RaceDispatcher(Dispatcher):
+    is_watched = True
+
     def __init__(
         self, scheduler: RaceScheduler, devices: DeviceRegistry, face: type[Handle], by_cost: bool
     ) -> None:
@@ -32,10 +34,9 @@ class RaceDispatcher(Dispatcher):
         for device in devices.opened():
             enlist(self._world, device)
 
-    def borrow(self, array: Array, device: Device = HOST) -> Any:
+    def note_shared(self, array: Array) -> None:
         if (actor := self._world.running_actor()) is not None:
             self._world.detector.share(actor, [("", array)])
-        return super().borrow(array, device)
 
     def dispatch(self, record: OpRecord) -> Any:
         results = super().dispatch(record)

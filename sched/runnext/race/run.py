@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runnext.core.blas import GOVERNOR, Claim
 from runnext.core.failure import WatchedFailure
@@ -39,6 +39,7 @@ class Run(World):
         super().__init__(recipe, timeout, is_explored=is_explored)
         self.schedulers: list[RaceScheduler] = []
         self.has_ended = False
+        self.default_executor: Any = None  # stands in for the process's, while exploring
         self.final_error: RaceError | None = None  # for waits that come after it was given up
         self.detector.veil = None if veiled is None else Veil(veiled)
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
@@ -113,6 +114,7 @@ class Run(World):
                 who = f"{actor or 'a task'}, whose error nobody read,"
                 self.findings.append(raised(who, failure._error))
         self._failures.clear()
+        self.default_executor = None
         self.parts, self.simulated = [], {}  # a finished task may keep all this for long
 
     def verdict(self) -> Finding | None:

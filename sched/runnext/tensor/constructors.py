@@ -16,7 +16,7 @@ from runnext.core.submitter import adopt
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow
-from runnext.tensor import access, arranging, ops, starting
+from runnext.tensor import arranging, ops, starting
 from runnext.tensor.calls import is_numeric
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
@@ -221,7 +221,7 @@ def _as_array(
     if isinstance(source, np.ndarray):
         require_plain_elements(source)
         if copy:
-            access.settle_plain(dispatcher.scheduler, source, to_write=False)
+            dispatcher.settle(source, to_write=False)
     try:
         array: Array = np.array(source, dtype, copy=copy, order=order)
     except ValueError as error:

@@ -34,6 +34,8 @@ _BUSY = 8
 
 
 class Dispatcher:
+    is_watched = False  # by race mode, which has to see each access to an array
+
     def __init__(
         self, scheduler: Scheduler, devices: DeviceRegistry, face: type[Handle], by_cost: bool
     ) -> None:
@@ -55,13 +57,21 @@ class Dispatcher:
         return self.face(self, Storage(HOST, block, layout), device, layout)
 
     def borrow(self, array: Array, device: Device = HOST) -> Any:
+        self.note_shared(array)
         storage = Storage(HOST, None, None)
         return self.face(self, storage, device, borrow(self.scheduler, array, storage))
+
+    def note_shared(self, array: Array) -> None:
+        """Ops are about to use the user's own array."""
 
     def pending(self, known: Layout | TensorSpec, device: Device) -> Any:
         """A tensor whose producer is about to be recorded."""
         storage = Storage(device, None, known if isinstance(known, Layout) else None)
         return self.face(self, storage, device, known)
+
+    def settle(self, array: Array, *, to_write: bool) -> None:
+        """Wait for what must come before this use of a plain array."""
+        access.settle_plain(self.scheduler, array, to_write=to_write)
 
     def start_deferred(self) -> None:
         """The program has turned to other large work, so a batch would only hold on to memory."""
@@ -235,14 +245,14 @@ class Dispatcher:
         if touches_plain:
             for index, operand in enumerate(record.operands):
                 if isinstance(operand, np.ndarray):
-                    access.settle_plain(self.scheduler, operand, to_write=index >= count)
+                    self.settle(operand, to_write=index >= count)
         for out in record.outs:
             if isinstance(out, Handle):
                 out._storage.note_write(HOST, out._storage.replicas[HOST])
         try:
             results = run_on_host(self.scheduler, record, values)
         except Exception as error:
-            if any(map(_is_plain, record.outs)):
+            if any(map(is_plain, record.outs)):
                 raise
             failure = error.with_traceback(None)  # our own frames, which will hold its tensors
         else:
@@ -252,7 +262,7 @@ class Dispatcher:
 
     def _fail(self, record: OpRecord, plan: Plan, failed: Future[Any]) -> list[Any]:
         """Fail just as a scheduled op would, so that folding never shows."""
-        if any(map(_is_plain, record.outs)):
+        if any(map(is_plain, record.outs)):
             failed.result()
         results = [self.pending(known, HOST) for known in plan.results(record)]
         self._spoil([*record.outs, *results], failed)
@@ -271,11 +281,11 @@ class Dispatcher:
     def _detach(self, operand: Any) -> Any:
         """Replace an operand that the user could change by a tensor that they cannot."""
         if isinstance(operand, np.ndarray):
-            access.settle_plain(self.scheduler, operand, to_write=False)
+            self.settle(operand, to_write=False)
             if operand.nbytes > SMALL_BYTES and is_frozen(operand):
                 return self.borrow(operand)
             return self.own(operand.copy("K"))
-        if _is_plain(operand):
+        if is_plain(operand):
             return self.own(access.peek(operand).copy("K"))
         return operand
 
@@ -295,7 +305,7 @@ def _writes_safely(record: OpRecord) -> bool:
     return not isinstance(value, Handle) or value._storage is not record.outs[0]._storage
 
 
-def _is_plain(operand: Any) -> bool:
+def is_plain(operand: Any) -> bool:
     if isinstance(operand, Handle):
         return operand._storage.is_exposed()
     return isinstance(operand, np.ndarray)
@@ -332,11 +342,11 @@ def _all_succeeded(listing: dict[Work, None]) -> bool:
 
 def _must_finish(record: OpRecord) -> bool:
     """Plain memory can change behind our back, so an op on much of it ends before it returns."""
-    if any(map(_is_plain, record.outs)):
+    if any(map(is_plain, record.outs)):
         return True
     if in_event_loop():  # which a copy holds up for less time than the op and its inputs would
         return False
-    for operand in filter(_is_plain, record.inputs):
+    for operand in filter(is_plain, record.inputs):
         if isinstance(operand, Handle):
             if operand._final_layout().nbytes > SMALL_BYTES:
                 return True

@@ -63,7 +63,7 @@ class _Call:
             self.tensors[id(value)] = (value, item)
             return value
         if isinstance(item, np.ndarray):
-            access.settle_plain(self.dispatcher.scheduler, item, to_write=self.may_write)
+            self.dispatcher.settle(item, to_write=self.may_write)
             self.plain[id(item)] = item
         elif type(item) in (list, tuple):
             return type(item)(map(self.unwrap, item))

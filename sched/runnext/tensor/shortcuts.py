@@ -140,7 +140,7 @@ def _beside(tensor: Handle, a: Any, other: Any) -> Any:
     if shape != a.shape and shape != a.shape[-1:] and a.size * b.size > _SMALL:
         return None
     if b is other:
-        access.settle_plain(tensor._dispatcher.scheduler, b, to_write=False)
+        tensor._dispatcher.settle(b, to_write=False)
     return b
 
 

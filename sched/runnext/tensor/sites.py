@@ -46,6 +46,10 @@ def user_frame(own_frames: int) -> FrameType:
     return frame
 
 
+def line_text(file: str, line: int | None) -> str:
+    return f"{file if file.isprintable() else repr(file)}:{line}"
+
+
 @lru_cache(maxsize=256)
 def _stores_in(code: CodeType) -> list[int]:
     return [x.offset for x in dis.get_instructions(code) if x.opname.startswith("STORE_")]

@@ -171,7 +171,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if target is self._device:
             return self
         target._require_in_use()
-        moved = Tensor(self._dispatcher, self._storage, target, self._layout or self._expected)
+        moved = type(self)(self._dispatcher, self._storage, target, self._layout or self._expected)
         send_ahead(moved)
         return moved
 
@@ -202,7 +202,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if out.shape != self.shape:
             raise ValueError(f"out has shape {out.shape}, but the tensor has {self.shape}")
         value = access.peek(self)
-        access.settle_plain(self._dispatcher.scheduler, out, to_write=True)
+        self._dispatcher.settle(out, to_write=True)
         np.copyto(out, value)
         return out
 

@@ -34,7 +34,8 @@ class Draft:
     def _part(self, tensor: Handle) -> Part:
         storage = tensor._storage
         replica = storage.replicas[HOST]
-        block = self.blocks.get(replica) or self.blocks.setdefault(replica, Block(replica))
+        if (block := self.blocks.get(replica)) is None:
+            block = self.blocks[replica] = Block(replica, None, storage)
         if storage.borrowed is not None:
             self.borrowed.add(storage)
         return Part(block, tensor._final_layout())

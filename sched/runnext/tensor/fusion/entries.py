@@ -24,9 +24,12 @@ class Block:
         self.owner = None if owner is None else weakref.ref(owner)
         self.address = 0  # of memory that was there before; filled in as the batch starts
 
+    def storage(self) -> Storage | None:
+        return None if self.owner is None else self.owner()
+
     def is_wanted(self) -> bool:
         """Whether anyone can read it after the batch."""
-        return self.born is None or (self.owner is not None and self.owner() is not None)
+        return self.born is None or self.storage() is not None
 
 
 class Part(NamedTuple):

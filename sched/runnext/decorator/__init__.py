@@ -1,0 +1,1 @@
+"""`parallel`: plain arrays in and out, tensors inside."""
