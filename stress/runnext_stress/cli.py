@@ -9,8 +9,9 @@ from rich.console import Console
 from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_stress import inventory
+from runnext_stress.bench import means
 from runnext_stress.bench import run as benchmarks
-from runnext_stress.bench.cases import Setup, has_dask
+from runnext_stress.bench.cases import Setup
 from runnext_stress.race.command import race
 from runnext_stress.stress.command import StressCommand, stress
 
@@ -58,7 +59,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     device: DeviceOption = "cpu",
 ) -> None:
-    """Time runnext beside serial code, ThreadPoolExecutor and Dask, or on a GPU beside CuPy.
+    """Time runnext beside serial code, threads, Dask and numexpr, or on a GPU beside CuPy.
 
     A ratio is that contender's median time over runnext's: above 1, runnext is faster.
     """
@@ -66,16 +67,19 @@ def bench(
         selected = benchmarks.select(names or [], device)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
-    if device == "cpu" and not has_dask():
-        typer.echo("Dask is left out: it is not installed (the 'bench' extra has it).", err=True)
+    for omission in benchmarks.omissions(selected):
+        typer.echo(omission, err=True)
     setup = Setup(workers, scale, device)
     environment = benchmarks.environment(setup)
-    results = (benchmarks.measure(name, setup, max_iters, max_time) for name in selected)
-    if as_json:
-        report = {"version": benchmarks.FORMAT_VERSION, **environment, "results": list(results)}
-        typer.echo(json.dumps(report, indent=2))
-        return
-    console = Console(highlight=False)
+    console = Console(highlight=False, quiet=as_json)
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()), end="\n\n")
-    for result in results:
-        console.print(benchmarks.as_table(result))
+    results = []
+    for name in benchmarks.runnable(selected):
+        results.append(benchmarks.measure(name, setup, max_iters, max_time))
+        console.print(benchmarks.as_table(results[-1]))
+    geometric_means = means.geometric_means(results)
+    for mean in geometric_means:
+        console.print(means.as_table(mean))
+    if as_json:
+        report = {"version": benchmarks.FORMAT_VERSION, **environment, "results": results}
+        typer.echo(json.dumps({**report, "geometric_means": geometric_means}, indent=2))

@@ -25,6 +25,7 @@ class Case:
     contenders: dict[str, Sequence[Way]]  # one is "runnext"
     check: Callable[[Any], bool]
     prepare: Callable[[], object] = object  # before each run, outside the timing
+    note: str = ""  # shown with the result
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Setup:
 Builder: TypeAlias = Callable[[Setup], AbstractContextManager[Case]]
 
 
-def has_dask() -> bool:
-    return find_spec("dask") is not None
+def is_installed(package: str) -> bool:
+    return find_spec(package) is not None
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def _graph_case(
             "serial": [partial(drivers.serially, graph)],
             "ThreadPoolExecutor": drivers.thread_pool_ways(pool, graph),
         }
-        if has_dask():
+        if is_installed("dask"):
             contenders["Dask threaded"] = drivers.dask_ways(pool, graph)
         expected = drivers.serially(graph)
         yield Case(len(graph.nodes), contenders, check or (lambda got: list(got) == expected))

@@ -13,19 +13,26 @@ from threadpoolctl import threadpool_limits
 
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
-from runnext_stress.bench.cases import CASES, Setup
+from runnext_stress.bench.cases import CASES, Setup, is_installed
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
+from runnext_stress.bench.expression_cases import EXPRESSION_CASES, PEAK_GAUGES
 from runnext_stress.bench.gauges import GAUGES
 from runnext_stress.bench.gpu import DEVICE_CASES
 from runnext_stress.bench.in_place import IN_PLACE_CASES
+from runnext_stress.bench.kernel_cases import KERNEL_CASES, LOOP_CASES
+from runnext_stress.bench.small_calls import CALL_GAUGES
+from runnext_stress.bench.small_ops import SMALL_CASES
 from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
-_HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES
-NAMES = (*_HOST_CASES, *GAUGES)
+_TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES
+_HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES
+_GAUGES = GAUGES | PEAK_GAUGES | CALL_GAUGES
+NAMES = (*_HOST_CASES, *_GAUGES)
 DEVICE_NAMES = tuple(DEVICE_CASES)
 
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
+_NEEDS_SCIPY = "kernel-black-scholes"
 
 
 def select(wanted: list[str], device: str) -> list[str]:
@@ -40,6 +47,24 @@ def select(wanted: list[str], device: str) -> list[str]:
             )
         selected += matches
     return list(dict.fromkeys(selected or names))
+
+
+def runnable(selected: list[str]) -> list[str]:
+    return [name for name in selected if name != _NEEDS_SCIPY or is_installed("scipy")]
+
+
+def omissions(selected: list[str]) -> list[str]:
+    """What is left out for want of a package."""
+    wanted = {
+        "dask": ("Dask", CASES | EXPRESSION_CASES),
+        "numexpr": ("numexpr", EXPRESSION_CASES),
+        "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
+    }
+    return [
+        f"{what} is left out: {package} is not installed (the 'bench' extra has it)."
+        for package, (what, users) in wanted.items()
+        if any(name in users for name in selected) and not is_installed(package)
+    ]
 
 
 def environment(setup: Setup) -> dict[str, Any]:
@@ -60,15 +85,16 @@ def environment(setup: Setup) -> dict[str, Any]:
 
 def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[str, Any]:
     with nullcontext() if name in BLAS_CASES else threadpool_limits(1):
-        if name in GAUGES:
-            return {"name": name, **GAUGES[name](setup)._asdict()}
+        if name in _GAUGES:
+            return {"name": name, **_GAUGES[name](setup)._asdict()}
         with (_HOST_CASES | DEVICE_CASES)[name](setup) as case:
             timings = compare(
                 case.contenders, case.check, max_iters, max_time, prepare=case.prepare
             )
     ours = timings["runnext"].median
     seconds = {who: {**asdict(t), "ratio": t.median / ours} for who, t in timings.items()}
-    return {"name": name, "tasks": case.tasks, "seconds": seconds}
+    note = {"note": case.note} if case.note else {}
+    return {"name": name, "tasks": case.tasks, "seconds": seconds, **note}
 
 
 def as_table(result: dict[str, Any]) -> Table:
@@ -80,7 +106,9 @@ def as_table(result: dict[str, Any]) -> Table:
             table.add_row(who, f"{value:,.2f}")
         return table
     runs = result["seconds"]["runnext"]["iterations"]
-    table.title = f"{result['tasks']:,} tasks, {runs} timed runs, in ms"
+    work = "1 task" if result["tasks"] == 1 else f"{result['tasks']:,} tasks"
+    note = f", {result['note']}" if "note" in result else ""
+    table.title = f"{work}, {runs} timed runs, in ms{note}"
     for heading in ("best", "median", "trimmed", "worst", "µs/task", "ratio"):
         table.add_column(heading, justify="right", min_width=7)
     for who, timing in result["seconds"].items():

@@ -1,0 +1,77 @@
+"""The benchmarks of large expressions under `parallel`: their time, and their peak memory."""
+
+import gc
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import runnext
+from runnext_stress.bench import expression_peers as peers
+from runnext_stress.bench.agreement import agrees
+from runnext_stress.bench.cases import Builder, Case, Setup, is_installed
+from runnext_stress.bench.expressions import LONG, SHORT, Expression
+from runnext_stress.bench.gauges import Reading
+from runnext_stress.bench.timing import Way
+from runnext_stress.bench.wrapping import in_parallel
+
+_ELEMENTS = 16_000_000
+
+
+@contextmanager
+def _timed(expression: Expression, setup: Setup) -> Iterator[Case]:
+    inputs = expression.inputs(setup.scaled(_ELEMENTS))
+    arrays = list(inputs.values())
+    with (
+        runnext.Executor(setup.workers) as executor,
+        ThreadPoolExecutor(setup.workers) as pool,
+        ExitStack() as stack,
+    ):
+        contenders: dict[str, Sequence[Way]] = {
+            "runnext": [partial(in_parallel(expression.evaluate, executor, setup), *arrays)],
+            "NumPy": [partial(expression.evaluate, *arrays)],
+            "hand-tiled threads": peers.hand_tiled_ways(pool, setup.workers, expression, arrays),
+        }
+        if is_installed("numexpr"):
+            ways = peers.numexpr_ways(setup.workers, expression, inputs)
+            contenders["numexpr"] = stack.enter_context(ways)
+        if is_installed("dask"):
+            contenders["dask.array"] = peers.dask_array_ways(pool, expression, inputs)
+        yield Case(1, contenders, partial(agrees, expression.evaluate(*arrays)))
+
+
+def _peak_bytes(way: Way) -> tuple[Any, int]:
+    """Over two calls: the first may make buffers that it keeps, and the second act differently."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        way()
+        gc.collect()
+        return way(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def _peak_memory(expression: Expression, setup: Setup) -> Reading:
+    arrays = list(expression.inputs(setup.scaled(_ELEMENTS)).values())
+    with runnext.Executor(setup.workers) as executor:
+        got, ours = _peak_bytes(partial(in_parallel(expression.evaluate, executor, setup), *arrays))
+    expected, numpys = _peak_bytes(partial(expression.evaluate, *arrays))
+    if not agrees(expected, got):
+        raise RuntimeError("runnext gave a wrong result")
+    peaks = {"runnext": ours, "NumPy": numpys}
+    return Reading(
+        "peak beyond inputs and output, in percent of one input",
+        {who: 100 * (peak - expected.nbytes) / arrays[0].nbytes for who, peak in peaks.items()},
+    )
+
+
+EXPRESSION_CASES: dict[str, Builder] = {
+    f"expr-{name}": partial(_timed, expression) for name, expression in (LONG | SHORT).items()
+}
+LONG_EXPRESSION_NAMES = tuple(f"expr-{name}" for name in LONG)
+PEAK_GAUGES: dict[str, Callable[[Setup], Reading]] = {
+    f"peak-{name}": partial(_peak_memory, expression) for name, expression in (LONG | SHORT).items()
+}

@@ -1,0 +1,35 @@
+"""The geometric means of the ratios in a group of benchmarks."""
+
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from runnext_stress.bench.expression_cases import LONG_EXPRESSION_NAMES
+from runnext_stress.bench.kernel_cases import KERNEL_CASES
+
+_GROUPS = {"expressions of 8 or more ops": LONG_EXPRESSION_NAMES, "kernels": tuple(KERNEL_CASES)}
+
+
+def geometric_means(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each group of which at least two benchmarks ran."""
+    means = []
+    for group, names in _GROUPS.items():
+        ran = {result["name"]: result["seconds"] for result in results if result["name"] in names}
+        if len(ran) < 2:
+            continue
+        peers = [who for who in next(iter(ran.values())) if who != "runnext"]
+        ratios = {who: geometric_mean(s[who]["ratio"] for s in ran.values()) for who in peers}
+        means.append({"group": group, "names": list(ran), "ratios": ratios})
+    return means
+
+
+def as_table(mean: dict[str, Any]) -> Table:
+    group = mean["group"]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column(f"{len(mean['names'])} of {len(_GROUPS[group])} {group}", min_width=19)
+    table.add_column("geometric mean", justify="right")
+    for who, ratio in mean["ratios"].items():
+        table.add_row(who, f"{ratio:.2f}x")
+    return table
