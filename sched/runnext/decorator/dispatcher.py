@@ -101,10 +101,14 @@ class CallDispatcher(Dispatcher):
     def missing_attribute(self, tensor: Handle, name: str) -> Any:
         """Such as `base`, or a mapped file's `flush`."""
         assert isinstance(tensor, CallTensor)
-        if name.startswith("_") or (not hasattr(type(tensor._plain), name) and name != "base"):
+        plain = tensor._plain
+        if name.startswith("_") or not hasattr(np.ndarray if plain is None else plain, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if name == "base" and plain is None and tensor._layout is tensor._storage.layout:
+            return None
         exposed = access.expose(tensor)
-        return getattr(exposed if tensor._plain is None else tensor._plain, name)
+        # `resize` could move the memory from under its tensors.
+        return getattr(exposed if plain is None or name == "resize" else plain, name)
 
     def offer(self, record: OpRecord) -> Any:
         if self.thread != get_ident():

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import islice, pairwise
 from types import (
     CellType,
     CodeType,
@@ -30,7 +30,11 @@ _MAX_OBJECTS = 2000
 _MAX_ITEMS = 200  # of one container
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), np.ufunc})
 # NumPy's `shuffle` swaps the rows of anything but a real array as views, which loses some.
-_READ_FROM_REAL = frozenset({"shuffle", "ctypes", "setflags", "__array_interface__"})
+_READ_FROM_REAL = frozenset(
+    {"shuffle", "resize", "setflags", "ctypes", "__array_interface__"}
+    | {"memoryview", "frombuffer", "from_numpy", "cv2"}
+)
+_FILL_OUT = frozenset({"random", "standard_normal", "standard_exponential", "standard_gamma"})
 _SET_ON_REAL = frozenset({"shape", "dtype", "strides", "writeable"})
 
 
@@ -144,10 +148,16 @@ def _names_in(code: CodeType) -> _Names:
     global_names = frozenset(name for op, name in found if op.endswith(("_GLOBAL", "_NAME")))
     attributes = frozenset(name for op, name in found if op.endswith(("_ATTR", "_METHOD")))
     every = global_names | attributes
-    obstacles = {name for op, name in found if op == "STORE_ATTR"} & _SET_ON_REAL
-    obstacles |= every & _READ_FROM_REAL
+    obstacles = {*every & _READ_FROM_REAL}
+    for (_, loaded), (op, name) in pairwise(found):
+        receiver = loaded[-1] if type(loaded) is tuple and loaded else loaded  # of a double load
+        if op == "STORE_ATTR" and name in _SET_ON_REAL and receiver != "self":
+            obstacles.add(name)
     if "type" in global_names and "ndarray" in every:
         obstacles.add("type")
+    keywords = [x for each in _nested(code) for x in each.co_consts if type(x) is tuple]
+    if any("out" in x for x in keywords):
+        obstacles |= every & _FILL_OUT
     return _Names(global_names, attributes, min(obstacles, default=None))
 
 

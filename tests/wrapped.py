@@ -1,0 +1,67 @@
+"""Holding a function under `parallel` to what the same function does without it."""
+
+import re
+import warnings
+
+import numpy as np
+
+import runnext
+
+N = 200_000  # above the default `min_size`, and several tiles
+
+
+def ramp(*shape, dtype=float):
+    """Small whole numbers, so that a sum is exact in any order."""
+    shape = shape or (N,)
+    return np.random.default_rng(len(shape)).integers(1, 9, shape).astype(dtype)
+
+
+def counts(f):
+    """The totals on the first line of `f.explain()`, by the word after each."""
+    first = f.explain().splitlines()[0].replace("passes", "pass")
+    return {word: int(n.replace(",", "")) for n, word in re.findall(r"(\d[\d,]*) (\w+)", first)}
+
+
+def observe(fn, arguments):
+    """Its result or its error, and its warnings with their lines."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = fn(*arguments)
+        except Exception as error:
+            result = error
+    return result, sorted((str(x.message), x.filename, x.lineno) for x in caught)
+
+
+def check(ex, fn, *arrays, make=None, close=False, **options):
+    """Returns the wrapped function. `make` builds fresh arguments, if copies would not do."""
+    make = make or (lambda: [x.copy("K") if isinstance(x, np.ndarray) else x for x in arrays])
+    wrapped, theirs, ours = runnext.parallel(fn, executor=ex, **options), make(), make()
+    expected, their_warnings = observe(fn, theirs)
+    actual, our_warnings = observe(wrapped, ours)
+    if isinstance(actual, Exception) and not isinstance(expected, Exception):
+        raise actual
+    assert_alike(actual, expected, close)
+    assert_alike(ours, theirs, close)
+    if "device" not in options:
+        assert our_warnings == their_warnings
+    return wrapped
+
+
+def assert_alike(actual, expected, close=False):
+    assert type(actual) is type(expected)
+    if isinstance(expected, tuple | list):
+        for pair in zip(actual, expected, strict=True):
+            assert_alike(*pair, close)
+    elif isinstance(expected, dict):
+        assert_alike(list(actual.items()), list(expected.items()), close)
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert actual.flags.writeable == expected.flags.writeable
+        if close and expected.dtype.kind in "fc":
+            bound = np.finfo(expected.dtype).eps ** 0.6
+            np.testing.assert_allclose(actual, expected, bound, bound, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, expected, strict=True)
+        np.testing.assert_array_equal(np.ma.getmask(actual), np.ma.getmask(expected))
+    elif not isinstance(expected, Exception):
+        assert actual == expected
