@@ -1,7 +1,7 @@
 """The tensors that a wrapped function gets, which pass for arrays."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,9 +30,7 @@ class CallTensor(Tensor):
         known: Layout | TensorSpec,
     ) -> None:
         super().__init__(dispatcher, storage, device, known)
-        self._plain: Array | None = None  # the array that it stands for, once there is one
-        dispatcher.alive[id(self)] = self
-        dispatcher.journal.tensors += 1
+        self._enlist()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -58,6 +56,16 @@ class CallTensor(Tensor):
     def __repr__(self) -> str:
         value = access.peek(self)
         return repr(value if self._plain is None else self._plain)
+
+    def _fresh_view(self, value: Array) -> Self:
+        view = super()._fresh_view(value)
+        view._enlist()
+        return view
+
+    def _enlist(self) -> None:
+        self._plain: Array | None = None  # the array that it stands for, once there is one
+        self._dispatcher.alive[id(self)] = self
+        self._dispatcher.journal.tensors += 1
 
     def _as_plain(self) -> Array:
         """Once the call is over."""

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from runnext.core.future import Deferred
-from runnext.memory.layout import Layout
+from runnext.memory.layout import Array, Layout
+from runnext.memory.plain import address
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.spec import Shape, TensorSpec, is_known
 from runnext_devices.cpu import HOST
@@ -54,18 +55,29 @@ class Handle(Deferred):
         tensor._seen, tensor._seen_in = value, UNSTORED
         return tensor
 
+    def _fresh_view(self, value: Array) -> Self:
+        """For a writable view of `_seen` that is not empty. Its layout waits likewise."""
+        view = _new(type(self))
+        view._dispatcher, view._device, view._storage = self._dispatcher, HOST, self._storage
+        view._seen, view._seen_in = value, self._seen_in
+        return view
+
     def _store(self) -> None:
-        """Fill in the fields that `_fresh` left out. `_storage` is the last."""
+        """Fill in the fields that `_fresh` or `_fresh_view` left out. `_expected` is the last."""
         with _STORING:
             try:
-                object.__getattribute__(self, "_storage")
+                object.__getattribute__(self, "_expected")
             except AttributeError:
-                block = np.asarray(self._seen)
-                self._layout = Layout.of(block, scalar=block is not self._seen)
-                self._expected, self._excerpt = _UNKNOWN, None
-                storage = Storage(HOST, block, self._layout)
-                self._seen_in = storage.replicas[HOST]
-                self._storage = storage
+                self._fill_in(np.asarray(self._seen))
+
+    def _fill_in(self, array: Array) -> None:
+        layout, replica = Layout.of(array, scalar=array is not self._seen), self._seen_in
+        if replica is None or replica is UNSTORED:
+            self._layout, storage = layout, Storage(HOST, array, layout)
+            self._seen_in, self._storage = storage.replicas[HOST], storage
+        else:
+            self._layout = layout._replace(offset=address(array) - address(replica.buffer))
+        self._excerpt, self._expected = None, _UNKNOWN
 
     def _view(self, layout: Layout) -> Self:
         view = type(self)(self._dispatcher, self._storage, self._device, layout)

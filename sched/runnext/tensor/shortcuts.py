@@ -20,6 +20,7 @@ _SMALL_PRODUCT = 1 << 18  # multiply-adds, for which BLAS uses one thread by its
 _HARDWARE_TYPES = frozenset("?fd" + np.typecodes["AllInteger"])
 _SCALARS = frozenset({float, int, bool, *[np.dtype(code).type for code in _HARDWARE_TYPES]})
 _INTEGERS = frozenset({int, np.intp})
+_BASIC = frozenset({slice, int, type(None)})
 _REDUCTION_KEYWORDS = frozenset({"axis", "keepdims"})
 _UFUNCS = frozenset(
     x for x in vars(np).values() if isinstance(x, np.ufunc) and x.nout == 1 and not x.signature
@@ -100,9 +101,16 @@ def reduction(name: str, tensor: Handle, args: tuple[Any, ...], kwargs: dict[str
     return NO_ROW
 
 
-def get_element(tensor: Handle, key: Any) -> Any:
-    a = _holding_element(tensor, key)
-    return NO_ROW if a is None else tensor._dispatcher.fold(getitem, a, key)
+def get_item(tensor: Handle, key: Any) -> Any:
+    if type(key) is not slice and (a := _holding_element(tensor, key)) is not None:
+        return tensor._dispatcher.fold(getitem, a, key)
+    if type(key) in _BASIC or (type(key) is tuple and _BASIC.issuperset(map(type, key))):
+        a, layout = ready(tensor), tensor._layout
+        if type(a) is np.ndarray and a.ndim and layout is not None and layout.writeable:
+            view = a[key]
+            if type(view) is np.ndarray and view.size:
+                return tensor._fresh_view(view)
+    return NO_ROW
 
 
 def set_element(tensor: Handle, key: Any, value: Any) -> Any:

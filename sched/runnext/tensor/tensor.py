@@ -265,7 +265,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         return call_opaque(self._dispatcher, getattr, (self, name), name=name)
 
     def __getitem__(self, key: Any) -> Any:
-        result = shortcuts.get_element(self, key)
+        result = shortcuts.get_item(self, key)
         try:
             return self._get_item(key) if result is NO_ROW else result
         finally:
