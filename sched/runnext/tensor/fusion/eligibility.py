@@ -41,6 +41,9 @@ def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
         return False
     if op.pattern == ops.REDUCTION:
         return not record.outs and _is_plain_reduction(record, forms[0], result)
+    # Which of two zeros they pick depends on where an element falls in a vector loop.
+    if op.ufunc in (np.fmax, np.fmin) and "f" in kinds:
+        return False
     if op.name == "power" and (kind in "iub" or kinds <= {*"iub"}):
         exponent = record.inputs[-1]  # a negative one is an error
         if type(exponent) is not int or exponent < 0:
