@@ -32,7 +32,7 @@ def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
         return False
     if not isinstance(result, Layout | np.ndarray) or 0 in result.shape:
         return False
-    kinds = {np.dtype(getattr(form, "dtype", type(form))).kind for form in forms}
+    kinds = {_dtype_of(form).kind for form in forms}
     kind = np.dtype(record.params.get("dtype") or result.dtype).kind
     # Dropping an imaginary part warns on every call, which would be once a tile.
     if "c" in kinds and not kind == result.dtype.kind == "c" and _may_cast_unsafely(record):
@@ -44,11 +44,29 @@ def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
     # Which of two zeros they pick depends on where an element falls in a vector loop.
     if op.ufunc in (np.fmax, np.fmin) and "f" in kinds:
         return False
-    if op.name == "power" and (kind in "iub" or kinds <= {*"iub"}):
-        exponent = record.inputs[-1]  # a negative one is an error
-        if type(exponent) is not int or exponent < 0:
-            return False
+    if _may_fail_on_a_value(record, forms[: len(record.inputs)], result.dtype):
+        return False
     return bool(result.shape) and not (record.outs and _overlaps_itself(result))
+
+
+def _dtype_of(form: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(getattr(form, "dtype", type(form)))
+    return dtype
+
+
+def _may_fail_on_a_value(record: OpRecord, inputs: list[Any], into: np.dtype[Any]) -> bool:
+    """Such an op would take the rest of its batch with it."""
+    if record.op is ops.ASSIGN:
+        # Unlike an array, a scalar is checked as it becomes an integer.
+        (value,) = inputs
+        is_scalar = value.scalar if isinstance(value, Layout) else not isinstance(value, np.ndarray)
+        return is_scalar and into.kind in "iu" and not np.can_cast(_dtype_of(value), into)
+    if record.op.name == "power":
+        # An integer has no negative power, whatever the type of `out`.
+        given, exponent = record.params.get("dtype"), inputs[-1]
+        dtypes = map(_dtype_of, inputs) if given is None else [np.dtype(given)]
+        return all(x.kind in "iub" for x in dtypes) and (type(exponent) is not int or exponent < 0)
+    return False
 
 
 def _may_cast_unsafely(record: OpRecord) -> bool:
