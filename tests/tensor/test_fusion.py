@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.tensor.fusion import deferral, sweep, tiling
+from runnext.tensor.fusion import deferral, passes, sweep, tiling
 from support import PATIENCE, assert_same, fail, workers_held
 
 TILE = 16
@@ -156,6 +156,16 @@ def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     assert peak[0] < 200 * steps  # a step that is held takes five times as much
 
 
+def test_planning_a_loop_of_writes_takes_linear_work(ex, monkeypatch):
+    pairs, may_overlap = [], passes.may_overlap
+    monkeypatch.setattr(passes, "may_overlap", lambda *x: pairs.append(x) or may_overlap(*x))
+    x, y = ex.tensor(X), ex.tensor(X)
+    for _ in range(100):
+        x += y
+    assert_same(x, 101 * X)
+    assert 0 < len(pairs) < 10 * 100
+
+
 def test_a_batch_starts_by_itself_once_it_is_full(ex):
     x = ex.tensor(X)
     for _ in range(deferral.MAX_ENTRIES - 1):
@@ -214,6 +224,24 @@ def test_an_op_that_raises_fails_alone(ex):
     for tensor in (failed, tainted):
         with pytest.raises(FloatingPointError):
             tensor.numpy()
+
+
+@pytest.mark.parametrize(
+    ("write", "error"),
+    [
+        (lambda x, small: small.__setitem__(..., (x * np.nan).max()), ValueError),
+        (lambda x, small: small.__setitem__(..., x.astype(int).sum()), OverflowError),
+        (lambda x, small: np.power(small, small - 1, out=x), ValueError),
+        (lambda x, small: np.power(small, small - 1), ValueError),
+    ],
+)
+def test_an_op_that_fails_on_a_value_spares_its_neighbours(ex, write, error):
+    x, small, other = ex.tensor(X), ex.zeros(X.shape, np.int8), ex.tensor(X)
+    before = other + 1
+    result = write(x, small)
+    assert_same((before, other + 2), (X + 1, X + 2))
+    with pytest.raises(error):
+        (small if result is None else result).numpy()
 
 
 def test_a_failed_input_fails_only_what_depends_on_it(ex):

@@ -57,17 +57,22 @@ class Pass:
 def plan_passes(steps: Sequence[Step]) -> list[Pass]:
     passes: list[Pass] = []  # the last first
     # Memory that was there before is all under None, since two blocks of it may overlap.
-    reads: defaultdict[Block | None, list[_Use]] = defaultdict(list)
-    writes: defaultdict[Block | None, list[_Use]] = defaultdict(list)
+    # Only the first use of each part is listed: what precedes that precedes the others too.
+    reads: defaultdict[Block | None, dict[Part, _Use]] = defaultdict(dict)
+    writes: defaultdict[Block | None, dict[Part, _Use]] = defaultdict(dict)
     home = None
     for step in reversed(steps):
-        conflicts = [(step.output, use) for use in reads[_space(step.output)]]
-        conflicts += [(part, use) for part in step.parts for use in writes[_space(part)]]
+        output = step.output
+        conflicts = [(output, use) for use in reads[_space(output)].values()]
+        conflicts += [(x, use) for x in step.parts for use in writes[_space(x)].values()]
         conflicts = [(part, use) for part, use in conflicts if may_overlap(part, use.part)]
         home = _place(step, conflicts, passes, home)
-        writes[_space(step.output)].append(_Use(step.output, step.closing is not None, home))
         for part in step.parts[1:]:
-            reads[_space(part)].append(_Use(part, False, home))
+            other = reads[_space(part)].get(part)
+            if other is None or passes.index(other.within) < passes.index(home):
+                reads[_space(part)][part] = _Use(part, False, home)
+        reads[_space(output)].pop(output, None)
+        writes[_space(output)][output] = _Use(output, step.closing is not None, home)
     for each in passes:
         each.steps.reverse()
     return passes[::-1]
