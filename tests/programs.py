@@ -36,6 +36,12 @@ _UFUNCS = ";".join(
     if isinstance(x, np.ufunc) and (x.__name__, x.nout, x.signature) == (name, 1, None)
     if name not in ("signbit", "copysign", "power", "reciprocal")
 )
+# These hold several unnamed temporaries at once, and views of them.
+_FORMULAS = """(a + b) * (a - c) + (a * c) * (a + 1); (a * b + c) * (a + c) - (a + 2) * (a * 3);
+    np.where(a + b > a * c, a + c, a * b) + (a + 1) * (a + 2); (a + b)[..., ::-1] * (a + c) + a * 2;
+    (a * b)[1:] + (a + c)[:-1]; (a * b)[..., 1:] * (a + c)[..., :-1]; ((a + b).T * 2).T + a * c;
+    (a * b).reshape(-1) + (a + c).reshape(-1); (a > b).sum(-1, keepdims=True) * (a + c) + a * 2;
+    ((a > b).sum(-1) + 1)[..., ::-1] * 2; (a + b)[..., -1] * (a * c)[..., 0]"""
 _EXACT_WRITES = """a += b; a += b; a -= b; a *= b; a /= b; a //= b; a ^= b; a **= 2; a[...] = b;
     a[...] = b; a[:] = b; np.add(b, c, out=a); np.subtract(b, a, out=a); np.negative(b, out=a);
     np.multiply(a, b, out=a); np.less(b, c, out=a); np.copyto(a, b)"""
@@ -151,15 +157,22 @@ class _Writer:
         self.lines, self.read = [], []
 
     def program(self, length):
-        moves = (self.compute, self.write, self.shift, self.view, self.reduce, self.convert)
-        moves += (self.drop, self.peek, self.unfused)
+        moves = {self.compute: 10, self.formula: 3, self.convert: 1, self.reduce: 4, self.view: 4}
+        moves |= {self.write: 4, self.shift: 2, self.drop: 3, self.peek: 0.4, self.unfused: 0.6}
         # Each program has a mix of its own, so some are all writes and some are one long chain.
-        weights = [x * self.rng.choice((0.1, 1, 1, 3)) for x in (10, 4, 2, 4, 4, 1, 3, 0.4, 0.6)]
-        for move in self.rng.choices(moves, weights, k=length):
+        weights = [x * self.rng.choice((0.1, 1, 1, 3)) for x in moves.values()]
+        for move in self.rng.choices(list(moves), weights, k=length):
             for _ in range(5):
                 try:
                     move()
-                except (TypeError, ValueError, IndexError, OverflowError, AttributeError, Warning):
+                except (
+                    TypeError,
+                    ValueError,
+                    IndexError,
+                    ArithmeticError,
+                    AttributeError,
+                    Warning,
+                ):
                     continue
                 break
         kept = [x for x in self.live[:-1] if self.rng.random() < 0.25]
@@ -175,6 +188,13 @@ class _Writer:
         code, used = _filled(template, operands)
         value = self.value(code)
         self.define(code, "elementwise" if self.may_vary(rounds, used, value) else None)
+
+    def formula(self):
+        a = self.pick()
+        operands = {"a": a, "b": self.partner(a), "c": self.partner(a)}
+        code, used = _filled(self.choose(_FORMULAS), operands)
+        _require(not any(np.iscomplexobj(self.value(x)) for x in used))
+        self.define(code)
 
     def write(self, target=None, source=None):
         rounds = self.rng.random() < 0.15

@@ -119,6 +119,14 @@ def test_a_value_that_is_used_twice_is_computed_once(ex, exponentials, use):
     assert max(exponentials) <= TILE
 
 
+def test_a_wide_step_does_not_cut_the_rows_that_later_steps_need_whole(ex):
+    def program(x):
+        return (x.sum(axis=2) + 1)[:, ::-1] * 2
+
+    wide = np.arange(240).reshape(5, 4, 12)
+    assert_same(program(ex.tensor(wide)), program(wide))
+
+
 def test_a_dropped_value_is_kept_for_a_later_batch(ex):
     with workers_held(ex):
         first = ex.tensor(X) + 1
