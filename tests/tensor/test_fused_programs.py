@@ -13,6 +13,8 @@ from programs import generate, programs
 from runnext.memory.layout import Layout
 from runnext.tensor.fusion import deferral, tiling
 
+pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
+
 # How close to NumPy a result is. `eps` is that of the result's dtype.
 #
 # Bit for bit, apart from which NaN it is: everything on integers and booleans; copies, casts,
@@ -30,6 +32,7 @@ from runnext.tensor.fusion import deferral, tiling
 #     var     (n + 8) eps var(x) + 2 (the bound of the mean) ** 2, which bounds std ** 2 too
 #
 # Each op is held to this given the operands that it really had. No bit depends on the workers.
+# What NaN or too large a float becomes as an integer is undefined, as it is in NumPy.
 _ELEMENTWISE_EPS = 8
 
 
@@ -179,7 +182,6 @@ def test_no_bit_depends_on_the_number_of_workers(single, program, tile):
             assert_same_bits(*pair)
 
 
-@pytest.mark.not_in_race_mode
 @pytest.mark.parametrize("seed", range(10))
 def test_programs_equal_numpy_with_nothing_tuned(ex, monkeypatch, seed):
     monkeypatch.undo()

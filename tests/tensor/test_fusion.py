@@ -13,6 +13,8 @@ import runnext
 from runnext.tensor.fusion import deferral, passes, sweep, tiling
 from support import PATIENCE, assert_same, fail, workers_held
 
+pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
+
 TILE = 16
 X = np.arange(1.0, 201).reshape(10, 20)
 
@@ -73,7 +75,6 @@ CHAINS = {
 }
 
 
-@pytest.mark.not_in_race_mode
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
     monkeypatch.setattr(tiling, "TILE_ELEMENTS", 4096)
@@ -152,7 +153,6 @@ def _add_in_place(x):
     return x
 
 
-@pytest.mark.not_in_race_mode
 @pytest.mark.parametrize("step", [_rebind, _add_in_place])
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     monkeypatch.setattr(deferral, "MAX_ENTRIES", 16)
@@ -349,7 +349,6 @@ def in_threads(count, work):
     return [results[index] for index in range(count)]
 
 
-@pytest.mark.not_in_race_mode
 @pytest.mark.usefixtures("eager_switching")
 def test_threads_read_one_pending_tensor_and_write_their_own_parts_of_another(ex):
     shared, target = ex.tensor(X) * 2, ex.zeros((4, *X.shape))
@@ -366,7 +365,6 @@ def test_threads_read_one_pending_tensor_and_write_their_own_parts_of_another(ex
     assert_same(target, np.stack([(X * 2 + index) * 40 for index in range(4)]))
 
 
-@pytest.mark.not_in_race_mode
 def test_threads_that_take_turns_see_each_others_deferred_writes(ex):
     x, expected = ex.tensor(X), X.copy()
 
