@@ -124,27 +124,33 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         return self._final_layout().dtype if dtype is None else dtype
 
     @property
+    @without_cycle
     def ndim(self) -> int:
         shape = self._shape_now()
         return len(self.shape if shape is None else shape)
 
     @property
+    @without_cycle
     def size(self) -> int:
         return prod(self.shape)
 
     @property
+    @without_cycle
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
     @property
+    @without_cycle
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
     @property
+    @without_cycle
     def T(self) -> Any:
         return self.transpose()
 
     @property
+    @without_cycle
     def mT(self) -> Any:
         return np.matrix_transpose(self)
 
@@ -284,6 +290,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if arranging.set_item(self, key, value) is NO_ROW:
             call_opaque(self._dispatcher, operator.setitem, (self, key, value))
 
+    @without_cycle
     def __len__(self) -> int:
         shape = self._shape_now()
         if shape and shape[0] is not None:
@@ -292,6 +299,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
+    @without_cycle
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 

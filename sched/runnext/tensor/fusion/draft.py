@@ -14,8 +14,9 @@ class Draft:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.blocks: dict[Replica, Block] = {}
-        # Their claims keep this batch's reads and writes findable by address.
-        self.borrowed: set[Storage] = set()
+        # What it uses and does not make. An earlier batch stores a value only while it is held,
+        # and a borrower's claim keeps this batch's reads and writes findable by address.
+        self.held: set[Storage] = set()
 
     def add(
         self, record: OpRecord, result: Handle | None, site: Site, errstate: Mapping[str, str]
@@ -36,6 +37,6 @@ class Draft:
         replica = storage.replicas[HOST]
         if (block := self.blocks.get(replica)) is None:
             block = self.blocks[replica] = Block(replica, None, storage)
-        if storage.borrowed is not None:
-            self.borrowed.add(storage)
+        if block.born is None:
+            self.held.add(storage)
         return Part(block, tensor._final_layout())
