@@ -43,7 +43,7 @@ def test_small_inputs_go_straight_to_numpy(ex):
 
 def test_a_function_that_gains_keeps_its_tensors(ex):
     f = runnext.parallel(heavy, executor=ex)
-    assert all(gets_tensors(f, ramp()) for _ in range(3))
+    assert all(gets_tensors(f, ramp(10 * N)) for _ in range(3))
 
 
 @pytest.mark.parametrize("device", [None, "sim:0"])
@@ -62,16 +62,16 @@ def test_a_known_loop_gets_plain_arrays_from_an_outer_function(ex):
 
 
 def test_too_little_work_is_tried_again_on_a_larger_input(ex):
-    f = runnext.parallel(lambda x: x + 1, executor=ex)
+    f = runnext.parallel(lambda x: np.sin(x) + 1, executor=ex)
     sizes = [N, N, 2 * N, 20 * N, 20 * N, N]
     assert [gets_tensors(f, ramp(n)) for n in sizes] == [True, False, False, True, True, False]
 
 
 def test_a_call_that_takes_far_longer_reopens_the_question(ex, monkeypatch):
     f = runnext.parallel(lambda x, is_wanted: is_wanted and heavy(x), executor=ex)
-    assert [gets_tensors(f, ramp(), False) for _ in range(3)] == [True, False, False]
+    assert [gets_tensors(f, ramp(10 * N), False) for _ in range(3)] == [True, False, False]
     monkeypatch.setattr(routing, "perf_counter", itertools.count().__next__)
-    assert [gets_tensors(f, ramp(), True) for _ in range(3)] == [False, True, True]
+    assert [gets_tensors(f, ramp(10 * N), True) for _ in range(3)] == [False, True, True]
 
 
 def test_explain_goes_line_by_line(ex):
@@ -83,7 +83,7 @@ def test_explain_goes_line_by_line(ex):
         return y * 2
 
     f = runnext.parallel(fn, executor=ex)
-    f(ramp(10 * N), ramp(3))
+    f(ramp(20 * N), ramp(3))
     at = [f"  {__file__}:{fn.__code__.co_firstlineno + n}:" for n in range(6)]
     assert f.explain().splitlines() == [
         f"{fn.__qualname__}: 7 fused in 3 passes, 1 folded, 1 left to NumPy",

@@ -157,6 +157,13 @@ def each_op_warns_once_even_if_its_value_is_dropped(x):
 
 
 @case
+def a_dropped_imaginary_part_warns_once(x):
+    z = x * (1 + 2j)
+    x[:] = z
+    return z.astype(float), z == 3 + 6j
+
+
+@case
 def an_error_leaves_the_earlier_writes_done(x):
     x += 1
     x[::2] = 0
@@ -344,6 +351,10 @@ def peak_of(fn, *arrays):
         tracemalloc.stop()
 
 
+def squared_error(a, b):
+    return (lambda: (a - b) ** 2)()
+
+
 def relaxed(a, b):
     a -= 0.5 * b
     return np.sum((a - b) ** 2)
@@ -356,6 +367,7 @@ def relaxed(a, b):
         lambda a, b: ((a - b) ** 2 / (b + 1)).sum(),
         lambda a, b: np.sqrt(np.mean((a[1:] - b[:-1]) ** 2)),
         lambda a, b: (a.reshape(-1, 1000) * b[:1000]).max(axis=0),
+        lambda a, b: np.mean(squared_error(a, b)),
         relaxed,
     ],
 )
@@ -370,7 +382,7 @@ def test_a_long_loop_holds_constant_memory(ex):
             x = x + 1
         return x
 
-    x = ramp(40_000)
+    x = ramp(70_000)
     short, long = (
         peak_of(runnext.parallel(fn, executor=ex, min_size=0), x, n) for n in (400, 4000)
     )

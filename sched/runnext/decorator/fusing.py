@@ -10,6 +10,7 @@ import numpy as np
 from runnext.decorator.authors import Authors
 from runnext.decorator.dispatcher import CallDispatcher
 from runnext.decorator.journal import FUSED
+from runnext.decorator.worth import worth_of
 from runnext.tensor import access
 from runnext.tensor.dispatch import SMALL_BYTES, Dispatcher, is_plain
 from runnext.tensor.fusion.alerts import Alert, can_report, current_filters, may_raise
@@ -17,10 +18,9 @@ from runnext.tensor.fusion.deferral import MAX_ENTRIES
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.eager import EagerDeferrer
 from runnext.tensor.fusion.program import run_program
-from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import NO_ROW, OpRecord
-from runnext.tensor.sites import Site
+from runnext.tensor.sites import Site, user_frame
 from runnext_devices.cpu import HOST
 
 _RETURN = "return"
@@ -65,13 +65,11 @@ class FusingDispatcher(CallDispatcher):
             return NO_ROW  # NumPy raises it in its own words
         spot = self.journal.here()
         result = None if record.outs else self.pending(plan.results(record)[0], HOST)
-        reason = self._reason_to_wait(record, result, errstate, spot.site)
+        site = Site.traced(user_frame(1)) if spot.site.is_returned() else spot.site
+        reason = self._reason_to_wait(record, result, errstate, site)
         spot.ops[FUSED, record.op.name] += 1
-        if any(is_large(getattr(x, "shape", ())) for x in (result, *record.operands)):
-            self.journal.table_seconds += plan.seconds
-        else:
-            self.journal.small_ops += 1
-        self._defer(eager, record, result, spot.site, errstate, reason)
+        self.journal.weigh(worth_of(record, record.outs[0] if result is None else result))
+        self._defer(eager, record, result, site, errstate, reason)
         if result is None:
             return record.outs[0]
         return access.peek(result) if result._layout.scalar else result

@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from math import inf
 
+from runnext.decorator.worth import Worth
 from runnext.tensor.sites import Site, line_text, user_frame
 
 FUSED = "fused"
@@ -30,14 +32,23 @@ class Journal:
         self._spots: dict[tuple[int, int], Spot] = {}
         self.tensors = 0
         self.passes = 0
-        self.table_seconds = 0.0  # of the large ops that were fused or launched
-        self.small_ops = 0  # of those that were fused or launched
+        # Of the ops that were fused or launched: the large ones in all, and how many were small.
+        self.numpy_seconds = 0.0
+        self.least_moving = inf
+        self.small_ops = 0
         self.waited_on_return = False
 
     def here(self) -> Spot:
         frame = user_frame(1)
         key = id(frame.f_code), frame.f_lasti  # the spot keeps the code alive
         return self._spots.get(key) or self._spots.setdefault(key, Spot(Site(frame)))
+
+    def weigh(self, worth: Worth | None) -> None:
+        if worth is None:
+            self.small_ops += 1
+        else:
+            self.numpy_seconds += worth.in_all
+            self.least_moving = min(self.least_moving, worth.moving)
 
     def totals(self) -> Counter[str]:
         totals: Counter[str] = Counter()

@@ -9,12 +9,12 @@ from runnext.decorator.authors import Authors
 from runnext.decorator.dispatcher import CallDispatcher
 from runnext.decorator.face import CallTensor
 from runnext.decorator.journal import LAUNCHED
+from runnext.decorator.worth import worth_of
 from runnext.memory.layout import Array, Layout
 from runnext.tensor import access
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.fusion.alerts import current_filters, may_raise
-from runnext.tensor.fusion.eligibility import can_fuse, forms_of
-from runnext.tensor.fusion.tiling import is_large
+from runnext.tensor.fusion.eligibility import can_fuse, forms_of, may_drop_imaginary
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import NO_ROW, OpRecord
 from runnext_devices.cpu import HOST
@@ -61,10 +61,7 @@ class PlacingDispatcher(CallDispatcher):
         inputs = list(map(self._copied, record.inputs))
         made = self._parent.dispatch(OpRecord(record.op, inputs, record.params, record.outs))
         spot.ops[LAUNCHED, record.op.name] += 1
-        if any(is_large(getattr(x, "shape", ())) for x in (made, *record.operands)):
-            self.journal.table_seconds += plan.seconds
-        else:
-            self.journal.small_ops += 1
+        self.journal.weigh(worth_of(record, made))
         self._track(access.unfinished(made))
         if record.outs:
             return made
@@ -89,6 +86,8 @@ class PlacingDispatcher(CallDispatcher):
 
 def _cannot_fail(record: OpRecord, plan: Plan) -> bool:
     if (forms := forms_of(record.operands)) is None or record.op.outputs != 1:
+        return False
+    if may_drop_imaginary(record, forms):
         return False
     results = plan.results(record)
     result = forms[-1] if record.outs else results[0]

@@ -94,8 +94,7 @@ class Router:
         finally:
             self.last = journal
         if not parent.is_watched:  # where each run has to be like the last
-            workers = parent.scheduler.settings.workers
-            self._verdict = judge(journal, workers, size, perf_counter() - start) or self._verdict
+            self._verdict = judge(journal, size, perf_counter() - start) or self._verdict
         return result
 
 

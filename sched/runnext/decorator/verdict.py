@@ -1,16 +1,19 @@
 """Whether a function's later calls are better off going straight to NumPy.
 
-It follows from counts and the op table, so a busy machine does not sway it.
+It follows from counts and sizes, so neither a busy machine nor the number of workers sways it.
 """
 
 from typing import NamedTuple
 
 from runnext.decorator.journal import DIRECT, FOLDED, FUSED, LAUNCHED, Journal
 
-# Seconds that we add, for the call and for each thing in it.
-_CALL = 150e-6
-_PASS = 200e-6
-_DEFERRED_OP = 40e-6
+# The share of NumPy's time that tiles save. One op's worth of each pass waits on memory regardless.
+_SAVED = 0.35
+_SAVED_ON_MEMORY = 0.15
+# Seconds that we add, for the call and for each thing in it. Large ops leave the caches cold.
+_CALL = 800e-6
+_PASS = 450e-6
+_DEFERRED_OP = 70e-6
 _DIRECT_OP = 20e-6
 _FOLDED_OP = 5e-6
 _TENSOR = 4e-6
@@ -36,10 +39,11 @@ class Verdict(NamedTuple):
         return "its time goes on small ops" if self.is_loop else "it has too little to fuse"
 
 
-def judge(journal: Journal, workers: int, size: int, seconds: float) -> Verdict | None:
+def judge(journal: Journal, size: int, seconds: float) -> Verdict | None:
     totals = journal.totals()
     deferred = totals[FUSED] + totals[LAUNCHED]
-    saved = journal.table_seconds * (0.5 if workers > 1 or totals[LAUNCHED] else 0.2)
+    on_memory = min(journal.numpy_seconds, max(journal.passes, 1) * journal.least_moving)
+    saved = _SAVED * (journal.numpy_seconds - on_memory) + _SAVED_ON_MEMORY * on_memory
     on_small = (
         totals[FOLDED] * _FOLDED_OP + journal.small_ops * _DEFERRED_OP + journal.tensors * _TENSOR
     )

@@ -11,7 +11,7 @@ import numpy as np
 from runnext_stress.bench.expressions import Expression
 from runnext_stress.bench.timing import Way
 
-_TILES = (2**14, 2**15, 2**16)  # elements
+_TILES = (2**14, 2**15, 2**16, 2**17)  # elements
 _DASK_CHUNKS = (2**18, 2**20)
 
 

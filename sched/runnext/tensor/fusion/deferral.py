@@ -12,7 +12,7 @@ from runnext.memory.history import Work, enter
 from runnext.tensor import ops, pacing
 from runnext.tensor.fusion.batch import Awaited, Batch, merge
 from runnext.tensor.fusion.draft import Draft
-from runnext.tensor.fusion.eligibility import can_fuse, forms_of
+from runnext.tensor.fusion.eligibility import can_fuse, forms_of, may_drop_imaginary
 from runnext.tensor.fusion.program import run_program
 from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.handle import Handle
@@ -39,6 +39,8 @@ class Deferrer:
         is_reduction = record.op.pattern == ops.REDUCTION
         shape: Any = getattr(forms[0], "shape", ()) if is_reduction else plan.shape
         if not is_large(shape) and not self._follows_open_batch(record):
+            return False
+        if may_drop_imaginary(record, forms):
             return False
         results = plan.results(record)  # which raises the op's errors of type
         return can_fuse(record, forms, forms[-1] if record.outs else results[0])

@@ -33,11 +33,7 @@ def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
     if not isinstance(result, Layout | np.ndarray) or 0 in result.shape:
         return False
     kinds = {_dtype_of(form).kind for form in forms}
-    kind = np.dtype(record.params.get("dtype") or result.dtype).kind
-    # Dropping an imaginary part warns on every call, which would be once a tile.
-    if "c" in kinds and not kind == result.dtype.kind == "c" and _may_cast_unsafely(record):
-        return False
-    if result.dtype.kind not in _NUMBERS:
+    if result.dtype.kind not in _NUMBERS or may_drop_imaginary(record, forms):
         return False
     if op.pattern == ops.REDUCTION:
         return not record.outs and _is_plain_reduction(record, forms[0], result)
@@ -69,8 +65,15 @@ def _may_fail_on_a_value(record: OpRecord, inputs: list[Any], into: np.dtype[Any
     return False
 
 
-def _may_cast_unsafely(record: OpRecord) -> bool:
-    return record.op.ufunc is None or bool(record.params.keys() & {"casting", "dtype"})
+def may_drop_imaginary(record: OpRecord, forms: list[Any]) -> bool:
+    """That warns on every call, which would be once a tile, and once more on the miniatures."""
+    count, given = len(record.inputs), record.params.get("dtype")
+    targets = [*map(_dtype_of, forms[count:]), *([] if given is None else [np.dtype(given)])]
+    return (
+        any(_dtype_of(form).kind == "c" for form in forms[:count])
+        and any(dtype.kind != "c" for dtype in targets)
+        and (record.op.ufunc is None or bool(record.params.keys() & {"casting", "dtype"}))
+    )
 
 
 def _is_plain_reduction(record: OpRecord, operand: Any, result: Layout | Any) -> bool:

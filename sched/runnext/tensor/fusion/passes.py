@@ -8,9 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from runnext.tensor.fusion.entries import Block, Part
 from runnext.tensor.fusion.steps import Step, coincide, may_overlap, stays_in_its_tile
-from runnext.tensor.fusion.tiling import Closing, Tiling
+from runnext.tensor.fusion.tiling import Closing, Tiling, is_large
+
+_ENOUGH_TILES = 16  # to share out
 
 
 class _Use(NamedTuple):
@@ -53,6 +57,22 @@ class Pass:
         self.tiling, self.closing = tiling, self.closing or step.closing
         return True
 
+    def widen(self) -> None:
+        """Take larger tiles where the cache can afford them, and no bit depends on it."""
+        if any(step.is_rigid for step in self.steps):
+            return
+        if len(self.steps) == 1 and type(self.steps[0].kernel) is np.ufunc:
+            factor = 8  # as nothing is read twice
+        else:
+            factor = 2 if all(_is_narrow(x) for step in self.steps for x in step.parts) else 1
+        lead, rows = self.tiling
+        if (factor := min(factor, self.tiling.count // _ENOUGH_TILES)) > 1:
+            self.tiling = Tiling(lead, min(factor * rows, lead[-1]))
+
+
+def _is_narrow(part: Part) -> bool:
+    return part.layout.dtype.itemsize <= 4 or not is_large(part.layout.shape)
+
 
 def plan_passes(steps: Sequence[Step]) -> list[Pass]:
     passes: list[Pass] = []  # the last first
@@ -75,6 +95,7 @@ def plan_passes(steps: Sequence[Step]) -> list[Pass]:
         writes[_space(output)][output] = _Use(output, step.closing is not None, home)
     for each in passes:
         each.steps.reverse()
+        each.widen()
     return passes[::-1]
 
 

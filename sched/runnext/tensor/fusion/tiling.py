@@ -5,11 +5,11 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
-# A few tiles of doubles fit a core's cache, and each call is long beside a handover of the GIL.
-TILE_ELEMENTS = 1 << 15
+# A few tiles of doubles stay in cache, and each call is long beside a handover of the GIL.
+TILE_ELEMENTS = 1 << 16
 _ALIGNED_ROWS = 64
 _PIECES = 64
-_PIECE_TILES = 32  # so that two workers seldom fault in the same huge page
+_PIECE_TILES = 16  # so that two workers seldom fault in the same huge page
 _TERMS_PER_PARTIAL = 32  # which bounds the partial results at about 3% of the operand
 
 Index: TypeAlias = tuple[Any, ...]
