@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import inf
 
 from runnext.decorator.worth import Worth
-from runnext.tensor.sites import Site, line_text, user_frame
+from runnext.tensor.sites import Site, line_text, printable, user_frame
 
 FUSED = "fused"
 LAUNCHED = "launched"
@@ -87,7 +87,3 @@ def _listed(counts: dict[str, int]) -> str:
     return ", ".join(
         printable(name) + (f" (x{count:,})" if count > 1 else "") for name, count in counts.items()
     )
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)

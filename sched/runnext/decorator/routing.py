@@ -10,12 +10,13 @@ from runnext.decorator.authors import Authors
 from runnext.decorator.call import call_on_tensors, is_wrapped, obstacle_to
 from runnext.decorator.face import CallTensor
 from runnext.decorator.fusing import FusingDispatcher
-from runnext.decorator.journal import Journal, printable
+from runnext.decorator.journal import Journal
 from runnext.decorator.placing import PlacingDispatcher
 from runnext.decorator.reach import Reach
 from runnext.decorator.verdict import Verdict, judge
 from runnext.defaults import default_executor
 from runnext.executor import Executor
+from runnext.tensor.sites import printable
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device

@@ -74,7 +74,9 @@ def in_place(op: ops.Op, tensor: Handle, other: Any) -> Any:
     a = ready(tensor)
     if type(a) is not np.ndarray or a.size > _SMALL:
         return NO_ROW
-    if (b := _beside(tensor, a, other)) is None or not _begin_write(tensor):
+    # NumPy refuses an operand that would make the result larger than its target.
+    b = ready(other) if type(other) is type(tensor) else _beside(tensor, a, other)
+    if b is None or not _begin_write(tensor):
         return NO_ROW
     fn: Any = op.ufunc
     return tensor._dispatcher.fold_write(tensor, op, fn, a, b, a)

@@ -61,8 +61,12 @@ def user_frame(own_frames: int) -> FrameType:
     return frame
 
 
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
 def line_text(file: str, line: int | None) -> str:
-    return f"{file if file.isprintable() else repr(file)}:{line}"
+    return f"{printable(file)}:{line}"
 
 
 @lru_cache(maxsize=256)
