@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import hashlib
 import pickle
 import sys
 import tracemalloc
@@ -218,6 +219,16 @@ def its_buffer_is_read(x):
 
 
 @case
+def its_bytes_are_taken(x):
+    return bytes((x + 1).astype(int))
+
+
+@case
+def its_bytes_are_copied(x):
+    return bytearray((x + 1).astype(int))
+
+
+@case
 def its_flags_are_set(x):
     y = x + 1
     y.flags.writeable = False
@@ -238,6 +249,32 @@ def test_it_does_what_numpy_does(ex, fn):
 def test_it_does_so_on_a_device(fn):
     with runnext.Executor(2, devices=[runnext.SimulatedDevice()]) as ex:
         check(ex, fn, ramp(), device="sim:0")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="only C can offer a buffer")
+def test_compiled_code_reads_its_buffer(ex):
+    wrapped = check(ex, lambda x: hashlib.sha256(x * 2 + 1).hexdigest(), ramp())
+    assert counts(wrapped)["fused"] == 2
+
+
+def test_ctrl_c_is_not_lost_in_a_conversion(ex, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sweep.Sweep, "run", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        runnext.parallel(lambda x: np.asarray(x * 2 + 1), executor=ex)(ramp())
+
+
+@pytest.mark.parametrize("read", [np.asarray, np.sort, np.sum])
+def test_a_value_survives_being_read_at_the_recursion_limit(ex, read):
+    def as_deep_as_it_works(y):
+        try:
+            return as_deep_as_it_works(y)
+        except RecursionError:
+            return read(y)
+
+    check(ex, lambda x: as_deep_as_it_works(x * 2 + 1), ramp())
 
 
 def test_a_filter_that_is_set_later_does_not_make_an_earlier_op_raise(ex):

@@ -46,8 +46,7 @@ def call_on_tensors(
         try:
             result = _call(dispatcher, device, fn, args, kwargs)
         except BaseException as error:
-            if any(type(x) is str and CallTensor.__name__ in x for x in error.args):
-                error.add_note(_ADVICE)
+            _advise(error)
             with suppress(Exception):  # a failure in there has had its say, or caused this one
                 dispatcher.finish()
                 unwrap_leftovers(dispatcher, reach)
@@ -59,6 +58,11 @@ def call_on_tensors(
         result = Unwrapper(dispatcher).plain(result)
         unwrap_leftovers(dispatcher, reach)
     return result
+
+
+def _advise(error: BaseException) -> None:
+    if any(type(x) is str and CallTensor.__name__ in x for x in error.args):
+        error.add_note(_ADVICE)
 
 
 def _call(

@@ -16,6 +16,8 @@ from runnext_devices.device import Device
 if TYPE_CHECKING:
     from runnext.decorator.dispatcher import CallDispatcher
 
+_FULL_READ_ONLY = 0x11C  # PyBUF_FULL_RO
+
 
 class CallTensor(Tensor):
     __slots__ = ("_plain",)
@@ -51,7 +53,11 @@ class CallTensor(Tensor):
         return array
 
     def __buffer__(self, flags: int) -> memoryview:
-        return np.asarray(self).data
+        """From Python 3.12, for `file.write`, `hashlib` and Cython."""
+        # NumPy asks this way before it tries `__array__`, and would swallow an error or Ctrl-C.
+        if flags == _FULL_READ_ONLY:
+            raise TypeError(f"cannot make a memoryview of a {CallTensor.__name__}")
+        return memoryview(self.__array__())
 
     def __repr__(self) -> str:
         value = access.peek(self)

@@ -32,7 +32,7 @@ _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), np.ufunc}
 # NumPy's `shuffle` swaps the rows of anything but a real array as views, which loses some.
 _READ_FROM_REAL = frozenset(
     {"shuffle", "resize", "setflags", "ctypes", "__array_interface__"}
-    | {"memoryview", "frombuffer", "from_numpy", "cv2"}
+    | {"memoryview", "bytearray", "frombuffer", "from_numpy", "cv2"}
 )
 _FILL_OUT = frozenset({"random", "standard_normal", "standard_exponential", "standard_gamma"})
 _SET_ON_REAL = frozenset({"shape", "dtype", "strides", "writeable"})

@@ -369,6 +369,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     __contains__ = _of_value(operator.contains)
     __format__ = _of_value(format)
     __str__ = _of_value(str)
+    __bytes__ = _of_value(bytes)
 
     def __hash__(self) -> int:
         if not self._is_scalar():

@@ -18,6 +18,7 @@ from runnext_devices.interrupts import pop_into
 Awaited: TypeAlias = dict[Future[Any], bool]
 
 _COST_SECONDS = 1e-3
+_FRAMES_TO_RUN = 40  # about twice what a batch takes
 _OPEN, _SEALED, _STARTED = range(3)
 
 # Each keeps its scheduler alive, which starts it at exit: its writes may be to a mapped file.
@@ -115,6 +116,7 @@ class EagerBatch(Batch):
     __slots__ = ()
 
     def _wait(self, timeout: float | None) -> None:
+        _require_stack(_FRAMES_TO_RUN)
         owned: list[Any] = []
         try:
             with self._lock:
@@ -130,6 +132,12 @@ class EagerBatch(Batch):
             raise
         if not owned:
             super()._wait(timeout)
+
+
+def _require_stack(frames: int) -> None:
+    """Raise RecursionError now. Once a batch has begun, there would be no room to settle it."""
+    if frames:
+        _require_stack(frames - 1)
 
 
 def merge(awaited: Awaited, more: Iterable[tuple[Future[Any], bool]]) -> None:
