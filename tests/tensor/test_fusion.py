@@ -5,11 +5,13 @@ import tracemalloc
 import warnings
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import runnext
+from runnext.tensor import pacing
 from runnext.tensor.fusion import deferral, passes, sweep, tiling
 from support import PATIENCE, assert_same, fail, workers_held
 
@@ -78,7 +80,7 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
     monkeypatch.setattr(tiling, "TILE_ELEMENTS", 4096)
-    a, b = np.random.default_rng(0).random((2, 1000, 500))
+    a, b = np.random.default_rng(0).random((2, 2000, 1000))
     tensors = ex.tensor(a), ex.tensor(b)
     with peak_memory() as peak:
         actual = CHAINS[name](*tensors).numpy()
@@ -156,12 +158,20 @@ def _add_in_place(x):
 @pytest.mark.parametrize("step", [_rebind, _add_in_place])
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     monkeypatch.setattr(deferral, "MAX_ENTRIES", 16)
-    x, steps = ex.zeros(2 * TILE), 5000
+    x, steps = ex.zeros(2 * TILE), 10_000
     with peak_memory() as peak:
         for _ in range(steps):
             x = step(x)
         assert_same(x, np.full(2 * TILE, float(steps)))
-    assert peak[0] < 200 * steps  # a step that is held takes five times as much
+    assert peak[0] < 300 * steps  # a step that is held takes three times as much
+
+
+def test_a_backlog_shrinks_back_to_its_window(monkeypatch):
+    scheduler = SimpleNamespace(blocked=[None] * 11)
+    op = SimpleNamespace(_wait=lambda timeout: scheduler.blocked.pop())
+    monkeypatch.setattr(pacing, "_running_op", lambda _: op)
+    pacing.keep_pace(scheduler, 8)
+    assert len(scheduler.blocked) == 8
 
 
 def test_planning_a_loop_of_writes_takes_linear_work(ex, monkeypatch):
@@ -172,6 +182,20 @@ def test_planning_a_loop_of_writes_takes_linear_work(ex, monkeypatch):
         x += y
     assert_same(x, 101 * X)
     assert 0 < len(pairs) < 10 * 100
+
+
+def test_an_operand_whose_shape_arrives_while_the_op_is_planned(ex, monkeypatch):
+    source, planner = runnext.Future(), ex._dispatcher._planner
+    x, plan = ex.tensor(source), planner.plan
+
+    def plan_and_deliver(record):
+        made = plan(record)
+        source.set_result(X)
+        assert x.shape == X.shape
+        return made
+
+    monkeypatch.setattr(planner, "plan", plan_and_deliver)
+    assert_same(x + 1, X + 1)
 
 
 def test_a_batch_starts_by_itself_once_it_is_full(ex):

@@ -9,6 +9,7 @@ from runnext_devices.awaiting import in_event_loop
 OP_WINDOW = 4096
 BATCH_WINDOW = 8
 MAX_OPEN_BATCHES = 64
+_MAX_WAITS = 4
 
 
 class HostOp(RankedTask[object]):
@@ -18,8 +19,17 @@ class HostOp(RankedTask[object]):
 
 
 def keep_pace(scheduler: Scheduler, window: int) -> None:
-    if len(scheduler.blocked) > window and not in_event_loop():
-        for runner in scheduler.pool.active_runners():
-            if isinstance(task := runner.task, HostOp) and runner is not current.runner:
-                task._wait(None)
-                return
+    """It waits for more than one op, to make up for the calls that found none running."""
+    for _ in range(_MAX_WAITS):
+        if len(scheduler.blocked) <= window or in_event_loop():
+            return
+        if (task := _running_op(scheduler)) is None:
+            return
+        task._wait(None)
+
+
+def _running_op(scheduler: Scheduler) -> HostOp | None:
+    for runner in scheduler.pool.active_runners():
+        if isinstance(task := runner.task, HostOp) and runner is not current.runner:
+            return task
+    return None

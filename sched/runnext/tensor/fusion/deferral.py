@@ -19,6 +19,7 @@ from runnext.tensor.handle import Handle
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import OpRecord
 from runnext.tensor.sites import Site
+from runnext.tensor.spec import is_known
 from runnext.tensor.transfers import replica_for
 from runnext_devices.cpu import HOST
 
@@ -38,6 +39,8 @@ class Deferrer:
             return False
         is_reduction = record.op.pattern == ops.REDUCTION
         shape: Any = getattr(forms[0], "shape", ()) if is_reduction else plan.shape
+        if not is_known(shape):  # an operand's producer has ended since the plan was made
+            return False
         if not is_large(shape) and not self._follows_open_batch(record):
             return False
         if may_drop_imaginary(record, forms):
