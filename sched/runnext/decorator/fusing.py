@@ -39,8 +39,9 @@ class FusingDispatcher(CallDispatcher):
             self._eager.flush()
 
     def finish(self) -> None:
+        assert self._eager is not None
         self._reason = _RETURN
-        self.start_deferred()
+        self._eager.finish()
         super().finish()
         self._report()
 

@@ -7,8 +7,10 @@ from runnext.core.scheduler import Scheduler
 from runnext.tensor.fusion.batch import Awaited, Batch, EagerBatch
 from runnext.tensor.fusion.deferral import Deferrer
 from runnext.tensor.fusion.draft import Draft
-from runnext.tensor.fusion.elision import elide_operands
+from runnext.tensor.fusion.elision import Understudy, elide
 from runnext.tensor.record import OpRecord
+
+_MAX_UNDERSTUDIES = 4  # each holds on to the memory that it would read
 
 
 class EagerDeferrer(Deferrer):
@@ -18,14 +20,26 @@ class EagerDeferrer(Deferrer):
         super().__init__(scheduler)
         self._run = run
         self._thread = get_ident()
-        self._understudy: Batch | None = None  # see `elision`
+        self._understudies: list[Understudy] = []  # oldest first
 
     def flush(self) -> None:
         """Run what has been deferred, and wait for it."""
-        if self._understudy is not None:
-            self._understudy.result()
-            self._understudy = None
+        if self._understudies:
+            self._keep_understudies(_MAX_UNDERSTUDIES)
         self._finish_open()
+
+    def finish(self) -> None:
+        """As `flush`, and give every value that is still held its memory."""
+        self._keep_understudies(0)
+        self._finish_open()
+
+    def _keep_understudies(self, most: int) -> None:
+        """One with work is put off, since its values may yet be dropped unread."""
+        kept = [x for x in reversed(self._understudies) if x.has_work()][:most]
+        for understudy in self._understudies:
+            if understudy not in kept:
+                understudy.batch.result()
+        self._understudies = kept[::-1]
 
     def run_for_last_op(self) -> None:
         """As `flush`, while the last op's caller still holds its operands."""
@@ -34,7 +48,8 @@ class EagerDeferrer(Deferrer):
         self._finish_open()
 
     def _elide(self, batch: Batch, draft: Draft) -> None:
-        self._understudy = elide_operands(self.scheduler, batch, draft.entries)
+        if (understudy := elide(self.scheduler, batch, draft.entries)) is not None:
+            self._understudies.append(understudy)
 
     def _finish_open(self) -> None:
         if (batch := self.open.get(self._thread)) is not None:

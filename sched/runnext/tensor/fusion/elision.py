@@ -1,12 +1,15 @@
 """Sparing `a * b` its memory in `(a * b).sum()`, when the sum has to be known on the spot.
 
-The interpreter still holds such an operand, so it looks as wanted as a named one. The bytecode
-suggests which it is. In case that is wrong, an understudy stands by to compute it again: a batch
-that reads what the operand was made from, and so runs before any of that changes.
+The interpreter still holds such an operand, or a local that the function has finished with, so it
+looks as wanted as any other value. The bytecode suggests which it is. In case that is wrong, an
+understudy stands by to compute it again: a batch that reads what the value was made from, and so
+runs before any of that changes.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from runnext.core.scheduler import Scheduler
 from runnext.memory.history import enter
@@ -14,46 +17,73 @@ from runnext.memory.storage import Storage
 from runnext.tensor.fusion.batch import Batch, EagerBatch
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.entries import Block, Entry, Part
+from runnext.tensor.fusion.liveness import loads_of_spent_local
 from runnext.tensor.fusion.program import run_program
 from runnext.tensor.fusion.tiling import is_large
+from runnext.tensor.sites import Site
 
 
-def elide_operands(scheduler: Scheduler, batch: Batch, entries: Sequence[Entry]) -> Batch | None:
-    """Mark the last entry's unnamed operands as unwanted, and return their understudy."""
+class Understudy(NamedTuple):
+    batch: Batch  # which does nothing once the program has dropped the values
+    values: list[Block]
+
+    def has_work(self) -> bool:
+        return not self.batch._done and any(block.is_wanted() for block in self.values)
+
+
+def elide(scheduler: Scheduler, batch: Batch, entries: Sequence[Entry]) -> Understudy | None:
+    """Mark the values that seem to end with the last entry as unwanted."""
     *earlier, last = entries
-    operands = {x.block for x in last.inputs if type(x) is Part}
-    unnamed = {
-        x.output.block: storage
+    held = {
+        x.output.block: (x.site, storage)
         for x in earlier
-        if x.output.block in operands
-        and not x.is_write
+        if not x.is_write
         and is_large(x.output.layout.shape)
-        and x.site.feeds(last.site)
         and (storage := x.output.block.storage()) is not None
     }
-    if not unnamed:
-        return None
-    recipe, sources = _recipe(entries, set(unnamed))
-    if recipe is None:
-        return None
+    operands = {x.block for x in last.inputs if type(x) is Part}
+    unnamed = {x for x in operands & held.keys() if held[x][0].feeds(last.site)}
+    uses = Counter(x.block for entry in entries for x in entry.inputs if type(x) is Part)
+    spent = {x for x, (site, _) in held.items() if _is_spent(site, last.site, uses[x])}
+    for elided in (unnamed | spent, unnamed):
+        if elided and (found := _recipe(entries, set(elided))) is not None:
+            return _understudy(scheduler, batch, *found, {x: held[x][1] for x in elided})
+    return None
+
+
+def _is_spent(made: Site | None, now: Site, uses: int) -> bool:
+    """A load that went into no op may have stored the value elsewhere."""
+    while made is not None and made.code is not now.code:
+        made = made.caller
+    loads = None if made is None else loads_of_spent_local(now.code, made.offset, now.offset)
+    return loads is not None and loads <= uses
+
+
+def _understudy(
+    scheduler: Scheduler,
+    batch: Batch,
+    recipe: list[Entry],
+    sources: dict[Block, Storage | None],
+    elided: dict[Block, Storage],
+) -> Understudy:
     # The sources are held, so that the batch stores those that it makes.
     held = [storage for storage in sources.values() if storage is not None]
     copies = {block: Block(block.replica) for block in sources}
     for entry in recipe:
         block = entry.output.block
-        copies[block] = Block(block.replica, block.born, unnamed.get(block))
+        copies[block] = Block(block.replica, block.born, elided.get(block))
     again = [_over(copies, entry) for entry in recipe]
-    understudy = EagerBatch(scheduler, partial(_stand_in, scheduler, batch, again, held))
-    assert understudy.work is not None
-    enter(understudy.work, [x.history for x in held], [x.history for x in unnamed.values()])
-    for block in unnamed:
+    standing_by = EagerBatch(scheduler, partial(_stand_in, scheduler, batch, again, held))
+    assert standing_by.work is not None
+    enter(standing_by.work, [x.history for x in held], [x.history for x in elided.values()])
+    for block in elided:
         block.owner = None
-    return understudy
+    return Understudy(standing_by, [copies[block] for block in elided])
 
 
 def _recipe(
     entries: Sequence[Entry], needed: set[Block]
-) -> tuple[list[Entry] | None, dict[Block, Storage | None]]:
+) -> tuple[list[Entry], dict[Block, Storage | None]] | None:
     """The entries that make `needed`, and the lasting blocks that they read.
 
     None if the batch goes on to write to any of that.
@@ -66,7 +96,7 @@ def _recipe(
             written.add(_memory(entry.output.block))
         elif entry.output.block in needed:
             if not written.isdisjoint(_memory(part.block) for part in entry.parts()):
-                return None, {}
+                return None
             recipe.append(entry)
             for part in entry.parts()[:-1]:
                 storage = part.block.storage()
