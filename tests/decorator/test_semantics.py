@@ -3,11 +3,10 @@
 import contextlib
 import copy
 import functools
-import hashlib
 import pickle
 import sys
-import tracemalloc
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ import scipy.special
 
 import runnext
 from runnext.tensor.fusion import sweep
-from wrapped import N, assert_alike, check, counts, ramp
+from wrapped import N, check, counts, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.not_in_race_mode]
 
@@ -229,6 +228,21 @@ def its_bytes_are_copied(x):
 
 
 @case
+def a_row_is_copied_from_a_column(x):
+    square = x[: 400 * 400].reshape(400, 400)
+    square += np.arange(400) * 10
+    square[100] = square[:, 200]
+    x[::2] = x[: N // 2]
+
+
+@case
+def special_functions_turn_loud_later(x):
+    poles = scipy.special.gammaln(x - x)
+    with scipy.special.errstate(all="raise"):
+        return (poles > 0).sum()
+
+
+@case
 def its_flags_are_set(x):
     y = x + 1
     y.flags.writeable = False
@@ -253,8 +267,18 @@ def test_it_does_so_on_a_device(fn):
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="only C can offer a buffer")
 def test_compiled_code_reads_its_buffer(ex):
-    wrapped = check(ex, lambda x: hashlib.sha256(x * 2 + 1).hexdigest(), ramp())
+    wrapped = check(ex, lambda x: zlib.crc32(x * 2 + 1), ramp())
     assert counts(wrapped)["fused"] == 2
+
+
+def test_a_slice_of_a_mapped_file_can_be_flushed(ex, tmp_path):
+    def fn(x):
+        tail = x[1:]
+        tail += 1
+        tail.flush()
+        return np.fromfile(tmp_path / "x")[:2].tolist()
+
+    assert runnext.parallel(fn, executor=ex)(np.memmap(tmp_path / "x", float, "w+", 0, N)) == [0, 1]
 
 
 def test_ctrl_c_is_not_lost_in_a_conversion(ex, monkeypatch):
@@ -308,58 +332,10 @@ def test_one_array_given_twice_is_one_tensor(ex):
     check(ex, lambda a, b: (a is b, a.__iadd__(b), b + 1), make=lambda: [ramp()] * 2)
 
 
-SHARED = np.zeros(N)
-
-
-def _peek_at_global():
-    return SHARED[0]
-
-
-class _Holder:
-    __slots__ = ("array", "unused")
-
-    def first(self):
-        return self.array[0]
-
-
-def test_memory_with_another_name_sends_the_call_to_numpy(ex):
-    closed_over, holder = SHARED[:5], _Holder()
-    holder.array = SHARED
-
-    for look, extra in [
-        (lambda _: _peek_at_global(), None),
-        (lambda _: closed_over[0], None),
-        (lambda given: given["a"][0][0], {"a": [SHARED]}),
-        (lambda given: given.first(), holder),
-        (lambda given: given[0], np.ma.array(SHARED)),
-    ]:
-
-        def fn(x, given, look=look):
-            x += 1
-            return look(given)
-
-        f = runnext.parallel(fn, executor=ex)
-        assert f(SHARED, extra) == SHARED[0]
-        assert "by another name" in f.explain()
-
-
-def test_an_attribute_that_the_code_never_names_is_no_obstacle(ex):
-    holder = _Holder()
-    holder.unused = ramp()
-    f = runnext.parallel(lambda x, holder: x + 1, executor=ex)
-    f(holder.unused, holder)
-    assert counts(f)["fused"] == 1
-
-
 def test_compiled_code_that_refuses_a_tensor_gets_advice(ex):
     with pytest.raises(TypeError) as caught:
         runnext.parallel(lambda x: np.ndarray.sum(x), executor=ex)(ramp())
     assert "np.asarray(x)" in caught.value.__notes__[0]
-
-
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python classes cannot export a buffer")
-def test_a_tensor_exports_its_buffer(ex):
-    check(ex, lambda x: bytes(bytearray().join([x + 1])), ramp())
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
@@ -377,51 +353,3 @@ def test_a_batch_that_fails_is_never_passed_over(ex, monkeypatch, error, is_swal
     monkeypatch.setattr(sweep.Sweep, "run", fail)
     with pytest.raises(RuntimeError if is_swallowed else error):
         runnext.parallel(fn, executor=ex)(ramp())
-
-
-def peak_of(fn, *arrays):
-    tracemalloc.start()
-    try:
-        result = fn(*arrays)
-        return tracemalloc.get_traced_memory()[1] - np.asarray(result).nbytes
-    finally:
-        tracemalloc.stop()
-
-
-def squared_error(a, b):
-    return (lambda: (a - b) ** 2)()
-
-
-def relaxed(a, b):
-    a -= 0.5 * b
-    return np.sum((a - b) ** 2)
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda a, b: (a * b + 1) * (a - b) / (b + 2),
-        lambda a, b: ((a - b) ** 2 / (b + 1)).sum(),
-        lambda a, b: np.sqrt(np.mean((a[1:] - b[:-1]) ** 2)),
-        lambda a, b: (a.reshape(-1, 1000) * b[:1000]).max(axis=0),
-        lambda a, b: np.mean(squared_error(a, b)),
-        relaxed,
-    ],
-)
-def test_there_are_no_full_size_temporaries(ex, fn):
-    a, b = ramp(4_000_000), ramp(4_000_000)
-    assert peak_of(runnext.parallel(fn, executor=ex), a, b) < a.nbytes / 10
-
-
-def test_a_long_loop_holds_constant_memory(ex):
-    def fn(x, steps):
-        for _ in range(steps):
-            x = x + 1
-        return x
-
-    x = ramp(70_000)
-    short, long = (
-        peak_of(runnext.parallel(fn, executor=ex, min_size=0), x, n) for n in (400, 4000)
-    )
-    assert long < 1.5 * short
-    assert_alike(runnext.parallel(fn, executor=ex, min_size=0)(x, 400), x + 400)

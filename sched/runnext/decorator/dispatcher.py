@@ -102,6 +102,9 @@ class CallDispatcher(Dispatcher):
         """Such as `base`, or a mapped file's `flush`."""
         assert isinstance(tensor, CallTensor)
         plain = tensor._plain
+        if plain is None and name == "flush":  # of a slice
+            whole = [x._plain for x in self.alive.values() if x._storage is tensor._storage]
+            plain = next((x for x in whole if type(x) is np.memmap), None)
         if name.startswith("_") or not hasattr(np.ndarray if plain is None else plain, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         if name == "base" and plain is None and tensor._layout is tensor._storage.layout:

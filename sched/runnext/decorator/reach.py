@@ -4,44 +4,34 @@ Deferred ops would be out of order with a plain array over the same memory, and 
 work on a real array alone. This finds both, within bounds, without running any of the user's code.
 """
 
-import dis
+import gc
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import islice, pairwise
+from itertools import islice
 from types import (
+    BuiltinFunctionType,
     CellType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from runnext.decorator.authors import Authors
+from runnext.decorator.names import NEEDY_FUNCTIONS, NEEDY_PACKAGES, names_in
 from runnext.memory.layout import Array
 
 _MAX_OBJECTS = 2000
 _MAX_ITEMS = 200  # of one container
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), np.ufunc})
-# NumPy's `shuffle` swaps the rows of anything but a real array as views, which loses some.
-_READ_FROM_REAL = frozenset(
-    {"shuffle", "resize", "setflags", "ctypes", "__array_interface__"}
-    | {"memoryview", "bytearray", "frombuffer", "from_numpy", "cv2"}
-)
-_FILL_OUT = frozenset({"random", "standard_normal", "standard_exponential", "standard_gamma"})
-_SET_ON_REAL = frozenset({"shape", "dtype", "strides", "writeable"})
-
-
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    obstacle: str | None
+_MAKERS = frozenset({"__new__", "__init__", "__post_init__"})
+_CACHED = type(lru_cache(print))
 
 
 class Reach:
@@ -53,6 +43,7 @@ class Reach:
         self._authors = authors
         self._seen: dict[int, Any] = {}
         self._attributes = {"__call__"}
+        self._special_methods: set[Any] = set()  # which Python calls unnamed
         self._namespaces: list[tuple[Any, Any]] = []  # and the instance that each serves
         queue = deque(roots)
         while queue and len(self._seen) < _MAX_OBJECTS:
@@ -71,7 +62,8 @@ class Reach:
     def _children(self, value: Any, kind: type) -> Iterable[Any]:
         if issubclass(kind, np.ndarray):
             self.arrays.append(value)
-            return ()
+            return _arrays_on(value)  # such as a mask
+        self.obstacle = self.obstacle or _needy_name(value, kind)
         if kind is FunctionType:
             return self._named_by(value)
         if kind is CellType:
@@ -81,6 +73,10 @@ class Reach:
             return ()
         if kind is MethodType:
             return value.__func__, value.__self__
+        if kind is BuiltinFunctionType:
+            return [value.__self__]
+        if kind is _CACHED:
+            return gc.get_referents(value)  # the function, and the results that it keeps
         if kind is partial:
             return value.func, value.args, value.keywords
         if kind in (staticmethod, classmethod):
@@ -94,12 +90,13 @@ class Reach:
                 items = dict.values(value) if container is dict else container.__iter__(value)
                 with suppress(RuntimeError):  # another thread has changed its size
                     return list(islice(items, _MAX_ITEMS))
-        return ()
+        # What a library's methods name is not known, so every array on its object counts.
+        return () if kind is ModuleType or self._own_classes(kind) else _arrays_on(value)
 
     def _named_by(self, fn: FunctionType) -> list[Any]:
         if not self._authors.own(fn.__globals__):
             return [fn.__dict__.get("__wrapped__")]
-        names = _names_in(fn.__code__)
+        names = names_in(fn.__code__)
         self.obstacle = self.obstacle or names.obstacle
         self._attributes |= names.attributes
         self.globals.append((fn.__globals__, names.globals))
@@ -111,15 +108,22 @@ class Reach:
             if self._authors.own(vars(value)):
                 self._namespaces.append((vars(value), None))
         elif issubclass(kind, type):
-            self._namespaces += [(vars(x), None) for x in self._own_classes(value)]
+            self._note_classes(self._own_classes(value), None)
         elif (classes := self._own_classes(kind)) or kind is SimpleNamespace:
             self.holders.append(value)
-            self._namespaces += [(x, value) for x in (dict_of(value), *map(vars, classes))]
+            self._namespaces.append((dict_of(value), value))
+            self._note_classes(classes, value)
+
+    def _note_classes(self, classes: list[type], instance: Any) -> None:
+        for kind in classes:
+            self._namespaces.append((vars(kind), instance))
+            self._special_methods |= _special_methods_of(kind, is_made=instance is not None)
 
     def _own_classes(self, kind: type) -> list[type]:
         return list(filter(self._authors.own_class, kind.__mro__[:-1]))
 
     def _named_attributes(self) -> Iterator[Any]:
+        yield from self._special_methods
         for namespace, instance in self._namespaces:
             for name in self._attributes.intersection(namespace):
                 value = namespace.get(name)
@@ -127,6 +131,35 @@ class Reach:
                     yield value
                 else:
                     yield slot_of(instance, value)
+
+
+def _needy_name(value: Any, kind: type) -> str | None:
+    """Of a function or a package that needs real arrays, under whatever name it was reached."""
+    if kind is ModuleType:
+        module = vars(value).get("__name__")
+    elif kind in (FunctionType, BuiltinFunctionType, MethodType):
+        function = value.__func__ if kind is MethodType else value
+        if (name := getattr(function, "__name__", None)) in NEEDY_FUNCTIONS:
+            return str(name)
+        module = getattr(function, "__module__", None)
+    else:
+        module = (value if issubclass(kind, type) else kind).__module__
+    package = str(module).partition(".")[0].lstrip("_")
+    return package if package in NEEDY_PACKAGES else None
+
+
+def _special_methods_of(kind: type, is_made: bool) -> set[Any]:
+    return {
+        value
+        for name, value in vars(kind).items()
+        if name.startswith("__")
+        and type(value) in (FunctionType, staticmethod)
+        and not (is_made and name in _MAKERS)
+    }
+
+
+def _arrays_on(instance: Any) -> list[Any]:
+    return [x for x in list(dict_of(instance).values()) if issubclass(type(x), np.ndarray)]
 
 
 def dict_of(instance: Any) -> dict[str, Any]:
@@ -140,29 +173,3 @@ def slot_of(instance: Any, slot: MemberDescriptorType) -> Any:
     with suppress(AttributeError):
         return slot.__get__(instance)
     return None
-
-
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> _Names:
-    found = [(x.opname, x.argval) for each in _nested(code) for x in dis.get_instructions(each)]
-    global_names = frozenset(name for op, name in found if op.endswith(("_GLOBAL", "_NAME")))
-    attributes = frozenset(name for op, name in found if op.endswith(("_ATTR", "_METHOD")))
-    every = global_names | attributes
-    obstacles = {*every & _READ_FROM_REAL}
-    for (_, loaded), (op, name) in pairwise(found):
-        receiver = loaded[-1] if type(loaded) is tuple and loaded else loaded  # of a double load
-        if op == "STORE_ATTR" and name in _SET_ON_REAL and receiver != "self":
-            obstacles.add(name)
-    if "type" in global_names and "ndarray" in every:
-        obstacles.add("type")
-    keywords = [x for each in _nested(code) for x in each.co_consts if type(x) is tuple]
-    if any("out" in x for x in keywords):
-        obstacles |= every & _FILL_OUT
-    return _Names(global_names, attributes, min(obstacles, default=None))
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

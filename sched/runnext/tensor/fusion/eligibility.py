@@ -1,7 +1,8 @@
 """Which ops give NumPy's answer when they run in tiles, and cannot fail on their values."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
         return False
     if _may_fail_on_a_value(record, forms[: len(record.inputs)], result.dtype):
         return False
+    if record.op is ops.ASSIGN and _is_copied_in_order(record, forms[0], result):
+        return False
     return bool(result.shape) and not (record.outs and _overlaps_itself(result))
 
 
@@ -65,6 +68,16 @@ def _may_fail_on_a_value(record: OpRecord, inputs: list[Any], into: np.dtype[Any
     return False
 
 
+def _is_copied_in_order(record: OpRecord, value: Any, target: Any) -> bool:
+    """NumPy makes no copy of the value in `a[i] = a[:, j]`, so it reads what it has written."""
+    if len(target.shape) != 1 or getattr(value, "strides", ())[-1:] in ((), target.strides):
+        return False
+    source, out = record.operands
+    if isinstance(source, Handle) and isinstance(out, Handle):
+        return source._storage.history is out._storage.history
+    return True
+
+
 def may_drop_imaginary(record: OpRecord, forms: list[Any]) -> bool:
     """That warns on every call, which would be once a tile, and once more on the miniatures."""
     count, given = len(record.inputs), record.params.get("dtype")
@@ -86,11 +99,21 @@ def _is_plain_reduction(record: OpRecord, operand: Any, result: Layout | Any) ->
 def _is_quiet_special_function(ufunc: np.ufunc | None) -> bool:
     """SciPy's special functions raise and warn only if told to, by a setting of their own."""
     special: Any = sys.modules.get("scipy.special")
-    return (
-        ufunc is not None
-        and getattr(special, ufunc.__name__, None) is ufunc
-        and all(mode == "ignore" for kind, mode in special.geterr().items() if kind != "memory")
-    )
+    is_special = ufunc is not None and getattr(special, ufunc.__name__, None) is ufunc
+    return is_special and not _loud_settings(special)
+
+
+def quiet_special_functions(used: Iterable[ops.Op]) -> AbstractContextManager[object]:
+    """They were quiet when they were deferred, whatever this thread's setting is now."""
+    if all(op.in_numpy for op in used):
+        return nullcontext()
+    special: Any = sys.modules["scipy.special"]
+    loud = _loud_settings(special)
+    return special.errstate(**dict.fromkeys(loud, "ignore")) if loud else nullcontext()
+
+
+def _loud_settings(special: Any) -> list[str]:
+    return [x for x, mode in special.geterr().items() if mode != "ignore" and x != "memory"]
 
 
 def _overlaps_itself(form: Any) -> bool:

@@ -1,6 +1,7 @@
 """Running one pass, tile by tile, on every worker that is free."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from runnext.core.scheduler import Scheduler
 from runnext.memory.layout import Array
+from runnext.tensor.fusion.eligibility import quiet_special_functions
 from runnext.tensor.fusion.entries import Block, Part
 from runnext.tensor.fusion.passes import Pass
 from runnext.tensor.fusion.scratch import Scratch
@@ -31,10 +33,14 @@ class _Log(list[str]):
 
 def run_whole(within: Pass) -> None:
     log = _Log()
-    with np.errstate(all="log", call=log):
+    with np.errstate(all="log", call=log), _quiet(within):
         for step in within.steps:
             step.kernel(*map(_whole, step.inputs), out=step.output.array())
             log.charge_to(step)
+
+
+def _quiet(within: Pass) -> AbstractContextManager[object]:
+    return quiet_special_functions(step.entry.op for step in within.steps)
 
 
 def _whole(operand: Any) -> Any:
@@ -71,7 +77,7 @@ class Sweep:
 
     def _work(self, pieces: Iterator[Piece]) -> None:
         log = _Log()
-        with np.errstate(all="log", call=log):
+        with np.errstate(all="log", call=log), _quiet(self._pass):
             self._work_logging(pieces, log)
 
     def _work_logging(self, pieces: Iterator[Piece], log: _Log) -> None:
