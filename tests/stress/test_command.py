@@ -17,6 +17,7 @@ def command(*arguments):
     return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
 
 
+@pytest.mark.timeout(600)
 def test_every_benchmark_runs_and_checks_its_answers():
     report = json.loads(command("bench", "--json", *QUICK_BENCH).stdout)
     assert report["version"] == 1
