@@ -61,6 +61,7 @@ class Device(ABC):
 
     _is_retired = False  # only ever raised, by a fault
     _rates: Rates | None = None  # measured by the first placement that needs them
+    _runs_numpy = False  # NumPy itself, and so also the ops that a GPU would get wrong
 
     @abstractmethod
     def launch(
@@ -92,6 +93,10 @@ class Device(ABC):
         return True
 
     def _stats(self) -> DeviceStats | None:
+        return None
+
+    def _own_place(self) -> Any:
+        """For a device with its own way to run users' functions: the scheduler's `Place`."""
         return None
 
     def __str__(self) -> str:

@@ -215,6 +215,8 @@ def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | st
     device = devices.find(name)
     if device is HOST:
         return None
+    if isinstance(place := device._own_place(), Place):
+        return place
     if not isinstance(device, StreamDevice):
         raise DeviceError(f"functions run on the CPU and on GPUs; {device.name!r} takes tensor ops")
     with scheduler.transition_lock:

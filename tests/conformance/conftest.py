@@ -1,13 +1,20 @@
-"""One suite for every driver: the simulator, the CUDA driver on a mock of CuPy, and a real card."""
+"""One suite for every driver: the simulator, the CUDA driver on a mock of CuPy, and a real card.
+
+The tests marked `also_on_a_cluster` know nothing of streams, and run on a Dask cluster too.
+"""
 
 import pytest
 
 import runnext
+from conformance.clusters import ClusterRig, client, cluster_device  # noqa: F401
 from rigs import ALL_KINDS, open_rig
 
 
 @pytest.fixture(params=ALL_KINDS)
 def rig(request, monkeypatch):
+    if request.param == "cluster":
+        yield ClusterRig(request.getfixturevalue("cluster_device"))
+        return
     with open_rig(request.param, monkeypatch) as opened:
         yield opened
 

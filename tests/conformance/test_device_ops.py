@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import runnext
+from conformance.clusters import also_on_a_cluster
 from runnext.tensor import ops
 from support import AWKWARD, assert_same, awkward
 
@@ -32,6 +33,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("dtype", ["?", "i4", "f4", "f8", "c8"])
 @pytest.mark.timeout(300)  # a real card compiles a kernel for each
+@also_on_a_cluster
 def test_every_ufunc(put, rig, dtype):
     for ufunc in UFUNCS:
         operands = [sample(dtype, seed) for seed in range(ufunc.nin)]
@@ -49,6 +51,7 @@ def test_every_ufunc(put, rig, dtype):
 
 
 @pytest.mark.parametrize("name", ops.REDUCTIONS)
+@also_on_a_cluster
 def test_reductions(ex, put, name):
     for array in (sample("i4", shape=(3, 4)), sample("f8", shape=(4, 3)).T):
         for options in ({}, {"axis": 0}, {"axis": -1, "keepdims": True}):
@@ -117,6 +120,7 @@ ON_THE_DEVICE = [
 
 
 @pytest.mark.parametrize("fn", ON_THE_DEVICE)
+@also_on_a_cluster
 def test_ops_that_stay_on_the_device(ex, rig, put, fn):
     result = fn(put(X))
     assert result.device is rig.device
@@ -164,6 +168,7 @@ def test_what_a_device_lacks_runs_on_the_cpu_and_is_counted(ex, rig, put, name):
     assert f"fell back to the CPU: {name} 1" in str(ex.stats())
 
 
+@also_on_a_cluster
 def test_another_librarys_ufunc_is_not_mistaken_for_numpys(ex, put):
     from scipy.special import cbrt
 
@@ -179,6 +184,7 @@ def test_another_librarys_ufunc_is_not_mistaken_for_numpys(ex, put):
         (ValueError, lambda x: x.astype(int) ** -x.astype(int)),
     ],
 )
+@also_on_a_cluster
 def test_errors_that_cupy_keeps_quiet_about(put, error, fn):
     with pytest.raises(error):
         fn(put(X)).numpy()
@@ -186,6 +192,7 @@ def test_errors_that_cupy_keeps_quiet_about(put, error, fn):
 
 @pytest.mark.parametrize("copy", [True, False])
 @pytest.mark.parametrize("kind", AWKWARD)
+@also_on_a_cluster
 def test_awkward_input(put, tmp_path, kind, copy):
     array = awkward(kind, tmp_path)
     assert_same(put(array, copy=copy) * 2, np.asarray(array) * 2)
@@ -193,12 +200,14 @@ def test_awkward_input(put, tmp_path, kind, copy):
 
 @pytest.mark.parametrize("dtype", ["f4", ">i2", "U2", "m8[s]"])
 @pytest.mark.parametrize("shape", [(), 3, (2, 0), (2, 3)])
+@also_on_a_cluster
 def test_zeros(ex, rig, shape, dtype):
     tensor = ex.zeros(shape, dtype, device=rig.device)
     assert tensor.device is rig.device
     assert_same(tensor, np.zeros(shape, dtype))
 
 
+@also_on_a_cluster
 def test_zeros_are_made_on_the_device(ex, rig):
     tensor = ex.zeros((100, 100), device=rig.device)
     tensor[0] += 1
@@ -206,6 +215,7 @@ def test_zeros_are_made_on_the_device(ex, rig):
     assert rig.stats().bytes_sent == 8
 
 
+@also_on_a_cluster
 def test_ops_wait_for_a_value_that_the_host_is_still_making(ex, put):
     source = runnext.Future()
     result = np.tanh(put(source, spec=runnext.TensorSpec(X.shape, float))).sum(axis=0)
@@ -214,6 +224,7 @@ def test_ops_wait_for_a_value_that_the_host_is_still_making(ex, put):
     assert_close(result, np.tanh(X).sum(axis=0))
 
 
+@also_on_a_cluster
 def test_a_failed_input_fails_the_ops_on_the_device(ex, put):
     tensor = put(ex.submit(int, "x"), spec=runnext.TensorSpec(3, float))
     with pytest.raises(ValueError, match="invalid literal"):

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import runnext
+from conformance.clusters import also_on_a_cluster
 from runnext_devices.streams.compute import WINDOW
 from support import PATIENCE, assert_same, until
 
 X = np.arange(24.0).reshape(4, 6)
 
 
+@also_on_a_cluster
 def test_a_tensor_is_sent_once_until_it_is_written(ex, rig, put):
     weights, total = ex.tensor(X), put(X)
     for _ in range(3):
@@ -26,6 +28,7 @@ def test_a_tensor_is_sent_once_until_it_is_written(ex, rig, put):
     assert rig.stats().sends == 3
 
 
+@also_on_a_cluster
 def test_a_write_on_the_device_invalidates_the_other_copies(ex, rig):
     host = ex.tensor(X)
     first, second = host.to(rig.device), host.to(rig.other)
@@ -36,12 +39,14 @@ def test_a_write_on_the_device_invalidates_the_other_copies(ex, rig):
     assert_same(host, 2 * X + 2)
 
 
+@also_on_a_cluster
 def test_operands_on_two_devices(ex, rig, put):
     result = (put(X) * 2) + (ex.tensor(X, device=rig.other) * 3)
     assert result.device is rig.device
     assert_same(result, 5 * X)
 
 
+@also_on_a_cluster
 def test_only_the_part_that_a_view_covers_is_sent_and_only_once(ex, rig, put):
     big = np.arange(6000.0).reshape(1000, 6)
     host, small = ex.tensor(big), put(X)
@@ -140,6 +145,7 @@ def test_a_callback_may_wait_for_the_device(rig, put):
     assert_same(seen.result(PATIENCE), X + 2)
 
 
+@also_on_a_cluster
 def test_many_threads_share_a_device(ex, put, eager_switching):
     def count(start):
         tensor = put(X + start)
@@ -163,6 +169,7 @@ def test_shutdown_waits_for_the_device_and_values_still_come_home(ex, rig, put):
     assert_same(result * 2, 2 * X + 2)
 
 
+@also_on_a_cluster
 def test_a_cycle_through_a_device_is_a_deadlock(ex, put):
     later = runnext.Future()
     task = ex.submit(lambda: later.result().numpy())
@@ -172,6 +179,7 @@ def test_a_cycle_through_a_device_is_a_deadlock(ex, put):
 
 
 @pytest.mark.parametrize("part", [..., 1])
+@also_on_a_cluster
 def test_memory_that_the_user_holds_is_not_sent_ahead(ex, rig, part):
     host = ex.tensor(np.ones((4, 3)))
     held = host.numpy()
@@ -182,6 +190,7 @@ def test_memory_that_the_user_holds_is_not_sent_ahead(ex, rig, part):
     assert_same(moved + 0, np.zeros((4, 3))[part])
 
 
+@also_on_a_cluster
 def test_an_empty_view_sends_nothing(ex, rig):
     assert_same(ex.tensor(np.ones((4, 3)))[:0].to(rig.device) + 1, np.ones((0, 3)))
     assert rig.stats().bytes_sent == 0

@@ -27,6 +27,7 @@ class Place(NamedTuple):
 
     device: Device
     rewrite: Callable[..., tuple[Any, tuple[Any, ...], dict[str, Any]]]
+    submitter: "type[Submitter] | None" = None  # if the rewritten call is no ordinary task
 
 
 class Submitter:
@@ -148,7 +149,7 @@ class Submitter:
                     f"after= takes futures, tensors and events, not {type(item).__name__}"
                 )
         name = self._name if name is None else name
-        kind = Submitter if place is None else _PlacedSubmitter
+        kind = Submitter if place is None else place.submitter or _PlacedSubmitter
         after = (*self._after, *earlier)
         return kind(self._scheduler, self._find_place, name, after, place, self._scope)
 

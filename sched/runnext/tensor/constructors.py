@@ -19,6 +19,7 @@ from runnext.memory.plain import borrow
 from runnext.tensor import arranging, ops, starting
 from runnext.tensor.calls import is_numeric
 from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.distant import DistantResult
 from runnext.tensor.handle import Handle
 from runnext.tensor.interchange import admit, from_device_array
 from runnext.tensor.record import NO_ROW, OpRecord
@@ -141,6 +142,12 @@ def _from_future(
     if copy and shape is not None and None not in shape and spec.dtype is not None:
         known = Layout.dense(shape, spec.dtype)
     source = adopt(future)
+    if isinstance(source, DistantResult):
+        if copy and source._device in dispatcher.devices.opened():
+            distant: Tensor = dispatcher.pending(known, source._device)
+            source._fill_there(dispatcher.scheduler, distant._storage, dtype, spec)
+            return distant
+        source = source._fetched()
     if dtype is None and isinstance(device := getattr(source, "_device", None), StreamDevice):
         return _from_device_task(dispatcher, source, device, copy, spec, known)
     tensor: Tensor = dispatcher.pending(known, HOST)
@@ -217,11 +224,16 @@ def _as_array(
 ) -> Array:
     if device_of(source) is not None:
         source = ReceiveContext(source).result()
+    if copy and isinstance(source, np.ndarray):
+        dispatcher.settle(source, to_write=False)
+    return plain_array(source, dtype, copy, order)
+
+
+def plain_array(source: Any, dtype: np.dtype[Any] | None, copy: bool, order: Any) -> Array:
+    """An array that a tensor can hold, or else the reason why there is none."""
     kind = type(source)
     if isinstance(source, np.ndarray):
         require_plain_elements(source)
-        if copy:
-            dispatcher.settle(source, to_write=False)
     try:
         array: Array = np.array(source, dtype, copy=copy, order=order)
     except ValueError as error:

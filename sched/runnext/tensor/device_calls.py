@@ -14,6 +14,7 @@ from runnext.core.future import DONE, Declaration, Deferred, Future
 from runnext.core.task import label_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
+from runnext.memory.storage import Replica
 from runnext.tensor import access
 from runnext.tensor.handle import Handle
 from runnext.tensor.interchange import native_copy
@@ -22,6 +23,7 @@ from runnext.tensor.transfers import operand_on
 from runnext.tensor.turns import TakesTurns
 from runnext_devices.contexts import ReceiveContext, for_a_device
 from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
 from runnext_devices.host_arrays import as_words
 from runnext_devices.registry import device_of
 from runnext_devices.streams.buffer import StreamBuffer
@@ -57,6 +59,18 @@ def place_call(
     return DeviceCall(fn, device), tuple(map(bind, args)), {k: bind(v) for k, v in kwargs.items()}
 
 
+def bind_tensor(
+    device: Device, tensor: Handle, reader: Future[Any], inputs: list[Future[Any]]
+) -> tuple[Replica, Layout]:
+    """Where `reader` will find the tensor as it is now. Later writes wait for that task."""
+    inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
+    if tensor._storage.is_exposed():
+        tensor = tensor._dispatcher.own(access.peek(tensor).copy("K"))
+    place = operand_on(device, tensor, inputs)
+    tensor._storage.history.add_read(Work(reader, reader, HOST))
+    return place
+
+
 class _TensorArgument(Deferred):
     __slots__ = ("device", "layout", "replica", "tensor")
 
@@ -67,12 +81,7 @@ class _TensorArgument(Deferred):
         self.device = device
 
     def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
-        inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
-        tensor = self.tensor
-        if tensor._storage.is_exposed():
-            tensor = tensor._dispatcher.own(access.peek(tensor).copy("K"))
-        self.replica, self.layout = operand_on(self.device, tensor, inputs)
-        tensor._storage.history.add_read(Work(reader, reader, HOST))
+        self.replica, self.layout = bind_tensor(self.device, self.tensor, reader, inputs)
         return self
 
     def _value(self) -> _Resident:

@@ -291,7 +291,7 @@ class Dispatcher:
 
 
 def _failed(error: BaseException, op: ops.Op) -> Future[Any]:
-    note_origin(error, op, Site(user_frame(2)))
+    note_origin(error, op, Site(user_frame(2)).place)
     failed = settled(error)
     failed._result = WatchedFailure(error, op.name)
     return failed

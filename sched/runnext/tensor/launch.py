@@ -81,6 +81,19 @@ def view_on(xp: Any, block: Any, layout: Layout) -> Any:
     return xp.view_of(block, layout.shape, layout.dtype, layout.strides, layout.offset)
 
 
+def conform(xp: Any, array: Array, layout: Layout) -> Array:
+    """Views of a result may exist already, so its value must have the layout they assume."""
+    if array.shape != layout.shape or array.dtype != layout.dtype:
+        raise RuntimeError(
+            f"expected {layout.shape} {layout.dtype}, got {array.shape} {array.dtype}"
+        )
+    if array.strides == layout.strides or layout.has_strides(array.strides):
+        return array
+    block: Array = xp.empty(layout.nbytes, np.uint8)
+    view_on(xp, block, layout)[...] = array
+    return block
+
+
 class Launch:
     """Also the kernel that the device calls."""
 
@@ -127,7 +140,7 @@ class Launch:
                 results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
             return list(map(self._conform, repeat(xp), results, self.new))
         except Exception as error:
-            note_origin(error, record.op, self.site)
+            note_origin(error, record.op, self.site.place)
             raise
 
     def on_host(self, blocks: Sequence[Array]) -> list[Any]:
@@ -150,20 +163,10 @@ class Launch:
         return values
 
     def _conform(self, xp: Any, result: Any, tensor: Handle) -> Array:
-        """Views of `tensor` may exist already, so its value must have the layout they assume."""
         array: Array = np.asarray(result) if xp is np else result
-        layout = tensor._layout
-        if layout is None:
-            assert self.device is HOST
-            check_against(tensor._expected, array.shape, array.dtype)
-            scalar = isinstance(result, np.generic)
-            tensor._storage.layout = Layout.of(array, scalar=scalar)
-        elif array.shape != layout.shape or array.dtype != layout.dtype:
-            raise RuntimeError(
-                f"expected {layout.shape} {layout.dtype}, got {array.shape} {array.dtype}"
-            )
-        elif array.strides != layout.strides and not layout.has_strides(array.strides):
-            block = xp.empty(layout.nbytes, np.uint8)
-            view_on(xp, block, layout)[...] = array
-            array = block
+        if tensor._layout is not None:
+            return conform(xp, array, tensor._layout)
+        assert self.device is HOST
+        check_against(tensor._expected, array.shape, array.dtype)
+        tensor._storage.layout = Layout.of(array, scalar=isinstance(result, np.generic))
         return array

@@ -46,7 +46,7 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
     verdict = plan.runs_on.get(device)
     if verdict is None:
         verdict = plan.runs_on[device] = (
-            record.op.on_devices
+            (record.op.on_devices or (device._runs_numpy and _has_foreseen_results(record, plan)))
             and _strides_are_whole(record)
             and not _takes_an_axis_of_a_scalar(record)
             and device._supports(_request(record, plan))
@@ -61,6 +61,11 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
         ):
             return False
     return not record.outs or not any(_must_be_written_on_host(x, device) for x in record.outs)
+
+
+def _has_foreseen_results(record: OpRecord, plan: Plan) -> bool:
+    """A device is told the layout of what it will produce."""
+    return not record.outs and all(isinstance(x, Layout) for x in plan.results(record))
 
 
 def _must_be_written_on_host(out: Any, device: Device) -> bool:

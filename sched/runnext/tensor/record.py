@@ -5,7 +5,6 @@ from typing import Any
 
 from runnext.tensor.ops import Op
 from runnext.tensor.shapes import Params
-from runnext.tensor.sites import Site
 
 # Returned when a call is outside what the rows cover.
 NO_ROW: Any = object()
@@ -35,7 +34,7 @@ def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Seq
     return (result,) if op.outputs == 1 else result
 
 
-def note_origin(error: BaseException, op: Op, site: Site) -> None:
+def note_origin(error: BaseException, op: Op, place: tuple[str, int]) -> None:
     """An error of value surfaces at a later read, so it has to say where it came from."""
-    filename, line = site.place
+    filename, line = place
     error.add_note(f"raised by the tensor op {op.name!r}, issued at {filename}:{line}")

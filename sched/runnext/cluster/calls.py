@@ -1,0 +1,150 @@
+"""`options(device="cluster").submit`: a user's function on the cluster.
+
+A call is two tasks, and holds no thread between them. The first waits for the arguments,
+pickles them and posts the call. The second is the user's future, and waits for Dask.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import distributed
+
+from runnext.cluster import steps
+from runnext.cluster.courier import Courier
+from runnext.cluster.errands import RemoteValue
+from runnext.cluster.future import ClusterFuture
+from runnext.cluster.packing import pack
+from runnext.core.costs import Cost
+from runnext.core.external import External
+from runnext.core.future import Declaration, Deferred, Future
+from runnext.core.submitter import Place, Submitter
+from runnext.core.task import Task, label_of
+from runnext.memory.layout import Layout
+from runnext.tensor.device_calls import bind_tensor
+from runnext.tensor.handle import Handle
+from runnext.tensor.sites import user_frame
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+
+_PICKLING = Cost(0.0, may_use_blas=False)
+
+
+def place_on(device: Device, courier: Courier) -> Place:
+    return Place(device, partial(_rewrite, device, courier), _ClusterSubmitter)
+
+
+class _ClusterSubmitter(Submitter):
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        assert self._place is not None
+        call, args, kwargs = self._place.rewrite(fn, args, kwargs)
+        scheduler, caller = self._scheduler, user_frame(1)
+        label = label_of(fn) if self._name is None else self._name
+        call.value.name = label
+        launcher: Task[Any] = Task(scheduler, call, args, kwargs or None, _PICKLING)
+        ended = External(scheduler, label)
+        future = ClusterFuture(self._place.device, call.courier, call.value, launcher, ended)
+        try:
+            for task in (launcher, future):
+                task._code, task._offset = caller.f_code, caller.f_lasti
+                scope = self._mark(task)
+                task._name = label
+            self._link(launcher, args, kwargs)
+            ended.follow_result(launcher, 0)
+            scheduler.submit(launcher)
+            scheduler.submit(future, even_if_closed=True)
+            if scheduler.cancelling:  # it began between the two, and saw only the first
+                future.cancel()
+            if scope is not None:
+                scope.confirm(launcher)
+                scope.confirm(future)
+        except BaseException:
+            scheduler.retract(future)
+            scheduler.retract(launcher)
+            raise
+        return future
+
+
+def _rewrite(
+    device: Device, courier: Courier, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError("an async function cannot run on the cluster")
+
+    def bind(argument: Any) -> Any:
+        if isinstance(argument, Declaration):
+            raise TypeError("reads() and writes() order host memory; a device works on copies")
+        if isinstance(argument, Handle):
+            return _TensorArgument(argument, device)
+        if isinstance(argument, ClusterFuture) and argument._device is device:
+            return _ResultArgument(argument)
+        if isinstance(argument, distributed.Future):
+            if argument.client is not courier.client:
+                raise ValueError("a distributed.Future argument must be of this device's client")
+            return _Resident(RemoteValue.of(argument))
+        return argument
+
+    return _Call(fn, courier), tuple(map(bind, args)), {k: bind(v) for k, v in kwargs.items()}
+
+
+class _Resident(NamedTuple):
+    """An argument that is on the cluster already. The last two are as in `steps.Input`."""
+
+    value: RemoteValue
+    layout: Layout | None = None
+    is_packed: bool = False
+
+
+class _TensorArgument(Deferred):
+    __slots__ = ("device", "layout", "replica", "tensor")
+
+    def __init__(self, tensor: Handle, device: Device) -> None:
+        tensor._final_layout()
+        self.tensor = tensor
+        self.device = device
+
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+        self.replica, self.layout = bind_tensor(self.device, self.tensor, reader, inputs)
+        return self
+
+    def _value(self) -> _Resident:
+        return _Resident(self.replica.buffer.value, self.layout)
+
+
+class _ResultArgument(Deferred):
+    __slots__ = ("future",)
+
+    def __init__(self, future: ClusterFuture) -> None:
+        self.future = future
+
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+        inputs.append(self.future)
+        return self
+
+    def _value(self) -> _Resident:
+        return _Resident(self.future._result, is_packed=True)
+
+
+class _Call:
+    def __init__(self, fn: Callable[..., Any], courier: Courier) -> None:
+        self.fn = fn
+        self.courier = courier
+        self.value = RemoteValue("", steps.call)  # made now, so that it can be cancelled
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Event]:
+        value = self.value
+        positions: dict[RemoteValue, int] = {}
+
+        def stand_in(argument: Any) -> Any:
+            if type(argument) is not _Resident:
+                return argument
+            position = positions.setdefault(argument.value, len(positions))
+            return steps.Input(position, argument.layout, argument.is_packed)
+
+        arguments = list(map(stand_in, args)), {k: stand_in(v) for k, v in kwargs.items()}
+        call = (self.fn, value.name, *arguments, steps.errstate_to_send())
+        payload = pack(call, f"{value.name!r} or one of its arguments")
+        value.payload, value.inputs = payload, list(positions)
+        self.courier.post(value)
+        return (value.event,)

@@ -1,0 +1,217 @@
+"""The one thread that talks to Dask's client, so that no other waits for the network."""
+
+import asyncio
+import uuid
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any, TypeVar
+
+import dask.config
+import distributed
+import numpy as np
+from dask.utils import parse_bytes
+
+from runnext.cluster import steps
+from runnext.cluster.errands import Download, Errand, RemoteValue, Upload
+from runnext.cluster.packing import PackedError
+from runnext_devices import forking
+from runnext_devices.device import DeviceError, DeviceStats
+from runnext_devices.platform import SYSTEM
+from runnext_devices.streams.servant import Servant
+from runnext_devices.waiting import Bell
+
+E = TypeVar("E", bound=Errand)
+
+# A client tells nobody that it has closed, and its event loop may stop with it.
+_CLOSE_POLL = 0.1
+_SMALLEST_PIECE = 64 << 10
+
+
+class Courier:
+    """Starts errands in the order of posting, and settles the event of each on every path."""
+
+    def __init__(self, client: distributed.Client) -> None:
+        self.client: Any = client
+        self.stats = DeviceStats()  # written by the courier
+        self._generation = forking.generation
+        self._servant = Servant(SYSTEM, "runnext-cluster", lambda: None)
+        self._bell = Bell(SYSTEM)
+        # Any thread appends to these two and then rings.
+        self._outbox: deque[Errand] = deque()
+        self._news: deque[Callable[[], None]] = deque()
+        self._pending: dict[Errand, None] = {}  # started and not ended; the courier's own
+        # The client's loop writes this, and holds its tasks only weakly.
+        self._waits: set[asyncio.Task[Any]] = set()
+
+    def obstacle(self) -> DeviceError | None:
+        """Why nothing can be done any more."""
+        if self._generation != forking.generation:
+            return DeviceError("the cluster's client belongs to the process that this forked from")
+        if self.client.status in ("closing", "closed"):
+            return DeviceError("the cluster's client is closed")
+        return None
+
+    def post(self, errand: E) -> E:
+        if self._generation != forking.generation:
+            self._end(errand, self.obstacle())
+        else:
+            self._outbox.append(errand)
+            self._wake()
+        return errand
+
+    def cancel(self, value: RemoteValue) -> None:
+        """Before or after it is posted. Dask drops the task, or its result if it has begun."""
+        if value.event.settle(CancelledError()) and self._generation == forking.generation:
+            self._news.append(partial(self._end, value, None))
+            self._wake()
+
+    def _wake(self) -> None:
+        self._bell.ring()
+        self._servant.call(self._work)
+
+    def _work(self) -> None:
+        while True:
+            if self._news:  # first, since an errand that ends frees memory on the cluster
+                self._news.popleft()()
+            elif self._outbox:
+                self._start(self._outbox.popleft())
+            elif not self._pending:
+                return
+            elif self.obstacle() is not None:
+                self._give_up()
+            else:
+                self._bell.wait(_CLOSE_POLL)
+
+    def _start(self, errand: Errand) -> None:
+        error = _failed_input(errand) or self.obstacle()
+        if error is not None or errand.event.done():
+            self._end(errand, error)
+            return
+        self._pending[errand] = None
+        try:
+            if isinstance(errand, RemoteValue):
+                wait = partial(_outcome, self._submit(errand))
+            else:
+                wait = partial(self._gather, errand.inputs[0].future)
+            self.client.loop.asyncio_loop.call_soon_threadsafe(self._watch, errand, wait)
+        except Exception as raised:
+            self._end(errand, self._explained(raised))
+
+    def _submit(self, value: RemoteValue) -> "distributed.Future[Any]":
+        if isinstance(value, Upload):
+            value.payload, value.source = np.asarray(value.source).tobytes(), None
+            self.stats.sends += 1
+            self.stats.bytes_sent += len(value.payload)
+            value.released.settle()
+        elif value.step in (steps.launch, steps.call):
+            self.stats.launches += 1
+        inputs = [source.future for source in value.inputs]
+        payload, value.payload = self._in_pieces(value.payload), b""
+        future = value.future = self._task(value.name, steps.perform, value.step, payload, *inputs)
+        return future
+
+    def _in_pieces(self, payload: bytes) -> Any:
+        """Data goes inside tasks, as Dask cannot recover what was scattered.
+
+        A large task would hold up Dask's scheduler, and draw a warning that says so.
+        """
+        if len(payload) <= _SMALLEST_PIECE:
+            return payload
+        limit = parse_bytes(dask.config.get("distributed.admin.large-graph-warning-threshold"))
+        size = max(limit // 2, _SMALLEST_PIECE)
+        if len(payload) <= size:
+            return payload
+        starts = range(0, len(payload), size)
+        pieces = [self._task("send", steps.join, payload[at : at + size]) for at in starts]
+        return self._task("join", steps.join, *pieces)
+
+    def _task(self, name: str, *call: Any) -> "distributed.Future[Any]":
+        future: distributed.Future[Any]
+        future = self.client.submit(*call, key=f"{name}-{uuid.uuid4().hex}", pure=False)
+        return future
+
+    async def _gather(self, future: Any) -> Any:
+        return await self.client.gather(future, asynchronous=True)
+
+    def _watch(self, errand: Errand, wait: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        """On the client's loop. Dask's own callbacks share a thread that users' may block."""
+        task = asyncio.ensure_future(_caught(wait))
+        self._waits.add(task)
+        task.add_done_callback(partial(self._report, errand))
+
+    def _report(self, errand: Errand, task: "asyncio.Task[Any]") -> None:
+        self._waits.discard(task)
+        if errand in self._pending:  # and then the courier has a thread
+            outcome = (None, CancelledError()) if task.cancelled() else task.result()
+            self._news.append(partial(self._conclude, errand, *outcome))
+            self._bell.ring()
+
+    def _conclude(self, errand: Errand, result: Any, error: Exception | None) -> None:
+        if errand not in self._pending:
+            return
+        failure = None
+        if error is not None:
+            failure = _failed_input(errand) or self._explained(error)
+        elif isinstance(errand, Download) and errand.deliver is not None:
+            self.stats.receives += 1
+            self.stats.bytes_received += memoryview(result).nbytes
+            try:
+                errand.deliver(result)
+            except Exception as raised:
+                failure = raised.with_traceback(None)
+        self._end(errand, failure)
+
+    def _give_up(self) -> None:
+        error = self.obstacle()
+        for errand in list(self._pending):
+            self._end(errand, error)
+        try:
+            self.client.loop.asyncio_loop.call_soon_threadsafe(self._stop_waiting)
+        except (RuntimeError, AttributeError):
+            pass  # the loop has ended, and its tasks with it
+
+    def _stop_waiting(self) -> None:
+        for task in self._waits:
+            task.cancel()
+
+    def _end(self, errand: Errand, error: BaseException | None) -> None:
+        self._pending.pop(errand, None)
+        errand.let_go()
+        errand.event.settle(error)
+        if isinstance(errand, RemoteValue) and errand.failure() is not None:
+            future, errand.future = errand.future, None
+            try:
+                if future is not None:  # now, as a wait on the client's loop may hold it
+                    future.release()  # type: ignore[no-untyped-call]
+            except (RuntimeError, AttributeError):
+                pass  # the loop has ended
+
+    def _explained(self, error: Exception) -> BaseException:
+        if isinstance(error, PackedError):
+            return error.original()
+        failure = self.obstacle() or DeviceError(
+            f"the cluster failed: {type(error).__name__}: {error}"
+        )
+        failure.__cause__ = error.with_traceback(None)
+        return failure
+
+
+def _failed_input(errand: Errand) -> BaseException | None:
+    """What fails with an input shares its error, as on the host."""
+    failures = (source.failure() for source in errand.inputs)
+    return next((error for error in failures if error is not None), None)
+
+
+async def _outcome(future: Any) -> None:
+    """Returns once Dask has had the value. If it is lost later, Dask computes it again."""
+    if await future.exception(asynchronous=True) is not None or future.cancelled():
+        await future.result()
+
+
+async def _caught(wait: Callable[[], Coroutine[Any, Any, Any]]) -> tuple[Any, Exception | None]:
+    try:
+        return await wait(), None
+    except Exception as error:
+        return None, error.with_traceback(None)

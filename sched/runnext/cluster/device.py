@@ -1,0 +1,94 @@
+"""The `Device` whose buffers are values on a Dask cluster."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import distributed
+import numpy as np
+
+from runnext.cluster import steps
+from runnext.cluster.calls import place_on
+from runnext.cluster.courier import Courier
+from runnext.cluster.errands import Buffer, Download, RemoteValue, Upload
+from runnext.cluster.kernels import PortableLaunch
+from runnext.cluster.packing import pack
+from runnext.core.submitter import Place
+from runnext.memory.layout import Array
+from runnext.tensor.launch import Launch
+from runnext_devices.device import Device, DeviceStats, Kernel, Rates, Request
+from runnext_devices.event import Event
+
+
+class ClusterDevice(Device):
+    """A `dask.distributed` cluster as the device "cluster", for `Executor(devices=[...])`.
+
+    `client` stays yours to close. Once it is closed, work there fails with `DeviceError`.
+    """
+
+    name = "cluster"
+
+    _runs_numpy = True
+    # Assumed, since a probe would queue behind other people's work, or wait for a first
+    # worker: a gigabit network, and cores like the one that the op table describes.
+    _rates = Rates(launch=2e-3, round_trip=10e-3, per_byte=10e-9, slowdown=defaultdict(lambda: 1.0))
+
+    def __init__(self, client: distributed.Client) -> None:
+        if not isinstance(client, distributed.Client):
+            raise TypeError(
+                f"ClusterDevice takes a distributed.Client, not {type(client).__name__}; "
+                "make one with distributed.Client(cluster_or_address)"
+            )
+        if client._asynchronous:
+            raise ValueError(
+                "ClusterDevice needs a client made with asynchronous=False; "
+                "the futures and tensors that it gives can still be awaited"
+            )
+        self._courier = Courier(client)
+        self._require_in_use()
+
+    def launch(
+        self, kernel: Kernel, inputs: Sequence[Buffer], sizes: Sequence[int], writes: int
+    ) -> tuple[Sequence[Buffer], Event]:
+        post, name = self._courier.post, kernel.__name__
+        distinct = list(dict.fromkeys(inputs))  # so that views of one storage alias there too
+        positions = [distinct.index(buffer) for buffer in inputs]
+        written = list(dict.fromkeys(positions[len(inputs) - writes :]))
+        portable = PortableLaunch(kernel) if isinstance(kernel, Launch) else kernel
+        payload = pack((portable, positions, written, steps.errstate_to_send()), repr(name))
+        whole = post(RemoteValue(name, steps.launch, payload, [x.value for x in distinct]))
+        count = len(sizes) + len(written)
+        values = [whole] if count == 1 else [post(whole.part(index)) for index in range(count)]
+        for position, value in zip(written, values[len(sizes) :], strict=True):
+            distinct[position].value = value
+        return list(map(Buffer, values[: len(sizes)])), whole.event
+
+    def send(self, source: memoryview) -> tuple[Buffer, Event, Event]:
+        upload = self._courier.post(Upload(source))
+        return Buffer(upload), upload.event, upload.released
+
+    def receive(self, source: Buffer, destination: memoryview) -> Event:
+        return self._courier.post(Download(source.value, partial(_copy_into, destination))).event
+
+    @property
+    def _is_retired(self) -> bool:  # type: ignore[override]
+        return self._courier.obstacle() is not None
+
+    def _require_in_use(self) -> None:
+        if (error := self._courier.obstacle()) is not None:
+            raise error
+
+    def _supports(self, request: Request) -> bool:
+        return bool(request.name)  # the workers may lack another library
+
+    def _stats(self) -> DeviceStats:
+        return replace(self._courier.stats)
+
+    def _own_place(self) -> Place:
+        return place_on(self, self._courier)
+
+
+def _copy_into(destination: memoryview, block: Array) -> None:
+    target = np.asarray(destination)
+    target[...] = block.view(target.dtype).reshape(target.shape)

@@ -1,0 +1,90 @@
+"""What the courier is asked to do: make a value on the cluster, or bring one home."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import distributed
+
+from runnext.cluster import steps
+from runnext_devices.event import Event
+
+
+class Errand:
+    """Its maker fills it in and posts it. After that only the courier writes to it."""
+
+    def __init__(self, inputs: Sequence["RemoteValue"]) -> None:
+        self.inputs = inputs  # held until it ends, and so are their values on the cluster
+        self.event = Event()
+
+    def let_go(self) -> None:
+        self.inputs = ()
+
+
+class RemoteValue(Errand):
+    """The result of a step. It never changes, and Dask keeps it while this object lives."""
+
+    def __init__(
+        self,
+        name: str,
+        step: steps.Step | None = None,
+        payload: bytes = b"",
+        inputs: Sequence["RemoteValue"] = (),
+    ) -> None:
+        super().__init__(inputs)
+        self.name = name
+        self.step = step
+        self.payload = payload
+        self.future: distributed.Future[Any] | None = None  # from its start, unless it fails
+
+    @staticmethod
+    def of(future: "distributed.Future[Any]") -> "RemoteValue":
+        """For a future of the user's own. It is never posted."""
+        value = RemoteValue(str(future.key))
+        value.future = future
+        return value
+
+    def part(self, index: int) -> "RemoteValue":
+        """One item of a tuple, to be posted after this."""
+        return RemoteValue("getitem", steps.pick, pickle.dumps(index), [self])
+
+    def let_go(self) -> None:
+        self.inputs, self.payload = (), b""
+
+    def failure(self) -> BaseException | None:
+        return self.event._error() if self.event.done() else None
+
+
+class Upload(RemoteValue):
+    """A block with the bytes of host memory, which is read until `released` settles."""
+
+    def __init__(self, source: memoryview) -> None:
+        super().__init__("send", steps.to_block)
+        self.source: memoryview | None = source
+        self.released = Event()
+
+    def let_go(self) -> None:
+        super().let_go()
+        self.source = None
+        self.released.settle()  # not failed: all it says is that nothing reads the source
+
+
+class Download(Errand):
+    def __init__(self, value: RemoteValue, deliver: Callable[[Any], object]) -> None:
+        super().__init__([value])
+        self.deliver: Callable[[Any], object] | None = deliver
+
+    def let_go(self) -> None:
+        self.inputs, self.deliver = (), None
+
+
+class Buffer:
+    """A tensor's storage on the cluster. A write puts a new value in it.
+
+    Histories order a write's launch against every other use, so it needs no lock.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: RemoteValue) -> None:
+        self.value = value

@@ -1,0 +1,168 @@
+"""The future of a function on the cluster, whose value stays there until the host wants it."""
+
+import pickle
+from collections.abc import Callable, Generator
+from concurrent.futures import InvalidStateError
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from runnext.cluster import steps
+from runnext.cluster.courier import Courier
+from runnext.cluster.errands import Buffer, Download, RemoteValue
+from runnext.cluster.packing import unpack
+from runnext.core.costs import Cost
+from runnext.core.future import Deferred, Future
+from runnext.core.scheduler import Scheduler
+from runnext.core.scope import scope_for_op
+from runnext.core.task import Task
+from runnext.memory.storage import Storage
+from runnext.tensor import starting
+from runnext.tensor.distant import DistantResult
+from runnext.tensor.spec import TensorSpec
+from runnext_devices.awaiting import until_done
+from runnext_devices.callbacks import run_callback
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+
+_FREE = Cost(0.0, may_use_blas=False)
+_UNPICKLING = Cost(0.0, may_use_blas=False)
+
+
+class ClusterFuture(DistantResult):
+    """Done once the function has returned there. Its `_result` is a `RemoteValue`.
+
+    It runs as a task only to take the outcome. So it can be cancelled until then, and
+    its listeners are told by a worker, never by the courier that they may need.
+    """
+
+    __slots__ = ("_courier", "_fetches")
+
+    _device: Device
+
+    def __init__(
+        self,
+        device: Device,
+        courier: Courier,
+        value: RemoteValue,
+        launcher: Task[Any],
+        ended: Future[Any],
+    ) -> None:
+        self._device = device
+        self._courier = courier
+        # Any thread appends. The first that shutdown did not cancel counts.
+        self._fetches: list[Future[Any]] = []
+        super().__init__(launcher._scheduler, _outcome, (value,), None, _FREE)
+        self._depend_on((launcher, ended), 1)
+
+    def result(self, timeout: float | None = None) -> Any:
+        deadline = None if timeout is None else self._scheduler.clock() + timeout
+        try:
+            super().result(timeout)
+            return self._finished_fetch(deadline).result()
+        finally:
+            del self  # the traceback holds this frame
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (error := super().exception(timeout)) is not None:
+            return error
+        fetch = self._live_fetch()
+        return fetch._error() if fetch is not None and fetch._done else None
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        """After the fetch, since a callback may run on an event loop, and ask for the result."""
+        self._fetched()  # now, so that shutdown waits for it
+        super().add_done_callback(partial(_after_fetch, fn))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            yield from until_done(self)
+            yield from until_done(self._fetched())
+            return self.result()
+        finally:
+            del self  # the traceback holds this frame
+
+    def set_result(self, result: Any) -> None:
+        raise InvalidStateError("the result of a function on the cluster comes from there")
+
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+        inputs.append(fetch := self._fetched())
+        return fetch
+
+    def _abandon(self) -> None:
+        launchers, values = self._inputs[:1], self._args
+        for launcher in launchers:
+            launcher.cancel()
+        for value in values:
+            self._courier.cancel(value)
+        super()._abandon()
+
+    def _fetched(self) -> Future[Any]:
+        if self._done and self._exception is not None:
+            return self
+        if (fetch := self._live_fetch()) is not None:
+            return fetch
+        scheduler, arrived = self._scheduler, list[bytes]()
+        start = partial(self._download, arrived.append)
+        (work,) = starting.start_on(self._device, scheduler, "receive", start, [self])
+        opening = partial(_unpack_from, arrived, f"the result of {self._label()!r}")
+        fetch = starting.prepare(scheduler, self._label(), opening, _UNPICKLING, [work.done])
+        starting.submit(scheduler, fetch)
+        self._fetches.append(fetch)
+        return self._live_fetch() or fetch
+
+    def _finished_fetch(self, deadline: float | None) -> Future[Any]:
+        while True:
+            fetch = self._fetched()
+            if not fetch._done:
+                fetch._wait(None if deadline is None else deadline - self._scheduler.clock())
+            if not fetch.cancelled():
+                return fetch
+
+    def _live_fetch(self) -> Future[Any] | None:
+        return next((fetch for fetch in self._fetches if not fetch.cancelled()), None)
+
+    def _download(self, deliver: Callable[[bytes], object]) -> tuple[Event]:
+        return (self._courier.post(Download(self._result, deliver)).event,)
+
+    def _fill_there(
+        self, scheduler: Scheduler, storage: Storage, dtype: np.dtype[Any] | None, spec: TensorSpec
+    ) -> None:
+        post, replica, layouts = self._courier.post, storage.replicas[self._device], list[bytes]()
+        needs_layout, scope = storage.layout is None, scope_for_op(scheduler)
+        payload = pickle.dumps((dtype, spec, "K" if needs_layout else "C"))
+
+        def convert() -> tuple[Event]:
+            pair = post(RemoteValue("tensor", steps.to_tensor, payload, [self._result]))
+            replica.buffer = Buffer(post(pair.part(0)))
+            if needs_layout:
+                return (post(Download(post(pair.part(1)), layouts.append)).event,)
+            return (replica.buffer.value.event,)
+
+        def take_layout() -> tuple[Event]:
+            storage.layout = pickle.loads(layouts[0])
+            return (replica.buffer.value.event,)
+
+        start = partial(starting.start_on, self._device, scheduler, "tensor", scope=scope)
+        (work,) = start(convert, [self])
+        if needs_layout:  # it counts as launched only once later launches can know its layout
+            (work,) = start(take_layout, [work.done])
+        storage.history.add_write(work)
+
+
+def _outcome(value: RemoteValue) -> RemoteValue:
+    if (error := value.failure()) is not None:
+        raise error
+    return value
+
+
+def _unpack_from(arrived: list[bytes], what: str) -> Any:
+    return unpack(arrived.pop(), what)
+
+
+def _after_fetch(fn: Callable[[Any], object], future: ClusterFuture) -> None:
+    if future._exception is not None:
+        fn(future)
+    else:
+        future._fetched().add_done_callback(lambda _: run_callback(fn, future))

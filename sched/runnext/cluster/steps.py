@@ -1,0 +1,109 @@
+"""What runs on the cluster's workers.
+
+Each step is called with a payload and then its inputs, and changes none of them: Dask may
+run it again, and other steps read the same values. An input is a *block*, the bytes of a
+tensor's storage in the order of their addresses, or else a function's pickled result.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext.cluster.packing import PackedError, pack, unpack
+from runnext.memory.layout import Array, Layout
+from runnext.tensor.constructors import plain_array
+from runnext.tensor.launch import view_on
+from runnext.tensor.spec import check_against
+
+Step = Callable[..., Any]
+
+_ALIGNMENT = 16  # the most that any dtype asks for
+
+
+class Input(NamedTuple):
+    """Stands in a payload for one of the step's inputs."""
+
+    position: int
+    layout: Layout | None = None  # of a tensor within a block
+    is_packed: bool = False
+
+
+def perform(step: Step, payload: bytes, *inputs: Any) -> Any:
+    try:
+        return step(payload, *inputs)
+    except BaseException as error:
+        wrapper = PackedError.of(error)
+    raise wrapper  # out here it has no context, which Dask would try to pickle
+
+
+def join(*pieces: bytes) -> bytes:
+    return b"".join(pieces)
+
+
+def to_block(payload: bytes) -> Array:
+    return np.frombuffer(payload, np.uint8)
+
+
+def pick(payload: bytes, values: tuple[Any, ...]) -> Any:
+    return values[pickle.loads(payload)]
+
+
+def launch(payload: bytes, *inputs: Array) -> Any:
+    """Returns the new blocks and then the written ones; a single one as itself."""
+    kernel, positions, written, errstate = unpack(payload, "a tensor op")
+    blocks = [x.copy() if at in written else _readable(x) for at, x in enumerate(inputs)]
+    with np.errstate(**errstate):
+        results = kernel(np, *[blocks[at] for at in positions])
+    outputs = (*map(_block_of, results), *[blocks[at] for at in written])
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def call(payload: bytes, *inputs: Any) -> bytes:
+    fn, label, args, kwargs, errstate = unpack(payload, "a function and its arguments")
+    values: dict[Input, Any] = {}  # so that what is given twice arrives as one object
+
+    def value_of(argument: Any) -> Any:
+        if type(argument) is not Input:
+            return argument
+        if argument not in values:
+            values[argument] = _opened(argument, inputs[argument.position])
+        return values[argument]
+
+    args, kwargs = list(map(value_of, args)), {k: value_of(v) for k, v in kwargs.items()}
+    with np.errstate(**errstate):
+        result = fn(*args, **kwargs)
+    return pack(result, f"the result of {label!r}")
+
+
+def to_tensor(payload: bytes, packed: bytes) -> tuple[Array, bytes]:
+    """A function's result as a block, and its pickled layout."""
+    dtype, spec, order = pickle.loads(payload)
+    array = plain_array(unpack(packed, "a task's result"), dtype, True, order)
+    check_against(spec, array.shape, array.dtype)
+    array = np.asarray(array, spec.dtype)
+    return _block_of(array), pickle.dumps(Layout.of(array))
+
+
+def errstate_to_send() -> dict[str, Any]:
+    """The caller's. Its handler for "call" and "log" is of no use in another process."""
+    return {kind: "warn" if x in ("call", "log") else x for kind, x in np.geterr().items()}
+
+
+def _opened(argument: Input, value: Any) -> Any:
+    if argument.layout is not None:
+        return view_on(np, _readable(value), argument.layout)
+    return unpack(value, "a task's result") if argument.is_packed else value
+
+
+def _block_of(dense: Array) -> Array:
+    """Flat, because Dask keeps the memory order only of C and Fortran arrays."""
+    return dense.ravel("K").view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
+
+
+def _readable(block: Array) -> Array:
+    """A block that came over the network may lie anywhere in its message."""
+    block = block.copy() if block.ctypes.data % _ALIGNMENT else block.view()
+    block.flags.writeable = False
+    return block
