@@ -16,6 +16,7 @@ from dask.utils import parse_bytes
 from runnext.cluster import steps
 from runnext.cluster.errands import Download, Errand, RemoteValue, Upload
 from runnext.cluster.packing import PackedError
+from runnext.tensor.sites import printable
 from runnext_devices import forking
 from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.platform import SYSTEM
@@ -27,6 +28,7 @@ E = TypeVar("E", bound=Errand)
 # A client tells nobody that it has closed, and its event loop may stop with it.
 _CLOSE_POLL = 0.1
 _SMALLEST_PIECE = 64 << 10
+_LONGEST_NAME = 100
 
 
 class Courier:
@@ -85,7 +87,8 @@ class Courier:
                 self._bell.wait(_CLOSE_POLL)
 
     def _start(self, errand: Errand) -> None:
-        error = _failed_input(errand) or self.obstacle()
+        if (error := _failed_input(errand)) is None:
+            error = self.obstacle()
         if error is not None or errand.event.done():
             self._end(errand, error)
             return
@@ -99,7 +102,7 @@ class Courier:
         except Exception as raised:
             self._end(errand, self._explained(raised))
 
-    def _submit(self, value: RemoteValue) -> "distributed.Future[Any]":
+    def _submit(self, value: RemoteValue) -> Any:
         if isinstance(value, Upload):
             value.payload, value.source = np.asarray(value.source).tobytes(), None
             self.stats.sends += 1
@@ -109,8 +112,8 @@ class Courier:
             self.stats.launches += 1
         inputs = [source.future for source in value.inputs]
         payload, value.payload = self._in_pieces(value.payload), b""
-        future = value.future = self._task(value.name, steps.perform, value.step, payload, *inputs)
-        return future
+        value.future = self._task(value.name, steps.perform, value.step, payload, *inputs)
+        return value.future
 
     def _in_pieces(self, payload: bytes) -> Any:
         """Data goes inside tasks, as Dask cannot recover what was scattered.
@@ -127,10 +130,10 @@ class Courier:
         pieces = [self._task("send", steps.join, payload[at : at + size]) for at in starts]
         return self._task("join", steps.join, *pieces)
 
-    def _task(self, name: str, *call: Any) -> "distributed.Future[Any]":
-        future: distributed.Future[Any]
-        future = self.client.submit(*call, key=f"{name}-{uuid.uuid4().hex}", pure=False)
-        return future
+    def _task(self, name: str, *call: Any) -> Any:
+        # A key that is not valid UTF-8, as a file's name may be, would cut the client's connection.
+        key = f"{printable(name[:_LONGEST_NAME])}-{uuid.uuid4().hex}"
+        return self.client.submit(*call, key=key, pure=False)
 
     async def _gather(self, future: Any) -> Any:
         return await self.client.gather(future, asynchronous=True)
@@ -153,7 +156,9 @@ class Courier:
             return
         failure = None
         if error is not None:
-            failure = _failed_input(errand) or self._explained(error)
+            if (failure := _failed_input(errand)) is None:
+                is_users = any(source.is_users_failure() for source in errand.inputs)
+                failure = error if is_users else self._explained(error)
         elif isinstance(errand, Download) and errand.deliver is not None:
             self.stats.receives += 1
             self.stats.bytes_received += memoryview(result).nbytes

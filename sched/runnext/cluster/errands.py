@@ -51,6 +51,10 @@ class RemoteValue(Errand):
     def let_go(self) -> None:
         self.inputs, self.payload = (), b""
 
+    def is_users_failure(self) -> bool:
+        """Whether it is a future of the user's own that failed. Its error is not packed."""
+        return self.step is None and self.future is not None and self.future.status == "error"
+
     def failure(self) -> BaseException | None:
         return self.event._error() if self.event.done() else None
 

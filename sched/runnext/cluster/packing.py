@@ -6,6 +6,7 @@ imports none of the user's modules, and a function that changes an argument chan
 
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
@@ -62,17 +63,18 @@ class PackedError(Exception):
         return error
 
 
-class _WithoutInit:
-    """Unpickles as an error. Pickle's own way calls `__init__` with `args`, which may not fit."""
+class _Recipe:
+    """Pickles as it is told to. Dask registers a way for errors, which loses some fields."""
 
-    def __init__(self, kind: type[BaseException], args: Any, fields: dict[str, Any]) -> None:
-        self._parts = kind, args, fields
+    def __init__(self, reduce: Callable[[], Any]) -> None:
+        self._reduce = reduce
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self._parts
+    def __reduce__(self) -> Any:
+        return self._reduce()
 
 
-def _rebuild(kind: type[BaseException], args: Any, fields: dict[str, Any]) -> BaseException:
+def _without_init(kind: type[BaseException], args: Any, fields: dict[str, Any]) -> BaseException:
+    """Pickle's own way calls `__init__` with `args`, which need not be what it takes."""
     error = kind.__new__(kind)
     object.__setattr__(error, "args", args)
     vars(error).update(fields)
@@ -82,26 +84,25 @@ def _rebuild(kind: type[BaseException], args: Any, fields: dict[str, Any]) -> Ba
 def _pack_error(error: BaseException) -> bytes:
     """The fullest form that survives pickling."""
     kind, text = type(error), _text_of(error)
-    for form in (error.with_traceback(None), _WithoutInit(kind, error.args, vars(error))):
-        if (packed := _tried(form, kind, text)) is not None:
-            return packed
-    return _tried(_WithoutInit(kind, (text,), {}), kind, None) or pickle.dumps(
-        DeviceError(f"a task on the cluster raised {kind.__name__}, which cannot be pickled")
+    return (
+        _tried(error.__reduce__, kind, text)
+        or _tried(lambda: (_without_init, (kind, error.args, vars(error))), kind)
+        or _tried(lambda: (_without_init, (kind, (text,), {})), kind)
+        or pickle.dumps(DeviceError(f"a task raised {kind.__name__}, which cannot be pickled"))
     )
 
 
-def _tried(form: object, kind: type[BaseException], text: str | None) -> bytes | None:
+def _tried(reduce: Callable[[], Any], kind: type, text: str | None = None) -> bytes | None:
     try:
-        packed: bytes = cloudpickle.dumps(form)
+        packed: bytes = cloudpickle.dumps(_Recipe(reduce))
         copy = pickle.loads(packed)
     except Exception:
         return None
     # An `__init__` that builds the message from its argument has now built it twice.
-    is_alike = text is None or type(form) is _WithoutInit or _text_of(copy) == text
-    return packed if type(copy) is kind and is_alike else None
+    return packed if type(copy) is kind and text in (None, _text_of(copy)) else None
 
 
-def _text_of(error: BaseException) -> str:
+def _text_of(error: object) -> str:
     try:
         return str(error)
     except Exception:
