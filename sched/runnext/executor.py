@@ -21,6 +21,7 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import Place, Submitter
+from runnext.memory.limit import LimitedScheduler
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.device_calls import place_call
@@ -31,6 +32,7 @@ from runnext.tensor.turns import TurnGate
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.registry import DeviceRegistry
+from runnext_devices.sizes import parse_size
 from runnext_devices.streams.device import StreamDevice
 
 _executor_numbers = itertools.count()
@@ -42,7 +44,8 @@ class Executor(Submitter, ThreadPoolExecutor):
 
     `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.
     `devices` are the places for tensors besides "cpu"; None means every CUDA card.
-    `placement` is "follow" or "cost". While it has work, it sets the process's BLAS
+    `placement` is "follow" or "cost". While live results exceed `memory_limit`, in bytes or
+    as "2GB", tasks that would free none wait. While it has work, it sets the process's BLAS
     threads: `blas_threads` is "auto", a number, or None to leave them alone. With
     `inline=False`, a task that waits for another never runs it on its own thread.
     `max_threads` bounds the threads, of which each suspended task holds one.
@@ -58,6 +61,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         *,
         devices: Iterable[Device | str] | None = None,
         placement: str = "follow",
+        memory_limit: float | str | None = None,
         blas_threads: int | Literal["auto"] | None = "auto",
         inline: bool = True,
         max_threads: int = DEFAULT_MAX_THREADS,
@@ -70,11 +74,12 @@ class Executor(Submitter, ThreadPoolExecutor):
         policy = placement.strip().lower() if isinstance(placement, str) else placement
         if policy not in ("follow", "cost"):
             raise ValueError(f"placement must be 'follow' or 'cost', not {placement!r}")
-        max_threads = _positive("max_threads", max_threads)
+        max_threads = positive("max_threads", max_threads)
+        limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         internals = _internals or Internals()
         mode = choose_mode(shuffle, race, internals)
         if max_workers is not None:
-            workers = io_workers = _positive("max_workers", max_workers)
+            workers = io_workers = positive("max_workers", max_workers)
         elif mode.race is not None:
             workers = io_workers = DEFAULT_WORKERS
         elif (from_environment := _workers_from_environment()) is not None:
@@ -93,7 +98,7 @@ class Executor(Submitter, ThreadPoolExecutor):
             max_threads=max_threads,
             internals=internals,
         )
-        self._dispatcher = _assemble(settings, mode, devices, by_cost=policy == "cost")
+        self._dispatcher = _assemble(settings, mode, devices, limit, by_cost=policy == "cost")
         scheduler, registry = self._dispatcher.scheduler, self._dispatcher.devices
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         weakref.finalize(self, scheduler.retire_threads).atexit = False
@@ -193,7 +198,12 @@ class Executor(Submitter, ThreadPoolExecutor):
 
 
 def _assemble(
-    settings: Settings, mode: Mode, devices: Iterable[Device | str] | None, *, by_cost: bool
+    settings: Settings,
+    mode: Mode,
+    devices: Iterable[Device | str] | None,
+    memory_limit: int | None,
+    *,
+    by_cost: bool,
 ) -> Dispatcher:
     if mode.race is not None:
         from runnext.race.dispatcher import RaceDispatcher
@@ -208,7 +218,9 @@ def _assemble(
 
         settings = replace(settings, internals=shuffled(settings.internals, mode.shuffle))
     registry = DeviceRegistry(devices)
-    return Dispatcher(Scheduler(settings), registry, Tensor, by_cost)
+    if memory_limit is None:
+        return Dispatcher(Scheduler(settings), registry, Tensor, by_cost)
+    return Dispatcher(LimitedScheduler(settings, memory_limit), registry, Tensor, by_cost)
 
 
 def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | str) -> Place | None:
@@ -227,13 +239,13 @@ def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | st
 
 def _blas_threads(value: int | str | None) -> int | Literal["auto"] | None:
     if not isinstance(value, str):
-        return None if value is None else _positive("blas_threads", value)
+        return None if value is None else positive("blas_threads", value)
     if value.strip().lower() != "auto":
         raise ValueError(f"blas_threads must be 'auto', a number or None, not {value!r}")
     return "auto"
 
 
-def _positive(name: str, value: int) -> int:
+def positive(name: str, value: int) -> int:
     try:
         count = operator.index(value)
     except TypeError:
