@@ -10,7 +10,7 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures gro
 	tests/memory/test_declared.py tests/memory/test_plain.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 
-.PHONY: demo test fuzz lint bench soak gpu-check
+.PHONY: demo test fuzz lint bench soak gpu-check dask-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -26,6 +26,10 @@ fuzz: $(VENV)/.has-test
 		RUNNEXT_RACE=$$seed $(BIN)/python -m pytest -q -m "not gpu" -k "not mock" $(BEHAVIOUR) || exit; \
 	done
 	RUNNEXT_TEST_EFFORT=$(EFFORT) $(BIN)/python -m pytest -q tests/race/test_programs.py tests/race/test_random_graphs.py
+
+# The installed Dask's own tests, on our scheduler. QUICK=1 runs a part of them.
+dask-check: $(VENV)/.has-test
+	$(BIN)/python tests/dask_scheduler/upstream.py $(if $(QUICK),--quick)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

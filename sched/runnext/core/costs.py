@@ -8,7 +8,7 @@ from typing import Any
 COSTLY_SECONDS_WITH_GIL = 60e-6
 COSTLY_SECONDS_WITHOUT_GIL = 10e-6
 
-_UNKNOWN_SECONDS = 200e-6  # costly, until a few runs show otherwise
+UNKNOWN_SECONDS = 200e-6  # costly, until a few runs show otherwise
 _MAX_CALLABLES = 4096
 
 
@@ -46,5 +46,5 @@ class CostTable:
         if cost is None:
             if len(self.by_key) >= _MAX_CALLABLES:
                 self.by_key.clear()
-            cost = self.by_key[key] = Cost(_UNKNOWN_SECONDS)
+            cost = self.by_key[key] = Cost(UNKNOWN_SECONDS)
         return cost

@@ -36,16 +36,22 @@ def thread_pool_ways(pool: ThreadPoolExecutor, graph: Graph) -> list[Way]:
     return ways
 
 
-def dask_ways(pool: ThreadPoolExecutor, graph: Graph) -> list[Way]:
-    """The graph is built, and the pool started, outside the timing. Needs the `bench` extra."""
+def as_dask(graph: Graph) -> tuple[dict[Any, Any], list[Any]]:
+    """Its tasks and the keys of its outputs. Needs the `bench` extra."""
     from dask.task_spec import Task, TaskRef
-    from dask.threaded import get
 
     tasks = {
         ("node", index): Task(("node", index), fn, *(TaskRef(("node", i)) for i in inputs))
         for index, (fn, inputs) in enumerate(graph.nodes)
     }
-    keys = [("node", index) for index in graph.outputs]
+    return tasks, [("node", index) for index in graph.outputs]
+
+
+def dask_ways(pool: ThreadPoolExecutor, graph: Graph) -> list[Way]:
+    """The graph is built, and the pool started, outside the timing."""
+    from dask.threaded import get
+
+    tasks, keys = as_dask(graph)
     return [partial(get, tasks, keys, pool=pool, chunksize=size) for size in (1, 8, 256)]
 
 

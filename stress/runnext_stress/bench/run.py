@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
 from runnext_stress.bench.cases import CASES, Setup, is_installed
+from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGES
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
 from runnext_stress.bench.expression_cases import EXPRESSION_CASES, PEAK_GAUGES
 from runnext_stress.bench.gauges import GAUGES
@@ -26,13 +27,15 @@ from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
 _TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES
-_HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES
-_GAUGES = GAUGES | PEAK_GAUGES | CALL_GAUGES
+_HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
+_GAUGES = GAUGES | PEAK_GAUGES | CALL_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
 DEVICE_NAMES = tuple(DEVICE_CASES)
 
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
 _NEEDS_SCIPY = "kernel-black-scholes"
+_DASK_NAMES = (*DASK_CASES, *DASK_GAUGES)
+_NEEDS_XARRAY = [name for name in _DASK_NAMES if "anomaly" in name or "stream" in name]
 
 
 def select(wanted: list[str], device: str) -> list[str]:
@@ -50,13 +53,16 @@ def select(wanted: list[str], device: str) -> list[str]:
 
 
 def runnable(selected: list[str]) -> list[str]:
-    return [name for name in selected if name != _NEEDS_SCIPY or is_installed("scipy")]
+    needs = {"scipy": [_NEEDS_SCIPY], "dask": _DASK_NAMES, "xarray": _NEEDS_XARRAY}
+    lacking = {name for package in needs if not is_installed(package) for name in needs[package]}
+    return [name for name in selected if name not in lacking]
 
 
 def omissions(selected: list[str]) -> list[str]:
     """What is left out for want of a package."""
     wanted = {
-        "dask": ("Dask", CASES | EXPRESSION_CASES),
+        "dask": ("Dask", [*CASES, *EXPRESSION_CASES, *_DASK_NAMES]),
+        "xarray": ("Each job that uses xarray", _NEEDS_XARRAY),
         "numexpr": ("numexpr", EXPRESSION_CASES),
         "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
     }

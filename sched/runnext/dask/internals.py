@@ -1,0 +1,36 @@
+"""All that runnext takes from Dask's private or unstable parts."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from dask._task_spec import _execute_subgraph, convert_legacy_graph
+from dask.callbacks import local_callbacks
+from dask.order import order
+
+Key: TypeAlias = Any  # hashable
+Nodes: TypeAlias = dict[Key, Any]
+Callback: TypeAlias = tuple[Any, ...]  # start, start_state, pretask, posttask and finish, or None
+
+# The function of a fused task. Its arguments are a graph, the key of that graph's result,
+# the keys of its inputs, and their values.
+run_fused: Callable[..., Any] = _execute_subgraph
+
+
+def as_nodes(graph: Any) -> Nodes:
+    """A new dict of nodes, from an expression or from a graph in either style."""
+    if not isinstance(graph, Mapping):
+        graph = graph.__dask_graph__()
+    nodes: Nodes = convert_legacy_graph(graph)
+    return nodes
+
+
+def borrow_callbacks(given: Iterable[Callback] | None) -> AbstractContextManager[Any]:
+    """The given callbacks, or else the active ones, which a nested run then does not see."""
+    borrowed: AbstractContextManager[Any] = local_callbacks(given)
+    return borrowed
+
+
+def raise_for_cycle(nodes: Nodes) -> None:
+    order(nodes)
+    raise RuntimeError("Cycle detected in the graph")

@@ -1,0 +1,141 @@
+"""Dask's callbacks, and the state that they read."""
+
+from collections.abc import Iterable, MutableMapping, Sequence
+from threading import get_ident
+from typing import Any
+
+from runnext.core.scheduler import Scheduler
+from runnext.dask.evaluation import evaluate
+from runnext.dask.graph import Graph
+from runnext.dask.internals import Callback, Key, Nodes
+from runnext.dask.run import Run
+from runnext.memory.sizing import SIZEABLE, size_of
+
+
+class Reporter:
+    """Keeps the state as Dask's own schedulers do. Its methods are called one at a time."""
+
+    def __init__(
+        self, callbacks: Iterable[Callback], nodes: Nodes, store: MutableMapping[Key, Any]
+    ) -> None:
+        self.store = store
+        self._callbacks = list(callbacks)
+        self._started: list[Callback] = []
+        self._nodes = nodes
+        self._state: dict[str, Any] = {}
+        self._wanted: set[Key] = set()
+        self._ready_at: dict[Key, int] = {}
+
+    def start(self) -> None:
+        """The callbacks may rewrite the nodes."""
+        for callback in self._callbacks:
+            if callback[0]:
+                callback[0](self._nodes)
+            self._started.append(callback)
+
+    def start_state(self, graph: Graph, plan: Sequence[int], wanted: Iterable[Key]) -> None:
+        self._wanted = set(wanted)
+        self.store.update(graph.literals)
+        dependencies: dict[Key, set[Key]] = {key: set() for key in graph.literals}
+        dependents: dict[Key, set[Key]] = {key: set() for key in (*graph.literals, *graph.keys)}
+        waiting = {}
+        for key, node, inputs in zip(graph.keys, graph.nodes, graph.inputs, strict=True):
+            dependencies[key] = set(node.dependencies)
+            for source in node.dependencies:
+                dependents[source].add(key)
+            if inputs:
+                waiting[key] = {graph.keys[source] for source in inputs}
+        ready = [graph.keys[task] for task in reversed(plan) if not graph.inputs[task]]
+        self._ready_at = {key: at for at, key in enumerate(ready)}
+        self._state.update(
+            dependencies=dependencies,
+            dependents=dependents,
+            waiting=waiting,
+            waiting_data={key: set(readers) for key, readers in dependents.items()},
+            cache=self.store,
+            ready=ready,
+            running=set(),
+            finished=set(),
+            released=set(),
+        )
+        self._tell(1, self._nodes, self._state)
+
+    def before(self, key: Key) -> None:
+        state = self._state
+        state["running"].add(key)
+        ready, at = state["ready"], self._ready_at.pop(key)
+        last = ready.pop()
+        if at < len(ready):
+            ready[at], self._ready_at[last] = last, at
+        self._tell(2, key, self._nodes, state)
+
+    def after(self, key: Key, value: Any) -> None:
+        state = self._state
+        self.store[key] = value
+        for reader in state["dependents"][key]:
+            state["waiting"][reader].remove(key)
+            if not state["waiting"][reader]:
+                self._ready_at[reader] = len(state["ready"])
+                state["ready"].append(reader)
+                del state["waiting"][reader]
+        for source in state["dependencies"][key]:
+            state["waiting_data"][source].remove(key)
+            if not state["waiting_data"][source] and source not in self._wanted:
+                del state["waiting_data"][source], self.store[source]
+                state["released"].add(source)
+        state["finished"].add(key)
+        state["running"].remove(key)
+        self._tell(3, key, value, self._nodes, state, get_ident())
+
+    def finish(self, *, has_failed: bool) -> None:
+        for callback in self._started:
+            if callback[4]:
+                callback[4](self._nodes, self._state, has_failed)
+
+    def _tell(self, which: int, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            if callback[which]:
+                callback[which](*arguments)
+
+
+class ReportedRun(Run):
+    """Its values are in the reporter's store, which need not be safe for threads."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        graph: Graph,
+        plan: Sequence[int],
+        width: int,
+        reporter: Reporter,
+    ) -> None:
+        super().__init__(scheduler, graph, plan, width)
+        self._unread = [count + 1 for count in self._unread]  # the reporter frees values
+        self._reporter = reporter
+        self._reporting = scheduler.platform.reentrant_lock()  # guards the reporter and its store
+
+    def let_go(self) -> None:
+        super().let_go()
+        with self._reporting:  # after this, no worker calls back
+            pass
+
+    def _perform(self, task: int) -> None:
+        key, node, reporter = self.graph.keys[task], self.graph.nodes[task], self._reporter
+        inputs = None
+        try:
+            with self._reporting:
+                if self.is_over:
+                    return
+                reporter.before(key)
+                inputs = {source: reporter.store[source] for source in node.dependencies}
+            value = evaluate(node, inputs)
+            inputs = None
+            if (size := size_of(value)) >= SIZEABLE and self.graph.readers[task]:
+                self._sizes[task] = size
+            with self._reporting:
+                if not self.is_over:
+                    reporter.after(key, value)
+        except BaseException as error:
+            if inputs is not None and not self.is_over:
+                self.rerun = node, inputs
+            self.end(error)

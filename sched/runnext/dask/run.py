@@ -1,0 +1,183 @@
+"""One computation. No thread directs it: whoever ends a task launches what comes next."""
+
+from collections.abc import MutableMapping, Sequence
+from contextvars import copy_context
+from heapq import heappop, heappush
+from typing import Any
+
+from runnext.core.costs import UNKNOWN_SECONDS, Cost
+from runnext.core.future import CANCELLED
+from runnext.core.scheduler import Scheduler
+from runnext.core.scope import scope_for_op
+from runnext.dask.backlog import Backlog
+from runnext.dask.evaluation import evaluate
+from runnext.dask.graph import Graph
+from runnext.dask.internals import Key
+from runnext.dask.steps import KICK_OFF, NOBODY, Ending, Step
+from runnext.memory.limit import LimitedScheduler
+from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
+
+_FREE = Cost(0.0, may_use_blas=False)
+_allocate = object.__new__
+
+
+class Run:
+    """Keeps up to `width` steps in the queues: the ready tasks that are first in the plan."""
+
+    def __init__(self, scheduler: Scheduler, graph: Graph, plan: Sequence[int], width: int) -> None:
+        self.graph = graph
+        self.values: MutableMapping[Key, Any] = dict(graph.literals)  # each step adds its own
+        self.errors: list[BaseException] = []  # anyone adds; the first counts
+        self.rerun: tuple[Any, dict[Key, Any]] | None = None  # a failed node and its inputs
+        self.is_over = False  # only ever raised
+        self._scheduler = scheduler
+        self._meter = scheduler.meter if isinstance(scheduler, LimitedScheduler) else None
+        self._scope = scope_for_op(scheduler)
+        self._context = copy_context() or None
+        self._width = width
+        self._plan = plan
+        self._places = places = [0] * len(plan)
+        for place, task in enumerate(plan):
+            places[task] = place
+        self._sizes: dict[int, int] = {}  # each step adds its own, and takes it as it ends
+
+        # Only workers take it, as Ctrl-C cannot reach them.
+        self._lock: Any = scheduler.platform.lock()
+        # Guarded by `_lock`:
+        self._missing = missing = list(map(len, graph.inputs))
+        self._unread = list(map(len, graph.readers))
+        for task in range(graph.wanted_count):
+            self._unread[task] += 1
+        self._ready = [place for place, task in enumerate(plan) if not missing[task]]  # a heap
+        self._steps: set[Step] = set()
+        self._backlog = Backlog(width)
+        self._costs: dict[object, Cost] = {}
+        self._ending = Ending(scheduler, self._steps)
+
+    def compute(self) -> None:
+        """Return when the wanted values are there or a task has failed; others may run on."""
+        scheduler = self._scheduler
+        first = self._make_step(KICK_OFF, _FREE)
+        first._fn, first._args = bool, ()
+        try:
+            self._steps.add(first)
+            scheduler.submit(first)
+            self._ending._wait(None)
+        except BaseException:
+            self.is_over = True
+            scheduler.retract(first)
+            raise
+
+    def end(self, error: BaseException | None) -> None:
+        """Takes no lock, and may be repeated."""
+        if error is not None and not self.is_over:
+            self.errors.append(error)
+        self.is_over = True
+        self._ending.arrive()
+
+    def let_go(self) -> None:
+        """An error's traceback reaches this run, and must keep no results alive."""
+        self.is_over = True
+        self.values.clear()
+        self.errors.clear()
+        self.rerun = None
+
+    def go_on_after(self, step: Step) -> None:
+        with self._lock:
+            self._steps.remove(step)
+            if not self.is_over:
+                try:
+                    self._advance(step._task)
+                except BaseException as error:  # out of memory, or `let_go` came between
+                    self.end(error)
+
+    def _perform(self, task: int) -> None:
+        if self.is_over:
+            return
+        graph, values = self.graph, self.values
+        try:
+            values[graph.keys[task]] = value = evaluate(graph.nodes[task], values)
+            if type(value) not in TINY_TYPES:
+                self._weigh(task, value)
+        except BaseException as error:
+            self._fail(task, error)
+
+    def _weigh(self, task: int, value: Any) -> None:
+        if self.is_over:
+            self.values.pop(self.graph.keys[task], None)
+        elif self.graph.readers[task] and (size := size_of(value)) >= SIZEABLE:
+            self._sizes[task] = size
+
+    def _fail(self, task: int, error: BaseException) -> None:
+        if not self.is_over:
+            node = self.graph.nodes[task]
+            self.rerun = node, {key: self.values.get(key) for key in node.dependencies}
+        self.end(error)
+
+    def _advance(self, ended: int) -> None:
+        graph, ready, steps, backlog = self.graph, self._ready, self._steps, self._backlog
+        if ended != KICK_OFF:
+            unread = self._unread
+            for source in graph.inputs[ended]:
+                unread[source] -= 1
+                if not unread[source]:
+                    del self.values[graph.keys[source]]
+            if readers := graph.readers[ended]:
+                missing, places = self._missing, self._places
+                for reader in readers:
+                    missing[reader] -= 1
+                    if not missing[reader]:
+                        heappush(ready, places[reader])
+                if ended in self._sizes:
+                    last_place = max(map(places.__getitem__, readers))
+                    backlog.add(ended, self._sizes.pop(ended), len(readers), last_place)
+        scheduler = self._scheduler
+        while ready and len(steps) < self._width:
+            if steps and (backlog.bytes or self._meter) and self._must_hold(ready[0]):
+                return
+            task = self._plan[heappop(ready)]
+            if backlog.bytes:
+                backlog.note_read(graph.inputs[task])
+            # Chunks of one array share the first part of their key, and often only that.
+            key = graph.keys[task]
+            if type(key) is tuple and key:
+                cost = self._costs.get(key[0]) or self._new_cost(key[0])
+            else:
+                cost = scheduler.costs.of(getattr(graph.nodes[task], "func", None))
+            step = self._make_step(task, cost)
+            steps.add(step)
+            scheduler.submit(step, True)
+            if scheduler.cancelling:
+                step._settle_unstarted(CANCELLED)
+        if not steps:
+            self.end(None)
+
+    def _must_hold(self, place: int) -> bool:
+        if self._backlog.is_too_long_at(place):
+            return True
+        if self._meter is None or self._meter.has_room(self._backlog.bytes):
+            return False
+        results = self._backlog.results
+        inputs = self.graph.inputs[self._plan[place]]
+        return not any(source in results and results[source][0] == 1 for source in inputs)
+
+    def _new_cost(self, name: object) -> Cost:
+        cost = self._costs[name] = Cost(UNKNOWN_SECONDS)
+        return cost
+
+    def _make_step(self, task: int, cost: Cost) -> Step:
+        """Sets only the fields that a worker reads."""
+        step = _allocate(Step)
+        step._run, step._task = self, task
+        step._ticket = [step]
+        step._listeners = NOBODY
+        step._result = step._exception = step._name = step._kwargs = None
+        step._done = False
+        step._scheduler = self._scheduler
+        step._scope = self._scope
+        step._cost = cost
+        step._fn = self._perform
+        step._args = (task,)
+        step._inputs = ()
+        step._context = None if self._context is None else self._context.copy()
+        return step

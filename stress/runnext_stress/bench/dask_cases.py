@@ -1,0 +1,137 @@
+"""`runnext.dask.get` against Dask's threaded scheduler, and `memory_limit`."""
+
+import gc
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import runnext
+from runnext_stress.bench import dask_jobs, drivers, graphs
+from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.gauges import Reading
+from runnext_stress.bench.timing import Way
+
+_SHAPES = {"small": (100, 32), "large": (1000, 8)}  # the side of a chunk, and chunks to a side
+_STOCK = "Dask threaded"
+_PEAK_RUNS = 3
+
+
+@contextmanager
+def _empty(make: Callable[[int], graphs.Graph], tasks: int, setup: Setup) -> Iterator[Case]:
+    from runnext.dask import get
+
+    graph = make(setup.scaled(tasks))
+    with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
+        contenders: dict[str, Sequence[Way]] = {
+            "runnext": [partial(get, *drivers.as_dask(graph), executor=executor)],
+            _STOCK: drivers.dask_ways(pool, graph),
+        }
+        yield Case(len(graph.nodes), contenders, partial(_equals, drivers.serially(graph)))
+
+
+def _equals(expected: list[Any], got: Any) -> bool:
+    return list(got) == expected
+
+
+@contextmanager
+def _ways(collection: Any, setup: Setup) -> Iterator[dict[str, list[Way]]]:
+    from runnext.dask import get
+
+    with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
+        stock = partial(collection.compute, scheduler="threads", pool=pool)
+        yield {
+            "runnext": [partial(collection.compute, scheduler=get, executor=executor)],
+            _STOCK: [partial(stock, chunksize=size) for size in (1, 8)],
+        }
+
+
+def _build(job: str, chunks: str, setup: Setup) -> Any:
+    shrunk = [max(2, round(length * setup.scale**0.5)) for length in _SHAPES[chunks]]
+    return dask_jobs.JOBS[job](*shrunk)
+
+
+@contextmanager
+def _job(job: str, chunks: str, setup: Setup) -> Iterator[Case]:
+    collection = _build(job, chunks, setup)
+    tasks: list[object] = []
+    counter = (None, None, lambda key, *_: tasks.append(key), None, None)
+    expected = collection.compute(scheduler="sync", callbacks=[counter])
+    with _ways(collection, setup) as ways:
+        yield Case(len(tasks), dict(ways), partial(np.array_equal, expected))
+
+
+def _peak_megabytes(way: Way) -> float:
+    gc.collect()
+    tracemalloc.start()
+    try:
+        way()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def _peaks(collection: Any, setup: Setup) -> Reading:
+    """Dask with a `chunksize` of 1, which takes least."""
+    with _ways(collection, setup) as ways:
+        runs = [{who: _peak_megabytes(ways[who][0]) for who in ways} for _ in range(_PEAK_RUNS)]
+    return Reading("peak MB", {who: median(run[who] for run in runs) for who in ways})
+
+
+def _job_peaks(job: str, chunks: str, setup: Setup) -> Reading:
+    return _peaks(_build(job, chunks, setup), setup)
+
+
+def _stream_peaks(steps: int, setup: Setup) -> Reading:
+    side = max(2, round(700 * setup.scale**0.5))
+    return _peaks(dask_jobs.time_means(side, setup.scaled(steps)), setup)
+
+
+def _limited(setup: Setup) -> Reading:
+    """Quick loaders of 8 MB, each with a slow reducer, which waits for a shared model too."""
+    count = setup.scaled(1000)
+
+    def reduce(loaded: Any, model: None) -> float:
+        time.sleep(0.002)
+        return float(loaded[0])
+
+    def run(limit: str | None) -> None:
+        with runnext.Executor(setup.workers, memory_limit=limit) as executor:
+            model = executor.submit(time.sleep, 0.5 * setup.scale)
+            load = partial(executor.submit, np.ones, 1_000_000)
+            reduced = [executor.submit(reduce, load(), model) for _ in range(count)]
+            if sum(future.result() for future in reduced) != count:
+                raise RuntimeError("runnext gave a wrong result")
+
+    limits = {"memory_limit=200MB": "200MB", "no limit": None}
+    return Reading("peak MB", {who: _peak_megabytes(partial(run, limits[who])) for who in limits})
+
+
+_PATTERNS = (graphs.independent, graphs.chain, graphs.stencil, graphs.tree)
+EMPTY_CASES: dict[str, Builder] = {
+    f"dask-empty-{make.__name__}-{tasks}": partial(_empty, make, tasks)
+    for tasks in (10_000, 100_000)
+    for make in _PATTERNS
+}
+SMALL_CHUNK_CASES: dict[str, Builder] = {
+    f"dask-small-{job}": partial(_job, job, "small") for job in dask_jobs.JOBS
+}
+LARGE_CHUNK_CASES: dict[str, Builder] = {
+    f"dask-large-{job}": partial(_job, job, "large") for job in dask_jobs.JOBS
+}
+DASK_CASES = EMPTY_CASES | SMALL_CHUNK_CASES | LARGE_CHUNK_CASES
+DASK_GAUGES: dict[str, Callable[[Setup], Reading]] = {
+    **{
+        f"dask-peak-{chunks}-{job}": partial(_job_peaks, job, chunks)
+        for chunks in _SHAPES
+        for job in dask_jobs.JOBS
+    },
+    **{f"dask-stream-{steps}": partial(_stream_peaks, steps) for steps in (50, 200, 800)},
+}
+LIMIT_GAUGES: dict[str, Callable[[Setup], Reading]] = {"limit": _limited}
