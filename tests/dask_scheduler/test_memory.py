@@ -52,6 +52,30 @@ def test_no_more_chunks_are_alive_than_under_dask(serial, job):
     np.testing.assert_array_equal(result, expected)
 
 
+def noise(rows, columns, seed=0):
+    return da.random.default_rng(seed).random((8 * rows, 8 * columns), chunks=8)
+
+
+def monthly_anomaly():
+    days = np.arange("2000-01-01", "2002-03-11", dtype="datetime64[D]").astype("datetime64[ns]")
+    months = xarray.DataArray(noise(100, 2), {"time": days}, ("time", "x")).groupby("time.month")
+    return (months - months.mean()).std()
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        (lambda: (noise(10, 10) @ noise(10, 10, seed=1)).sum(), 250),  # of 200 and 1,000 products
+        (lambda: (x := noise(150, 2)).T @ x, 60),  # of 300
+        (lambda: ((x := noise(30, 3)) + x[::-1]).sum(), 6),
+        (monthly_anomaly, 80),  # of 200
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Increasing number of chunks")
+def test_graphs_that_need_different_orders(serial, make, most):
+    assert most_chunks_alive(make(), serial, 64)[0] <= most
+
+
 def test_readers_of_one_open_file_do_not_all_start(serial):
     def field(name):
         chunks = [dask.delayed(lambda _: np.ones((1, 16)))(opened) for _ in range(200)]

@@ -22,8 +22,11 @@ FULL = [
     *(f"tests/test_{name}.py" for name in ("cache", "callbacks", "delayed", "threaded")),
 ]
 QUICK = ["array/tests/test_overlap.py", *FULL[2:]]
-# The tests of what is particular to Dask's threaded scheduler.
-INTERNAL = {}
+# The tests of what is particular to Dask's own schedulers.
+INTERNAL = {
+    # It looks for files that the processes of `pool` leave behind.
+    "bag/tests/test_bag.py::test_temporary_directory",
+}
 MARKS = "not slow and not network and not gpu and not array_expr"
 
 _record = {"calls": 0, "outcomes": {}}

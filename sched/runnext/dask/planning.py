@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from runnext.dask.graph import Graph
 
 _FEW = 8  # sources, or readers of one result
-_SHARED_WEIGHT = 4  # results with one reader are more often partial sums, which are small
+_SHARED_WEIGHT = 2  # results with one reader are more often partial sums, which are small
 _GOOD_ENOUGH = 16  # shared results alive at once
 _MAX_DESCENT = 32
+_PULL_DOUBT = 2  # what it keeps instead of shared results is the hardest to size
+_PULL_BIAS = 4  # toward the tasks that hold a shared result
 
 
 def plan(graph: Graph) -> Sequence[int]:
@@ -32,10 +34,12 @@ def plan(graph: Graph) -> Sequence[int]:
     if widest <= 1:
         return postorder
     order = _Cascade(graph, held).through(postorder)
-    if _peak(graph, order, shared_weight=1, other_weight=0) <= _GOOD_ENOUGH:
+    if _peak(graph, order, [len(found) > 1 for found in graph.readers]) <= _GOOD_ENOUGH:
         return order
-    choices = order, _Pull(graph, held).through(postorder), postorder
-    return min(choices, key=lambda choice: _peak(graph, choice, _SHARED_WEIGHT, 1))
+    sizes = _guess_sizes(graph, order, held)
+    pulled = _Pull(graph, held).through(postorder)
+    choices = (order, 1), (postorder, 1), (pulled, _PULL_DOUBT)
+    return min(choices, key=lambda choice: choice[1] * _peak(graph, choice[0], sizes))[0]
 
 
 class _Cascade:
@@ -63,8 +67,18 @@ class _Cascade:
             missing[task] = -1
             for reader in reversed(readers[task]):
                 missing[reader] -= 1
-                if not missing[reader] and reader not in held:
+                if not missing[reader] and (reader not in held or self._is_awaited(reader)):
                     ready.append(reader)
+
+    def _is_awaited(self, source: int) -> bool:
+        """Whether it is all that a task lacks to free another result."""
+        inputs, readers = self.graph.inputs, self.graph.readers
+        for reader in readers[source]:
+            if self.missing[reader] == 1:
+                for other in inputs[reader]:
+                    if other != source and len(readers[other]) <= _FEW:
+                        return True
+        return False
 
 
 class _Pull(_Cascade):
@@ -77,7 +91,7 @@ class _Pull(_Cascade):
         others: OrderedDict[int, None] = OrderedDict()
         upcoming = iter(tasks)
         while len(order) < len(missing):
-            is_sharings_turn = sharing and _SHARED_WEIGHT * (len(sharing) + _FEW) >= len(others)
+            is_sharings_turn = sharing and _PULL_BIAS * (len(sharing) + _FEW) >= len(others)
             begun = sharing if is_sharings_turn else others
             source = self._source_for(next(iter(begun))) if begun else None
             if source is None:
@@ -135,7 +149,7 @@ def _postorder(graph: Graph, topological: list[int]) -> list[int]:
             heights[task] = heights[sources[0]] + 1
         elif sources:
             try:
-                ranked = sorted(sources, key=key_of, reverse=True)  # type: ignore[arg-type]
+                ranked = sorted(sources, key=key_of, reverse=True)
             except TypeError:
                 ranked = sorted(sources, key=lambda source: str(key_of(source)), reverse=True)
             ranked.sort(key=height_of)
@@ -158,17 +172,33 @@ def _postorder(graph: Graph, topological: list[int]) -> list[int]:
     return order
 
 
-def _peak(graph: Graph, order: Sequence[int], shared_weight: int, other_weight: int) -> int:
-    """The most results that wait for a reader at one time, weighted."""
+def _guess_sizes(graph: Graph, topological: list[int], held: set[int]) -> list[float]:
+    """A source makes one chunk. Tasks with one input split it, and others keep the size."""
+    readers = graph.readers
+    sizes = [1.0] * len(readers)
+    for task in topological:
+        if not (sources := graph.inputs[task]) or task in held:
+            continue
+        if len(sources) == 1:
+            sizes[task] = sizes[sources[0]] / len(readers[sources[0]])
+        else:
+            sizes[task] = max([sizes[source] for source in sources])
+    return [
+        size * (_SHARED_WEIGHT if len(found) > 1 else len(found))
+        for size, found in zip(sizes, readers, strict=True)
+    ]
+
+
+def _peak(graph: Graph, order: Sequence[int], sizes: Sequence[float]) -> float:
+    """The greatest size of the results that wait for a reader at one time."""
     inputs, unread = graph.inputs, list(map(len, graph.readers))
-    weights = [shared_weight if count > 1 else other_weight * count for count in unread]
-    alive = peak = 0
+    alive = peak = 0.0
     for task in order:
-        alive += weights[task]
+        alive += sizes[task]
         if alive > peak:
             peak = alive
         for source in inputs[task]:
             unread[source] -= 1
             if not unread[source]:
-                alive -= weights[source]
+                alive -= sizes[source]
     return peak
