@@ -10,6 +10,7 @@ from runnext.core.future import CANCELLED
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
 from runnext.dask.backlog import Backlog
+from runnext.dask.crowding import Crowding, Kind
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Key
@@ -18,6 +19,7 @@ from runnext.memory.limit import LimitedScheduler
 from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
 
 _FREE = Cost(0.0, may_use_blas=False)
+_MANY_TASKS = 500
 _allocate = object.__new__
 
 
@@ -35,6 +37,8 @@ class Run:
         self._scope = scope_for_op(scheduler)
         self._context = copy_context() or None
         self._width = width
+        is_worth_trials = scheduler.has_gil and width > 1 and len(plan) >= _MANY_TASKS
+        self._crowding = Crowding(scheduler, width) if is_worth_trials else None
         self._plan = plan
         self._places = places = [0] * len(plan)
         for place, task in enumerate(plan):
@@ -162,7 +166,8 @@ class Run:
         return not any(source in results and results[source][0] == 1 for source in inputs)
 
     def _new_cost(self, name: object) -> Cost:
-        cost = self._costs[name] = Cost(UNKNOWN_SECONDS)
+        crowding = self._crowding
+        cost = self._costs[name] = Cost(UNKNOWN_SECONDS) if crowding is None else Kind(crowding)
         return cost
 
     def _make_step(self, task: int, cost: Cost) -> Step:

@@ -1,0 +1,88 @@
+"""Finds out by trial whether a graph's short tasks run faster on one worker.
+
+Under the GIL, a task of many small NumPy calls hands it over at each. Two such tasks can take
+longer together than in turn, and their duration alone does not tell them from ones that gain.
+To have them run in turn, they are passed off as cheap. So the monitor still wakes a worker
+if one of them blocks.
+"""
+
+from runnext.core.costs import UNKNOWN_SECONDS, Cost
+from runnext.core.current import current
+from runnext.core.scheduler import Scheduler
+
+_TRIAL_TASKS = 64
+_LONG_SECONDS = 1e-3  # on average; the hand-overs of such tasks cost little
+_BREAK_EVEN = 0.9  # of the width, as the work between tasks is slowed too
+_FIRST_STAY, _LONGEST_STAY = 8, 64  # in turn, in lengths of a trial
+
+
+class Kind(Cost):
+    """Of the tasks that make the chunks of one array."""
+
+    __slots__ = ("_crowding", "seconds_alone")
+
+    def __init__(self, crowding: "Crowding") -> None:
+        super().__init__(UNKNOWN_SECONDS)
+        self.seconds_alone = 0.0  # not known
+        self._crowding = crowding
+
+    def learn(self, seconds: float, costly: float) -> None:
+        was_cheap = self.seconds <= costly / 4
+        super().learn(seconds, costly)
+        self._crowding.note(self, seconds, costly / 4 if was_cheap else 0.0)
+
+
+class Crowding:
+    """Any worker updates it, under the GIL; a lost update only blurs a trial."""
+
+    def __init__(self, scheduler: Scheduler, width: int) -> None:
+        self.is_in_turn = False
+        self._pool = scheduler.pool
+        self._width = width
+        self._cheap_seconds = scheduler.costly_seconds / 2  # not so cheap as to go untimed
+        self._stay = _FIRST_STAY
+        self._begin(_TRIAL_TASKS)
+
+    def note(self, kind: Kind, seconds: float, assumed_alone: float) -> None:
+        self._count += 1
+        self._seconds += seconds
+        if self.is_in_turn:
+            self._note_in_turn(kind, seconds)
+            if self._count >= self._length or self._seconds > _LONG_SECONDS * (self._count + 4):
+                self.is_in_turn = False
+                self._begin(_TRIAL_TASKS)
+            return
+        if alone := kind.seconds_alone or assumed_alone:
+            self._compared += seconds
+            self._alone += alone
+        if self._count >= self._length:
+            self._decide()
+
+    def _note_in_turn(self, kind: Kind, seconds: float) -> None:
+        kind.seconds = min(kind.seconds, self._cheap_seconds)
+        pool, runner = self._pool, current.runner
+        if len(pool.idle) + 1 >= len(pool.workers):
+            known = kind.seconds_alone
+            kind.seconds_alone = known + (min(seconds, 2 * known) - known) / 4 if known else seconds
+        elif runner is not None and runner.worker is not None:
+            runner.worker.next_review = 0  # at which it may step down
+
+    def _decide(self) -> None:
+        if self._seconds > _LONG_SECONDS * self._count:
+            self._begin(_TRIAL_TASKS)
+        elif self._compared < self._seconds / 2:
+            self.is_in_turn = True  # to time them alone
+            self._begin(_TRIAL_TASKS)
+        elif self._compared > _BREAK_EVEN * self._width * self._alone:
+            self.is_in_turn = True
+            self._begin(self._stay * _TRIAL_TASKS)
+            self._stay = min(2 * self._stay, _LONGEST_STAY)
+        else:
+            self._stay = _FIRST_STAY
+            self._begin(_TRIAL_TASKS)
+
+    def _begin(self, length: int) -> None:
+        self._length = length
+        self._count = 0
+        self._seconds = 0.0
+        self._compared = self._alone = 0.0  # of the tasks whose time alone is known
