@@ -45,7 +45,14 @@ def test_nodes_of_every_kind(get):
         DataNode("a", 3),
         Alias("b", "a"),
         Doubled("c", inc, TaskRef("b")),
-        Task("d", dict, x=List(TaskRef("a"), 1), y=Task(None, dict, k=TaskRef("c")), z=TaskRef("b"), n=0),
+        Task(
+            "d",
+            dict,
+            x=List(TaskRef("a"), 1),
+            y=Task(None, dict, k=TaskRef("c")),
+            z=TaskRef("b"),
+            n=0,
+        ),
     ]
     expected = {"x": [3, 1], "y": {"k": 8}, "z": 3, "n": 0}
     assert get({node.key: node for node in nodes}, "d") == expected

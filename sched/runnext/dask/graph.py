@@ -82,17 +82,19 @@ def flatten(keys: Any) -> list[Key]:
     """Only lists nest: a tuple is a key."""
     if not isinstance(keys, list):
         return [keys]
-    flat: list[Key] = []
-    for item in keys:
-        if isinstance(item, list):
-            flat += flatten(item)
-        else:
-            flat.append(item)
-    return flat
+    if _is_flat(keys):
+        return keys
+    return [key for item in keys for key in flatten(item)]
 
 
 def pick(keys: Any, values: Mapping[Key, Any]) -> Any:
     """The values of `keys`, nested like them but in tuples."""
     if not isinstance(keys, list):
         return values[keys]
-    return tuple([pick(key, values) if isinstance(key, list) else values[key] for key in keys])
+    if _is_flat(keys):
+        return tuple(map(values.__getitem__, keys))
+    return tuple([pick(key, values) for key in keys])
+
+
+def _is_flat(keys: list[Any]) -> bool:
+    return not any(issubclass(kind, list) for kind in set(map(type, keys)))

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from dask._task_spec import _execute_subgraph, convert_legacy_graph
 from dask.callbacks import local_callbacks
 from dask.order import order
+from dask.task_spec import DataNode, Task
 
 Key: TypeAlias = Any  # hashable
 Nodes: TypeAlias = dict[Key, Any]
@@ -21,6 +22,8 @@ def as_nodes(graph: Any) -> Nodes:
     """A new dict of nodes, from an expression or from a graph in either style."""
     if not isinstance(graph, Mapping):
         graph = graph.__dask_graph__()
+    if type(graph) is dict and set(map(type, graph.values())) <= {Task, DataNode}:
+        return graph.copy()
     nodes: Nodes = convert_legacy_graph(graph)
     return nodes
 

@@ -8,7 +8,7 @@ from runnext.core.scheduler import Scheduler
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Callback, Key, Nodes
-from runnext.dask.run import Run
+from runnext.dask.run import NEVER, Run
 from runnext.memory.sizing import SIZEABLE, size_of
 
 
@@ -110,7 +110,7 @@ class ReportedRun(Run):
         reporter: Reporter,
     ) -> None:
         super().__init__(scheduler, graph, plan, width)
-        self._unread = [count + 1 for count in self._unread]  # the reporter frees values
+        self._unread = [NEVER] * len(plan)  # the reporter frees values
         self._reporter = reporter
         self._reporting = scheduler.platform.reentrant_lock()  # guards the reporter and its store
 

@@ -20,6 +20,7 @@ from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
 
 _FREE = Cost(0.0, may_use_blas=False)
 _MANY_TASKS = 500
+NEVER = -1  # a count of readers that does not come down to 0
 _allocate = object.__new__
 
 
@@ -46,12 +47,11 @@ class Run:
         self._sizes: dict[int, int] = {}  # each step adds its own, and takes it as it ends
 
         # Only workers take it, as Ctrl-C cannot reach them.
-        self._lock: Any = scheduler.platform.lock()
+        self._lock = scheduler.platform.lock()
         # Guarded by `_lock`:
         self._missing = missing = list(map(len, graph.inputs))
         self._unread = list(map(len, graph.readers))
-        for task in range(graph.wanted_count):
-            self._unread[task] += 1
+        self._unread[: graph.wanted_count] = [NEVER] * graph.wanted_count
         self._ready = [place for place, task in enumerate(plan) if not missing[task]]  # a heap
         self._steps: set[Step] = set()
         self._backlog = Backlog(width)
@@ -87,13 +87,18 @@ class Run:
         self.rerun = None
 
     def go_on_after(self, step: Step) -> None:
-        with self._lock:
+        if step._exception is not None:  # it never started, and this may be any thread
+            self.end(step._error())
+            return
+        self._lock.acquire()  # which is quicker than `with`
+        try:
             self._steps.remove(step)
             if not self.is_over:
-                try:
-                    self._advance(step._task)
-                except BaseException as error:  # out of memory, or `let_go` came between
-                    self.end(error)
+                self._advance(step._task)
+        except BaseException as error:  # out of memory, or `let_go` came between
+            self.end(error)
+        finally:
+            self._lock.release()
 
     def _perform(self, task: int) -> None:
         if self.is_over:
@@ -150,7 +155,10 @@ class Run:
                 cost = scheduler.costs.of(getattr(graph.nodes[task], "func", None))
             step = self._make_step(task, cost)
             steps.add(step)
-            scheduler.submit(step, True)
+            if scheduler.observer is None:
+                scheduler.enqueue(step._ticket, cost, True)
+            else:
+                scheduler.submit(step, True)
             if scheduler.cancelling:
                 step._settle_unstarted(CANCELLED)
         if not steps:
@@ -176,7 +184,7 @@ class Run:
         step._run, step._task = self, task
         step._ticket = [step]
         step._listeners = NOBODY
-        step._result = step._exception = step._name = step._kwargs = None
+        step._result = step._exception = step._kwargs = None
         step._done = False
         step._scheduler = self._scheduler
         step._scope = self._scope

@@ -29,15 +29,13 @@ class Step(Task[None]):
 
     _run: "Run"
     _task: int
+    _name = None
 
     def _label(self) -> str:
         return "get" if self._task == KICK_OFF else key_split(self._run.graph.keys[self._task])
 
     def _announce(self) -> None:
-        if self._exception is None:
-            self._run.go_on_after(self)
-        else:  # it never started, and this may be any thread
-            self._run.end(self._error())
+        self._run.go_on_after(self)
 
 
 class Ending(Task[None]):

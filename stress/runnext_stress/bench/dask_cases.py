@@ -20,6 +20,7 @@ from runnext_stress.bench.timing import Way
 
 _SHAPES = {"small": (100, 32), "large": (1000, 8)}  # the side of a chunk, and chunks to a side
 _STOCK = "Dask threaded"
+_BATCHED = "Dask, batched"  # with a `chunksize` above its default of 1
 _PEAK_RUNS = 3
 
 
@@ -29,9 +30,11 @@ def _empty(make: Callable[[int], graphs.Graph], tasks: int, setup: Setup) -> Ite
 
     graph = make(setup.scaled(tasks))
     with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
+        stock, *batched = drivers.dask_ways(pool, graph)
         contenders: dict[str, Sequence[Way]] = {
             "runnext": [partial(get, *drivers.as_dask(graph), executor=executor)],
-            _STOCK: drivers.dask_ways(pool, graph),
+            _STOCK: [stock],
+            _BATCHED: batched,
         }
         yield Case(len(graph.nodes), contenders, partial(_equals, drivers.serially(graph)))
 
@@ -48,7 +51,8 @@ def _ways(collection: Any, setup: Setup) -> Iterator[dict[str, list[Way]]]:
         stock = partial(collection.compute, scheduler="threads", pool=pool)
         yield {
             "runnext": [partial(collection.compute, scheduler=get, executor=executor)],
-            _STOCK: [partial(stock, chunksize=size) for size in (1, 8)],
+            _STOCK: [stock],
+            _BATCHED: [partial(stock, chunksize=8)],
         }
 
 
@@ -78,8 +82,8 @@ def _peak_megabytes(way: Way) -> float:
 
 
 def _peaks(collection: Any, setup: Setup) -> Reading:
-    """Dask with a `chunksize` of 1, which takes least."""
     with _ways(collection, setup) as ways:
+        del ways[_BATCHED]
         runs = [{who: _peak_megabytes(ways[who][0]) for who in ways} for _ in range(_PEAK_RUNS)]
     return Reading("peak MB", {who: median(run[who] for run in runs) for who in ways})
 
