@@ -2,10 +2,10 @@ import threading
 
 import pytest
 from dask.task_spec import Task
-from support import PATIENCE
 
 from runnext.dask import crowding
 from runnext.dask.crowding import Crowding, Kind
+from support import PATIENCE
 
 
 def share_in_turn(ex, alone, together):
