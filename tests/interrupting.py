@@ -126,6 +126,13 @@ def product(scene):
     (square @ square).numpy()
 
 
+def dask_graph(scene, **options):
+    from runnext.dask import get
+
+    graph = {"a": (scene.note, next(scene.numbers)), "b": (id, "a"), "c": (id, "a")}
+    get(graph, ["b", "c"], executor=scene.ex, **options)
+
+
 def shutdown(scene):
     scene.submit(scene.submit())
     scene.ex.shutdown(cancel_futures=True)
@@ -147,6 +154,8 @@ ACTIONS = {
     "tensors": tensors,
     "device": lambda scene: tensors(scene, "sim:0"),
     "product": product,
+    "dask": dask_graph,
+    "dask-reported": lambda scene: dask_graph(scene, cache={}),
     "shutdown": shutdown,
 }
 
