@@ -1,3 +1,5 @@
+import io
+import logging
 import queue
 import threading
 import warnings
@@ -10,9 +12,9 @@ import pandas as pd
 import pytest
 
 import runnext
-from runnext.memory import limit
+from runnext.memory import releasing
 from runnext.memory.sizing import size_of
-from support import PATIENCE, fail, until
+from support import PATIENCE, fail, run_child, until
 
 MEGABYTE = 1_000_000
 
@@ -34,7 +36,7 @@ class Loader:
 def patient(monkeypatch):
     """No task starts over the limit, however slow the machine."""
     for name in ("_GRACE", "_SLEEPING_STALL", "_BUSY_STALL"):
-        monkeypatch.setattr(limit, name, 10 * PATIENCE)
+        monkeypatch.setattr(releasing, name, 10 * PATIENCE)
 
 
 def is_stalled(ex):
@@ -110,9 +112,7 @@ def test_a_warning_that_is_an_error_is_logged(caplog):
 
 
 @pytest.mark.filterwarnings("ignore:live results")
-def test_a_task_that_blocks_on_held_ones_does_not_hang(monkeypatch):
-    monkeypatch.setattr(limit, "_SLEEPING_STALL", 0.01)
-    monkeypatch.setattr(limit, "_BUSY_STALL", 0.01)
+def test_a_task_that_blocks_on_held_ones_does_not_hang(hasty):
     items = queue.SimpleQueue()
     with runnext.Executor(2, memory_limit=1) as ex:
         consumer = ex.submit(lambda _: [items.get() for _ in range(5)], ex.submit(Loader()))
@@ -135,6 +135,112 @@ def test_nested_waits_over_the_limit(inline):
             return await ex.submit(fib, 7)
 
         assert ex.submit(parent).result() == 13 < len(kept)
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    for name in ("_SLEEPING_STALL", "_BUSY_STALL"):
+        monkeypatch.setattr(releasing, name, 0.005)
+
+
+@pytest.mark.filterwarnings("ignore:live results")
+def test_workers_that_all_block_on_held_tasks_get_a_loan(hasty):
+    items = queue.SimpleQueue()
+    with runnext.Executor(2, memory_limit=1) as ex:
+        ex._scheduler.monitor._grace = 10 * PATIENCE
+        loaded = ex.submit(Loader())
+        loaded.result()
+        for _ in range(2):
+            ex.submit(items.put, 1)
+        until(lambda: len(ex._scheduler.finder.held()) == 2 and is_stalled(ex))
+        consumers = [ex.submit(lambda _: items.get(), loaded) for _ in range(2)]
+        assert [consumer.result() for consumer in consumers] == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:live results")
+@pytest.mark.parametrize("has_sleeper", [False, True])
+def test_a_stream_of_submits_does_not_starve_held_tasks(hasty, has_sleeper):
+    release = threading.Event()
+    with runnext.Executor(2, memory_limit=1) as ex:
+        loaded = ex.submit(Loader())
+        if has_sleeper:
+            ex.submit(lambda _: release.wait(PATIENCE), loaded)
+        loaded.result()
+        first = ex.submit(int)
+        until(lambda: ex.submit(int) and first.done())
+        release.set()
+    assert first.result() == 0
+
+
+@pytest.mark.filterwarnings("ignore:live results")
+def test_a_timed_wait_for_held_children_is_not_taken_for_a_sleep(monkeypatch):
+    monkeypatch.setattr(releasing, "_SLEEPING_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(releasing, "_BUSY_STALL", 10 * PATIENCE)
+    with runnext.Executor(2, memory_limit=1) as ex:
+        load = Loader()
+        parent = ex.submit(lambda: ex.gather([ex.submit(load) for _ in range(9)]).result(PATIENCE))
+        assert len(parent.result()) == 9
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_reader_that_waits_for_something_else_is_waited_for(monkeypatch, is_async):
+    monkeypatch.setattr(releasing, "_SLEEPING_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(releasing, "_BUSY_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(releasing, "_GRACE", 0)
+    elsewhere, load = runnext.Future(), Loader()
+
+    async def read_later(_):
+        await elsewhere
+
+    read = read_later if is_async else lambda _: elsewhere.result()
+    with runnext.Executor(2, memory_limit=MEGABYTE) as ex:
+        ex.submit(read, loaded := ex.submit(load))
+        until(lambda: ex._scheduler.waits)
+        del loaded
+        held = ex.submit(load)
+        until(lambda: is_stalled(ex))
+        assert not ex._scheduler.finder.is_at_rest()
+        elsewhere.set_result(None)
+        held.result()
+    assert load.counts == [1, 1]
+
+
+def test_a_held_task_that_ran_inline_is_not_kept(patient):
+    load = Loader()
+    with runnext.Executor(2, memory_limit=2 * MEGABYTE) as ex:
+
+        def parent():
+            futures = [ex.submit(load) for _ in range(50)]
+            until(lambda: is_stalled(ex))
+            while futures:
+                futures.pop().result()
+
+        ex.submit(parent).result()
+    assert max(load.counts) <= 4
+
+
+def test_a_result_that_many_tasks_get_by_value_does_not_exempt_them(patient):
+    load, gate, go = Loader(), runnext.Future(), runnext.Future()
+    with runnext.Executor(2, memory_limit=5 * MEGABYTE) as ex:
+        mask, later = ex.submit(np.ones, 1000).result(), ex.options(after=[go])
+        reduced = [ex.submit(lambda *_: 1, later.submit(load, mask), gate) for _ in range(100)]
+        go.set_result(None)
+        until(lambda: is_stalled(ex))
+        gate.set_result(None)
+        assert sum(future.result() for future in reduced) == 100
+    assert max(load.counts) <= 5 + 2
+
+
+def test_held_tasks_run_before_the_process_exits():
+    child = run_child("""
+        import warnings, numpy as np, runnext
+        warnings.simplefilter("ignore")
+        ex = runnext.Executor(2, memory_limit=1)
+        kept = ex.submit(np.ones, 1000).result()
+        for _ in range(10):
+            ex.submit(print, "ran")
+    """)
+    assert (child.stdout.split(), child.stderr) == (["ran"] * 10, "")
 
 
 def test_held_tasks_can_be_cancelled(patient):
@@ -207,11 +313,19 @@ def looped():
         lambda: {index: np.ones(125) for index in range(1000)},
         lambda: Record((1, {"x": np.ones(MEGABYTE // 8)})),
         lambda: pd.DataFrame({"a": np.ones(MEGABYTE // 16), "b": np.ones(MEGABYTE // 16, int)}),
+        lambda: {**dict.fromkeys(range(20), "note"), "data": np.ones(MEGABYTE // 8)},
+        lambda: (file := io.BytesIO()).write(bytes(MEGABYTE)) and file,
         looped,
     ],
 )
 def test_results_of_a_megabyte(make):
     assert size_of(make()) == pytest.approx(MEGABYTE, rel=0.1)
+
+
+def test_what_a_result_shares_with_the_program_does_not_count():
+    settings = Record([bytes(MEGABYTE), logging.getLogger()])
+    results = [Record(settings) for _ in range(100)]
+    assert size_of(results[0]) < 1000
 
 
 def test_a_mapped_file_counts_for_nothing(tmp_path):

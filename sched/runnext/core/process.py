@@ -64,7 +64,9 @@ class _Process:
 def _will_move(schedulers: "list[Scheduler]") -> bool:
     """Not so for a task behind a future that nobody is going to set."""
     return any(
-        each.pool.runners or ((each.blocked or each.waits) and any_device_is_busy())
+        each.pool.runners
+        or each.finder.is_holding
+        or ((each.blocked or each.waits) and any_device_is_busy())
         for each in schedulers
     )
 

@@ -21,11 +21,12 @@ _MAX_PROMOTED = 8
 class Suspender:
     """The waiting side of one runner. Used on that runner's thread only."""
 
-    __slots__ = ("blas_claim", "open_blocks", "runner", "scheduler")
+    __slots__ = ("awaited", "blas_claim", "open_blocks", "runner", "scheduler")
 
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
+        self.awaited: Collection[Future[Any]] = ()  # while it sleeps; anyone may read
         self.open_blocks: set[object] = set()  # of `blocking()`; they need not nest
         self.blas_claim: Claim | None = None  # the runner's, set aside while it has no worker
 
@@ -82,9 +83,11 @@ class Suspender:
         ticket: Ticket = [runner]
         latch.wake = partial(scheduler.resume, ticket)
         deadline = None if timeout is None else scheduler.clock() + timeout
+        self.awaited = futures
         while not latch.is_set:
             if not runner.bell.wait(None if deadline is None else deadline - scheduler.clock()):
                 break
+        self.awaited = ()
         self._rejoin(ticket)
 
     def _promote(self, futures: Collection[Future[Any]]) -> None:

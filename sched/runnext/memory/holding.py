@@ -1,11 +1,14 @@
 """Tasks that wait for memory. They are caught as they would start, since most are queued early."""
 
 from collections import deque
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.coroutines import Parked
 from runnext.core.external import External
 from runnext.core.finder import Finder
+from runnext.core.future import Future
+from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.task import Task
 from runnext.core.worker import Worker
@@ -30,16 +33,18 @@ class HoldingFinder(Finder):
         self.meter = scheduler.meter
         # Stands among the blocked tasks while any is held, so that shutdown waits.
         self._placeholder = External(scheduler, "memory_limit")
+        self.overdraft = 0  # below these live bytes, a root may start alone; anyone writes it
         # Guarded by the transition lock, which a cancel takes too:
-        self.is_holding = False
-        self.is_overdrawn = False  # nothing else could run, and there has been no room since
-        self._followers: deque[Task[Any]] = deque()  # they go on with work that has begun
-        self._newcomers: deque[Task[Any]] = deque()
-        self._passes: dict[Task[Any], bool] = {}  # queued again; True if it needs no room
+        self.is_holding = False  # also while a pass is out
+        self.starts = 0  # of tasks that were held
+        self._followers: deque[Ticket] = deque()  # they go on with work that has begun
+        self._newcomers: deque[Ticket] = deque()
+        self._pass: Ticket = []  # of the one that the monitor has queued again
+        self._pass_is_free = False  # it needs no room
 
     def next_task(self, runner: Runner, worker: Worker) -> Task[Any] | None:
-        if not self.is_holding and not self._passes and self.meter.has_room():
-            self.is_overdrawn = False
+        if not self.is_holding and self.meter.has_room():
+            self.overdraft = 0
             return super().next_task(runner, worker)
         while True:
             with self.scheduler.transition_lock:
@@ -57,55 +62,80 @@ class HoldingFinder(Finder):
                 return heir
 
     def held(self) -> list[Task[Any]]:
-        return [*self._followers.copy(), *self._newcomers.copy()]
+        tickets = (*self._followers.copy(), *self._newcomers.copy())
+        return [task for ticket in tickets for task in ticket.copy()]
 
-    def first_held(self) -> Task[Any] | None:
-        """Under the transition lock."""
+    def is_at_rest(self, others_awake: int = 0) -> bool:
+        """Whether every task that has begun waits for another of ours."""
+        pool = self.pool
+        return (
+            len(pool.idle) + others_awake >= len(pool.workers) + len(pool.loans)
+            and all(self._are_ours(each.suspender.awaited) for each in pool.suspended.copy())
+            and all(self._are_ours(wait.futures) for wait in self.scheduler.waits.copy())
+        )
+
+    # The transition lock is held for the rest.
+
+    def has_pass_out(self) -> bool:
+        return bool(self._pass)
+
+    def first_held(self) -> Ticket | None:
         for queue in (self._followers, self._newcomers):
             while queue:
-                if queue[0]._ticket:
+                if queue[0]:
                     return queue[0]
                 queue.popleft()
-        if self.is_holding:
+        if self.is_holding and not self._pass:
             self.is_holding = False
             self.scheduler.unblock(self._placeholder)
         return None
 
-    def has_pass_out(self) -> bool:
-        """Under the transition lock."""
-        self._passes = {task: is_free for task, is_free in self._passes.items() if task._ticket}
-        return bool(self._passes)
-
-    def requeue_first(self, *, needs_no_room: bool) -> None:
-        """Under the transition lock."""
-        if (task := self.first_held()) is not None:
-            self._passes[task] = needs_no_room
-            self.scheduler.enqueue(task._ticket, task._cost)
-            self.pool.notify(urgent=True)
+    def requeue_first(self, *, needs_no_room: bool) -> Task[Any] | None:
+        """Queue the first held task, or the one with the pass again."""
+        if not self._pass:
+            if (ticket := self.first_held()) is None:
+                return None
+            self._pass = ticket
             (self._followers or self._newcomers).popleft()
-            self.first_held()
+        self._pass_is_free = needs_no_room
+        task: Task[Any] | None = next(iter(self._pass.copy()), None)
+        self.global_queue.appendleft(self._pass)
+        self.pool.notify(urgent=True)
+        return task
 
     def _may_start_root(self) -> bool:
         if self.meter.has_room():
-            self.is_overdrawn = False
+            self.overdraft = 0
             return True
-        pool = self.pool
-        is_alone = len(pool.idle) + 1 >= len(pool.workers) + len(pool.loans)
-        return self.is_overdrawn and is_alone and len(pool.suspended) <= len(self.scheduler.waits)
+        return self.meter.live_bytes() < self.overdraft and self.is_at_rest(others_awake=1)
+
+    def _are_ours(self, futures: Collection[Future[Any]]) -> bool:
+        try:
+            first = next(iter(futures), None)
+        except RuntimeError:  # the wait is ending
+            return False
+        return isinstance(first, Task) and first._scheduler is self.scheduler
 
     def _claim_held(self) -> Task[Any] | None:
-        while (task := self.first_held()) is not None:
-            if task._claim():
-                self.first_held()
-                return task
+        while (ticket := self.first_held()) is not None:
+            try:
+                task: Task[Any] = ticket.pop()
+            except IndexError:  # a task that waits for it was quicker
+                continue
+            self.starts += 1
+            self.first_held()
+            return task
         return None
 
     def _hold(self, task: Task[Any]) -> bool:
-        needs_no_room = self._passes.pop(task, None)
-        had_turn = needs_no_room is not None
-        if needs_no_room or ((had_turn or not self.is_holding) and self.meter.has_room()):
-            return False
-        if not self._is_root(task):
+        had_turn = task._ticket is self._pass
+        has_room = self.meter.has_room()
+        if had_turn:
+            self._pass = []
+            if has_room or self._pass_is_free:
+                self.starts += 1
+                return False
+        if (has_room and not self.is_holding) or not self._is_root(task):
             return False
         monitor = self.scheduler.monitor
         self.is_holding = True
@@ -113,14 +143,15 @@ class HoldingFinder(Finder):
         if not (monitor.armed and monitor.running):
             monitor.rouse()
         if not monitor.running:  # there is no thread to see it through
+            self.first_held()
             return False
         task._ticket.append(task)
         if had_turn:
-            self._followers.appendleft(task)
+            self._followers.appendleft(task._ticket)
         elif task._inputs or vars(task).get("_is_child"):
-            self._followers.append(task)
+            self._followers.append(task._ticket)
         else:
-            self._newcomers.append(task)
+            self._newcomers.append(task._ticket)
         return True
 
     def _is_root(self, task: Task[Any]) -> bool:
@@ -132,5 +163,9 @@ class HoldingFinder(Finder):
             is_hub = vars(source).get("_reader_count", 0) > _MANY_READERS
             if not is_hub and size_of(source._result) >= SIZEABLE:
                 return False
-        arguments = (*task._args, *(task._kwargs or {}).values())
-        return bool(task._inputs) or not any(map(self.meter.counts, arguments))
+        values = [value for value in arguments_of(task) if not isinstance(value, Future)]
+        return not any(0 < self.meter.readers_of(value) <= _MANY_READERS for value in values)
+
+
+def arguments_of(task: Task[Any]) -> tuple[Any, ...]:
+    return (*task._args, *(task._kwargs or {}).values())

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 from runnext.core.future import Future
@@ -9,6 +10,13 @@ from runnext.memory.sizing import TINY_TYPES, weigh
 from runnext_devices.platform import Platform
 
 _LEAST_BYTES = 256  # a future takes more than this itself
+
+
+@dataclass(slots=True)
+class _Entry:
+    reference: "weakref.KeyedRef[int, Any]"
+    size: int
+    readers: int = 0
 
 
 class Meter:
@@ -21,7 +29,7 @@ class Meter:
         self._lock = platform.reentrant_lock()
         # Guarded by `_lock`:
         self._bytes = 0
-        self._counted: dict[int, tuple[weakref.KeyedRef[int, Any], int]] = {}  # by id
+        self._counted: dict[int, _Entry] = {}  # by id
 
     def live_bytes(self) -> int:
         if self._dead:
@@ -32,9 +40,15 @@ class Meter:
     def has_room(self, others: int = 0) -> bool:
         return self.live_bytes() + others < self.limit
 
-    def counts(self, holder: object) -> bool:
+    def note_reader(self, holder: object) -> None:
+        """A task is given this. A lost update only delays a verdict."""
+        if (entry := self._counted.get(id(holder))) is not None:
+            entry.readers += 1
+
+    def readers_of(self, holder: object) -> int:
+        """0 if it is not counted."""
         entry = self._counted.get(id(holder))
-        return entry is not None and entry[0]() is holder
+        return entry.readers if entry is not None and entry.reference() is holder else 0
 
     def _on_done(self, future: Future[Any]) -> None:
         if future._exception is None and type(future._result) not in TINY_TYPES:
@@ -48,9 +62,9 @@ class Meter:
         for holder, size in holders:
             if id(holder) not in self._counted:
                 reference = weakref.KeyedRef(holder, self._dead.append, id(holder))
-                self._counted[id(holder)] = reference, size
+                self._counted[id(holder)] = _Entry(reference, size)
                 self._bytes += size
 
     def _forget_the_dead(self) -> None:
         while self._dead:
-            self._bytes -= self._counted.pop(self._dead.popleft().key)[1]
+            self._bytes -= self._counted.pop(self._dead.popleft().key).size

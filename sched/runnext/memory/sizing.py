@@ -11,6 +11,7 @@ from types import (
     FrameType,
     FunctionType,
     GetSetDescriptorType,
+    MethodDescriptorType,
     MethodType,
     ModuleType,
 )
@@ -25,12 +26,12 @@ SIZEABLE = 4096  # bytes; a smaller result is not worth following
 TINY_TYPES = frozenset({type(None), bool, int, float, complex, np.float64, np.float32, np.int64})
 
 _FLAT_TYPES = frozenset({str, bytes, bytearray})
-_CONTAINERS = (list, tuple, dict, set, frozenset)
 # These are shared with the rest of the program, and lead into it.
 _NOT_DATA = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, FrameType, Deferred)
 _base_of, _nbytes_of = (vars(np.ndarray)[name].__get__ for name in ("base", "nbytes"))
-_MAX_OBJECTS = 200
-_SAMPLE = 16  # of a longer container's items, which stand for the rest
+_MAX_OBJECTS = 300
+_MANY_REFERENCES = 16  # to a part, which then belongs to the program, as a client or a logger does
+_SAMPLE = 64  # of a longer container's items, which stand for the rest
 
 
 def size_of(value: Any) -> int:
@@ -50,7 +51,7 @@ def weigh(value: Any, counted: Container[int] = ()) -> tuple[list[tuple[Array, i
             rest += weight * sys.getsizeof(item)
         elif id(item) in seen or id(item) in counted or issubclass(kind, _NOT_DATA):
             continue
-        else:
+        elif item is value or issubclass(kind, np.ndarray) or not _is_common(item):
             seen.add(id(item))
             size, parts, count = _open(item, kind)
             if size >= SIZEABLE and weight == 1 and issubclass(kind, np.ndarray):
@@ -76,14 +77,20 @@ def _open(item: Any, kind: type) -> tuple[int, list[Any], int]:
         return sys.getsizeof(item), list(item[:: _stride(len(item))]), len(item)
     if kind is dict:
         with suppress(RuntimeError):  # another thread is changing it
-            return sys.getsizeof(item), list(islice(item.values(), _SAMPLE)), len(item)
+            stride = _stride(len(item))
+            return sys.getsizeof(item), list(islice(item.values(), 0, None, stride)), len(item)
     for base in kind.__mro__:  # the arrays of CuPy, PyTorch and Arrow, and `memoryview`
         if type(getter := vars(base).get("nbytes")) is GetSetDescriptorType:
             with suppress(Exception):
                 return int(getter.__get__(item)), [], 0
     parts = gc.get_referents(item)
-    size = sys.getsizeof(item) if kind in _CONTAINERS else kind.__basicsize__
+    is_sized_in_c = type(kind.__sizeof__) is MethodDescriptorType
+    size = sys.getsizeof(item, 0) if is_sized_in_c else kind.__basicsize__
     return size, parts[:: _stride(len(parts))], len(parts)
+
+
+def _is_common(part: object) -> bool:
+    return sys.getrefcount(part) > _MANY_REFERENCES
 
 
 def _stride(count: int) -> int:
