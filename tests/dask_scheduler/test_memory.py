@@ -68,6 +68,7 @@ def monthly_anomaly():
         (lambda: (noise(10, 10) @ noise(10, 10, seed=1)).sum(), 250),  # of 200 and 1,000 products
         (lambda: (x := noise(150, 2)).T @ x, 60),  # of 300
         (lambda: ((x := noise(30, 3)) + x[::-1]).sum(), 6),
+        (lambda: [(noise(200, 1) * noise(1, 1, seed)[0]).mean(0) for seed in (1, 2)], 6),
         (monthly_anomaly, 80),  # of 200
     ],
 )

@@ -43,6 +43,25 @@ def test_one_raced_run_finds_it_in_a_fused_block(seed):
         total.compute(scheduler=runnext.dask.get, executor=ex)
 
 
+def store(block):
+    block -= 1
+    return block
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dask.delayed(centre)(np.arange(10.0)),
+        lambda: da.from_array(np.arange(10.0), chunks=5).map_blocks(store, dtype=float).sum(),
+        lambda: da.arange(10.0, chunks=5).persist(scheduler="sync").map_blocks(store, dtype=float),
+        lambda: [x := dask.delayed(np.arange)(10.0), dask.delayed(store)(x[:5])],
+    ],
+)
+def test_a_change_to_the_graphs_own_array_or_through_a_view_is_found(make):
+    with pytest.raises(runnext.RaceError, match="changes its input"):
+        runnext.explore(lambda ex: dask.compute(make(), scheduler=runnext.dask.get), runs=1)
+
+
 def test_correct_graphs_pass():
     def program(ex):
         x, target = da.random.default_rng(0).random((6, 6), chunks=3), np.zeros((6, 6))

@@ -17,6 +17,8 @@ Callback: TypeAlias = tuple[Any, ...]  # start, start_state, pretask, posttask a
 # the keys of its inputs, and their values.
 run_fused: Callable[..., Any] = _execute_subgraph
 
+STORING = ("dask.array.core", "load_store_chunk")  # the function that writes a target by design
+
 
 def as_nodes(graph: Any) -> Nodes:
     """A new dict of nodes, from an expression or from a graph in either style."""

@@ -26,7 +26,9 @@ def plan(graph: Graph) -> Sequence[int]:
         return range(len(inputs))
     roots = [task for task, sources in enumerate(inputs) if not sources]
     widest = max(map(len, graph.readers))
-    held = _readers_of_hubs_alone(graph) if widest > _FEW else set()
+    hubs = _hubs(graph) if widest > _FEW else set()
+    held = {task for hub in hubs for task in graph.readers[hub]}
+    held = {task for task in held if hubs.issuperset(inputs[task])}
     order = _Cascade(graph, set()).through(roots)
     if len(order) < len(inputs) or len(roots) + len(held) <= _FEW:
         return order
@@ -37,7 +39,7 @@ def plan(graph: Graph) -> Sequence[int]:
     if _peak(graph, order, [len(found) > 1 for found in graph.readers]) <= _GOOD_ENOUGH:
         return order
     sizes = _guess_sizes(graph, order, held)
-    pulled = _Pull(graph, held).through(postorder)
+    pulled = _Pull(graph, held, hubs).through(postorder)
     choices = (order, 1), (postorder, 1), (pulled, _PULL_DOUBT)
     return min(choices, key=lambda choice: choice[1] * _peak(graph, choice[0], sizes))[0]
 
@@ -84,9 +86,13 @@ class _Cascade:
 class _Pull(_Cascade):
     """Prefers a source that is missed by the task which has held its other inputs longest."""
 
+    def __init__(self, graph: Graph, held: set[int], hubs: set[int]) -> None:
+        super().__init__(graph, held)
+        self._hubs = hubs  # no one reader frees these
+        self._unmet = list(map(list, graph.inputs))
+
     def through(self, tasks: Sequence[int]) -> list[int]:
         readers, missing, order = self.graph.readers, self.missing, self.order
-        self._unmet = list(map(list, self.graph.inputs))
         sharing: OrderedDict[int, None] = OrderedDict()  # begun tasks that hold a shared result
         others: OrderedDict[int, None] = OrderedDict()
         upcoming = iter(tasks)
@@ -101,7 +107,7 @@ class _Pull(_Cascade):
             for task in order[start:]:
                 sharing.pop(task, None)
                 others.pop(task, None)
-                for reader in readers[task]:
+                for reader in () if task in self._hubs else readers[task]:
                     if missing[reader] <= 0 or reader in sharing:
                         continue
                     if len(readers[task]) > 1:
@@ -123,19 +129,16 @@ class _Pull(_Cascade):
         return None
 
 
-def _readers_of_hubs_alone(graph: Graph) -> set[int]:
+def _hubs(graph: Graph) -> set[int]:
     """A *hub*, such as an open file, has far more readers than there are results like it."""
     counts = {task: len(found) for task, found in enumerate(graph.readers) if len(found) > _FEW}
     descending = sorted(counts.values(), reverse=True)
     # It has f readers, and fewer than f / 2 results have as many as f / 2.
-    hubs = {
+    return {
         task
         for task, count in counts.items()
         if count // 2 > len(descending) or 2 * descending[count // 2 - 1] < count
     }
-    inputs = graph.inputs
-    candidates = {reader for hub in hubs for reader in graph.readers[hub]}
-    return {reader for reader in candidates if hubs.issuperset(inputs[reader])}
 
 
 def _postorder(graph: Graph, topological: list[int]) -> list[int]:

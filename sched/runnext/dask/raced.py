@@ -8,12 +8,10 @@ from dask.utils import key_split
 from runnext.core.future import Future
 from runnext.dask.evaluation import evaluate, references
 from runnext.dask.graph import Graph
+from runnext.dask.guarding import Guard
 from runnext.dask.internals import Key
 from runnext.dask.reporting import Reporter
 from runnext.executor import Executor
-from runnext.race.findings import Finding, Trouble
-from runnext.race.reach import explore_from
-from runnext.race.run import current_run
 
 # Values travel in lists of one, so that a future or a coroutine among them stays as it is.
 Box = list[Any]
@@ -22,21 +20,15 @@ Box = list[Any]
 def run_raced(executor: Executor, graph: Graph, reporter: Reporter | None) -> dict[Key, Any]:
     """Keeps every value. Callbacks hear of each task afterwards, from the calling thread."""
     boxes: dict[Key, Box | Future[Box]] = {key: [value] for key, value in graph.literals.items()}
-    names = dict.fromkeys(graph.literals, "")
-    tasks = _in_fixed_order(graph)
-    # Changing any other input harms nobody.
-    shared = {*graph.literals, *graph.keys[: graph.wanted_count]}
-    shared.update(key for key, found in zip(graph.keys, graph.readers, strict=True) if found[1:])
+    guard = Guard(graph.literals.values())
     counts: Counter[str] = Counter()
     futures = []
-    for task in tasks:
-        key, node = graph.keys[task], graph.nodes[task]
-        names[key] = name = _name(key, counts)
-        sources = list(dict.fromkeys(references(node)))
-        is_store = "store" in key_split(key).split("-")  # which writes its target by design
-        guarded = {each: names[each] for each in sources if each in shared and not is_store}
-        call = _Call(name, node, sources, guarded)
-        boxes[key] = future = executor.options(name=name).submit(call, *map(boxes.get, sources))
+    for task in _in_fixed_order(graph):
+        key, is_shared = graph.keys[task], task < graph.wanted_count or len(graph.readers[task]) > 1
+        name = _name(key, counts)
+        call = _Call(name, graph.nodes[task], is_shared, guard)
+        inputs = [boxes[source] for source in call.sources]
+        boxes[key] = future = executor.options(name=name).submit(call, *inputs)
         futures.append((key, future))
     values = dict(graph.literals)
     try:
@@ -55,22 +47,16 @@ def run_raced(executor: Executor, graph: Graph, reporter: Reporter | None) -> di
 
 
 class _Call:
-    def __init__(self, name: str, node: Any, sources: list[Key], guarded: dict[Key, str]) -> None:
-        self.name, self.node, self.sources, self.guarded = name, node, sources, guarded
+    def __init__(self, name: str, node: Any, is_shared: bool, guard: Guard) -> None:
+        self.sources = list(dict.fromkeys(references(node)))
+        self._name, self._node, self._is_shared, self._guard = name, node, is_shared, guard
 
     def __call__(self, *boxes: Box) -> Box:
         values = {key: box[0] for key, box in zip(self.sources, boxes, strict=True)}
-        before = [
-            (maker, array, array.tobytes())
-            for key, maker in self.guarded.items()
-            for _, array in explore_from([("", values[key])]).arrays
-        ]
-        result = evaluate(self.node, values)
-        for maker, array, contents in before:
-            if array.tobytes() != contents and (run := current_run()) is not None:
-                what = f"the result of {maker!r}" if maker else "an array in the graph"
-                text = f"the Dask task {self.name!r} changes its input, {what}, which is shared"
-                run.findings.append(Finding(Trouble.RACE, text, self.name))
+        with self._guard.watching(self._name, self._node, values.values()):
+            result = evaluate(self._node, values)
+        if self._is_shared:
+            self._guard.share(result, f"the result of {self._name!r}")
         return [result]
 
 
