@@ -283,13 +283,19 @@ def test_a_cancelled_group_stops_the_graph(ex, get):
 
 
 def test_ctrl_c_stops_the_graph_and_spares_the_executor(ex, get, ctrl_c):
-    release, ran = threading.Event(), []
-    graph = {
-        "a": (lambda: os.kill(os.getpid(), signal.SIGINT) or release.wait(PATIENCE),),
-        "b": (ran.append, "a"),
-    }
+    release, ran, seen = threading.Event(), [], []
+
+    def interrupt_once(*_):
+        if not seen:
+            seen.append(True)
+            raise KeyboardInterrupt
+
+    def press():  # again and again, since Python misses a signal that comes just as it blocks
+        until(lambda: release.is_set() or os.kill(os.getpid(), signal.SIGINT))
+
+    signal.signal(signal.SIGINT, interrupt_once)
     with pytest.raises(KeyboardInterrupt):
-        get(graph, "b")
+        get({"a": (press,), "b": (ran.append, "a")}, "b")
     release.set()
     until(lambda: all_parked(ex))
     assert not ran
