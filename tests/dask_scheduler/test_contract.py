@@ -20,6 +20,8 @@ from hypothesis import strategies as st
 
 import runnext
 import runnext.dask
+from runnext.dask.graph import Graph
+from runnext.dask.steps import Step
 from support import PATIENCE, all_parked, fail, run_child, until, workers_held
 
 
@@ -174,14 +176,14 @@ def test_a_kept_error_keeps_no_other_results(single, no_collector):
     with pytest.raises(ZeroDivisionError) as caught:
         runnext.dask.get(graph, ["kept", "bad"], executor=single)
     assert caught.value.__traceback__ is not None
-    assert made[0]() is None
+    until(lambda: made[0]() is None)
 
 
 @pytest.mark.not_in_race_mode
 def test_a_run_leaves_no_cycles(ex, get, no_collector):
     get({("x", i): (np.ones, 10) for i in range(5)}, [("x", i) for i in range(5)])
     until(lambda: all_parked(ex))
-    assert not [item for item in gc.get_objects() if type(item).__name__ in ("Step", "Graph")]
+    until(lambda: not [item for item in gc.get_objects() if isinstance(item, Step | Graph)])
 
 
 def test_rerunning_a_failed_task_on_the_calling_thread(get):

@@ -33,17 +33,22 @@ def run_raced(executor: Executor, graph: Graph, reporter: Reporter | None) -> di
     values = dict(graph.literals)
     try:
         for key, future in futures:
-            if reporter is not None:
-                reporter.before(key)
-            (values[key],) = future.result()
-            if reporter is not None:
-                reporter.after(key, values[key])
+            values[key] = _await(key, future, reporter)
     except BaseException:
         for _, future in reversed(futures):
             if not future.cancel():
                 future.add_done_callback(Future._error)  # the first failure stands for the rest
         raise
     return values
+
+
+def _await(key: Key, future: Future[Box], reporter: Reporter | None) -> Any:
+    if reporter is not None:
+        reporter.before(key)
+    (value,) = future.result()
+    if reporter is not None:
+        reporter.after(key, value)
+    return value
 
 
 class _Call:

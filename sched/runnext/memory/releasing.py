@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.monitor import Monitor
@@ -125,7 +126,8 @@ class ReleasingMonitor(Monitor):
         )
         code = task._code
         line = next((line for _, end, line in code.co_lines() if task._offset < end), None)
+        context = (task._context or Context()).copy()  # where a Python may keep the user's filters
         try:
-            warnings.warn_explicit(text, RuntimeWarning, code.co_filename, line or 0)
+            context.run(warnings.warn_explicit, text, RuntimeWarning, code.co_filename, line or 0)
         except Exception:  # a filter made it an error, which nobody here could catch
             logger.warning("%s", text)
