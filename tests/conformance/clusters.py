@@ -27,8 +27,14 @@ ON_LOOPBACK = {
 @contextmanager
 def open_client(**options):
     distributed = pytest.importorskip("distributed")
+    dask = pytest.importorskip("dask")
     options = {"n_workers": 2, "threads_per_worker": 1, **ON_LOOPBACK, **options}
-    with distributed.LocalCluster(**options) as cluster, connect(cluster) as opened:
+    # The profiler can outlive its cluster, and its samples keep other threads' frames alive.
+    with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),
+        distributed.LocalCluster(**options) as cluster,
+        connect(cluster) as opened,
+    ):
         yield opened
 
 

@@ -1,13 +1,16 @@
 import mmap
+import threading
 
 import numpy as np
+import pytest
 
 import runnext
 from runnext.memory.layout import Layout
 from runnext.memory.plain import borrow, hand_out, is_frozen
 from runnext.memory.realm import PROCESS_REALM
-from runnext.memory.storage import Storage
+from runnext.memory.storage import Claim, Storage
 from runnext_devices.cpu import HOST
+from support import PATIENCE
 
 
 def borrowed(array):
@@ -54,3 +57,20 @@ def test_frozen_means_that_nobody_can_write(tmp_path):
     shared = np.frombuffer(mmap.mmap(-1, 8))
     shared.flags.writeable = False
     assert not is_frozen(shared)
+
+
+@pytest.mark.not_in_race_mode
+def test_a_task_that_ends_during_the_check_does_not_expose_its_tensor(ex, monkeypatch):
+    tensor, started, release = ex.tensor(np.zeros(4)), threading.Event(), threading.Event()
+    task = ex.submit(lambda _: started.set() or release.wait(PATIENCE), runnext.writes(tensor))
+    started.wait(PATIENCE)
+    is_loose = Claim.is_loose
+
+    def after_the_task(claim):
+        release.set()
+        task.result()
+        return is_loose(claim)
+
+    monkeypatch.setattr(Claim, "is_loose", after_the_task)
+    assert not tensor._storage.is_exposed()
+    assert task.done()

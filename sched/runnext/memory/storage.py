@@ -88,7 +88,8 @@ class Storage:
         """Whether the user holds a plain array over this memory, and may use it at any time."""
         if not self.claims:
             return False
-        return any((claim := ref()) is not None and claim.is_loose() for ref in self.claims.copy())
+        # Asked twice: a task may end, and drop its array, while the first question holds the claim.
+        return any(_is_loose(ref) and ref() is not None for ref in self.claims.copy())
 
 
 class Claim:
@@ -106,3 +107,8 @@ class Claim:
         """An array given to a task is accounted for until that task ends."""
         reader = None if self.reader is None else self.reader()
         return reader is None or reader._done
+
+
+def _is_loose(reference: "weakref.ref[Claim]") -> bool:
+    claim = reference()
+    return claim is not None and claim.is_loose()
