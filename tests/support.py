@@ -67,6 +67,14 @@ def workers_held(ex):
         holder.result()
 
 
+def with_threads_started(ex):
+    """Without the GIL, each new thread allocates a table as long as all the code imported."""
+    with workers_held(ex):
+        queued = ex.submit(int)  # which starts the monitor
+    queued.result()
+    return ex
+
+
 def make_cheap(ex, fn):
     """As if `fn` had always returned at once."""
     ex._scheduler.costs.of(fn).seconds = 0.0

@@ -7,6 +7,7 @@ import pytest
 
 import runnext
 from runnext.tensor.fusion import elision
+from support import with_threads_started
 from wrapped import assert_alike, check, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.not_in_race_mode]
@@ -51,6 +52,7 @@ def named_steps(a, b):
 )
 def test_there_are_no_full_size_temporaries(ex, fn):
     a, b = ramp(8_000_000), ramp(8_000_000)
+    with_threads_started(ex)
     assert peak_of(runnext.parallel(fn, executor=ex), a, b) < a.nbytes / 10
 
 
@@ -61,6 +63,7 @@ def test_a_long_loop_holds_constant_memory(ex):
         return x
 
     x = ramp(70_000)
+    with_threads_started(ex)
     short, long = (
         peak_of(runnext.parallel(fn, executor=ex, min_size=0), x, n) for n in (400, 4000)
     )

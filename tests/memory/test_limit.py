@@ -24,11 +24,11 @@ class Loader:
 
     def __init__(self, size=MEGABYTE, wrap=lambda array: array):
         self.size, self.wrap = size, wrap
-        self.alive, self.counts = weakref.WeakValueDictionary(), []
+        self.made, self.counts = [], []
 
     def __call__(self, *unused):
-        self.alive[object()] = array = np.empty(self.size, np.uint8)
-        self.counts.append(len(self.alive))
+        self.made.append(weakref.ref(array := np.empty(self.size, np.uint8)))
+        self.counts.append(sum(made() is not None for made in self.made.copy()))
         return self.wrap(array)
 
 

@@ -13,7 +13,7 @@ import pytest
 import runnext
 from runnext.tensor import pacing
 from runnext.tensor.fusion import deferral, passes, sweep, tiling
-from support import PATIENCE, assert_same, fail, workers_held
+from support import PATIENCE, assert_same, fail, with_threads_started, workers_held
 
 pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
 
@@ -39,7 +39,8 @@ def is_deferring(ex):
 
 
 @contextmanager
-def peak_memory():
+def peak_memory(ex):
+    with_threads_started(ex)
     peak = []
     tracemalloc.start()
     try:
@@ -82,7 +83,7 @@ def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
     monkeypatch.setattr(tiling, "TILE_ELEMENTS", 4096)
     a, b = np.random.default_rng(0).random((2, 2000, 1000))
     tensors = ex.tensor(a), ex.tensor(b)
-    with peak_memory() as peak:
+    with peak_memory(ex) as peak:
         actual = CHAINS[name](*tensors).numpy()
     assert peak[0] < actual.nbytes + a.nbytes // 4
     np.testing.assert_allclose(actual, CHAINS[name](a, b), rtol=1e-12, strict=True)
@@ -159,7 +160,7 @@ def _add_in_place(x):
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     monkeypatch.setattr(deferral, "MAX_ENTRIES", 16)
     x, steps = ex.zeros(2 * TILE), 10_000
-    with peak_memory() as peak:
+    with peak_memory(ex) as peak:
         for _ in range(steps):
             x = step(x)
         assert_same(x, np.full(2 * TILE, float(steps)))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # How long held tasks wait before one starts over the limit:
 _GRACE, _LONGEST_GRACE = 0.05, 3.2  # if nothing runs; the user may be about to drop a result
+_GRACES_WITHOUT_GIL = 12  # a dropped object is then freed only when its maker next runs
 _SLEEPING_STALL = 1.0  # if a task sleeps, perhaps until a held one has run
 _BUSY_STALL = 30.0  # if one computes, which could be a loop that polls
 _MOST_STALLS = 5  # times as long, after releases that only added to the memory
@@ -31,7 +32,7 @@ class ReleasingMonitor(Monitor):
     def __init__(self, scheduler: "LimitedScheduler") -> None:
         super().__init__(scheduler)
         self._has_warned = False
-        self._grace = _GRACE
+        self._grace = self._least_grace = _GRACE * (1 if scheduler.has_gil else _GRACES_WITHOUT_GIL)
         self._rest = (0.0, -1, 0)  # when the tasks run and the live bytes last changed, and those
         self._stall = (0.0, 0.0, -1, 0)  # time, CPU time, starts and live bytes when it began
         # The last task started to end a stall, and the starts and live bytes if it did no harm.
@@ -80,7 +81,7 @@ class ReleasingMonitor(Monitor):
             return False
         if now - since < self._grace or finder.has_pass_out() or not finder.is_at_rest():
             return False
-        self._grace = max(self._grace / 2, _GRACE)
+        self._grace = max(self._grace / 2, self._least_grace)
         return True
 
     def _has_stalled_enough(self, live_bytes: int) -> bool:

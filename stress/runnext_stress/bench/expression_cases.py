@@ -1,6 +1,7 @@
 """The benchmarks of large expressions under `parallel`: their time, and their peak memory."""
 
 import gc
+import threading
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -54,9 +55,19 @@ def _peak_bytes(way: Way) -> tuple[Any, int]:
         tracemalloc.stop()
 
 
+def _start_threads(executor: runnext.Executor, workers: int) -> None:
+    """Without the GIL, each allocates a table as long as all the code imported."""
+    barrier = threading.Barrier(workers + 1)
+    futures = [executor.submit(barrier.wait) for _ in range(workers)]
+    futures.append(executor.submit(int))  # which waits in a queue, and so starts the monitor
+    barrier.wait()
+    executor.gather(futures).result()
+
+
 def _peak_memory(expression: Expression, setup: Setup) -> Reading:
     arrays = list(expression.inputs(setup.scaled(_ELEMENTS)).values())
     with runnext.Executor(setup.workers) as executor:
+        _start_threads(executor, setup.workers)
         got, ours = _peak_bytes(partial(in_parallel(expression.evaluate, executor, setup), *arrays))
     expected, numpys = _peak_bytes(partial(expression.evaluate, *arrays))
     if not agrees(expected, got):
