@@ -49,8 +49,10 @@ def _peak_bytes(way: Way) -> tuple[Any, int]:
     tracemalloc.start()
     try:
         way()
-        gc.collect()
-        return way(), tracemalloc.get_traced_memory()[1]
+        first_peak = tracemalloc.get_traced_memory()[1]
+        gc.collect()  # which without the GIL takes memory of its own
+        tracemalloc.reset_peak()
+        return way(), max(first_peak, tracemalloc.get_traced_memory()[1])
     finally:
         tracemalloc.stop()
 
