@@ -51,9 +51,13 @@ class WatchedFailure(Failure):
         self.is_read = True  # it is the parent's to report
 
 
+def line_at(code: CodeType, offset: int) -> int | None:
+    return next((line for _, end, line in code.co_lines() if offset < end), None)
+
+
 def note_task(error: BaseException, label: str, code: CodeType, offset: int) -> None:
     """Name the first task that an error leaves. Those that pass it on are in its traceback."""
-    line = next((line for _, end, line in code.co_lines() if offset < end), None)
+    line = line_at(code, offset)
     try:
         if not any(note.startswith(_TASK_NOTE) for note in getattr(error, "__notes__", ())):
             error.add_note(f"{_TASK_NOTE}{label!r}, submitted at {code.co_filename}:{line}")

@@ -16,7 +16,7 @@ _MIN_DELAY = 0.001
 _MAX_DELAY = 0.010
 _LINGER_VISITS = 8  # before it sleeps; arming it again costs the producer a system call
 
-_STILL_CORES = 0.25  # a process that uses less is waiting for something
+STILL_CORES = 0.25  # a process that uses less is waiting for something
 _SATURATED_CORES = 0.9
 _IO_STALL = 0.002
 _RESUME_STALL = 0.050
@@ -150,7 +150,7 @@ class Monitor:
         if elapsed < _IO_STALL:
             return False
         cores = (cpu - cpu_before) / elapsed
-        if cores >= _STILL_CORES:
+        if cores >= STILL_CORES:
             if elapsed >= _RECALL_WINDOW or not pool.loans:
                 if cores >= _SATURATED_CORES:
                     self._recall_one()

@@ -158,9 +158,14 @@ def _postorder(graph: Graph, topological: list[int]) -> list[int]:
             ranked.sort(key=height_of)
             heights[task] = heights[ranked[-1]] + 1
             last_first[task] = tuple(ranked)
+    return depth_first(last_first, graph.wanted_count)
+
+
+def depth_first(last_first: Sequence[Sequence[int]], wanted_count: int) -> list[int]:
+    """Each task after its inputs, which `last_first` lists in reverse."""
     order = []
-    is_seen = bytearray(len(inputs))
-    stack = list(reversed(range(graph.wanted_count)))
+    is_seen = bytearray(len(last_first))
+    stack = list(reversed(range(wanted_count)))
     while stack:
         task = stack.pop()
         if task < 0:

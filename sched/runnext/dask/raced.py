@@ -10,6 +10,7 @@ from runnext.dask.evaluation import evaluate, references
 from runnext.dask.graph import Graph
 from runnext.dask.guarding import Guard
 from runnext.dask.internals import Key
+from runnext.dask.planning import depth_first
 from runnext.dask.reporting import Reporter
 from runnext.executor import Executor
 
@@ -77,14 +78,5 @@ def _name(key: Key, counts: Counter[str]) -> str:
 def _in_fixed_order(graph: Graph) -> list[int]:
     """Each after its inputs, going by the order of arguments and not by hashes."""
     indices = {key: task for task, key in enumerate(graph.keys)}
-    order, seen = [], set()
-    stack = list(reversed(range(graph.wanted_count)))
-    while stack:
-        task = stack.pop()
-        if task < 0:
-            order.append(~task)
-        elif task not in seen:
-            seen.add(task)
-            sources = [indices[key] for key in references(graph.nodes[task]) if key in indices]
-            stack += [~task, *reversed(sources)]
-    return order
+    inputs = [[indices[key] for key in references(node) if key in indices] for node in graph.nodes]
+    return depth_first([sources[::-1] for sources in inputs], graph.wanted_count)

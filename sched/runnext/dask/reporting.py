@@ -9,7 +9,6 @@ from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Callback, Key, Nodes
 from runnext.dask.run import NEVER, Run
-from runnext.memory.sizing import SIZEABLE, size_of
 
 
 class Reporter:
@@ -130,8 +129,7 @@ class ReportedRun(Run):
                 inputs = {source: reporter.store[source] for source in node.dependencies}
             value = evaluate(node, inputs)
             inputs = None
-            if (size := size_of(value)) >= SIZEABLE and self.graph.readers[task]:
-                self._sizes[task] = size
+            self._weigh(task, value)
             with self._reporting:
                 if not self.is_over:
                     reporter.after(key, value)

@@ -5,7 +5,8 @@ import weakref
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.monitor import Monitor
+from runnext.core.failure import line_at
+from runnext.core.monitor import STILL_CORES, Monitor
 from runnext.core.task import Task
 from runnext_devices.callbacks import logger
 
@@ -20,7 +21,6 @@ _BUSY_STALL = 30.0  # if one computes, which could be a loop that polls
 _MOST_STALLS = 5  # times as long, after releases that only added to the memory
 _LENDING_STALLS = 10  # times as long again, if it takes a worker beyond `max_workers`
 
-_STILL_CORES = 0.25
 _LEAST_OVERDRAFT = 16 << 20  # bytes that roots may add, one at a time, between two graces
 
 
@@ -98,7 +98,7 @@ class ReleasingMonitor(Monitor):
         if has_ended and (starts, live_bytes) == self._harmless:
             self._vain_forces = 0
             return True
-        is_still = cpu - cpu_before < _STILL_CORES * (now - since)
+        is_still = cpu - cpu_before < STILL_CORES * (now - since)
         patience = (_SLEEPING_STALL if is_still else _BUSY_STALL) * (1 + self._vain_forces)
         if now - since < patience * (1 if self.pool.idle else _LENDING_STALLS):
             return False
@@ -126,7 +126,7 @@ class ReleasingMonitor(Monitor):
             "Drop futures and results once used, and give map a buffersize"
         )
         code = task._code
-        line = next((line for _, end, line in code.co_lines() if task._offset < end), None)
+        line = line_at(code, task._offset)
         context = (task._context or Context()).copy()  # where a Python may keep the user's filters
         try:
             context.run(warnings.warn_explicit, text, RuntimeWarning, code.co_filename, line or 0)
