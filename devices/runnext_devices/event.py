@@ -57,10 +57,10 @@ class Event:
             if self._outcomes[0] is not outcome:
                 return False
             if self._wakers:
-                wakers = self._wakers.copy()
+                wakers = [*self._wakers]
                 _call_each(self._wakers)
         except BaseException:  # Ctrl-C; a wake-up can be repeated
-            for wake in wakers or self._wakers.copy():
+            for wake in wakers or [*self._wakers]:
                 wake()
             raise
         if self._callbacks:

@@ -48,7 +48,7 @@ class DeviceRegistry:
         return found
 
     def opened(self) -> list[Device]:
-        return list(self._by_name.copy().values())
+        return list({**self._by_name}.values())
 
     def all(self) -> list[Device]:
         if self._cards_unsurveyed:

@@ -20,4 +20,4 @@ class Roster(Generic[T]):
         self._members.pop(weakref.ref(member), None)
 
     def members(self) -> list[T]:
-        return [member for ref in self._members.copy() if (member := ref()) is not None]
+        return [member for ref in [*self._members] if (member := ref()) is not None]

@@ -143,7 +143,7 @@ class _Stream:
         return _Marker([event], self._spare_events, self._cuda.runtime)
 
     def wait(self, marker: "_Marker") -> None:
-        for event in marker.unreached.copy():
+        for event in [*marker.unreached]:
             self._stream.wait_event(event)
 
     def copy_in(self, block: DeviceArray, offset: int, pinned: Array) -> None:
@@ -164,7 +164,7 @@ class _Marker:
         self._runtime = runtime
 
     def synchronize(self) -> None:
-        for event in self.unreached.copy():
+        for event in [*self.unreached]:
             # The query keeps the GIL, so a run of finished work is settled in one go.
             if self._runtime.eventQuery(event.ptr) != 0:
                 event.synchronize()

@@ -55,7 +55,7 @@ class SimulatedDevice(StreamDevice):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Nothing issued inside the `with` block runs before its end."""
-        resume = self._timeline.stall(self._timeline.streams.copy())
+        resume = self._timeline.stall([*self._timeline.streams])
         try:
             yield
         finally:

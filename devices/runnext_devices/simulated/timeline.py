@@ -172,7 +172,7 @@ class Timeline:
             bell.wait()
 
     def _take_step(self) -> bool:
-        heads = [stream.steps[0] for stream in self.streams.copy() if stream.steps]
+        heads = [stream.steps[0] for stream in [*self.streams] if stream.steps]
         legal = [step for step in heads if step.after is None or step.after.reached]
         if not legal:
             return False

@@ -159,7 +159,7 @@ class Residency:
     def _evictable(self) -> list[StreamBuffer]:
         return [
             buffer
-            for ref in self._buffers.copy()
+            for ref in [*self._buffers]
             if (buffer := ref()) is not None and buffer.block is not None and buffer.evictable
         ]
 

@@ -72,7 +72,7 @@ def _wait_graph(waits: Iterable[Wait]) -> dict[Node, _Edges]:
             continue
         if node._scheduler not in schedulers:
             schedulers.add(node._scheduler)
-            for wait in node._scheduler.waits.copy():
+            for wait in [*node._scheduler.waits]:
                 for caller, callee in pairwise(wait.tasks):
                     graph[caller] = _Edges([callee], True, wait)
                 targets = list(wait.futures)

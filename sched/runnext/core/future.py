@@ -220,7 +220,7 @@ class Future(concurrent.futures.Future[T], Deferred):
                         return False
                     owned.append(self)
                 self._record(result, error)
-            listeners = self._listeners.copy()
+            listeners = [*self._listeners]
             self._abandon()
             self._announce()
         except BaseException:

@@ -115,7 +115,7 @@ class Monitor:
             self._restart_window()
             pool.withdraw_idle_loans()
             return False
-        idle = pool.idle.copy()
+        idle = [*pool.idle]
         if not idle:
             return self._review_loans()
         self._restart_window()
@@ -127,7 +127,7 @@ class Monitor:
 
     def _find_stuck_worker(self) -> bool:
         """Whether some worker has been on one task since the last visit."""
-        idle, before = set(self.pool.idle.copy()), self._ticks
+        idle, before = frozenset([*self.pool.idle]), self._ticks
         self._ticks = {worker: worker.ticks for worker in self.pool.workers if worker not in idle}
         return any(before.get(worker) == ticks for worker, ticks in self._ticks.items())
 
@@ -137,7 +137,7 @@ class Monitor:
         if started < self._next_deadlock_check:
             return
         self.waits_changed = False
-        if break_deadlocks(self.scheduler.waits.copy()):
+        if break_deadlocks([*self.scheduler.waits]):
             self.waits_changed = True
         self._next_deadlock_check = started + 20 * (clock() - started)  # 5% of a core at most
 

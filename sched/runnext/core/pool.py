@@ -99,7 +99,7 @@ class Pool:
         for queue in (self.global_queue, self.resuming, *self.local_queues, self.awaited):
             queue.clear()
         self.suspended.clear()
-        self.idle = self.workers.copy()
+        self.idle = [*self.workers]
         self.retiring = True
 
     def drop_spent_head(self) -> None:
@@ -113,7 +113,7 @@ class Pool:
         self.notify(urgent=False)
 
     def ring_parked(self) -> None:
-        for runner in self.parked.copy():
+        for runner in [*self.parked]:
             runner.bell.ring()
 
     def park(self, runner: Runner) -> bool:

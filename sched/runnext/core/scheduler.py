@@ -187,7 +187,7 @@ class Scheduler:
         if cancel:
             self._sealed = self.cancelling = True
         self.closed = True
-        for task, start in self.deferred.copy().items():
+        for task, start in {**self.deferred}.items():
             if not (cancel and task.cancel()):
                 start()
         if cancel:
@@ -244,9 +244,9 @@ class Scheduler:
 
     def unstarted(self) -> list[Task[Any]]:
         """Blocked ones first, or failing their inputs would move them out of sight."""
-        tasks = list(self.blocked.copy())
+        tasks = [*self.blocked]
         for queue in (self.pool.global_queue, *self.pool.local_queues):
-            tasks += [task for ticket in queue.copy() for task in ticket.copy()]
+            tasks += [task for ticket in queue.copy() for task in [*ticket]]
         return tasks
 
     def refuse_if_closed(self, task: Task[Any]) -> None:
@@ -256,7 +256,7 @@ class Scheduler:
             raise self._refusal()
 
     def _tell_joiners(self) -> None:
-        for change in self.joiners.copy():
+        for change in [*self.joiners]:
             change.settle()
             self.joiners.pop(change, None)
 

@@ -82,11 +82,11 @@ class Scope:
         scopes = [self]
         for scope in scopes:
             scope.cancelled = True
-            scopes += scope._children.copy()
+            scopes += [*scope._children]
         for scope in scopes:
             if (on_cancel := scope.on_cancel) is not None:
                 on_cancel()
-            for member in reversed(scope._members.copy()):  # dependants before their inputs
+            for member in reversed([*scope._members]):  # dependants before their inputs
                 member.cancel()
 
     def disown(self) -> None:
@@ -109,7 +109,7 @@ class Scope:
                 if not self._members:
                     return None
                 self.closed = False
-            to_await += map(weakref.ref, self._members.copy())
+            to_await += map(weakref.ref, [*self._members])
 
     def _on_done(self, member: Future[Any]) -> None:
         error = member._exception

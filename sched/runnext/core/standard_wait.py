@@ -120,7 +120,7 @@ class _WaiterLatch(Latch):
             self.block(timeout)
         elif self.needs_all:
             if timeout is None:
-                list(map(runner.run_inline, self.futures.copy()))
+                list(map(runner.run_inline, [*self.futures]))
             runner.suspender.suspend(self, timeout, self.futures)
         elif self.sees_all:
             # A wait for any of several turns into a deadlock when the last free one finishes.

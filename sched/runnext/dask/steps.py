@@ -59,5 +59,5 @@ class Ending(Task[None]):
     def arrive(self) -> None:
         """May be repeated, by any thread."""
         self._done = True
-        for listener in self._listeners.copy():
+        for listener in [*self._listeners]:
             listener._on_done(self)

@@ -55,7 +55,7 @@ class CallDispatcher(Dispatcher):
     def finish(self) -> None:
         """Wait for everything that the call has begun, and raise the first failure."""
         for storage in self._arguments:  # an executor's tensor may have met one in an op
-            for work in storage.history.reads.copy():
+            for work in [*storage.history.reads]:
                 if isinstance(work.done, HostOp) and not work.done._done:
                     work.done._wait(None)
 

@@ -52,8 +52,8 @@ class Journal:
 
     def totals(self) -> Counter[str]:
         totals: Counter[str] = Counter()
-        for spot in self._spots.copy().values():
-            for (action, _), count in spot.ops.copy().items():
+        for spot in {**self._spots}.values():
+            for (action, _), count in {**spot.ops}.items():
                 totals[action] += count
         return totals
 
@@ -64,7 +64,7 @@ class Journal:
             first = f"{totals[LAUNCHED]:,} launched"
         lines = [f"{first}, {totals[FOLDED]:,} folded, {totals[DIRECT]:,} left to NumPy"]
         by_place: defaultdict[tuple[str, int], list[Spot]] = defaultdict(list)
-        for spot in self._spots.copy().values():
+        for spot in {**self._spots}.values():
             by_place[spot.site.place].append(spot)
         for place, spots in sorted(by_place.items(), key=lambda x: (x[0][0], x[0][1] or 0)):
             if text := "; ".join(_clauses(spots)):

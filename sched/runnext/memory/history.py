@@ -47,9 +47,9 @@ class History:
         enter(work, [], [self])
 
     def absorb(self, other: "History") -> None:
-        for work in other.reads.copy():
+        for work in [*other.reads]:
             self.add_read(work)
-        for work in other.writes.copy():
+        for work in [*other.writes]:
             self.add_write(work)
         self.version = max(self.version, other.version) + 1
 

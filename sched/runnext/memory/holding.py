@@ -63,7 +63,7 @@ class HoldingFinder(Finder):
 
     def held(self) -> list[Task[Any]]:
         tickets = (*self._followers.copy(), *self._newcomers.copy())
-        return [task for ticket in tickets for task in ticket.copy()]
+        return [task for ticket in tickets for task in [*ticket]]
 
     def is_at_rest(self, others_awake: int = 0) -> bool:
         """Whether every task that has begun waits for another of ours."""
@@ -71,7 +71,7 @@ class HoldingFinder(Finder):
         return (
             len(pool.idle) + others_awake >= len(pool.workers) + len(pool.loans)
             and all(self._are_ours(each.suspender.awaited) for each in pool.suspended.copy())
-            and all(self._are_ours(wait.futures) for wait in self.scheduler.waits.copy())
+            and all(self._are_ours(wait.futures) for wait in [*self.scheduler.waits])
         )
 
     # The transition lock is held for the rest.
@@ -98,7 +98,7 @@ class HoldingFinder(Finder):
             self._pass = ticket
             (self._followers or self._newcomers).popleft()
         self._pass_is_free = needs_no_room
-        task: Task[Any] | None = next(iter(self._pass.copy()), None)
+        task: Task[Any] | None = next(iter([*self._pass]), None)
         self.global_queue.appendleft(self._pass)
         self.pool.notify(urgent=True)
         return task

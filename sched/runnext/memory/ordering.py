@@ -133,13 +133,13 @@ def declared_conflicts(
 
 def condense_writes(scheduler: Scheduler, history: History) -> None:
     """Let one entry stand for all, so that each later op need not wait for every one."""
-    listed = list(history.writes.copy())
+    listed = [*history.writes]
     join = Join(scheduler, _NAME, [work.done for work in listed])
     enter(Work(join, join, HOST), [], [history], listed)
 
 
 def _condense_reads(scheduler: Scheduler, history: History) -> None:
-    listed = list(history.reads.copy())
+    listed = [*history.reads]
     join = Join(scheduler, _NAME, (), [work.done for work in listed])
     history.add_read(Work(join, join, HOST))
     for work in listed:
@@ -151,4 +151,4 @@ def _spoilers_last(entry: tuple[Ledger, Footprint, bool, bool]) -> bool:
 
 
 def _futures(listing: dict[Work, None]) -> Futures:
-    return [work.done for work in listing.copy()]
+    return [work.done for work in [*listing]]

@@ -159,7 +159,7 @@ class Baton(Platform):
 
     def wake_waiters(self, lock: BatonLock) -> None:
         with self.mutex:
-            for member in lock.waiters.copy():
+            for member in [*lock.waiters]:
                 self._wake(member)
             self.mutex.notify()
 

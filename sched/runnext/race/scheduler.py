@@ -69,7 +69,7 @@ class RaceScheduler(Scheduler):
         return False
 
     def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
-        for task in ticket.copy():
+        for task in [*ticket]:
             if type(task._fn) is Parked and not self.world.is_dissolved:
                 return self._offer(self.cast.actors[task], task, ticket)
         super().enqueue(ticket, cost, is_new, rank)
@@ -127,7 +127,7 @@ class RaceScheduler(Scheduler):
             PROCESS.schedulers.discard(self)  # or the process would wait for it at exit
         if self.world.is_dismissed:
             self.close(cancel=True)
-            for scope in self.scopes.copy():
+            for scope in [*self.scopes]:
                 scope.disown()
             for runner in self.pool.runners.copy():  # a stuck one would never give it back
                 if (claim := runner.blas_claim) is not None:

@@ -63,7 +63,7 @@ def settle_plain(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
 
 def settle_borrowers(realm: Realm, array: Array, *, to_write: bool) -> None:
     for history in realm.addresses.histories_of(array):
-        for work in history.writes.copy():
+        for work in [*history.writes]:
             work.done.result()
         if to_write:
             wait_for_readers(history)
@@ -94,7 +94,7 @@ def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
 def unfinished(tensor: Handle) -> list[Future[Any]]:
     """The writes issued so far, and their way to the tensor's device."""
     storage, device = tensor._storage, tensor._device
-    pending = [work.done for work in storage.history.writes.copy()]
+    pending = [work.done for work in [*storage.history.writes]]
     replica = storage.replica_on(device) or tensor._excerpt or storage.replicas.get(device)
     if replica is not None and replica.arrival is not None:
         pending.append(replica.arrival.done)
@@ -150,7 +150,7 @@ class TaskArgument(Deferred):
 def _other_readers(history: History) -> list[Future[Any]]:
     """A task that was given a tensor and also closes over it must not wait for itself."""
     runner = current.runner
-    readers = [work.done for work in history.reads.copy()]
+    readers = [work.done for work in [*history.reads]]
     if runner is None:
         return readers
     own = {runner.task, *runner.callers}

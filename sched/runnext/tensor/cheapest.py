@@ -65,7 +65,7 @@ class Cheapest:
         except DeviceError:
             return inf
         # It starts after this device's queue, and after that of any device still making an input.
-        makers = [w.device for x in tensors for w in x._storage.history.writes.copy()]
+        makers = [w.device for x in tensors for w in [*x._storage.history.writes]]
         with self._lock:
             start = max(self._queued[other] for other in (device, *makers))
         if device is HOST:
@@ -82,7 +82,7 @@ class Cheapest:
         return start + moving + rates.launch + _compute(rates, record, plan)
 
     def _fetch(self, tensor: Handle, device: Device) -> float:
-        nbytes, replicas = bytes_to_move(tensor, device), tensor._storage.replicas.copy()
+        nbytes, replicas = bytes_to_move(tensor, device), {**tensor._storage.replicas}
         if not nbytes:
             return 0.0
         seconds = 0.0 if device is HOST else nbytes * self.rates_of(device).per_byte

@@ -334,7 +334,7 @@ def _all_succeeded(listing: dict[Work, None]) -> bool:
     """Work stays listed for a moment after it is done, so a long list is a busy one."""
     if len(listing) > _BUSY:
         return False
-    for work in listing.copy():
+    for work in [*listing]:  # noqa: SIM110 (a generator would double the cost)
         if not work.done._done or work.done._exception is not None:
             return False
     return True

@@ -101,7 +101,7 @@ class Handle(Deferred):
     def _final_layout(self) -> Layout:
         """Waits for the producer if need be, and then raises its error."""
         while (layout := self._layout or self._storage.layout) is None:
-            for work in self._storage.history.writes.copy():
+            for work in [*self._storage.history.writes]:
                 work.done.result()
         return layout
 

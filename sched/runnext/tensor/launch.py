@@ -37,10 +37,10 @@ def schedule(
     if record.outs:
         # Readers before writers: one that is superseded in between has left its successor.
         for history in written:
-            superseded += history.reads.copy()
+            superseded += [*history.reads]
         follows += [work.seen_from(device) for work in superseded]
         for history in written:
-            superseded += history.writes.copy()
+            superseded += [*history.writes]
     replicas, layouts, read = [], [], []
     for operand in record.operands:
         if isinstance(operand, Handle):

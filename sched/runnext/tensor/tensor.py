@@ -387,7 +387,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         return access.peek(self).__reduce__()
 
     def __repr__(self) -> str:
-        writes = [work.done for work in self._storage.history.writes.copy()]
+        writes = [work.done for work in [*self._storage.history.writes]]
         if not all(future._done for future in writes):
             state = "pending"
         else:

@@ -30,7 +30,7 @@ def replica_for(
     if writes := storage.history.writes:
         if len(writes) > _MANY_WRITES:
             condense_writes(scheduler, storage.history)
-        for work in writes.copy():
+        for work in [*writes]:
             needs.append(work.seen_from(device))
     if (arrival := replica.arrival) is not None:
         needs.append(arrival.done if device is HOST else arrival.launched)
@@ -130,7 +130,7 @@ def _start_send(
 
 def _receive(scheduler: Scheduler, storage: Storage) -> Replica:
     needs: list[Future[Any]] = []
-    device = next(iter(storage.replicas.copy()))  # the last writer's
+    device, *_ = [*storage.replicas]  # the last writer's
     source = replica_for(scheduler, storage, device, needs)
     replica = Replica(version=storage.history.version)
     start = partial(_start_receive, device, storage, source, replica)

@@ -85,9 +85,9 @@ class Deferrer:
         superseded: list[Work] = []
         # Readers before writers: one that is superseded in between has left its successor.
         for out in record.outs:
-            superseded += out._storage.history.reads.copy()
+            superseded += [*out._storage.history.reads]
             merge(awaited, [(work.done, False) for work in superseded])
-            superseded += out._storage.history.writes.copy()
+            superseded += [*out._storage.history.writes]
         needs: list[Future[Any]] = []
         for x in record.operands:
             if isinstance(x, Handle):
@@ -121,7 +121,7 @@ class Deferrer:
                 return batch
         self.flush()
         if len(self.open) > pacing.MAX_OPEN_BATCHES:  # of threads that may have ended
-            for thread, stale in self.open.copy().items():
+            for thread, stale in {**self.open}.items():
                 stale.start()
                 self.open.pop(thread, None)
         batch = Batch(self.scheduler, partial(_run, self.scheduler), scope, outsiders)

@@ -98,7 +98,7 @@ class Sweep:
                         log.charge_to(step)
 
     def _values(self, slab: Array, rows: int) -> list[Any]:
-        values = self._constants.copy()
+        values = [*self._constants]
         for slot, part in self._transient:
             values[slot] = self._scratch.view(slab, part, rows)
         return values
