@@ -1,8 +1,10 @@
 """An embeddable scheduler for tasks and tensor ops, modelled on Go's runtime.
 
-The names in `__all__` are the public API. Submodules are private.
+The names in `__all__` are the public API. Submodules other than `nn` are private.
 """
 
+from runnext import nn
+from runnext.autodiff.tape import Tape
 from runnext.core.current import blocking
 from runnext.core.deadlock import DeadlockError
 from runnext.core.future import Future
@@ -31,12 +33,14 @@ __all__ = [
     "ReceiveContext",
     "SendContext",
     "SimulatedDevice",
+    "Tape",
     "Tensor",
     "TensorSpec",
     "blocking",
     "check_cancelled",
     "default_executor",
     "explore",
+    "nn",
     "parallel",
     "reads",
     "replay",

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import sys
@@ -17,8 +18,16 @@ def command(*arguments):
     return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
 
 
+@pytest.fixture
+def light_heap():
+    """Each timing starts with a collection, which need not walk the whole test suite."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.timeout(600)
-def test_every_benchmark_runs_and_checks_its_answers():
+def test_every_benchmark_runs_and_checks_its_answers(light_heap):
     report = json.loads(command("bench", "--json", *QUICK_BENCH).stdout)
     assert report["version"] == 1
     results = {result["name"]: result for result in report["results"]}

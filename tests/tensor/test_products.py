@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.tensor import products, shortcuts
+from runnext.tensor import products, sharing, shortcuts
 from support import assert_same
 
 RNG = np.random.default_rng(0)
@@ -13,12 +13,12 @@ RNG = np.random.default_rng(0)
 @pytest.fixture(autouse=True)
 def pieces(monkeypatch):
     """Split even small products."""
-    counts, share_out = [], products.share_out
+    counts, share_out = [], sharing.share_out
     monkeypatch.setattr(products, "_GRAIN", 16)
     monkeypatch.setattr(products, "_SMALL_OPERAND", 0)
     monkeypatch.setattr(shortcuts, "_SMALL_PRODUCT", 0)
     monkeypatch.setattr(
-        products, "share_out", lambda *args: counts.append(len(args[2])) or share_out(*args)
+        sharing, "share_out", lambda *args: counts.append(len(args[2])) or share_out(*args)
     )
     return counts
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # The form of their results follows from the form of their operands.
 _QUEUED = frozenset(
     """sum prod mean min max any all argmin argmax var std concatenate stack dot copy astype
-    fill reshape ravel flatten zeros_like ones_like full_like cumsum clip where hstack vstack
+    fill reshape ravel flatten zeros_like ones_like full_like cumsum clip where hstack vstack take
     """.split()  # noqa: SIM905
 )
 _VIEWS = frozenset({"reshape", "ravel", "transpose", "swapaxes", "squeeze", "T", "mT", "view"})

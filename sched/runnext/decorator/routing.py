@@ -17,6 +17,7 @@ from runnext.decorator.verdict import Verdict, judge
 from runnext.defaults import default_executor
 from runnext.executor import Executor
 from runnext.tensor.sites import printable
+from runnext.tensor.taping import listeners_of
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -57,6 +58,9 @@ class Router:
             is_loop = verdict is not None and verdict.is_loop
             if self._device is None and not is_loop and all(map(_is_of_an_open_call, tensors)):
                 self.last = "ran as part of the parallel function that called it"
+                return self._fn(*args, **kwargs)
+            if any(tape.follows(x) for tape in listeners_of(tensors) for x in tensors):
+                self.last = "ran on its tensors as they are, since a Tape is recording one"
                 return self._fn(*args, **kwargs)
             values = {id(x): x.numpy() for x in tensors}
             args = tuple(values.get(id(x), x) for x in args)

@@ -76,3 +76,14 @@ class Layout(NamedTuple):
 def axis_order(strides: Sequence[int]) -> list[int]:
     """The axes from the slowest in memory to the fastest."""
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def overlaps_itself(form: Layout | Array) -> bool:
+    """Errs on the side of yes."""
+    extent = form.dtype.itemsize
+    for axis in reversed(axis_order(form.strides)):
+        if form.shape[axis] > 1:
+            if abs(form.strides[axis]) < extent:
+                return True
+            extent += abs(form.strides[axis]) * (form.shape[axis] - 1)
+    return False

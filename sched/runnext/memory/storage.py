@@ -49,7 +49,16 @@ class Excerpts:
 class Storage:
     """Whoever issues an op updates these fields; running ops hold their replicas directly."""
 
-    __slots__ = ("__weakref__", "borrowed", "claims", "excerpts", "history", "layout", "replicas")
+    __slots__ = (
+        "__weakref__",
+        "borrowed",
+        "claims",
+        "excerpts",
+        "history",
+        "layout",
+        "replicas",
+        "tapes",
+    )
 
     def __init__(self, device: Device, buffer: Buffer, layout: Layout | None) -> None:
         self.history = History()
@@ -58,6 +67,7 @@ class Storage:
         self.borrowed: Claim | None = None
         self.claims: set[weakref.ref[Claim]] | None = None  # of arrays handed out
         self.excerpts: Excerpts | None = None
+        self.tapes: dict[weakref.ref[Any], None] | None = None  # the gradient tapes that hold it
 
     def nbytes(self) -> int:
         """0 if that is not known yet."""

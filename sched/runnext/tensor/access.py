@@ -4,6 +4,9 @@ from collections.abc import Generator
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from runnext.core.current import current
 from runnext.core.failure import Failure
 from runnext.core.future import DONE, Deferred, Future
@@ -16,6 +19,7 @@ from runnext.memory.plain import hand_out
 from runnext.memory.realm import Realm, realm_of
 from runnext.memory.storage import Replica
 from runnext.tensor.handle import Handle
+from runnext.tensor.taping import listeners_of, note_export
 from runnext.tensor.transfers import replica_for
 from runnext_devices.awaiting import until_done
 from runnext_devices.cpu import HOST
@@ -48,8 +52,18 @@ def expose(tensor: Handle) -> Any:
     layout, storage = tensor._final_layout(), tensor._storage
     if layout.scalar:
         return value
+    if storage.tapes and listeners_of([tensor]):  # which would not see a write
+        layout = layout._replace(writeable=False)
     wait_for_readers(storage.history)
     return hand_out(storage, host_replica(tensor, []).buffer, layout)
+
+
+def convert(tensor: Handle, dtype: DTypeLike | None, copy: bool | None) -> Any:
+    """For `__array__`."""
+    note_export(tensor, "converted to a NumPy array")
+    if copy or (dtype is not None and np.dtype(dtype) != tensor._final_layout().dtype):
+        return np.array(peek(tensor), dtype, copy=copy)
+    return np.asarray(expose(tensor), copy=copy)
 
 
 def settle_plain(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
@@ -133,6 +147,7 @@ class TaskArgument(Deferred):
     __slots__ = ("reader", "replica", "tensor")
 
     def __init__(self, tensor: Handle, reader: Future[Any], inputs: list[Future[Any]]) -> None:
+        note_export(tensor, "passed to a task")
         inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
         self.tensor = tensor
         self.reader = reader

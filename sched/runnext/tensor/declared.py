@@ -25,6 +25,7 @@ from runnext.memory.realm import (
 from runnext.memory.storage import Replica
 from runnext.tensor.access import host_replica, value_in
 from runnext.tensor.handle import Handle
+from runnext.tensor.taping import note_export
 from runnext_devices.cpu import HOST
 
 
@@ -53,6 +54,7 @@ class Declared(Declaration):
         if isinstance(subject, np.ndarray):
             writeable = subject.flags.writeable
         elif isinstance(subject, Handle):
+            note_export(subject, "passed to a task")
             layout = subject._final_layout() if to_write else None
             if layout is not None and layout.scalar:
                 raise TypeError("writes() cannot take a scalar; for one element, use x[i : i + 1]")

@@ -19,6 +19,7 @@ from runnext.tensor import access
 from runnext.tensor.handle import Handle
 from runnext.tensor.interchange import native_copy
 from runnext.tensor.launch import view_on
+from runnext.tensor.taping import note_export
 from runnext.tensor.transfers import operand_on
 from runnext.tensor.turns import TakesTurns
 from runnext_devices.contexts import ReceiveContext, for_a_device
@@ -63,6 +64,7 @@ def bind_tensor(
     device: Device, tensor: Handle, reader: Future[Any], inputs: list[Future[Any]]
 ) -> tuple[Replica, Layout]:
     """Where `reader` will find the tensor as it is now. Later writes wait for that task."""
+    note_export(tensor, "passed to a task")
     inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
     if tensor._storage.is_exposed():
         tensor = tensor._dispatcher.own(access.peek(tensor).copy("K"))

@@ -23,6 +23,7 @@ from runnext.tensor.plans import Plan, Planner
 from runnext.tensor.record import NO_ROW, OpRecord, note_origin
 from runnext.tensor.sites import Site, user_frame
 from runnext.tensor.spec import TensorSpec
+from runnext.tensor.taping import listeners_of
 from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -126,21 +127,33 @@ class Dispatcher:
 
     def dispatch(self, record: OpRecord) -> Any:
         """Issue an op, and return its result or results: new tensors, or its `outs`."""
-        all_on_host, touches_plain = self.cheapest is None, False
+        all_on_host, touches_plain, is_taped = self.cheapest is None, False, False
         for x in record.operands:
             if isinstance(x, Handle):
                 if x._device is not HOST:
                     all_on_host = False
-                if x._storage.claims and x._storage.is_exposed():
+                storage = x._storage
+                if storage.claims and storage.is_exposed():
                     touches_plain = True
+                if storage.tapes:
+                    is_taped = True
             elif type(x) is np.ndarray:
                 touches_plain = True
-        if all_on_host:
+        if is_taped:
+            results = self._on_tape(record, touches_plain)
+        elif all_on_host:
             results = self._on_host(record, self._planner.plan(record), touches_plain)
         else:
             results = self._place(record, touches_plain)
         returned = record.outs or results
         return returned[0] if len(returned) == 1 else tuple(returned)
+
+    def _on_tape(self, record: OpRecord, touches_plain: bool) -> list[Any]:
+        notes = [tape.before_op(record) for tape in listeners_of(record.operands)]
+        results = self._place(record, touches_plain)
+        for note in notes:
+            note(results)
+        return results
 
     def _on_host(self, record: OpRecord, plan: Plan, touches_plain: bool) -> list[Any]:
         if (
@@ -275,10 +288,10 @@ class Dispatcher:
             tensor._storage.history.add_write(Work(failed, failed, HOST))
 
     def _detached(self, record: OpRecord) -> OpRecord:
-        inputs = [self._detach(operand) for operand in record.inputs]
+        inputs = [self.detach(operand) for operand in record.inputs]
         return OpRecord(record.op, inputs, record.params, record.outs)
 
-    def _detach(self, operand: Any) -> Any:
+    def detach(self, operand: Any) -> Any:
         """Replace an operand that the user could change by a tensor that they cannot."""
         if isinstance(operand, np.ndarray):
             self.settle(operand, to_write=False)

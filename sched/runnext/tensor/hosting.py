@@ -1,6 +1,7 @@
 """Running one op on the host, now that its operands are there."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from runnext.tensor.fusion.alone import reduce_in_tiles
 from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.products import run_product
 from runnext.tensor.record import OpRecord, run_kernel
+from runnext.tensor.sharing import share_pieces
 from runnext.tensor.sites import Site, user_frame
 
 
@@ -19,6 +21,9 @@ def run_on_host(
 ) -> Any:
     """As `run_kernel` does. With no `site`, the op is being issued on this thread."""
     op, count = record.op, len(record.inputs)
+    if op.has_pieces:
+        share = partial(share_pieces, scheduler, op.name, calls_blas=op.profile == "product")
+        return run_kernel(op, np, values, {**record.params, "share": share}, ())
     if op.profile == "product":
         return run_product(scheduler, record, values)
     if op.pattern == ops.REDUCTION and is_large(getattr(values[0], "shape", ())):

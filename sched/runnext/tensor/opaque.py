@@ -15,6 +15,7 @@ from runnext.tensor import access
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.placement import follow
+from runnext.tensor.taping import Listener, OpaqueCall, listeners_of
 from runnext_devices.cpu import HOST
 from runnext_devices.registry import device_of
 
@@ -40,12 +41,26 @@ def call_opaque(
     if device is not HOST:
         dispatcher.fallbacks.count(name)
         call.home = device if dispatcher.cheapest is None else HOST
-    if isinstance(fn, str):
-        fn, args = getattr(args[0], fn), args[1:]
-    elif not call.tensors:
-        # They are in another kind of container, and NumPy's dispatch would ask us again.
-        fn = getattr(fn, "_implementation", fn)
-    return call.wrap(dispatcher.invoke(fn, args, kwargs, name))
+    if tapes := listeners_of(tensor for _, tensor in call.tensors.values()):
+        operands = [*call.tensors.values()], [*call.plain.values()]
+        return _on_tape(call, tapes, OpaqueCall(name, fn, args, kwargs, *operands, may_write))
+    return call.make(name, fn, args, kwargs)
+
+
+def _on_tape(call: "_Call", tapes: list[Listener], described: OpaqueCall) -> Any:
+    name, fn, args, kwargs, *_ = described
+    notes = [tape.before_call(described) for tape in tapes]
+    try:
+        result = call.make(name, fn, args, kwargs)
+    except ValueError as error:
+        if described.may_write and "read-only" in str(error):
+            raise RuntimeError(
+                f"{name!r} has no gradient, so it cannot write to a tensor that a Tape holds"
+            ) from error
+        raise
+    for note in notes:
+        note(result)
+    return result
 
 
 class _Call:
@@ -56,6 +71,14 @@ class _Call:
         # By the id of the value that the function sees, which each entry keeps alive.
         self.tensors: dict[int, tuple[Any, Handle]] = {}
         self.plain: dict[int, Array] = {}
+
+    def make(self, name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if isinstance(fn, str):
+            fn, args = getattr(args[0], fn), args[1:]
+        elif not self.tensors:
+            # They are in another kind of container, and NumPy's dispatch would ask us again.
+            fn = getattr(fn, "_implementation", fn)
+        return self.wrap(self.dispatcher.invoke(fn, args, kwargs, name))
 
     def unwrap(self, item: Any) -> Any:
         if isinstance(item, Handle):

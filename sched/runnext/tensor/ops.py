@@ -62,6 +62,8 @@ class Op:
     all_shapes: Callable[[Sequence[Shape], Params], Sequence[Shape]] | None = None
     orders_by_size: bool = False  # so miniatures cannot tell the result's memory order
     fits_by_value: bool = False  # a write whose inputs' shapes cannot prove that it will succeed
+    # The kernel takes `share`, and gives it independent pieces to run; see `sharing.in_turn`.
+    has_pieces: bool = False
 
 
 def _per_result(seconds: float) -> Callable[[Sequence[Dims], Dims], float]:

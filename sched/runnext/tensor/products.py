@@ -3,7 +3,7 @@
 The pieces follow from the shapes alone, so rounding does not depend on the number of workers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise, product
 from math import isqrt, prod
@@ -16,7 +16,7 @@ from runnext.core.scheduler import Scheduler
 from runnext.memory.layout import Array
 from runnext.memory.plain import address
 from runnext.tensor.record import OpRecord, run_kernel
-from runnext.tensor.sharing import share_out
+from runnext.tensor.sharing import Piece, share_pieces
 
 # Up to both of these, in elements and in multiply-adds, OpenBLAS uses one thread by itself.
 _SMALL_OPERAND = 8192
@@ -27,8 +27,6 @@ _GRAIN = 1 << 25
 _VECTOR_WEIGHT = 64  # a matrix times a vector waits on memory, as it uses each element once
 _TALL = 8  # an inner axis this many times the outer ones is the one to cut
 _PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
-
-Piece = Callable[[], object]
 
 
 def run_product(scheduler: Scheduler, record: OpRecord, values: Sequence[Any]) -> Any:
@@ -101,7 +99,7 @@ def _multiply(scheduler: Scheduler, a: Array, b: Array) -> Array:
             left, right = a[*stack, rows, terms], b[*stack, terms, columns]
             image = total[*stack, columns, rows] if mirrored and rows != columns else None
             pieces.append(partial(_fill, left, right, total[*stack, rows, columns], image))
-    share_out(scheduler, "matmul", pieces, partial(_work_through, scheduler))
+    share_pieces(scheduler, "matmul", pieces, calls_blas=True)
     for part in sums[1:]:
         result += part
     return result
@@ -113,12 +111,8 @@ def _multiply_rows(scheduler: Scheduler, matrix: Array, vector: Array) -> Array:
         partial(_fill, matrix[rows], vector, result[rows], None)
         for rows in _slices(len(matrix), _piece_count(matrix, vector))
     ]
-    share_out(scheduler, "matmul", pieces, partial(_work_through, scheduler))
+    share_pieces(scheduler, "matmul", pieces, calls_blas=True)
     return result
-
-
-def _work_through(scheduler: Scheduler, pieces: Iterator[Piece]) -> None:
-    _pinned(scheduler, lambda: [piece() for piece in pieces])
 
 
 def _fill(left: Array, right: Array, tile: Array, image: Array | None) -> None:

@@ -1,9 +1,10 @@
 """Spreading the pieces of one op over the workers."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
+from runnext.core.blas import on_one_thread
 from runnext.core.costs import Cost
 from runnext.core.current import current
 from runnext.core.scheduler import Scheduler
@@ -11,6 +12,8 @@ from runnext.core.task import Task
 from runnext.tensor import starting
 
 T = TypeVar("T")
+Piece: TypeAlias = Callable[[], object]
+Share: TypeAlias = Callable[[Iterable[Piece]], None]
 
 _HELPER_COST = Cost(1e-3, may_use_blas=False)
 
@@ -46,6 +49,24 @@ def share_out(
         raise
     if errors:
         raise errors.pop()
+
+
+def in_turn(pieces: Iterable[Piece]) -> None:
+    """How a kernel's pieces run where there are no workers to share them with."""
+    for piece in pieces:
+        piece()
+
+
+def share_pieces(
+    scheduler: Scheduler, name: str, pieces: Iterable[Piece], *, calls_blas: bool
+) -> None:
+    def work(taken: Iterator[Piece]) -> None:
+        if calls_blas and scheduler.blas is not None:
+            on_one_thread(lambda: in_turn(taken))
+        else:
+            in_turn(taken)
+
+    share_out(scheduler, name, list(pieces), work)
 
 
 def _taking_from(remaining: deque[T]) -> Iterator[T]:

@@ -28,12 +28,12 @@ _UFUNCS = frozenset(
 
 
 def ready(tensor: Handle) -> Any:
-    """Its value, if that is on the host and nothing is about to change it. Otherwise None."""
+    """Its value, if that is on the host and nothing is about to change or record it."""
     seen_in = tensor._seen_in
     if seen_in is UNSTORED:
         return tensor._seen
     storage = tensor._storage
-    if storage.history.writes:
+    if storage.history.writes or storage.tapes:
         return None
     replica = storage.replicas.get(HOST)
     if replica is seen_in:

@@ -221,9 +221,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     @without_cycle
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
-        if copy or (dtype is not None and np.dtype(dtype) != self.dtype):
-            return np.array(access.peek(self), dtype, copy=copy)
-        return np.asarray(access.expose(self), copy=copy)
+        return access.convert(self, dtype, copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__":

@@ -21,12 +21,13 @@ from runnext_stress.bench.gauges import GAUGES
 from runnext_stress.bench.gpu import DEVICE_CASES
 from runnext_stress.bench.in_place import IN_PLACE_CASES
 from runnext_stress.bench.kernel_cases import KERNEL_CASES, LOOP_CASES
+from runnext_stress.bench.network_cases import NETWORK_CASES
 from runnext_stress.bench.small_calls import CALL_GAUGES
 from runnext_stress.bench.small_ops import SMALL_CASES
 from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
-_TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES
+_TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES | NETWORK_CASES
 _HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
 _GAUGES = GAUGES | PEAK_GAUGES | CALL_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
@@ -66,7 +67,8 @@ def omissions(selected: list[str]) -> list[str]:
         "numexpr": ("numexpr", EXPRESSION_CASES),
         "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
     }
-    return [
+    lacks_torch = "resnet" in selected and not is_installed("torch")
+    return ["PyTorch is left out: torch is not installed."] * lacks_torch + [
         f"{what} is left out: {package} is not installed (the 'bench' extra has it)."
         for package, (what, users) in wanted.items()
         if any(name in users for name in selected) and not is_installed(package)

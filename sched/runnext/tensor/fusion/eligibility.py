@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.memory.layout import Layout, axis_order
+from runnext.memory.layout import Layout, overlaps_itself
 from runnext.tensor import ops
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord
@@ -45,7 +45,7 @@ def can_fuse(record: OpRecord, forms: list[Any], result: Any) -> bool:
         return False
     if record.op is ops.ASSIGN and _is_copied_in_order(record, forms[0], result):
         return False
-    return bool(result.shape) and not (record.outs and _overlaps_itself(result))
+    return bool(result.shape) and not (record.outs and overlaps_itself(result))
 
 
 def _dtype_of(form: Any) -> np.dtype[Any]:
@@ -114,14 +114,3 @@ def quiet_special_functions(used: Iterable[ops.Op]) -> AbstractContextManager[ob
 
 def _loud_settings(special: Any) -> list[str]:
     return [x for x, mode in special.geterr().items() if mode != "ignore" and x != "memory"]
-
-
-def _overlaps_itself(form: Any) -> bool:
-    """Errs on the side of yes."""
-    extent = form.dtype.itemsize
-    for axis in reversed(axis_order(form.strides)):
-        if form.shape[axis] > 1:
-            if abs(form.strides[axis]) < extent:
-                return True
-            extent += abs(form.strides[axis]) * (form.shape[axis] - 1)
-    return False

@@ -56,7 +56,7 @@ def _like(
         return NO_ROW
     if not isinstance(value, Handle | np.ndarray):
         value = fn(np.empty((), dtype), *values)[()]
-    if tensor._device is not HOST:
+    if tensor._device is not HOST and getattr(value, "_device", HOST) is not tensor._device:
         if not isinstance(value, np.generic):
             return NO_ROW
         value = tensor._dispatcher.own(value, tensor._device)  # the op follows it there

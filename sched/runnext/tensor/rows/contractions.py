@@ -77,7 +77,7 @@ def _dot(tensor: Handle, given: dict[str, Any]) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _labels(subscripts: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
+def einsum_labels(subscripts: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
     """Those of each operand's axes, and of the result's."""
     np.einsum(subscripts, *[np.zeros((1,) * rank) for rank in ranks])  # for its errors
 
@@ -98,7 +98,7 @@ def _einsum_shape(inputs: Sequence[Shape], params: Params) -> Shape:
     ranked = [shape for shape in inputs if shape is not None]
     if len(ranked) < len(inputs):
         return None
-    terms, wanted = _labels(params["subscripts"], tuple(map(len, ranked)))
+    terms, wanted = einsum_labels(params["subscripts"], tuple(map(len, ranked)))
     sizes: dict[str | int, Any] = {}
     try:
         for term, shape in zip(terms, ranked, strict=True):
@@ -139,7 +139,7 @@ def _einsum(tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if len(operands) == 1:
         if operands[0] is not tensor or (shape := tensor._shape_now()) is None:
             return NO_ROW
-        (term,), wanted = _labels(subscripts, (len(shape),))
+        (term,), wanted = einsum_labels(subscripts, (len(shape),))
         if set(term) == set(wanted):  # nothing is summed, so the result is a view
             if kwargs or not wanted:
                 return NO_ROW

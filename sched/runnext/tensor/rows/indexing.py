@@ -30,7 +30,7 @@ _SECONDS_EACH = 4e-9
 
 
 def gather(tensor: Handle, parts: Key) -> Any:
-    split = _split(parts)
+    split = split_key(parts)
     if split is None or not is_numeric(tensor._dtype_now()):
         return NO_ROW
     key, arrays = split
@@ -40,7 +40,7 @@ def gather(tensor: Handle, parts: Key) -> Any:
 
 
 def scatter(tensor: Handle, parts: Key, value: Any) -> Any:
-    split, layout = _split(parts), tensor._final_layout()
+    split, layout = split_key(parts), tensor._final_layout()
     if split is None or layout.scalar or not is_numeric(layout.dtype):
         return NO_ROW
     key, arrays = split
@@ -54,7 +54,7 @@ def scatter(tensor: Handle, parts: Key, value: Any) -> Any:
     return tensor._dispatcher.offer(record)
 
 
-def _split(parts: Key) -> tuple[Key, list[Any]] | None:
+def split_key(parts: Key) -> tuple[Key, list[Any]] | None:
     key: list[Any] = []
     arrays = []
     for part in parts:
@@ -178,7 +178,7 @@ def _scatter_shape(inputs: Sequence[Shape], params: Params) -> Shape:
     return target
 
 
-def _joined(key: Key, arrays: Sequence[Any]) -> Key:
+def joined_key(key: Key, arrays: Sequence[Any]) -> Key:
     remaining = iter(arrays)
     return tuple(
         slice(*x) if type(x) is tuple else next(remaining) if type(x) is str else x for x in key
@@ -188,7 +188,7 @@ def _joined(key: Key, arrays: Sequence[Any]) -> Key:
 def _harmless(key: Key, arrays: Sequence[Any]) -> Key:
     """An index of the same form that fits miniatures. One pick broadcasts with any others."""
     parts = []
-    for part in _joined(key, arrays):
+    for part in joined_key(key, arrays):
         if type(part) in (int, slice):
             part = 0 if type(part) is int else slice(None)
         elif dtype_of(part) == np.bool_:
@@ -198,7 +198,7 @@ def _harmless(key: Key, arrays: Sequence[Any]) -> Key:
 
 
 def _write(xp: Any, target: Any, value: Any, *arrays: Any, key: Key, out: Any) -> None:
-    out[_joined(key, arrays)] = value
+    out[joined_key(key, arrays)] = value
 
 
 def _rehearse_write(xp: Any, target: Any, value: Any, *arrays: Any, key: Key, out: Any) -> None:
@@ -219,7 +219,7 @@ _GATHER = Op(
     "getitem",
     lambda inputs, params: _selected(inputs[0], params["key"], inputs[1:]),
     _reading_cost,
-    lambda xp, array, *arrays, key: dense(array[_joined(key, arrays)]),
+    lambda xp, array, *arrays, key: dense(array[joined_key(key, arrays)]),
     on_devices=False,  # a GPU wraps an index that is out of bounds
     rehearsal=lambda xp, array, *arrays, key: array[_harmless(key, arrays)],
 )

@@ -1,0 +1,101 @@
+"""Classify an image with ResNet-18, using the weights of timm/resnet18.a1_in1k (Apache 2.0).
+
+They come from Hugging Face, 47 MB, once. Install what that takes with `pip install ".[resnet]"`.
+By default it looks at a photograph that scikit-learn ships (china.jpg, by danielbuechele,
+CC BY 2.0).
+"""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageOps
+from safetensors.numpy import load_file
+
+import runnext
+from runnext import nn
+
+MODEL = "timm/resnet18.a1_in1k"
+MODEL_WITH_LABELS = "microsoft/resnet-50"  # the same classes, in the same order
+SIDE, CROP = 224, 0.95
+MEAN, SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+def resnet18(layers, images):
+    """`images` are NHWC. It returns their logits at once, before any is computed."""
+
+    def conv(name, x, stride=1):
+        filters, bias = layers[name]
+        return nn.conv2d(x, filters, stride=stride, padding=len(filters) // 2) + bias
+
+    x = nn.max_pool(np.maximum(conv("conv1", images, 2), 0), 3, stride=2, padding=1)
+    for block in (f"layer{stage}.{number}" for stage in range(1, 5) for number in range(2)):
+        shrinks = f"{block}.downsample.0" in layers
+        shortcut = conv(f"{block}.downsample.0", x, 2) if shrinks else x
+        x = np.maximum(conv(f"{block}.conv1", x, 2 if shrinks else 1), 0)
+        x = np.maximum(conv(f"{block}.conv2", x) + shortcut, 0)
+    weights, bias = layers["fc"]
+    return x.mean(axis=(1, 2)) @ weights + bias
+
+
+def layers_of(state):
+    """Each convolution as HWIO filters and a bias, with its batch norm folded in."""
+    yield "fc", state["fc.weight"].T, state["fc.bias"]
+    for name in (key.removesuffix(".weight") for key, array in state.items() if array.ndim == 4):
+        norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
+        scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + 1e-5)
+        filters = np.ascontiguousarray(state[f"{name}.weight"].transpose(2, 3, 1, 0) * scale)
+        yield name, filters, state[f"{norm}.bias"] - state[f"{norm}.running_mean"] * scale
+
+
+def load_state():
+    return load_file(hf_hub_download(MODEL, "model.safetensors"))
+
+
+def load_image(path):
+    """As the model was evaluated: the middle square, scaled to its input and standardised."""
+    if path is None:
+        from sklearn.datasets import load_sample_image
+
+        image = Image.fromarray(load_sample_image("china.jpg"))
+    else:
+        try:
+            image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        except OSError as error:
+            raise typer.BadParameter(str(error)) from None
+    side = int(SIDE / CROP)
+    square = np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
+    middle = slice((side - SIDE) // 2, (side + SIDE) // 2)
+    return ((square[None, middle, middle] / 255 - MEAN) / SPREAD).astype(np.float32)
+
+
+def classify(ex, state, images, device="cpu"):
+    layers = {
+        name: [ex.tensor(array, device=device) for array in arrays]
+        for name, *arrays in layers_of(state)
+    }
+    return resnet18(layers, ex.tensor(images, device=device))
+
+
+def main(
+    file: Annotated[Path | None, typer.Argument(exists=True, dir_okay=False)] = None,
+    workers: Annotated[int | None, typer.Option(min=1, show_default="all CPUs")] = None,
+    device: Annotated[str, typer.Option(help="Such as cuda:0.")] = "cpu",
+):
+    """Print the five likeliest of ImageNet's classes for an image."""
+    images, state = load_image(file), load_state()
+    config = json.loads(Path(hf_hub_download(MODEL_WITH_LABELS, "config.json")).read_bytes())
+    began = time.perf_counter()
+    with runnext.Executor(workers) as ex:
+        chances = nn.softmax(classify(ex, state, images, device))[0].numpy()
+    for number in np.argsort(chances)[:-6:-1]:
+        print(f"{chances[number]:6.1%}  {config['id2label'][str(number)]}")
+    print(f"{time.perf_counter() - began:.2f} s, with preparing the weights")
+
+
+if __name__ == "__main__":
+    typer.run(main)

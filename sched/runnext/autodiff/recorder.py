@@ -1,0 +1,239 @@
+"""Turning the ops on a tape's tensors into nodes."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runnext.autodiff import opaque
+from runnext.autodiff.graph import Edge, Node, Origin, Saved, form_of
+from runnext.autodiff.rules import CONSTANTS, rule_for
+from runnext.autodiff.rules.rule import RESULT
+from runnext.memory.storage import Storage
+from runnext.nn.quantizing import QUANTIZE
+from runnext.tensor.arranging import copied
+from runnext.tensor.handle import Handle
+from runnext.tensor.record import OpRecord
+from runnext.tensor.sites import user_frame
+from runnext.tensor.taping import OpaqueCall, mark
+from runnext.tensor.tensor import Tensor
+
+# Keys of recorders, and not the recorders: a task keeps its context for as long as it is pending.
+OPEN_HERE: ContextVar[tuple[object, ...]] = ContextVar("runnext open tapes", default=())
+_REWINDING: ContextVar[tuple[object, ...]] = ContextVar("runnext rewinding tapes", default=())
+
+_UNSEEN_WRITER = "a task, or through a NumPy array"
+
+
+class Entry:
+    """What a tape knows of a storage. Whoever issues an op on the storage updates it."""
+
+    __slots__ = ("node", "version", "watched", "writer")
+
+    def __init__(self) -> None:
+        self.node: Node | None = None  # None if it depends on nothing that is watched
+        self.version = 0  # of the storage, when it was as `node` says
+        self.watched: Node | None = None
+        self.writer: tuple[int, Origin | str] = 0, _UNSEEN_WRITER  # the last, and its version
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.key = object()
+        self.is_live = True
+        self.is_open = False
+        self.entries: weakref.WeakKeyDictionary[Storage, Entry] = weakref.WeakKeyDictionary()
+
+    def watch(self, tensor: Handle) -> None:
+        node = self.node_of(tensor) or Node(_here("watch"), tensor)
+        self._set(tensor, node).watched = node
+
+    def node_of(self, operand: Any) -> Node | None:
+        """The state of its storage now. A write that was not recorded has no gradient."""
+        entry = self.entries.get(operand._storage) if isinstance(operand, Handle) else None
+        if entry is None or entry.node is None:
+            return None
+        if entry.version != operand._storage.history.version:
+            writer = self.writer_of(operand)
+            origin = f"the write by {writer}, which the tape did not record,"
+            self._set(operand, _blocked(origin, operand, [entry.node]))
+        return entry.node
+
+    def writer_of(self, tensor: Handle) -> Origin | str:
+        version, writer = self._entry(tensor).writer
+        return writer if version == tensor._storage.history.version else _UNSEEN_WRITER
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        token = _REWINDING.set((*_REWINDING.get(), self.key))
+        try:
+            yield
+        finally:
+            _REWINDING.reset(token)
+
+    def before_op(self, record: OpRecord) -> Callable[[list[Any]], None]:
+        origin = _here(record.op.name)
+        if not self._records():
+            return lambda results: self._note_writes(origin, record.outs)
+        edges = [
+            Edge(position, node, form_of(x), rule_for(record, position))
+            for position, x in enumerate(() if record.op.name in CONSTANTS else record.inputs)
+            if (node := self.node_of(x)) is not None
+        ]
+        if edges and any(map(opaque.is_plain_value, record.outs)):
+            self._refuse(f"written to a NumPy array by {origin.name!r}")
+        wanted = {x for e in edges if e.rule for x in e.rule.saves(e.position, len(record.inputs))}
+        saved = {x: self._save(record.inputs[x], record) for x in sorted(wanted - {RESULT})}
+        priors = list(map(self.node_of, record.outs))
+        return partial(self._after_op, record, origin, edges, saved, RESULT in wanted, priors)
+
+    def before_call(self, call: OpaqueCall) -> Callable[[Any], None]:
+        origin, written = _here(call.name), opaque.written_by(call)
+        nodes = [self.node_of(tensor) for _, tensor in call.tensors] if self._records() else []
+        inputs = [node for node in nodes if node is not None]
+        if inputs and call.may_write and any(map(opaque.is_writable_value, call.plain)):
+            self._refuse(f"given to {call.name!r}, which may write it to a NumPy array")
+        return partial(self._after_call, call, origin, inputs, written)
+
+    def follows(self, tensor: Handle) -> bool:
+        return self._records() and self.node_of(tensor) is not None
+
+    def before_export(self, tensor: Handle, way: str) -> None:
+        if self.follows(tensor):
+            self._refuse(way)
+
+    def _records(self) -> bool:
+        """Any thread's ops are recorded, unless that thread is busy with other tapes."""
+        if not self.is_open:
+            return False
+        open_here, rewinding = OPEN_HERE.get(), _REWINDING.get()
+        return self.key not in rewinding and (self.key in open_here or not (open_here or rewinding))
+
+    def _refuse(self, way: str) -> None:
+        if self.key in OPEN_HERE.get():  # to other threads, the tape opens and closes at random
+            raise TypeError(
+                f"a tensor that a Tape is recording was {way}, where its gradient would be lost; "
+                "keep to ops on tensors, or take its value as a constant with .numpy()"
+            )
+
+    def _after_op(
+        self,
+        record: OpRecord,
+        origin: Origin,
+        edges: list[Edge],
+        saved: dict[int, Any],
+        saves_result: bool,
+        priors: list[Node | None],
+        results: list[Any],
+    ) -> None:
+        self._note_writes(origin, record.outs)
+        for position, tensor in enumerate(record.outs or results):
+            if not isinstance(tensor, Handle):
+                continue
+            prior = priors[position] if priors else None
+            if prior is None and not (edges and _carries_gradient(tensor, record, edges)):
+                continue
+            node = Node(origin, tensor)
+            node.edges, node.prior, node.params, node.saved = edges, prior, record.params, saved
+            node.forms = [
+                form_of(x) if isinstance(x, Handle) else np.shape(x) for x in record.inputs
+            ]
+            if prior is not None and _fills_its_storage(tensor):
+                node.prior = None
+            self._set(tensor, node)
+            if saves_result:
+                saved[RESULT] = self._save(tensor, None)
+
+    def _after_call(
+        self,
+        call: OpaqueCall,
+        origin: Origin,
+        inputs: list[Node],
+        written: list[Handle],
+        result: Any,
+    ) -> None:
+        for tensor in written:
+            tensor._storage.history.version += 1
+        self._note_writes(origin, written)
+        if not inputs:
+            return
+        for tensor in written:
+            self._set(tensor, _blocked(origin, tensor, inputs))
+        old = {tensor._storage for _, tensor in call.tensors}
+        for value in opaque.values_in(result):
+            if opaque.is_plain_value(value):
+                self._refuse(f"turned into a {type(value).__name__} by {call.name!r}")
+            elif type(value) is Tensor and value._storage not in old and value.dtype.kind in "fc":
+                node = _blocked(origin, value, inputs)
+                if len(inputs) == 1 and self.node_of(first := opaque.first_of(call)) is not None:
+                    opaque.explain_as_move(node, call, first)
+                self._set(value, node)
+
+    def _save(self, operand: Any, reader: OpRecord | None) -> Any:
+        """A copy, if it could change unseen or its reader is about to overwrite it."""
+        if isinstance(operand, np.ndarray):
+            assert reader is not None
+            tensor = next(x for x in reader.operands if isinstance(x, Handle))
+            operand = tensor._dispatcher.detach(operand)
+        elif not isinstance(operand, Handle):
+            return operand
+        elif _may_change(operand, () if reader is None else reader.outs):
+            operand = copied(operand, "K")
+        self._entry(operand)
+        return Saved(operand, operand._storage.history.version)
+
+    def _note_writes(self, origin: Origin, outs: Sequence[Any]) -> None:
+        for out in outs:
+            if isinstance(out, Handle) and (entry := self.entries.get(out._storage)) is not None:
+                entry.writer = out._storage.history.version, origin
+
+    def _entry(self, tensor: Handle) -> Entry:
+        if (entry := self.entries.get(tensor._storage)) is None:
+            mark(tensor._storage, self)
+            entry = self.entries.setdefault(tensor._storage, Entry())
+        return entry
+
+    def _set(self, tensor: Handle, node: Node) -> Entry:
+        entry = self._entry(tensor)
+        entry.node, entry.version = node, tensor._storage.history.version
+        return entry
+
+
+def _here(name: str) -> Origin:
+    frame = user_frame(1)
+    return Origin(name, (frame.f_code.co_filename, frame.f_lineno))
+
+
+def _blocked(origin: Origin | str, tensor: Handle, inputs: list[Node]) -> Node:
+    node = Node(origin, tensor)
+    node.edges = [Edge(0, earlier, earlier.form, None) for earlier in inputs]
+    return node
+
+
+def _carries_gradient(tensor: Handle, record: OpRecord, edges: list[Edge]) -> bool:
+    """Masks and indices do not. Quantized values are followed, so as to say that they cannot."""
+    dtype = tensor._dtype_now() or tensor._final_layout().dtype
+    if dtype.kind not in "iu":
+        return dtype.kind in "fc"
+    operands = (record.inputs[edge.position] for edge in edges)
+    return record.op is QUANTIZE or any(_is_integer(x) for x in operands)
+
+
+def _is_integer(tensor: Handle) -> bool:
+    dtype = tensor._dtype_now()
+    return dtype is not None and dtype.kind in "iu"
+
+
+def _fills_its_storage(tensor: Handle) -> bool:
+    layout = tensor._final_layout()
+    return layout.nbytes == tensor._storage.nbytes() and layout.is_dense()
+
+
+def _may_change(tensor: Handle, outs: Sequence[Any]) -> bool:
+    storage = tensor._storage
+    is_written = any(isinstance(x, Handle) and x._storage is storage for x in outs)
+    return is_written or storage.borrowed is not None or storage.is_exposed()

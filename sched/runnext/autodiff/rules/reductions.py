@@ -1,0 +1,113 @@
+"""Gradients of reductions and scans."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from runnext.autodiff.rules.rule import Call, Rule, Rules, as_array, in_type_of
+from runnext.tensor.ops import Dims
+
+
+def _axes(call: Call, default: int | None = None) -> Dims:
+    axis, ndim = call.params.get("axis", default), len(call.shape)
+    return tuple(range(ndim)) if axis is None or not ndim else normalize_axis_tuple(axis, ndim)
+
+
+def _kept(reduced: Any, call: Call, default: int | None = None) -> Any:
+    """As with `keepdims`."""
+    axes = _axes(call, default)
+    shape = [1 if axis in axes else size for axis, size in enumerate(call.shape)]
+    return as_array(reduced).reshape(shape)
+
+
+def _count(call: Call) -> int:
+    return prod(call.shape[axis] for axis in _axes(call))
+
+
+def _sum(default: int | None, grad: Any, call: Call) -> Any:
+    return _kept(grad, call, default)
+
+
+def _extreme(default: int | None, grad: Any, a: Any, result: Any, call: Call) -> Any:
+    """Equal values share it."""
+    wins = (in_type_of(result, a) == _kept(result, call, default)) | (a != a)
+    winners = wins.sum(_axes(call, default), keepdims=True).astype(grad.dtype)
+    return np.where(wins, _kept(grad, call, default) / winners, 0)
+
+
+def _product(default: int | None, grad: Any, a: Any, call: Call) -> Any:
+    """The product of the others, with no division by 0."""
+    axes, is_zero = _axes(call, default), a == 0
+    nonzero, zeros = np.where(is_zero, 1, a), np.where(is_zero, a, 0)
+    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
+    # A single other zero is kept as a term, since it has a gradient in turn.
+    lone_zero = zeros.sum(axes, keepdims=True) - zeros
+    factor = np.where(other_zeros == 1, lone_zero, (other_zeros == 0).astype(a.dtype))
+    return _kept(grad, call, default) * factor * (nonzero.prod(axes, keepdims=True) / nonzero)
+
+
+def _variance(grad: Any, a: Any, call: Call) -> Any:
+    deviations = a - a.mean(_axes(call), keepdims=True)
+    return _kept(2 * grad / float(_count(call) - call.params.get("ddof", 0)), call) * deviations
+
+
+def _over(grad: Any, result: Any) -> Any:
+    """Where a length is 0, so is what this is multiplied by."""
+    return grad / np.where(result == 0, 1, result)
+
+
+def _nan_mean(grad: Any, a: Any, call: Call) -> Any:
+    counts = (a == a).sum(_axes(call), keepdims=True).astype(grad.dtype)
+    return np.where(a == a, _over(_kept(grad, call), counts), 0)
+
+
+def _scan(default: int | None, grad: Any, call: Call) -> Any:
+    axis = call.params.get("axis", default) or 0
+    return np.flip(np.cumsum(np.flip(grad, axis), axis), axis).reshape(call.shape)
+
+
+def _difference(grad: Any, call: Call) -> Any:
+    if not grad.size:
+        return grad.sum()
+    n, axis = call.params["n"], normalize_axis_index(call.params.get("axis", -1), grad.ndim)
+    widths = [(n, n) if other == axis else (0, 0) for other in range(grad.ndim)]
+    return np.diff(np.pad(grad, widths), n, axis) * (-1) ** n
+
+
+def _trace(grad: Any, call: Call) -> Any:
+    axes = call.params.get("axis1", 0), call.params.get("axis2", 1)
+    rows, columns = (call.shape[axis] for axis in axes)
+    on_diagonal = np.eye(rows, columns, call.params.get("offset", 0), bool)
+    return np.moveaxis(np.where(on_diagonal, grad[..., None, None], 0), (-2, -1), axes)
+
+
+def _both(function: str, method: str, rule: Callable[..., Any]) -> Rules:
+    """A ufunc's method takes the first axis unless told otherwise, and a function all."""
+    return {function: partial(rule, None), method: partial(rule, 0)}
+
+
+RULES: Rules = {
+    **_both("sum", "add.reduce", _sum),
+    **_both("prod", "multiply.reduce", _product),
+    **_both("max min", "maximum.reduce minimum.reduce", _extreme),
+    **_both("cumsum", "add.accumulate", _scan),
+    "mean": lambda grad, call: _kept(grad / (_count(call) or 1), call),
+    "var": _variance,
+    "std": lambda grad, a, result, call: _variance(_over(grad, result) / 2, a, call),
+    "nansum": lambda grad, a, call: np.where(a == a, _kept(grad, call), 0),
+    "nanmean": _nan_mean,
+    "diff": _difference,
+    "trace": _trace,
+    "norm": Rule(
+        lambda grad, a, result, call: _kept(_over(grad, result), call) * a,
+        # The 2-norm of a matrix is another thing, and without an axis it may be one.
+        unless=lambda params: (
+            params.get("ord") not in (None, "fro")
+            and not (params["ord"] == 2 and isinstance(params.get("axis"), int))
+        ),
+    ),
+}

@@ -1,0 +1,78 @@
+"""A rule: a function that gives one operand's gradient, and whose parameters say what it needs.
+
+`grad` is the result's gradient. `a`, `b` and `c` are the first operands, `others` all but this
+one, and `result` the op's own; a tape saves just those. `call` has the rest, which costs nothing.
+What a rule returns is summed or broadcast to the operand's shape, and cast to its dtype.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from runnext.autodiff.graph import Saved
+from runnext.tensor.ops import Dims
+from runnext.tensor.shapes import Params
+from runnext.tensor.tensor import Tensor
+
+RESULT = -1
+_POSITIONS = {"a": 0, "b": 1, "c": 2, "result": RESULT}
+
+
+class Call:
+    __slots__ = ("memo", "params", "position", "saved", "shapes")
+
+    def __init__(self, params: Params, shapes: Sequence[Dims], saved: Mapping[int, Any]) -> None:
+        self.params = params
+        self.shapes = shapes
+        self.saved = saved
+        self.position = 0  # of the operand whose gradient is being made
+        self.memo: Any = None  # for a rule to work something out once for all operands
+
+    @property
+    def shape(self) -> Dims:
+        return self.shapes[self.position]
+
+
+class Rule:
+    def __init__(self, fn: Callable[..., Any], unless: Callable[[Params], Any] | None = None):
+        self._fn = fn
+        self._names = list(inspect.signature(fn).parameters)[1:]
+        self.unless = unless  # says for which parameters there is no gradient after all
+
+    def saves(self, position: int, operands: int) -> list[int]:
+        named = [_POSITIONS[name] for name in self._names if name in _POSITIONS]
+        others = range(operands if "others" in self._names else 0)
+        return [*named, *(other for other in others if other != position)]
+
+    def __call__(self, grad: Any, call: Call, position: int) -> Any:
+        call.position = position
+        return self._fn(grad, *[_argument(name, call) for name in self._names])
+
+
+# By an op's name: a rule for each operand in turn. A single one that is no tuple serves them all.
+Rules: TypeAlias = dict[str, Any]
+
+
+def as_array(tensor: Any) -> Any:
+    """A scalar as a 0-d array, whose views need no value."""
+    layout = tensor._layout_now()
+    if layout is None and not tensor._shape_now():
+        layout = tensor._final_layout()
+    return tensor._view(layout._replace(scalar=False)) if layout and layout.scalar else tensor
+
+
+def in_type_of(model: Any, value: Any) -> Any:
+    """So that an operand equals the result that was picked from it, and then rounded."""
+    return value.astype(model.dtype, copy=False) if isinstance(value, Tensor) else value
+
+
+def _argument(name: str, call: Call) -> Any:
+    if name == "call":
+        return call
+    if name == "others":
+        return [_value(call.saved[x]) for x in range(len(call.shapes)) if x != call.position]
+    return _value(call.saved[_POSITIONS[name]])
+
+
+def _value(saved: Any) -> Any:
+    return as_array(saved.tensor) if isinstance(saved, Saved) else saved

@@ -1,0 +1,71 @@
+"""`space_to_depth` and its inverse. Channels run over a block's rows, columns and old channels."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from runnext.nn.operands import ImageLayout, Operands, whole
+from runnext.nn.rows import issue, row, slabs
+from runnext.tensor.ops import Dims, Op
+from runnext.tensor.rows.building import per_element
+from runnext.tensor.shapes import Params
+from runnext.tensor.sharing import Share, in_turn
+
+
+def space_to_depth(x: Any, block_size: int, *, layout: str = "NHWC") -> Any:
+    """Move each square block of cells into the channels of one."""
+    return _rearranged(SPACE_TO_DEPTH, x, block_size, layout)
+
+
+def depth_to_space(x: Any, block_size: int, *, layout: str = "NHWC") -> Any:
+    """Undo `space_to_depth`."""
+    return _rearranged(DEPTH_TO_SPACE, x, block_size, layout)
+
+
+def _rearranged(op: Op, x: Any, block_size: int, layout: str) -> Any:
+    order, operands = ImageLayout(op.name, layout), Operands(op.name, x=x)
+    images = order.to_rows(*operands.natives())
+    return operands.deliver(
+        order.from_rows(issue(op, images, side=whole("block_size", block_size)))
+    )
+
+
+def _deep_shape(inputs: Sequence[Dims], params: Params) -> Dims:
+    (count, height, width, channels), side = inputs[0], params["side"]
+    if height % side or width % side:
+        raise ValueError(
+            f"space_to_depth: the height is {height} and the width {width}, "
+            f"and block_size {side} must divide both"
+        )
+    return count, height // side, width // side, channels * side * side
+
+
+def _wide_shape(inputs: Sequence[Dims], params: Params) -> Dims:
+    (count, height, width, channels), side = inputs[0], params["side"]
+    if channels % (side * side):
+        raise ValueError(
+            f"depth_to_space: there are {channels} channels, "
+            f"and block_size {side} needs a multiple of {side * side}"
+        )
+    return count, height * side, width * side, channels // (side * side)
+
+
+def _move(xp: Any, images: Any, *, side: int, to_depth: bool, share: Share = in_turn) -> Any:
+    shape = (_deep_shape if to_depth else _wide_shape)([images.shape], {"side": side})
+    result = xp.empty(shape, images.dtype)
+    deep, wide = (result, images) if to_depth else (images, result)
+    (count, rows, columns, _), channels = deep.shape, wide.shape[3]
+    deep = deep.reshape(count, rows, columns, side, side, channels)
+    wide = wide.reshape(count, rows, side, columns, side, channels).transpose(0, 1, 3, 2, 4, 5)
+    target, source = (deep, wide) if to_depth else (wide, deep)
+
+    def fill(part: slice) -> None:
+        target[part] = source[part]
+
+    if result.size:
+        share(partial(fill, part) for part in slabs(xp, count, result.size))
+    return result
+
+
+SPACE_TO_DEPTH = row("space_to_depth", _deep_shape, per_element(2), partial(_move, to_depth=True))
+DEPTH_TO_SPACE = row("depth_to_space", _wide_shape, per_element(2), partial(_move, to_depth=False))

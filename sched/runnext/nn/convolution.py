@@ -1,0 +1,131 @@
+"""`conv2d`, and the two convolutions that its gradients are."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import gcd, prod
+from typing import Any
+
+import numpy as np
+
+from runnext.nn import patches
+from runnext.nn.operands import ImageLayout, Operands, whole
+from runnext.nn.rows import issue, row
+from runnext.nn.windows import Slide, Window, window_over
+from runnext.tensor.ops import Dims
+from runnext.tensor.shapes import Params
+
+_PER_CALL = 30e-6
+_PER_MULTIPLY_ADD = 0.1e-9
+_PER_ELEMENT = 2e-9
+
+
+def conv2d(
+    x: Any,
+    filters: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = "VALID",
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str = "NHWC",
+) -> Any:
+    """Slide `filters` over the images `x`, without flipping them.
+
+    With `layout="NHWC"` the filters are (height, width, inputs / groups, outputs), and with "NCHW"
+    they are (outputs, inputs / groups, height, width). `stride` and `dilation` are a number or a
+    pair. `padding` is "SAME", "VALID", a number, a pair, or ((top, bottom), (left, right)).
+    """
+    order, groups = ImageLayout("conv2d", layout), whole("groups", groups)
+    operands = Operands("conv2d", x=x, filters=filters)
+    x, filters = operands.floats()
+    images = order.to_rows(x)
+    height, width, depth, channels = _measure(x, filters, images.shape[3], groups, order.name)
+    window = window_over("conv2d", images.shape[1:3], (height, width), stride, dilation, padding)
+    if order.name == "NHWC":
+        matrix = filters.reshape(height * width * depth, channels)
+    else:  # if this takes a copy, each filter is only rearranged within itself
+        matrix = filters.transpose(0, 2, 3, 1).reshape(channels, height * width * depth).T
+    result = issue(CONVOLVE, images, matrix, window=window, groups=groups)
+    return operands.deliver_float(order.from_rows(result))
+
+
+def _measure(x: Any, filters: Any, inputs: int, groups: int, layout: str) -> Dims:
+    """The filters' height, width, inputs and outputs."""
+    spelling = "HWIO" if layout == "NHWC" else "OIHW"
+    given = f"x is {x.shape} as {layout}, and filters is {filters.shape} as {spelling}"
+    if filters.ndim != 4:
+        raise ValueError(f"conv2d needs filters of 4 dimensions: {given}")
+    height, width, depth, channels = (filters.shape[spelling.index(axis)] for axis in "HWIO")
+    if depth * groups != inputs:
+        times = "" if groups == 1 else f" in each of {groups} groups"
+        raise ValueError(
+            f"conv2d: x has {inputs} channels, but the filters take {depth}{times}: {given}"
+        )
+    if channels % groups:
+        raise ValueError(f"conv2d: {channels} output channels make no {groups} groups: {given}")
+    if not height or not width:
+        raise ValueError(f"conv2d: the filters' height and width must be at least 1: {given}")
+    return height, width, depth, channels
+
+
+def images_gradient(grad: Any, filters: Any, shape: Dims, window: Window, groups: int) -> Any:
+    """A convolution of the outputs' gradient for each phase of the stride, so none is on zeros."""
+    (down, across), (depth, channels) = window, filters.shape
+    inputs, per_group = depth // (down.taps * across.taps), channels // groups
+    turned = filters.reshape(down.taps, across.taps, inputs, groups, per_group)
+    turned = turned.transpose(3, 2, 0, 1, 4)
+    result = (
+        None if down.stride == across.stride == 1 else np.zeros_like(grad, None, "C", shape=shape)
+    )
+    for (rows, i, back_down), (columns, j, back_across) in product(
+        _phases(down, shape[1]), _phases(across, shape[2])
+    ):
+        taps = back_down.taps * back_across.taps
+        matrix = turned[:, :, i, j].reshape(shape[3], taps * per_group).T
+        part = issue(CONVOLVE, grad, matrix, window=(back_down, back_across), groups=groups)
+        if result is None:
+            return part
+        result[:, rows, columns] = part
+    return np.zeros_like(grad, shape=shape) if result is None else result
+
+
+def _phases(slide: Slide, size: int) -> Iterator[tuple[slice, slice, Slide]]:
+    """Cells a stride apart, the taps that meet them, last first, and how those read the outputs."""
+    common = gcd(slide.stride, slide.dilation)
+    step = slide.stride // common
+    for last in range(max(0, slide.taps - step), slide.taps):
+        first_output, first_cell = divmod(last * slide.dilation - slide.before, slide.stride)
+        if cells := len(range(first_cell, size, slide.stride)):
+            back = Slide(last // step + 1, 1, slide.dilation // common, first_output, cells)
+            yield slice(first_cell, None, slide.stride), slice(last, None, -step), back
+
+
+def _outputs_shape(inputs: Sequence[Dims], params: Params) -> Dims:
+    (images, filters), (down, across) = inputs, params["window"]
+    return images[0], down.outputs, across.outputs, filters[1]
+
+
+def _filters_shape(inputs: Sequence[Dims], params: Params) -> Dims:
+    (images, outputs), (down, across) = inputs, params["window"]
+    return down.taps * across.taps * images[3] // params["groups"], outputs[3]
+
+
+def _cost(images: Dims, filters: Dims, outputs: Dims) -> float:
+    moved = prod(images) + prod(outputs)
+    return _PER_CALL + _PER_MULTIPLY_ADD * prod(outputs) * filters[0] + _PER_ELEMENT * moved
+
+
+CONVOLVE = row(
+    "conv2d",
+    _outputs_shape,
+    lambda inputs, result: _cost(inputs[0], inputs[1], result),
+    patches.convolve,
+    profile="product",
+)
+CORRELATE = row(
+    "conv2d_filter_gradient",
+    _filters_shape,
+    lambda inputs, result: _cost(inputs[0], result, inputs[1]),
+    patches.correlate,
+    profile="product",
+)

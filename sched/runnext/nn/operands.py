@@ -1,0 +1,108 @@
+"""From a user's arguments to tensors that the rows take, and from their results back."""
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from runnext.defaults import default_executor
+from runnext.memory.plain import is_frozen
+from runnext.tensor import access
+from runnext.tensor.constructors import make_tensor
+from runnext.tensor.handle import Handle
+from runnext.tensor.tensor import Tensor
+
+Pair: TypeAlias = tuple[int, int]
+
+_LAYOUTS = ("NHWC", "NCHW")
+
+
+class Operands:
+    """One call's arrays as tensors. If none was a tensor, its results are arrays as well."""
+
+    def __init__(self, op_name: str, **named: Any) -> None:
+        self.op_name = op_name
+        # Inside `parallel`, a subclass stands for plain arrays.
+        ours = [x for x in named.values() if type(x) is Tensor]
+        self._are_plain = not ours
+        self._dispatcher = ours[0]._dispatcher if ours else default_executor()._dispatcher
+        self.tensors: list[Any] = [self._tensor_of(x) for x in named.values()]
+        self._names = list(named)
+
+    def require_reals(self) -> list[Any]:
+        for name, tensor in zip(self._names, self.tensors, strict=True):
+            if tensor.dtype.kind not in "biuf":
+                raise TypeError(f"{self.op_name} needs real numbers, but {name} is {tensor.dtype}")
+        return self.tensors
+
+    def natives(self) -> list[Any]:
+        return [x.astype(x.dtype.newbyteorder("="), copy=False) for x in self.require_reals()]
+
+    def float_type(self) -> np.dtype[Any]:
+        """That of the result. Integers give float32 if that holds them, and else float64."""
+        dtype = np.result_type(*[tensor.dtype for tensor in self.require_reals()])
+        return dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)
+
+    def floats(self) -> list[Any]:
+        """All in the type to compute in, which is at least float32."""
+        dtype = np.result_type(self.float_type(), np.float32)
+        return [tensor.astype(dtype, copy=False) for tensor in self.tensors]
+
+    def deliver(self, result: Any) -> Any:
+        return access.peek(result) if self._are_plain else result
+
+    def deliver_float(self, result: Any) -> Any:
+        return self.deliver(result.astype(self.float_type(), copy=False))
+
+    def _tensor_of(self, value: Any) -> Any:
+        if type(value) is Tensor:
+            return value
+        if isinstance(value, Handle):
+            value = np.asarray(value)
+        borrows = isinstance(value, np.ndarray) and (self._are_plain or is_frozen(value))
+        return make_tensor(self._dispatcher, value, None, not borrows, None)
+
+
+class ImageLayout:
+    """The rows know NHWC alone. NCHW is a view of that, both ways, so it costs no copy."""
+
+    def __init__(self, op_name: str, layout: str) -> None:
+        self._op_name = op_name
+        self.name = layout.strip().upper() if isinstance(layout, str) else layout
+        if self.name not in _LAYOUTS:
+            raise ValueError(f"layout must be 'NHWC' or 'NCHW', not {layout!r}")
+
+    def to_rows(self, images: Any) -> Any:
+        if images.ndim != 4:
+            raise ValueError(
+                f"{self._op_name} needs images of 4 dimensions ({self.name}), "
+                f"but x has shape {images.shape}"
+            )
+        return images if self.name == "NHWC" else images.transpose(0, 2, 3, 1)
+
+    def from_rows(self, images: Any) -> Any:
+        return images if self.name == "NHWC" else images.transpose(0, 3, 1, 2)
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def two_of(name: str, value: Any) -> tuple[Any, Any]:
+    """One value stands for both."""
+    if not isinstance(value, list | tuple) and not np.ndim(value):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} must be one value or a pair, not {value!r}")
+    return value[0], value[1]
+
+
+def pair(name: str, value: Any, least: int = 1) -> Pair:
+    first, second = two_of(name, value)
+    return whole(name, first, least), whole(name, second, least)

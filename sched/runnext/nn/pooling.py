@@ -1,0 +1,172 @@
+"""`max_pool` and `avg_pool`. A window is pooled along one axis and then the other."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runnext.nn.operands import ImageLayout, Operands, pair
+from runnext.nn.rows import along, filled, issue, row, slabs
+from runnext.nn.windows import Slide, Window, window_over
+from runnext.tensor import shapes
+from runnext.tensor.ops import Dims
+from runnext.tensor.rows.building import per_element
+from runnext.tensor.shapes import Params
+from runnext.tensor.sharing import Share, in_turn
+
+
+def max_pool(
+    x: Any, size: Any, *, stride: Any = None, padding: Any = "VALID", layout: str = "NHWC"
+) -> Any:
+    """The largest value in each window. `stride` defaults to `size`; the rest is as in `conv2d`."""
+    order, operands = ImageLayout("max_pool", layout), Operands("max_pool", x=x)
+    images = order.to_rows(*operands.natives())
+    window = _window("max_pool", images, size, stride, padding)
+    return operands.deliver(order.from_rows(issue(MAX_POOL, images, window=window)))
+
+
+def avg_pool(
+    x: Any,
+    size: Any,
+    *,
+    stride: Any = None,
+    padding: Any = "VALID",
+    count_padding: bool = False,
+    layout: str = "NHWC",
+) -> Any:
+    """The mean of each window's cells, or with `count_padding`, of its padding's zeros too."""
+    order, operands = ImageLayout("avg_pool", layout), Operands("avg_pool", x=x)
+    images = order.to_rows(*operands.floats())
+    window = _window("avg_pool", images, size, stride, padding)
+    down, across = (
+        np.array([slide.taps]) if count_padding else _cells_in(slide, length)
+        for slide, length in zip(window, images.shape[1:3], strict=True)
+    )
+    counts = np.outer(down, across)[..., None].astype(images.dtype)
+    counts.flags.writeable = False
+    return operands.deliver_float(order.from_rows(issue(AVG_POOL, images, counts, window=window)))
+
+
+def _window(op_name: str, images: Any, size: Any, stride: Any, padding: Any) -> Window:
+    taps, image = pair("size", size), images.shape[1:3]
+    window = window_over(op_name, image, taps, taps if stride is None else stride, 1, padding)
+    for name, slide, length in zip(("height", "width"), window, image, strict=True):
+        if not _cells_in(slide, length).all():
+            raise ValueError(
+                f"{op_name}: with padding {padding!r}, a window of {name} {slide.taps} "
+                f"lies wholly outside the image, whose {name} is {length}"
+            )
+    return window
+
+
+def _cells_in(slide: Slide, size: int) -> Any:
+    starts = np.arange(slide.outputs) * slide.stride - slide.before
+    return np.clip(starts + slide.taps, 0, size) - np.clip(starts, 0, size)
+
+
+def _resized(shape: Dims, axis: int, size: int) -> Dims:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _pool(xp: Any, combine: Any, start: Any, source: Any, axis: int, slide: Slide) -> Any:
+    pooled = filled(xp, _resized(source.shape, axis, slide.outputs), source.dtype, start)
+    for _, outputs, cells in slide.reads(source.shape[axis]):
+        target = pooled[along(axis, outputs)]
+        combine(target, source[along(axis, cells)], out=target)
+    return pooled
+
+
+def _largest(xp: Any, source: Any, axis: int, slide: Slide) -> Any:
+    kind = source.dtype.kind
+    lowest = -np.inf if kind == "f" else False if kind == "b" else np.iinfo(source.dtype).min
+    return _pool(xp, xp.maximum, lowest, source, axis, slide)
+
+
+def _by_images(xp: Any, share: Share, model: Any, shape: Dims, compute: Any) -> Any:
+    result = xp.empty(shape, model.dtype)
+
+    def fill(images: slice) -> None:
+        result[images] = compute(images)
+
+    if result.size:
+        share(partial(fill, part) for part in slabs(xp, shape[0], max(model.size, result.size)))
+    return result
+
+
+def _max_pool(xp: Any, images: Any, *, window: Window, share: Share = in_turn) -> Any:
+    def compute(part: slice) -> Any:
+        return _largest(xp, _largest(xp, images[part], 1, window[0]), 2, window[1])
+
+    return _by_images(xp, share, images, _pooled(images.shape, window), compute)
+
+
+def _avg_pool(xp: Any, images: Any, counts: Any, *, window: Window, share: Share = in_turn) -> Any:
+    def compute(part: slice) -> Any:
+        sums = _pool(xp, xp.add, 0, _pool(xp, xp.add, 0, images[part], 1, window[0]), 2, window[1])
+        return xp.divide(sums, counts, out=sums)
+
+    return _by_images(xp, share, images, _pooled(images.shape, window), compute)
+
+
+def _max_pool_gradient(
+    xp: Any, grad: Any, images: Any, pooled: Any, *, window: Window, share: Share = in_turn
+) -> Any:
+    def compute(part: slice) -> Any:
+        # Rows are chosen first, so that a tie goes to the first cell in reading order.
+        of_rows = _largest(xp, images[part], 2, window[1])
+        to_rows = _to_winners(xp, grad[part], of_rows, pooled[part], 1, window[0])
+        return _to_winners(xp, to_rows, images[part], of_rows, 2, window[1])
+
+    return _by_images(xp, share, grad, images.shape, compute)
+
+
+def _to_winners(xp: Any, grad: Any, source: Any, pooled: Any, axis: int, slide: Slide) -> Any:
+    result, unclaimed = filled(xp, source.shape, grad.dtype, 0), filled(xp, grad.shape, bool, True)
+    for _, outputs, cells in slide.reads(source.shape[axis]):
+        there, candidate = along(axis, outputs), source[along(axis, cells)]
+        target, waiting = result[along(axis, cells)], unclaimed[there]
+        wins = ((candidate == pooled[there]) | (candidate != candidate)) & waiting
+        xp.logical_xor(waiting, wins, out=waiting)
+        xp.add(target, xp.where(wins, grad[there], 0), out=target)
+    return result
+
+
+def _avg_pool_gradient(
+    xp: Any, grad: Any, counts: Any, *, window: Window, image: Dims, share: Share = in_turn
+) -> Any:
+    def spread(source: Any, axis: int, slide: Slide, size: int) -> Any:
+        result = filled(xp, _resized(source.shape, axis, size), source.dtype, 0)
+        for _, outputs, cells in slide.reads(size):
+            target = result[along(axis, cells)]
+            xp.add(target, source[along(axis, outputs)], out=target)
+        return result
+
+    def compute(part: slice) -> Any:
+        return spread(spread(grad[part] / counts, 2, window[1], image[1]), 1, window[0], image[0])
+
+    return _by_images(xp, share, grad, (len(grad), *image, grad.shape[3]), compute)
+
+
+def _pooled(shape: Dims, window: Window) -> Dims:
+    return shape[0], window[0].outputs, window[1].outputs, shape[3]
+
+
+def _pooled_shape(inputs: Sequence[Dims], params: Params) -> Dims:
+    return _pooled(inputs[0], params["window"])
+
+
+MAX_POOL = row("max_pool", _pooled_shape, per_element(3), _max_pool)
+AVG_POOL = row("avg_pool", _pooled_shape, per_element(3), _avg_pool)
+MAX_POOL_GRADIENT = row(
+    "max_pool_gradient",
+    lambda inputs, params: shapes.unchanged(inputs[1:], params),
+    per_element(15),
+    _max_pool_gradient,
+)
+AVG_POOL_GRADIENT = row(
+    "avg_pool_gradient",
+    lambda inputs, params: (inputs[0][0], *params["image"], inputs[0][3]),
+    per_element(3),
+    _avg_pool_gradient,
+)

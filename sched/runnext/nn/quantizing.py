@@ -1,0 +1,108 @@
+"""`quantize` and `dequantize`: a real number is `(integer - zero_point) * scale`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext.nn.operands import Operands, whole
+from runnext.nn.rows import issue
+from runnext.tensor import shapes
+from runnext.tensor.handle import Handle
+from runnext.tensor.ops import ELEMENTWISE, Op
+from runnext.tensor.rows.building import per_element
+
+_LEAST_BITS, _MOST_BITS = 2, 8
+_LEAST_RANGE = 1e-6
+
+
+class Quantized(NamedTuple):
+    values: Any
+    scale: Any
+    zero_point: Any
+
+
+def quantize(
+    x: Any,
+    low: Any = None,
+    high: Any = None,
+    *,
+    bits: int = 8,
+    signed: bool = False,
+    narrow_range: bool = False,
+) -> Quantized:
+    """Round `x` to integers of 2 to 8 bits that span `low` to `high`, and clip what lies outside.
+
+    The bounds broadcast to `x`, and default to its own least and greatest value, or 0. The range
+    is shifted so that 0 is exact. `narrow_range` leaves out the lowest integer.
+    Returns `(values, scale, zero_point)`, as `dequantize` takes them.
+    """
+    if not _LEAST_BITS <= (bits := whole("bits", bits, 0)) <= _MOST_BITS:
+        raise ValueError(f"bits must be from {_LEAST_BITS} to {_MOST_BITS}, not {bits}")
+    first = -(1 << bits - 1) if signed else 0
+    least, greatest = first + bool(narrow_range), first + (1 << bits) - 1
+    bounds = {name: bound for name, bound in (("low", low), ("high", high)) if bound is not None}
+    operands = Operands("quantize", x=x, **bounds)
+    x, *given = operands.require_reals()
+    _require_fit("quantize", x, dict(zip(bounds, given, strict=True)))
+    _check_range(bounds)
+    x = x.astype(np.result_type(x.dtype, np.float32), copy=False)
+    extremes = x if x.size else np.zeros_like(x, shape=1)
+    low = given[0] if "low" in bounds else np.minimum(extremes.min(), 0)
+    high = given[-1] if "high" in bounds else np.maximum(extremes.max(), 0)
+    low, high = low.astype(np.float64), high.astype(np.float64)
+    width = high - low
+    scale = np.maximum(width, _LEAST_RANGE) / (greatest - least)
+    low = np.minimum(low, low + (width - _LEAST_RANGE) / 2)
+    ideal = np.clip(least - low / scale, least, greatest)
+    zero_point = np.trunc(ideal + np.copysign(0.5, ideal)).astype(np.int8 if signed else np.uint8)
+    scale = scale.astype(x.dtype)
+    values = issue(QUANTIZE, x, scale, zero_point, least=least, greatest=greatest)
+    return Quantized(*map(operands.deliver, (values, scale, zero_point)))
+
+
+def dequantize(values: Any, scale: Any, zero_point: Any = 0) -> Any:
+    """`(values - zero_point) * scale`, in the float type of `scale`, or else in float32."""
+    if type(scale) in (int, float):
+        scale = np.float32(scale)
+    operands = Operands("dequantize", values=values, scale=scale, zero_point=zero_point)
+    values, scale, zero_point = operands.natives()
+    for name, tensor in (("values", values), ("zero_point", zero_point)):
+        if tensor.dtype.kind not in "iu":
+            raise TypeError(f"dequantize needs integers, but {name} is {tensor.dtype}")
+    _require_fit("dequantize", values, {"scale": scale, "zero_point": zero_point})
+    if scale.dtype.kind != "f":
+        scale = scale.astype(np.float32)
+    return operands.deliver(issue(DEQUANTIZE, values, scale, zero_point))
+
+
+def _require_fit(op_name: str, values: Any, others: dict[str, Any]) -> None:
+    for name, other in others.items():
+        sizes = zip(reversed(other.shape), reversed(values.shape), strict=False)
+        if other.ndim > values.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
+            raise ValueError(
+                f"{op_name}: {name} has shape {other.shape}, "
+                f"which does not broadcast to {values.shape}"
+            )
+
+
+def _check_range(bounds: dict[str, Any]) -> None:
+    """Bounds that are tensors would have to be waited for."""
+    known = {name: bound for name, bound in bounds.items() if not isinstance(bound, Handle)}
+    for name, bound in known.items():
+        if not np.isfinite(bound).all():
+            raise ValueError(f"quantize: {name} must be finite, not {bound!r}")
+    if len(known) == 2 and np.greater(known["low"], known["high"]).any():
+        raise ValueError(f"quantize: low is above high: {known['low']!r} and {known['high']!r}")
+
+
+def _quantize(xp: Any, x: Any, scale: Any, zero_point: Any, *, least: int, greatest: int) -> Any:
+    steps = xp.rint(x / scale) + zero_point
+    return xp.minimum(xp.maximum(steps, least), greatest).astype(zero_point.dtype)
+
+
+def _dequantize(xp: Any, values: Any, scale: Any, zero_point: Any) -> Any:
+    return (values.astype(scale.dtype) - zero_point.astype(scale.dtype)) * scale
+
+
+QUANTIZE = Op("quantize", shapes.broadcast, per_element(3), _quantize, pattern=ELEMENTWISE)
+DEQUANTIZE = Op("dequantize", shapes.broadcast, per_element(2), _dequantize, pattern=ELEMENTWISE)

@@ -1,0 +1,97 @@
+"""`resize_bilinear`, one axis at a time. Its gradient is the same row on the transposed table."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext.memory.layout import Array
+from runnext.nn.operands import ImageLayout, Operands, pair
+from runnext.nn.rows import issue, row, slabs
+from runnext.tensor import shapes
+from runnext.tensor.rows.building import per_element
+from runnext.tensor.sharing import Share, in_turn
+
+
+class Stretch(NamedTuple):
+    axis: int
+    old: int
+    new: int
+    align_corners: bool
+    backwards: bool = False  # from `new` cells to `old`, as a gradient goes
+
+
+def resize_bilinear(x: Any, size: Any, *, align_corners: bool = False, layout: str = "NHWC") -> Any:
+    """Images of this height and width, with no smoothing before they shrink.
+
+    The old and new images share their outer edges, or with `align_corners`, the centres of
+    their corner cells.
+    """
+    order, operands = ImageLayout("resize_bilinear", layout), Operands("resize_bilinear", x=x)
+    images, wanted = order.to_rows(*operands.floats()), pair("size", size)
+    if 0 in images.shape[1:3]:
+        raise ValueError(f"resize_bilinear: the height and width are {images.shape[1:3]}")
+    result = images
+    for axis, new in enumerate(wanted, 1):
+        if new != images.shape[axis]:
+            result = stretched(result, Stretch(axis, images.shape[axis], new, bool(align_corners)))
+    return operands.deliver_float(order.from_rows(images.copy() if result is images else result))
+
+
+def stretched(images: Any, stretch: Stretch) -> Any:
+    cells, weights = _table(stretch)
+    if stretch.backwards:
+        cells, weights = _transposed(cells, weights, stretch.old)
+    weights = weights.reshape(*cells.shape, *[1] * (3 - stretch.axis)).astype(images.dtype)
+    cells.flags.writeable = weights.flags.writeable = False
+    return issue(RESIZE, images, cells, weights, stretch=stretch)
+
+
+def _table(stretch: Stretch) -> tuple[Array, Array]:
+    """A column for each new cell: the old cells that it is made of, and their weights."""
+    _, old, new, align_corners, _ = stretch
+    if align_corners:
+        centres = np.arange(new) * (old - 1) / max(new - 1, 1)
+    else:
+        centres = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    below, past = np.floor(centres).astype(np.intp), centres % 1
+    return np.stack([below, below + (past > 0)]), np.stack([1 - past, past])
+
+
+def _transposed(cells: Array, weights: Array, old: int) -> tuple[Array, Array]:
+    """Columns that are short are filled up with weights of 0."""
+    readers, terms = np.nonzero(weights.T)
+    read = cells[terms, readers]
+    order = np.argsort(read, kind="stable")
+    readers, terms, read = readers[order], terms[order], read[order]
+    ranks = np.arange(len(read)) - np.searchsorted(read, read)
+    new_cells = np.zeros((ranks.max() + 1, old), np.intp)
+    new_weights = np.zeros(new_cells.shape)
+    new_cells[ranks, read], new_weights[ranks, read] = readers, weights[terms, readers]
+    return new_cells, new_weights
+
+
+def _resize(
+    xp: Any, images: Any, cells: Any, weights: Any, *, stretch: Stretch, share: Share = in_turn
+) -> Any:
+    result = xp.empty(shapes.with_size(images.shape, stretch.axis, cells.shape[1]), images.dtype)
+
+    def fill(part: slice) -> None:
+        source, target = images[part], result[part]
+        target[...] = 0
+        for term in range(len(cells)):
+            # A weight of 0 must not turn an infinity into NaN.
+            taken = xp.where(weights[term] != 0, xp.take(source, cells[term], stretch.axis), 0)
+            xp.add(target, xp.multiply(taken, weights[term], out=taken), out=target)
+
+    if result.size:
+        share(partial(fill, part) for part in slabs(xp, len(images), result.size))
+    return result
+
+
+RESIZE = row(
+    "resize_bilinear",
+    lambda inputs, params: shapes.with_size(inputs[0], params["stretch"].axis, inputs[1][1]),
+    per_element(6),
+    _resize,
+)

@@ -1,0 +1,63 @@
+"""Where gradient tapes listen. A tape marks the storages that it holds, and sees their uses."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from runnext.memory.storage import Storage
+from runnext.tensor.handle import Handle
+from runnext.tensor.record import OpRecord
+from runnext_devices.platform import SYSTEM
+
+_MARKING = SYSTEM.reentrant_lock()  # guards the making of a storage's `tapes`
+
+
+class OpaqueCall(NamedTuple):
+    """A function with no row, about to be called on the values of its tensors."""
+
+    name: str
+    fn: Callable[..., Any] | str  # a string names a method of the first argument
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    tensors: list[tuple[Any, Handle]]  # each with its value
+    plain: list[Any]
+    may_write: bool
+
+
+class Listener(Protocol):
+    is_live: bool
+
+    def before_op(self, record: OpRecord) -> Callable[[list[Any]], None]:
+        """Returns what to call with the op's new tensors, once it has been issued."""
+
+    def before_call(self, call: OpaqueCall) -> Callable[[Any], None]:
+        """Returns what to call with the result."""
+
+    def follows(self, tensor: Handle) -> bool:
+        """Whether an op on it, issued here and now, would be recorded."""
+
+    def before_export(self, tensor: Handle, way: str) -> None:
+        """Its value is about to leave tensors behind, and the user has not asked for that."""
+
+
+def mark(storage: Storage, listener: Listener) -> None:
+    """The mark goes when the listener does."""
+    with _MARKING:
+        tapes = storage.tapes = {} if storage.tapes is None else storage.tapes
+    tapes.setdefault(weakref.ref(listener, tapes.pop))
+
+
+def listeners_of(operands: Iterable[Any]) -> list[Listener]:
+    found: dict[Listener, None] = {}
+    for x in operands:
+        if isinstance(x, Handle) and (tapes := x._storage.tapes):
+            for reference in [*tapes]:
+                if (listener := reference()) is not None and listener.is_live:
+                    found[listener] = None
+    return [*found]
+
+
+def note_export(tensor: Handle, way: str) -> None:
+    if tensor._storage.tapes:
+        for listener in listeners_of([tensor]):
+            listener.before_export(tensor, way)

@@ -1,0 +1,109 @@
+"""The benchmarks of `runnext.nn` and of the tape."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+import runnext
+from runnext import nn
+from runnext_stress.bench import networks
+from runnext_stress.bench.cases import Builder, Case, Setup, is_installed
+from runnext_stress.bench.networks import Layer
+from runnext_stress.bench.timing import Way
+
+Problem = tuple[Callable[[list[Layer], Any], Any], list[Layer], Any]  # network, layers, inputs
+
+
+def _problem(network: Any, shapes: Any, inputs: tuple[int, ...]) -> Problem:
+    layers = networks.random_layers(list(shapes))
+    return network, layers, np.random.default_rng(1).standard_normal(inputs, "f4")
+
+
+def _resnet_problem(setup: Setup) -> Problem:
+    shrink = min(1.0, setup.scale) ** (1 / 4)
+    side, batch = round(224 * shrink), max(8, setup.scaled(8))
+    shapes = networks.resnet18_shapes(round(64 * shrink))
+    return _problem(networks.resnet18, shapes, (batch, side, side, 3))
+
+
+def _perceptron_problem(setup: Setup) -> Problem:
+    shapes = [(784, 1024), (1024, 1024), (1024, 10)]
+    return _problem(networks.perceptron, shapes, (setup.scaled(1024), 784))
+
+
+def _small_problem(setup: Setup) -> Problem:
+    shapes = [(3, 3, 1, 16), (256, 64), (64, 10)]
+    return _problem(networks.small_convnet, shapes, (setup.scaled(64), 8, 8, 1))
+
+
+def _loaded(executor: runnext.Executor, layers: list[Layer], x: Any) -> tuple[list[Layer], Any]:
+    return [(executor.tensor(w), executor.tensor(b)) for w, b in layers], executor.tensor(x)
+
+
+def _on_pytorch(workers: int, layers: list[Layer], images: Any) -> Way:
+    library, convert = networks.pytorch()
+    theirs, x = [(convert(w), convert(b)) for w, b in layers], convert(images, (0, 3, 1, 2))
+
+    def run() -> Any:
+        import_module("torch").set_num_threads(workers)
+        return networks.resnet18(theirs, x, library).numpy()
+
+    return run
+
+
+@contextmanager
+def _resnet(setup: Setup) -> Iterator[Case]:
+    network, layers, images = _resnet_problem(setup)
+
+    def way_on(executor: runnext.Executor) -> Way:
+        loaded = _loaded(executor, layers, images)
+        return lambda: network(*loaded).numpy()
+
+    with runnext.Executor(setup.workers) as executor, runnext.Executor(1) as single:
+        contenders: dict[str, Sequence[Way]] = {
+            "runnext": [way_on(executor)],
+            "runnext, 1 worker": [way_on(single)],
+        }
+        if is_installed("torch"):
+            contenders["PyTorch"] = [_on_pytorch(setup.workers, layers, images)]
+            contenders["PyTorch, 1 thread"] = [_on_pytorch(1, layers, images)]
+        expected = contenders["runnext, 1 worker"][0]()
+        yield Case(len(images), contenders, partial(np.allclose, b=expected, atol=1e-3))
+
+
+@contextmanager
+def _gradient(make: Callable[[Setup], Problem], setup: Setup) -> Iterator[Case]:
+    """runnext's time covers the forward pass on a tape, and the gradient for every weight."""
+    network, arrays, inputs = make(setup)
+    with runnext.Executor(setup.workers) as executor:
+        layers, x = _loaded(executor, arrays, inputs)
+        classes = len(arrays[-1][1])
+        one_hot = executor.tensor(np.eye(classes, dtype="f4")[np.arange(len(inputs)) % classes])
+
+        def loss() -> Any:
+            return -(nn.log_softmax(network(layers, x)) * one_hot).sum() / len(inputs)
+
+        def with_gradient() -> float:
+            with runnext.Tape() as tape:
+                tape.watch(layers)
+                value = loss()
+            executor.gather([x for pair in tape.gradient(value, layers) for x in pair]).result()
+            return float(value)
+
+        contenders: dict[str, Sequence[Way]] = {
+            "runnext": [with_gradient],
+            "forward pass alone": [lambda: float(loss())],
+        }
+        yield Case(len(inputs), contenders, partial(np.allclose, b=float(loss())))
+
+
+NETWORK_CASES: dict[str, Builder] = {
+    "resnet": _resnet,
+    "gradient-resnet": partial(_gradient, _resnet_problem),
+    "gradient-perceptron": partial(_gradient, _perceptron_problem),
+    "gradient-small": partial(_gradient, _small_problem),
+}

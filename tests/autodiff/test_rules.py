@@ -1,0 +1,107 @@
+"""Every rule against finite differences, along random directions."""
+
+import numpy as np
+import pytest
+
+import runnext
+from autodiff.cases import CASES
+from runnext.autodiff import recorder
+from runnext.autodiff.rules import RULES
+from runnext.nn import patches, rows
+
+STEP = 1e-6
+each_case = pytest.mark.parametrize(("fn", "shapes"), CASES.values(), ids=CASES)
+# Reached only as `Executor.tensor` refines a spec, or never with a float.
+ELSEWHERE = {("tensor", 0), ("dequantize", 0)}
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with runnext.Executor(2, devices=[runnext.SimulatedDevice(latency=0)]) as executor:
+        yield executor
+
+
+@pytest.fixture(params=["cpu", "sim:0", "cpu, scheduled in small pieces"])
+def put(request, shared, monkeypatch):
+    device, _, is_scheduled = request.param.partition(",")
+    if is_scheduled:
+        monkeypatch.setattr(shared._dispatcher, "fold_seconds", -1.0)
+        monkeypatch.setattr(patches, "MOST_BYTES", 600)
+        monkeypatch.setattr(rows, "_PIECE_ELEMENTS", 10)
+    return lambda values: shared.tensor(values, device=device)
+
+
+def weighted(result):
+    return (result * np.random.default_rng(1).normal(size=result.shape)).sum()
+
+
+def gradients(fn, tensors):
+    with runnext.Tape() as tape:
+        tape.watch(tensors)
+        loss = weighted(fn(*tensors))
+    return tape.gradient(loss, tensors)
+
+
+def check(fn, shapes, put, on_host):
+    rng = np.random.default_rng(2)
+    arrays = [rng.uniform(0.1, 0.9, shape) for shape in shapes]
+    tensors = list(map(put, arrays))
+    for position, grad in enumerate(gradients(fn, tensors)):
+        direction = rng.normal(size=shapes[position])
+        ends = []
+        for step in (STEP, -STEP):
+            moved = [x + step * direction if i == position else x for i, x in enumerate(arrays)]
+            ends.append(float(weighted(fn(*[on_host(np.asarray(x)) for x in moved]))))
+        slope = 0.0
+        if grad is not None:
+            assert (grad.spec, grad.device) == (tensors[position].spec, tensors[position].device)
+            slope = np.sum(grad.numpy() * direction)
+        assert slope == pytest.approx((ends[0] - ends[1]) / (2 * STEP), rel=1e-5, abs=1e-6)
+
+
+def slope_of(fn):
+    """A function of the first gradients, whose own gradient takes a tape within a tape."""
+
+    def slope(*tensors):
+        copies = [x.copy() for x in tensors]
+        grads = gradients(lambda *given: np.sin(fn(*given)), copies)
+        return sum(weighted(grad) for grad in grads if grad is not None)
+
+    return slope
+
+
+@each_case
+def test_gradient(fn, shapes, put, shared):
+    check(fn, shapes, put, shared.tensor)
+
+
+@each_case
+def test_second_gradient(request, fn, shapes, shared):
+    if "max_pool" in request.node.name:
+        with pytest.raises(RuntimeError, match=r"'max_pool_gradient' at .* has no gradient"):
+            check(slope_of(fn), shapes, shared.tensor, shared.tensor)
+    else:
+        check(slope_of(fn), shapes, shared.tensor, shared.tensor)
+
+
+def test_the_cases_use_every_rule(shared, monkeypatch):
+    used, rule_for = set(ELSEWHERE), recorder.rule_for
+
+    def noting(record, position):
+        used.add((record.op.name, position))
+        return rule_for(record, position)
+
+    monkeypatch.setattr(recorder, "rule_for", noting)
+    for fn, shapes in CASES.values():
+        rng = np.random.default_rng(2)
+        tensors = [shared.tensor(rng.uniform(0.1, 0.9, shape)) for shape in shapes]
+        with runnext.Tape() as tape:
+            tape.watch(tensors)
+            slope_of(fn)(*tensors)
+    missing = {
+        (name, position)
+        for name, rules in RULES.items()
+        for position in range(len(rules) if isinstance(rules, tuple) else 1)
+        if hasattr(np, "matvec") or name not in ("matvec", "vecmat")
+    }
+    assert missing - used == set()

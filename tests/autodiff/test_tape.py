@@ -1,0 +1,421 @@
+"""What a tape records, gives, refuses and lets go of."""
+
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from scipy import special
+
+import runnext
+from rows import pending
+from runnext import Tape, nn
+from runnext.autodiff.tally import Tally
+from runnext.tensor.fusion import deferral
+from runnext.tensor.launch import Launch
+from support import AWKWARD, PATIENCE, assert_same, awkward, until
+
+VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+
+
+@pytest.fixture
+def w(ex):
+    return ex.tensor(VALUES)
+
+
+def gradient_of(fn, source, **options):
+    with Tape() as tape:
+        tape.watch(source)
+        target = fn(source)
+    return tape.gradient(target, source, **options)
+
+
+def test_sources_keep_their_structure_and_an_unreached_one_gives_none(ex, w):
+    unused, unwatched = ex.tensor(VALUES), ex.tensor(VALUES)
+    with Tape() as tape:
+        tape.watch({"layers": [w, (unused,)]})
+        hidden = w * unwatched
+        total = hidden.sum()
+        loss = total * 2
+    found = tape.gradient(loss, {"w": w, "rest": (unused, [unwatched, hidden, total, loss])})
+    assert_same(found["w"], 2 * VALUES)
+    assert found["rest"][0] is found["rest"][1][0] is None
+    assert_same(found["rest"][1][1:], [np.full((2, 3), 2.0), np.float64(2), np.float64(1)])
+
+
+def test_views_of_one_tensor_are_sources_of_their_own(ex):
+    flat = ex.tensor(np.arange(12.0))
+    first, second, third = flat[:4].reshape(2, 2), flat[4:8], flat[8:]
+    with Tape() as tape:
+        tape.watch([first, second, third])
+        loss = (first**2).sum() + third[1:].sum()
+    found = tape.gradient(loss, [first, second, third])
+    assert found[1] is None
+    assert_same(found[::2], [np.array([[0.0, 2], [4, 6]]), np.array([0.0, 1, 1, 1])])
+
+
+def test_an_array_target_is_summed_with_the_weights_given(w):
+    assert_same(gradient_of(np.square, w), 2 * VALUES)
+    assert_same(gradient_of(np.square, w, output_gradient=VALUES.astype(int)), 2 * VALUES**2)
+    with pytest.raises(ValueError, match=r"shape \(3,\), and the target \(2, 3\)"):
+        gradient_of(np.square, w, output_gradient=VALUES[0])
+
+
+def test_each_gradient_has_its_sources_dtype_and_its_own_memory(ex, w):
+    narrow, twin = ex.tensor(VALUES, dtype="f4"), ex.tensor(VALUES)
+    with Tape() as tape:
+        tape.watch([w, narrow, twin])
+        loss = ((w + twin + narrow) * VALUES).sum()
+    found = tape.gradient(loss, [w, narrow, twin, w])
+    found[0] *= 0
+    assert_same(found[1:], [VALUES.astype("f4"), VALUES, VALUES])
+    ones = gradient_of(np.sum, w)
+    ones[0] = 5
+    assert ones.numpy().tolist() == [[5, 5, 5], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("kind", [kind for kind in AWKWARD if kind != "broadcast"])
+def test_awkward_sources(ex, kind, copy, tmp_path):
+    array = awkward(kind, tmp_path)
+    found = gradient_of(
+        lambda x: (x * x).sum() + x[..., None].T[0].sum(), ex.tensor(array, copy=copy)
+    )
+    assert_same(found, np.array(2 * np.array(array, float) + 1))
+    if array.ndim:
+        found = gradient_of(lambda x: x[1:] * 3, ex.tensor(array, copy=copy))
+        assert found.numpy().sum() == 3 * array[1:].size
+
+
+def test_a_broadcast_source_is_refused(w):
+    with pytest.raises(ValueError, match="share memory"):
+        gradient_of(np.sum, np.broadcast_to(w, (2, 2, 3)))
+
+
+def test_it_returns_before_any_value_exists(ex):
+    x, release = pending(ex, np.ones((1, 4, 4, 1)))
+
+    def network(x):
+        y = nn.max_pool(np.maximum(nn.conv2d(x, np.ones((1, 1, 1, 2))), 0), 2)
+        return -nn.log_softmax(y.reshape(4, 2) @ np.eye(2))[[0, 1], [1, 0]].mean() * x[0, 0, 0, 0]
+
+    found = gradient_of(network, x)
+    assert "pending" in repr(found)
+    release()
+    assert found.numpy()[0, 0, 0, 0] == pytest.approx(np.log(2))
+
+
+def test_a_refined_copy_passes_the_gradient_on(ex, w):
+    spec = runnext.TensorSpec((3,), float)
+    source = runnext.Future()
+    mask = ex.tensor(source, spec=runnext.TensorSpec((2, 3), bool))
+    with Tape() as tape:
+        tape.watch(w)
+        loss = ex.tensor(w[mask], spec=spec).sum()
+    source.set_result(VALUES > 3)
+    assert_same(tape.gradient(loss, w), (VALUES > 3) * 1.0)
+
+
+def test_an_error_of_value_reaches_the_gradient(w):
+    found = gradient_of(lambda x: x[w.astype(int)[0] + 5] ** 2, w)
+    with pytest.raises(IndexError):
+        found.numpy()
+
+
+def test_only_a_persistent_tape_answers_twice(w):
+    with Tape(persistent=True) as outer, Tape() as inner:
+        outer.watch(w), inner.watch(w)
+        slope = inner.gradient((w**3).sum(), w)
+    for _ in range(2):
+        assert_same(outer.gradient(slope, w), 6 * VALUES)
+    with pytest.raises(RuntimeError, match="persistent=True"):
+        inner.gradient(slope, w)
+    assert (repr(outer), repr(inner)) == ("<Tape persistent, not recording>", "<Tape used up>")
+
+
+def test_only_ops_inside_its_blocks_are_recorded(w):
+    tape = Tape(persistent=True)
+    with tape:
+        tape.watch(w)
+        doubled = w * 2
+    outside = doubled * 5
+    with tape:
+        loss = doubled * 3 + outside
+        with pytest.raises(RuntimeError, match="recording already"), tape:
+            pass
+    assert tape.gradient(outside, w) is None
+    assert_same(tape.gradient(loss, w), np.full((2, 3), 6.0))
+
+
+def test_other_threads_and_executors_are_recorded(ex, single, w):
+    with Tape() as tape, ThreadPoolExecutor(1) as pool:
+        tape.watch(w)
+        on_thread = pool.submit(lambda: w * 2).result()
+        in_task = ex.submit(lambda: w * 3).result()
+        loss = single.tensor(VALUES) * (on_thread + in_task)
+    assert_same(tape.gradient(loss, w), 5 * VALUES)
+
+
+def test_tapes_on_two_threads_leave_each_other_alone(w):
+    both_recording = threading.Barrier(2, timeout=PATIENCE)
+
+    def work(factor):
+        with Tape() as tape:
+            tape.watch(w)
+            both_recording.wait()
+            loss = w * factor
+            both_recording.wait()
+            assert len(loss._storage.tapes) == 1
+            both_recording.wait()
+        return np.asarray(tape.gradient(loss, w))[0, 0]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, [2, 3])) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (np.sort, "sort"),
+        (np.sinc, "sinc"),
+        (special.gamma, "gamma"),
+        (lambda x: np.modf(x)[0], "modf"),
+        (lambda x: np.linalg.svd(x).S, "svd"),
+        (lambda x: np.linalg.norm(x, 1), "norm"),
+        (lambda x: abs(x * 1j), "multiply"),
+        (lambda x: np.pad(VALUES, 1) * np.pad(x, 1, constant_values=x[0, 0]), "pad"),
+        (lambda x: np.add(x, 1, out=np.zeros_like(x), where=VALUES > 2), "add"),
+        (lambda x: nn.dequantize(*nn.quantize(x, 0, 6)), "quantize"),
+        (lambda x: (nn.quantize(x, 0, 6).values + 1) * 0.5, "quantize"),
+    ],
+)
+def test_an_op_with_no_gradient_is_named(w, fn, name):
+    with Tape() as tape:
+        tape.watch(w)
+        harmless = (w * 2).sum()
+        loss = fn(w).sum() + harmless
+    with pytest.raises(RuntimeError, match=rf"^'{name}' at .*test_tape.py:\d+ has no gradient"):
+        tape.gradient(loss, w)
+    assert_same(tape.gradient(harmless, w), np.full((2, 3), 2.0))
+
+
+def test_a_view_as_another_type_has_no_gradient(w):
+    with pytest.raises(RuntimeError, match="reads float64 as float32"):
+        gradient_of(lambda x: x.view("f4") * 2, w)
+    with pytest.raises(RuntimeError, match="reads float64 as float32"):
+        gradient_of(lambda x: x.view("f4"), w)
+
+
+def test_a_write_with_no_row_is_named(ex, w):
+    def accumulates(x):
+        total = ex.zeros(2)
+        np.add.at(total, [0, 0, 1], x[0])
+        return total
+
+    with pytest.raises(RuntimeError, match=r"'at' at .* has no gradient"):
+        gradient_of(accumulates, w)
+    with pytest.raises(RuntimeError, match="'fill' has no gradient, so it cannot write"):
+        gradient_of(lambda x: (x * 2).fill(0), w)
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_a_write_to_a_saved_value_is_named(ex, size):
+    w, data = ex.tensor(np.ones(size)), ex.tensor(np.ones(size))
+    with Tape(persistent=True) as tape:
+        tape.watch(w)
+        hidden = np.tanh(w)
+        first, second = hidden.sum(), (w * data).sum()
+        hidden[1:] += 1
+    with pytest.raises(RuntimeError, match=r"'tanh' at .*py:\d+ saved .* by 'add' at .*py:\d+"):
+        tape.gradient(first, w)
+    assert tape.gradient(second, w).numpy().sum() == size
+    ex.submit(np.copyto, runnext.writes(data), 2).result()
+    with pytest.raises(RuntimeError, match=r"'multiply' at .* saved .* by a task"):
+        tape.gradient(second, w)
+
+
+def test_a_write_between_blocks_is_named(w):
+    tape = Tape()
+    with tape:
+        tape.watch(w)
+        hidden = w + 1
+    hidden *= 2
+    with pytest.raises(RuntimeError, match=r"the write by 'multiply' at .* did not record"):
+        tape.gradient(hidden, w)
+
+
+def test_arrays_that_change_afterwards_change_no_gradient(ex, w):
+    plain, borrowed, owned = VALUES.copy(), VALUES.copy(), ex.tensor(VALUES)
+    exposed = owned.numpy()
+    with Tape() as tape:
+        tape.watch(w)
+        loss = w * plain + w * ex.tensor(borrowed, copy=False) + w * owned
+    loss.event.wait()
+    plain[...] = borrowed[...] = exposed[...] = 0
+    assert_same(tape.gradient(loss, w), 3 * VALUES)
+
+
+def test_a_value_can_be_read_and_is_then_a_constant(w):
+    with Tape() as tape:
+        tape.watch(w)
+        hidden = np.exp(w)
+        assert not hidden.numpy().flags.writeable
+        assert hidden.argmax() == 5
+        assert np.allclose(hidden, np.exp(VALUES))
+        loss = (hidden * w.numpy()).sum() * float(w[0, 1])
+    assert np.asarray(hidden).shape == (2, 3)
+    assert_same(tape.gradient(loss, w), 2 * VALUES * np.exp(VALUES))
+    assert hidden.numpy().flags.writeable
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda ex, x: np.asarray(x),
+        lambda ex, x: special.logsumexp(x),
+        lambda ex, x: x * [x[0, 0], x[0, 1], x[0, 2]],
+        lambda ex, x: np.add(VALUES, x, out=np.zeros((2, 3))),
+        lambda ex, x: np.copyto(np.zeros((2, 3)), x),
+        lambda ex, x: x * np.ma.masked_less(VALUES, 2),
+        lambda ex, x: x.flat,
+        lambda ex, x: runnext.parallel(lambda y: y * x, executor=ex, min_size=0)(VALUES),
+        lambda ex, x: ex.submit(np.sum, x),
+        lambda ex, x: ex.submit(np.copyto, runnext.writes(x), 0),
+        lambda ex, x: ex.options(device="sim:0").submit(np.sum, x),
+    ],
+)
+def test_a_value_cannot_slip_off_the_tape(leave):
+    with runnext.Executor(1, devices=[runnext.SimulatedDevice()]) as ex, Tape() as tape:
+        w = ex.tensor(VALUES)
+        tape.watch(w)
+        with pytest.raises(TypeError, match="gradient would be lost"):
+            leave(ex, w * 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda ex: VALUES, "not ndarray; make one with Executor.tensor"),
+        (lambda ex: [ex.tensor([1, 2])], "real floats, not of int64"),
+        (lambda ex: ex.tensor([1j]), "real floats, not of complex128"),
+    ],
+)
+def test_what_cannot_be_watched(ex, make, message):
+    with pytest.raises(TypeError, match=message):
+        Tape().watch(make(ex))
+
+
+def test_parallel_passes_tensors_on_and_has_none_to_watch(ex, w):
+    cube = runnext.parallel(lambda x: x**3, executor=ex, min_size=0)
+    assert_same(gradient_of(cube, w), 3 * VALUES**2)
+    with pytest.raises(TypeError, match="inside parallel"):
+        runnext.parallel(lambda x: Tape().watch(x), executor=ex, min_size=0)(VALUES)
+
+
+def test_saved_values_go_as_the_walk_passes_them(ex, w, monkeypatch, no_collector):
+    storages, alive, add = [], [], Tally.add
+    with Tape() as tape:
+        tape.watch(w)
+        x = w
+        for _ in range(5):
+            x = np.tanh(x)
+            storages.append(weakref.ref(x._storage))
+        unsaved, unused = weakref.ref((x + 1)._storage), weakref.ref(np.exp(x)._storage)
+        x = x.sum()
+    assert unsaved() is None
+
+    def counting(self, *args):
+        alive.append(sum(storage() is not None for storage in storages))
+        return add(self, *args)
+
+    monkeypatch.setattr(Tally, "add", counting)
+    ex._dispatcher.fold_seconds = float("inf")
+    tape.gradient(x, w)
+    assert alive == [5, 5, 5, 4, 3, 2, 1]
+    assert unused() is None
+    assert not w._storage.tapes
+
+
+def test_a_dropped_tape_holds_nothing(w, no_collector):
+    with Tape(persistent=True) as tape:
+        tape.watch(w)
+        hidden = np.tanh(w)
+        loss, saved = hidden.sum(), weakref.ref(hidden._storage)
+    del hidden, tape
+    until(lambda: saved() is None)
+    assert not loss._storage.tapes
+
+
+def test_a_tape_may_be_deeper_than_the_stack(ex):
+    def chain(x):
+        for _ in range(5000):
+            x = x + 1.0
+        return x
+
+    assert_same(gradient_of(chain, ex.tensor([1.0])), np.ones(1))
+
+
+def test_filling_rows_costs_the_rows_and_no_more(ex, monkeypatch):
+    x, touched, dispatch = ex.tensor(np.ones((50, 4))), [], ex._dispatcher.dispatch
+
+    def by_rows(x):
+        out = np.zeros_like(x)
+        for i, row in enumerate(x):
+            out[i] = row * i
+        monkeypatch.setattr(ex._dispatcher, "dispatch", counting)
+        return out
+
+    def counting(record):
+        touched.append(max(np.size(x) for x in record.operands))
+        return dispatch(record)
+
+    ex._dispatcher.fold_seconds = -1.0
+    assert gradient_of(by_rows, x).numpy()[:, 0].tolist() == list(range(50))
+    assert sum(touched) < 10 * x.size
+
+
+@pytest.mark.filterwarnings("default")
+def test_the_backward_pass_is_fused(ex, monkeypatch):
+    batches, run = [], deferral.run_program
+    monkeypatch.setattr(
+        deferral, "run_program", lambda *args: batches.append(len(args[1])) or run(*args)
+    )
+    values = np.linspace(0, 1, 200_000)
+    found = gradient_of(lambda x: np.tanh(x * 2).sum(), ex.tensor(values))
+    np.testing.assert_allclose(found.numpy(), 2 / np.cosh(2 * values) ** 2)
+    assert batches == [7]
+
+
+def test_independent_branches_run_at_once(ex, monkeypatch):
+    a, b = ex.tensor(np.ones((80, 80))), ex.tensor(np.ones((80, 80)))
+    with Tape() as tape:
+        tape.watch([a, b])
+        loss = (a @ b).sum()
+    loss.numpy()
+    both, call = threading.Barrier(2, timeout=PATIENCE), Launch.__call__
+
+    def meeting(self, *args):
+        both.wait()
+        return call(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", meeting)
+    assert [grad.numpy()[0, 0] for grad in tape.gradient(loss, [a, b])] == [80, 80]
+
+
+@pytest.mark.parametrize("placement", ["follow", "cost"])
+def test_the_backward_pass_runs_where_the_forward_pass_did(placement):
+    device = runnext.SimulatedDevice()
+    with runnext.Executor(2, devices=[device], placement=placement) as ex:
+        w = ex.tensor(VALUES)
+        with Tape() as tape:
+            tape.watch(w)
+            loss = np.tanh(w.to(device) @ VALUES.T / 100).sum().to("cpu") * 2
+        loss.numpy()
+        before = device._stats().launches
+        found = tape.gradient(loss, w)
+        expected = 2 / np.cosh(VALUES @ VALUES.T / 100) ** 2 @ VALUES / 100
+        np.testing.assert_allclose(found.numpy(), expected)
+        assert found.device is w.device
+        assert not ex.stats().cpu_fallbacks
+        assert placement == "cost" or device._stats().launches >= before + 5
