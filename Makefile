@@ -45,13 +45,14 @@ soak: $(VENV)/.has-test
 	$(BIN)/runnext stress --tasks $(TASKS) --size 10000 --processes 2 --faults \
 		--max-growth $(GROWTH) --max-failures 1
 
-# Installs nothing: PYTHON needs CuPy, runnext's dependencies, SciPy, pytest, pytest-timeout and
-# hypothesis. The stress run comes first, since it fails with the reason if there is no GPU.
+# Installs nothing: PYTHON needs CuPy, runnext's dependencies, SciPy, ONNX, pytest, pytest-timeout
+# and hypothesis. The stress run comes first, since it fails with the reason if there is no GPU.
 gpu-check: export PYTHONPATH := sched:devices:stress:$(PYTHONPATH)
 gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:
 	$(PYTHON) -m runnext_stress stress --device cuda:0 --runs 12
-	$(PYTHON) -m pytest -q -m gpu tests/conformance tests/devices/test_cuda.py tests/tensor/test_placement.py
+	$(PYTHON) -m pytest -q -m gpu tests/conformance tests/devices/test_cuda.py tests/tensor/test_placement.py \
+		tests/nn tests/autodiff
 	$(PYTHON) -m runnext_stress bench --device cuda:0
 
 $(BIN)/pip:

@@ -26,7 +26,7 @@ MEAN, SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def resnet18(layers, images):
-    """`images` are NHWC. It returns their logits at once, before any is computed."""
+    """The logits of `images`, which are NHWC."""
 
     def conv(name, x, stride=1):
         filters, bias = layers[name]

@@ -5,6 +5,7 @@ import pytest
 
 import runnext
 from autodiff.cases import CASES
+from rigs import open_rig
 from runnext.autodiff import recorder
 from runnext.autodiff.rules import RULES
 from runnext.nn import patches, rows
@@ -73,6 +74,13 @@ def slope_of(fn):
 @each_case
 def test_gradient(fn, shapes, put, shared):
     check(fn, shapes, put, shared.tensor)
+
+
+@each_case
+@pytest.mark.parametrize("kind", ["mock-cupy", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradient_through_the_cuda_driver(fn, shapes, kind, monkeypatch):
+    with open_rig(kind, monkeypatch) as rig, runnext.Executor(2, devices=[rig.device]) as ex:
+        check(fn, shapes, lambda values: ex.tensor(values, device=rig.device), ex.tensor)
 
 
 @each_case
