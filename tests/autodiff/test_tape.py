@@ -12,8 +12,6 @@ import runnext
 from rows import pending
 from runnext import Tape, nn
 from runnext.autodiff.tally import Tally
-from runnext.tensor.fusion import deferral
-from runnext.tensor.launch import Launch
 from support import AWKWARD, PATIENCE, assert_same, awkward, until
 
 VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
@@ -373,49 +371,3 @@ def test_filling_rows_costs_the_rows_and_no_more(ex, monkeypatch):
     ex._dispatcher.fold_seconds = -1.0
     assert gradient_of(by_rows, x).numpy()[:, 0].tolist() == list(range(50))
     assert sum(touched) < 10 * x.size
-
-
-@pytest.mark.filterwarnings("default")
-def test_the_backward_pass_is_fused(ex, monkeypatch):
-    batches, run = [], deferral.run_program
-    monkeypatch.setattr(
-        deferral, "run_program", lambda *args: batches.append(len(args[1])) or run(*args)
-    )
-    values = np.linspace(0, 1, 200_000)
-    found = gradient_of(lambda x: np.tanh(x * 2).sum(), ex.tensor(values))
-    np.testing.assert_allclose(found.numpy(), 2 / np.cosh(2 * values) ** 2)
-    assert batches == [7]
-
-
-def test_independent_branches_run_at_once(ex, monkeypatch):
-    a, b = ex.tensor(np.ones((80, 80))), ex.tensor(np.ones((80, 80)))
-    with Tape() as tape:
-        tape.watch([a, b])
-        loss = (a @ b).sum()
-    loss.numpy()
-    both, call = threading.Barrier(2, timeout=PATIENCE), Launch.__call__
-
-    def meeting(self, *args):
-        both.wait()
-        return call(self, *args)
-
-    monkeypatch.setattr(Launch, "__call__", meeting)
-    assert [grad.numpy()[0, 0] for grad in tape.gradient(loss, [a, b])] == [80, 80]
-
-
-@pytest.mark.parametrize("placement", ["follow", "cost"])
-def test_the_backward_pass_runs_where_the_forward_pass_did(placement):
-    device = runnext.SimulatedDevice()
-    with runnext.Executor(2, devices=[device], placement=placement) as ex:
-        w = ex.tensor(VALUES)
-        with Tape() as tape:
-            tape.watch(w)
-            loss = np.tanh(w.to(device) @ VALUES.T / 100).sum().to("cpu") * 2
-        loss.numpy()
-        before = device._stats().launches
-        found = tape.gradient(loss, w)
-        expected = 2 / np.cosh(VALUES @ VALUES.T / 100) ** 2 @ VALUES / 100
-        np.testing.assert_allclose(found.numpy(), expected)
-        assert found.device is w.device
-        assert not ex.stats().cpu_fallbacks
-        assert placement == "cost" or device._stats().launches >= before + 5

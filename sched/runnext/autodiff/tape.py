@@ -13,6 +13,7 @@ from runnext.autodiff.rules.rule import as_array
 from runnext.memory.layout import overlaps_itself
 from runnext.memory.storage import Storage
 from runnext.tensor.constructors import make_tensor
+from runnext.tensor.pacing import running_ahead
 from runnext.tensor.tensor import Tensor
 
 
@@ -66,7 +67,7 @@ class Tape:
             raise TypeError(f"the target must be a tensor, not {type(target).__name__}")
         for tensor in (target, *flat):
             _require_floats(tensor, "gradient")
-        with recorder.rewinding():
+        with recorder.rewinding(), running_ahead():
             seed = _seed(target, output_gradient)
             backward = _plan(recorder, target, flat)
             if not self._persistent:
@@ -76,7 +77,7 @@ class Tape:
             if backward is not None:
                 gradients = backward.run(seed, releasing=not self._persistent)
             gradients = [_own(*pair, taken) for pair in zip(gradients, flat, strict=True)]
-        target._dispatcher.start_deferred()  # which holds saved values until it has run
+            target._dispatcher.start_deferred()  # which holds saved values until it has run
         return _like(sources, iter(gradients))
 
     def __repr__(self) -> str:

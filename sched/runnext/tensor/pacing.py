@@ -1,5 +1,9 @@
 """Keeping a thread that issues ops from running far ahead of the workers, and filling memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from runnext.core.current import current
 from runnext.core.scheduler import Scheduler
 from runnext.core.task import RankedTask
@@ -7,7 +11,7 @@ from runnext_devices.awaiting import in_event_loop
 
 # Tasks that may wait for their inputs before the next single op, or the next batch, pauses.
 OP_WINDOW = 4096
-BATCH_WINDOW = 8
+BATCH_WINDOW = ContextVar("batch_window", default=8)
 MAX_OPEN_BATCHES = 64
 _MAX_WAITS = 4
 
@@ -16,6 +20,16 @@ class HostOp(RankedTask[object]):
     """Once running it waits for nothing of the user's, so it is safe to wait for."""
 
     __slots__ = ()
+
+
+@contextmanager
+def running_ahead() -> Iterator[None]:
+    """Batches get the window of single ops, for a burst whose length is bounded already."""
+    token = BATCH_WINDOW.set(OP_WINDOW)
+    try:
+        yield
+    finally:
+        BATCH_WINDOW.reset(token)
 
 
 def keep_pace(scheduler: Scheduler, window: int) -> None:

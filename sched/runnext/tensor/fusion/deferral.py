@@ -140,7 +140,7 @@ class Deferrer:
     def _release(self, batch: Batch) -> None:
         if batch.draft is not None:
             batch.start()
-            pacing.keep_pace(self.scheduler, pacing.BATCH_WINDOW)
+            pacing.keep_pace(self.scheduler, pacing.BATCH_WINDOW.get())
 
 
 def _add(

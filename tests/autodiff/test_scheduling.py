@@ -1,0 +1,96 @@
+"""When and where a backward pass runs."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import runnext
+from runnext import Tape
+from runnext.tensor import pacing
+from runnext.tensor.fusion import deferral
+from runnext.tensor.launch import Launch
+from support import PATIENCE, until
+
+VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+
+
+@pytest.mark.filterwarnings("default")
+def test_gradient_does_not_pause_for_its_ops(ex, monkeypatch):
+    x, half = ex.tensor(np.ones((300, 300))), ex.tensor(np.eye(300) / 2)
+    with Tape() as tape:
+        tape.watch(x)
+        y = x
+        for _ in range(20):
+            y = y @ half * 2
+    y.numpy()
+    started, returned, in_time = threading.Event(), threading.Event(), []
+    call, keep_pace = Launch.__call__, pacing.keep_pace
+
+    def held(self, *args):
+        started.set()
+        in_time.append(returned.wait(PATIENCE / 4))
+        returned.set()
+        return call(self, *args)
+
+    def with_an_op_to_pause_for(scheduler, window):
+        if len(scheduler.blocked) > 4:
+            until(started.is_set)
+        keep_pace(scheduler, window)
+
+    monkeypatch.setattr(Launch, "__call__", held)
+    monkeypatch.setattr(pacing, "keep_pace", with_an_op_to_pause_for)
+    found = tape.gradient(y, x)
+    returned.set()
+    assert (found.numpy() == 1).all()
+    assert len(in_time) >= 20
+    assert all(in_time)
+
+
+@pytest.mark.filterwarnings("default")
+def test_the_backward_pass_is_fused(ex, monkeypatch):
+    batches, run = [], deferral.run_program
+    monkeypatch.setattr(
+        deferral, "run_program", lambda *args: batches.append(len(args[1])) or run(*args)
+    )
+    values = np.linspace(0, 1, 200_000)
+    x = ex.tensor(values)
+    with Tape() as tape:
+        tape.watch(x)
+        loss = np.tanh(x * 2).sum()
+    np.testing.assert_allclose(tape.gradient(loss, x).numpy(), 2 / np.cosh(2 * values) ** 2)
+    assert batches == [7]
+
+
+def test_independent_branches_run_at_once(ex, monkeypatch):
+    a, b = ex.tensor(np.ones((80, 80))), ex.tensor(np.ones((80, 80)))
+    with Tape() as tape:
+        tape.watch([a, b])
+        loss = (a @ b).sum()
+    loss.numpy()
+    both, call = threading.Barrier(2, timeout=PATIENCE), Launch.__call__
+
+    def meeting(self, *args):
+        both.wait()
+        return call(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", meeting)
+    assert [grad.numpy()[0, 0] for grad in tape.gradient(loss, [a, b])] == [80, 80]
+
+
+@pytest.mark.parametrize("placement", ["follow", "cost"])
+def test_the_backward_pass_runs_where_the_forward_pass_did(placement):
+    device = runnext.SimulatedDevice()
+    with runnext.Executor(2, devices=[device], placement=placement) as ex:
+        w = ex.tensor(VALUES)
+        with Tape() as tape:
+            tape.watch(w)
+            loss = np.tanh(w.to(device) @ VALUES.T / 100).sum().to("cpu") * 2
+        loss.numpy()
+        before = device._stats().launches
+        found = tape.gradient(loss, w)
+        expected = 2 / np.cosh(VALUES @ VALUES.T / 100) ** 2 @ VALUES / 100
+        np.testing.assert_allclose(found.numpy(), expected)
+        assert found.device is w.device
+        assert not ex.stats().cpu_fallbacks
+        assert placement == "cost" or device._stats().launches >= before + 5
