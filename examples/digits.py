@@ -66,10 +66,14 @@ def main(
     device: Annotated[str, typer.Option(help="Such as cuda:0.")] = "cpu",
 ):
     """Train on three quarters of the digits, and test on the rest."""
+    try:
+        executor = runnext.Executor(workers, devices=[device])
+    except runnext.DeviceError as error:
+        raise typer.BadParameter(str(error), param_hint="--device") from None
     digits = load_digits()
     images = (digits.images[..., None] / 16).astype("f4")
     seen, unseen, labels, answers = train_test_split(images, digits.target, random_state=0)
-    with runnext.Executor(workers) as ex:
+    with executor as ex:
         layers = train(ex, seen, labels, epochs, device)
         guesses = network(layers, ex.tensor(unseen, device=device)).argmax(axis=1).numpy()
         weights = b"".join(x.tobytes() for layer in layers.values() for x in layer.values())

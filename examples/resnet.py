@@ -1,6 +1,7 @@
 """Classify an image with ResNet-18, using the weights of timm/resnet18.a1_in1k (Apache 2.0).
 
-They come from Hugging Face, 47 MB, once. Install what that takes with `pip install ".[resnet]"`.
+They come from Hugging Face, 47 MB, once, and the names of the classes from microsoft/resnet-50
+(Apache 2.0). Install what that takes with `pip install ".[resnet]"`.
 By default it looks at a photograph that scikit-learn ships (china.jpg, by danielbuechele,
 CC BY 2.0).
 """
@@ -64,9 +65,12 @@ def load_image(path):
         image = Image.fromarray(load_sample_image("china.jpg"))
     else:
         try:
-            image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+            image = ImageOps.exif_transpose(Image.open(path))
         except OSError as error:
             raise typer.BadParameter(str(error)) from None
+        if image.mode.startswith("I;16"):  # which `convert` would clip
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = image.convert("RGB")
     side = int(SIDE / CROP)
     square = np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
     middle = slice((side - SIDE) // 2, (side + SIDE) // 2)
@@ -87,10 +91,14 @@ def main(
     device: Annotated[str, typer.Option(help="Such as cuda:0.")] = "cpu",
 ):
     """Print the five likeliest of ImageNet's classes for an image."""
+    try:
+        executor = runnext.Executor(workers, devices=[device])
+    except runnext.DeviceError as error:
+        raise typer.BadParameter(str(error), param_hint="--device") from None
     images, state = load_image(file), load_state()
     config = json.loads(Path(hf_hub_download(MODEL_WITH_LABELS, "config.json")).read_bytes())
     began = time.perf_counter()
-    with runnext.Executor(workers) as ex:
+    with executor as ex:
         chances = nn.softmax(classify(ex, state, images, device))[0].numpy()
     for number in np.argsort(chances)[:-6:-1]:
         print(f"{chances[number]:6.1%}  {config['id2label'][str(number)]}")

@@ -107,6 +107,48 @@ def test_known_scales(default, arguments, bits, scale, zero_point):
     assert nn.quantize([0.0], *arguments, bits=bits)[1:] == (pytest.approx(scale), zero_point)
 
 
+def test_a_range_is_shifted_to_hold_zero_and_a_tiny_one_is_centred(default):
+    assert nn.dequantize(*nn.quantize([0.2, 10.5], 10, 11)) == pytest.approx([0.2, 1])
+    assert nn.quantize(np.zeros(1), signed=True).zero_point in (-1, 0)
+    assert nn.quantize([-1.0, 9.0], high=2, bits=2).values.tolist() == [0, 3]
+
+
+def test_ties_go_to_even_and_what_is_not_finite_spoils_nothing_else(put):
+    x = put(np.array([-1, 0.5, 1.5, 2, np.nan, np.inf, -np.inf]))
+    assert nn.dequantize(*nn.quantize(x, bits=2)).numpy().tolist() == [-1, 0, 2, 2, 0, 2, -1]
+
+
+@pytest.mark.parametrize(
+    ("value", "scale", "expected"),
+    [(np.int16(2049), np.float16(1), np.float16(1)), (np.int32(2**30 + 1), 2.0, np.float32(2))],
+)
+def test_dequantize_subtracts_exactly(put, value, scale, expected):
+    result = nn.dequantize(put(np.array([value])), scale, int(value) - 1).numpy()
+    np.testing.assert_array_equal(result, np.array([expected]), strict=True)
+
+
+def test_extreme_values(put):
+    assert nn.softmax(put(np.array([3e38, -3e38], "f4"))).numpy().tolist() == [1, 0]
+    assert nn.log_softmax(put(np.array([0.0, -2000]))).numpy().tolist() == [0, -2000]
+    assert np.isnan(nn.max_pool(put(np.array([1, np.nan]).reshape(1, 1, 2, 1)), (1, 2)).numpy())
+
+
+def test_resizing_to_one_cell_and_to_the_same_size(put):
+    x = put(IMAGES)
+    corner = nn.resize_bilinear(x, 1, align_corners=True)
+    nn.resize_bilinear(x, 6)[...] = 0
+    np.testing.assert_array_equal(corner.numpy(), IMAGES[:, :1, :1])
+    np.testing.assert_array_equal(x.numpy(), IMAGES)
+
+
+def test_plain_filters_may_change_after_the_call(ex):
+    (images, release), filters = pending(ex, IMAGES), FILTERS.copy()
+    result = nn.conv2d(images, filters)
+    filters[...] = 0
+    release()
+    np.testing.assert_array_equal(result.numpy(), nn.conv2d(images, FILTERS).numpy())
+
+
 def test_a_constant_is_quantized_without_dividing_by_zero(default):
     assert nn.dequantize(*nn.quantize(np.zeros(3))).tolist() == [0, 0, 0]
 
@@ -138,6 +180,8 @@ def test_a_constant_is_quantized_without_dividing_by_zero(default):
         (lambda x: nn.quantize(x, 2, 1), ValueError, "low is above high"),
         (lambda x: nn.quantize(x, 0, np.inf), ValueError, "high must be finite"),
         (lambda x: nn.quantize(x, np.zeros(3), 1), ValueError, r"low has shape \(3,\)"),
+        (lambda x: nn.softmax(x, None), TypeError, "softmax: axis must be an integer"),
+        (lambda x: nn.dequantize(x.astype("i1"), np.ones(3)), ValueError, r"scale has shape \(3,"),
         (lambda x: nn.dequantize(x, 1.0), TypeError, "values is float64"),
     ],
 )
@@ -176,19 +220,29 @@ def test_a_convolution_is_split_alike_for_any_number_of_workers(monkeypatch):
     assert len(tasks) == 1 + 3
 
 
+def scratch_bytes(compute):
+    tracemalloc.start()
+    try:
+        return -compute().numpy().nbytes + tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("old", "new"), [((4, 2000), (2000, 4)), ((1500, 400), (1500, 1600))])
+def test_resizing_needs_little_beyond_its_result(single, old, new):
+    x = with_threads_started(single).zeros((1, *old, 1), "f4")
+    assert scratch_bytes(lambda: nn.resize_bilinear(x, new)) < 3 << 20
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
 @pytest.mark.parametrize(
     ("image", "options"),
     [((300, 300), {}), ((7, 20_000), {}), ((400, 400), {"dilation": 60, "stride": 3})],
 )
-def test_scratch_memory_is_bounded(single, image, options, monkeypatch):
+def test_scratch_memory_is_bounded(single, image, options, dtype, monkeypatch):
     """All of the patches would take 10 to 70 times the limit."""
     monkeypatch.setattr(patches, "MOST_BYTES", 1 << 19)
     ex = with_threads_started(single)
-    x, filters = ex.zeros((1, *image, 8), "f4"), ex.zeros((5, 5, 8, 1), "f4")
-    tracemalloc.start()
-    try:
-        result = nn.conv2d(x, filters, padding="SAME", **options).numpy()
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak - result.nbytes < 3 * patches.MOST_BYTES
+    x, filters = ex.zeros((1, *image, 8), dtype), ex.zeros((5, 5, 8, 1), "f4")
+    scratch = scratch_bytes(lambda: nn.conv2d(x, filters, padding="SAME", **options))
+    assert scratch < 3 * patches.MOST_BYTES

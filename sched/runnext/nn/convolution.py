@@ -37,7 +37,8 @@ def conv2d(
     """
     order, groups = ImageLayout("conv2d", layout), whole("groups", groups)
     operands = Operands("conv2d", x=x, filters=filters)
-    x, filters = operands.floats()
+    x, filters = operands.natives()
+    filters = filters.astype(operands.working_type(), copy=False)  # and `x` tile by tile
     images = order.to_rows(x)
     height, width, depth, channels = _measure(x, filters, images.shape[3], groups, order.name)
     window = window_over("conv2d", images.shape[1:3], (height, width), stride, dilation, padding)
@@ -120,6 +121,7 @@ CONVOLVE = row(
     _outputs_shape,
     lambda inputs, result: _cost(inputs[0], inputs[1], result),
     patches.convolve,
+    typed_by=1,
     profile="product",
 )
 CORRELATE = row(
@@ -127,5 +129,6 @@ CORRELATE = row(
     _filters_shape,
     lambda inputs, result: _cost(inputs[0], result, inputs[1]),
     patches.correlate,
+    typed_by=1,
     profile="product",
 )

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from runnext.memory.layout import axis_order
@@ -27,6 +28,8 @@ def log_softmax(x: Any, axis: int = -1) -> Any:
 def _normalized(op: Op, x: Any, axis: int) -> Any:
     operands = Operands(op.name, x=x)
     (x,) = operands.floats()
+    if not hasattr(axis, "__index__"):
+        raise TypeError(f"{op.name}: axis must be an integer, not {axis!r}")
     axis = normalize_axis_index(axis, x.ndim, op.name)
     order = axis_order(x._final_layout().strides)  # which the result keeps
     result = issue(op, x.transpose(order), axis=order.index(axis))
@@ -38,7 +41,8 @@ def _normalize(xp: Any, x: Any, *, axis: int, as_log: bool, share: Share = in_tu
 
     def fill(part: tuple[slice, ...]) -> None:
         source, target = x[part], result[part]
-        xp.subtract(source, source.max(axis, keepdims=True), out=target)
+        with np.errstate(over="ignore"):  # to minus infinity, whose exponential is right
+            xp.subtract(source, source.max(axis, keepdims=True), out=target)
         if as_log:
             xp.subtract(target, xp.log(xp.exp(target).sum(axis, keepdims=True)), out=target)
         else:

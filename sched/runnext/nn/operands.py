@@ -43,9 +43,11 @@ class Operands:
         dtype = np.result_type(*[tensor.dtype for tensor in self.require_reals()])
         return dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)
 
+    def working_type(self) -> np.dtype[Any]:
+        return np.result_type(self.float_type(), np.float32)
+
     def floats(self) -> list[Any]:
-        """All in the type to compute in, which is at least float32."""
-        dtype = np.result_type(self.float_type(), np.float32)
+        dtype = self.working_type()
         return [tensor.astype(dtype, copy=False) for tensor in self.tensors]
 
     def deliver(self, result: Any) -> Any:

@@ -30,11 +30,11 @@ def convolve(
     xp: Any, images: Any, filters: Any, *, window: Window, groups: int, share: Share = in_turn
 ) -> Any:
     depth, channels = filters.shape
-    result = xp.empty((len(images), window[0].outputs, window[1].outputs, channels), images.dtype)
+    result = xp.empty((len(images), window[0].outputs, window[1].outputs, channels), filters.dtype)
     by_group = filters.reshape(depth, groups, channels // groups).transpose(1, 0, 2)
 
     def fill(tile: Tile, wanted: slice) -> None:
-        patches = _patches(xp, images, tile, window, groups)
+        patches = _patches(xp, images, tile, window, groups, filters.dtype)
         target = result[tile].reshape(patches.shape[1], channels)
         if groups == 1:
             xp.matmul(patches[0], filters[:, wanted], out=target[:, wanted])
@@ -56,20 +56,20 @@ def correlate(
     depth = window[0].taps * window[1].taps * images.shape[3] // groups
     channels = outputs.shape[3]
     tiles = _tiles(xp, outputs, groups * depth)
-    room = MOST_BYTES // max(1, depth * channels * images.dtype.itemsize)
+    room = MOST_BYTES // max(1, depth * channels * outputs.dtype.itemsize)
     lanes = min(len(tiles), max(2, room), _ENOUGH_PIECES) if xp is np else min(len(tiles), 1)
     sums: list[Any] = [None] * lanes
 
     def add_up(lane: int) -> None:
         for tile in tiles[lane::lanes]:
-            patches = _patches(xp, images, tile, window, groups)
+            patches = _patches(xp, images, tile, window, groups, outputs.dtype)
             part = _by_group(outputs[tile].reshape(patches.shape[1], channels), groups)
             term = xp.matmul(patches.transpose(0, 2, 1), part)
             sums[lane] = term if sums[lane] is None else xp.add(sums[lane], term, out=term)
 
     share(partial(add_up, lane) for lane in range(lanes))
     if not sums:
-        return filled(xp, (depth, channels), images.dtype, 0)
+        return filled(xp, (depth, channels), outputs.dtype, 0)
     for other in sums[1:]:
         xp.add(sums[0], other, out=sums[0])
     return sums[0].transpose(1, 0, 2).reshape(depth, channels)
@@ -92,14 +92,14 @@ def _tiles(xp: Any, outputs: Any, patch_size: int) -> list[Tile]:
     return list(product(*parts))
 
 
-def _patches(xp: Any, images: Any, tile: Tile, window: Window, groups: int) -> Any:
+def _patches(xp: Any, images: Any, tile: Tile, window: Window, groups: int, dtype: Any) -> Any:
     """For each group, a matrix with a row for each of the tile's outputs."""
     images, down, across = images[tile[0]], window[0].part(tile[1]), window[1].part(tile[2])
     count, height, width, channels = images.shape
     outputs, taps = (count, down.outputs, across.outputs), (down.taps, across.taps)
-    patches = xp.empty((groups, *outputs, *taps, channels // groups), images.dtype)
+    patches = xp.empty((groups, *outputs, *taps, channels // groups), dtype)
     if down.span * across.span < down.outputs * across.outputs * prod(taps):
-        patches[...] = _overlapping(xp, images, (down, across), groups)
+        patches[...] = _overlapping(xp, images, (down, across), groups, dtype)
     else:  # they lie apart, and a block that spans them could be of any size
         if _meets_padding(images, (down, across)):
             patches[...] = 0
@@ -117,10 +117,10 @@ def _meets_padding(images: Any, window: Window) -> bool:
     return any(slide.before > 0 or slide.span - slide.before > size for slide, size in sizes)
 
 
-def _overlapping(xp: Any, images: Any, window: Window, groups: int) -> Any:
+def _overlapping(xp: Any, images: Any, window: Window, groups: int, dtype: Any) -> Any:
     """The patches as a view of one padded block, in which a row of taps is one run of memory."""
     (down, across), (count, height, width, channels) = window, images.shape
-    block = filled(xp, (count, down.span, across.span, channels), images.dtype, 0)
+    block = filled(xp, (count, down.span, across.span, channels), dtype, 0)
     top, left = max(0, -down.before), max(0, -across.before)
     bottom, right = min(height, down.span - down.before), min(width, across.span - across.before)
     if top < bottom and left < right:

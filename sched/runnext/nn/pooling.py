@@ -65,12 +65,8 @@ def _cells_in(slide: Slide, size: int) -> Any:
     return np.clip(starts + slide.taps, 0, size) - np.clip(starts, 0, size)
 
 
-def _resized(shape: Dims, axis: int, size: int) -> Dims:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
 def _pool(xp: Any, combine: Any, start: Any, source: Any, axis: int, slide: Slide) -> Any:
-    pooled = filled(xp, _resized(source.shape, axis, slide.outputs), source.dtype, start)
+    pooled = filled(xp, shapes.with_size(source.shape, axis, slide.outputs), source.dtype, start)
     for _, outputs, cells in slide.reads(source.shape[axis]):
         target = pooled[along(axis, outputs)]
         combine(target, source[along(axis, cells)], out=target)
@@ -136,7 +132,7 @@ def _avg_pool_gradient(
     xp: Any, grad: Any, counts: Any, *, window: Window, image: Dims, share: Share = in_turn
 ) -> Any:
     def spread(source: Any, axis: int, slide: Slide, size: int) -> Any:
-        result = filled(xp, _resized(source.shape, axis, size), source.dtype, 0)
+        result = filled(xp, shapes.with_size(source.shape, axis, size), source.dtype, 0)
         for _, outputs, cells in slide.reads(size):
             target = result[along(axis, cells)]
             xp.add(target, source[along(axis, outputs)], out=target)

@@ -30,10 +30,11 @@ def quantize(
     signed: bool = False,
     narrow_range: bool = False,
 ) -> Quantized:
-    """Round `x` to integers of 2 to 8 bits that span `low` to `high`, and clip what lies outside.
+    """Round `x` to integers of 2 to 8 bits that span `high - low`, and clip what lies outside.
 
-    The bounds broadcast to `x`, and default to its own least and greatest value, or 0. The range
-    is shifted so that 0 is exact. `narrow_range` leaves out the lowest integer.
+    The bounds broadcast to `x`, and default to its own least and greatest finite value, or 0.
+    They should include 0, since the range is shifted until 0 is one of its steps: 10 to 11
+    becomes 0 to 1. NaN becomes 0. `narrow_range` leaves out the lowest integer.
     Returns `(values, scale, zero_point)`, as `dequantize` takes them.
     """
     if not _LEAST_BITS <= (bits := whole("bits", bits, 0)) <= _MOST_BITS:
@@ -47,6 +48,8 @@ def quantize(
     _check_range(bounds)
     x = x.astype(np.result_type(x.dtype, np.float32), copy=False)
     extremes = x if x.size else np.zeros_like(x, shape=1)
+    if len(bounds) < 2:
+        extremes = np.where(np.isfinite(extremes), extremes, 0)
     low = given[0] if "low" in bounds else np.minimum(extremes.min(), 0)
     high = given[-1] if "high" in bounds else np.maximum(extremes.max(), 0)
     low, high = low.astype(np.float64), high.astype(np.float64)
@@ -96,12 +99,14 @@ def _check_range(bounds: dict[str, Any]) -> None:
 
 
 def _quantize(xp: Any, x: Any, scale: Any, zero_point: Any, *, least: int, greatest: int) -> Any:
-    steps = xp.rint(x / scale) + zero_point
+    steps = xp.rint(xp.where(x == x, x, 0) / scale) + zero_point
     return xp.minimum(xp.maximum(steps, least), greatest).astype(zero_point.dtype)
 
 
 def _dequantize(xp: Any, values: Any, scale: Any, zero_point: Any) -> Any:
-    return (values.astype(scale.dtype) - zero_point.astype(scale.dtype)) * scale
+    exact = np.result_type(values.dtype, scale.dtype, np.float32)
+    steps = values.astype(exact) - zero_point.astype(exact)
+    return (steps * scale).astype(scale.dtype, copy=False)
 
 
 QUANTIZE = Op("quantize", shapes.broadcast, per_element(3), _quantize, pattern=ELEMENTWISE)

@@ -1,13 +1,14 @@
 """`resize_bilinear`, one axis at a time. Its gradient is the same row on the transposed table."""
 
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runnext.memory.layout import Array
 from runnext.nn.operands import ImageLayout, Operands, pair
-from runnext.nn.rows import issue, row, slabs
+from runnext.nn.rows import along, issue, row, slabs
 from runnext.tensor import shapes
 from runnext.tensor.rows.building import per_element
 from runnext.tensor.sharing import Share, in_turn
@@ -32,7 +33,8 @@ def resize_bilinear(x: Any, size: Any, *, align_corners: bool = False, layout: s
     if 0 in images.shape[1:3]:
         raise ValueError(f"resize_bilinear: the height and width are {images.shape[1:3]}")
     result = images
-    for axis, new in enumerate(wanted, 1):
+    # Shrinking goes first, so that what lies between is no larger than both ends.
+    for axis, new in sorted(enumerate(wanted, 1), key=lambda x: x[1] >= images.shape[x[0]]):
         if new != images.shape[axis]:
             result = stretched(result, Stretch(axis, images.shape[axis], new, bool(align_corners)))
     return operands.deliver_float(order.from_rows(images.copy() if result is images else result))
@@ -76,7 +78,7 @@ def _resize(
 ) -> Any:
     result = xp.empty(shapes.with_size(images.shape, stretch.axis, cells.shape[1]), images.dtype)
 
-    def fill(part: slice) -> None:
+    def fill(part: tuple[slice, ...]) -> None:
         source, target = images[part], result[part]
         target[...] = 0
         for term in range(len(cells)):
@@ -85,7 +87,10 @@ def _resize(
             xp.add(target, xp.multiply(taken, weights[term], out=taken), out=target)
 
     if result.size:
-        share(partial(fill, part) for part in slabs(xp, len(images), result.size))
+        other = 3 - stretch.axis
+        across = slabs(xp, images.shape[other], result.size // len(images))
+        parts = product(slabs(xp, len(images), result.size), across)
+        share(partial(fill, (some, *along(other - 1, cut))) for some, cut in parts)
     return result
 
 

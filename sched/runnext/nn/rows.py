@@ -12,16 +12,23 @@ from runnext.tensor.rows.building import CostRule
 _PIECE_ELEMENTS = 1 << 17
 
 
-def row(name: str, shape: Any, cost: CostRule, kernel: Callable[..., Any], **fields: Any) -> Op:
-    """For a kernel that works in pieces, and returns its first operand's dtype in C order.
+def row(
+    name: str,
+    shape: Any,
+    cost: CostRule,
+    kernel: Callable[..., Any],
+    typed_by: int = 0,
+    **fields: Any,
+) -> Op:
+    """For a kernel that works in pieces, and returns C order and the dtype of one operand.
 
     `shape` is only asked once its operands' shapes are known.
     """
-    return Op(name, shape, cost, kernel, rehearsal=_rehearse, has_pieces=True, **fields)
 
+    def rehearse(xp: Any, *operands: Any, **params: Any) -> Any:
+        return np.empty((), operands[typed_by].dtype)
 
-def _rehearse(xp: Any, first: Any, *others: Any, **params: Any) -> Any:
-    return np.empty((), first.dtype)
+    return Op(name, shape, cost, kernel, rehearsal=rehearse, has_pieces=True, **fields)
 
 
 def issue(op: Op, first: Any, *others: Any, **params: Any) -> Any:
@@ -43,7 +50,7 @@ def along(axis: int, part: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, part)
 
 
-def filled(xp: Any, shape: Sequence[int], dtype: Any, value: Any) -> Any:
+def filled(xp: Any, shape: Sequence[Any], dtype: Any, value: Any) -> Any:
     array = xp.empty(tuple(shape), dtype)
     array[...] = value
     return array
