@@ -78,6 +78,16 @@ EXPRESSIONS = [
     ("np.take(a, PICKS + 3, 1, mode='wrap') + a.take(-PICKS)", (3, 4)),
     ("np.take_along_axis(a, PICKS[:3, None], 1) + np.tril(a) + np.tile(a[0, :2], 2)", (3, 4)),
     ("np.repeat(a, 2) + a.repeat(2) + np.diag(a).sum(0).repeat(2)", (3,)),
+    ("np.triu(a)[:, 1:] * np.delete(a, 1, 1) + np.resize(a, (5, 3, 3))", (3, 4)),
+    ("a.compress([True, False, True], 0) * np.atleast_3d(a[0, 0]) * np.atleast_2d(a[1])", (3, 4)),
+    *[
+        (f"{view}.{move}({order!r})", (2, 3, 4))
+        for view in ("a.T", "a.T[::2]", "a.swapaxes(0, 1)[::-1]")
+        for move in ("flatten", "ravel")
+        for order in "FAK"
+    ],
+    ("a.T[::2].reshape(-1, order='A') + np.reshape(a.T, -1, order='A')[::2]", (3, 4)),
+    ("a.view() * np.linalg.norm(a, 2)", (3,)),
     ("np.concatenate([a, b, a], -1) + np.concatenate([a, b], None)[:5]", (3, 2), (3, 1)),
     ("np.stack([a, b], 1) + np.stack([a[0], b.sum()])", (3,), (3,)),
     ("np.hstack([a, a]) + np.vstack([b, b]).sum(0) + np.hstack([b[:3], b[3]])", (3, 2), (4,)),

@@ -12,6 +12,7 @@ import runnext
 from rows import pending
 from runnext import Tape, nn
 from runnext.autodiff.tally import Tally
+from runnext.memory.footprint import Footprint
 from support import AWKWARD, PATIENCE, assert_same, awkward, until
 
 VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
@@ -20,6 +21,10 @@ VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
 @pytest.fixture
 def w(ex):
     return ex.tensor(VALUES)
+
+
+def store(target, key, value):
+    target[key] = value
 
 
 def gradient_of(fn, source, **options):
@@ -181,6 +186,9 @@ def test_tapes_on_two_threads_leave_each_other_alone(w):
         (lambda x: np.modf(x)[0], "modf"),
         (lambda x: np.linalg.svd(x).S, "svd"),
         (lambda x: np.linalg.norm(x, 1), "norm"),
+        (lambda x: x.view("V8").copy().view("f8"), "copy"),
+        (lambda x: np.atleast_1d(x[0, 0], 1.0)[0], "atleast_1d"),
+        (lambda x: np.broadcast_to(x, (2, 2, 3)).flatten("K"), "flatten"),
         (lambda x: abs(x * 1j), "multiply"),
         (lambda x: np.pad(VALUES, 1) * np.pad(x, 1, constant_values=x[0, 0]), "pad"),
         (lambda x: np.add(x, 1, out=np.zeros_like(x), where=VALUES > 2), "add"),
@@ -277,7 +285,9 @@ def test_a_value_can_be_read_and_is_then_a_constant(w):
         lambda ex, x: np.copyto(np.zeros((2, 3)), x),
         lambda ex, x: x * np.ma.masked_less(VALUES, 2),
         lambda ex, x: x.flat,
-        lambda ex, x: runnext.parallel(lambda y: y * x, executor=ex, min_size=0)(VALUES),
+        lambda ex, x: store(np.zeros(2, complex), 0, x[0, 0]),
+        lambda ex, x: store(ex.tensor(np.zeros((2, 3)), copy=False), ..., x),
+        lambda ex, x: ex.tensor(ex.submit(lambda: x * 3)).numpy(),
         lambda ex, x: ex.submit(np.sum, x),
         lambda ex, x: ex.submit(np.copyto, runnext.writes(x), 0),
         lambda ex, x: ex.options(device="sim:0").submit(np.sum, x),
@@ -309,6 +319,107 @@ def test_parallel_passes_tensors_on_and_has_none_to_watch(ex, w):
     assert_same(gradient_of(cube, w), 3 * VALUES**2)
     with pytest.raises(TypeError, match="inside parallel"):
         runnext.parallel(lambda x: Tape().watch(x), executor=ex, min_size=0)(VALUES)
+
+
+def test_an_element_cannot_slip_into_an_array_as_a_float(w):
+    for plain in (np.zeros(2), np.zeros(2).flat):
+        with pytest.raises(ValueError, match="setting"):  # NumPy's words for any failure there
+            gradient_of(lambda x, plain=plain: store(plain, 0, x.sum()), w)
+        store(plain, 0, w.sum())
+        assert plain[0] == 21
+
+
+def test_a_parallel_function_may_reach_a_watched_tensor_in_any_way(ex, w):
+    wrap = runnext.parallel(executor=ex, min_size=0)
+    for model in (
+        lambda x: wrap(lambda data, layers: data * layers["w"])(VALUES, {"w": x}),
+        lambda x: wrap(lambda data: data * x)(VALUES),
+        lambda x: wrap(lambda out, rest: np.multiply(*rest, out=out))(
+            np.zeros_like(w), [x, VALUES]
+        ),
+    ):
+        assert_same(gradient_of(model, w), VALUES)
+
+
+def test_a_persistent_tape_records_a_gradient_taken_in_its_block(w):
+    with Tape(persistent=True) as tape:
+        tape.watch(w)
+        y = (w**3).sum()
+        penalised = y + (tape.gradient(y, w) ** 2).sum()
+    assert_same(tape.gradient(penalised, w), 3 * VALUES**2 + 36 * VALUES**3)
+
+
+def test_a_write_to_another_part_of_its_memory_leaves_a_source_its_gradient(ex):
+    flat, rows = ex.zeros(4), ex.zeros((2, 2))
+    first, second = flat[:2], flat[2:]
+    with Tape() as tape:
+        tape.watch(first)
+        rows[0] = first * 3
+        second[...] = 7
+        tape.watch(second)
+        loss = rows[0] * 5 + second
+        rows[1] = second
+    found = tape.gradient(loss, [first, second, first[1:], rows[0]])
+    assert [x.numpy().tolist() for x in found] == [[15, 15], [1, 1], [15], [5, 5]]
+
+
+def test_half_floats_are_counted_and_summed_in_single_ones(ex):
+    many, bias = ex.tensor(np.ones(70_000, "f2")), ex.tensor(np.ones(2, "f2"))
+    assert gradient_of(np.mean, many, output_gradient=1024.0)[0] == np.float16(1024 / 70_000)
+    for spread in (
+        lambda b: np.zeros((5000, 2), "f2") + b,
+        lambda b: np.broadcast_to(b, (5000, 2)),
+    ):
+        assert_same(gradient_of(spread, bias), np.full(2, 5000, "f2"))
+
+
+def test_edge_values(ex):
+    base, exponent = ex.tensor([2.0, 0.0]), ex.tensor([0.0, 0.0])
+    mixed = gradient_of(lambda b: gradient_of(lambda a: a**b, base), exponent)
+    assert mixed[0] == 0.5
+    picked = gradient_of(lambda a: np.maximum(a, np.float64(0.3), dtype="f4"), base)
+    assert_same(picked, np.array([1.0, 0.0]))
+
+
+@pytest.mark.parametrize("product", [lambda a, b: np.einsum("ij,ij->ji", a, b), np.tensordot])
+def test_a_contraction_does_not_make_it_wait(ex, w, product):
+    other, release = pending(ex, VALUES)
+    found = gradient_of(lambda x: product(x, other), w)
+    release()
+    assert_same(found, VALUES)
+
+
+def test_a_value_can_be_borrowed_back_as_a_constant(ex, w):
+    found = gradient_of(lambda x: x * x * ex.tensor(x.numpy(), copy=False), w)
+    assert_same(found, 2 * VALUES**2)
+
+
+def test_a_view_taken_on_a_tape_can_be_written(w):
+    with Tape() as tape:
+        tape.watch(w)
+        hidden = w * 2
+        hidden.view()[0] = 1
+    assert tape.gradient(hidden, w).numpy().tolist() == [[0, 0, 0], [2, 2, 2]]
+
+
+def test_the_result_of_a_function_with_no_row_is_saved_and_written_like_any_other(ex, w):
+    mask = np.tril(ex.tensor(np.ones((2, 3))))
+    with Tape() as tape:
+        tape.watch(w)
+        loss = w * mask
+        mask += w
+    with pytest.raises(RuntimeError, match=r"'multiply' at .* saved"):
+        tape.gradient(loss, w)
+    assert_same(tape.gradient(mask, w), np.ones((2, 3)))
+
+
+def test_sources_in_one_buffer_are_not_each_compared_with_all(ex, monkeypatch):
+    flat, compared, overlaps = ex.zeros(800), [], Footprint.overlaps
+    parts = [flat[start : start + 4] for start in range(0, 800, 4)]
+    monkeypatch.setattr(Footprint, "overlaps", lambda *x: compared.append(x) or overlaps(*x))
+    found = gradient_of(lambda xs: sum(x.reshape(2, 2) for x in xs[1:]), parts)
+    assert [x is None for x in found] == [True] + [False] * 199
+    assert len(compared) < 10 * len(parts)
 
 
 def test_saved_values_go_as_the_walk_passes_them(ex, w, monkeypatch, no_collector):

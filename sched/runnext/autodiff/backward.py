@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from runnext.autodiff.graph import Edge, Node, Saved, Use, layout_of
-from runnext.autodiff.rules.rule import Call, as_array
+from runnext.autodiff.graph import Edge, Node, Origin, Saved, Use, layout_of
+from runnext.autodiff.rules import RULES
+from runnext.autodiff.rules.rule import Call, as_array, widened
 from runnext.autodiff.tally import Tally
 from runnext.memory.layout import Layout
 from runnext.tensor.handle import Handle
@@ -84,8 +85,11 @@ class Backward:
 
     def _visit(self, node: Node, tally: Tally) -> None:
         prior = node.prior if node.prior in self._uses else None
-        for number, layout in self._wanted.get(node, ()):
-            if tally.reaches(layout):
+        wanted = self._wanted.get(node, [])
+        for (number, layout), is_reached in zip(
+            wanted, tally.reaches([layout for _, layout in wanted]), strict=True
+        ):
+            if is_reached:
                 self._gradients[number] = tally.at(layout, lasting=prior is not None)
         edges, written = self._edges_of(node), layout_of(node.form)
         grad: Any = tally.at(written, lasting=prior is not None) if edges else None
@@ -99,6 +103,7 @@ class Backward:
             return
         if grad._dispatcher.cheapest is None and not node.device._is_retired:
             grad = grad.to(node.device)
+        grad = widened(grad)
         call = Call(node.params, [_shape(x) for x in node.forms], node.saved)
         for edge in edges:
             layout = layout_of(edge.form)
@@ -109,7 +114,8 @@ class Backward:
 
 def _check_edge(node: Node, edge: Edge) -> None:
     if edge.rule is None:
-        raise RuntimeError(f"{node.origin} has no gradient")
+        has_some = isinstance(node.origin, Origin) and node.origin.name in RULES
+        raise RuntimeError(f"{node.origin} has no gradient{' with these arguments' * has_some}")
     if layout_of(node.form).dtype.kind != "f":
         raise RuntimeError(f"{node.origin} has no gradient, as its result is not a real float")
     _check_reading(node.origin, layout_of(edge.form), edge.node)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
+from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Layout
 from runnext.tensor.handle import Handle
 from runnext.tensor.shapes import Params
@@ -68,6 +69,11 @@ class Use(NamedTuple):
 
 def form_of(tensor: Handle) -> Form:
     return tensor._layout_now() or tensor
+
+
+def footprint_of(layout: Layout) -> Footprint:
+    """Within its storage."""
+    return Footprint.of(layout.offset, layout.shape, layout.strides, layout.dtype.itemsize)
 
 
 def layout_of(form: Form) -> Layout:

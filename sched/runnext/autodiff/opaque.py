@@ -8,6 +8,7 @@ import numpy as np
 
 from runnext.autodiff.graph import Edge, Node, Saved, form_of, layout_of
 from runnext.autodiff.rules.moving import FROM_POSITIONS
+from runnext.memory.layout import Array, overlaps_itself
 from runnext.tensor.handle import Handle
 from runnext.tensor.taping import OpaqueCall
 from runnext.tensor.tensor import Tensor
@@ -43,7 +44,10 @@ def explain_as_move(node: Node, call: OpaqueCall, source: Handle) -> None:
     """If the function only moves elements, it shows where from when it is given their numbers."""
     if call.fn not in _MOVING or call.may_write:
         return
-    numbers = np.arange(1, np.size(call.args[0]) + 1).reshape(np.shape(call.args[0]))
+    options = [x.upper() for x in (*call.args, *call.kwargs.values()) if isinstance(x, str)]
+    if "K" in options and overlaps_itself(source._final_layout()):  # which has no order in memory
+        return
+    numbers = _numbered(np.asarray(call.args[0]))
     fn = getattr(np.ndarray, call.fn) if isinstance(call.fn, str) else call.fn
     moved, layout = np.asarray(fn(numbers, *call.args[1:], **call.kwargs)), layout_of(node.form)
     # A result that is broadcast has each of its elements once in memory, and so in its tally.
@@ -52,6 +56,14 @@ def explain_as_move(node: Node, call: OpaqueCall, source: Handle) -> None:
     node.form = layout._replace(shape=positions.shape)
     node.edges = [Edge(0, node.edges[0].node, form_of(source), FROM_POSITIONS)]
     node.forms, node.saved = [form_of(source)], {1: Saved(positions, 0)}
+
+
+def _numbered(model: Array) -> Array:
+    """From 1 in C order, but laid out like `model`, as the orders "A" and "K" go by that."""
+    fields = [("number", np.intp), *[("gap", np.intp)] * (not model.flags.forc)]
+    numbers = np.empty_like(model, fields)["number"]
+    numbers[...] = np.arange(1, model.size + 1).reshape(model.shape)
+    return numbers
 
 
 def values_in(result: Any) -> Iterator[Any]:

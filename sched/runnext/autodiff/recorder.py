@@ -13,17 +13,16 @@ from runnext.autodiff import opaque
 from runnext.autodiff.graph import Edge, Node, Origin, Saved, form_of
 from runnext.autodiff.rules import CONSTANTS, rule_for
 from runnext.autodiff.rules.rule import RESULT
+from runnext.memory.layout import Layout
 from runnext.memory.storage import Storage
 from runnext.nn.quantizing import QUANTIZE
 from runnext.tensor.arranging import copied
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord
 from runnext.tensor.sites import user_frame
-from runnext.tensor.taping import OpaqueCall, mark
+from runnext.tensor.taping import OPEN_HERE, OpaqueCall, mark
 from runnext.tensor.tensor import Tensor
 
-# Keys of recorders, and not the recorders: a task keeps its context for as long as it is pending.
-OPEN_HERE: ContextVar[tuple[object, ...]] = ContextVar("runnext open tapes", default=())
 _REWINDING: ContextVar[tuple[object, ...]] = ContextVar("runnext rewinding tapes", default=())
 
 _UNSEEN_WRITER = "a task, or through a NumPy array"
@@ -37,7 +36,7 @@ class Entry:
     def __init__(self) -> None:
         self.node: Node | None = None  # None if it depends on nothing that is watched
         self.version = 0  # of the storage, when it was as `node` says
-        self.watched: Node | None = None
+        self.watched: dict[Layout | None, Node] = {}  # by the view; None if not known yet
         self.writer: tuple[int, Origin | str] = 0, _UNSEEN_WRITER  # the last, and its version
 
 
@@ -50,7 +49,7 @@ class Recorder:
 
     def watch(self, tensor: Handle) -> None:
         node = self.node_of(tensor) or Node(_here("watch"), tensor)
-        self._set(tensor, node).watched = node
+        self._set(tensor, node).watched[tensor._layout_now()] = node
 
     def node_of(self, operand: Any) -> Node | None:
         """The state of its storage now. A write that was not recorded has no gradient."""
@@ -68,8 +67,8 @@ class Recorder:
         return writer if version == tensor._storage.history.version else _UNSEEN_WRITER
 
     @contextmanager
-    def rewinding(self) -> Iterator[None]:
-        token = _REWINDING.set((*_REWINDING.get(), self.key))
+    def rewinding(self, *, records_it: bool) -> Iterator[None]:
+        token = _REWINDING.set((*_REWINDING.get(), None if records_it else self.key))
         try:
             yield
         finally:
@@ -86,6 +85,8 @@ class Recorder:
         ]
         if edges and any(map(opaque.is_plain_value, record.outs)):
             self._refuse(f"written to a NumPy array by {origin.name!r}")
+        if edges and any(map(_is_borrowed, record.outs)):  # other tensors may borrow it too
+            self._refuse(f"written to a borrowed array by {origin.name!r}")
         wanted = {x for e in edges if e.rule for x in e.rule.saves(e.position, len(record.inputs))}
         saved = {x: self._save(record.inputs[x], record) for x in sorted(wanted - {RESULT})}
         priors = list(map(self.node_of, record.outs))
@@ -167,9 +168,10 @@ class Recorder:
         for value in opaque.values_in(result):
             if opaque.is_plain_value(value):
                 self._refuse(f"turned into a {type(value).__name__} by {call.name!r}")
-            elif type(value) is Tensor and value._storage not in old and value.dtype.kind in "fc":
+            elif type(value) is Tensor and value._storage not in old and value.dtype.kind in "fcSV":
                 node = _blocked(origin, value, inputs)
-                if len(inputs) == 1 and self.node_of(first := opaque.first_of(call)) is not None:
+                first = opaque.first_of(call) if len(inputs) == 1 and value is result else None
+                if first is not None and self.node_of(first) is not None:
                     opaque.explain_as_move(node, call, first)
                 self._set(value, node)
 
@@ -218,7 +220,7 @@ def _carries_gradient(tensor: Handle, record: OpRecord, edges: list[Edge]) -> bo
     """Masks and indices do not. Quantized values are followed, so as to say that they cannot."""
     dtype = tensor._dtype_now() or tensor._final_layout().dtype
     if dtype.kind not in "iu":
-        return dtype.kind in "fc"
+        return dtype.kind != "b"
     operands = (record.inputs[edge.position] for edge in edges)
     return record.op is QUANTIZE or any(_is_integer(x) for x in operands)
 
@@ -236,4 +238,9 @@ def _fills_its_storage(tensor: Handle) -> bool:
 def _may_change(tensor: Handle, outs: Sequence[Any]) -> bool:
     storage = tensor._storage
     is_written = any(isinstance(x, Handle) and x._storage is storage for x in outs)
-    return is_written or storage.borrowed is not None or storage.is_exposed()
+    return is_written or _is_borrowed(tensor) or storage.is_exposed()
+
+
+def _is_borrowed(operand: Any) -> bool:
+    claim = operand._storage.borrowed if isinstance(operand, Handle) else None
+    return claim is not None and claim.is_users

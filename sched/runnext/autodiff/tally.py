@@ -1,12 +1,14 @@
 """The gradient of one state of a storage, added up from those of its views."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from runnext.autodiff.graph import footprint_of
 from runnext.autodiff.rules.moving import added_at
-from runnext.autodiff.rules.rule import as_array
-from runnext.memory.footprint import Footprint
+from runnext.autodiff.rules.rule import as_array, widened
+from runnext.memory.index import Index
 from runnext.memory.layout import Layout, axis_order, overlaps_itself
 from runnext.tensor.constructors import blank
 
@@ -26,7 +28,7 @@ class Tally:
     def add(self, layout: Layout, grad: Any) -> None:
         layout = _plain(layout)
         if repeated := _broadcast_axes(layout):
-            grad = grad.sum(repeated, keepdims=True)
+            grad = widened(grad).sum(repeated, keepdims=True).astype(grad.dtype, copy=False)
             layout = layout._replace(shape=grad.shape)
         self._reached.add(layout)
         if layout not in self._parts and len(self._parts) == 1:
@@ -50,10 +52,18 @@ class Tally:
         elif other._buffer is not None:
             np.add(self._buffer, other._buffer, out=self._buffer)
 
-    def reaches(self, layout: Layout) -> bool:
-        if (layout := _plain(layout)) in self._reached or not layout.nbytes:
-            return bool(self._reached)
-        return any(map(_footprint(layout).overlaps, map(_footprint, self._reached)))
+    def reaches(self, layouts: Sequence[Layout]) -> list[bool]:
+        """Whether any gradient has come to each of these views."""
+        views = list(map(_plain, layouts))
+        if self._reached.issuperset(views):
+            return [True] * len(views)
+        index = Index()
+        for layout in self._reached:
+            if layout.nbytes:
+                index.add(footprint_of(layout))
+        return [
+            bool(index.overlapping(footprint_of(x)) if x.nbytes else self._reached) for x in views
+        ]
 
     def at(self, layout: Layout, *, lasting: bool = False) -> Any:
         """The gradient of this view. Unless it is `lasting`, `clear` may change it."""
@@ -91,10 +101,6 @@ def _plain(layout: Layout) -> Layout:
 def _broadcast_axes(layout: Layout) -> tuple[int, ...]:
     axes = enumerate(zip(layout.shape, layout.strides, strict=True))
     return tuple(axis for axis, (size, stride) in axes if size > 1 and not stride and layout.nbytes)
-
-
-def _footprint(layout: Layout) -> Footprint:
-    return Footprint.of(layout.offset, layout.shape, layout.strides, layout.dtype.itemsize)
 
 
 def _same_bytes(one: Layout, other: Layout) -> bool:

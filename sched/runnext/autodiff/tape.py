@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from runnext.autodiff.backward import Backward
-from runnext.autodiff.graph import Use
-from runnext.autodiff.recorder import OPEN_HERE, Recorder
+from runnext.autodiff.graph import Use, footprint_of, layout_of
+from runnext.autodiff.recorder import Recorder
 from runnext.autodiff.rules.rule import as_array
-from runnext.memory.layout import overlaps_itself
+from runnext.memory.layout import Layout, overlaps_itself
 from runnext.memory.storage import Storage
 from runnext.tensor.constructors import make_tensor
 from runnext.tensor.pacing import running_ahead
+from runnext.tensor.taping import OPEN_HERE
 from runnext.tensor.tensor import Tensor
 
 
@@ -67,7 +68,8 @@ class Tape:
             raise TypeError(f"the target must be a tensor, not {type(target).__name__}")
         for tensor in (target, *flat):
             _require_floats(tensor, "gradient")
-        with recorder.rewinding(), running_ahead():
+        records_it = self._persistent and recorder.key in OPEN_HERE.get()
+        with recorder.rewinding(records_it=records_it), running_ahead():
             seed = _seed(target, output_gradient)
             backward = _plan(recorder, target, flat)
             if not self._persistent:
@@ -108,9 +110,19 @@ def _as_source(recorder: Recorder, tensor: Tensor) -> Use | None:
             "a source's elements share memory with each other, as after broadcast_to; "
             "watch a copy of it"
         )
-    entry = recorder.entries.get(tensor._storage)
-    node = None if entry is None else entry.watched or entry.node
-    return None if node is None else Use(node, layout)
+    if (entry := recorder.entries.get(tensor._storage)) is None:
+        return None
+    footprint = footprint_of(layout)
+
+    def meets(other: Layout | None) -> bool:
+        return other is None or not layout.nbytes or footprint.overlaps(footprint_of(other))
+
+    met = (node for view, node in reversed([*entry.watched.items()]) if meets(view))
+    if (node := entry.watched.get(layout) or next(met, entry.node)) is None:
+        return None
+    while node.prior is not None and not meets(layout_of(node.form)):  # a write to another part
+        node = node.prior
+    return Use(node, layout)
 
 
 def _seed(target: Tensor, given: Any) -> Any:

@@ -17,7 +17,7 @@ from runnext.decorator.verdict import Verdict, judge
 from runnext.defaults import default_executor
 from runnext.executor import Executor
 from runnext.tensor.sites import printable
-from runnext.tensor.taping import listeners_of
+from runnext.tensor.taping import OPEN_HERE, listeners_of
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -54,6 +54,9 @@ class Router:
         """For arguments among which is a large array, or a tensor."""
         given = (*args, *kwargs.values())
         verdict = self._verdict
+        if OPEN_HERE.get():  # it may reach a watched tensor in any way
+            self.last = "ran on its arguments as they are, since a Tape is recording"
+            return self._fn(*args, **kwargs)
         if tensors := [x for x in given if isinstance(x, Tensor)]:
             is_loop = verdict is not None and verdict.is_loop
             if self._device is None and not is_loop and all(map(_is_of_an_open_call, tensors)):

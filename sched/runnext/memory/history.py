@@ -51,7 +51,8 @@ class History:
             self.add_read(work)
         for work in [*other.writes]:
             self.add_write(work)
-        self.version = max(self.version, other.version) + 1
+        if other.version or other.writes:  # a new borrower has changed nothing
+            self.version = max(self.version, other.version) + 1
 
 
 def enter(

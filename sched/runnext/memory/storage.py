@@ -105,10 +105,11 @@ class Storage:
 class Claim:
     """Ties a range of host addresses to a storage, for as long as it lives."""
 
-    __slots__ = ("__weakref__", "reader", "realm", "storage")
+    __slots__ = ("__weakref__", "is_users", "reader", "realm", "storage")
 
     def __init__(self, storage: Storage, realm: "Realm", reader: Future[Any] | None = None) -> None:
         self.realm = realm
+        self.is_users = True  # not so for the result of a function with no row
         # Both weak: a borrowed storage holds its claim, and a task's result may hold one too.
         self.storage = weakref.ref(storage)
         self.reader = None if reader is None else weakref.ref(reader)

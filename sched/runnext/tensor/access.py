@@ -19,7 +19,7 @@ from runnext.memory.plain import hand_out
 from runnext.memory.realm import Realm, realm_of
 from runnext.memory.storage import Replica
 from runnext.tensor.handle import Handle
-from runnext.tensor.taping import listeners_of, note_export
+from runnext.tensor.taping import listeners_of, note_export, note_number
 from runnext.tensor.transfers import replica_for
 from runnext_devices.awaiting import until_done
 from runnext_devices.cpu import HOST
@@ -44,6 +44,11 @@ def peek(tensor: Handle) -> Any:
     for future in needs:
         future.result()
     return value_in(tensor, replica.buffer)
+
+
+def number_in(tensor: Handle) -> Any:
+    note_number(tensor)
+    return peek(tensor)
 
 
 def expose(tensor: Handle) -> Any:

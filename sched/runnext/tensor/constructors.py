@@ -24,6 +24,7 @@ from runnext.tensor.handle import Handle
 from runnext.tensor.interchange import admit, from_device_array
 from runnext.tensor.record import NO_ROW, OpRecord
 from runnext.tensor.spec import TensorSpec, check_against, merge_shapes, merge_specs
+from runnext.tensor.taping import OPEN_HERE
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext
 from runnext_devices.cpu import HOST
@@ -207,6 +208,11 @@ def _fill(
     copy: bool,
     spec: TensorSpec,
 ) -> None:
+    if OPEN_HERE.get() and isinstance(source.result(), Handle):
+        raise TypeError(
+            "in a Tape's block, a tensor was taken from a future, where its gradient would be "
+            "lost; use the future's result()"
+        )
     order = "K" if tensor._layout is None else "C"
     array = _as_array(tensor._dispatcher, source.result(), dtype, copy, order)
     check_against(spec, array.shape, array.dtype)

@@ -116,7 +116,9 @@ class Dispatcher:
             return self.own(value, device)
         if value.nbytes > SMALL_BYTES:
             self.start_deferred()
-        return self.borrow(value, device)  # since the results of one call may share memory
+        tensor = self.borrow(value, device)  # since the results of one call may share memory
+        tensor._storage.borrowed.is_users = False
+        return tensor
 
     def missing_attribute(self, tensor: Handle, name: str) -> Any:
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")

@@ -1,14 +1,21 @@
 """Where gradient tapes listen. A tape marks the storages that it holds, and sees their uses."""
 
+import dis
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from runnext.memory.storage import Storage
 from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord
+from runnext.tensor.sites import user_frame
 from runnext_devices.platform import SYSTEM
 
+# Keys of tapes, and not the tapes: a task keeps its context for as long as it is pending.
+OPEN_HERE: ContextVar[tuple[object, ...]] = ContextVar("runnext open tapes", default=())
+
+_STORE_ITEM = dis.opmap["STORE_SUBSCR"]
 _MARKING = SYSTEM.reentrant_lock()  # guards the making of a storage's `tapes`
 
 
@@ -55,6 +62,14 @@ def listeners_of(operands: Iterable[Any]) -> list[Listener]:
                 if (listener := reference()) is not None and listener.is_live:
                     found[listener] = None
     return [*found]
+
+
+def note_number(tensor: Handle) -> None:
+    """`array[i] = t` asks for a number just as `float(t)` does. The instruction tells which."""
+    if tensor._storage.tapes:
+        frame = user_frame(1)
+        if frame.f_code.co_code[frame.f_lasti] == _STORE_ITEM:
+            note_export(tensor, "written to a NumPy array")
 
 
 def note_export(tensor: Handle, way: str) -> None:

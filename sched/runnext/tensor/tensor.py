@@ -86,6 +86,10 @@ def _of_value(convert: Callable[..., Any]) -> Callable[..., Any]:
     return without_cycle(lambda self, *args: convert(access.peek(self), *args))
 
 
+def _as_number(convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    return without_cycle(lambda self: convert(access.number_in(self)))
+
+
 def _attribute(name: str) -> property:
     def get(self: "Tensor") -> Any:
         if name != "flat" and (view := component(self, name)) is not NO_ROW:
@@ -359,8 +363,8 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     __bool__ = _of_value(bool)
     __int__ = _of_value(int)
-    __float__ = _of_value(float)
-    __complex__ = _of_value(complex)
+    __float__ = _as_number(float)
+    __complex__ = _as_number(complex)
     __index__ = _of_value(operator.index)
     __trunc__ = _of_value(trunc)
     __round__ = _of_value(round)

@@ -18,8 +18,7 @@ _WRITING_FUNCTIONS = frozenset(
         *(np.putmask, np.apply_along_axis, np.apply_over_axes, np.piecewise),
     }
 )
-# `view` can return a subclass, which keeps the memory and is no tensor.
-_WRITING_METHODS = frozenset({"byteswap", "fill", "partition", "put", "setfield", "sort", "view"})
+_WRITING_METHODS = frozenset({"byteswap", "fill", "partition", "put", "setfield", "sort"})
 
 
 def function_may_write(
@@ -35,6 +34,9 @@ def function_may_write(
 
 def method_may_write(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """`args` leaves out the array itself. Any array among them could be a positional `out`."""
+    if name == "view":  # as a subclass, it keeps the memory and is no tensor
+        given = (*args, *kwargs.values())
+        return any(isinstance(x, type) and issubclass(x, np.ndarray) for x in given)
     maybe_out = args[1:] if name == "dot" else args
     return (
         name in _WRITING_METHODS

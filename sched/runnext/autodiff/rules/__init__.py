@@ -33,4 +33,4 @@ def rule_for(record: OpRecord, position: int) -> Rule | None:
         if position >= len(rules):
             return None
         rules = rules[position]
-    return None if rules.unless is not None and rules.unless(record.params) else rules
+    return None if rules.unless is not None and rules.unless(record) else rules

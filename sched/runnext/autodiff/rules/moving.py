@@ -121,6 +121,6 @@ RULES: Rules = {
     "stack": lambda grad, call: _share(grad, call, call.params.get("axis", 0), lambda shape: 1),
     "hstack": _side_by_side,
     "vstack": lambda grad, call: _share(grad, call, 0, lambda x: x[0] if len(x) > 1 else 1),
-    "pad": (Rule(_padded, unless=lambda params: params.get("reflect_type") == "odd"),),
+    "pad": (Rule(_padded, unless=lambda record: record.params.get("reflect_type") == "odd"),),
     "roll": _rolled,
 }

@@ -24,7 +24,7 @@ def _power_base(grad: Any, a: Any, b: Any) -> Any:
     """An exponent of 0 is kept from making an infinity."""
     if isinstance(b, Tensor):
         exponent = in_type_of(grad, b)
-        return grad * exponent * a ** np.where(exponent == 0, 1, exponent - 1)
+        return grad * exponent * a ** np.where((exponent == 0) & (a == 0), 1, exponent - 1)
     b = float(b)
     return _flat(grad) if b == 0 else grad * (b * (a if b == 2 else a ** (b - 1)))
 

@@ -49,7 +49,7 @@ def _contracted(
     shared = [label for label in distinct if any(label in term for term in given)]
     formula = f"{','.join(map(spelt, given))}->{spelt(shared)}"
     if others:
-        result = as_array(np.einsum(formula, grad, *others, optimize=True))
+        result = as_array(np.einsum(formula, grad, *others, optimize=True, order="C"))
     else:
         result = grad.transpose([*map(out.index, shared)])
     result = result[(*[slice(None) if label in shared else None for label in distinct], ...)]

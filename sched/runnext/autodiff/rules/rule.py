@@ -9,8 +9,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from runnext.autodiff.graph import Saved
 from runnext.tensor.ops import Dims
+from runnext.tensor.record import OpRecord
 from runnext.tensor.shapes import Params
 from runnext.tensor.tensor import Tensor
 
@@ -34,10 +37,10 @@ class Call:
 
 
 class Rule:
-    def __init__(self, fn: Callable[..., Any], unless: Callable[[Params], Any] | None = None):
+    def __init__(self, fn: Callable[..., Any], unless: Callable[[OpRecord], Any] | None = None):
         self._fn = fn
         self._names = list(inspect.signature(fn).parameters)[1:]
-        self.unless = unless  # says for which parameters there is no gradient after all
+        self.unless = unless  # says for which calls there is no gradient after all
 
     def saves(self, position: int, operands: int) -> list[int]:
         named = [_POSITIONS[name] for name in self._names if name in _POSITIONS]
@@ -61,9 +64,16 @@ def as_array(tensor: Any) -> Any:
     return tensor._view(layout._replace(scalar=False)) if layout and layout.scalar else tensor
 
 
+def widened(grad: Any) -> Any:
+    """In float16, a count overflows at 65,520 and a sum of ones stops at 2,048."""
+    return grad.astype(np.float32) if grad.dtype.char == "e" else grad
+
+
 def in_type_of(model: Any, value: Any) -> Any:
     """So that an operand equals the result that was picked from it, and then rounded."""
-    return value.astype(model.dtype, copy=False) if isinstance(value, Tensor) else value
+    return (
+        value.astype(model.dtype, copy=False) if isinstance(value, Tensor | np.generic) else value
+    )
 
 
 def _argument(name: str, call: Call) -> Any:

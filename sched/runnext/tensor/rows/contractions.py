@@ -149,6 +149,8 @@ def _einsum(tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     row = _EINSUM if kwargs.get("optimize", False) is False else _OPTIMIZED
     if row is _OPTIMIZED and len(operands) > 2 and len(set(map(dtype_of, operands))) > 1:
         return NO_ROW  # promotion in pairs depends on the path, and that on the sizes
+    if kwargs.get("order") in ("C", "F"):  # then the path has no say in the layout
+        row = _EINSUM
     return issue(tensor, row, operands, {**kwargs, "subscripts": subscripts})
 
 
