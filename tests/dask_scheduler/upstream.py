@@ -6,6 +6,7 @@ As a pytest plugin, it takes the place of Dask's local schedulers and counts the
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ _record = {"calls": 0, "outcomes": {}}
 
 
 def pytest_configure(config):
+    # One test sends itself Ctrl-C, which a process that is started in the background ignores.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if os.environ["DASK_CHECK_SCHEDULER"] != "runnext":
         return
     import runnext.dask
