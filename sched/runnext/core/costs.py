@@ -5,7 +5,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 # Below these, a second worker loses more to wake-ups, or to passing the GIL around, than it adds.
-COSTLY_SECONDS_WITH_GIL = 60e-6
+COSTLY_SECONDS_WITH_GIL = 30e-6
 COSTLY_SECONDS_WITHOUT_GIL = 10e-6
 
 UNKNOWN_SECONDS = 200e-6  # costly, until a few runs show otherwise
