@@ -19,7 +19,7 @@ from runnext.core.group import GroupBlock
 from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
-from runnext.core.stats import Stats, snapshot
+from runnext.core.stats import Stats, load_of, snapshot
 from runnext.core.submitter import Place, Submitter
 from runnext.memory.limit import LimitedScheduler
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
@@ -29,6 +29,8 @@ from runnext.tensor.dispatch import SMALL_BYTES, Dispatcher
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
 from runnext.tensor.turns import TurnGate
+from runnext.tracing.schedtrace import report_every
+from runnext.tracing.trace import DEFAULT_MAX_EVENTS, Trace, join_process_trace
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.registry import DeviceRegistry
@@ -82,7 +84,7 @@ class Executor(Submitter, ThreadPoolExecutor):
             workers = io_workers = positive("max_workers", max_workers)
         elif mode.race is not None:
             workers = io_workers = DEFAULT_WORKERS
-        elif (from_environment := _workers_from_environment()) is not None:
+        elif (from_environment := _from_environment("RUNNEXT_WORKERS")) is not None:
             workers = io_workers = from_environment
         else:
             workers = usable_cpus()
@@ -98,17 +100,29 @@ class Executor(Submitter, ThreadPoolExecutor):
             max_threads=max_threads,
             internals=internals,
         )
+        report_period = _from_environment("RUNNEXT_SCHEDTRACE", least=0)
         self._dispatcher = _assemble(settings, mode, devices, limit, by_cost=policy == "cost")
         scheduler, registry = self._dispatcher.scheduler, self._dispatcher.devices
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         weakref.finalize(self, scheduler.retire_threads).atexit = False
+        join_process_trace(scheduler)
+        if report_period and mode.race is None:
+            report_every(scheduler, report_period)
 
-    def group(self) -> GroupBlock:
+    def group(self, *, progress: bool | str = False) -> GroupBlock:
         """For `with` or `async with`: gives a submitter whose tasks the block waits for.
 
         The first failure cancels the rest, and the block raises an `ExceptionGroup`.
+        `progress` shows a bar on standard error: pass True, or its title.
         """
-        return GroupBlock(self)
+        return GroupBlock(self, progress)
+
+    def trace(self, *, max_events: int = DEFAULT_MAX_EVENTS) -> Trace:
+        """For `with`: records what runs in the block, to `save` for Perfetto or for a `summary`.
+
+        It keeps the latest `max_events`, of which a task makes three.
+        """
+        return Trace(self._scheduler, positive("max_events", max_events))
 
     def tensor(
         self,
@@ -192,8 +206,10 @@ class Executor(Submitter, ThreadPoolExecutor):
             raise interruption
 
     def __repr__(self) -> str:
-        state = ", shut down" if self._scheduler.closed else ""
-        name = self._scheduler.settings.thread_name_prefix
+        scheduler = self._scheduler
+        load = [f", {count:,} {state}" for state, count in load_of(scheduler).items() if count]
+        state = "".join(load) + ", shut down" * scheduler.closed
+        name = scheduler.settings.thread_name_prefix
         return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
 
 
@@ -258,10 +274,10 @@ def positive(name: str, value: int) -> int:
     return count
 
 
-def _workers_from_environment() -> int | None:
-    text = os.environ.get("RUNNEXT_WORKERS", "").strip()
+def _from_environment(name: str, least: int = 1) -> int | None:
+    text = os.environ.get(name, "").strip()
     if not text:
         return None
-    if not text.isdecimal() or int(text) == 0:
-        raise ValueError(f"RUNNEXT_WORKERS must be a whole number above 0, not {text!r}")
+    if not text.isdecimal() or int(text) < least:
+        raise ValueError(f"{name} must be a whole number{' above 0' * least}, not {text!r}")
     return int(text)

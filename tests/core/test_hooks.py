@@ -11,10 +11,7 @@ class Recorder:
         self.events = []
 
     def submit(self, task):
-        self.events.append(("submit", task))
-
-    def edge(self, source, task):
-        self.events.append(("edge", source, task))
+        self.events.append(("submit", task, *task._inputs))
 
     def start(self, task, worker):
         self.events.append(("start", task, worker))
@@ -46,8 +43,7 @@ def test_the_observer_hears_each_step_in_order():
         c.cancel()
     assert [event for event in recorder.events if event[1] in (a, b, c)] == [
         ("submit", a),
-        ("submit", b),
-        ("edge", a, b),
+        ("submit", b, a),
         ("submit", c),
         ("finish", c),
         ("start", a, 0),

@@ -107,7 +107,7 @@ BUGS = {
         "but cancel() said",
     ),
     "a task suspends without a second look": Bug(
-        Suspender._sleep,
+        Suspender._sleep_aside,
         {"while not latch.is_set:": "while ticket:"},
         waiting_cases.suspend_and_resume,
         "every thread is asleep",

@@ -16,7 +16,7 @@ from dask.utils import parse_bytes
 from runnext.cluster import steps
 from runnext.cluster.errands import Download, Errand, RemoteValue, Upload
 from runnext.cluster.packing import PackedError
-from runnext.tensor.sites import printable
+from runnext.core.text import printable
 from runnext_devices import forking
 from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.platform import SYSTEM

@@ -55,6 +55,8 @@ class Parked:
         """Arrange the next step, which another thread may begin at once."""
         task, latch = self.task, self.wait.latch
         scheduler = task._scheduler
+        if (tracer := scheduler.tracer) is not None:
+            tracer.park(task, self.wait.futures)
         task._fn, task._args, task._kwargs = self, (), None
         # A ticket of its own, since the task has started and can no longer be cancelled.
         ticket, cost = [task], task._cost

@@ -153,8 +153,8 @@ class Finder:
                     continue
                 thief.steals += 1
                 thief.slice_end = 0.0
-                if scheduler.observer is not None:
-                    scheduler.observer.steal(thief.index, index, len(loot))
+                if (observer := scheduler.observer) is not None:
+                    observer.steal(thief.index, index, len(loot))
                 for ticket in loot[:-1]:
                     thief.queue.put(ticket)
                 if len(loot) > 1:

@@ -1,11 +1,11 @@
 """A `concurrent.futures.Future` that is cheap to make and takes no lock to finish."""
 
 import concurrent.futures
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from runnext.core import standard_wait
 from runnext.core.current import current
@@ -15,6 +15,9 @@ from runnext_devices.callbacks import run_callback
 from runnext_devices.interrupts import pop_into
 from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.waiting import Latch
+
+if TYPE_CHECKING:
+    from runnext.core.hooks import Tracer
 
 T = TypeVar("T")
 
@@ -77,6 +80,8 @@ class Future(concurrent.futures.Future[T], Deferred):
     """The result of a task. Also awaitable, and a dependency when passed as an argument."""
 
     __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
+
+    _serial: Hashable = 0  # set only by a trace, which knows it by that
 
     def __init__(self) -> None:
         # Full until the future is started, cancelled or set. Its owner writes
@@ -188,6 +193,9 @@ class Future(concurrent.futures.Future[T], Deferred):
     def _platform(self) -> Platform:
         return SYSTEM
 
+    def _tracer(self) -> "Tracer | None":
+        return None
+
     def _transition_lock(self) -> AbstractContextManager[object]:
         """Lets the loser of two cancels see the winner's outcome. Workers finish without it."""
         return _BARE_FUTURES_LOCK
@@ -294,10 +302,12 @@ class Future(concurrent.futures.Future[T], Deferred):
         if not self._listen(latch):
             return
         try:
-            if runner is None:
+            if runner is not None:
+                runner.suspender.suspend(latch, timeout, (self,))
+            elif (tracer := self._tracer()) is None:
                 latch.block(timeout)
             else:
-                runner.suspender.suspend(latch, timeout, (self,))
+                tracer.wait((self,), latch.block, timeout)
         finally:
             if not self._done:
                 self._unlisten(latch)

@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 
 from runnext.core.leaving import await_out, is_loop_cancellation
+from runnext.core.progress import ShownScope, title_of
 from runnext.core.scope import Scope
 from runnext.core.submitter import Submitter
 from runnext.core.task import without_cancellations
@@ -22,6 +23,11 @@ class Group(Submitter):
         """Cancel what has not started, and tell what runs. Any thread may call it."""
         self._scope.cancel()
 
+    def __repr__(self) -> str:
+        scope = self._scope
+        state = ", cancelled" * scope.cancelled + ", ended" * scope.closed
+        return f"<Group, {len(scope._members):,} unfinished{state}>"
+
 
 class GroupBlock:
     """For one `with` or `async with`, which gives a `Group`."""
@@ -29,17 +35,19 @@ class GroupBlock:
     _scope: Scope | None = None
     _body: AbstractAsyncContextManager[Callable[[], None]] | None = None
 
-    def __init__(self, executor: Submitter) -> None:
+    def __init__(self, executor: Submitter, progress: bool | str) -> None:
         self._executor = executor
+        self._title = title_of(progress)
 
     def __enter__(self) -> Group:
         if self._scope is not None:
             raise RuntimeError("a group can be entered only once")
         executor = self._executor
-        scope = self._scope = Scope(executor._scheduler)
+        scheduler, title = executor._scheduler, self._title
+        scope = self._scope = Scope(scheduler) if title is None else ShownScope(scheduler, title)
         try:
             scope.open()
-            return Group(executor._scheduler, executor._find_place, scope=scope)
+            return Group(scheduler, executor._find_place, scope=scope)
         except BaseException:
             scope.close()
             raise

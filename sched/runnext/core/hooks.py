@@ -1,19 +1,20 @@
-"""The two ways to extend the core without slowing it: each is None when off."""
+"""The ways to extend the core without slowing it: each is None when off."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from runnext.core.future import Future
 from runnext.core.task import Task
+from runnext_devices.awaiting import Completion
+
+SourceLine: TypeAlias = tuple[str, int]
 
 
 class Observer(Protocol):
     """Hears of each step on the thread that takes it. Must not raise or wait."""
 
-    def submit(self, task: Task[Any]) -> None: ...
-
-    def edge(self, source: Future[Any], task: Task[Any]) -> None:
-        """`task` will not start before `source` is done."""
+    def submit(self, task: Task[Any]) -> None:
+        """It will not start before its `_inputs` are done."""
 
     def start(self, task: Task[Any], worker: int) -> None:
         """Once per task, or once per step of an `async def` task."""
@@ -22,6 +23,55 @@ class Observer(Protocol):
         """Once per task, started or not, and per event of a device, before dependants hear."""
 
     def steal(self, thief: int, victim: int, count: int) -> None: ...
+
+
+class Share(NamedTuple):
+    """One op's part in something that was timed."""
+
+    name: str
+    place: SourceLine
+    seconds: float
+    nbytes: int
+
+
+class Tracer(Protocol):
+    """Hears, on the same terms, what a trace needs beyond the steps of tasks."""
+
+    def link(self, task: Task[Any], serial: Hashable, inputs: Iterable[Hashable]) -> None:
+        """Before the submit of a task whose inputs are no futures: its number, and theirs."""
+
+    def recruit(self, helper: Task[Any]) -> None:
+        """Before the submit of a task that takes a part of this thread's op."""
+
+    def park(self, task: Task[Any], awaited: Collection[Future[Any]]) -> None:
+        """A step of an `async def` task ends."""
+
+    def wait(
+        self, awaited: Collection[Future[Any]], sleep: Callable[..., None], *args: Any
+    ) -> None:
+        """Call `sleep(*args)`. With no futures, it could be waiting for anything."""
+
+    def resume(self, *, on_worker: bool = True) -> None:
+        """This thread goes on, on the worker that it holds now."""
+
+    def enter(self, name: str, place: SourceLine | None = None) -> None:
+        """This thread begins an op, by default for the line that it is on."""
+
+    def leave(self, result: object = None, shares: Sequence[Share] = ()) -> None: ...
+
+    def call(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` between `enter` and `leave`."""
+
+    def describe(self, place: SourceLine, result: object) -> None:
+        """The running task is an op from this line."""
+
+    def divide(self, seconds: float, pieces: int) -> None:
+        """This thread has just spent that long on pieces that could all have run at once."""
+
+    def issue(
+        self, stream: str, name: str, nbytes: int, inputs: Collection[Future[Any]] = ()
+    ) -> Callable[[Completion], None]:
+        """Before work goes to a device. Call the result with whatever tells of its end."""
 
 
 class Gate(Protocol):

@@ -37,8 +37,6 @@ class Join(Task[None]):
         self._depend_on((*needs, *follows), len(needs))
         if (observer := scheduler.observer) is not None:
             observer.submit(self)
-            for source in self._inputs:
-                observer.edge(source, self)
         self._on_done(DONE)
 
     def _on_done(self, source: Future[Any] | None) -> None:
@@ -57,8 +55,8 @@ class Join(Task[None]):
             if pop_into([], self._last_step):
                 self._take_inputs()
                 self._done = True
-                if scheduler.observer is not None:
-                    scheduler.observer.finish(self)
+                if (observer := scheduler.observer) is not None:
+                    observer.finish(self)
                 self._announce()
         else:
             scheduler.enqueue(self._last_step, _FREE)

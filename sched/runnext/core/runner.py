@@ -149,8 +149,8 @@ class Runner:
                     scheduler.blas.claim(self, cost)
             elif self.owes_blas and scheduler.blas is not None:
                 scheduler.blas.claim(self, cost)
-            if scheduler.observer is not None:
-                scheduler.observer.start(task, worker.index)
+            if (observer := scheduler.observer) is not None:
+                observer.start(task, worker.index)
             self.task = task
             if (context := task._context) is None:
                 context = task._context = Context()
@@ -189,8 +189,8 @@ class Runner:
         task._fn = task._kwargs = task._context = None
         task._args = ()
         task._done = True
-        if scheduler.observer is not None:
-            scheduler.observer.finish(task)
+        if (observer := scheduler.observer) is not None:
+            observer.finish(task)
         if task._listeners:
             self.between_tasks = not self.callers
             task._announce()

@@ -15,6 +15,7 @@ from runnext.core.current import current
 from runnext.core.deadlock import Wait
 from runnext.core.finder import Finder
 from runnext.core.future import CANCELLED
+from runnext.core.hooks import Tracer
 from runnext.core.monitor import Monitor
 from runnext.core.pool import Pool
 from runnext.core.process import PROCESS
@@ -32,7 +33,9 @@ class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.platform = platform = settings.internals.platform
+        # A trace replaces these two at any time, under the transition lock.
         self.observer = settings.internals.observer
+        self.tracer: Tracer | None = None
         self.gate = settings.internals.gate
         self.inline = settings.inline
         self.clock = platform.clock
@@ -85,10 +88,8 @@ class Scheduler:
         """Accept a new task, or raise. After any exception the caller calls `retract`."""
         if self.closed and not even_if_closed:
             self.refuse_if_closed(task)
-        if self.observer is not None:
-            self.observer.submit(task)
-            for source in task._inputs:
-                self.observer.edge(source, task)
+        if (observer := self.observer) is not None:
+            observer.submit(task)
         if task._inputs:
             self.blocked[task] = None
             task._on_done(None)

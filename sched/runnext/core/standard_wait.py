@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.current import current
-from runnext_devices.platform import Platform
 from runnext_devices.waiting import Latch
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ class Waiters:
             return
         latch = waiter.event
         if type(latch) is not _WaiterLatch:
-            latch = waiter.event = _WaiterLatch(future._platform(), waiter)
+            latch = waiter.event = _WaiterLatch(future, waiter)
             waiter.lock = latch.platform.reentrant_lock()  # workers take it, as does `as_completed`
             # Only the caller's frame tells whether other kinds of future share this wait.
             everyone = sys._getframe(1).f_locals.get("fs", [None])
@@ -87,10 +86,11 @@ class Waiters:
 class _WaiterLatch(Latch):
     """Replaces a standard waiter's `threading.Event`, so that its wait frees the worker."""
 
-    __slots__ = ("futures", "needs_all", "on_progress", "sees_all", "waiter")
+    __slots__ = ("futures", "needs_all", "on_progress", "sees_all", "tracer", "waiter")
 
-    def __init__(self, platform: Platform, waiter: Any) -> None:
-        super().__init__(platform)
+    def __init__(self, first: "Future[Any]", waiter: Any) -> None:
+        super().__init__(first._platform())
+        self.tracer = first._tracer()
         self.waiter = weakref.ref(waiter)  # it refers to us
         self.futures: dict[Future[Any], None] = {}  # those not yet reported
         self.needs_all = not getattr(waiter, "stop_on_exception", True)
@@ -116,7 +116,9 @@ class _WaiterLatch(Latch):
 
     def wait(self, timeout: float | None = None) -> bool:
         runner = current.runner
-        if runner is None:
+        if runner is None and self.tracer is not None:
+            self.tracer.wait(self.futures, self.block, timeout)
+        elif runner is None:
             self.block(timeout)
         elif self.needs_all:
             if timeout is None:

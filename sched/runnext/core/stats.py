@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from runnext.core.pool import Pool
+from runnext.core.scheduler import Scheduler
+from runnext.core.text import aligned
 from runnext_devices.device import DeviceStats
 
 
@@ -34,8 +36,7 @@ class Stats:
         rows = [["worker", *names]]
         for index, worker in enumerate(self.workers):
             rows.append([str(index), *(f"{getattr(worker, name):,}" for name in names)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines = aligned(rows)
         lines += [f"{name}: {_counts(vars(device))}" for name, device in self.devices.items()]
         if self.cpu_fallbacks:
             lines.append(f"fell back to the CPU: {_counts(self.cpu_fallbacks)}")
@@ -44,6 +45,17 @@ class Stats:
 
 def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+def load_of(scheduler: Scheduler) -> dict[str, int]:
+    """How many tasks are in each state. It takes no lock, so it is rough while they move."""
+    pool = scheduler.pool
+    queues = (pool.global_queue, *pool.local_queues)
+    return {
+        "running": sum(runner.task is not None for runner in pool.active_runners()),
+        "queued": sum(sum(map(bool, queue.copy())) for queue in queues),
+        "waiting": len(scheduler.blocked) + len(pool.suspended),
+    }
 
 
 def snapshot(pool: Pool) -> Stats:

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from runnext.core.future import Declaration, Deferred, Future
+from runnext.core.progress import Bar, title_of
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_task
 from runnext.core.task import Task
@@ -125,9 +126,23 @@ class Submitter:
         upcoming = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         return self._results(deque(islice(upcoming, buffersize)), upcoming, deadline)
 
-    def gather(self, futures: Iterable[Any]) -> Future[list[Any]]:
-        """A future of the list of all their values. Plain values pass through."""
-        return Submitter.submit(self, gather, *[adopt(item) for item in futures])
+    def gather(self, futures: Iterable[Any], *, progress: bool | str = False) -> Future[list[Any]]:
+        """A future of the list of all their values. Plain values pass through.
+
+        `progress` shows a bar on standard error: pass True, or its title.
+        """
+        title, items = title_of(progress), [adopt(item) for item in futures]
+        if title is None:
+            return Submitter.submit(self, gather, *items)
+        bar = Bar(title)
+        try:
+            bar.show(items)
+            gathered = Submitter.submit(self, bar.gather, *items)
+            gathered.add_done_callback(lambda _: bar.close())  # if it fails or is cancelled
+        except BaseException:
+            bar.close()
+            raise
+        return gathered
 
     def options(
         self,
@@ -152,6 +167,12 @@ class Submitter:
         kind = Submitter if place is None else place.submitter or _PlacedSubmitter
         after = (*self._after, *earlier)
         return kind(self._scheduler, self._find_place, name, after, place, self._scope)
+
+    def __repr__(self) -> str:
+        options = {"name": self._name, "device": self._place and self._place.device.name}
+        given = [f", {key}={value!r}" for key, value in options.items() if value is not None]
+        given += [f", after {len(self._after):,}"] * bool(self._after)
+        return f"<Submitter to {self._scheduler.settings.thread_name_prefix!r}{''.join(given)}>"
 
     def _mark(self, task: Task[Any]) -> Scope | None:
         task._name = self._name

@@ -57,6 +57,8 @@ class Suspender:
     @contextmanager
     def blocking(self) -> Iterator[None]:
         if not self.open_blocks:
+            if (tracer := self.scheduler.tracer) is not None:
+                tracer.resume(on_worker=False)
             self._step_aside()
         block = object()
         self.open_blocks.add(block)
@@ -66,14 +68,24 @@ class Suspender:
             if block in self.open_blocks:
                 self.open_blocks.remove(block)
                 if not self.open_blocks:
-                    self._rejoin([self.runner])
+                    self.end_blocking()
 
     def end_blocking(self) -> None:
-        """For a task that ends with a block still open, as in a suspended generator."""
+        """Also for a task that ends with a block still open, as in a suspended generator."""
         self.open_blocks.clear()
         self._rejoin([self.runner])
+        if (tracer := self.scheduler.tracer) is not None:
+            tracer.resume()
 
     def _sleep(self, latch: Latch, timeout: float | None, futures: Collection[Future[Any]]) -> None:
+        if (tracer := self.scheduler.tracer) is None:
+            self._sleep_aside(latch, timeout, futures)
+        else:
+            tracer.wait(futures, self._sleep_aside, latch, timeout, futures)
+
+    def _sleep_aside(
+        self, latch: Latch, timeout: float | None, futures: Collection[Future[Any]]
+    ) -> None:
         runner, scheduler = self.runner, self.scheduler
         if runner.worker is None:
             latch.block(timeout)

@@ -14,6 +14,7 @@ from runnext_devices.device import Device
 from runnext_devices.platform import Platform
 
 if TYPE_CHECKING:
+    from runnext.core.hooks import Tracer
     from runnext.core.scheduler import Scheduler
     from runnext.core.scope import Scope
 
@@ -94,6 +95,9 @@ class Task(Future[T]):
 
     def _platform(self) -> Platform:
         return self._scheduler.platform
+
+    def _tracer(self) -> "Tracer | None":
+        return self._scheduler.tracer
 
     def _transition_lock(self) -> AbstractContextManager[object]:
         return self._scheduler.transition_lock

@@ -3,6 +3,7 @@
 from collections.abc import MutableMapping, Sequence
 from contextvars import copy_context
 from heapq import heappop, heappush
+from itertools import count
 from typing import Any
 
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
@@ -22,6 +23,7 @@ _FREE = Cost(0.0, may_use_blas=False)
 _MANY_TASKS = 500
 NEVER = -1  # a count of readers that does not come down to 0
 _allocate = object.__new__
+_run_numbers = count()
 
 
 class Run:
@@ -33,6 +35,7 @@ class Run:
         self.errors: list[BaseException] = []  # anyone adds; the first counts
         self.rerun: tuple[Any, dict[Key, Any]] | None = None  # a failed node and its inputs
         self.is_over = False  # only ever raised
+        self._number = next(_run_numbers)
         self._scheduler = scheduler
         self._meter = scheduler.meter if isinstance(scheduler, LimitedScheduler) else None
         self._scope = scope_for_op(scheduler)
@@ -65,6 +68,7 @@ class Run:
         first._fn, first._args = bool, ()
         try:
             self._steps.add(first)
+            self._link(first, ())
             scheduler.submit(first)
             self._ending._wait(None)
         except BaseException:
@@ -158,11 +162,17 @@ class Run:
             if scheduler.observer is None:
                 scheduler.enqueue(step._ticket, cost, True)
             else:
+                self._link(step, graph.inputs[task])
                 scheduler.submit(step, True)
             if scheduler.cancelling:
                 step._settle_unstarted(CANCELLED)
         if not steps:
             self.end(None)
+
+    def _link(self, step: Step, inputs: Sequence[int]) -> None:
+        if (tracer := self._scheduler.tracer) is not None:
+            serials = [(self._number, source) for source in inputs]
+            tracer.link(step, (self._number, step._task), serials)
 
     def _must_hold(self, place: int) -> bool:
         if self._backlog.is_too_long_at(place):

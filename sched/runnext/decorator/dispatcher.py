@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 import numpy as np
 
-from runnext.core.task import label_of
 from runnext.decorator.authors import Authors
 from runnext.decorator.face import CallTensor
 from runnext.decorator.journal import DIRECT, FOLDED, Journal
@@ -17,7 +17,7 @@ from runnext.memory.plain import borrow
 from runnext.memory.realm import Realm
 from runnext.memory.storage import Storage
 from runnext.tensor import access, ops
-from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.dispatch import Dispatcher, name_of
 from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.handle import Handle
 from runnext.tensor.pacing import HostOp
@@ -73,7 +73,7 @@ class CallDispatcher(Dispatcher):
         access.settle_borrowers(self._realm, array, to_write=to_write)
 
     def fold(self, fn: Callable[..., Any], *values: Any) -> Any:
-        return self.adopt(self._call(FOLDED, _name_of(fn), fn, values, {}), HOST)
+        return self.adopt(self._call(FOLDED, name_of(fn), fn, values, {}), HOST)
 
     def fold_write(self, target: Handle, op: ops.Op, fn: Callable[..., Any], *values: Any) -> Any:
         self._call(FOLDED, op.name, fn, values, {})
@@ -134,7 +134,10 @@ class CallDispatcher(Dispatcher):
 
     def _run_now(self, record: OpRecord, values: list[Any]) -> Any:
         arguments = record.op, np, values, record.params, ()
-        (result,) = self.journal.here().call(run_kernel, arguments, {})
+        call = self.journal.here().call
+        if (tracer := self.scheduler.tracer) is not None:
+            call = partial(tracer.call, record.op.name, call)
+        (result,) = call(run_kernel, arguments, {})
         self.note_direct(record.op.name, [result])
         return result
 
@@ -143,17 +146,20 @@ class CallDispatcher(Dispatcher):
     ) -> Any:
         spot = self.journal.here()
         spot.ops[action, name] += 1
+        result, tracer = None, self.scheduler.tracer
         try:
-            return spot.call(fn, args, kwargs)
+            if tracer is not None:
+                tracer.enter(name, spot.site.place)
+            result = spot.call(fn, args, kwargs)
+            return result
         except BaseException as error:
             if (ours := error.__traceback__) is not None and ours.tb_next is not None:
                 ours.tb_next = ours.tb_next.tb_next  # the stand-in, which would repeat their line
             del ours
             raise
-
-
-def _name_of(fn: Any) -> str:
-    return label_of(fn).rpartition(".")[2]
+        finally:
+            if tracer is not None:
+                tracer.leave(result)
 
 
 def _action_on(operands: Iterable[Any]) -> str:

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from math import inf
 
+from runnext.core.text import printable
 from runnext.decorator.worth import Worth
-from runnext.tensor.sites import Site, line_text, printable, user_frame
+from runnext.tensor.sites import Site, line_text, user_frame
 
 FUSED = "fused"
 LAUNCHED = "launched"

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from runnext.core.task import label_of
+from runnext.core.text import printable
 from runnext.decorator.authors import Authors
 from runnext.decorator.call import call_on_tensors, is_wrapped, obstacle_to
 from runnext.decorator.face import CallTensor
@@ -16,7 +17,6 @@ from runnext.decorator.reach import Reach
 from runnext.decorator.verdict import Verdict, judge
 from runnext.defaults import default_executor
 from runnext.executor import Executor
-from runnext.tensor.sites import printable
 from runnext.tensor.taping import OPEN_HERE, listeners_of
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST

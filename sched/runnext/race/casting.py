@@ -58,9 +58,6 @@ class Cast:
             place: isinstance(x, Granted) and x.to_write for place, x in declared.items()
         }
 
-    def edge(self, source: Future[Any], task: Task[Any]) -> None:
-        """A task acquires from its inputs as it takes them."""
-
     def start(self, task: Task[Any], worker: int) -> None:
         actor, detector = self.world.running_actor(), self.world.detector
         if actor is None or (declared := self._unstarted.pop(actor, None)) is None:

@@ -9,7 +9,6 @@ from random import Random
 from typing import Any
 
 from runnext.core.external import External
-from runnext.core.future import Future
 from runnext.core.run_queue import RunQueue, Ticket
 from runnext.core.settings import Internals
 from runnext.core.task import Task
@@ -81,9 +80,6 @@ class _Jostler:
         self._platform = platform
 
     def submit(self, task: Task[Any]) -> None:
-        pass
-
-    def edge(self, source: Future[Any], task: Task[Any]) -> None:
         pass
 
     def start(self, task: Task[Any], worker: int) -> None:

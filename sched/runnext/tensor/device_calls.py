@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runnext.core.current import blocking
+from runnext.core.current import blocking, current
 from runnext.core.future import DONE, Declaration, Deferred, Future
 from runnext.core.task import label_of
 from runnext.memory.history import Work
@@ -25,6 +25,7 @@ from runnext.tensor.turns import TakesTurns
 from runnext_devices.contexts import ReceiveContext, for_a_device
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
+from runnext_devices.event import Event
 from runnext_devices.host_arrays import as_words
 from runnext_devices.registry import device_of
 from runnext_devices.streams.buffer import StreamBuffer
@@ -128,11 +129,14 @@ class DeviceCall(TakesTurns):
         residents = [value for value in values if type(value) is _Resident]
         visit = Visit(self.device, label_of(self.func), [x.buffer for x in residents])
         await visit.ready
+        follow = self._issue("compute", f"kernels of {label_of(self.func)}", 0)
         try:
             with blocking(), visit.running(self.turn.end):
                 result = self._call(values, names, visit)
         finally:
             finished = visit.leave()
+            if follow is not None:
+                follow(finished)
             await self.turn.pass_on()
             await finished
         release = partial(self.device._parts.guests.release, asker=self._submitters_stream)
@@ -146,8 +150,16 @@ class DeviceCall(TakesTurns):
         if not isinstance(value, np.ndarray):
             return value
         array = for_a_device(value, self.device)
-        buffer, _, _ = self.device.send(as_words(array))
+        follow = self._issue("upload", "send", array.nbytes)
+        buffer, arrived, _ = self.device.send(as_words(array))
+        if follow is not None:
+            follow(arrived)
         return _Resident(buffer, Layout.dense(array.shape, array.dtype))
+
+    def _issue(self, stream: str, name: str, nbytes: int) -> Callable[[Event], None] | None:
+        assert current.runner is not None
+        tracer = current.runner.scheduler.tracer
+        return None if tracer is None else tracer.issue(f"{self.device} {stream}", name, nbytes)
 
     def _call(self, values: list[Any], names: list[str], visit: Visit) -> Any:
         xp, blocks = self.device._parts.card.driver.namespace, iter(visit.blocks)

@@ -9,6 +9,7 @@ from runnext.core.failure import WatchedFailure
 from runnext.core.future import Future, settled
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
+from runnext.core.task import label_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow, is_frozen
@@ -84,7 +85,8 @@ class Dispatcher:
         if self.fold_seconds < 0:
             return NO_ROW
         try:
-            value = fn(*values)
+            tracer = self.scheduler.tracer
+            value = fn(*values) if tracer is None else tracer.call(name_of(fn), fn, *values)
         except Exception:
             return NO_ROW
         return self.face._fresh(self, value)
@@ -94,7 +96,8 @@ class Dispatcher:
         if self.fold_seconds < 0:
             return NO_ROW
         try:
-            fn(*values)
+            tracer = self.scheduler.tracer
+            fn(*values) if tracer is None else tracer.call(op.name, fn, *values)
         except (TypeError, ValueError, OverflowError, IndexError):  # which come before it
             return NO_ROW
         except Exception as error:
@@ -108,6 +111,8 @@ class Dispatcher:
         self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], name: str
     ) -> Any:
         """Call a function that has no row."""
+        if (tracer := self.scheduler.tracer) is not None:
+            return tracer.call(name, fn, *args, **kwargs)
         return fn(*args, **kwargs)
 
     def adopt(self, value: Array | np.generic, device: Device) -> Any:
@@ -265,7 +270,10 @@ class Dispatcher:
             if isinstance(out, Handle):
                 out._storage.note_write(HOST, out._storage.replicas[HOST])
         try:
-            results = run_on_host(self.scheduler, record, values)
+            if (tracer := self.scheduler.tracer) is None:
+                results = run_on_host(self.scheduler, record, values)
+            else:
+                results = tracer.call(record.op.name, run_on_host, self.scheduler, record, values)
         except Exception as error:
             if any(map(is_plain, record.outs)):
                 raise
@@ -303,6 +311,10 @@ class Dispatcher:
         if is_plain(operand):
             return self.own(access.peek(operand).copy("K"))
         return operand
+
+
+def name_of(fn: Any) -> str:
+    return label_of(fn).rpartition(".")[2]
 
 
 def _failed(error: BaseException, op: ops.Op) -> Future[Any]:

@@ -60,8 +60,14 @@ def schedule(
             starting.submit(scheduler, task, scope)
             work = Work(task, task, HOST)
         else:
-            start = launch.start
+            start, follow = launch.start, None
+            if (tracer := scheduler.tracer) is not None:
+                nbytes = sum(tensor._storage.nbytes() for tensor in new)
+                inputs = [*follows, *transfers.producers(read, replicas)]
+                follow = tracer.issue(f"{device} compute", name, nbytes, inputs)
             (work,) = starting.start_on(device, scheduler, name, start, needs, follows, 1, scope)
+            if follow is not None:
+                follow(work.done)
         first_out = len(read) - len(record.outs)
         enter(work, read[:first_out], written, superseded)
         for index, out in enumerate(record.outs, first_out):
@@ -135,6 +141,8 @@ class Launch:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
             if self.device is HOST:
                 results = run_on_host(self.scheduler, record, values, self.site)
+                if (tracer := self.scheduler.tracer) is not None:
+                    tracer.describe(self.site.place, results)
             else:
                 count = len(record.inputs)
                 results = run_kernel(record.op, xp, values[:count], record.params, values[count:])

@@ -2,11 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
 from runnext.core.blas import on_one_thread
 from runnext.core.costs import Cost
 from runnext.core.current import current
+from runnext.core.hooks import Tracer
 from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
 from runnext.tensor import starting
@@ -27,6 +31,8 @@ def share_out(
     """
     remaining = deque(pieces)
     errors: list[Exception] = []
+    if (tracer := scheduler.tracer) is not None:
+        work = partial(_counting_pieces, tracer, work)
 
     def drain() -> None:
         try:
@@ -40,6 +46,8 @@ def share_out(
         if not scheduler.closed or current.runner is not None:
             for _ in range(min(len(pieces), scheduler.settings.workers) - 1):
                 helpers.append(starting.prepare(scheduler, name, drain, _HELPER_COST, []))
+                if tracer is not None:
+                    tracer.recruit(helpers[-1])
                 starting.submit(scheduler, helpers[-1])
         drain()
         _dismiss(helpers)
@@ -67,6 +75,14 @@ def share_pieces(
             in_turn(taken)
 
     share_out(scheduler, name, list(pieces), work)
+
+
+def _counting_pieces(
+    tracer: Tracer, work: Callable[[Iterator[T]], object], pieces: Iterator[T]
+) -> None:
+    taken, started = count(), perf_counter()
+    work(piece for piece, _ in zip(pieces, taken, strict=False))
+    tracer.divide(perf_counter() - started, next(taken))
 
 
 def _taking_from(remaining: deque[T]) -> Iterator[T]:

@@ -8,6 +8,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from runnext.core.text import printable
+
 _LIBRARIES = ("runnext.", "numpy.")
 
 
@@ -59,10 +61,6 @@ def user_frame(own_frames: int) -> FrameType:
     while frame.f_globals.get("__name__", "").startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
     return frame
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
 
 
 def line_text(file: str, line: int | None) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
 from runnext.memory import views
+from runnext.memory.history import History
 from runnext.memory.layout import Layout, axis_order
 from runnext.memory.ordering import condense_writes
 from runnext.memory.storage import Excerpts, Replica, Storage
@@ -35,6 +36,12 @@ def replica_for(
     if (arrival := replica.arrival) is not None:
         needs.append(arrival.done if device is HOST else arrival.launched)
     return replica
+
+
+def producers(histories: list[History], replicas: list[Replica]) -> list[Future[Any]]:
+    """What a stream waits for before it reads them. The host waits only for their launch."""
+    writes = [work.done for history in histories for work in [*history.writes]]
+    return writes + [x.arrival.done for x in replicas if x.arrival is not None]
 
 
 def operand_on(device: Device, tensor: Handle, needs: list[Future[Any]]) -> tuple[Replica, Layout]:
@@ -115,7 +122,13 @@ def _send(
     source = replica_for(scheduler, storage, HOST, needs)
     replica = Replica(version=storage.history.version)
     start = partial(_start_send, device, source, part, replica)
+    follow = None
+    if (tracer := scheduler.tracer) is not None:
+        nbytes = storage.nbytes() if part is None else part.nbytes
+        follow = tracer.issue(f"{device} upload", "send", nbytes, needs)
     replica.arrival, staged = start_on(device, scheduler, "send", start, needs, events=2)
+    if follow is not None:
+        follow(replica.arrival.done)
     storage.history.add_read(staged)
     return replica
 
@@ -134,7 +147,13 @@ def _receive(scheduler: Scheduler, storage: Storage) -> Replica:
     source = replica_for(scheduler, storage, device, needs)
     replica = Replica(version=storage.history.version)
     start = partial(_start_receive, device, storage, source, replica)
+    follow = None
+    if (tracer := scheduler.tracer) is not None:
+        inputs = producers([storage.history], [source])
+        follow = tracer.issue(f"{device} download", "receive", storage.nbytes(), inputs)
     (replica.arrival,) = start_on(device, scheduler, "receive", start, needs)
+    if follow is not None:
+        follow(replica.arrival.done)
     storage.history.add_read(replica.arrival)
     return replica
 

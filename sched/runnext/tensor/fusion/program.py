@@ -15,6 +15,7 @@ from runnext.tensor.fusion.lowering import lower
 from runnext.tensor.fusion.passes import Pass, plan_passes
 from runnext.tensor.fusion.steps import stays_in_its_tile
 from runnext.tensor.fusion.sweep import Sweep, run_whole
+from runnext.tensor.fusion.timing import PassTimer
 
 
 class Outcome(NamedTuple):
@@ -27,6 +28,8 @@ def run_program(
     scheduler: Scheduler | None, entries: Sequence[Entry], also_wanted: Sequence[Block] = ()
 ) -> Outcome:
     """Fills the replicas of the wanted blocks. With no scheduler, it uses this thread alone."""
+    # An op that was not deferred is in the trace already.
+    tracer = None if scheduler is None or also_wanted else scheduler.tracer
     _find_addresses(entries)
     steps = [step for entry in entries for step in lower(entry)]
     passes = plan_passes(steps)
@@ -44,14 +47,24 @@ def run_program(
         for block in blocks[index].keys() - transient - stored:
             block.replica.buffer = _allocate(block.born, spare)
             stored.add(block)
-        if each.tiling.lead:
-            Sweep(each, transient).run(scheduler)
+        if tracer is None:
+            _run_pass(scheduler, each, transient, None)
         else:
-            run_whole(each)
+            with (timer := PassTimer(tracer, each)):
+                _run_pass(scheduler, each, transient, timer)
         for block in ending - transient:
             spare[block.born], block.replica.buffer = block.replica.buffer, None
         spare = {layout: buffer for layout, buffer in spare.items() if unmade[layout]}
     return Outcome(passes, stored, alerts_of(steps))
+
+
+def _run_pass(
+    scheduler: Scheduler | None, within: Pass, transient: set[Block], timer: PassTimer | None
+) -> None:
+    if within.tiling.lead:
+        Sweep(within, transient, timer).run(scheduler)
+    else:
+        run_whole(within, timer)
 
 
 def _find_addresses(entries: Sequence[Entry]) -> None:

@@ -16,6 +16,7 @@ from runnext.tensor.fusion.passes import Pass
 from runnext.tensor.fusion.scratch import Scratch
 from runnext.tensor.fusion.steps import Step
 from runnext.tensor.fusion.tiling import Index, Piece, pieces_of
+from runnext.tensor.fusion.timing import PassTimer
 from runnext.tensor.sharing import share_out
 
 
@@ -31,11 +32,12 @@ class _Log(list[str]):
         self.clear()
 
 
-def run_whole(within: Pass) -> None:
+def run_whole(within: Pass, timer: PassTimer | None) -> None:
     log = _Log()
     with np.errstate(all="log", call=log), _quiet(within):
         for step in within.steps:
-            step.kernel(*map(_whole, step.inputs), out=step.output.array())
+            kernel = step.kernel if timer is None else timer.timed(step, step.kernel)
+            kernel(*map(_whole, step.inputs), out=step.output.array())
             log.charge_to(step)
 
 
@@ -52,7 +54,7 @@ def _whole(operand: Any) -> Any:
 class Sweep:
     """Every operand has a slot in a list of values, which a worker refills for each tile."""
 
-    def __init__(self, within: Pass, transient: Collection[Block]) -> None:
+    def __init__(self, within: Pass, transient: Collection[Block], timer: PassTimer | None) -> None:
         self._pass = within
         self._scratch = Scratch(within, transient)
         self._slots: dict[Part, int] = {}
@@ -61,6 +63,8 @@ class Sweep:
         self._transient: list[tuple[int, Part]] = []
         self._totals: list[_Total] = []
         self._calls = list(map(self._call, within.steps))
+        if timer is not None:
+            self._calls = [(timer.timed(x[3], x[0]), x[1], x[2], x[3]) for x in self._calls]
 
     def run(self, scheduler: Scheduler | None) -> None:
         """With no scheduler, on this thread alone."""

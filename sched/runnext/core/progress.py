@@ -1,0 +1,117 @@
+"""Progress bars. Each is drawn by a thread of its own, so no worker waits for a terminal."""
+
+import sys
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.future import Deferred, Future
+from runnext.core.process import PROCESS
+from runnext.core.scope import Scope
+from runnext.core.text import printable
+from runnext_devices.platform import SYSTEM
+from runnext_devices.waiting import Bell
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+_REDRAW_SECONDS = 0.1
+_PATIENCE = 1.0  # for the last drawing, which a full pipe could hold up for ever
+
+
+def title_of(progress: bool | str) -> str | None:
+    """None for no bar."""
+    if isinstance(progress, str):
+        return printable(progress)
+    if progress not in (True, False, None):
+        raise TypeError(f"progress must be True, False or a title, not {progress!r}")
+    return "" if progress else None
+
+
+class Bar:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        # Anyone appends to these, and the drawing thread takes from them.
+        self.added: deque[None] = deque()
+        self.ended: deque[None] = deque()
+        self._is_closed = False  # only ever raised
+        self._wake, self._drawn = Bell(SYSTEM), Bell(SYSTEM)
+
+    def show(self, items: Iterable[Any] = ()) -> None:
+        from tqdm import tqdm
+
+        for item in items:
+            self.added.append(None)
+            futures = item._unfinished() if isinstance(item, Deferred) else ()
+            if not (futures and futures[-1]._listen(self)):
+                self.ended.append(None)
+        # No daemon, which could hold the stream's lock as Python exits.
+        SYSTEM.start_thread(partial(self._draw, tqdm, sys.stderr), "runnext-progress", daemon=False)
+
+    def gather(self, *values: Any) -> list[Any]:
+        self.ended += len(values) * [None]  # those whose news is still on its way
+        self.close()
+        return list(values)
+
+    def close(self) -> None:
+        """Returns once it is drawn for the last time, so that later output comes below it."""
+        was_closed, self._is_closed = self._is_closed, True
+        self._wake.ring()
+        if not was_closed:
+            self._drawn.wait(_PATIENCE)
+
+    def _on_done(self, future: Future[Any]) -> None:
+        self.ended.append(None)
+
+    def _draw(self, tqdm: Any, stream: Any) -> None:
+        try:
+            total, is_last = _take_all(self.added), False
+            with tqdm(desc=self._title, total=total, unit="task", file=stream) as bar:
+                while not is_last:
+                    self._wake.wait(_REDRAW_SECONDS)
+                    is_last = self._is_closed or PROCESS.is_exiting
+                    ended = _take_all(self.ended)
+                    bar.total += _take_all(self.added)
+                    bar.update(min(ended, bar.total - bar.n))
+        except (OSError, ValueError):  # the stream is closed
+            pass
+        finally:
+            self._drawn.ring()
+
+
+class ShownScope(Scope):
+    """That of a group with a bar, which counts the members as they come and go."""
+
+    def __init__(self, scheduler: "Scheduler", title: str) -> None:
+        super().__init__(scheduler)
+        self._bar = Bar(title)
+        self._counted: dict[Future[Any], bool] = {}  # whoever removes a member counts its end
+
+    def open(self) -> None:
+        super().open()
+        self._bar.show()
+
+    def close(self) -> None:
+        super().close()
+        for member in [*self._counted]:
+            if member._done and self._counted.pop(member, False):  # its worker has yet to say so
+                self._bar.ended.append(None)
+        self._bar.close()
+
+    def watch(self, member: Future[Any]) -> None:
+        self._counted[member] = True
+        self._bar.added.append(None)
+        super().watch(member)
+
+    def _on_done(self, member: Future[Any]) -> None:
+        if self._counted.pop(member, False):
+            self._bar.ended.append(None)
+        super()._on_done(member)
+
+
+def _take_all(marks: deque[None]) -> int:
+    count = len(marks)
+    for _ in range(count):
+        marks.popleft()
+    return count

@@ -1,0 +1,80 @@
+"""The bounded log of events, and what each kind holds.
+
+An event is its kind, its time, its thread's id and the fields below. None of them is a task or a
+value: tasks go by their serial numbers, and 0 is one that was never seen. Events lie end to end,
+padded to one width, since a tuple kept for each would set off the cycle collector.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from math import inf
+from typing import Any, NamedTuple, TypeAlias
+
+Event: TypeAlias = tuple[Any, ...]
+
+SUBMIT = 0  # serial, the serials of its inputs
+LINK = 1  # serial, more inputs
+RECRUIT = 2  # serial of a task that will help with what this thread is doing
+START = 3  # serial, worker, name, and the code and offset of its submit
+PARK = 4  # serial of an async task, what it awaits
+FINISH = 5  # serial, bytes, the name of its error
+PAUSE = 6  # what it waits for
+RESUME = 7  # worker, or None to go on without one
+ENTER = 8  # the name and place of an op
+LEAVE = 9  # bytes, shares
+DESCRIBE = 10  # the place and bytes of the running task
+DIVIDE = 11  # seconds just spent on independent pieces, and how many those were
+STEAL = 12  # thief, victim, tasks
+ISSUE = 13  # serial, inputs, stream, its name and place, bytes
+COMPLETE = 14  # serial
+
+WIDTH = 8
+_MOST_EVENTS = 1 << 40  # more than any memory holds, and few enough for a deque to count
+
+clock = time.perf_counter  # real time, in race mode too
+
+
+class Recording(NamedTuple):
+    fields: deque[Any]
+    began: float
+    ended: float
+    is_complete: bool
+    cores: float  # that the process used on average
+    opener: int  # the thread that began it
+    thread_names: dict[int, str]
+    executors: list[list[int]]  # the workers of each
+
+    def events(self) -> Iterator[Event]:
+        return zip(*[iter(self.fields)] * WIDTH, strict=True)
+
+
+class Log:
+    """Keeps the latest events. Any thread adds to `executors`, and a whole event to `fields`."""
+
+    def __init__(self, capacity: int) -> None:
+        self.fields: deque[Any] = deque(maxlen=min(capacity, _MOST_EVENTS) * WIDTH)
+        self.executors: list[list[int]] = []
+        self._opener = threading.get_ident()
+        self._thread_names = _thread_names()
+        self._cpu_began = time.process_time()
+        self._began = clock()
+
+    def so_far(self) -> Recording:
+        fields, ended = self.fields.copy(), clock()
+        is_complete = len(fields) != fields.maxlen
+        return Recording(
+            fields,
+            self._began if is_complete else fields[1],
+            ended,
+            is_complete,
+            (time.process_time() - self._cpu_began) / (ended - self._began or inf),
+            self._opener,
+            self._thread_names | _thread_names(),
+            [*self.executors],
+        )
+
+
+def _thread_names() -> dict[int, str]:
+    return {thread.ident or 0: thread.name for thread in threading.enumerate()}

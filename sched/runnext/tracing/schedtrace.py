@@ -1,0 +1,54 @@
+"""`RUNNEXT_SCHEDTRACE=MS`: a line of queue and worker state, that often."""
+
+import os
+import time
+import weakref
+from functools import partial
+
+from runnext.core.scheduler import Scheduler
+from runnext.core.stats import snapshot
+from runnext.core.text import printable
+from runnext_devices.platform import SYSTEM
+
+_LONGEST_SLEEP = 1e6  # seconds; the system refuses some that are longer
+
+
+def report_every(scheduler: Scheduler, milliseconds: int) -> None:
+    """Until it has shut down or is dropped. It has a thread of its own, to outlast any hang."""
+    name = f"{scheduler.settings.thread_name_prefix}_schedtrace"
+    report = partial(_report, weakref.ref(scheduler), milliseconds / 1000)
+    SYSTEM.start_thread(report, name, daemon=True)
+
+
+def _report(reference: weakref.ref[Scheduler], seconds: float) -> None:
+    began = time.monotonic()
+    while (scheduler := reference()) is not None and not _is_over(scheduler):
+        line = f"SCHED {(time.monotonic() - began) * 1000:.0f}ms: {_state_of(scheduler)}\n"
+        del scheduler
+        try:
+            # Not `sys.stderr`, whose lock a daemon thread must not hold as Python exits.
+            os.write(2, line.encode(errors="backslashreplace"))
+        except OSError:
+            return
+        time.sleep(min(seconds, _LONGEST_SLEEP))
+
+
+def _is_over(scheduler: Scheduler) -> bool:
+    return scheduler.pool.retiring and not (scheduler.pool.runners or scheduler.blocked)
+
+
+def _state_of(scheduler: Scheduler) -> str:
+    pool, stats = scheduler.pool, snapshot(scheduler.pool)
+    counts = {
+        "executor": printable(scheduler.settings.thread_name_prefix),
+        "workers": len(pool.workers),
+        "idleworkers": len(pool.idle),
+        "threads": stats.threads,
+        "idlethreads": len(pool.parked),
+        "suspended": len(pool.suspended),
+        "blocked": len(scheduler.blocked),
+        "done": stats.tasks_run,
+        "runqueue": stats.global_queue_length,
+    }
+    queues = " ".join(str(worker.queue_length) for worker in stats.workers)
+    return " ".join(f"{name}={value}" for name, value in counts.items()) + f" [{queues}]"

@@ -1,0 +1,151 @@
+"""A timeline's totals, as numbers and as text."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from runnext.core.hooks import Share
+from runnext.core.text import aligned, printable
+from runnext.tracing.limits import critical_path, demand_for_workers, seconds_on
+from runnext.tracing.timeline import Activity, Timeline
+
+_NO_LINE = "(no line)"
+_ROWS = 12
+_LONGEST_NAME = 44
+_ON_THE_CPU = 0.75  # of their time, for tasks that compute
+
+
+class Total(NamedTuple):
+    calls: int
+    seconds: float
+    bytes: int  # of results, or moved by transfers
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Printing it gives tables. Each mapping but `utilisation` has its largest entry first."""
+
+    seconds: float
+    complete: bool  # or the trace was full, and this is its last part
+    by_op: Mapping[str, Total]
+    by_line: Mapping[str, Total]
+    utilisation: Mapping[str, float]
+    critical_path: Mapping[str, float]  # seconds, by op
+    _workers: int
+    _demand: Mapping[int, float]
+    _cores: float
+
+    def speedup(self, workers: float = inf) -> float:
+        """An estimate of how much faster this many workers would be, with a core for each."""
+        if not workers >= 1:
+            raise ValueError(f"workers must be at least 1, not {workers!r}")
+        now = min(seconds_on(self._workers, self._demand), self.seconds)
+        then = seconds_on(workers, self._demand)
+        if not then:
+            return 1.0
+        return max(now / then, 1.0) if workers >= self._workers else now / then
+
+    def __repr__(self) -> str:
+        workers, path = self._workers, sum(self.critical_path.values())
+        heading = (
+            f"{_duration(self.seconds)} on {workers} worker{'s' * (workers != 1)}; "
+            f"the process used {self._cores:.1f} cores"
+        )
+        if not self.complete:
+            heading += "\nThe trace was full, so this is only the last part of the run."
+        if not self.by_op:
+            return f"{heading}\nNo task or op ran."
+        by_line = {_shortened(line): total for line, total in self.by_line.items()}
+        busy = [[name, f"{share:.0%}"] for name, share in self.utilisation.items()]
+        steps = [[name, _duration(seconds)] for name, seconds in self.critical_path.items()]
+        return "\n\n".join(
+            [
+                heading,
+                _table(["op", "calls", "time", "bytes"], _rows(self.by_op)),
+                _table(["line", "calls", "time", "bytes"], _rows(by_line)),
+                _table(["track", "busy"], busy, most=len(busy)),
+                _table(["critical path", _duration(path)], steps),
+                self._outlook(),
+            ]
+        )
+
+    def _outlook(self) -> str:
+        twice, fourfold = 2 * self._workers, 4 * self._workers
+        text = (
+            f"estimated speed-up: {self.speedup(twice):.1f}x on {twice} workers, "
+            f"{self.speedup(fourfold):.1f}x on {fourfold}, {self.speedup():,.1f}x on any number"
+        )
+        work = sum(workers * seconds for workers, seconds in self._demand.items())
+        if self.complete and self._cores * self.seconds < _ON_THE_CPU * work:
+            text += (
+                "\nTasks spent much of their time off the CPU. More workers help those that"
+                "\nwait for I/O, but not those that wait for the GIL or for a core."
+            )
+        return text
+
+
+def summarize(timeline: Timeline) -> Summary:
+    spent: defaultdict[Activity, float] = defaultdict(float)
+    utilisation: dict[str, float] = {}
+    for track in timeline.tracks:
+        busy = 0.0
+        for span in track.spans:
+            if not span.activity.is_own_code:
+                seconds = span.end - span.start
+                spent[span.activity] += seconds
+                busy += seconds
+        if busy or track.kind == "worker":
+            utilisation[track.name] = utilisation.get(track.name, 0.0) + busy / timeline.seconds
+    shares = [share for activity in spent for share in activity.split(spent[activity])]
+    return Summary(
+        timeline.seconds,
+        timeline.is_complete,
+        _totals((share.name, share) for share in shares),
+        _totals(("{}:{}".format(*x.place) if x.place[1] else _NO_LINE, x) for x in shares),
+        utilisation,
+        critical_path(timeline),
+        timeline.workers,
+        demand_for_workers(timeline),
+        timeline.cores,
+    )
+
+
+def _totals(keyed: Iterable[tuple[str, Share]]) -> dict[str, Total]:
+    groups = defaultdict(list)
+    for key, share in keyed:
+        groups[key].append(share)
+    totals = {
+        key: Total(len(shares), sum(x.seconds for x in shares), sum(x.nbytes for x in shares))
+        for key, shares in groups.items()
+    }
+    return dict(sorted(totals.items(), key=lambda item: -item[1].seconds))
+
+
+def _rows(totals: Mapping[str, Total]) -> list[list[str]]:
+    from humanfriendly import format_size
+
+    return [
+        [name, f"{calls:,}", _duration(seconds), format_size(nbytes) if nbytes else ""]
+        for name, (calls, seconds, nbytes) in totals.items()
+    ]
+
+
+def _table(heading: list[str], rows: list[list[str]], most: int = _ROWS) -> str:
+    shown = [[_cut(printable(name)), *rest] for name, *rest in rows[:most]]
+    rest = [f"({len(rows) - most:,} more)"] * (len(rows) > most)
+    return "\n".join([*aligned([heading, *shown], left=1), *rest])
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+
+
+def _shortened(line: str) -> str:
+    return line.removeprefix(os.getcwd() + os.sep)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 10 else f"{seconds * 1e3:,.2f} ms"

@@ -1,0 +1,77 @@
+"""Who ran what, and when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from runnext.core.hooks import Share, SourceLine
+
+OWN_CODE = "(own code)"
+
+
+@dataclass(slots=True, eq=False)
+class Track:
+    kind: Literal["worker", "thread", "stream"]
+    name: str
+    spans: "list[Span]" = field(default_factory=list)  # in order, and none overlaps another
+
+
+@dataclass(slots=True, eq=False)
+class Activity:
+    """One task, op, fused pass or transfer; or a thread's own code between those."""
+
+    name: str
+    place: SourceLine | None = None
+    nbytes: int = 0
+    shares: Sequence[Share] = ()  # the ops of a fused pass
+    failure: str | None = None
+    is_own_code: bool = False
+
+    def split(self, seconds: float) -> list[Share]:
+        """A fused pass's time goes to its ops, in proportion to that of their kernels."""
+        if not (in_kernels := sum(share.seconds for share in self.shares)):
+            return [Share(self.name, self.place or ("", 0), seconds, self.nbytes)]
+        return [x._replace(seconds=seconds * x.seconds / in_kernels) for x in self.shares]
+
+
+class Point(NamedTuple):
+    """A moment in a span, and how soon it could have come with a worker for everything."""
+
+    soonest: float
+    span: "Span | None"
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    """A stretch of an activity, without a break, on one track."""
+
+    activity: Activity
+    track: Track
+    start: float
+    end: float
+    after: Point  # the latest of what it had to follow
+    divisible: float = 0.0  # the seconds that further workers could have taken off it
+
+    def point_at(self, time: float) -> Point:
+        return Point(self.after.soonest + max(time - self.start - self.divisible, 0.0), self)
+
+
+class Steal(NamedTuple):
+    time: float
+    thief: Track
+    victim: Track
+    tasks: int
+
+
+@dataclass
+class Timeline:
+    """Times are in seconds from its beginning."""
+
+    seconds: float
+    is_complete: bool  # or its beginning was dropped
+    cores: float
+    workers: int
+    tracks: list[Track] = field(default_factory=list)
+    arrows: list[tuple[Span, Span]] = field(default_factory=list)
+    steals: list[Steal] = field(default_factory=list)
+    last: Point = field(default=Point(0.0, None))  # the end of the critical path
