@@ -1,6 +1,7 @@
 """The command line. Exits with 0 for a pass, 1 for a failure and 2 for misuse."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +10,11 @@ from rich.console import Console
 from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_stress import inventory
-from runnext_stress.bench import means
+from runnext_stress.bench import means, metg
 from runnext_stress.bench import run as benchmarks
 from runnext_stress.bench.cases import Setup
+from runnext_stress.plotting import picture_path
+from runnext_stress.profile.command import profile
 from runnext_stress.race.command import race
 from runnext_stress.stress.command import StressCommand, stress
 
@@ -41,6 +44,7 @@ def devices() -> None:
 
 app.command(cls=StressCommand)(stress)
 app.command()(race)
+app.command()(profile)
 
 
 @app.command(
@@ -58,6 +62,10 @@ def bench(
     scale: Annotated[float, typer.Option(min=0.001, max=100, help="Multiplies the work.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     device: DeviceOption = "cpu",
+    plot: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, callback=picture_path, help="Draw the curves of 'metg'."),
+    ] = None,
 ) -> None:
     """Time runnext beside serial code, threads, Dask and numexpr, or on a GPU beside CuPy.
 
@@ -67,6 +75,8 @@ def bench(
         selected = benchmarks.select(names or [], device)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+    if plot is not None and "metg" not in selected:
+        raise typer.BadParameter("only the benchmark 'metg' has a picture", param_hint="--plot")
     for omission in benchmarks.omissions(selected):
         typer.echo(omission, err=True)
     setup = Setup(workers, scale, device)
@@ -77,6 +87,8 @@ def bench(
     for name in benchmarks.runnable(selected):
         results.append(benchmarks.measure(name, setup, max_iters, max_time))
         console.print(benchmarks.as_table(results[-1]))
+        if plot is not None and name == "metg":
+            metg.draw(results[-1], plot)
     geometric_means = means.geometric_means(results)
     for mean in geometric_means:
         console.print(means.as_table(mean))

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rigs import fresh_cards, open_rig
+from runnext_stress.bench.metg import size_at_half
 from runnext_stress.bench.run import NAMES
 from runnext_stress.bench.timing import Timing, compare
 from runnext_stress.cli import app
@@ -35,6 +36,25 @@ def test_every_benchmark_runs_and_checks_its_answers(light_heap):
     stencil = results["stencil"]["seconds"]
     assert list(stencil) == ["runnext", "serial", "ThreadPoolExecutor", "Dask threaded"]
     assert stencil["serial"]["ratio"] == stencil["serial"]["median"] / stencil["runnext"]["median"]
+
+
+@pytest.mark.parametrize(
+    ("curve", "size"),
+    [
+        ([(10, 0.25), (40, 0.75), (80, 1)], 20),
+        ([(5, 0.6), (10, 0.25), (40, 0.75)], 20),
+        ([(10, 0.6), (40, 1)], 10),
+        ([(10, 0.6), (40, 0.4)], None),
+    ],
+)
+def test_metg_is_where_the_curve_last_rises_through_a_half(curve, size):
+    assert size_at_half(curve) == size
+
+
+def test_metg_is_drawn(light_heap, tmp_path):
+    command("bench", "metg", "--plot", str(tmp_path / "metg.svg"), *QUICK_BENCH)
+    assert "Dask threaded" in (tmp_path / "metg.svg").read_text("utf-8")
+    assert command("bench", "chain", "--plot", str(tmp_path / "chain.svg")).exit_code == 2
 
 
 def test_the_table():

@@ -5,7 +5,7 @@ import operator
 import threading
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from statistics import median
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from runnext_stress.bench.cases import Setup
 class Reading(NamedTuple):
     unit: str
     values: dict[str, float]
+    curves: Mapping[str, Any] | None = None
 
 
 def _bytes_per_task(executor: Executor, graph: graphs.Graph) -> float:

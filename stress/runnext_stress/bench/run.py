@@ -21,15 +21,18 @@ from runnext_stress.bench.gauges import GAUGES
 from runnext_stress.bench.gpu import DEVICE_CASES
 from runnext_stress.bench.in_place import IN_PLACE_CASES
 from runnext_stress.bench.kernel_cases import KERNEL_CASES, LOOP_CASES
+from runnext_stress.bench.metg import metg
 from runnext_stress.bench.network_cases import NETWORK_CASES
+from runnext_stress.bench.overheads import OVERHEAD_CASES
 from runnext_stress.bench.small_calls import CALL_GAUGES
 from runnext_stress.bench.small_ops import SMALL_CASES
 from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
 _TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES | NETWORK_CASES
-_HOST_CASES = CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
-_GAUGES = GAUGES | PEAK_GAUGES | CALL_GAUGES | DASK_GAUGES | LIMIT_GAUGES
+_TASK_CASES = CASES | OVERHEAD_CASES
+_HOST_CASES = _TASK_CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
+_GAUGES = GAUGES | {"metg": metg} | PEAK_GAUGES | CALL_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
 DEVICE_NAMES = tuple(DEVICE_CASES)
 
@@ -62,7 +65,7 @@ def runnable(selected: list[str]) -> list[str]:
 def omissions(selected: list[str]) -> list[str]:
     """What is left out for want of a package."""
     wanted = {
-        "dask": ("Dask", [*CASES, *EXPRESSION_CASES, *_DASK_NAMES]),
+        "dask": ("Dask", [*CASES, "metg", *EXPRESSION_CASES, *_DASK_NAMES]),
         "xarray": ("Each job that uses xarray", _NEEDS_XARRAY),
         "numexpr": ("numexpr", EXPRESSION_CASES),
         "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
@@ -94,7 +97,8 @@ def environment(setup: Setup) -> dict[str, Any]:
 def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[str, Any]:
     with nullcontext() if name in BLAS_CASES else threadpool_limits(1):
         if name in _GAUGES:
-            return {"name": name, **_GAUGES[name](setup)._asdict()}
+            fields = _GAUGES[name](setup)._asdict()
+            return {"name": name, **{key: x for key, x in fields.items() if x is not None}}
         with (_HOST_CASES | DEVICE_CASES)[name](setup) as case:
             timings = compare(
                 case.contenders, case.check, max_iters, max_time, prepare=case.prepare

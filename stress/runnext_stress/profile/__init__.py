@@ -1,0 +1,1 @@
+"""`runnext profile`."""

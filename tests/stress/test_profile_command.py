@@ -1,0 +1,74 @@
+"""`runnext profile`, in a process of its own as it runs a script."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from support import PATIENCE
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def run(source, *arguments):
+        (tmp_path / "job.py").write_text("import runnext\n" + textwrap.dedent(source))
+        command = [sys.executable, "-m", "runnext_stress", "profile", "job.py", *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE
+        )
+
+    return run
+
+
+def test_it_reports_saves_and_draws(profile, tmp_path):
+    (tmp_path / "beside.py").write_text("NAME = '$\\\\frac$ [red]'")
+    source = """\
+        import os, sys, beside
+        print(sys.argv[1:], __name__)
+        with runnext.Executor(1) as ex, ex.trace() as own:
+            ex.options(name=beside.NAME).submit(int).result()
+        print(*own.summary().by_op)
+        runnext.Executor(1).submit(bytes, 10)
+        os.chdir("..")
+    """
+    done = profile(source, "--output", "run.json", "--plot", "run.PNG", "--", "--its-own")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("['--its-own'] __main__\n$\\frac$ [red]\n")
+    for expected in ("\njob.py:5 ", "\njob.py:7 ", "executor 2, worker 0", "critical path"):
+        assert expected in done.stdout
+    events = json.loads((tmp_path / "run.json").read_bytes())["traceEvents"]
+    assert "bytes" in [event["name"] for event in events]
+    assert (tmp_path / "run.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "error"),
+    [
+        ("1 / 0", 1, 'Traceback (most recent call last):\n  File "{}", line 3'),
+        ("raise SystemExit('no input')", 1, "no input"),
+        ("raise SystemExit", 0, ""),
+        ("raise KeyboardInterrupt", 130, ""),
+    ],
+)
+def test_it_reports_however_the_script_ends(profile, tmp_path, ending, code, error):
+    done = profile(f"runnext.Executor().submit(int).result()\n{ending}")
+    assert done.returncode == code
+    assert done.stderr.startswith(error.format(tmp_path.resolve() / "job.py"))
+    assert "\nint " in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "code", "message"),
+    [
+        ("", (), 2, "made no runnext.Executor"),
+        ("def", (), 1, "SyntaxError"),
+        ("print(1)", ("--plot", "run.txt"), 2, ".png"),
+        ("print(1)", ("--output", "missing/run.json"), 2, "no folder"),
+    ],
+)
+def test_mistakes(profile, source, arguments, code, message):
+    done = profile(source, *arguments)
+    assert (done.returncode, done.stdout) == (code, "")
+    assert message in done.stderr
