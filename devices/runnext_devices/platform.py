@@ -1,7 +1,7 @@
 """Where an executor gets its locks, threads, clocks and random choices.
 
-Nothing else in runnext reaches for these directly, so a substitute platform
-controls every way in which a run can vary.
+The scheduler and the stream devices use no others, so a substitute platform
+controls every way in which their order can vary. Measurements use the real clock.
 """
 
 import random

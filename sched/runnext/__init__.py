@@ -1,6 +1,6 @@
 """An embeddable scheduler for tasks and tensor ops, modelled on Go's runtime.
 
-The names in `__all__` are the public API. Submodules other than `nn` are private.
+The public API is the names in `__all__`, `runnext.dask.get` and `runnext.cluster.ClusterDevice`.
 """
 
 from runnext import nn

@@ -1,4 +1,4 @@
-"""The executor that `parallel` uses unless it is given one."""
+"""The executor that `parallel`, `runnext.nn` and `runnext.dask.get` use by default."""
 
 from types import SimpleNamespace
 from typing import Any

@@ -1,7 +1,6 @@
 """The executor, which wires the parts together and closes them."""
 
 import itertools
-import operator
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,11 +13,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runnext.core.blas import usable_cpus
 from runnext.core.group import GroupBlock
 from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.scheduler import Scheduler
-from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings
+from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
 from runnext.core.stats import Stats, load_of, snapshot
 from runnext.core.submitter import Place, Submitter
 from runnext.memory.limit import LimitedScheduler
@@ -259,19 +257,6 @@ def _blas_threads(value: int | str | None) -> int | Literal["auto"] | None:
     if value.strip().lower() != "auto":
         raise ValueError(f"blas_threads must be 'auto', a number or None, not {value!r}")
     return "auto"
-
-
-def positive(name: str, value: int) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        # ThreadPoolExecutor takes `os.cpu_count() / 2`, and rounds it up.
-        if not isinstance(value, float):
-            raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-        count = int(-(-value // 1))
-    if count <= 0:
-        raise ValueError(f"{name} must be greater than 0")
-    return count
 
 
 def _from_environment(name: str, least: int = 1) -> int | None:

@@ -1,4 +1,4 @@
-"""The command line. Exits with 0 for a pass, 1 for a failure and 2 for misuse."""
+"""The command line. Exits with 0 for a pass, 1 for a failure, 2 for misuse and 130 after Ctrl-C."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from runnext_devices.registry import open_device
 from runnext_stress import inventory
 from runnext_stress.bench import means, metg
 from runnext_stress.bench import run as benchmarks
-from runnext_stress.bench.cases import Setup
+from runnext_stress.bench.model import Setup
 from runnext_stress.plotting import picture_path
 from runnext_stress.profile.command import profile
 from runnext_stress.race.command import race

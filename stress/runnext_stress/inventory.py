@@ -1,7 +1,13 @@
-"""The devices of this machine, as `runnext devices` lists them."""
+"""This machine's devices and versions, as the commands report them."""
 
-from runnext.core.blas import usable_cpus
+import platform
+from typing import Any
+
+import numpy as np
+
+from runnext.core.settings import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
+from runnext_devices.platform import SYSTEM
 
 
 def rows() -> list[tuple[str, str]]:
@@ -14,3 +20,7 @@ def rows() -> list[tuple[str, str]]:
     if not cards:
         found.append(("cuda:0", f"unavailable: {obstacle}"))
     return [*found, ("sim:0", "simulated, for tests; used only when named")]
+
+
+def environment() -> dict[str, Any]:
+    return {"python": platform.python_version(), "gil": SYSTEM.has_gil, "numpy": np.__version__}

@@ -3,10 +3,10 @@
 from interleaving import device_cases
 from interleaving.planting import Bug
 from runnext_devices.event import Event
+from runnext_devices.servant import Servant
 from runnext_devices.streams.compute import Launch
 from runnext_devices.streams.feeder import Feeder
 from runnext_devices.streams.lane import Lane
-from runnext_devices.streams.servant import Servant
 from runnext_devices.streams.staging import Downloader, _Slot
 from runnext_devices.waiting import Latch
 

@@ -8,11 +8,11 @@ from math import inf
 
 import numpy as np
 
+from runnext_devices import servant
 from runnext_devices.event import Event
 from runnext_devices.simulated.driver import SimulatedDriver
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Timeline
-from runnext_devices.streams import servant
 from runnext_devices.streams.device import StreamDevice
 
 X = (np.arange(512) % 251).astype(np.uint8)  # one of the pool's grains, and two unlike chunks

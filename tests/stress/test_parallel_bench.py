@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 import runnext
 from runnext_stress.bench import expression_peers
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.cases import is_installed
 from runnext_stress.bench.expressions import LONG, SHORT
+from runnext_stress.bench.model import is_installed
 from runnext_stress.cli import app
 
 

@@ -16,7 +16,7 @@ def pieces(monkeypatch):
     counts, share_out = [], sharing.share_out
     monkeypatch.setattr(products, "_GRAIN", 16)
     monkeypatch.setattr(products, "_SMALL_OPERAND", 0)
-    monkeypatch.setattr(shortcuts, "_SMALL_PRODUCT", 0)
+    monkeypatch.setattr(shortcuts, "SMALL_PRODUCT", 0)
     monkeypatch.setattr(
         sharing, "share_out", lambda *args: counts.append(len(args[2])) or share_out(*args)
     )

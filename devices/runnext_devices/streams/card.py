@@ -7,8 +7,8 @@ from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.event import Event
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import Platform
+from runnext_devices.servant import Servant
 from runnext_devices.streams.driver import Driver, Stream
-from runnext_devices.streams.servant import Servant
 
 
 class Card:

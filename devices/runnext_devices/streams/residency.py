@@ -48,7 +48,7 @@ class Residency:
         self._buffers: dict[weakref.ref[StreamBuffer], None] = {}
         # Users' functions that hold memory and are not waiting. Each removes itself, then rings.
         self.visitors: set[object] = set()
-        self._pleas: deque[list[Job]] = deque()  # for room; whoever empties one runs it
+        self._pleas: deque[Job] = deque()  # for room; anyone appends, and the feeder removes
         self._bell = Bell(card.platform)
 
     def track(self, buffer: StreamBuffer) -> None:
@@ -122,8 +122,7 @@ class Residency:
                 answered.settle(error)
 
         # The feeder may be waiting for this very function, so the plea also goes round the backlog.
-        plea = [make_room]
-        self._pleas.append(plea)
+        self._pleas.append(make_room)
         self._bell.ring()
         self._feeder.queue(self._hear_pleas)
         on_block, this_thread.on_block = this_thread.on_block, None
@@ -134,7 +133,7 @@ class Residency:
 
     def _hear_pleas(self) -> None:
         while self._pleas:
-            self._pleas.popleft().pop()()
+            self._pleas.popleft()()
 
     def _remedies(
         self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int], outwait_visitors: bool

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
+from runnext.core.text import line_text
 from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Layout
 from runnext.tensor.handle import Handle
 from runnext.tensor.shapes import Params
-from runnext.tensor.sites import line_text
 from runnext_devices.device import Device
 
 # A tensor whose layout is not known yet stands for it, and so is kept alive.

@@ -20,7 +20,8 @@ from runnext.core.costs import Cost
 from runnext.core.external import External
 from runnext.core.future import Declaration, Deferred, Future
 from runnext.core.submitter import Place, Submitter
-from runnext.core.task import Task, label_of
+from runnext.core.task import Task
+from runnext.core.text import label_of
 from runnext.memory.layout import Layout
 from runnext.tensor.device_calls import bind_tensor
 from runnext.tensor.handle import Handle

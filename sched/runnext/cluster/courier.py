@@ -20,7 +20,7 @@ from runnext.core.text import printable
 from runnext_devices import forking
 from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.platform import SYSTEM
-from runnext_devices.streams.servant import Servant
+from runnext_devices.servant import Servant
 from runnext_devices.waiting import Bell
 
 E = TypeVar("E", bound=Errand)

@@ -39,8 +39,6 @@ class ClusterFuture(DistantResult):
 
     __slots__ = ("_courier", "_fetches")
 
-    _device: Device
-
     def __init__(
         self,
         device: Device,

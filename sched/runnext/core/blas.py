@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
+from runnext.core.settings import usable_cpus
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import SYSTEM, Thread
 
@@ -180,9 +181,3 @@ def on_one_thread(fn: Callable[[], T]) -> T:
         except BaseException:  # Ctrl-C
             GOVERNOR.drop(claim)
             raise
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -2,12 +2,14 @@
 
 import atexit
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from functools import wraps
 from itertools import islice
 from traceback import walk_tb
 from types import CodeType, TracebackType
 from typing import Any, TypeVar, cast
 
+from runnext.core.text import line_text
 from runnext_devices.callbacks import logger
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.roster import Roster
@@ -57,10 +59,10 @@ def line_at(code: CodeType, offset: int) -> int | None:
 
 def note_task(error: BaseException, label: str, code: CodeType, offset: int) -> None:
     """Name the first task that an error leaves. Those that pass it on are in its traceback."""
-    line = line_at(code, offset)
+    place = line_text(code.co_filename, line_at(code, offset))
     try:
         if not any(note.startswith(_TASK_NOTE) for note in getattr(error, "__notes__", ())):
-            error.add_note(f"{_TASK_NOTE}{label!r}, submitted at {code.co_filename}:{line}")
+            error.add_note(f"{_TASK_NOTE}{label!r}, submitted at {place}")
     except Exception:
         pass  # a frozen dataclass takes no notes
 
@@ -94,3 +96,19 @@ def _log_the_rest() -> None:
 
 
 _watched: Roster[WatchedFailure] = Roster()
+
+
+def safe_to_raise(error: BaseException) -> BaseException:
+    """`StopIteration` would end an awaiting coroutine or a `map` iterator as if all were well."""
+    if not isinstance(error, StopIteration):
+        return error
+    wrapper = RuntimeError("task raised StopIteration")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+def without_cancellations(error: BaseException | None) -> BaseException | None:
+    """A nursery or a `TaskGroup` wraps those of its children."""
+    if isinstance(error, BaseExceptionGroup) and error.subgroup(CancelledError):
+        return error.split(CancelledError)[1]
+    return None if isinstance(error, CancelledError) else error

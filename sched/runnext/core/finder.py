@@ -92,7 +92,7 @@ class Finder:
         while True:
             with self.scheduler.transition_lock:
                 task = self.next_task(runner, worker)
-                if task is None or not hasattr(task, "_code"):
+                if task is None or not task._is_users():
                     return task
                 task._ticket.append(task)
             task.cancel()

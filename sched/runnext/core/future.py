@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from runnext.core import standard_wait
 from runnext.core.current import current
-from runnext.core.failure import Failure
+from runnext.core.failure import Failure, safe_to_raise
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
 from runnext_devices.interrupts import pop_into
@@ -321,15 +321,6 @@ def _withdraw(listeners: list[Listener], listener: Listener) -> bool:
     except ValueError:
         return False
     return True
-
-
-def safe_to_raise(error: BaseException) -> BaseException:
-    """`StopIteration` would end an awaiting coroutine or a `map` iterator as if all were well."""
-    if not isinstance(error, StopIteration):
-        return error
-    wrapper = RuntimeError("task raised StopIteration")
-    wrapper.__cause__ = error
-    return wrapper
 
 
 def settled(error: BaseException | None = None) -> Future[None]:

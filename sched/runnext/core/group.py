@@ -5,11 +5,11 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 
+from runnext.core.failure import without_cancellations
 from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.progress import ShownScope, title_of
 from runnext.core.scope import Scope
 from runnext.core.submitter import Submitter
-from runnext.core.task import without_cancellations
 from runnext_devices.awaiting import running_loop
 from runnext_devices.device import DeviceError
 

@@ -11,7 +11,7 @@ from runnext.core.task import Task
 from runnext_devices.callbacks import logger
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.roster import Roster
-from runnext_devices.streams.servant import any_device_is_busy
+from runnext_devices.servant import any_device_is_busy
 from runnext_devices.waiting import this_thread
 
 if TYPE_CHECKING:

@@ -1,5 +1,7 @@
 """Everything that is fixed when a scheduler is made."""
 
+import operator
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -32,3 +34,22 @@ class Settings:
     blas_threads: int | Literal["auto"] | None = "auto"
     max_threads: int = DEFAULT_MAX_THREADS
     internals: Internals = field(default_factory=Internals)
+
+
+def positive(name: str, value: int) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        # ThreadPoolExecutor takes `os.cpu_count() / 2`, and rounds it up.
+        if not isinstance(value, float):
+            raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+        count = int(-(-value // 1))
+    if count <= 0:
+        raise ValueError(f"{name} must be greater than 0")
+    return count
+
+
+def usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

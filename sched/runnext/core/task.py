@@ -1,15 +1,16 @@
 """A call to make, and the future of its result, in one object."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import CancelledError, InvalidStateError
+from concurrent.futures import InvalidStateError
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.costs import Cost
-from runnext.core.failure import WatchedFailure, note_task
-from runnext.core.future import CANCELLED, EMPTY, Deferred, Future, safe_to_raise
+from runnext.core.failure import WatchedFailure, note_task, safe_to_raise, without_cancellations
+from runnext.core.future import CANCELLED, EMPTY, Deferred, Future
+from runnext.core.text import label_of
 from runnext_devices.device import Device
 from runnext_devices.platform import Platform
 
@@ -19,18 +20,6 @@ if TYPE_CHECKING:
     from runnext.core.scope import Scope
 
 T = TypeVar("T")
-
-
-def label_of(fn: Any) -> str:
-    fn = getattr(fn, "func", fn)
-    return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
-
-
-def without_cancellations(error: BaseException | None) -> BaseException | None:
-    """A nursery or a `TaskGroup` wraps those of its children."""
-    if isinstance(error, BaseExceptionGroup) and error.subgroup(CancelledError):
-        return error.split(CancelledError)[1]
-    return None if isinstance(error, CancelledError) else error
 
 
 class Task(Future[T]):
@@ -93,6 +82,10 @@ class Task(Future[T]):
     def _label(self) -> str:
         return label_of(self._fn) if self._name is None else self._name
 
+    def _is_users(self) -> bool:
+        """Whether it came through `submit`, and is not one of our own, such as a tensor op."""
+        return hasattr(self, "_code")
+
     def _platform(self) -> Platform:
         return self._scheduler.platform
 
@@ -134,7 +127,7 @@ class Task(Future[T]):
                 return
             error = rest
         error, label = safe_to_raise(error), self._label()
-        if hasattr(self, "_code"):
+        if self._is_users():
             note_task(error, label, self._code, self._offset)
         else:  # our own frames, which hold the tensors that will hold this error
             error.__traceback__ = None

@@ -6,6 +6,7 @@ from typing import Any
 
 import dask.config
 
+from runnext.core.settings import positive
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph, flatten, pick
 from runnext.dask.internals import Callback, Key, Nodes, as_nodes, borrow_callbacks, raise_for_cycle
@@ -13,7 +14,7 @@ from runnext.dask.planning import plan
 from runnext.dask.reporting import ReportedRun, Reporter
 from runnext.dask.run import Run
 from runnext.defaults import default_executor
-from runnext.executor import Executor, positive
+from runnext.executor import Executor
 
 
 def get(

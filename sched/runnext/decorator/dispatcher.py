@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.core.text import name_of
 from runnext.decorator.authors import Authors
 from runnext.decorator.face import CallTensor
 from runnext.decorator.journal import DIRECT, FOLDED, Journal
@@ -17,7 +18,7 @@ from runnext.memory.plain import borrow
 from runnext.memory.realm import Realm
 from runnext.memory.storage import Storage
 from runnext.tensor import access, ops
-from runnext.tensor.dispatch import Dispatcher, name_of
+from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.handle import Handle
 from runnext.tensor.pacing import HostOp

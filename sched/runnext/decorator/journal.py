@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from math import inf
 
-from runnext.core.text import printable
+from runnext.core.text import line_text, printable
 from runnext.decorator.worth import Worth
-from runnext.tensor.sites import Site, line_text, user_frame
+from runnext.tensor.sites import Site, user_frame
 
 FUSED = "fused"
 LAUNCHED = "launched"

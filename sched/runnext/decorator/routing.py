@@ -5,8 +5,7 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from runnext.core.task import label_of
-from runnext.core.text import printable
+from runnext.core.text import label_of, printable
 from runnext.decorator.authors import Authors
 from runnext.decorator.call import call_on_tensors, is_wrapped, obstacle_to
 from runnext.decorator.face import CallTensor

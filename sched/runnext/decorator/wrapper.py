@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from numpy import ndarray
 
-from runnext.core.task import label_of
+from runnext.core.text import label_of
 from runnext.decorator.routing import Router
 from runnext.executor import Executor
 from runnext.tensor.tensor import Tensor

@@ -155,7 +155,7 @@ class HoldingFinder(Finder):
         return True
 
     def _is_root(self, task: Task[Any]) -> bool:
-        if not hasattr(task, "_code") or task._device is not None or type(task._fn) is Parked:
+        if not task._is_users() or task._device is not None or type(task._fn) is Parked:
             return False
         for source in task._inputs:
             if source._exception is not None:

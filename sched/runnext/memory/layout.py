@@ -38,6 +38,11 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    def value(self, block: Array) -> Any:
+        """As NumPy would have it: a view of `block`, or a scalar."""
+        array = self.view(block)
+        return array[()] if self.scalar else array
+
     def has_strides(self, strides: Sequence[int]) -> bool:
         """Whether `strides` would address the same elements."""
         return 0 in self.shape or all(
@@ -87,3 +92,7 @@ def overlaps_itself(form: Layout | Array) -> bool:
                 return True
             extent += abs(form.strides[axis]) * (form.shape[axis] - 1)
     return False
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])

@@ -25,7 +25,7 @@ class LimitedScheduler(Scheduler):
         self.monitor = ReleasingMonitor(self)
 
     def submit(self, task: Task[Any], even_if_closed: bool = False) -> None:
-        if hasattr(task, "_code"):
+        if task._is_users():
             task._listen(self.meter)
             if (runner := current.runner) is not None and runner.task is not None:
                 vars(task)["_is_child"] = True

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
 from runnext.memory.history import Work
-from runnext.memory.layout import Array, Layout
+from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ordering import declared_conflicts
 from runnext.memory.realm import PROCESS_REALM, Realm, realm_of
 from runnext.memory.storage import Claim, Storage
@@ -72,10 +72,6 @@ def is_frozen(array: Array) -> bool:
             return False
         owner = owner.base
     return owner is None or (isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly)
-
-
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
 
 
 class _Marker(np.ndarray[Any, np.dtype[Any]]):

@@ -10,7 +10,7 @@ from typing import Any
 from runnext.core.future import Future
 from runnext.memory.addresses import AddressMap
 from runnext.memory.footprint import Footprint
-from runnext.memory.layout import Array
+from runnext.memory.layout import Array, address
 from runnext.memory.ledger import Ledger
 from runnext.memory.storage import Storage
 from runnext_devices.forking import HEIRLOOMS
@@ -67,8 +67,7 @@ def _first_open(grant: Grant | None) -> Grant | None:
 
 
 def footprint_of(array: Array) -> Footprint:
-    address = array.__array_interface__["data"][0]
-    return Footprint.of(address, array.shape, array.strides, array.itemsize)
+    return Footprint.of(address(array), array.shape, array.strides, array.itemsize)
 
 
 def realm_of(array: Array, *, to_write: bool = False) -> Realm:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from runnext.tensor.sites import line_text
+from runnext.core.text import line_text
 
 if TYPE_CHECKING:
     from runnext.race.watching import Watch

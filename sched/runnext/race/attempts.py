@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.core.text import printable
 from runnext.race.accesses import Access, race_between
 from runnext.race.actors import Step
 from runnext.race.baton import Dismissed, OwnThread
@@ -79,7 +80,7 @@ class Attempt:
         same = next((at for at, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0)
         start, end = max(0, same - _SHOWN), same + _SHOWN
         text = f"{'...' * (start > 0)}{ours[start:end]}{'...' * (end < len(ours))}"
-        return text if text.isprintable() else repr(text)
+        return printable(text)
 
     def acts_unlike(self, other: "Attempt", identity: int) -> bool:
         ours, theirs = self.conduct.get(identity), other.conduct.get(identity)

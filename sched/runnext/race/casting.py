@@ -8,7 +8,8 @@ import numpy as np
 from runnext.core.failure import WatchedFailure
 from runnext.core.future import Future
 from runnext.core.join import Join
-from runnext.core.task import Task, label_of
+from runnext.core.task import Task
+from runnext.core.text import label_of
 from runnext.memory.layout import Array
 from runnext.race.actors import Actor, user_line
 from runnext.race.reach import call_roots
@@ -44,7 +45,7 @@ class Cast:
             if isinstance(argument, Granted | TaskArgument)
         }
         site, label = user_line(sys._getframe()), task._label()
-        if hasattr(task, "_code"):
+        if task._is_users():
             actor = world.new_actor(label_of(task._fn), repr(label), f"submitted at {site}")
             if (parent := world.running_actor()) is not None:
                 roots = call_roots(task._fn, task._args, task._kwargs)
@@ -65,7 +66,7 @@ class Cast:
         if actor in self.in_order:
             actor.clock |= (self._last_in_order or actor).clock
             self._last_in_order = actor
-        if not hasattr(task, "_code"):
+        if not task._is_users():
             detector.declare(actor, _operands(getattr(task._fn, "__self__", None)), "")
             return
         arguments = _arguments(task)

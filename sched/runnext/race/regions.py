@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.memory.footprint import Footprint
-from runnext.memory.layout import Array
-from runnext.memory.plain import Span, address
+from runnext.memory.layout import Array, address
+from runnext.memory.plain import Span
 
 
 class Region:

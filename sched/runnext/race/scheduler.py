@@ -54,7 +54,7 @@ class RaceScheduler(Scheduler):
 
     def submit(self, task: Task[Any], even_if_closed: bool = False) -> None:
         super().submit(task, even_if_closed)
-        if hasattr(task, "_code"):  # an op is not yet on record, so its dispatcher pauses instead
+        if task._is_users():  # an op is not yet on record, so its dispatcher pauses instead
             self.world.pause()
 
     def admit(self, task: Task[Any], release: "Callable[[Task[Any]], None]") -> bool:

@@ -32,9 +32,7 @@ def host_replica(tensor: Handle, needs: list[Future[Any]]) -> Replica:
 
 def value_in(tensor: Handle, block: Array) -> Any:
     """The tensor as NumPy would have it: an array over `block`, or a scalar."""
-    layout = tensor._layout or tensor._final_layout()
-    array = layout.view(block)
-    return array[()] if layout.scalar else array
+    return (tensor._layout or tensor._final_layout()).value(block)
 
 
 def peek(tensor: Handle) -> Any:

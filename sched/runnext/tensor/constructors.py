@@ -23,7 +23,7 @@ from runnext.tensor.distant import DistantResult
 from runnext.tensor.handle import Handle
 from runnext.tensor.interchange import admit, from_device_array
 from runnext.tensor.record import NO_ROW, OpRecord
-from runnext.tensor.spec import TensorSpec, check_against, merge_shapes, merge_specs
+from runnext.tensor.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
 from runnext.tensor.taping import OPEN_HERE
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext
@@ -140,7 +140,7 @@ def _from_future(
     _check_dtype(spec.dtype)
     shape: Any = spec.shape
     known: Layout | TensorSpec = spec
-    if copy and shape is not None and None not in shape and spec.dtype is not None:
+    if copy and is_known(shape) and spec.dtype is not None:
         known = Layout.dense(shape, spec.dtype)
     source = adopt(future)
     if isinstance(source, DistantResult):

@@ -9,10 +9,10 @@ from runnext.core.future import DONE, Declaration, Deferred, Future
 from runnext.core.task import Task
 from runnext.memory.footprint import EVERYTHING, Footprint
 from runnext.memory.history import History
-from runnext.memory.layout import Array
+from runnext.memory.layout import Array, address
 from runnext.memory.ledger import Futures
 from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, Access, place_in_order
-from runnext.memory.plain import address, hand_out
+from runnext.memory.plain import hand_out
 from runnext.memory.realm import (
     ORDERING_LOCK,
     PROCESS_REALM,

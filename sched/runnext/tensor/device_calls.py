@@ -11,7 +11,7 @@ import numpy as np
 
 from runnext.core.current import blocking, current
 from runnext.core.future import DONE, Declaration, Deferred, Future
-from runnext.core.task import label_of
+from runnext.core.text import label_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica

@@ -9,7 +9,7 @@ from runnext.core.failure import WatchedFailure
 from runnext.core.future import Future, settled
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
-from runnext.core.task import label_of
+from runnext.core.text import name_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow, is_frozen
@@ -311,10 +311,6 @@ class Dispatcher:
         if is_plain(operand):
             return self.own(access.peek(operand).copy("K"))
         return operand
-
-
-def name_of(fn: Any) -> str:
-    return label_of(fn).rpartition(".")[2]
 
 
 def _failed(error: BaseException, op: ops.Op) -> Future[Any]:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from runnext.core.future import Deferred
-from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import address
+from runnext.memory.layout import Array, Layout, address
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.spec import Shape, TensorSpec, is_known
 from runnext_devices.cpu import HOST

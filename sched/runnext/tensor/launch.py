@@ -83,7 +83,7 @@ def schedule(
 def view_on(xp: Any, block: Any, layout: Layout) -> Any:
     """A layout's elements within a block of any device."""
     if xp is np:
-        return layout.view(block)[()] if layout.scalar else layout.view(block)
+        return layout.value(block)
     return xp.view_of(block, layout.shape, layout.dtype, layout.strides, layout.offset)
 
 

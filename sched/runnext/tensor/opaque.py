@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import address
+from runnext.memory.layout import Array, Layout, address
 from runnext.tensor import access
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle

@@ -12,7 +12,6 @@ from runnext_devices.awaiting import in_event_loop
 # Tasks that may wait for their inputs before the next single op, or the next batch, pauses.
 OP_WINDOW = 4096
 BATCH_WINDOW = ContextVar("batch_window", default=8)
-MAX_OPEN_BATCHES = 64
 _MAX_WAITS = 4
 
 

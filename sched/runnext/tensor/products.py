@@ -13,14 +13,13 @@ import numpy as np
 
 from runnext.core.blas import on_one_thread
 from runnext.core.scheduler import Scheduler
-from runnext.memory.layout import Array
-from runnext.memory.plain import address
+from runnext.memory.layout import Array, address
 from runnext.tensor.record import OpRecord, run_kernel
 from runnext.tensor.sharing import Piece, share_pieces
 
 # Up to both of these, in elements and in multiply-adds, OpenBLAS uses one thread by itself.
 _SMALL_OPERAND = 8192
-_SMALL_PRODUCT = 1 << 18
+SMALL_PRODUCT = 1 << 18
 _COMPLEX_WEIGHT = 32  # it takes to more threads far sooner for complex numbers
 # The pieces are the square root of the multiply-adds over this: 2 for 512³, and 32 for 4096³.
 _GRAIN = 1 << 25
@@ -40,7 +39,7 @@ def run_product(scheduler: Scheduler, record: OpRecord, values: Sequence[Any]) -
     weight = _COMPLEX_WEIGHT if "c" in (a.dtype.kind, b.dtype.kind) else 1
     if (
         weight * max(a.size, b.size) <= _SMALL_OPERAND
-        and weight * _per_matrix(a, b) <= _SMALL_PRODUCT
+        and weight * _per_matrix(a, b) <= SMALL_PRODUCT
     ):
         return whole()
     if name not in ("matmul", "dot") or record.params or _work(a, b) < 4 * _GRAIN:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from runnext.core.text import line_text
 from runnext.tensor.ops import Op
 from runnext.tensor.shapes import Params
 
@@ -36,5 +37,4 @@ def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Seq
 
 def note_origin(error: BaseException, op: Op, place: tuple[str, int]) -> None:
     """An error of value surfaces at a later read, so it has to say where it came from."""
-    filename, line = place
-    error.add_note(f"raised by the tensor op {op.name!r}, issued at {filename}:{line}")
+    error.add_note(f"raised by the tensor op {op.name!r}, issued at {line_text(*place)}")

@@ -12,11 +12,11 @@ import numpy as np
 
 from runnext.tensor import access, ops
 from runnext.tensor.handle import UNSTORED, Handle
+from runnext.tensor.products import SMALL_PRODUCT
 from runnext.tensor.record import NO_ROW
 from runnext_devices.cpu import HOST
 
 _SMALL = 4096  # elements, which even a transcendental function gets through in the time for a fold
-_SMALL_PRODUCT = 1 << 18  # multiply-adds, for which BLAS uses one thread by itself
 _HARDWARE_TYPES = frozenset("?fd" + np.typecodes["AllInteger"])
 _SCALARS = frozenset({float, int, bool, *[np.dtype(code).type for code in _HARDWARE_TYPES]})
 _INTEGERS = frozenset({int, np.intp})
@@ -86,7 +86,7 @@ def matmul(tensor: Handle, other: Any) -> Any:
     a, b = ready(tensor), ready(other) if isinstance(other, Handle) else None
     if a is None or b is None or not a.ndim == b.ndim == 2 or max(a.size, b.size) > _SMALL:
         return NO_ROW
-    if a.size * b.shape[1] > _SMALL_PRODUCT or a.shape[0] * b.shape[1] > _SMALL:
+    if a.size * b.shape[1] > SMALL_PRODUCT or a.shape[0] * b.shape[1] > _SMALL:
         return NO_ROW
     is_blas = a.dtype.kind == b.dtype.kind == "f"
     return tensor._dispatcher.fold(np.matmul, a, b) if is_blas else NO_ROW

@@ -8,8 +8,6 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from runnext.core.text import printable
-
 _LIBRARIES = ("runnext.", "numpy.")
 
 
@@ -61,10 +59,6 @@ def user_frame(own_frames: int) -> FrameType:
     while frame.f_globals.get("__name__", "").startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
     return frame
-
-
-def line_text(file: str, line: int | None) -> str:
-    return f"{printable(file)}:{line}"
 
 
 @lru_cache(maxsize=256)

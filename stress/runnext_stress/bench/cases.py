@@ -1,48 +1,21 @@
-"""The timed benchmarks. Each builds its contenders on executors of its own."""
+"""The timed benchmarks of tasks. Each builds its contenders on executors of its own."""
 
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 import runnext
 from runnext_stress.bench import drivers, graphs
+from runnext_stress.bench.model import Builder, Case, Setup, is_installed
 from runnext_stress.bench.timing import Way
 
 _CHAINS = 8
-
-
-@dataclass(frozen=True)
-class Case:
-    tasks: int
-    contenders: dict[str, Sequence[Way]]  # one is "runnext"
-    check: Callable[[Any], bool]
-    prepare: Callable[[], object] = object  # before each run, outside the timing
-    note: str = ""  # shown with the result
-
-
-@dataclass(frozen=True)
-class Setup:
-    workers: int
-    scale: float
-    device: str = "cpu"
-
-    def scaled(self, count: int) -> int:
-        return max(1, round(count * self.scale))
-
-
-Builder: TypeAlias = Callable[[Setup], AbstractContextManager[Case]]
-
-
-def is_installed(package: str) -> bool:
-    return find_spec(package) is not None
 
 
 @contextmanager

@@ -14,8 +14,7 @@ import numpy as np
 
 import runnext
 from runnext_stress.bench import dask_jobs, drivers, graphs
-from runnext_stress.bench.cases import Builder, Case, Setup
-from runnext_stress.bench.gauges import Reading
+from runnext_stress.bench.model import Builder, Case, Reading, Setup
 from runnext_stress.bench.timing import Way
 
 _SHAPES = {"small": (100, 32), "large": (1000, 8)}  # the side of a chunk, and chunks to a side

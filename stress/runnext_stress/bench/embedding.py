@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 import runnext
-from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
 
 _BATCH = 64

@@ -12,9 +12,8 @@ from typing import Any
 import runnext
 from runnext_stress.bench import expression_peers as peers
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.cases import Builder, Case, Setup, is_installed
 from runnext_stress.bench.expressions import LONG, SHORT, Expression
-from runnext_stress.bench.gauges import Reading
+from runnext_stress.bench.model import Builder, Case, Reading, Setup, is_installed
 from runnext_stress.bench.timing import Way
 from runnext_stress.bench.wrapping import in_parallel
 

@@ -5,22 +5,16 @@ import operator
 import threading
 import time
 import tracemalloc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import runnext
 from runnext_stress.bench import graphs
-from runnext_stress.bench.cases import Setup
-
-
-class Reading(NamedTuple):
-    unit: str
-    values: dict[str, float]
-    curves: Mapping[str, Any] | None = None
+from runnext_stress.bench.model import Reading, Setup
 
 
 def _bytes_per_task(executor: Executor, graph: graphs.Graph) -> float:

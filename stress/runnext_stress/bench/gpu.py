@@ -14,7 +14,7 @@ import runnext
 from runnext_devices.cuda.cards import survey
 from runnext_devices.registry import open_device
 from runnext_devices.streams.staging import CHUNK_BYTES, SLOTS
-from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
 
 _FRAMES = 24

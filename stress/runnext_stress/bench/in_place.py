@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import runnext
-from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
 
 _TILES = 8  # along each side

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import runnext
+from runnext.decorator.wrapper import DEFAULT_MIN_SIZE
 from runnext_stress.bench import kernels, loops
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
-from runnext_stress.bench.wrapping import DEFAULT_MIN_SIZE, in_parallel
+from runnext_stress.bench.wrapping import in_parallel
 
 
 class _Data:

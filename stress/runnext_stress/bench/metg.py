@@ -16,8 +16,7 @@ import numpy as np
 
 import runnext
 from runnext_stress.bench import drivers, graphs
-from runnext_stress.bench.cases import Setup, is_installed
-from runnext_stress.bench.gauges import Reading
+from runnext_stress.bench.model import Reading, Setup, is_installed
 from runnext_stress.bench.timing import Way, compare
 from runnext_stress.plotting import new_figure
 

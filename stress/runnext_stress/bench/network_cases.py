@@ -11,7 +11,7 @@ import numpy as np
 import runnext
 from runnext import nn
 from runnext_stress.bench import networks
-from runnext_stress.bench.cases import Builder, Case, Setup, is_installed
+from runnext_stress.bench.model import Builder, Case, Setup, is_installed
 from runnext_stress.bench.networks import Layer
 from runnext_stress.bench.timing import Way
 

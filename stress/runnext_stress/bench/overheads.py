@@ -10,7 +10,7 @@ from typing import Any
 
 import runnext
 from runnext_stress.bench import drivers, graphs
-from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
 
 _PYTHON_TASK_SECONDS = 100e-6

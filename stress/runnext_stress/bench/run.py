@@ -1,19 +1,17 @@
 """Choosing benchmarks, running them, and their results as data or as a table."""
 
-import os
-import platform
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 from rich import box
 from rich.table import Table
 from threadpoolctl import threadpool_limits
 
+from runnext.core.settings import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
-from runnext_devices.platform import SYSTEM
-from runnext_stress.bench.cases import CASES, Setup, is_installed
+from runnext_stress import inventory
+from runnext_stress.bench.cases import CASES
 from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGES
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
 from runnext_stress.bench.expression_cases import EXPRESSION_CASES, PEAK_GAUGES
@@ -22,6 +20,7 @@ from runnext_stress.bench.gpu import DEVICE_CASES
 from runnext_stress.bench.in_place import IN_PLACE_CASES
 from runnext_stress.bench.kernel_cases import KERNEL_CASES, LOOP_CASES
 from runnext_stress.bench.metg import metg
+from runnext_stress.bench.model import Setup, is_installed
 from runnext_stress.bench.network_cases import NETWORK_CASES
 from runnext_stress.bench.overheads import OVERHEAD_CASES
 from runnext_stress.bench.small_calls import CALL_GAUGES
@@ -79,13 +78,7 @@ def omissions(selected: list[str]) -> list[str]:
 
 
 def environment(setup: Setup) -> dict[str, Any]:
-    facts = {
-        "python": platform.python_version(),
-        "gil": SYSTEM.has_gil,
-        "numpy": np.__version__,
-        "cpus": os.cpu_count(),
-        **asdict(setup),
-    }
+    facts = {**inventory.environment(), "cpus": usable_cpus(), **asdict(setup)}
     kind, _, index = setup.device.partition(":")
     if kind == "cuda":
         facts |= {"card": describe_card(int(index))[0], "cupy": survey().cupy.__version__}

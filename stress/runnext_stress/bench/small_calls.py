@@ -8,8 +8,7 @@ import numpy as np
 
 import runnext
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.cases import Setup
-from runnext_stress.bench.gauges import Reading
+from runnext_stress.bench.model import Reading, Setup
 from runnext_stress.bench.timing import compare
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import runnext
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.cases import Builder, Case, Setup
+from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
 
 _Loop: TypeAlias = Callable[[Any, Any, range], Any]

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import runnext
-from runnext_stress.bench.cases import Setup
-
-DEFAULT_MIN_SIZE = 100_000  # that of `parallel`
+from runnext.decorator.wrapper import DEFAULT_MIN_SIZE
+from runnext_stress.bench.model import Setup
 
 
 def in_parallel(

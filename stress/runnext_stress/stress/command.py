@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import random
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import humanfriendly
 import typer
 from typer.core import TyperCommand
 
+from runnext.core.settings import usable_cpus
 from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_devices.sizes import parse_size
@@ -101,7 +101,7 @@ def stress(
         first = Round(
             seed=random.randrange(10**6) if seed is None else seed,
             size=size or (plan.DEFAULT_RACE_SIZE if mode is Mode.RACE else plan.DEFAULT_SIZE),
-            workers=workers or max(2, os.cpu_count() or 2),
+            workers=workers or max(2, usable_cpus()),
             device="cpu" if device is None else device,
             mode=mode or Mode.THREADS,
             faults=kinds,

@@ -1,23 +1,16 @@
 """A failed round as data, and in a file that `--replay` reads."""
 
 import json
-import platform
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from runnext_devices.platform import SYSTEM
+from runnext_stress.inventory import environment
 from runnext_stress.stress import tokens
 from runnext_stress.stress.plan import Round
 from runnext_stress.stress.rounds import Result
 
 FORMAT_VERSION = 1
-
-
-def environment() -> dict[str, Any]:
-    return {"python": platform.python_version(), "gil": SYSTEM.has_gil, "numpy": np.__version__}
 
 
 def describe(plan: Round, result: Result) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
+from runnext_stress import inventory
 from runnext_stress.stress import memory, saved
 from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
 from runnext_stress.stress.rounds import MECHANISMS, Result
@@ -66,7 +67,7 @@ class Tally:
         first = self.first
         return {
             "version": saved.FORMAT_VERSION,
-            **saved.environment(),
+            **inventory.environment(),
             "settings": {**vars(first), "faults": first.fault_names()},
             "verdict": self.verdict(),
             "interrupted": self.was_interrupted,

@@ -19,7 +19,7 @@ from runnext.tensor.sites import Site
 
 
 def reduce_in_tiles(
-    scheduler: Scheduler | None, record: OpRecord, operand: Any, site: Site
+    scheduler: Scheduler, record: OpRecord, operand: Any, site: Site
 ) -> tuple[Any] | None:
     """As `run_kernel` does, or None if it is not for tiles."""
     if record.outs or not is_large(np.shape(operand)) or forms_of([operand]) is None:
@@ -34,4 +34,4 @@ def reduce_in_tiles(
     entry = Entry(record.op, [source], record.params, output, False, site, errstate)
     for alert in run_program(scheduler, [entry], [output.block]).alerts:
         alert.report()
-    return (output.array()[()] if layout.scalar else output.array(),)
+    return (output.value(),)

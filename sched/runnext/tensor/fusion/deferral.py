@@ -23,6 +23,7 @@ from runnext.tensor.spec import is_known
 from runnext.tensor.transfers import replica_for
 from runnext_devices.cpu import HOST
 
+_MAX_OPEN_BATCHES = 64
 MAX_ENTRIES = 128
 
 
@@ -50,7 +51,7 @@ class Deferrer:
 
     def defer(
         self, record: OpRecord, result: Handle | None, site: Site, errstate: Mapping[str, str]
-    ) -> Batch:
+    ) -> None:
         """`record` holds tensors and scalars only. `result` is its new tensor, unless it writes."""
         batch = self.open.get(get_ident())
         while True:
@@ -64,7 +65,6 @@ class Deferrer:
             self.flush()
         else:
             self._hold(batch, record)
-        return batch
 
     def flush(self) -> None:
         """Set this thread's batch going."""
@@ -120,7 +120,7 @@ class Deferrer:
                 awaited.pop(batch, None)
                 return batch
         self.flush()
-        if len(self.open) > pacing.MAX_OPEN_BATCHES:  # of threads that may have ended
+        if len(self.open) > _MAX_OPEN_BATCHES:  # of threads that may have ended
             for thread, stale in {**self.open}.items():
                 stale.start()
                 self.open.pop(thread, None)

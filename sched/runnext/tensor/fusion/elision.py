@@ -124,6 +124,7 @@ def _over(blocks: dict[Block, Block], entry: Entry) -> Entry:
 def _stand_in(
     scheduler: Scheduler, batch: Batch, entries: list[Entry], held: list[Storage], draft: Draft
 ) -> None:
+    """`held` is there to keep the inputs' storages alive."""
     if any(entry.output.block.is_wanted() for entry in entries):
         batch.result()
         run_program(scheduler, entries)  # whose alerts the batch has given

@@ -39,6 +39,9 @@ class Part(NamedTuple):
     def array(self) -> Array:
         return self.layout.view(self.block.replica.buffer)
 
+    def value(self) -> Any:
+        return self.layout.value(self.block.replica.buffer)
+
 
 class Entry(NamedTuple):
     op: Op

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runnext.core.scheduler import Scheduler
-from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import address
+from runnext.memory.layout import Array, Layout, address
 from runnext.tensor.fusion.alerts import Alert, alerts_of
 from runnext.tensor.fusion.entries import Block, Entry
 from runnext.tensor.fusion.lowering import lower
@@ -25,11 +24,11 @@ class Outcome(NamedTuple):
 
 
 def run_program(
-    scheduler: Scheduler | None, entries: Sequence[Entry], also_wanted: Sequence[Block] = ()
+    scheduler: Scheduler, entries: Sequence[Entry], also_wanted: Sequence[Block] = ()
 ) -> Outcome:
-    """Fills the replicas of the wanted blocks. With no scheduler, it uses this thread alone."""
+    """Fills the replicas of the wanted blocks."""
     # An op that was not deferred is in the trace already.
-    tracer = None if scheduler is None or also_wanted else scheduler.tracer
+    tracer = None if also_wanted else scheduler.tracer
     _find_addresses(entries)
     steps = [step for entry in entries for step in lower(entry)]
     passes = plan_passes(steps)
@@ -59,7 +58,7 @@ def run_program(
 
 
 def _run_pass(
-    scheduler: Scheduler | None, within: Pass, transient: set[Block], timer: PassTimer | None
+    scheduler: Scheduler, within: Pass, transient: set[Block], timer: PassTimer | None
 ) -> None:
     if within.tiling.lead:
         Sweep(within, transient, timer).run(scheduler)

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from runnext.memory.layout import Array
+from runnext.memory.layout import Array, address
 from runnext.tensor.fusion.entries import Block, Part
 from runnext.tensor.fusion.passes import Pass
 from runnext.tensor.fusion.steps import Step
@@ -41,7 +41,7 @@ class Scratch:
 
     def allocate(self) -> Array:
         slab = np.empty(self._nbytes + _CACHE_LINE, np.uint8)
-        return slab[-slab.__array_interface__["data"][0] % _CACHE_LINE :]
+        return slab[-address(slab) % _CACHE_LINE :]
 
     def view(self, slab: Array, part: Part, rows: int) -> Array:
         depth, layout = len(self._lead), part.layout

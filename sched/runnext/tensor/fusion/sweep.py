@@ -46,9 +46,7 @@ def _quiet(within: Pass) -> AbstractContextManager[object]:
 
 
 def _whole(operand: Any) -> Any:
-    if type(operand) is not Part:
-        return operand
-    return operand.array()[()] if operand.layout.scalar else operand.array()
+    return operand.value() if type(operand) is Part else operand
 
 
 class Sweep:
@@ -66,13 +64,9 @@ class Sweep:
         if timer is not None:
             self._calls = [(timer.timed(x[3], x[0]), x[1], x[2], x[3]) for x in self._calls]
 
-    def run(self, scheduler: Scheduler | None) -> None:
-        """With no scheduler, on this thread alone."""
+    def run(self, scheduler: Scheduler) -> None:
         pieces = pieces_of(self._pass.tiling, self._pass.closing)
-        if scheduler is None:
-            self._work(iter(pieces))
-        else:
-            share_out(scheduler, "tiles", pieces, self._work)
+        share_out(scheduler, "tiles", pieces, self._work)
         log = _Log()
         with np.errstate(all="log", call=log):
             for total in self._totals:
