@@ -27,8 +27,9 @@ from runnext.tensor.dispatch import SMALL_BYTES, Dispatcher
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
 from runnext.tensor.turns import TurnGate
+from runnext.tracing import whole_process
 from runnext.tracing.schedtrace import report_every
-from runnext.tracing.trace import DEFAULT_MAX_EVENTS, Trace, join_process_trace
+from runnext.tracing.trace import DEFAULT_MAX_EVENTS, Trace
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.registry import DeviceRegistry
@@ -103,7 +104,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         scheduler, registry = self._dispatcher.scheduler, self._dispatcher.devices
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         weakref.finalize(self, scheduler.retire_threads).atexit = False
-        join_process_trace(scheduler)
+        whole_process.include(scheduler)
         if report_period and mode.race is None:
             report_every(scheduler, report_period)
 

@@ -13,7 +13,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def output_path(given: Path | None) -> Path | None:
-    """Checked before the run, and made absolute, as a script may change the directory."""
+    """Checked before the run, which may be long."""
     if given is None:
         return None
     path = given.expanduser().absolute()

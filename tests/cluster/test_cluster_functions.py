@@ -37,6 +37,13 @@ def test_any_text_will_do_as_a_name_or_a_message(there, text):
     assert (type(error), error.args) == (ValueError, (text,))
 
 
+def test_a_trace_has_each_call_once_on_the_clusters_track(ex, there):
+    with ex.trace() as trace:
+        assert list(there.map(abs, [-1, -2])) == [1, 2]
+    assert trace.summary().by_op["abs"].calls == 2
+    assert "cluster compute" in trace.summary().utilisation
+
+
 def test_keywords_and_containers_mean_nothing_to_dask(there):
     given = {"key": 1, "workers": 2, "pure": (len, "ab"), "retries": [{"a": (1,)}]}
     assert there.submit(dict, **given).result() == given

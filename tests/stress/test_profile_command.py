@@ -50,6 +50,7 @@ def test_it_reports_saves_and_draws(profile, tmp_path):
         ("raise SystemExit('no input')", 1, "no input"),
         ("raise SystemExit", 0, ""),
         ("raise KeyboardInterrupt", 130, ""),
+        ("import sys; sys.stdout.close()", 0, ""),
     ],
 )
 def test_it_reports_however_the_script_ends(profile, tmp_path, ending, code, error):
@@ -63,6 +64,7 @@ def test_it_reports_however_the_script_ends(profile, tmp_path, ending, code, err
     ("source", "arguments", "code", "message"),
     [
         ("", (), 2, "made no runnext.Executor"),
+        ("", ("--output", "job.py"), 2, "the script itself"),
         ("def", (), 1, "SyntaxError"),
         ("print(1)", ("--plot", "run.txt"), 2, ".png"),
         ("print(1)", ("--output", "missing/run.json"), 2, "no folder"),

@@ -96,6 +96,57 @@ def test_children_run_beside_the_rest_of_their_parent(spend, inline):
     assert path_of(summary) == {"child": 4, "parent": 2}
 
 
+def test_a_shutdown_is_a_wait(spend):
+    with runnext.Executor(1) as ex, ex.trace() as trace:
+        once_the_caller_waits(ex, trace, lambda: [ex.submit(spend, 1) for _ in range(4)])
+        ex.shutdown()
+    assert trace.summary().speedup() == 4
+
+
+def test_a_task_follows_every_one_of_many_inputs(single, spend):
+    def wide():
+        inputs = [single.submit(spend, 5 if n == 20 else 0) for n in range(50)]
+        return single.submit(spend, 1, *inputs)
+
+    with single.trace() as trace:
+        once_the_caller_waits(single, trace, wide).result()
+    assert sum(trace.summary().critical_path.values()) == 6
+
+
+def test_dask_tasks_follow_their_graph_and_not_each_other(single, spend):
+    import runnext.dask
+
+    graph = {("part", n): (spend, 1) for n in range(6)}
+    with single.trace() as trace:
+        whole = {**graph, "total": (spend, 2, *graph)}
+        once_the_caller_waits(
+            single, trace, lambda: runnext.dask.get(whole, "total", executor=single)
+        )
+    assert path_of(trace.summary()) == {"total": 2, "part": 1}
+
+
+@pytest.mark.parametrize("setter", ["a task", "another executor"])
+def test_the_path_goes_through_other_futures(single, ex, spend, setter):
+    def chain():
+        first, bare = single.options(name="first").submit(spend, 1), runnext.Future()
+        if setter == "a task":
+            single.options(name="middle").submit(lambda _: bare.set_result(spend(2)), first)
+            return single.options(name="last").submit(spend, 4, bare)
+        return single.options(name="last").submit(spend, 4, ex.submit(spend, 2, first))
+
+    with single.trace() as trace:
+        once_the_caller_waits(single, trace, chain).result()
+    middle = "middle" if setter == "a task" else "(outside the executor)"
+    assert path_of(trace.summary()) == {"first": 1, middle: 2, "last": 4}
+
+
+def test_it_says_when_the_caller_may_only_have_been_waiting(single, spend):
+    with single.trace() as trace:
+        until(single.submit(spend, 1).done)
+        spend(0.1)
+    assert "If that was only waiting" in str(trace.summary())
+
+
 def test_the_pieces_of_an_op_could_all_run_at_once(single, spend, monkeypatch):
     monkeypatch.setattr(sharing, "perf_counter", log.clock)
     with single.trace() as trace:

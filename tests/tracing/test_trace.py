@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import runnext
+from rows import pending
 from runnext import nn
 from support import PATIENCE, fail, until, workers_held
 
@@ -166,6 +167,19 @@ def test_a_device_has_a_track_for_each_stream(tmp_path):
     ]
     assert ("sim:0 compute", "kernels of len", None) in on_streams
     assert ("send", "tanh") in saved.arrows
+
+
+@pytest.mark.filterwarnings("default")
+def test_ops_of_several_steps_and_results_of_several_arrays():
+    with runnext.Executor(2, devices=["sim:0"]) as ex, ex.trace() as trace:
+        late, release = pending(ex, np.ones(4))
+        on_device = np.tanh(late.to("sim:0"))
+        release()
+        on_device.numpy(), ex.tensor(np.ones(LARGE)).mean().numpy()
+        ex.submit(np.linalg.qr, np.eye(2))
+        ex.shutdown()
+    totals = [trace.summary().by_op[op][::2] for op in ("send", "tanh", "mean", "qr")]
+    assert totals == [(1, 32), (1, 32), (1, 8), (1, 64)]
 
 
 def test_dask_tasks_have_their_names_and_arrows(ex, tmp_path):

@@ -77,7 +77,7 @@ def test_a_group_with_a_bar_fails_and_is_awaited_like_any_other(ex, screen):
     until(lambda: " 1/1 " in screen())
 
 
-def test_a_stuck_terminal_holds_up_no_result(ex, monkeypatch):
+def test_a_result_comes_though_the_terminal_is_stuck(ex, monkeypatch):
     release = threading.Event()
 
     class Stuck(io.StringIO):
@@ -85,7 +85,7 @@ def test_a_stuck_terminal_holds_up_no_result(ex, monkeypatch):
             return release.wait(PATIENCE)
 
     monkeypatch.setattr(sys, "stderr", Stuck())
-    assert ex.gather([ex.submit(int)], progress=True).result() == [0]
+    assert ex.gather([ex.submit(int)], progress=True).result(PATIENCE / 2) == [0]
     release.set()
 
 
@@ -99,6 +99,17 @@ def test_an_unfinished_bar_lets_the_process_end():
         "import runnext; runnext.Executor().gather([runnext.Future()], progress=True)"
     )
     assert (child.returncode, " 0/1 " in child.stderr) == (0, True)
+
+
+def test_a_bar_leaves_the_process_as_it_was():
+    child = run_child("""
+        import multiprocessing, threading, runnext
+        with runnext.Executor() as ex:
+            ex.gather([ex.submit(int)], progress=True).result()
+        multiprocessing.set_start_method("spawn")
+        assert not [x for x in threading.enumerate() if "tqdm" in x.name]
+    """)
+    assert child.returncode == 0, child.stderr
 
 
 def test_schedtrace_shows_the_queues_until_shutdown(monkeypatch, capfd):

@@ -50,8 +50,10 @@ class _ClusterSubmitter(Submitter):
             for task in (launcher, future):
                 task._code, task._offset = caller.f_code, caller.f_lasti
                 scope = self._mark(task)
-                task._name = label
+                task._name, task._is_plumbing = label, True
             self._link(launcher, args, kwargs)
+            if (tracer := scheduler.tracer) is not None:
+                tracer.issue(f"{self._place.device} compute", label, 0, [launcher])(ended)
             ended.follow_result(launcher, 0)
             scheduler.submit(launcher)
             scheduler.submit(future, even_if_closed=True)

@@ -106,6 +106,7 @@ class ClusterFuture(DistantResult):
         (work,) = starting.start_on(self._device, scheduler, "receive", start, [self])
         opening = partial(_unpack_from, arrived, f"the result of {self._label()!r}")
         fetch = starting.prepare(scheduler, self._label(), opening, _UNPICKLING, [work.done])
+        fetch._is_plumbing = True
         starting.submit(scheduler, fetch)
         self._fetches.append(fetch)
         return self._live_fetch() or fetch

@@ -32,13 +32,17 @@ class Share(NamedTuple):
     place: SourceLine
     seconds: float
     nbytes: int
+    calls: int = 1  # 0 if the op goes on in a later pass
 
 
 class Tracer(Protocol):
     """Hears, on the same terms, what a trace needs beyond the steps of tasks."""
 
     def link(self, task: Task[Any], serial: Hashable, inputs: Iterable[Hashable]) -> None:
-        """Before the submit of a task whose inputs are no futures: its number, and theirs."""
+        """Before the submit of a task whose inputs are no futures: its number, and theirs.
+
+        It follows those alone, whichever task happens to submit it.
+        """
 
     def recruit(self, helper: Task[Any]) -> None:
         """Before the submit of a task that takes a part of this thread's op."""
@@ -47,7 +51,7 @@ class Tracer(Protocol):
         """A step of an `async def` task ends."""
 
     def wait(
-        self, awaited: Collection[Future[Any]], sleep: Callable[..., None], *args: Any
+        self, awaited: Collection[Future[Any]], sleep: Callable[..., object], *args: Any
     ) -> None:
         """Call `sleep(*args)`. With no futures, it could be waiting for anything."""
 

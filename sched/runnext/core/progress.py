@@ -1,9 +1,11 @@
-"""Progress bars. Each is drawn by a thread of its own, so no worker waits for a terminal."""
+"""Progress bars. Each is drawn by a thread of its own, so a stuck terminal stops no task."""
 
 import sys
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.future import Deferred, Future
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _REDRAW_SECONDS = 0.1
-_PATIENCE = 1.0  # for the last drawing, which a full pipe could hold up for ever
+_PATIENCE = 0.2  # for the last drawing, which a full pipe could hold up for ever
 
 
 def title_of(progress: bool | str) -> str | None:
@@ -39,20 +41,21 @@ class Bar:
         self._wake, self._drawn = Bell(SYSTEM), Bell(SYSTEM)
 
     def show(self, items: Iterable[Any] = ()) -> None:
-        from tqdm import tqdm
-
+        kind = _own_tqdm()
         for item in items:
             self.added.append(None)
             futures = item._unfinished() if isinstance(item, Deferred) else ()
             if not (futures and futures[-1]._listen(self)):
                 self.ended.append(None)
         # No daemon, which could hold the stream's lock as Python exits.
-        SYSTEM.start_thread(partial(self._draw, tqdm, sys.stderr), "runnext-progress", daemon=False)
+        SYSTEM.start_thread(partial(self._draw, kind, sys.stderr), "runnext-progress", daemon=False)
 
     def gather(self, *values: Any) -> list[Any]:
         self.ended += len(values) * [None]  # those whose news is still on its way
         self.close()
         return list(values)
+
+    gather.__qualname__ = "gather"  # its task's name
 
     def close(self) -> None:
         """Returns once it is drawn for the last time, so that later output comes below it."""
@@ -67,7 +70,7 @@ class Bar:
     def _draw(self, tqdm: Any, stream: Any) -> None:
         try:
             total, is_last = _take_all(self.added), False
-            with tqdm(desc=self._title, total=total, unit="task", file=stream) as bar:
+            with tqdm(desc=self._title, total=total, unit="task", miniters=0, file=stream) as bar:
                 while not is_last:
                     self._wake.wait(_REDRAW_SECONDS)
                     is_last = self._is_closed or PROCESS.is_exiting
@@ -108,6 +111,15 @@ class ShownScope(Scope):
         if self._counted.pop(member, False):
             self._bar.ended.append(None)
         super()._on_done(member)
+
+
+@cache
+def _own_tqdm() -> Any:
+    """tqdm's own lock would fix multiprocessing's start method, and its monitor would never end."""
+    from tqdm import tqdm
+
+    own = {"monitor_interval": 0, "_lock": threading.RLock(), "_instances": weakref.WeakSet()}
+    return type("tqdm", (tqdm,), own)
 
 
 def _take_all(marks: deque[None]) -> int:

@@ -220,7 +220,10 @@ class Scheduler:
     def join(self) -> None:
         """After `close`: wait until every task has finished and every thread has ended."""
         while (change := self.next_to_await()) is not None:
-            change.wait()
+            if (tracer := self.tracer) is None:
+                change.wait()
+            else:
+                tracer.wait((), change.wait)
         with self.pool.lock:
             threads = [*self.pool.threads, self.monitor.thread]
         for thread in threads:

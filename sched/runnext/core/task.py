@@ -44,6 +44,7 @@ class Task(Future[T]):
     _offset: int
     _unchecked: Iterable[Future[Any]]  # the inputs not yet listened to; set only if there are any
     _device: Device | None = None  # set only if it runs on one other than the CPU
+    _is_plumbing = False  # set if it only starts or ends work elsewhere, whose name it bears
     _rank = 0  # none; see `RankedTask`
 
     def __init__(

@@ -162,7 +162,7 @@ class Run:
             if scheduler.observer is None:
                 scheduler.enqueue(step._ticket, cost, True)
             else:
-                self._link(step, graph.inputs[task])
+                self._link(step, graph.inputs[task] or [KICK_OFF])
                 scheduler.submit(step, True)
             if scheduler.cancelling:
                 step._settle_unstarted(CANCELLED)

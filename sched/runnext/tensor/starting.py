@@ -64,6 +64,7 @@ def start_on(
     for future in (DONE, *needs, *follows):
         if not future._done or future._exception is not None or (scope and scope.cancelled):
             launched = task = prepare(scheduler, name, start, _LAUNCH_COST, needs, follows)
+            task._is_plumbing = True
             submit(scheduler, task, scope)
             break
     else:

@@ -9,13 +9,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import lru_cache
 from math import inf
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
+
+from runnext.core.failure import line_at
+from runnext.core.hooks import SourceLine
 
 Event: TypeAlias = tuple[Any, ...]
 
 SUBMIT = 0  # serial, the serials of its inputs
-LINK = 1  # serial, more inputs
+LINK = 1  # serial, more inputs, and whether it follows those alone and not its submitter
 RECRUIT = 2  # serial of a task that will help with what this thread is doing
 START = 3  # serial, worker, name, and the code and offset of its submit
 PARK = 4  # serial of an async task, what it awaits
@@ -29,6 +34,7 @@ DIVIDE = 11  # seconds just spent on independent pieces, and how many those were
 STEAL = 12  # thief, victim, tasks
 ISSUE = 13  # serial, inputs, stream, its name and place, bytes
 COMPLETE = 14  # serial
+ARRIVE = 15  # serial of a future that is none of the executor's tasks
 
 WIDTH = 8
 _MOST_EVENTS = 1 << 40  # more than any memory holds, and few enough for a deque to count
@@ -49,6 +55,13 @@ class Recording(NamedTuple):
     def events(self) -> Iterator[Event]:
         return zip(*[iter(self.fields)] * WIDTH, strict=True)
 
+    def portable(self) -> "Recording":
+        """With each submit's line looked up, since a code object cannot be pickled."""
+        fields: deque[Any] = deque()
+        for event in self.events():
+            fields += (*event[:-2], place_of(*event[-2:]), 0) if event[0] == START else event
+        return self._replace(fields=fields)
+
 
 class Log:
     """Keeps the latest events. Any thread adds to `executors`, and a whole event to `fields`."""
@@ -60,6 +73,9 @@ class Log:
         self._thread_names = _thread_names()
         self._cpu_began = time.process_time()
         self._began = clock()
+
+    def note(self, kind: int, *fields: Any) -> None:
+        self.fields.extend(event(kind, *fields))
 
     def so_far(self) -> Recording:
         fields, ended = self.fields.copy(), clock()
@@ -74,6 +90,20 @@ class Log:
             self._thread_names | _thread_names(),
             [*self.executors],
         )
+
+
+def event(kind: int, *fields: Any) -> Event:
+    return (kind, clock(), threading.get_ident(), *fields, 0, 0, 0, 0)[:WIDTH]
+
+
+def place_of(code: CodeType | SourceLine | None, offset: int) -> SourceLine | None:
+    return _place_in(code, code.co_filename, offset) if isinstance(code, CodeType) else code
+
+
+@lru_cache(maxsize=4096)
+def _place_in(code: CodeType, file: str, offset: int) -> SourceLine:
+    """Code objects of different files can be equal."""
+    return file, line_at(code, offset) or code.co_firstlineno
 
 
 def _thread_names() -> dict[int, str]:

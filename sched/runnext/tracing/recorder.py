@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 from threading import get_ident
 from types import CodeType, FunctionType
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from runnext.core.current import current
-from runnext.core.future import Future
+from runnext.core.future import DONE, Future
 from runnext.core.hooks import Observer, Share, SourceLine
 from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
@@ -20,10 +20,11 @@ from runnext.tracing import log
 from runnext.tracing.log import FINISH, START, SUBMIT, Event, Log, clock
 from runnext_devices.awaiting import Completion
 
-_MAX_AWAITED = 64  # a wait for more counts as one for everything, so an event stays small
+_MAX_SERIALS = 16  # in one event; a wait for more counts as one for everything
+_PLUMBING = "(scheduling)"
 _next_serial = count(1).__next__
 _serial_of = attrgetter("_serial")
-_ndarray = np.ndarray
+_WITH_BYTES = np.ndarray, tuple  # not a list, as `gather` makes nothing
 
 
 def attach(scheduler: Scheduler, target: Log) -> None:
@@ -71,13 +72,15 @@ class Recorder:
         # A batch is given its number by the first task that needs it, which is submitted earlier.
         if not (serial := task._serial):
             serial = task._serial = _next_serial()
-        if not (inputs := task._inputs):
-            self._write((SUBMIT, clock(), get_ident(), serial, (), 0, 0, 0))
-            return
-        serials = []
-        for source in inputs:
-            serials.append(source._serial or _number(source))
-        self._write((SUBMIT, clock(), get_ident(), serial, tuple(serials), 0, 0, 0))
+        inputs: tuple[Hashable, ...] = ()
+        if task._inputs:
+            serials = []
+            for source in task._inputs:  # quicker than a comprehension
+                serials.append(source._serial or self._number(source))
+            inputs = tuple(serials)
+            if len(inputs) > _MAX_SERIALS:
+                inputs = self._link(serial, inputs, is_detached=False)
+        self._write((SUBMIT, clock(), get_ident(), serial, inputs, 0, 0, 0))
 
     def start(self, task: Task[Any], worker: int) -> None:
         fn = task._fn
@@ -87,14 +90,14 @@ class Recorder:
             code, offset = task._code, task._offset
         except AttributeError:
             code, offset = None, 0
-        serial = task._serial or _number(task)
+        serial = task._serial or self._number(task)
         self._write(
             (START, clock(), get_ident(), serial, self._worker_at[worker], name, code, offset)
         )
 
     def finish(self, task: Task[Any]) -> None:
         result, error = task._result, task._exception
-        nbytes = result.nbytes if type(result) is _ndarray else 0
+        nbytes = _bytes_in(result) if issubclass(type(result), _WITH_BYTES) else 0
         failure = None if error is None else type(error).__name__
         self._write((FINISH, clock(), get_ident(), task._serial, nbytes, failure, 0, 0))
 
@@ -103,19 +106,19 @@ class Recorder:
 
     def link(self, task: Task[Any], serial: Hashable, inputs: Iterable[Hashable]) -> None:
         task._serial = serial
-        self._log(log.LINK, serial, tuple(inputs))
+        self._link(serial, tuple(inputs), is_detached=True)
 
     def recruit(self, helper: Task[Any]) -> None:
-        self._log(log.RECRUIT, _number(helper))
+        self._log(log.RECRUIT, self._number(helper))
 
     def park(self, task: Task[Any], awaited: Collection[Future[Any]]) -> None:
-        self._log(log.PARK, task._serial, _serials(awaited))
+        self._log(log.PARK, task._serial, self._serials(awaited))
 
     def wait(
-        self, awaited: Collection[Future[Any]], sleep: Callable[..., None], *args: Any
+        self, awaited: Collection[Future[Any]], sleep: Callable[..., object], *args: Any
     ) -> None:
         try:
-            self._log(log.PAUSE, _serials([*awaited]) if len(awaited) <= _MAX_AWAITED else ())
+            self._log(log.PAUSE, self._serials(awaited) if len(awaited) <= _MAX_SERIALS else ())
             sleep(*args)
         finally:
             self.resume()
@@ -152,7 +155,14 @@ class Recorder:
         self, stream: str, name: str, nbytes: int, inputs: Collection[Future[Any]] = ()
     ) -> Callable[[Completion], None]:
         serial = _next_serial()
-        self._log(log.ISSUE, serial, _serials(inputs), stream, (name, _users_place()), nbytes)
+        self._log(
+            log.ISSUE,
+            serial,
+            self._serials(islice(inputs, _MAX_SERIALS)),
+            stream,
+            (name, _users_place()),
+            nbytes,
+        )
 
         def follow(done: Completion) -> None:
             if isinstance(done, Future):
@@ -162,7 +172,26 @@ class Recorder:
         return follow
 
     def _log(self, kind: int, *fields: Any) -> None:
-        self._write((kind, clock(), get_ident(), *fields, 0, 0, 0, 0)[: log.WIDTH])
+        self._write(log.event(kind, *fields))
+
+    def _link(
+        self, serial: Hashable, inputs: tuple[Hashable, ...], *, is_detached: bool
+    ) -> tuple[()]:
+        for start in range(0, len(inputs), _MAX_SERIALS):
+            self._log(log.LINK, serial, inputs[start : start + _MAX_SERIALS], is_detached)
+        return ()
+
+    def _serials(self, futures: Iterable[Future[Any]]) -> tuple[Hashable, ...]:
+        return tuple([future._serial or self._number(future) for future in [*futures]])
+
+    def _number(self, future: Future[Any]) -> Hashable:
+        """Two threads may give one future two numbers, which loses an arrow at worst."""
+        if future is DONE:
+            return 0
+        future._serial = serial = _next_serial()
+        if future._tracer() is None:
+            future._subscribe(partial(self._log, log.ARRIVE, serial))
+        return serial
 
 
 class _Both:
@@ -192,20 +221,9 @@ def _write_to_each(logs: list[Log], event: Event) -> None:
         each.fields.extend(event)
 
 
-def _number(future: Future[Any]) -> Hashable:
-    """Two threads may give one future two numbers, which loses an arrow at worst."""
-    if isinstance(future, Task):
-        future._serial = _next_serial()
-    return future._serial
-
-
-def _serials(futures: Collection[Future[Any]]) -> tuple[Hashable, ...]:
-    return tuple([future._serial or _number(future) for future in futures])
-
-
 def _name(task: Task[Any]) -> str:
     try:
-        return task._label()
+        return _PLUMBING if task._is_plumbing else task._label()
     except Exception:  # from a callable's own `__getattr__`
         return type(task._fn).__name__
 
@@ -218,5 +236,10 @@ def _users_place() -> SourceLine | None:
 
 
 def _bytes_in(result: Any) -> int:
-    parts = result if type(result) in (list, tuple) and len(result) <= _MAX_AWAITED else [result]
-    return sum(x.nbytes for x in parts if type(x) is np.ndarray or issubclass(type(x), np.generic))
+    """Runs none of the user's code."""
+    kind, total = type(result), 0
+    many = list if kind is list else tuple
+    for x in islice(many.__iter__(result), _MAX_SERIALS) if issubclass(kind, many) else [result]:
+        for base in (np.ndarray, np.generic):
+            total += vars(base)["nbytes"].__get__(x) if issubclass(type(x), base) else 0
+    return total

@@ -6,18 +6,17 @@ are dropped, and Ctrl-C can come between two.
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from inspect import signature
 from operator import itemgetter
 from types import CodeType
 
-from runnext.core.failure import line_at
 from runnext.core.hooks import Share, SourceLine
 from runnext.tracing import log
 from runnext.tracing.log import Recording
 from runnext.tracing.timeline import OWN_CODE, Activity, Point, Span, Steal, Timeline, Track
 
 _ORIGIN = Point(0.0, None)
+_OUTSIDE = "(outside the executor)"
 _soonest = itemgetter(0)
 
 Serials = Sequence[Hashable]
@@ -28,9 +27,10 @@ class _Job:
     """A task or a stream's work that has not ended, or a level of a thread's stack."""
 
     point: Point = _ORIGIN  # how far it had come, or its submitter had
-    inputs: Serials = ()
+    inputs: list[Hashable] = field(default_factory=list)
     activity: Activity | None = None
     serial: Hashable = None  # None for an op and for own code
+    is_detached: bool = False
 
 
 @dataclass(slots=True)
@@ -66,7 +66,6 @@ class _Replay:
         self._issued: dict[Hashable, tuple[_Job, Track, float]] = {}
         self._running: dict[Hashable, _Thread] = {}
         self._ends: dict[Hashable, Point] = {}
-        self._place_of = cache(_place_of)
         self._opener = self._thread(recording.opener, 0.0)
 
     def run(self) -> Timeline:
@@ -86,6 +85,7 @@ class _Replay:
             log.STEAL: self._steal,
             log.ISSUE: self._issue,
             log.COMPLETE: self._complete,
+            log.ARRIVE: self._arrive,
         }
         timeline, began = self._timeline, self._recording.began
         if timeline.is_complete:  # or it may have been waiting
@@ -107,10 +107,26 @@ class _Replay:
 
     def _submit(self, thread: _Thread, time: float, serial: Hashable, inputs: Serials) -> None:
         job = self._job(serial)
-        job.point, job.inputs = self._now(thread, time), (*job.inputs, *inputs)
+        job.inputs += inputs
+        if not job.is_detached:
+            job.point = self._now(thread, time)
 
-    def _link(self, thread: _Thread, time: float, serial: Hashable, inputs: Serials) -> None:
-        self._job(serial).inputs = inputs
+    def _link(
+        self, thread: _Thread, time: float, serial: Hashable, inputs: Serials, is_detached: bool
+    ) -> None:
+        job = self._job(serial)
+        job.inputs += inputs
+        job.is_detached = is_detached
+
+    def _arrive(self, thread: _Thread, time: float, serial: Hashable) -> None:
+        """If the trace did not see what set it, that may have needed all that had ended."""
+        if thread.span is not None:
+            self._ends[serial] = thread.span.point_at(time)
+            return
+        last = self._timeline.last
+        since = 0.0 if last.span is None else last.span.end
+        unseen = Span(Activity(_OUTSIDE), thread.own_track, since, since, last)
+        self._ends[serial] = self._end_span(unseen, time)
 
     def _recruit(self, thread: _Thread, time: float, serial: Hashable) -> None:
         if thread.stack:
@@ -123,7 +139,7 @@ class _Replay:
         serial: Hashable,
         worker: int | None,
         name: str,
-        code: CodeType | None,
+        code: CodeType | SourceLine | None,
         offset: int,
     ) -> None:
         if not thread.runs_tasks and thread is not self._opener:  # in a task from before the trace
@@ -132,7 +148,7 @@ class _Replay:
         self._close(thread, time)
         job = self._job(serial)
         del self._pending[serial]
-        job.activity = job.activity or Activity(name, code and self._place_of(code, offset))
+        job.activity = job.activity or Activity(name, log.place_of(code, offset))
         thread.runs_tasks, thread.worker = True, self._workers.get(worker)
         thread.stack.append(job)
         # A future is done a moment before its end is logged.
@@ -143,7 +159,7 @@ class _Replay:
 
     def _park(self, thread: _Thread, time: float, serial: Hashable, awaited: Serials) -> None:
         if (job := self._stop(thread, time, serial)) is not None:
-            job.inputs, self._pending[serial] = awaited, job
+            job.inputs, self._pending[serial] = [*awaited], job
             self._open(thread, time)
 
     def _finish(
@@ -175,7 +191,7 @@ class _Replay:
     def _enter(self, thread: _Thread, time: float, name: str, place: SourceLine | None) -> None:
         point = self._now(thread, time)
         self._close(thread, time)
-        thread.stack.append(_Job(point, (), Activity(name, place)))
+        thread.stack.append(_Job(point, [], Activity(name, place)))
         self._open(thread, time)
 
     def _leave(self, thread: _Thread, time: float, nbytes: int, shares: Sequence[Share]) -> None:
@@ -212,7 +228,7 @@ class _Replay:
         nbytes: int,
     ) -> None:
         track = self._streams.setdefault(stream, Track("stream", stream))
-        job = _Job(self._now(thread, time), inputs, Activity(*op, nbytes))
+        job = _Job(self._now(thread, time), [*inputs], Activity(*op, nbytes))
         self._issued[serial] = job, track, time
 
     def _complete(self, thread: _Thread, time: float, serial: Hashable) -> None:
@@ -246,7 +262,7 @@ class _Replay:
     def _own_code(self, thread: _Thread, time: float) -> None:
         """A thread that is not one of ours is taken to be busy whenever it does not wait for us."""
         if not thread.stack and not thread.runs_tasks:
-            thread.stack.append(_Job(thread.point, (), Activity(OWN_CODE, is_own_code=True)))
+            thread.stack.append(_Job(thread.point, [], Activity(OWN_CODE, is_own_code=True)))
             self._open(thread, time)
 
     def _now(self, thread: _Thread, time: float) -> Point:
@@ -279,7 +295,8 @@ class _Replay:
     ) -> Span:
         span = Span(activity, track, start, start, after)
         track.spans.append(span)
-        self._timeline.arrows += [(end.span, span) for end in ends if end.span is not None]
+        sources = [end.span for end in ends if end.span is not None]
+        self._timeline.arrows += [(x, span) for x in sources if x.activity.name is not _OUTSIDE]
         return span
 
     def _end_span(self, span: Span, time: float) -> Point:
@@ -287,7 +304,3 @@ class _Replay:
         point = span.point_at(span.end)
         self._timeline.last = max(self._timeline.last, point, key=_soonest)
         return point
-
-
-def _place_of(code: CodeType, offset: int) -> SourceLine:
-    return code.co_filename, line_at(code, offset) or code.co_firstlineno

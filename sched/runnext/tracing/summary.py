@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
+from statistics import fmean
 from typing import NamedTuple
 
 from runnext.core.hooks import Share
 from runnext.core.text import aligned, printable
 from runnext.tracing.limits import critical_path, demand_for_workers, seconds_on
-from runnext.tracing.timeline import Activity, Timeline
+from runnext.tracing.timeline import OWN_CODE, Activity, Timeline
 
 _NO_LINE = "(no line)"
 _ROWS = 12
 _LONGEST_NAME = 44
-_ON_THE_CPU = 0.75  # of their time, for tasks that compute
+_MOSTLY = 0.75
 
 
 class Total(NamedTuple):
@@ -79,10 +80,16 @@ class Summary:
             f"{self.speedup(fourfold):.1f}x on {fourfold}, {self.speedup():,.1f}x on any number"
         )
         work = sum(workers * seconds for workers, seconds in self._demand.items())
-        if self.complete and self._cores * self.seconds < _ON_THE_CPU * work:
+        if self.complete and self._cores * self.seconds < _MOSTLY * work:
             text += (
                 "\nTasks spent much of their time off the CPU. More workers help those that"
                 "\nwait for I/O, but not those that wait for the GIL or for a core."
+            )
+        busy = [share for name, share in self.utilisation.items() if "worker " in name]
+        if min(self.critical_path.get(OWN_CODE, 0) / self.seconds, fmean(busy)) > _MOSTLY:
+            text += (
+                "\nThe workers were busy during the caller's own code. If that was only waiting,"
+                "\nas an event loop or a join does, more workers would gain more than this."
             )
         return text
 
@@ -118,7 +125,11 @@ def _totals(keyed: Iterable[tuple[str, Share]]) -> dict[str, Total]:
     for key, share in keyed:
         groups[key].append(share)
     totals = {
-        key: Total(len(shares), sum(x.seconds for x in shares), sum(x.nbytes for x in shares))
+        key: Total(
+            sum(x.calls for x in shares),
+            sum(x.seconds for x in shares),
+            sum(x.nbytes for x in shares),
+        )
         for key, shares in groups.items()
     }
     return dict(sorted(totals.items(), key=lambda item: -item[1].seconds))

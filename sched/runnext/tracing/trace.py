@@ -13,19 +13,6 @@ from runnext.tracing.timeline import Timeline
 
 DEFAULT_MAX_EVENTS = 500_000
 
-_process_logs: list[Log] = []  # only ever added to
-
-
-def trace_process(max_events: int) -> Log:
-    """Record every executor that is made from now on."""
-    _process_logs.append(Log(max_events))
-    return _process_logs[-1]
-
-
-def join_process_trace(scheduler: Scheduler) -> None:
-    for log in _process_logs:
-        attach(scheduler, log)
-
 
 class Trace:
     """What an executor does during a `with` block. Read it afterwards, or in the block."""

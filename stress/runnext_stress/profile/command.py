@@ -1,19 +1,18 @@
 """Runs a script with every executor traced."""
 
-import os
-import runpy
+import signal
+import subprocess
 import sys
-import traceback
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
-from runnext.core.process import PROCESS
-from runnext.tracing import perfetto
+from runnext.tracing import perfetto, whole_process
 from runnext.tracing.replaying import replay
 from runnext.tracing.summary import summarize
-from runnext.tracing.trace import DEFAULT_MAX_EVENTS, trace_process
+from runnext.tracing.trace import DEFAULT_MAX_EVENTS
 from runnext_stress.plotting import output_path, picture_path
 from runnext_stress.profile.picture import draw
 
@@ -38,45 +37,33 @@ def profile(
     ] = DEFAULT_MAX_EVENTS,
 ) -> None:
     """Run a script, and show its time and bytes by op and by line, and its critical path."""
-    log, folder, process = trace_process(max_events), os.getcwd(), os.getpid()
-    try:
-        status = _run(script, arguments or [])
-        PROCESS.finish_work()
-    except KeyboardInterrupt:
-        for scheduler in PROCESS.schedulers.members():
-            scheduler.close(cancel=True)
-        status = _INTERRUPTED
-    if os.getpid() != process:  # the script forked
-        raise typer.Exit(status)
-    recording = log.so_far()
-    if not recording.executors and not status:
-        raise typer.BadParameter("it made no runnext.Executor to profile", param_hint="script")
-    if recording.executors:
-        os.chdir(folder)
+    if output is not None and output.resolve() == script.resolve():
+        raise typer.BadParameter("that is the script itself", param_hint="--output")
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "log")
+        command = [sys.executable, "--", str(script), *(arguments or [])]
+        status = _run(command, whole_process.request(file, max_events))
+        recording = whole_process.collect(file)
+    if recording is not None and recording.executors:
         timeline = replay(recording)
-        typer.echo(f"\n{summarize(timeline)}", sys.__stdout__)
         if output is not None:
             perfetto.save(timeline, output)
         if plot is not None:
             draw(timeline, script.name, plot)
-    raise typer.Exit(status)
+        typer.echo(f"\n{summarize(timeline)}")
+    elif not status:
+        raise typer.BadParameter(
+            "it made no runnext.Executor, or skipped Python's exit", param_hint="script"
+        )
+    raise typer.Exit(
+        _INTERRUPTED if status in (_INTERRUPTED, -signal.SIGINT) else int(bool(status))
+    )
 
 
-def _run(script: Path, arguments: list[str]) -> int:
-    """As Python would. Returns our own exit code."""
-    path = str(script.absolute())
-    sys.argv = [path, *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    """Ctrl-C reaches the script too, and is for it alone to act on."""
+    before = signal.signal(signal.SIGINT, lambda *_: None)
     try:
-        runpy.run_path(path, run_name="__main__")
-    except SystemExit as stop:
-        if not isinstance(stop.code, int | None):
-            typer.echo(stop.code, err=True)
-        return int(stop.code not in (None, 0))
-    except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != path:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return 1
-    return 0
+        return subprocess.call(command, env=environment)
+    finally:
+        signal.signal(signal.SIGINT, before)

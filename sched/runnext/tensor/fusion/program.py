@@ -31,6 +31,7 @@ def run_program(
     tracer = None if also_wanted else scheduler.tracer
     _find_addresses(entries)
     steps = [step for entry in entries for step in lower(entry)]
+    last_steps = () if tracer is None else set({id(step.entry): step for step in steps}.values())
     passes = plan_passes(steps)
     blocks = [_new_blocks(each) for each in passes]
     last_pass = {block: index for index, used in enumerate(blocks) for block in used}
@@ -49,7 +50,7 @@ def run_program(
         if tracer is None:
             _run_pass(scheduler, each, transient, None)
         else:
-            with (timer := PassTimer(tracer, each)):
+            with (timer := PassTimer(tracer, each, last_steps)):
                 _run_pass(scheduler, each, transient, timer)
         for block in ending - transient:
             spare[block.born], block.replica.buffer = block.replica.buffer, None

@@ -1,6 +1,6 @@
 """For a trace: how the time of a pass divides among its ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from time import perf_counter
 from typing import Any
 
@@ -14,14 +14,12 @@ _NAMED_OPS = 6
 class PassTimer:
     """The `with` block is the pass."""
 
-    def __init__(self, tracer: Tracer, within: Pass) -> None:
+    def __init__(self, tracer: Tracer, within: Pass, last_steps: Container[Step]) -> None:
         self._tracer = tracer
         # An op may have several steps. Any worker appends to a list.
         self._entries = {id(step.entry): step.entry for step in within.steps}
         self._seconds: dict[int, list[float]] = {key: [] for key in self._entries}
-        self._made = {
-            id(step.entry) for step in within.steps if step.output.block is step.entry.output.block
-        }
+        self._made = {id(step.entry) for step in within.steps if step in last_steps}
 
     def timed(self, step: Step, kernel: Callable[..., object]) -> Callable[..., object]:
         note = self._seconds[id(step.entry)].append
@@ -47,6 +45,7 @@ class PassTimer:
                 entry.site.place,
                 sum(self._seconds[key]),
                 entry.output.layout.nbytes * (key in self._made),
+                int(key in self._made),
             )
             for key, entry in self._entries.items()
         ]

@@ -1,0 +1,53 @@
+"""For `runnext profile`: a process that traces all its executors, and leaves the log at its exit.
+
+It is an ordinary `python script.py`, so the script differs in nothing else.
+"""
+
+import atexit
+import os
+import pickle
+import threading
+from pathlib import Path
+
+from runnext.core.scheduler import Scheduler
+from runnext.tracing.log import PAUSE, RESUME, Log, Recording
+from runnext.tracing.recorder import attach
+
+_VARIABLE = "_RUNNEXT_PROFILE"
+
+
+def request(file: Path, max_events: int) -> dict[str, str]:
+    """The environment for such a process."""
+    return {**os.environ, _VARIABLE: f"{max_events} {file}"}
+
+
+def collect(file: Path) -> Recording | None:
+    """None if the process did not import runnext, or did not exit in the usual way."""
+    recording: Recording | None = pickle.loads(file.read_bytes()) if file.exists() else None
+    return recording
+
+
+def include(scheduler: Scheduler) -> None:
+    if _log is not None:
+        attach(scheduler, _log)
+
+
+def _begin(max_events: str, file: str) -> Log:
+    log = Log(int(max_events))
+    # These hooks run last to first, so this comes before the wait for unfinished work.
+    threading._register_atexit(log.note, PAUSE, ())  # type: ignore[attr-defined]
+    atexit.register(_leave, log, Path(file), os.getpid())
+    return log
+
+
+def _leave(log: Log, file: Path, process: int) -> None:
+    if os.getpid() != process:
+        return
+    log.note(RESUME, None)
+    part = file.with_suffix(".part")
+    part.write_bytes(pickle.dumps(log.so_far().portable()))
+    part.replace(file)
+
+
+_requested = os.environ.pop(_VARIABLE, None)  # so that the script's own children do not see it
+_log = None if _requested is None else _begin(*_requested.split(" ", 1))
