@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import count, islice
-from operator import attrgetter
 from threading import get_ident
 from types import CodeType, FunctionType
 from typing import Any
@@ -23,7 +22,6 @@ from runnext_devices.awaiting import Completion
 _MAX_SERIALS = 16  # in one event; a wait for more counts as one for everything
 _PLUMBING = "(scheduling)"
 _next_serial = count(1).__next__
-_serial_of = attrgetter("_serial")
 _WITH_BYTES = np.ndarray, tuple  # not a list, as `gather` makes nothing
 
 
