@@ -8,11 +8,16 @@ import pytest
 import runnext
 from runnext import Tape
 from runnext.tensor import pacing
-from runnext.tensor.fusion import deferral
+from runnext.tensor.fusion import deferral, tiling
 from runnext.tensor.launch import Launch
 from support import PATIENCE, until
 
 VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+
+
+@pytest.fixture(autouse=True)
+def _two_tiles_are_worth_a_pass(monkeypatch):
+    monkeypatch.setattr(tiling, "WORTHWHILE_TILES", 1)
 
 
 @pytest.mark.filterwarnings("default")

@@ -9,7 +9,7 @@ import numpy as np
 from runnext.core.scheduler import Scheduler
 from runnext.tensor import ops
 from runnext.tensor.fusion.alone import reduce_in_tiles
-from runnext.tensor.fusion.tiling import is_large
+from runnext.tensor.fusion.tiling import is_worth_a_pass
 from runnext.tensor.products import run_product
 from runnext.tensor.record import OpRecord, run_kernel
 from runnext.tensor.sharing import share_pieces
@@ -26,7 +26,7 @@ def run_on_host(
         return run_kernel(op, np, values, {**record.params, "share": share}, ())
     if op.profile == "product":
         return run_product(scheduler, record, values)
-    if op.pattern == ops.REDUCTION and is_large(getattr(values[0], "shape", ())):
+    if op.pattern == ops.REDUCTION and is_worth_a_pass(getattr(values[0], "shape", ())):
         results = reduce_in_tiles(scheduler, record, values[0], site or Site(user_frame(1)))
         if results is not None:
             return results

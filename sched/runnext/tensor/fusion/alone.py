@@ -12,7 +12,6 @@ from runnext.tensor.fusion.alerts import can_report
 from runnext.tensor.fusion.eligibility import can_fuse, forms_of
 from runnext.tensor.fusion.entries import Block, Entry, Part, new_part
 from runnext.tensor.fusion.program import run_program
-from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.inference import infer
 from runnext.tensor.record import OpRecord
 from runnext.tensor.sites import Site
@@ -22,7 +21,7 @@ def reduce_in_tiles(
     scheduler: Scheduler, record: OpRecord, operand: Any, site: Site
 ) -> tuple[Any] | None:
     """As `run_kernel` does, or None if it is not for tiles."""
-    if record.outs or not is_large(np.shape(operand)) or forms_of([operand]) is None:
+    if record.outs or forms_of([operand]) is None:
         return None
     (layout,) = infer(record, record.op.shape([operand.shape], record.params))
     errstate: Any = np.geterr()

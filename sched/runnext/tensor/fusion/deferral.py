@@ -14,7 +14,7 @@ from runnext.tensor.fusion.batch import Awaited, Batch, merge
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.eligibility import can_fuse, forms_of, may_drop_imaginary
 from runnext.tensor.fusion.program import run_program
-from runnext.tensor.fusion.tiling import is_large
+from runnext.tensor.fusion.tiling import is_large, is_worth_a_pass
 from runnext.tensor.handle import Handle
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import OpRecord
@@ -30,6 +30,8 @@ MAX_ENTRIES = 128
 class Deferrer:
     """Each thread has at most one open batch, which only that thread adds to."""
 
+    _is_worth_a_pass = staticmethod(is_worth_a_pass)
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.open: dict[int, Batch] = {}  # by thread; one that has been sealed may linger
@@ -42,7 +44,10 @@ class Deferrer:
         shape: Any = getattr(forms[0], "shape", ()) if is_reduction else plan.shape
         if not is_known(shape):  # an operand's producer has ended since the plan was made
             return False
-        if not is_large(shape) and not self._follows_open_batch(record):
+        rounds_otherwise = is_reduction and is_large(shape)  # in a batch than out of one
+        if not self._is_worth_a_pass(shape) and (
+            rounds_otherwise or not self._follows_open_batch(record)
+        ):
             return False
         if may_drop_imaginary(record, forms):
             return False

@@ -8,6 +8,7 @@ from runnext.tensor.fusion.batch import Awaited, Batch, EagerBatch
 from runnext.tensor.fusion.deferral import Deferrer
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.elision import Understudy, elide
+from runnext.tensor.fusion.tiling import is_large
 from runnext.tensor.record import OpRecord
 
 _MAX_UNDERSTUDIES = 4  # each holds on to the memory that it would read
@@ -15,6 +16,8 @@ _MAX_UNDERSTUDIES = 4  # each holds on to the memory that it would read
 
 class EagerDeferrer(Deferrer):
     """A batch that has failed stays, so that each later `flush` raises its error."""
+
+    _is_worth_a_pass = staticmethod(is_large)  # as a call runs no two ops at once
 
     def __init__(self, scheduler: Scheduler, run: Callable[[Draft], None]) -> None:
         super().__init__(scheduler)

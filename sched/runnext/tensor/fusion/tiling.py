@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 # A few tiles of doubles stay in cache, and each call is long beside a handover of the GIL.
 TILE_ELEMENTS = 1 << 16
+# Setting up a pass holds the GIL for about as long as the kernels of this many tiles take.
+WORTHWHILE_TILES = 8
 _ALIGNED_ROWS = 64
 _PIECES = 64
 _PIECE_TILES = 16  # so that two workers seldom fault in the same huge page
@@ -42,6 +44,11 @@ class Piece(NamedTuple):
 
 def is_large(shape: Sequence[int]) -> bool:
     return prod(shape) > TILE_ELEMENTS
+
+
+def is_worth_a_pass(shape: Sequence[int]) -> bool:
+    """For tensors, whose smaller ops can run beside each other instead."""
+    return is_large(shape) and prod(shape) >= WORTHWHILE_TILES * TILE_ELEMENTS
 
 
 def tiling_for(shape: tuple[int, ...]) -> Tiling:
