@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import runnext
+from runnext_devices import servant
 from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated import timeline
-from runnext_devices.streams import guests, servant
+from runnext_devices.streams import guests
 from runnext_devices.streams.lane import Lane
 from support import assert_same, run_child, until
 

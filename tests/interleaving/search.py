@@ -19,9 +19,10 @@ from interleaving.strategies import Departures, bounded_runs, departures_of, ran
 from interleaving.tracing import Tracing
 from runnext.core.process import PROCESS
 from runnext.race.baton import calling
+from runnext_devices import servant
 from runnext_devices.callbacks import logger
 from runnext_devices.roster import Roster
-from runnext_devices.streams import compute, servant, staging
+from runnext_devices.streams import compute, staging
 
 EFFORT = float(os.environ.get("RUNNEXT_TEST_EFFORT", "1"))
 _MAX_DEPARTURES = 2
@@ -32,12 +33,12 @@ _RUNS_PER_COLLECTION = 300
 
 _CORE = """coroutines deadlock finder future group monitor pool run_queue runner scheduler
     scope standard_wait suspension task"""
-_STREAMS = "compute device feeder lane residency servant staging"
+_STREAMS = "compute device feeder lane residency staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [
     *[import_module(f"runnext.core.{name}") for name in _CORE.split()],
     *[import_module(f"runnext_devices.streams.{name}") for name in _STREAMS.split()],
-    *[import_module(f"runnext_devices.{name}") for name in ("event", "waiting")],
+    *[import_module(f"runnext_devices.{name}") for name in ("event", "servant", "waiting")],
 ]
 
 
