@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import count, islice
+from operator import is_not
 from threading import get_ident
 from types import CodeType, FunctionType
 from typing import Any
@@ -38,7 +39,7 @@ def detach(scheduler: Scheduler, target: Log) -> None:
     """May be repeated."""
     with scheduler.transition_lock:
         if isinstance(recorder := scheduler.tracer, Recorder):
-            _install(scheduler, recorder, [x for x in recorder.logs if x is not target])
+            _install(scheduler, recorder, list(filter(partial(is_not, target), recorder.logs)))
 
 
 def _install(scheduler: Scheduler, recorder: "Recorder", logs: list[Log]) -> None:
