@@ -181,13 +181,10 @@ def test_a_kept_error_keeps_no_other_results(single, no_collector):
 
 @pytest.mark.not_in_race_mode
 def test_a_run_leaves_no_cycles(ex, get, no_collector):
-    def parts():
-        return {id(item): item for item in gc.get_objects() if isinstance(item, Step | Graph)}
-
-    earlier = parts()  # another test's, which a thread may have held during the last collection
     get({("x", i): (np.ones, 10) for i in range(5)}, [("x", i) for i in range(5)])
     until(lambda: all_parked(ex))
-    until(lambda: parts().keys() <= earlier.keys())
+    # Not `isinstance`, which raises for any dead weak proxy in the process.
+    until(lambda: not [item for item in gc.get_objects() if type(item) in (Step, Graph)])
 
 
 def test_rerunning_a_failed_task_on_the_calling_thread(get):
