@@ -117,8 +117,10 @@ def _as_source(recorder: Recorder, tensor: Tensor) -> Use | None:
     def meets(other: Layout | None) -> bool:
         return other is None or not layout.nbytes or footprint.overlaps(footprint_of(other))
 
-    met = (node for view, node in reversed([*entry.watched.items()]) if meets(view))
-    if (node := entry.watched.get(layout) or next(met, entry.node)) is None:
+    if (node := entry.watched.get(layout)) is None:
+        latest_first = reversed([*entry.watched.items()])
+        node = next((then for view, then in latest_first if meets(view)), entry.node)
+    if node is None:
         return None
     while node.prior is not None and not meets(layout_of(node.form)):  # a write to another part
         node = node.prior
