@@ -15,15 +15,14 @@ from runnext.tracing.summary import summarize
 from runnext.tracing.trace import DEFAULT_MAX_EVENTS
 from runnext_stress.plotting import output_path, picture_path
 from runnext_stress.profile.picture import draw
+from runnext_stress.script_arguments import ScriptArguments, ScriptPath
 
 _INTERRUPTED = 130
 
 
 def profile(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(help="The script's own; put -- before them.")
-    ] = None,
+    script: ScriptPath,
+    arguments: ScriptArguments = None,
     output: Annotated[
         Path | None,
         typer.Option(dir_okay=False, callback=output_path, help="Save a trace for Perfetto."),

@@ -21,16 +21,15 @@ from runnext.race.strategies import Recipe
 from runnext.race.tokens import parse
 from runnext.race.veil import Suspicion
 from runnext_stress.race.script import Script
+from runnext_stress.script_arguments import ScriptArguments, ScriptPath
 
 _OUR_FOLDERS = tuple(f"{Path(x.__path__[0])}{os.sep}" for x in (runnext, runnext_stress))
 _ERROR_LINES = 20
 
 
 def race(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(help="The script's own; put -- before them.")
-    ] = None,
+    script: ScriptPath,
+    arguments: ScriptArguments = None,
     runs: Annotated[int, typer.Option(min=1, help="Schedules to try.")] = DEFAULT_RUNS,
     seed: Annotated[int, typer.Option(min=0, help="Picks the schedules.")] = 0,
     timeout: Annotated[
