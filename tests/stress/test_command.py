@@ -1,6 +1,6 @@
-import gc
 import itertools
 import json
+import subprocess
 import sys
 
 import pytest
@@ -19,17 +19,15 @@ def command(*arguments):
     return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
 
 
-@pytest.fixture
-def light_heap():
-    """Each timing starts with a collection, which need not walk the whole test suite."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+def bench_in_child(*arguments):
+    """Each timing starts with a collection, which here would walk the whole test suite's heap."""
+    program = [sys.executable, "-W", "error", "-m", "runnext_stress", "bench", *QUICK_BENCH]
+    return subprocess.check_output([*program, *arguments], text=True, timeout=550)
 
 
 @pytest.mark.timeout(600)
-def test_every_benchmark_runs_and_checks_its_answers(light_heap):
-    report = json.loads(command("bench", "--json", *QUICK_BENCH).stdout)
+def test_every_benchmark_runs_and_checks_its_answers():
+    report = json.loads(bench_in_child("--json"))
     assert report["version"] == 1
     results = {result["name"]: result for result in report["results"]}
     assert tuple(results) == NAMES
@@ -51,8 +49,9 @@ def test_metg_is_where_the_curve_last_rises_through_a_half(curve, size):
     assert size_at_half(curve) == size
 
 
-def test_metg_is_drawn(light_heap, tmp_path):
-    command("bench", "metg", "--plot", str(tmp_path / "metg.svg"), *QUICK_BENCH)
+@pytest.mark.timeout(600)
+def test_metg_is_drawn(tmp_path):
+    bench_in_child("metg", "--plot", str(tmp_path / "metg.svg"))
     assert "Dask threaded" in (tmp_path / "metg.svg").read_text("utf-8")
     assert command("bench", "chain", "--plot", str(tmp_path / "chain.svg")).exit_code == 2
 
