@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from runnext.core.settings import usable_cpus
+from runnext_compiled.loader import REPLACED
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
 
@@ -23,4 +24,9 @@ def rows() -> list[tuple[str, str]]:
 
 
 def environment() -> dict[str, Any]:
-    return {"python": platform.python_version(), "gil": SYSTEM.has_gil, "numpy": np.__version__}
+    return {
+        "python": platform.python_version(),
+        "gil": SYSTEM.has_gil,
+        "compiled": bool(REPLACED),
+        "numpy": np.__version__,
+    }

@@ -8,6 +8,8 @@ import pytest
 
 import runnext
 from runnext.core.finder import REVIEW_TICKS, SLICE_SECONDS
+from runnext.core.monitor import Monitor
+from runnext.core.pool import Pool
 from runnext_devices.platform import Platform
 from support import PATIENCE, all_parked, executor, make_cheap, until, workers_held
 
@@ -110,7 +112,7 @@ def test_a_task_in_the_slot_is_stolen_from_a_parent_that_never_yields(ex):
 
 
 def test_a_cheap_task_leaves_a_second_worker_asleep_and_a_costly_one_wakes_it(ex, monkeypatch):
-    monkeypatch.setattr(ex._scheduler.monitor, "rouse", lambda: None)
+    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
     started, release = threading.Event(), threading.Event()
     ex.submit(lambda: (started.set(), release.wait(PATIENCE)))
     started.wait()
@@ -158,16 +160,15 @@ def test_under_the_gil_a_second_worker_with_cheap_tasks_steps_down(ex):
 
 def test_a_task_submitted_just_before_the_worker_goes_idle_is_not_lost(single, monkeypatch):
     """The producer sees no idle worker and rings nobody, so the last look must find it."""
-    pool = single._scheduler.pool
-    monkeypatch.setattr(single._scheduler.monitor, "rouse", lambda: None)
-    release, about_to_idle, submitted = pool.release, threading.Event(), threading.Event()
+    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
+    release, about_to_idle, submitted = Pool.release, threading.Event(), threading.Event()
 
-    def late_release(runner):
+    def late_release(pool, runner):
         about_to_idle.set()
         submitted.wait(PATIENCE)
-        release(runner)
+        release(pool, runner)
 
-    monkeypatch.setattr(pool, "release", late_release)
+    monkeypatch.setattr(Pool, "release", late_release)
     single.submit(int)
     about_to_idle.wait(PATIENCE)
     late = single.submit(int, "7")
@@ -177,17 +178,16 @@ def test_a_task_submitted_just_before_the_worker_goes_idle_is_not_lost(single, m
 
 def test_a_task_submitted_just_after_the_last_look_is_not_lost(single, monkeypatch):
     """The ring comes before the sleep, and must be kept."""
-    pool = single._scheduler.pool
-    monkeypatch.setattr(single._scheduler.monitor, "rouse", lambda: None)
+    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
     about_to_sleep, submitted = threading.Event(), threading.Event()
-    is_surplus = pool._is_surplus
+    is_surplus = Pool._is_surplus
 
-    def late_sleep():
+    def late_sleep(pool):
         about_to_sleep.set()
         submitted.wait(PATIENCE)
-        return is_surplus()
+        return is_surplus(pool)
 
-    monkeypatch.setattr(pool, "_is_surplus", late_sleep)
+    monkeypatch.setattr(Pool, "_is_surplus", late_sleep)
     single.submit(int)
     about_to_sleep.wait(PATIENCE)
     late = single.submit(int, "7")
@@ -196,7 +196,7 @@ def test_a_task_submitted_just_after_the_last_look_is_not_lost(single, monkeypat
 
 
 def test_many_submitters_lose_no_wakeup_even_with_no_monitor(ex, eager_switching, monkeypatch):
-    monkeypatch.setattr(ex._scheduler.monitor, "rouse", lambda: None)
+    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
     totals = []
 
     def submit_one_at_a_time():

@@ -8,6 +8,7 @@ import pytest
 import runnext
 from rows import LAYOUTS, pending
 from runnext import nn
+from runnext.core.scheduler import Scheduler
 from runnext.nn import patches
 from support import AWKWARD, with_threads_started
 
@@ -208,14 +209,13 @@ def test_transposes_that_cancel_cost_nothing(ex, monkeypatch):
 
 def test_a_convolution_is_split_alike_for_any_number_of_workers(monkeypatch):
     x, filters = RNG.normal(size=(3, 40, 40, 16)), RNG.normal(size=(3, 3, 16, 8))
-    results, tasks = [], []
+    results, tasks, submit = [], [], Scheduler.submit
     for workers in (1, 3):
         with runnext.Executor(workers) as ex:
             results.append(nn.conv2d(ex.tensor(x), ex.tensor(filters)).numpy())
-            submit = ex._scheduler.submit
-            counted = lambda *args, submit=submit: tasks.append(args[0]) or submit(*args)  # noqa: E731
-            monkeypatch.setattr(ex._scheduler, "submit", counted)
-            nn.conv2d(ex.tensor(x), ex.tensor(filters)).numpy()
+            with monkeypatch.context() as patch:
+                patch.setattr(Scheduler, "submit", lambda *x: tasks.append(x[1]) or submit(*x))
+                nn.conv2d(ex.tensor(x), ex.tensor(filters)).numpy()
     np.testing.assert_array_equal(*results)
     assert len(tasks) == 1 + 3
 

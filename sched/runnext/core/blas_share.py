@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class BlasPolicy:
     """One executor's `blas_threads`. `claim` and `release` run on the runner's own thread."""
 
+    __slots__ = ("_fixed", "_had_rivals", "_scheduler")
+
     def __init__(self, scheduler: "Scheduler", fixed: int | None) -> None:
         self._scheduler = scheduler
         self._fixed = fixed

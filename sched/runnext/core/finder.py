@@ -16,6 +16,8 @@ _CHEAP_STREAK = 16
 
 
 class Finder:
+    __slots__ = ("_next_fair_turn", "clock", "global_queue", "pool", "scheduler")
+
     is_holding = False  # tasks that the monitor will release; see `memory_limit`
 
     def __init__(self, scheduler: "Scheduler") -> None:

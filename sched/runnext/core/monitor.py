@@ -27,6 +27,19 @@ _RECALL_WINDOW = 0.050
 class Monitor:
     """Arming follows the pool's argument: it lowers `armed`, looks again, and then sleeps."""
 
+    __slots__ = (
+        "_next_deadlock_check",
+        "_ticks",
+        "_window",
+        "armed",
+        "bell",
+        "pool",
+        "running",
+        "scheduler",
+        "thread",
+        "waits_changed",
+    )
+
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
         self.pool = scheduler.pool

@@ -40,6 +40,28 @@ _NAP_WITHOUT_GIL = 0.5
 
 
 class Pool:
+    __slots__ = (
+        "_nap",
+        "awaited",
+        "global_queue",
+        "idle",
+        "loans",
+        "loans_made",
+        "local_queues",
+        "lock",
+        "parked",
+        "peak_threads",
+        "resuming",
+        "retiring",
+        "runners",
+        "scheduler",
+        "suspended",
+        "tasks_run_on_loan",
+        "threads",
+        "threads_started",
+        "workers",
+    )
+
     def __init__(self, scheduler: "Scheduler") -> None:
         settings, internals = scheduler.settings, scheduler.settings.internals
         self.scheduler = scheduler

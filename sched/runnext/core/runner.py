@@ -117,20 +117,20 @@ class Runner:
 
     def _work(self) -> None:
         scheduler = self.scheduler
-        next_task, execute = scheduler.finder.next_task, self._execute
-        if scheduler.has_ended:
-            next_task = scheduler.finder.next_op
+        finder, only_ops = scheduler.finder, scheduler.has_ended
         assert self.worker is not None
-        task = next_task(self, self.worker)
+        task = (
+            finder.next_op(self, self.worker) if only_ops else finder.next_task(self, self.worker)
+        )
         if task is not None and scheduler.pool.has_work():
             # Several producers may have counted on this one wake-up.
             scheduler.pool.notify(urgent=False)
         if scheduler.blas is not None:
             scheduler.blas.on_waking(self)
         while task is not None:
-            execute(task, self.worker)
-            task = None  # whatever comes next, keep no result alive
-            task = next_task(self, self.worker)
+            self._execute(task, self.worker)
+            task, worker = None, self.worker  # whatever comes next, keep no result alive
+            task = finder.next_op(self, worker) if only_ops else finder.next_task(self, worker)
         if self.blas_claim is not None and scheduler.blas is not None:
             scheduler.blas.release(self)
 

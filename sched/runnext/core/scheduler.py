@@ -30,6 +30,37 @@ _NO_THREAD = "cannot run the task: the system will not start a thread"
 
 
 class Scheduler:
+    __slots__ = (
+        "__weakref__",
+        "_broken",
+        "_is_giving_up",
+        "_sealed",
+        "_worker_count",
+        "blas",
+        "blocked",
+        "cancelling",
+        "clock",
+        "closed",
+        "costly_seconds",
+        "costs",
+        "deferred",
+        "finder",
+        "gate",
+        "has_ended",
+        "has_gil",
+        "inline",
+        "joiners",
+        "monitor",
+        "observer",
+        "platform",
+        "pool",
+        "scopes",
+        "settings",
+        "tracer",
+        "transition_lock",
+        "waits",
+    )
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.platform = platform = settings.internals.platform

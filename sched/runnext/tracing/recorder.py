@@ -55,6 +55,8 @@ def _install(scheduler: Scheduler, recorder: "Recorder", logs: list[Log]) -> Non
 class Recorder:
     """A scheduler's observer and tracer, for as long as any trace of it is open."""
 
+    __slots__ = ("_worker_at", "_write", "logs", "workers")
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.workers = [_next_serial() for _ in range(scheduler.settings.workers)]
         self._worker_at = [*self.workers, None]  # a loan's index is -1
