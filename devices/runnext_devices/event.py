@@ -7,6 +7,7 @@ from typing import Any
 from runnext_devices import forking
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
+from runnext_devices.interrupts import withdraw
 from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.waiting import Latch, this_thread
 
@@ -109,11 +110,11 @@ class Event:
 
     def _subscribe(self, wake: Callable[[], None]) -> Callable[[], object]:
         self._register(self._wakers, wake)
-        return partial(_withdraw, self._wakers, wake)
+        return partial(withdraw, self._wakers, wake)
 
     def _register(self, entries: list[Callable[[], None]], entry: Callable[[], None]) -> None:
         entries.append(entry)
-        if self.done() and _withdraw(entries, entry):
+        if self.done() and withdraw(entries, entry):
             entry()
 
 
@@ -125,11 +126,3 @@ def _call_each(entries: list[Callable[[], None]]) -> None:
         except IndexError:
             break
         entry()
-
-
-def _withdraw(entries: list[Callable[[], None]], entry: Callable[[], None]) -> bool:
-    try:
-        entries.remove(entry)
-    except ValueError:
-        return False
-    return True

@@ -25,6 +25,15 @@ def pop_into(taken: list[Any], ticket: list[Any]) -> bool:
     return True
 
 
+def withdraw(entries: list[Any], entry: object) -> bool:
+    """False if another thread has taken it out first."""
+    try:
+        entries.remove(entry)
+    except ValueError:
+        return False
+    return True
+
+
 class ReentrantLock(_thread.RLock):  # type: ignore[misc]
     """Never left held by Ctrl-C or by fork. On Python 3.14, `with` a plain lock can be."""
 

@@ -12,7 +12,7 @@ from runnext.core.current import current
 from runnext.core.failure import Failure, safe_to_raise
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
-from runnext_devices.interrupts import pop_into
+from runnext_devices.interrupts import pop_into, withdraw
 from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.waiting import Latch
 
@@ -282,10 +282,10 @@ class Future(concurrent.futures.Future[T], Deferred):
             finally:  # or a later future at this address would share the list
                 _new_lists.pop(key, None)
         listeners.append(listener)
-        return not (self._done and _withdraw(listeners, listener))
+        return not (self._done and withdraw(listeners, listener))
 
     def _unlisten(self, listener: Listener) -> None:
-        _withdraw(self._listeners, listener)
+        withdraw(self._listeners, listener)
 
     def _subscribe(self, wake: Callable[[], None]) -> Callable[[], object]:
         listener = _Waker(wake)
@@ -313,14 +313,6 @@ class Future(concurrent.futures.Future[T], Deferred):
                 self._unlisten(latch)
         if not self._done:
             raise TimeoutError
-
-
-def _withdraw(listeners: list[Listener], listener: Listener) -> bool:
-    try:
-        listeners.remove(listener)
-    except ValueError:
-        return False
-    return True
 
 
 def settled(error: BaseException | None = None) -> Future[None]:

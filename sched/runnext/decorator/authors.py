@@ -6,8 +6,10 @@ from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
+from runnext.core.packages import OUR_PACKAGES
+
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
-_NEVER_THEIRS = frozenset({"runnext", "runnext_devices", "numpy"})
+_NEVER_THEIRS = frozenset({*OUR_PACKAGES, "numpy"})
 
 
 class Authors:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
+from runnext.core.packages import OUR_PACKAGES
 from runnext.core.text import line_text
 
 if TYPE_CHECKING:
     from runnext.race.watching import Watch
 
 STREAM_AGE = 1 << 60  # and up, so that in the plain schedule a kernel runs as late as it can
-_OUR_PACKAGES = frozenset({"runnext", "runnext_devices"})
-_PLUMBING = frozenset({*_OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}
+_PLUMBING = frozenset({*OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}
 
 
 class Actor:
@@ -59,7 +59,7 @@ def digest(text: str) -> int:
 
 
 def is_ours(frame: FrameType) -> bool:
-    return _package(frame) in _OUR_PACKAGES
+    return _package(frame) in OUR_PACKAGES
 
 
 def user_line(frame: FrameType | None) -> str:

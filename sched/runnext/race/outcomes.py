@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from runnext.core.future import Future
+from runnext.core.packages import OUR_PACKAGES
 from runnext.tensor.tensor import Tensor
 from runnext_devices.registry import device_of
 
@@ -84,7 +85,7 @@ def _parts(item: Any) -> list[Any]:
         return [item.args]
     if isinstance(item, type | FunctionType | ModuleType):
         return [item.__name__]
-    if type(item).__module__.partition(".")[0] in ("runnext", "runnext_devices"):
+    if type(item).__module__.partition(".")[0] in OUR_PACKAGES:
         return []
     return [list(part) if isinstance(part, Iterator) else part for part in item.__reduce_ex__(4)]
 

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from runnext.core.future import Deferred
+from runnext.core.packages import OUR_PACKAGES
 from runnext.memory.layout import Array
 
 MAX_OBJECTS = 2000
@@ -40,7 +41,7 @@ _WRAPPERS: tuple[type, ...] = (
     *(set, frozenset, type({}.values()), type({}.items()), MappingProxyType, UserDict, UserList),
     *(ChainMap, staticmethod, classmethod, property, type(lru_cache(int))),
 )
-_CLOSED = frozenset({*sys.stdlib_module_names, "numpy", "runnext", "runnext_devices", "_pytest"})
+_CLOSED = frozenset({*sys.stdlib_module_names, "numpy", *OUR_PACKAGES, "_pytest"})
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
