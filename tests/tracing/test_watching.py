@@ -131,6 +131,15 @@ def test_schedtrace_off_and_misspelt(value, error):
     assert error in child.stderr if error else not child.stderr
 
 
+def test_the_repr_of_a_trace(ex):
+    trace = ex.trace()
+    assert repr(trace) == "<Trace, not begun>"
+    with trace:
+        assert repr(trace) == "<Trace, recording, 0 events>"
+        ex.submit(abs, -1).result()
+    assert re.fullmatch(r"<Trace, ended, [1-9] events>", repr(trace))
+
+
 def test_reprs_say_the_state_and_do_not_wait():
     with runnext.Executor(1, "pool") as ex:
         with ex.group() as group, workers_held(ex):

@@ -5,7 +5,7 @@ from typing import Self
 
 from runnext.core.scheduler import Scheduler
 from runnext.tracing import perfetto
-from runnext.tracing.log import Log, Recording
+from runnext.tracing.log import WIDTH, Log, Recording
 from runnext.tracing.recorder import attach, detach
 from runnext.tracing.replaying import replay
 from runnext.tracing.summary import Summary, summarize
@@ -40,6 +40,13 @@ class Trace:
         # Ctrl-C can land as `__enter__` ends or as `__exit__` begins.
         if self._log is not None:
             detach(self._scheduler, self._log)
+
+    def __repr__(self) -> str:
+        log = self._log or self._recording
+        if log is None:
+            return "<Trace, not begun>"
+        state = "recording" if isinstance(log, Log) else "ended"
+        return f"<Trace, {state}, {len(log.fields) // WIDTH} events>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON that Perfetto opens."""

@@ -18,7 +18,8 @@ def draw(timeline: Timeline, title: str, path: Path) -> None:
     """It spans the time from the first task or op to the last."""
     from matplotlib.patches import Patch
 
-    tracks = sorted(timeline.tracks, key=lambda track: not track.spans)[:_MAX_TRACKS]
+    shown = set(sorted(timeline.tracks, key=lambda track: not track.spans)[:_MAX_TRACKS])
+    tracks = [track for track in timeline.tracks if track in shown]
     work = [span for track in tracks for span in track.spans if not span.activity.is_own_code]
     seconds: defaultdict[str, float] = defaultdict(float)
     for span in work:
