@@ -140,6 +140,20 @@ def test_an_idle_executor_pins_nothing(either, use):
     until(lambda: watch() is None)
 
 
+def test_what_a_sleeping_worker_made_is_freed_when_it_is_dropped(single):
+    freed = []
+
+    class Value:
+        def __del__(self):
+            freed.append(True)
+
+    future = single.submit(Value)
+    future.result()
+    until(lambda: single._scheduler.pool.idle)
+    del future
+    until(lambda: freed)
+
+
 @pytest.mark.parametrize("in_group", [False, True])
 def test_a_chain_holds_only_the_step_that_is_being_read(single, in_group):
     watches, steps = [], 100 if single._scheduler.has_gil else 10  # which then take 0.1 s each

@@ -93,7 +93,9 @@ INLINE PyObject *builtin_descriptor(PyObject *object, PyObject *name, int site) 
 
 static Py_NO_INLINE PyObject *load_other(PyObject *object, PyObject *name, int site) {
     PyObject *known = builtin_descriptor(object, name, site);
-    return known ? Py_TYPE(known)->tp_descr_get(known, object, NULL) : PyObject_GetAttr(object, name);
+    if (!known)
+        return PyObject_GetAttr(object, name);
+    return Py_TYPE(known)->tp_descr_get(known, object, (PyObject *)Py_TYPE(object));
 }
 
 /* `object.name` */

@@ -35,8 +35,8 @@ def load() -> None:
     except (ImportError, OSError) as error:
         if is_demanded:
             raise ImportError(
-                "RUNNEXT_COMPILED is 1, but runnext has no compiled form that matches its source "
-                "and this Python. Install it again where there is a C compiler"
+                "RUNNEXT_COMPILED is 1, but the compiled form cannot be loaded. It must match the "
+                "source and this Python, so install runnext again where there is a C compiler"
             ) from error
         return
     for (owner, name), function in zip(places, functions, strict=True):
@@ -51,7 +51,10 @@ def functions_in(binary: Path) -> list[Callable[..., Any]]:
     assert spec.loader is not None
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
-    return list(module.METHODS)
+    # A binary runs once in a process, so a later import would get the first one's globals.
+    if (functions := vars(module).pop("METHODS", None)) is None:
+        raise ImportError("an earlier import of runnext in this process has the compiled form")
+    return list(functions)
 
 
 def source_of(function: Any) -> Any:

@@ -5,8 +5,10 @@ A compiled method does what its source says, with these differences:
 - It reads its module's globals once, at import.
 - It has no frame, so `_getframe(1)` is the nearest Python caller.
 - It finds another hot method on the class, whatever the instance's `__dict__` holds.
-- Nothing interrupts it or takes its GIL, except in the Python code that it calls. So an endless
-  loop must call some: for a worker's, `Finder._should_step_down` and `Cost.learn` stay Python.
+- It is no `FunctionType`, and tracebacks and argument errors name its translation.
+- Only the Python code that it calls handles signals, gives up the GIL, or frees what other threads
+  dropped. So every sleep and every endless loop must go through some: `Bell.wait` and `Latch.block`
+  stay Python, and for a worker's loop `Finder._should_step_down` and `Cost.learn`.
 """
 
 import hashlib
@@ -34,10 +36,7 @@ HOT = {
     },
     "runnext.core.blas_share": {"BlasPolicy": ["on_waking"]},
     "runnext.tracing.recorder": {"Recorder": ["submit", "start", "finish"]},
-    "runnext_devices.waiting": {
-        "Bell": ["__init__", "ring", "wait"],
-        "Latch": ["__init__", "set", "block"],
-    },
+    "runnext_devices.waiting": {"Bell": ["__init__", "ring"], "Latch": ["__init__", "set"]},
 }
 
 MODULE = "runnext_compiled.hot_path"

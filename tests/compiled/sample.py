@@ -43,6 +43,9 @@ class Box:
     def real_part(self, number):
         return number.real
 
+    def matcher(self, pattern):
+        return pattern.match
+
     def spread(self, target, rest):
         return target.format("first", *rest)
 

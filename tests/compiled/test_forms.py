@@ -66,6 +66,19 @@ def test_a_binary_that_cannot_be_loaded_is_not_used(copy):
     assert run_child(REPORT, cwd=copy, env=environment()).stdout == "7 False\n"
 
 
+def test_a_second_import_does_not_use_the_classes_of_the_first():
+    program = """
+        import asyncio, sys, numpy, trio, unittest.mock
+        for _ in range(2):
+            with unittest.mock.patch.dict(sys.modules):
+                import runnext
+                with runnext.Executor(2) as ex:
+                    print(ex.gather([ex.submit(abs, -1), 3]).result())
+    """
+    child = run_child(program, env=environment())
+    assert (child.stdout, child.stderr) == ("[1, 3]\n" * 2, "")
+
+
 def test_the_variable():
     assert run_child(REPORT, env=environment(RUNNEXT_COMPILED=" 0 ")).stdout == "7 False\n"
     refused = run_child(REPORT, env=environment(RUNNEXT_COMPILED="off"))

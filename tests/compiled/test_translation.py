@@ -1,5 +1,6 @@
 """A compiled method does what its source does. Each test runs on both."""
 
+import re
 import shutil
 import sys
 import sysconfig
@@ -150,6 +151,10 @@ def test_built_in_members_go_by_the_exact_type(box):
         assert [*map(box.real_part, (1.5, 2, True, 3 + 4j))] == [1.5, 2, 1, 3]
     with pytest.raises(IndexError):
         box.pop_from([])
+
+
+def test_a_built_in_method_that_needs_its_class_is_bound(box):
+    assert often(lambda: box.matcher(re.compile("a+"))("aab").group()) == "aa"
 
 
 @pytest.mark.parametrize("rest", [(), ["a"], range(1000)])

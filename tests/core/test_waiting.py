@@ -99,6 +99,17 @@ def test_an_inlined_task_keeps_most_of_the_recursion_limit(single):
         assert single.submit(recurse, caller_depth, child).result() == "bottom"
 
 
+def test_nested_waits_fit_small_thread_stacks():
+    child = run_child("""
+        import runnext, threading
+        threading.stack_size(192 * 1024)
+        ex = runnext.Executor(2)
+        nest = lambda depth: depth and 1 + ex.submit(nest, depth - 1).result()
+        print(ex.submit(nest, 500).result())
+    """)
+    assert (child.stdout, child.stderr) == ("500\n", "")
+
+
 def test_a_timed_wait_in_a_task_times_out_and_the_task_goes_on(single):
     def impatient():
         never = runnext.Future()

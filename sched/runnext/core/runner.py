@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _MAX_INLINE_FRAMES = 250
+_MAX_INLINE_TASKS = 40  # compiled methods take stack and leave no frames to count
 
 
 class Runner:
@@ -91,6 +92,7 @@ class Runner:
             or self.worker is None
             or awaited in scheduler.blocked
             or sys.exception() is not None  # it would become the context of the task's errors
+            or len(self.callers) >= _MAX_INLINE_TASKS
             or _stack_is_deep()
             or in_event_loop()
             or not awaited._claim()
