@@ -196,18 +196,18 @@ def test_exit_without_shutdown_finishes_queued_work_quietly():
     assert (child.returncode, child.stdout, child.stderr) == (0, "nested\n7\n", "")
 
 
-def test_a_submit_that_shutdown_overtakes_is_refused_even_if_a_worker_is_quicker():
+def test_a_submit_that_shutdown_overtakes_is_refused_even_if_a_worker_is_quicker(monkeypatch):
     ex, ran = runnext.Executor(1), []
     scheduler = ex._scheduler
     enqueue = scheduler.enqueue
 
-    def overtaken(ticket, *rest):
+    def overtaken(_, ticket, *rest):
         (task,) = ticket
         ex.shutdown()
         enqueue(ticket, *rest)
         until(task.done)
 
-    scheduler.enqueue = overtaken
+    monkeypatch.setattr(type(scheduler), "enqueue", overtaken)
     with pytest.raises(RuntimeError, match="after shutdown"):
         ex.submit(ran.append, "late")
     assert not ran
