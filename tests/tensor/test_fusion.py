@@ -13,7 +13,7 @@ import pytest
 import runnext
 from runnext.tensor import pacing
 from runnext.tensor.fusion import deferral, passes, sweep, tiling
-from support import PATIENCE, assert_same, fail, with_threads_started, workers_held
+from support import PATIENCE, assert_same, fail, until, with_threads_started, workers_held
 
 pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
 
@@ -163,6 +163,8 @@ def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     with peak_memory(ex) as peak:
         for _ in range(steps):
             x = step(x)
+            if not ex._scheduler.has_gil:  # nothing paces it while the system holds up a worker
+                until(lambda: len(ex._scheduler.blocked) < 16)
         assert_same(x, np.full(2 * TILE, float(steps)))
     assert peak[0] < 300 * steps  # a step that is held takes three times as much
 
