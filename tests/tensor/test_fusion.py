@@ -39,13 +39,11 @@ def is_deferring(ex):
 
 
 @contextmanager
-def peak_memory(ex):
+def memory_traced(ex):
     with_threads_started(ex)
-    peak = []
     tracemalloc.start()
     try:
-        yield peak
-        peak.append(tracemalloc.get_traced_memory()[1])
+        yield
     finally:
         tracemalloc.stop()
 
@@ -83,9 +81,10 @@ def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
     monkeypatch.setattr(tiling, "TILE_ELEMENTS", 4096)
     a, b = np.random.default_rng(0).random((2, 2000, 1000))
     tensors = ex.tensor(a), ex.tensor(b)
-    with peak_memory(ex) as peak:
+    with memory_traced(ex):
         actual = CHAINS[name](*tensors).numpy()
-    assert peak[0] < actual.nbytes + a.nbytes // 4
+        _, peak = tracemalloc.get_traced_memory()
+    assert peak < actual.nbytes + a.nbytes // 4
     np.testing.assert_allclose(actual, CHAINS[name](a, b), rtol=1e-12, strict=True)
 
 
@@ -160,13 +159,15 @@ def _add_in_place(x):
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     monkeypatch.setattr(deferral, "MAX_ENTRIES", 16)
     x, steps = ex.zeros(2 * TILE), 10_000
-    with peak_memory(ex) as peak:
+    with memory_traced(ex):
         for _ in range(steps):
             x = step(x)
             if not ex._scheduler.has_gil:  # nothing paces it while the system holds up a worker
                 until(lambda: len(ex._scheduler.blocked) < 16)
-        assert_same(x, np.full(2 * TILE, float(steps)))
-    assert peak[0] < 300 * steps  # a step that is held takes three times as much
+        # Not bytes, which one large table of the interpreter's can outweigh.
+        blocks = len(tracemalloc.take_snapshot().traces)
+    assert_same(x, np.full(2 * TILE, float(steps)))
+    assert blocks < 3 * steps  # a step that is held takes 15 or more
 
 
 def test_a_backlog_shrinks_back_to_its_window(monkeypatch):
