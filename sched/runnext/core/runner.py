@@ -119,6 +119,7 @@ class Runner:
 
     def _work(self) -> None:
         scheduler = self.scheduler
+        # No bound methods are kept: compiled code calls `x.method()` directly, and those slowly.
         finder, only_ops = scheduler.finder, scheduler.has_ended
         assert self.worker is not None
         task = (

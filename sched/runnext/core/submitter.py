@@ -85,7 +85,7 @@ class Submitter:
                 caller = caller.f_back
             task._code, task._offset = caller.f_code, caller.f_lasti
         except (ValueError, AttributeError):  # called straight from C, as by `atexit`
-            task._code, task._offset = gather.__code__, 0
+            task._code, task._offset = gather.__code__, 0  # any code of ours that is not compiled
         must_link = only_futures = False
         if kwargs or self._after:
             must_link = True
