@@ -1,7 +1,7 @@
 """The `Driver` interface over the timeline and the pool."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -13,7 +13,7 @@ from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.pool import Pool
-from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline
+from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline, Touch
 from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import Patience
 
@@ -87,6 +87,18 @@ class _Namespace:
 
     def empty(self, shape: int | tuple[int, ...], dtype: Any) -> SimulatedArray:
         return self._driver.allocate((shape,) if isinstance(shape, int) else shape, dtype)
+
+    def enqueue(
+        self,
+        name: str,
+        kernel: Callable[..., object],
+        read: Sequence[SimulatedArray],
+        written: Sequence[SimulatedArray],
+    ) -> None:
+        """Queue one kernel, which is called with the NumPy arrays behind `read` and `written`."""
+        touch = Touch(repr(name), [x._data for x in read], [x._data for x in written])
+        action = partial(kernel, *touch.reads, *touch.writes)
+        self._driver.current_stream().run(action, touch=touch)
 
     def view_of(
         self, block: SimulatedArray, shape: Any, dtype: Any, strides: Any, offset: int

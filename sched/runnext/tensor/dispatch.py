@@ -16,6 +16,7 @@ from runnext.memory.plain import borrow, is_frozen
 from runnext.memory.storage import Storage
 from runnext.tensor import access, launch, ops, pacing, placement
 from runnext.tensor.cheapest import Cheapest
+from runnext.tensor.fallbacks import Fallbacks
 from runnext.tensor.fusion.alerts import may_raise
 from runnext.tensor.fusion.deferral import Deferrer
 from runnext.tensor.handle import Handle
@@ -45,7 +46,7 @@ class Dispatcher:
         self.devices = devices
         self.face = face  # the class of the tensors it makes
         self.fold_seconds = FOLD_SECONDS
-        self.fallbacks = placement.Fallbacks(scheduler.platform)
+        self.fallbacks = Fallbacks(scheduler)
         self.cheapest = Cheapest(scheduler, devices) if by_cost else None
         # Placement by cost weighs each op by itself.
         self.deferrer: Deferrer | None = None if by_cost else Deferrer(scheduler)
@@ -199,7 +200,7 @@ class Dispatcher:
         if self.cheapest is not None and not record.outs:
             chosen = self.cheapest.choose(record, plan)
             if chosen is HOST is not device and not placement.can_run(device, record, plan):
-                self.fallbacks.count(record.op.name)
+                self.fallbacks.count(record.op.name, record.operands)
             device = chosen
         if device is HOST:
             return self._on_host(record, plan, touches_plain)
@@ -209,7 +210,7 @@ class Dispatcher:
             plan.results(record)
             if self._write_in_two_steps(record):
                 return []
-        self.fallbacks.count(record.op.name)
+        self.fallbacks.count(record.op.name, record.operands)
         results = self._on_host(record, plan, touches_plain)
         for result in results:
             result._device = device

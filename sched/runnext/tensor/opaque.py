@@ -38,7 +38,7 @@ def call_opaque(
     kwargs = {name: call.unwrap(value) for name, value in (kwargs or {}).items()}
     device = follow(tensor for _, tensor in call.tensors.values())
     if device is not HOST:
-        dispatcher.fallbacks.count(name)
+        dispatcher.fallbacks.count(name, [tensor for _, tensor in call.tensors.values()])
         call.home = device if dispatcher.cheapest is None else HOST
     if tapes := listeners_of(tensor for _, tensor in call.tensors.values()):
         operands = [*call.tensors.values()], [*call.plain.values()]

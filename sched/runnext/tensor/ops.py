@@ -56,6 +56,8 @@ class Op:
     pattern: str = ""
     ufunc: np.ufunc | None = None  # the one that the kernel calls, or reduces with
     on_devices: bool = True  # if not, the CPU stands in and no device is asked
+    # On a device it may raise for its operands' values, so later ops wait until it has ended.
+    checks_values: bool = False
     # Runs on the miniatures in place of a kernel that their values or sizes would upset.
     rehearsal: Callable[..., Any] | None = None
     # For outputs that differ in shape. `shape` then gives the first.

@@ -1,6 +1,5 @@
 """Which device an op belongs on, and whether that device can run it."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,23 +11,6 @@ from runnext.tensor.record import OpRecord
 from runnext.tensor.transfers import travels_alone
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, Request
-from runnext_devices.platform import Platform
-
-
-class Fallbacks:
-    """Counts, by name, the ops on a device's tensors that ran on the CPU."""
-
-    def __init__(self, platform: Platform) -> None:
-        self._lock = platform.reentrant_lock()
-        self._counts: Counter[str] = Counter()
-
-    def count(self, name: str) -> None:
-        with self._lock:
-            self._counts[name] += 1
-
-    def snapshot(self) -> dict[str, int]:
-        with self._lock:
-            return dict(self._counts)
 
 
 def follow(operands: Any) -> Device:
