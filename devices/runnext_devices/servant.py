@@ -11,7 +11,7 @@ from runnext_devices.platform import Platform
 from runnext_devices.roster import Roster
 from runnext_devices.waiting import Bell, this_thread
 
-_LINGER = 2.0  # a new thread has to make its library handles again
+_LINGER = 2.0
 
 
 class Servant:
@@ -23,6 +23,7 @@ class Servant:
         self._platform = platform
         self._name = name
         self._prepare = prepare
+        self.stays = False  # if its owner raises this, the thread outlasts any idle time
         self._begin()
         _servants.add(self)
         HEIRLOOMS.add(self)
@@ -41,6 +42,11 @@ class Servant:
             pop_into(self._vacancy, post)
             self.call(job)
             raise
+
+    def let_go(self) -> None:
+        """Let a thread that stays end as any other does."""
+        self.stays = False
+        self._bell.ring()
 
     def _begin(self) -> None:
         self._bell = Bell(self._platform)
@@ -72,7 +78,7 @@ class Servant:
                 except Exception:
                     logger.exception("internal error on thread %s", self._name)
             self._is_working = False
-            if not self._bell.wait(linger):
+            if not self._bell.wait(None if linger and self.stays else linger):
                 self._vacancy.append(True)
                 if not (self._jobs and pop_into([], self._vacancy)):
                     return

@@ -43,18 +43,14 @@ BUGS = {
         device_cases.servant_call_and_leave,
         "every thread is asleep",
     ),
-    "a caller looks at the backlog before it joins it": Bug(
-        Feeder.run_or_queue,
+    "the feeder is called before its job is in the backlog": Bug(
+        Feeder.queue,
         {
-            "backlog.append(entry)": "is_behind = bool(backlog); backlog.append(entry)",
-            "backlog[0] is not entry": "is_behind",
+            "self._backlog.append(job)": "pass",
+            "self._servant.call(self._serve)\n        except": (
+                "self._servant.call(self._serve); self._backlog.append(job)\n        except"
+            ),
         },
-        device_cases.two_callers_and_the_feeder,
-        "two threads have the feeder's turn",
-    ),
-    "a caller forgets those behind it": Bug(
-        Feeder.run_or_queue,
-        {"popleft()\n            if backlog:": "popleft()\n            if declined:"},
         device_cases.two_callers_and_the_feeder,
         "every thread is asleep",
     ),
@@ -88,7 +84,7 @@ BUGS = {
         "wrong answer",
     ),
     "a write does not wait for a receive": Bug(
-        Launch.in_turn,
+        Launch.run,
         {"buffer.last_receive._wait()": "pass"},
         device_cases.receive_and_overwrite,
         "wrong answer",

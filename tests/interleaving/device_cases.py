@@ -106,14 +106,13 @@ def servant_call_and_leave(stage):
 
 
 def two_callers_and_the_feeder(stage):
-    """Each issues its own launch if nothing is ahead, and else leaves it to the feeder."""
     card = Card(stage)
     buffer, events, issuing = card.resident(X), [], []
     stage.settle()
 
     def double(xp, block):
         issuing.append(True)
-        assert len(issuing) == 1, "two threads have the feeder's turn"
+        assert len(issuing) == 1, "two threads issue kernels"
         stage.give_way()
         block *= 2
         issuing.pop()
@@ -172,7 +171,6 @@ def drop_an_input_and_send(stage):
 
 
 def evict_and_restore(stage):
-    """The launch is always the feeder's. Without the GIL, what a sleeping caller made stays."""
     card = Card(stage, blocks=1)
     first = card.resident(X)
     second = card.resident(X + 7)

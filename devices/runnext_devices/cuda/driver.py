@@ -18,6 +18,8 @@ from runnext_devices.streams.driver import DeviceArray, Patience
 
 
 class CudaDriver:
+    has_thread_state = True
+
     def __init__(self, cupy: Any, index: int) -> None:
         self.cupy = cupy
         self.index = index

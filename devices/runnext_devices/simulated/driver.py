@@ -23,6 +23,8 @@ class _Allocation(threading.local):
 
 
 class SimulatedDriver:
+    has_thread_state = False
+
     def __init__(self, name: str, timeline: Timeline, pool: Pool) -> None:
         self.name = name
         self.timeline = timeline

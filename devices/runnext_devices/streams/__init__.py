@@ -4,7 +4,7 @@ A *stream* runs its work in order. A *marker* is a point in a stream, which othe
 streams or a host thread can wait for. A *block* is a dense array in device memory,
 and a *buffer* is the handle on one that callers hold.
 
-Calls join one backlog, and the *feeder* issues them to the streams in that order.
-So a marker is always recorded before anything waits for it, and one thread at a
-time decides what is in memory. Only the feeder and the completion threads wait.
+Calls join one backlog, and the *feeder* thread issues them to the streams in that order.
+So a marker is always recorded before anything waits for it, and one thread
+decides what is in memory. Only the feeder and the completion threads wait.
 """

@@ -6,7 +6,7 @@ from runnext_devices.streams.driver import DeviceArray, Marker
 
 
 class StreamBuffer:
-    """Once it is handed out, only whoever has the feeder's turn writes its fields."""
+    """Once it is handed out, only the feeder writes its fields."""
 
     __slots__ = (
         "__weakref__",

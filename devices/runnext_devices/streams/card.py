@@ -1,5 +1,6 @@
 """What all parts of one stream device share."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,7 +17,7 @@ class Card:
         self.name = name
         self.driver = driver
         self.platform = platform
-        self.stats = DeviceStats()  # written by whoever has the feeder's turn
+        self.stats = DeviceStats()  # written by the feeder
         self.faults: list[BaseException] = []  # anyone appends; the first one retires the card
         HEIRLOOMS.add(self)
 
@@ -24,7 +25,8 @@ class Card:
         return Event(_platform=self.platform)
 
     def servant(self, job: str) -> Servant:
-        return Servant(self.platform, f"runnext-{self.name}-{job}", self.driver.bind_thread)
+        driver = weakref.proxy(self.driver)  # an idle thread keeps no device alive
+        return Servant(self.platform, f"runnext-{self.name}-{job}", lambda: driver.bind_thread())
 
     def retire(self, cause: BaseException) -> DeviceError:
         if not self.faults:

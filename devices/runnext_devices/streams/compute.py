@@ -17,7 +17,7 @@ _WINDOW_SHARE = 1 / 8
 
 
 class Compute:
-    """Used in the feeder's turn."""
+    """Used by the feeder."""
 
     def __init__(
         self, card: Card, stream: Stream, lane: Lane, uploader: Uploader, residency: Residency
@@ -44,6 +44,8 @@ class Compute:
 
 
 class Launch:
+    """Made on any thread, and from then on the feeder's. Others read `outputs` and `event`."""
+
     __slots__ = ("compute", "event", "inputs", "kernel", "outputs", "written")
 
     def __init__(
@@ -61,46 +63,34 @@ class Launch:
         self.outputs = [StreamBuffer(size) for size in sizes]
         self.event = compute.card.event()
 
-    def at_once(self) -> bool:
-        """Issue it, unless that takes any waiting."""
-        if self.compute.card.faults or self.compute.obstacle() is not None:
-            return False
-        for buffer in self.inputs:
-            if buffer.block is None or buffer.error is not None:
-                return False
-        for buffer in self.written:
-            if buffer.last_receive is not None and not buffer.last_receive.done():
-                return False
-        try:
-            self._issue()
-        except MemoryError:
-            return False
-        except Exception as error:
-            self._fail(error)
-        except BaseException:
-            self._fail(RuntimeError("the op was interrupted as it was being launched"))
-            raise
-        return True
-
-    def in_turn(self) -> None:
+    def run(self) -> None:
         if self.kernel is None:
             return
-        compute, name = self.compute, self.kernel.__name__
-        sizes = [buffer.nbytes for buffer in self.outputs]
+        compute = self.compute
         try:
             for buffer in self.inputs:
                 if buffer.error is not None:
                     if buffer.never_sent:  # for want of room, perhaps; then name the op it was for
-                        compute.residency.require_fit(name, self.inputs, sizes)
+                        compute.residency.require_fit(*self._needs())
                     return self._fail(buffer.error)
             while (obstacle := compute.obstacle()) is not None:
                 obstacle._wait()
             for buffer in self.written:
                 if buffer.last_receive is not None:
                     buffer.last_receive._wait()
-            compute.residency.with_room(self._restore_and_issue, name, self.inputs, sizes)
+            try:
+                return self._restore_and_issue()
+            except MemoryError:
+                pass  # leave the handler first, as the error's frames hold device memory
+            compute.residency.retry(self._restore_and_issue, *self._needs())
         except Exception as error:
             self._fail(error.with_traceback(None))  # its frames hold device memory
+        finally:
+            self.inputs = self.written = ()
+
+    def _needs(self) -> tuple[str, Sequence[StreamBuffer], list[int]]:
+        assert self.kernel is not None
+        return self.kernel.__name__, self.inputs, [buffer.nbytes for buffer in self.outputs]
 
     def _restore_and_issue(self) -> None:
         card = self.compute.card
@@ -119,21 +109,20 @@ class Launch:
         residency.clock = now = residency.clock + 1
         blocks = []
         try:
-            with stream:
-                for buffer in self.inputs:
-                    if buffer.unawaited:
-                        stream.wait(buffer.last_write)
-                        buffer.unawaited = False
-                    buffer.last_use = now
-                    blocks.append(buffer.block)
-                try:
-                    results = kernel(compute.namespace, *blocks)
-                except MemoryError:
-                    raise
-                except Exception as error:
-                    # If a fault is the cause, the marker shows that.
-                    failure, results = error.with_traceback(None), [None] * len(self.outputs)
-                marker = stream.record()
+            for buffer in self.inputs:
+                if buffer.unawaited:
+                    stream.wait(buffer.last_write)
+                    buffer.unawaited = False
+                buffer.last_use = now
+                blocks.append(buffer.block)
+            try:
+                results = kernel(compute.namespace, *blocks)
+            except MemoryError:
+                raise
+            except Exception as error:
+                # If a fault is the cause, the marker shows that.
+                failure, results = error.with_traceback(None), [None] * len(self.outputs)
+            marker = stream.record()
         except MemoryError:
             raise
         except Exception as error:
@@ -147,7 +136,7 @@ class Launch:
             residency.track(buffer)
             blocks.append(block)
             compute.tally += buffer.nbytes
-        compute.card.stats.launches += 1
+        compute.card.stats.launches += getattr(kernel, "launches", 1)
         compute.lane.watch(marker, self.event, blocks, failure, tally)
 
     def _fail(self, error: BaseException) -> None:

@@ -19,7 +19,6 @@ from runnext_devices.streams.guests import Guests
 from runnext_devices.streams.lane import Lane
 from runnext_devices.streams.residency import Residency
 from runnext_devices.streams.staging import Downloader, Uploader
-from runnext_devices.waiting import this_thread
 
 
 class Parts:
@@ -27,10 +26,10 @@ class Parts:
 
     def __init__(self, card: Card) -> None:
         self.card = card
-        self.feeder = Feeder(card)
         self.uploader = Uploader(card)
         self.downloader = Downloader(card)
         stream, lane, guest_lane = card.driver.stream(), Lane(card, "compute"), Lane(card, "guests")
+        self.feeder = Feeder(card, stream)
         drains = (self.uploader.lane.drain, lane.drain, self.downloader.drain, guest_lane.drain)
         self.residency = Residency(card, self.feeder, self.downloader, stream, drains)
         self.compute = Compute(card, stream, lane, self.uploader, self.residency)
@@ -45,12 +44,8 @@ class StreamDevice(Device):
     def launch(
         self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
     ) -> tuple[Sequence[StreamBuffer], Event]:
-        parts = self._parts
-        launch = Launch(parts.compute, kernel, inputs, sizes, writes)
-        if this_thread.on_block is None:
-            parts.feeder.run_or_queue(launch.at_once, launch.in_turn)
-        else:  # in a user's function, an allocation may wait for the feeder
-            parts.feeder.queue(launch.in_turn)
+        launch = self._prepare(kernel, inputs, sizes, writes)
+        self._submit(launch)
         return launch.outputs, launch.event
 
     def send(self, source: memoryview) -> tuple[StreamBuffer, Event, Event]:
@@ -90,6 +85,18 @@ class StreamDevice(Device):
 
     def _stats(self) -> DeviceStats:
         return replace(self._parts.card.stats)
+
+    def _prepare(
+        self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
+    ) -> Launch:
+        """The first half of `launch`. It has no effect, but gives the outputs and the event."""
+        return Launch(self._parts.compute, kernel, inputs, sizes, writes)
+
+    def _submit(self, launch: Launch) -> None:
+        """The second half. It may be repeated, and the kernel is still issued once."""
+        feeder = self._parts.feeder
+        feeder.queue(launch.run)
+        feeder.throttle()
 
     def _start_send(
         self, source: memoryview, buffer: StreamBuffer, arrived: Event, released: Event

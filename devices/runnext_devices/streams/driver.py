@@ -36,6 +36,9 @@ class Stream(Protocol):
 
 
 class Driver(Protocol):
+    # Whether its libraries keep handles for each thread. Destroying one waits for the device.
+    has_thread_state: bool
+
     @property
     def namespace(self) -> Any:
         """NumPy's functions for device arrays, and `view_of(block, shape, dtype, strides, offset)`.

@@ -28,7 +28,7 @@ class DeviceMemoryError(DeviceError, MemoryError):
 
 
 class Residency:
-    """Used in the feeder's turn, except where a method says otherwise."""
+    """Used by the feeder, except where a method says otherwise."""
 
     def __init__(
         self,
@@ -77,7 +77,22 @@ class Residency:
         new: Sequence[int],
         outwait_visitors: bool = True,
     ) -> None:
-        """Repeat `attempt`, which has no effect if it runs out of memory."""
+        """Call `attempt`, and `retry` it if it runs out of memory."""
+        try:
+            return attempt()
+        except MemoryError:
+            pass
+        self.retry(attempt, name, inputs, new, outwait_visitors)
+
+    def retry(
+        self,
+        attempt: Callable[[], None],
+        name: str,
+        inputs: Sequence[StreamBuffer],
+        new: Sequence[int],
+        outwait_visitors: bool = True,
+    ) -> None:
+        """Make room and repeat `attempt`, which has no effect if it runs out of memory."""
         for _ in self._remedies(name, inputs, new, outwait_visitors):
             try:
                 return attempt()
@@ -139,7 +154,6 @@ class Residency:
         self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int], outwait_visitors: bool
     ) -> Iterator[None]:
         """Yields whenever another attempt is worth making."""
-        yield
         self.require_fit(name, inputs, new)
         while True:
             visited = outwait_visitors and bool(self.visitors)

@@ -42,7 +42,7 @@ class _Slot:
 
 
 class Uploader:
-    """Used in the feeder's turn."""
+    """Used by the feeder."""
 
     def __init__(self, card: Card) -> None:
         self._card = card

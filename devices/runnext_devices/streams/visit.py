@@ -1,6 +1,6 @@
 """A user's own function on the compute stream.
 
-It runs on the user's thread and not in the feeder's turn, since it may take long or wait.
+It runs on the user's thread and not on the feeder, since it may take long or wait.
 """
 
 from collections.abc import Callable, Iterator, Sequence
