@@ -1,10 +1,12 @@
 """Functions whose gradients are checked. Between them they use every rule, for every operand."""
 
 import numpy as np
+import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import special
 
 from runnext import nn
+
+special = pytest.importorskip("scipy.special")
 
 PICKS = np.array([2, 0, 2, 1])
 MASK = np.array([[True, False, True, True], [False, True, False, False], [True] * 4])

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from scipy import special
 
 import runnext
 from autodiff.taped import VALUES, gradient_of
 from runnext import Tape, nn
 from support import assert_same
+
+special = pytest.importorskip("scipy.special")
 
 
 def store(target, key, value):

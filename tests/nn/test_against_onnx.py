@@ -5,11 +5,12 @@ from random import Random
 
 import numpy as np
 import pytest
-from onnx import helper
-from onnx.reference import ReferenceEvaluator
 
 from runnext import nn
 from runnext.nn import patches, rows
+
+helper = pytest.importorskip("onnx.helper")
+ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
 
 RNG = np.random.default_rng(0)
 

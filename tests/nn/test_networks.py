@@ -8,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 import runnext
 from support import PATIENCE
@@ -58,6 +56,10 @@ def resnet():
 
 def onnx_resnet18(state):
     """With its batch norms as they are stored, and channels first."""
+    TensorProto = pytest.importorskip("onnx").TensorProto
+    helper = pytest.importorskip("onnx.helper")
+    numpy_helper = pytest.importorskip("onnx.numpy_helper")
+    ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
     nodes = []
 
     def add(op, *inputs, **attributes):
