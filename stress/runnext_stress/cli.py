@@ -10,7 +10,7 @@ from rich.console import Console
 from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_stress import inventory
-from runnext_stress.bench import means, metg
+from runnext_stress.bench import means, metg, scaling
 from runnext_stress.bench import run as benchmarks
 from runnext_stress.bench.model import Setup
 from runnext_stress.plotting import picture_path
@@ -81,14 +81,17 @@ def bench(
         typer.echo(omission, err=True)
     setup = Setup(workers, scale, device)
     environment = benchmarks.environment(setup)
-    console = Console(highlight=False, quiet=as_json)
+    console = Console(highlight=False, stderr=as_json)
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()), end="\n\n")
     results = []
     for name in benchmarks.runnable(selected):
         results.append(benchmarks.measure(name, setup, max_iters, max_time))
-        console.print(benchmarks.as_table(results[-1]))
+        if name not in scaling.SCALING_CASES:
+            console.print(benchmarks.as_table(results[-1]))
         if plot is not None and name == "metg":
             metg.draw(results[-1], plot)
+    if scaled := [result for result in results if result["name"] in scaling.SCALING_CASES]:
+        console.print(scaling.as_table(scaled, workers))
     geometric_means = means.geometric_means(results)
     for mean in geometric_means:
         console.print(means.as_table(mean))

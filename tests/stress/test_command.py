@@ -2,13 +2,19 @@ import itertools
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import mock_cupy
+import runnext
 from rigs import fresh_cards, open_rig
+from runnext_stress.bench import gpu_resident, scaling
 from runnext_stress.bench.metg import size_at_half
-from runnext_stress.bench.run import NAMES
+from runnext_stress.bench.model import Case, Setup
+from runnext_stress.bench.run import DEVICE_NAMES, NAMES
 from runnext_stress.bench.timing import Timing, compare
 from runnext_stress.cli import app
 
@@ -56,6 +62,27 @@ def test_metg_is_drawn(tmp_path):
     assert command("bench", "chain", "--plot", str(tmp_path / "chain.svg")).exit_code == 2
 
 
+@pytest.mark.parametrize("counts", [[1], [1, 2], [1, 2, 4, 6], [1, 2, 4, 8, 16]])
+def test_scaling_doubles_the_workers_up_to_all(counts, monkeypatch):
+    monkeypatch.setattr(runnext, "Executor", nullcontext)
+    base = Case(1, {}, bool, way_on=lambda workers: workers)
+    with scaling._scaling(lambda _: nullcontext(base), Setup(counts[-1], 1)) as case:
+        assert [way for (way,) in case.contenders.values()] == counts
+        assert case.contenders["runnext"] == counts[-1:]
+
+
+def test_scaling_gives_one_table_beside_its_json():
+    names = ["scaling-cholesky", "scaling-kernel-softmax"]
+    ran = command("bench", *names, "--workers", "3", "--json", *QUICK_BENCH)
+    seconds = json.loads(ran.stdout)["results"][0]["seconds"]
+    assert list(seconds) == ["serial", "runnext, 1 worker", "runnext, 2 workers", "runnext"]
+    assert ran.stderr.count("serial") == 1
+    (row,) = [line.split() for line in ran.stderr.splitlines() if "cholesky" in line]
+    assert (
+        row[-1] == f"{seconds['runnext, 1 worker']['median'] / seconds['runnext']['median']:.2f}x"
+    )
+
+
 def test_the_table():
     output = command("bench", " Chain", "memory", *QUICK_BENCH).output
     for word in ("best", "median", "trimmed", "worst", "2 timed runs", "bytes per pending task"):
@@ -90,19 +117,49 @@ def mock_card(monkeypatch):
         yield
 
 
-def test_the_gpu_benchmarks_run_beside_their_peers(mock_card):
+def test_the_gpu_benchmarks_run_beside_their_peers(mock_card, monkeypatch):
+    monkeypatch.setattr(mock_cupy, "fuse", lambda fn: fn, raising=False)
     report = json.loads(command("bench", "--json", "--device", "cuda:1", *QUICK_BENCH).stdout)
     assert (report["device"], report["card"]) == ("cuda:1", "Mock")
     assert {result["name"]: list(result["seconds"])[1:] for result in report["results"]} == {
         "device-pipeline": ["synchronous CuPy", "hand-written streams"],
         "device-send": ["pinned copy", "staging copy"],
         "device-launch": ["CuPy"],
+        "device-expression": ["CuPy", "cupy.fuse"],
+        "device-reduction": ["CuPy", "cupy.fuse"],
+        "device-stencil": ["CuPy"],
+        "device-small-ops": ["CuPy"],
     }
+
+
+@pytest.mark.parametrize("name", gpu_resident.RESIDENT_CASES)
+def test_a_wrong_answer_on_a_device_is_caught(name, monkeypatch):
+    right = gpu_resident._on_tensors
+
+    def wrong(*arguments):
+        *others, last = right(*arguments)
+        return [*others, last * 1.001]
+
+    monkeypatch.setattr(gpu_resident, "_on_tensors", wrong)
+    with pytest.raises(RuntimeError, match="runnext gave a wrong result"):
+        command("bench", name, "--device", "sim:0", *QUICK_BENCH)
+
+
+def test_the_graph_of_small_ops_has_as_many_as_it_says():
+    class Counted(np.ndarray):
+        def __array_ufunc__(self, *_):
+            ops.append(self)
+            return self
+
+    ops, work = [], gpu_resident._small_ops(Setup(2, 1, "sim:0"))
+    work.program(np)(*map(Counted, work.shapes))
+    assert len(ops) == work.tasks == 1000
 
 
 def test_simulated_times_are_not_passed_off_as_a_gpus():
     report = json.loads(command("bench", "--json", "--device", "sim:0", *QUICK_BENCH).stdout)
     assert "simulation" in report["card"]
+    assert tuple(result["name"] for result in report["results"]) == DEVICE_NAMES
     assert all(list(result["seconds"]) == ["runnext"] for result in report["results"])
 
 

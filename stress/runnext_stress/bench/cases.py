@@ -25,16 +25,21 @@ def _graph_case(
     check: Callable[[Any], bool] | None = None,
     ours: Callable[[runnext.Executor], Any] | None = None,
 ) -> Iterator[Case]:
+    def way_on(executor: runnext.Executor) -> Way:
+        return partial(ours or partial(drivers.on_runnext, graph=graph), executor)
+
+    serial = partial(drivers.serially, graph)
     with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
         contenders: dict[str, Sequence[Way]] = {
-            "runnext": [partial(ours or partial(drivers.on_runnext, graph=graph), executor)],
-            "serial": [partial(drivers.serially, graph)],
+            "runnext": [way_on(executor)],
+            "serial": [serial],
             "ThreadPoolExecutor": drivers.thread_pool_ways(pool, graph),
         }
         if is_installed("dask"):
             contenders["Dask threaded"] = drivers.dask_ways(pool, graph)
-        expected = drivers.serially(graph)
-        yield Case(len(graph.nodes), contenders, check or (lambda got: list(got) == expected))
+        expected = serial()
+        check = check or (lambda got: list(got) == expected)
+        yield Case(len(graph.nodes), contenders, check, way_on=way_on, serial=serial)
 
 
 def _pattern(make: Callable[[int], graphs.Graph], tasks: int) -> Builder:
@@ -110,15 +115,21 @@ def _sin_chains(setup: Setup) -> Iterator[Case]:
             value = np.sin(value)
         return value
 
+    def way_on(executor: runnext.Executor) -> Way:
+        return lambda: [t.numpy() for t in [chain(executor.tensor(x)) for x in starts]]
+
+    def serial() -> list[Any]:
+        return list(map(chain, starts))
+
     with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
         contenders: dict[str, Sequence[Way]] = {
-            "runnext": [lambda: [t.numpy() for t in [chain(executor.tensor(x)) for x in starts]]],
-            "serial": [lambda: list(map(chain, starts))],
+            "runnext": [way_on(executor)],
+            "serial": [serial],
             # A whole chain for each thread: no scheduling at all.
             "plain threads": [lambda: list(pool.map(chain, starts))],
         }
-        expected = list(map(chain, starts))
-        yield Case(_CHAINS * steps, contenders, lambda got: np.array_equal(got, expected))
+        check = partial(np.array_equal, serial())
+        yield Case(_CHAINS * steps, contenders, check, way_on=way_on, serial=serial)
 
 
 @contextmanager

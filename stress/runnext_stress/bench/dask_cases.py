@@ -42,14 +42,18 @@ def _equals(expected: list[Any], got: Any) -> bool:
     return list(got) == expected
 
 
-@contextmanager
-def _ways(collection: Any, setup: Setup) -> Iterator[dict[str, list[Way]]]:
+def _way_on(collection: Any, executor: runnext.Executor) -> Way:
     from runnext.dask import get
 
+    return partial(collection.compute, scheduler=get, executor=executor)
+
+
+@contextmanager
+def _ways(collection: Any, setup: Setup) -> Iterator[dict[str, list[Way]]]:
     with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
         stock = partial(collection.compute, scheduler="threads", pool=pool)
         yield {
-            "runnext": [partial(collection.compute, scheduler=get, executor=executor)],
+            "runnext": [_way_on(collection, executor)],
             _STOCK: [stock],
             _BATCHED: [partial(stock, chunksize=8)],
         }
@@ -65,9 +69,10 @@ def _job(job: str, chunks: str, setup: Setup) -> Iterator[Case]:
     collection = _build(job, chunks, setup)
     tasks: list[object] = []
     counter = (None, None, lambda key, *_: tasks.append(key), None, None)
-    expected = collection.compute(scheduler="sync", callbacks=[counter])
+    way_on, serial = partial(_way_on, collection), partial(collection.compute, scheduler="sync")
+    check = partial(np.array_equal, serial(callbacks=[counter]))
     with _ways(collection, setup) as ways:
-        yield Case(len(tasks), dict(ways), partial(np.array_equal, expected))
+        yield Case(len(tasks), dict(ways), check, way_on=way_on, serial=serial)
 
 
 def _peak_megabytes(way: Way) -> float:

@@ -24,14 +24,19 @@ _ELEMENTS = 16_000_000
 def _timed(expression: Expression, setup: Setup) -> Iterator[Case]:
     inputs = expression.inputs(setup.scaled(_ELEMENTS))
     arrays = list(inputs.values())
+    serial = partial(expression.evaluate, *arrays)
+
+    def way_on(executor: runnext.Executor) -> Way:
+        return partial(in_parallel(expression.evaluate, executor, setup), *arrays)
+
     with (
         runnext.Executor(setup.workers) as executor,
         ThreadPoolExecutor(setup.workers) as pool,
         ExitStack() as stack,
     ):
         contenders: dict[str, Sequence[Way]] = {
-            "runnext": [partial(in_parallel(expression.evaluate, executor, setup), *arrays)],
-            "NumPy": [partial(expression.evaluate, *arrays)],
+            "runnext": [way_on(executor)],
+            "NumPy": [serial],
             "hand-tiled threads": peers.hand_tiled_ways(pool, setup.workers, expression, arrays),
         }
         if is_installed("numexpr"):
@@ -39,7 +44,7 @@ def _timed(expression: Expression, setup: Setup) -> Iterator[Case]:
             contenders["numexpr"] = stack.enter_context(ways)
         if is_installed("dask"):
             contenders["dask.array"] = peers.dask_array_ways(pool, expression, inputs)
-        yield Case(1, contenders, partial(agrees, expression.evaluate(*arrays)))
+        yield Case(1, contenders, partial(agrees, serial()), way_on=way_on, serial=serial)
 
 
 def _peak_bytes(way: Way) -> tuple[Any, int]:

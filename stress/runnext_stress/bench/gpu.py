@@ -1,34 +1,22 @@
-"""The benchmarks of a device, beside CuPy used plainly and with hand-written streams.
-
-A simulated device has no peers, and runs only runnext's side.
-"""
+"""The benchmarks of a device that include transfers, beside CuPy used plainly and with streams."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import runnext
-from runnext_devices.cuda.cards import survey
 from runnext_devices.registry import open_device
 from runnext_devices.streams.staging import CHUNK_BYTES, SLOTS
+from runnext_stress.bench.gpu_peers import cupy_for, on_card, to_host
 from runnext_stress.bench.model import Builder, Case, Setup
 from runnext_stress.bench.timing import Way
 
 _FRAMES = 24
 _LAYERS = 8  # about as long on a current card as a frame's two copies on the host
 _DEPTH = 3  # frames in flight on hand-written streams
-
-
-def _cupy(setup: Setup) -> Any:
-    return survey().cupy if setup.device.startswith("cuda:") else None
-
-
-def _on_card(setup: Setup) -> AbstractContextManager[object]:
-    cupy = _cupy(setup)
-    return nullcontext() if cupy is None else cupy.cuda.Device(int(setup.device.partition(":")[2]))
 
 
 def _pinned(cupy: Any, like: Any) -> Any:
@@ -64,15 +52,15 @@ class _HandWrittenStreams:
         for index, frame in enumerate(self.frames):
             if len(in_flight) == _DEPTH:
                 collect()
-            (pinned_in, pinned_out), on_card = (
+            (pinned_in, pinned_out), target = (
                 self.pinned[index % _DEPTH],
                 self.inputs[index % _DEPTH],
             )
             np.copyto(pinned_in, frame)
-            on_card.set(pinned_in, stream=upload)
+            target.set(pinned_in, stream=upload)
             compute.wait_event(upload.record())
             with compute:
-                result = _network(self.cupy, on_card, self.weights)
+                result = _network(self.cupy, target, self.weights)
             download.wait_event(compute.record())
             result.get(stream=download, out=pinned_out, blocking=False)
             in_flight.append((download.record(), pinned_out, result))
@@ -84,17 +72,18 @@ class _HandWrittenStreams:
 @contextmanager
 def _pipeline(setup: Setup) -> Iterator[Case]:
     """Frames go from ordinary host arrays, through a small network, into new host arrays."""
-    cupy, rng = _cupy(setup), np.random.default_rng(0)
+    cupy, rng = cupy_for(setup), np.random.default_rng(0)
     side = max(4, round((2048 if cupy else 256) * setup.scale**0.5))
     frames = [rng.random((side, side), np.float32) for _ in range(_FRAMES)]
     weights = rng.standard_normal((side, side), np.float32) / np.float32(side**0.5)
-    expected = [_network(np, frame[:2], weights) for frame in frames]
+    sample = np.linspace(0, side - 1, 9, dtype=int)  # rows from each chunk of a transfer
+    expected = [_network(np, frame[sample], weights) for frame in frames]
 
     def is_right(results: list[Any]) -> bool:
         pairs = zip(results, expected, strict=True)
-        return all(np.allclose(result[:2], rows, atol=1e-3) for result, rows in pairs)
+        return all(np.allclose(result[sample], rows, atol=1e-3) for result, rows in pairs)
 
-    with runnext.Executor(setup.workers, devices=[setup.device]) as executor, _on_card(setup):
+    with runnext.Executor(setup.workers, devices=[setup.device]) as executor, on_card(setup):
         resident = executor.tensor(weights, device=setup.device)
 
         def ours() -> list[Any]:
@@ -114,23 +103,23 @@ def _pipeline(setup: Setup) -> Iterator[Case]:
 @contextmanager
 def _large_send(setup: Setup) -> Iterator[Case]:
     """A send can be no faster than the slower of its two copies."""
-    cupy = _cupy(setup)
-    source = np.arange(setup.scaled(1 << (26 if cupy else 22)))
+    cupy = cupy_for(setup)
+    source = np.random.default_rng(0).random(setup.scaled(1 << (26 if cupy else 22)))
     device = open_device(setup.device)
     contenders: dict[str, Sequence[Way]] = {
         "runnext": [lambda: runnext.SendContext(source, device).result()]
     }
-    with _on_card(setup):
+    with on_card(setup):
         if cupy is not None:
-            pinned, on_card = _pinned(cupy, source), cupy.empty(source.shape, source.dtype)
+            pinned, target = _pinned(cupy, source), cupy.empty(source.shape, source.dtype)
             pinned[...] = source
             step, stream = CHUNK_BYTES // source.itemsize, cupy.cuda.Stream(non_blocking=True)
             ring = [_pinned(cupy, source[:step]) for _ in range(SLOTS)]
 
             def pinned_copy() -> Any:
-                on_card.set(pinned, stream=stream)
+                target.set(pinned, stream=stream)
                 stream.synchronize()
-                return on_card
+                return target
 
             def staging_copy() -> None:
                 for index, start in enumerate(range(0, len(source), step)):
@@ -141,25 +130,26 @@ def _large_send(setup: Setup) -> Iterator[Case]:
         yield Case(1, contenders, lambda got: got is None or np.array_equal(got.get(), source))
 
 
-def _count_up(start: Any, steps: int) -> float:
+def _count_up(start: Any, steps: int) -> Any:
     for _ in range(steps):
         start = start + 1
-    return float(start[0])
+    return to_host(start)
 
 
 @contextmanager
 def _launches(setup: Setup) -> Iterator[Case]:
     """Kernels so short that the time is the host's. The difference per task is what we add."""
-    cupy, steps, zeros = _cupy(setup), setup.scaled(5000), np.zeros(256, np.float32)
-    with runnext.Executor(setup.workers, devices=[setup.device]) as executor, _on_card(setup):
-        tensor = executor.tensor(zeros, device=setup.device)
+    cupy, steps = cupy_for(setup), setup.scaled(5000)
+    start = np.random.default_rng(0).integers(1000, size=256).astype(np.float32)  # sums are exact
+    with runnext.Executor(setup.workers, devices=[setup.device]) as executor, on_card(setup):
+        tensor = executor.tensor(start, device=setup.device)
         contenders: dict[str, Sequence[Way]] = {"runnext": [partial(_count_up, tensor, steps)]}
         if cupy is not None:
-            contenders["CuPy"] = [partial(_count_up, cupy.asarray(zeros), steps)]
-        yield Case(steps, contenders, lambda got: got == steps)
+            contenders["CuPy"] = [partial(_count_up, cupy.asarray(start), steps)]
+        yield Case(steps, contenders, partial(np.array_equal, start + steps))
 
 
-DEVICE_CASES: dict[str, Builder] = {
+TRANSFER_CASES: dict[str, Builder] = {
     "device-pipeline": _pipeline,
     "device-send": _large_send,
     "device-launch": _launches,

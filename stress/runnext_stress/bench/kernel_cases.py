@@ -111,16 +111,17 @@ def _against_numpy(kernel: _Kernel, setup: Setup) -> Iterator[Case]:
         result = fn(*arrays)
         return tuple(arrays) if kernel.is_in_place else result
 
-    expected = call(kernel.fn)
+    def way_on(executor: runnext.Executor) -> Way:
+        return partial(call, in_parallel(kernel.fn, executor, setup, kernel.min_size))
+
+    serial = partial(call, kernel.fn)
+    expected = serial()
     if kernel.is_in_place:
         expected = tuple(array.copy() for array in expected)
     note = "" if kernel.min_size == DEFAULT_MIN_SIZE else f"with min_size={kernel.min_size}"
     with runnext.Executor(setup.workers) as executor:
-        contenders: dict[str, Sequence[Way]] = {
-            "runnext": [partial(call, in_parallel(kernel.fn, executor, setup, kernel.min_size))],
-            "NumPy": [partial(call, kernel.fn)],
-        }
-        yield Case(1, contenders, partial(agrees, expected), restore, note)
+        contenders: dict[str, Sequence[Way]] = {"runnext": [way_on(executor)], "NumPy": [serial]}
+        yield Case(1, contenders, partial(agrees, expected), restore, note, way_on, serial)
 
 
 KERNEL_CASES: dict[str, Builder] = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeAlias
 
+import runnext
 from runnext_stress.bench.timing import Way
 
 
@@ -16,6 +17,9 @@ class Case:
     check: Callable[[Any], bool]
     prepare: Callable[[], object] = object  # before each run, outside the timing
     note: str = ""  # shown with the result
+    # For the scaling benchmarks: runnext's way on another executor, and the work on none.
+    way_on: Callable[[runnext.Executor], Way] | None = None
+    serial: Way | None = None
 
 
 @dataclass(frozen=True)

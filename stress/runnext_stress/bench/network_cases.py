@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -45,12 +45,15 @@ def _loaded(executor: runnext.Executor, layers: list[Layer], x: Any) -> tuple[li
 
 
 def _on_pytorch(workers: int, layers: list[Layer], images: Any) -> Way:
-    library, convert = networks.pytorch()
-    theirs, x = [(convert(w), convert(b)) for w, b in layers], convert(images, (0, 3, 1, 2))
+    @cache  # at the warm-up, so that a benchmark with no use for PyTorch does not import it
+    def load() -> tuple[list[Layer], Any, networks.Library]:
+        library, convert = networks.pytorch()
+        theirs = [(convert(w), convert(b)) for w, b in layers]
+        return theirs, convert(images, (0, 3, 1, 2)), library
 
     def run() -> Any:
         import_module("torch").set_num_threads(workers)
-        return networks.resnet18(theirs, x, library).numpy()
+        return networks.resnet18(*load()).numpy()
 
     return run
 
@@ -72,7 +75,8 @@ def _resnet(setup: Setup) -> Iterator[Case]:
             contenders["PyTorch"] = [_on_pytorch(setup.workers, layers, images)]
             contenders["PyTorch, 1 thread"] = [_on_pytorch(1, layers, images)]
         expected = contenders["runnext, 1 worker"][0]()
-        yield Case(len(images), contenders, partial(np.allclose, b=expected, atol=1e-3))
+        check = partial(np.allclose, b=expected, atol=1e-3)
+        yield Case(len(images), contenders, check, way_on=way_on)
 
 
 @contextmanager

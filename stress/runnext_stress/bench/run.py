@@ -16,13 +16,15 @@ from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGE
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
 from runnext_stress.bench.expression_cases import EXPRESSION_CASES, PEAK_GAUGES
 from runnext_stress.bench.gauges import GAUGES
-from runnext_stress.bench.gpu import DEVICE_CASES
+from runnext_stress.bench.gpu import TRANSFER_CASES
+from runnext_stress.bench.gpu_resident import RESIDENT_CASES
 from runnext_stress.bench.in_place import IN_PLACE_CASES
 from runnext_stress.bench.kernel_cases import KERNEL_CASES, LOOP_CASES
 from runnext_stress.bench.metg import metg
 from runnext_stress.bench.model import Setup, is_installed
 from runnext_stress.bench.network_cases import NETWORK_CASES
 from runnext_stress.bench.overheads import OVERHEAD_CASES
+from runnext_stress.bench.scaling import SCALING_CASES
 from runnext_stress.bench.small_calls import CALL_GAUGES
 from runnext_stress.bench.small_ops import SMALL_CASES
 from runnext_stress.bench.timing import compare
@@ -31,13 +33,15 @@ FORMAT_VERSION = 1
 _TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES | NETWORK_CASES
 _TASK_CASES = CASES | OVERHEAD_CASES
 _HOST_CASES = _TASK_CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
+_HOST_CASES |= SCALING_CASES
+_DEVICE_CASES = TRANSFER_CASES | RESIDENT_CASES
 _GAUGES = GAUGES | {"metg": metg} | PEAK_GAUGES | CALL_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
-DEVICE_NAMES = tuple(DEVICE_CASES)
+DEVICE_NAMES = tuple(_DEVICE_CASES)
 
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
 _NEEDS_SCIPY = "kernel-black-scholes"
-_DASK_NAMES = (*DASK_CASES, *DASK_GAUGES)
+_DASK_NAMES = [name for name in NAMES if name.removeprefix("scaling-").startswith("dask-")]
 _NEEDS_XARRAY = [name for name in _DASK_NAMES if "anomaly" in name or "stream" in name]
 
 
@@ -92,7 +96,7 @@ def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[st
         if name in _GAUGES:
             fields = _GAUGES[name](setup)._asdict()
             return {"name": name, **{key: x for key, x in fields.items() if x is not None}}
-        with (_HOST_CASES | DEVICE_CASES)[name](setup) as case:
+        with (_HOST_CASES | _DEVICE_CASES)[name](setup) as case:
             timings = compare(
                 case.contenders, case.check, max_iters, max_time, prepare=case.prepare
             )
