@@ -5,6 +5,8 @@ TASKS ?= 10000000
 GROWTH ?= 64MiB
 SEEDS ?= 1 2 3
 EFFORT ?= 10
+REPORT ?= gpu-report.json
+COMMIT ?= $(shell git describe --always --dirty 2>/dev/null)
 BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures groups submitting waiting) \
 	$(patsubst %,tests/tensor/test_%.py,dispatch input order products) \
 	tests/memory/test_declared.py tests/memory/test_plain.py \
@@ -55,15 +57,11 @@ soak: $(VENV)/.has-test
 	$(BIN)/runnext stress --tasks $(TASKS) --size 10000 --processes 2 --faults \
 		--max-growth $(GROWTH) --max-failures 1
 
-# Installs nothing: PYTHON needs CuPy, runnext's dependencies, SciPy, ONNX, pytest, pytest-timeout
-# and hypothesis. The stress run comes first, since it fails with the reason if there is no GPU.
-gpu-check: export PYTHONPATH := sched:devices:stress:compiled:$(PYTHONPATH)
+# Installs nothing: PYTHON needs CuPy, runnext's dependencies, pytest, pytest-timeout and hypothesis.
+gpu-check: export PYTHONPATH := $(CURDIR)/sched:$(CURDIR)/devices:$(CURDIR)/stress:$(CURDIR)/compiled:$(PYTHONPATH)
 gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:
-	$(PYTHON) -m runnext_stress stress --device cuda:0 --runs 12
-	$(PYTHON) -m pytest -q -m gpu tests/conformance tests/devices/test_cuda.py tests/tensor/test_placement.py \
-		tests/nn tests/autodiff
-	$(PYTHON) -m runnext_stress bench --device cuda:0
+	$(PYTHON) -m runnext_stress.gpu_check --report "$(REPORT)" --commit "$(COMMIT)" -- $(PYTEST_ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

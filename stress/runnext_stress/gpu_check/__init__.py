@@ -1,0 +1,1 @@
+"""`make gpu-check`: the stress run, tests and benchmarks on a card, in one report."""
