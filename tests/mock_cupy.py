@@ -32,13 +32,14 @@ class _Thread(threading.local):
         self.stacks = [[card.null] for card in _cards]
         self.linalg = "ignore"
         self.allocator = None
+        self.has_handle = False
 
     def make_current(self, stream):
         _cards[stream._card].timeline.entered.streams[:] = [stream._inner]
 
 
-def _install(monkeypatch, cards, memory):
-    """Returns the simulated driver beneath each card."""
+def _install(monkeypatch, cards, memory, physical=1 << 40):
+    """Returns the simulated driver beneath each card. `memory` is the limit of its pool."""
     global _thread
     _cards[:] = [
         SimulatedDriver(f"cuda:{i}", Timeline(SYSTEM, 100e-6, 10e9, None), Pool(SYSTEM, memory))
@@ -47,20 +48,43 @@ def _install(monkeypatch, cards, memory):
     for index, card in enumerate(_cards):
         card.index, card.null = index, object.__new__(_Stream)
         card.null._wrap(index, card.timeline.default_stream)
+        card.limit, card.physical, card.handle_bytes = memory, physical, 0
+        _take_outside_the_pool(card, 0)
     _pinned.clear()
     _events.clear()
     _thread = _Thread()
     monkeypatch.setitem(sys.modules, "cupy", sys.modules[__name__])
     monkeypatch.setitem(sys.modules, "cupyx", cupyx)
-    for name in ("data", "device", "set", "get", "__dlpack__"):
+    for name in ("data", "device", "set", "get", "copy", "__dlpack__"):
         monkeypatch.setattr(SimulatedArray, name, vars(ndarray)[name], raising=False)
     return _cards.copy()
 
 
-class _CUDARuntimeError(RuntimeError):
-    def __init__(self, status):
-        super().__init__(f"CUDA error {status}")
-        self.status = status
+def _error_class(name, field="status"):
+    def __init__(self, code):
+        RuntimeError.__init__(self, f"CUDA error {code}")
+        setattr(self, field, code)
+
+    return type(name, (RuntimeError,), {"__init__": __init__, "__module__": __name__})
+
+
+_CUDARuntimeError = _error_class("CUDARuntimeError")
+_CUBLASError = _error_class("CUBLASError")
+
+
+def _take_outside_the_pool(card, nbytes, error=None):
+    """As a library or another process does. The pool does not give way."""
+    if nbytes > card.physical - card.pool.total:
+        raise error
+    card.physical -= nbytes
+    card.pool.capacity = min(card.limit, card.physical)
+
+
+def _mem_get_info():
+    card = _cards[_thread.card]
+    with _faults_as_cuda_errors():
+        card.timeline.check()
+    return card.physical - card.pool.total, card.physical
 
 
 @contextmanager
@@ -191,6 +215,11 @@ class ndarray:
         self._driver.current_stream().record().synchronize()
         return self._data.copy()
 
+    def copy(self, order="C"):
+        if self.dtype.names and not self.dtype.isalignedstruct:
+            raise ValueError("the fields of a structured dtype must be aligned")
+        return self.__getattr__("copy")(order)
+
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None):
         return self
 
@@ -206,6 +235,10 @@ class ufunc:
         for x in args:
             if isinstance(x, SimulatedArray):
                 _require_card(x._driver.index)
+        if self._inner is np.matmul and not _thread.has_handle:
+            card = _cards[_thread.card]
+            _take_outside_the_pool(card, card.handle_bytes, _CUBLASError(3))
+            _thread.has_handle = True
         return self._inner(*args, **kwargs)
 
     def reduce(self, array, axis=0, **kwargs):
@@ -233,8 +266,16 @@ def asarray(a, *, blocking=False):
 
 
 def get_default_memory_pool():
-    card = _cards[_thread.card]
-    return SimpleNamespace(get_limit=card.capacity, used_bytes=card.pool.used, free_bytes=int)
+    def pool():
+        return _cards[_thread.card].pool
+
+    return SimpleNamespace(
+        get_limit=lambda: _cards[_thread.card].limit,
+        used_bytes=lambda: pool().used(),
+        free_bytes=lambda: pool().total - pool().used(),
+        total_bytes=lambda: pool().total,
+        free_all_blocks=lambda: pool().free_all_blocks(),
+    )
 
 
 def _alloc_pinned_memory(size):
@@ -280,7 +321,10 @@ cuda = SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,
         eventQuery=lambda event: 0 if _events[event]._marker.reached else 600,
         getDeviceCount=lambda: len(_cards),
-        memGetInfo=lambda: (1 << 40, 1 << 40),
-        getDeviceProperties=lambda device: {"name": b"Mock", "totalGlobalMem": 1 << 40},
+        memGetInfo=_mem_get_info,
+        getDeviceProperties=lambda device: {
+            "name": b"Mock",
+            "totalGlobalMem": _cards[device].physical,
+        },
     ),
 )

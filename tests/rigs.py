@@ -77,8 +77,8 @@ def fresh_cards(monkeypatch):
 class MockRig(SimulatedRig):
     """The CUDA driver on the second of two cards, so that the current card matters."""
 
-    def __init__(self, monkeypatch):
-        simulators = mock_cupy._install(monkeypatch, 2, MEMORY)
+    def __init__(self, monkeypatch, **options):
+        simulators = mock_cupy._install(monkeypatch, 2, MEMORY, **options)
         for index, simulator in enumerate(simulators):
             simulator.device = cards.cuda_device(index)
         Rig.__init__(self, simulators[1].device, simulators[0].device)

@@ -133,3 +133,14 @@ def test_memory_comes_back_with_the_collector_off(ex, rig, put, there):
         until(lambda: (ex._scheduler.has_gil or gc.collect() >= 0) and rig.used() <= 0)
     finally:
         gc.enable()
+
+
+def test_a_small_input_does_not_hold_the_large_block_that_it_was_cut_from(rig, put):
+    large = chunk(1, 5)
+    assert float(put(large).max()) == 1
+    until(lambda: gc.collect() >= 0 and rig.used() < large.nbytes)
+    small = put(np.ones(4))
+    small.event.wait()
+    wide = np.broadcast_to(small, (len(large) // 4, 4)) + 1
+    wide.event.wait()
+    assert_same(wide, np.full(wide.shape, 2.0))

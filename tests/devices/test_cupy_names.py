@@ -68,7 +68,7 @@ def test_attributes_of_instances():
     assert cupy.cuda.runtime.CUDARuntimeError(100).status == 100
     assert issubclass(cupy.cuda.runtime.CUDARuntimeError, RuntimeError)
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
-    for name in ("get_limit", "used_bytes", "free_bytes"):
+    for name in ("get_limit", "used_bytes", "free_bytes", "total_bytes"):
         assert parameters(getattr(cupy.get_default_memory_pool(), name)) == ["self"]
 
 

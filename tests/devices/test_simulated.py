@@ -112,8 +112,22 @@ def test_numpy_code_runs_on_its_arrays(fn):
 def test_a_freed_block_is_reused_only_by_its_own_stream():
     pool = runnext.SimulatedDevice()._parts.card.driver.pool
     memory = pool.allocate(100, "first").memory
-    assert pool.allocate(100, "second").memory is not memory
-    assert pool.allocate(100, "first").memory is memory
+    assert not np.shares_memory(pool.allocate(100, "second").memory, memory)
+    assert np.shares_memory(pool.allocate(100, "first").memory, memory)
+
+
+def test_a_cached_block_is_split_and_held_until_its_last_piece_is_freed():
+    pool = runnext.SimulatedDevice(memory=8192)._pool
+    whole = pool.allocate(6144, "first").memory
+    pieces = [pool.allocate(100, "first") for _ in range(3)]
+    assert all(np.shares_memory(piece.memory, whole) for piece in pieces)
+    assert not np.shares_memory(pieces[0].memory, pieces[1].memory)
+    for index in (0, 1, 0):
+        with pytest.raises(MemoryError):
+            pool.allocate(4096, "second")
+        del pieces[index]
+    assert (pool.used(), pool.total) == (0, 6144)
+    assert len(pool.allocate(8192, "second").memory) == pool.total
 
 
 @pytest.mark.parametrize("memory", [1 << 29, 2.0**29, "512 MiB", " 512mib ", "0.5GiB"])

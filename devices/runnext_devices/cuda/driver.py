@@ -10,11 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from runnext_devices.cuda.errors import is_failed_allocation, is_failed_start
 from runnext_devices.cuda.loops import has_numpys_loop
 from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import DeviceArray, Patience
+
+# Left free outside the pool, for library handles and loaded modules.
+_HEADROOM = 256 << 20
+_HEADROOM_SHARE = 16  # but no more than this part of a small card
 
 
 class CudaDriver:
@@ -27,6 +32,9 @@ class CudaDriver:
         self.namespace = _Namespace(cupy)
         self.displaced = _Displaced()
         self._total: int = cupy.cuda.runtime.getDeviceProperties(index)["totalGlobalMem"]
+        self._headroom = min(_HEADROOM, self._total // _HEADROOM_SHARE)
+        self._pool = cupy.get_default_memory_pool()  # its methods act on the current card
+        self._pool_size = 0  # the feeder's
 
     def stream(self) -> "_Stream":
         with self.card:
@@ -49,19 +57,49 @@ class CudaDriver:
     def capacity(self) -> int:
         try:
             with self.card:
-                limit: int = self.cupy.get_default_memory_pool().get_limit()
+                limit: int = self._pool.get_limit()
         except RuntimeError:  # a fault, which the next use of the card reports
             limit = 0
-        return min(limit, self._total) or self._total
+        usable = self._total - self._headroom
+        return min(limit, usable) or usable
 
     def free(self) -> int:
         try:
             with self.card:
-                pool = self.cupy.get_default_memory_pool()
-                on_card: int = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-                return min(on_card, self.capacity() - int(pool.used_bytes()))
+                on_card: int = self._free_outside() + self._pool.free_bytes() - self._headroom
+                return max(0, min(on_card, self.capacity() - int(self._pool.used_bytes())))
         except RuntimeError:  # a fault, likewise
             return 0
+
+    def trim(self) -> None:
+        self._pool.free_all_blocks()
+        self._pool_size = self._pool.total_bytes()
+
+    def has_grown(self) -> bool:
+        before, self._pool_size = self._pool_size, self._pool.total_bytes()
+        return self._pool_size > before
+
+    def missing_headroom(self) -> int:
+        return max(0, self._headroom - self._free_outside())
+
+    def lacks_memory(self, error: Exception) -> bool:
+        if isinstance(error, MemoryError) or is_failed_allocation(error):
+            return True
+        try:
+            return is_failed_start(error) and self._free_outside() < 2 * self._headroom
+        except RuntimeError:
+            return False
+
+    def has_faulted(self) -> bool:
+        try:
+            with self.card:
+                self._free_outside()  # a fault is sticky, so any call shows it
+        except RuntimeError:
+            return True
+        return False
+
+    def _free_outside(self) -> int:
+        return int(self.cupy.cuda.runtime.memGetInfo()[0])
 
     def supports(self, request: Request) -> bool:
         return gpus_agree_on(request) and has_numpys_loop(self.cupy, request)
@@ -74,7 +112,16 @@ class CudaDriver:
 
     @contextmanager
     def user_code(self, patiently: Patience) -> Iterator[None]:
-        allocate = self.cupy.cuda.get_allocator()
+        allocator = self.cupy.cuda.get_allocator()
+
+        def allocate(size: int) -> Any:
+            try:
+                return allocator(size)
+            except RuntimeError as error:  # with the pool off
+                if is_failed_allocation(error):
+                    raise MemoryError(str(error)) from None
+                raise
+
         with (
             self.cupy.cuda.using_allocator(lambda size: patiently(partial(allocate, size), size)),
             # Left alone, a solver answers a singular matrix with rubbish.
@@ -140,7 +187,12 @@ class _Stream:
         try:
             event = self._spare_events.pop()
         except IndexError:
-            event = self._cuda.Event(block=True, disable_timing=True)  # or waiting would spin
+            try:
+                event = self._cuda.Event(block=True, disable_timing=True)  # or waiting would spin
+            except RuntimeError:
+                # The work is queued already, so it must not fail or be tried again for this.
+                self._stream.synchronize()
+                return _Marker([], self._spare_events, self._cuda.runtime)
         self._stream.record(event)
         return _Marker([event], self._spare_events, self._cuda.runtime)
 

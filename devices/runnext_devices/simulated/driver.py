@@ -51,6 +51,21 @@ class SimulatedDriver:
     def free(self) -> int:
         return self.pool.capacity - self.pool.used()
 
+    def trim(self) -> None:
+        self.pool.free_all_blocks()
+
+    def has_grown(self) -> bool:
+        return False  # it has no libraries, so nothing needs to know
+
+    def missing_headroom(self) -> int:
+        return 0
+
+    def lacks_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def has_faulted(self) -> bool:
+        return self.timeline._fault is not None
+
     def supports(self, request: Request) -> bool:
         return gpus_agree_on(request)
 

@@ -40,9 +40,24 @@ class Card:
         error.__cause__ = cause
         return error
 
+    def diagnose(self, error: Exception) -> Exception:
+        """What to raise for an error of the driver. Retires the device only if it is dead."""
+        if isinstance(error, MemoryError | DeviceError):
+            return error
+        if self.faults or self.driver.has_faulted():
+            return self.retire(error)
+        found: Exception
+        if self.driver.lacks_memory(error):
+            found = MemoryError(str(error))
+        else:
+            reason = f"{type(error).__name__}: {error}"
+            found = DeviceError(f"a call on {self.name} failed, and it stays in use: {reason}")
+        found.__cause__ = error.with_traceback(None)  # its frames hold device memory
+        return found
+
     @contextmanager
     def using(self, stream: Stream) -> Iterator[None]:
-        """For calls to the driver, whose errors are faults."""
+        """For calls to the driver, whose errors need a diagnosis."""
         if self.faults:
             raise self.failure()
         try:
@@ -51,7 +66,7 @@ class Card:
         except (MemoryError, DeviceError):
             raise
         except Exception as error:
-            raise self.retire(error) from error
+            raise self.diagnose(error) from error
 
     def _after_fork(self) -> None:
         advice = "start the child with multiprocessing's 'spawn' or 'forkserver'"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runnext_devices.device import Kernel
+from runnext_devices.device import DeviceError, Kernel
 from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.card import Card
@@ -78,6 +78,7 @@ class Launch:
             for buffer in self.written:
                 if buffer.last_receive is not None:
                     buffer.last_receive._wait()
+            compute.residency.keep_headroom(self.inputs)
             try:
                 return self._restore_and_issue()
             except MemoryError:
@@ -117,16 +118,16 @@ class Launch:
                 blocks.append(buffer.block)
             try:
                 results = kernel(compute.namespace, *blocks)
-            except MemoryError:
-                raise
             except Exception as error:
+                if compute.card.driver.lacks_memory(error):
+                    raise
                 # If a fault is the cause, the marker shows that.
                 failure, results = error.with_traceback(None), [None] * len(self.outputs)
             marker = stream.record()
-        except MemoryError:
+        except (MemoryError, DeviceError):
             raise
         except Exception as error:
-            raise compute.card.retire(error) from error
+            raise compute.card.diagnose(error) from error
         self.kernel = None
         for buffer in self.written:
             buffer.last_write, buffer.spill, buffer.error = marker, None, failure

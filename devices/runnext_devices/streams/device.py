@@ -116,6 +116,8 @@ class StreamDevice(Device):
             buffer.error, buffer.never_sent = error.with_traceback(None), True
             released.settle()  # not failed: all it says is that nothing reads the source
             arrived.settle(buffer.error)
+        else:
+            parts.residency.keep_headroom([buffer])
 
     def _receive(self, source: StreamBuffer, destination: Array, event: Event) -> None:
         parts = self._parts

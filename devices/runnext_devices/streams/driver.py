@@ -1,6 +1,6 @@
 """The little that a stream device needs from the hardware.
 
-An allocation that fails raises `MemoryError`. Any other error here is a fault of the device.
+No error says by itself that the device is dead: `has_faulted` does.
 """
 
 from collections.abc import Callable
@@ -61,6 +61,21 @@ class Driver(Protocol):
 
     def free(self) -> int:
         """The bytes that could be allocated now."""
+
+    def trim(self) -> None:
+        """Give the pool's unused blocks back to the device."""
+
+    def has_grown(self) -> bool:
+        """For the feeder: whether the pool has taken memory since it last asked."""
+
+    def missing_headroom(self) -> int:
+        """How many more bytes should be free outside the pool, for the driver's libraries."""
+
+    def lacks_memory(self, error: Exception) -> bool:
+        """Whether it is a failed allocation, in the pool or outside."""
+
+    def has_faulted(self) -> bool:
+        """Ask the device whether it has failed for good."""
 
     def tie(self, array: DeviceArray, owner: object) -> DeviceArray:
         """The same memory, as an array that like all its views keeps `owner` alive."""

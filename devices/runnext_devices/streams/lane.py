@@ -62,7 +62,7 @@ class Lane:
             try:
                 work.marker.synchronize()
             except Exception as error:
-                work.error = self._card.retire(error)
+                work.error = self._card.diagnose(error)
             work.held = None  # first: whoever finds the lane empty counts on the memory being free
             in_flight.popleft()
             work.event.settle(work.error)

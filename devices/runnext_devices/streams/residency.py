@@ -1,4 +1,4 @@
-"""Making room: first wait for work in flight, then evict what was used least recently."""
+"""Making room: wait for work in flight, evict what was used least recently, then start afresh."""
 
 import weakref
 from collections import deque
@@ -94,6 +94,7 @@ class Residency:
     ) -> None:
         """Make room and repeat `attempt`, which has no effect if it runs out of memory."""
         for _ in self._remedies(name, inputs, new, outwait_visitors):
+            self._trim()  # the pool would not give way to a library, or to another stream
             try:
                 return attempt()
             except MemoryError as error:
@@ -103,6 +104,23 @@ class Residency:
             f"{name!r} does not fit on {self._card.name} with every other tensor evicted: it needs "
             f"{_describe(sizes, new)}, and scratch space ({shortage})"
         )
+
+    def keep_headroom(self, keep: Sequence[StreamBuffer]) -> None:
+        """Leave the libraries some memory, as far as that can be done. Never raises."""
+        driver = self._card.driver
+        try:
+            if not driver.has_grown() or not driver.missing_headroom():
+                return
+            self._drain()
+            self._trim()
+            spare = sum(x.nbytes for x in self._evictable() if x not in keep)
+            # If others have filled the card, evicting would be in vain.
+            while 0 < (missing := driver.missing_headroom()) <= spare:
+                if not self._evict(0, keep, at_least=missing):
+                    return
+                self._trim()
+        except Exception as error:
+            self._card.diagnose(error)
 
     def patiently(self, attempt: Callable[[], T], nbytes: int) -> T:
         """From a user's thread: have the feeder make room whenever `attempt` lacks it."""
@@ -157,17 +175,30 @@ class Residency:
         self.require_fit(name, inputs, new)
         while True:
             visited = outwait_visitors and bool(self.visitors)
-            for drain in self._drains:
-                drain()
+            self._drain()
             yield
             missing = sum(new) + sum(x.nbytes for x in inputs if x.block is None)
             while self._evict(missing, inputs):
                 yield
             if not visited:
-                return
+                break
             while self.visitors:
                 self._hear_pleas()
                 self._bell.wait()
+        # An input may be a small piece of a large cached block, which the pool cannot release.
+        self._drain()
+        if self._move_out(
+            [x for x in dict.fromkeys(inputs) if x.block is not None and x.evictable]
+        ):
+            yield
+
+    def _drain(self) -> None:
+        for drain in self._drains:
+            drain()
+
+    def _trim(self) -> None:
+        with self._card.using(self._stream):
+            self._card.driver.trim()
 
     def _evictable(self) -> list[StreamBuffer]:
         return [
@@ -176,17 +207,20 @@ class Residency:
             if (buffer := ref()) is not None and buffer.block is not None and buffer.evictable
         ]
 
-    def _evict(self, nbytes: int, keep: Sequence[StreamBuffer]) -> bool:
+    def _evict(self, nbytes: int, keep: Sequence[StreamBuffer], at_least: int = 0) -> bool:
         """Try to leave that much free. Returns False if there is nothing left to move."""
         resident = self._evictable()
         capacity, kept, victims = self._card.driver.capacity(), set(keep), []
         # At the least: others may hold memory too, and then the next attempt asks again.
         shortfall = nbytes + sum(buffer.nbytes for buffer in resident) - capacity
-        wanted = max(shortfall, capacity * _EVICTED_SHARE)
+        wanted = max(shortfall, at_least, capacity * _EVICTED_SHARE)
         for buffer in sorted(resident, key=attrgetter("last_use")):
             if wanted > 0 and buffer not in kept:
                 victims.append(buffer)
                 wanted -= buffer.nbytes
+        return self._move_out(victims)
+
+    def _move_out(self, victims: Sequence[StreamBuffer]) -> bool:
         copies = []
         for buffer in victims:
             if buffer.spill is None and buffer.error is None:

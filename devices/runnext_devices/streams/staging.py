@@ -141,5 +141,5 @@ class Downloader:
             try:
                 np.copyto(target, slot.shaped_like(target))
             except Exception as error:
-                receive.error = self._card.retire(error)
+                receive.error = self._card.diagnose(error)
         self._free.append(slot)

@@ -11,6 +11,7 @@ from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray
+from runnext_devices.streams.residency import DeviceMemoryError
 from runnext_devices.waiting import this_thread
 
 
@@ -46,6 +47,10 @@ class Visit:
         try:
             with parts.compute.stream, parts.card.driver.user_code(parts.residency.patiently):
                 yield
+        except RuntimeError as error:
+            if isinstance(error, MemoryError) or not parts.card.driver.lacks_memory(error):
+                raise
+            raise DeviceMemoryError(f"{parts.card.name} has no room left: {error}") from error
         finally:
             this_thread.on_block = before
 
