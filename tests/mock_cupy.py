@@ -29,7 +29,7 @@ class _Thread(threading.local):
     def __init__(self):
         self.card = 0
         self.cards_left = []
-        self.stacks = [[card.null] for card in _cards]
+        self.stacks = [[_Stream.null] for _ in _cards]
         self.linalg = "ignore"
         self.allocator = None
         self.has_handle = False
@@ -46,9 +46,10 @@ def _install(monkeypatch, cards, memory, physical=1 << 40):
         for i in range(cards)
     ]
     for index, card in enumerate(_cards):
-        card.index, card.null = index, object.__new__(_Stream)
-        card.null._wrap(index, card.timeline.default_stream)
+        card.index = index
+        card.timeline.default_stream.outer = _Stream.null
         card.limit, card.physical, card.handle_bytes = memory, physical, 0
+        card.is_open = False
         _take_outside_the_pool(card, 0)
     _pinned.clear()
     _events.clear()
@@ -82,6 +83,7 @@ def _take_outside_the_pool(card, nbytes, error=None):
 
 def _mem_get_info():
     card = _cards[_thread.card]
+    card.is_open = True
     with _faults_as_cuda_errors():
         card.timeline.check()
     return card.physical - card.pool.total, card.physical
@@ -108,15 +110,17 @@ class _Device:
         self.use()
 
     def __exit__(self, *args):
-        _thread.card = _thread.cards_left.pop()
+        _Device(_thread.cards_left.pop()).use()
 
     def use(self):
+        _cards[self.id].is_open = True
         _thread.card = self.id
 
 
 class _Event:
     def __init__(self, block=False, disable_timing=False):
         self._card, self._marker = _thread.card, None
+        _cards[self._card].is_open = True
         self.ptr = id(self)
         _events[self.ptr] = self
 
@@ -128,10 +132,8 @@ class _Event:
 class _Stream:
     def __init__(self, null=False, non_blocking=False):
         assert non_blocking
-        self._wrap(_thread.card, _cards[_thread.card].stream())
-
-    def _wrap(self, card, inner):
-        self._card, self._inner, inner.outer = card, inner, self
+        self._card, self._inner = _thread.card, _cards[_thread.card].stream()
+        self._inner.outer, self.ptr = self, id(self)
 
     def __enter__(self):
         self.use()
@@ -159,6 +161,26 @@ class _Stream:
 
     def synchronize(self):
         self.record().synchronize()
+
+
+class _NullStream(_Stream):
+    """One object for all cards: it means the current one's."""
+
+    ptr = 0
+    _card = property(lambda self: _thread.card)
+    _inner = property(lambda self: _cards[_thread.card].timeline.default_stream)
+
+    def __init__(self):
+        pass
+
+
+_Stream.null, _Stream.ptds = _NullStream(), _NullStream()
+
+
+def _device_synchronize():
+    with _faults_as_cuda_errors():
+        for marker in [stream.record() for stream in _cards[_thread.card].timeline.streams]:
+            marker.synchronize()
 
 
 class _UnownedMemory:
@@ -320,6 +342,8 @@ cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,
         eventQuery=lambda event: 0 if _events[event]._marker.reached else 600,
+        deviceSynchronize=_device_synchronize,
+        getDevice=lambda: _thread.card,
         getDeviceCount=lambda: len(_cards),
         memGetInfo=_mem_get_info,
         getDeviceProperties=lambda device: {

@@ -1,6 +1,7 @@
 """Moving one array to or from a GPU, with no scheduler. Making a context starts it."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,10 +72,9 @@ class SendContext(_Context):
     def _array(self) -> DeviceArray:
         if not self._handed_over:
             parts, (shape, dtype) = self._target._parts, self._form
-            with parts.card.using(parts.card.driver.current_stream()):
-                array = parts.card.driver.namespace.view_of(
-                    self._buffer.block, shape, dtype, _c_strides(shape, dtype.itemsize), 0
-                )
+            driver, strides = parts.card.driver, _c_strides(shape, dtype.itemsize)
+            view = partial(driver.namespace.view_of, self._buffer.block, shape, dtype, strides, 0)
+            array = parts.card.call(driver.current_stream(), view)
             self._handed_over.append(parts.guests.release(array))
         return self._handed_over[0]
 

@@ -1,5 +1,6 @@
 """What is particular to CUDA: finding cards, CuPy's thread state, DLPack and a real fault."""
 
+import gc
 import sys
 
 import numpy as np
@@ -125,6 +126,41 @@ def test_dlpack(rig, ex):
     assert_same(np.from_dlpack(tensor, device="cpu"), X + 1)
     with pytest.raises(BufferError, match="as a copy"):
         tensor.__dlpack__(copy=False)
+
+
+@pytest.mark.parametrize("named", ["by its handle", "as the default"])
+def test_an_export_is_kept_until_its_consumers_stream_is_done(rig, ex, named):
+    cuda = rig.driver.cupy.cuda
+    tensor = ex.tensor(X, device=rig.device) + 1
+    consumer = rig.driver.stream() if named == "by its handle" else rig.driver.current_stream()
+    with rig.driver.stream():
+        exported = tensor.__dlpack__(stream=consumer._stream.ptr or None)
+        with cuda.Device(rig.driver.index), rig.stalled(consumer):
+            behind = consumer.record()
+            del exported
+            gc.collect()
+    rig.settle()
+    assert cuda.runtime.eventQuery(behind.unreached[0].ptr) == 0
+
+
+def test_an_export_names_a_real_stream(rig, ex):
+    with pytest.raises(ValueError, match="not 'default'"):
+        ex.tensor(X, device=rig.device).__dlpack__(stream="default")
+
+
+def test_the_second_card_does_not_open_the_first(monkeypatch, no_cards_yet):
+    first, second = mock_cupy._install(monkeypatch, 2, 1 << 20)
+    with runnext.Executor(2, devices=["cuda:1"]) as ex:
+        second.device = cards.cuda_device(1)
+        tensor = ex.tensor(X, device="cuda:1") + 1
+        sent = runnext.SendContext(X, "cuda:1").result()
+        doubled = ex.options(device="cuda:1").submit(lambda x, y: x + y, tensor, sent).result()
+        assert_same(ex.tensor(doubled) - ex.tensor(tensor.cupy()), X)
+        assert_same(runnext.ReceiveContext(sent).result(), X)
+        assert second.device._has_room(8)
+        del sent, doubled
+    assert (first.is_open, second.is_open) == (False, True)
+    assert mock_cupy.cuda.runtime.getDevice() == 0
 
 
 def test_dlpack_on_the_host_shares_memory(ex):

@@ -23,7 +23,9 @@ class Survey(NamedTuple):
 
 
 class CudaDevice(StreamDevice):
-    pass
+    def __init__(self, index: int, driver: CudaDriver) -> None:
+        super().__init__(f"cuda:{index}", driver)
+        self._driver = driver
 
 
 @cache  # with no card, asking can take ten seconds
@@ -58,7 +60,7 @@ def cuda_device(index: int) -> StreamDevice:
     with _devices_lock:
         if index not in _devices:
             try:
-                _devices[index] = CudaDevice(f"cuda:{index}", CudaDriver(cupy, index))
+                _devices[index] = CudaDevice(index, CudaDriver(cupy, index, _devices))
             except RuntimeError as error:  # out of memory, say, or in another's exclusive use
                 raise DeviceError(f"cannot use cuda:{index}: {error}") from error
         return _devices[index]

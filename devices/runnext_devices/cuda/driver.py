@@ -3,13 +3,14 @@
 import importlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from runnext_devices.cuda.current import CardScope
 from runnext_devices.cuda.errors import is_failed_allocation, is_failed_start
 from runnext_devices.cuda.loops import has_numpys_loop
 from runnext_devices.device import Request
@@ -17,35 +18,51 @@ from runnext_devices.host_arrays import Array
 from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import DeviceArray, Patience
 
+T = TypeVar("T")
+
 # Left free outside the pool, for library handles and loaded modules.
 _HEADROOM = 256 << 20
 _HEADROOM_SHARE = 16  # but no more than this part of a small card
+
+_LEGACY_STREAM = 1
+_PER_THREAD_STREAM = 2
 
 
 class CudaDriver:
     has_thread_state = True
 
-    def __init__(self, cupy: Any, index: int) -> None:
+    def __init__(self, cupy: Any, index: int, opened: Container[int] = ()) -> None:
         self.cupy = cupy
         self.index = index
-        self.card = cupy.cuda.Device(index)
+        self.card = CardScope(cupy, index, opened)
         self.namespace = _Namespace(cupy)
         self.displaced = _Displaced()
         self._total: int = cupy.cuda.runtime.getDeviceProperties(index)["totalGlobalMem"]
-        self._headroom = min(_HEADROOM, self._total // _HEADROOM_SHARE)
+        self._headroom: int = min(_HEADROOM, self._total // _HEADROOM_SHARE)
         self._pool = cupy.get_default_memory_pool()  # its methods act on the current card
         self._pool_size = 0  # the feeder's
 
     def stream(self) -> "_Stream":
-        with self.card:
-            # A blocking stream would take turns with everything on the user's default stream.
-            return _Stream(self, self.cupy.cuda.Stream(non_blocking=True), deque())
+        # A blocking stream would take turns with everything on the user's default stream.
+        return _Stream(self, self.call(partial(self.cupy.cuda.Stream, non_blocking=True)), deque())
 
     def current_stream(self) -> "_Stream":
         return _Stream(self, self.cupy.cuda.get_current_stream(self.index), deque(maxlen=0))
 
+    def consumer_stream(self, handle: int | None) -> "_Stream":
+        """For the `stream` that DLPack's consumer names."""
+        current = self.current_stream()
+        if handle == current._stream.ptr != _PER_THREAD_STREAM:
+            return current
+        if handle in (None, 0, _LEGACY_STREAM):
+            return _Stream(self, self.cupy.cuda.Stream.null, deque(maxlen=0))
+        return _AnyStream(self, current._stream, deque(maxlen=0))
+
     def bind_thread(self) -> None:
         self.card.use()  # or its first call would open card 0
+
+    def call(self, fn: Callable[[], T]) -> T:
+        return self.card.call(fn)
 
     def pinned(self, nbytes: int) -> Array:
         try:
@@ -56,18 +73,19 @@ class CudaDriver:
 
     def capacity(self) -> int:
         try:
-            with self.card:
-                limit: int = self._pool.get_limit()
+            limit: int = self.call(self._pool.get_limit)
         except RuntimeError:  # a fault, which the next use of the card reports
             limit = 0
         usable = self._total - self._headroom
         return min(limit, usable) or usable
 
     def free(self) -> int:
+        def measure() -> int:
+            on_card: int = self._free_outside() + self._pool.free_bytes() - self._headroom
+            return max(0, min(on_card, self.capacity() - int(self._pool.used_bytes())))
+
         try:
-            with self.card:
-                on_card: int = self._free_outside() + self._pool.free_bytes() - self._headroom
-                return max(0, min(on_card, self.capacity() - int(self._pool.used_bytes())))
+            return self.call(measure)
         except RuntimeError:  # a fault, likewise
             return 0
 
@@ -92,14 +110,13 @@ class CudaDriver:
 
     def has_faulted(self) -> bool:
         try:
-            with self.card:
-                self._free_outside()  # a fault is sticky, so any call shows it
+            self._free_outside()  # a fault is sticky, so any call shows it
         except RuntimeError:
             return True
         return False
 
     def _free_outside(self) -> int:
-        return int(self.cupy.cuda.runtime.memGetInfo()[0])
+        return int(self.call(self.cupy.cuda.runtime.memGetInfo)[0])
 
     def supports(self, request: Request) -> bool:
         return gpus_agree_on(request) and has_numpys_loop(self.cupy, request)
@@ -207,6 +224,15 @@ class _Stream:
         (block.data + offset).copy_to_host_async(pinned.ctypes.data, pinned.nbytes, self._stream)
 
 
+class _AnyStream(_Stream):
+    """Stands for a stream known only by its handle. Its owner may destroy it at any time, and
+    to use the handle after that could crash the process. So the whole card is waited for.
+    """
+
+    def record(self) -> "_Marker":
+        return _CardMarker([], self._spare_events, self._cuda.runtime)
+
+
 class _Marker:
     """A waiter that races with its event's reuse waits for a later point of the same stream."""
 
@@ -226,3 +252,10 @@ class _Marker:
             self._spare_events.append(self.unreached.pop())
         except IndexError:
             pass
+
+
+class _CardMarker(_Marker):
+    __slots__ = ()
+
+    def synchronize(self) -> None:
+        self._runtime.deviceSynchronize()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline, Touch
 from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import Patience
+
+T = TypeVar("T")
 
 
 class _Allocation(threading.local):
@@ -41,6 +43,9 @@ class SimulatedDriver:
 
     def bind_thread(self) -> None:
         pass
+
+    def call(self, fn: Callable[[], T]) -> T:
+        return fn()
 
     def pinned(self, nbytes: int) -> Array:
         return np.empty(nbytes, np.uint8)

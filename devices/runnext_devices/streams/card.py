@@ -1,8 +1,9 @@
 """What all parts of one stream device share."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.event import Event
@@ -10,6 +11,8 @@ from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import Platform
 from runnext_devices.servant import Servant
 from runnext_devices.streams.driver import Driver, Stream
+
+T = TypeVar("T")
 
 
 class Card:
@@ -63,6 +66,22 @@ class Card:
         try:
             with stream:
                 yield
+        except (MemoryError, DeviceError):
+            raise
+        except Exception as error:
+            raise self.diagnose(error) from error
+
+    def call(self, stream: Stream, fn: Callable[[], T]) -> T:
+        """As `using`, for a user's thread."""
+
+        def on_stream() -> T:
+            with stream:
+                return fn()
+
+        if self.faults:
+            raise self.failure()
+        try:
+            return self.driver.call(on_stream)
         except (MemoryError, DeviceError):
             raise
         except Exception as error:

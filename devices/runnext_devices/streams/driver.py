@@ -5,12 +5,14 @@ No error says by itself that the device is dead: `has_faulted` does.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
+
+T = TypeVar("T")
 
 # An array of the driver's own kind, with NumPy's attributes.
 DeviceArray: TypeAlias = Any
@@ -54,6 +56,9 @@ class Driver(Protocol):
 
     def bind_thread(self) -> None:
         """Called first on each of the device's threads."""
+
+    def call(self, fn: Callable[[], T], /) -> T:
+        """From a user's thread, streams are entered only inside this. It may use another thread."""
 
     def pinned(self, nbytes: int) -> Array: ...
     def capacity(self) -> int: ...

@@ -1,6 +1,7 @@
 """Device arrays that come from the user's own streams, or leave for them."""
 
 import sys
+from functools import partial
 
 from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
@@ -24,11 +25,10 @@ class Guests:
         buffer, event = StreamBuffer(array.nbytes, evictable=order is not None), card.event()
 
         def take() -> None:
-            with card.using(stream):
-                buffer.block = array if order is None else array.copy(order)
-                buffer.last_write, buffer.unawaited = stream.record(), True
+            buffer.block = array if order is None else array.copy(order)
+            buffer.last_write, buffer.unawaited = stream.record(), True
 
-        self._residency.patiently(take, array.nbytes)
+        self._residency.patiently(partial(card.call, stream, take), array.nbytes)
         assert buffer.last_write is not None
         self.lane.watch(buffer.last_write, event, (array, buffer.block))
         self._residency.track(buffer)
@@ -58,7 +58,6 @@ class _Deposit:
         card = self._guests.card
         try:
             for stream in (self._stream, card.driver.current_stream()):
-                with stream:
-                    self._guests.lane.watch(stream.record(), card.event(), self._array)
+                self._guests.lane.watch(card.call(stream, stream.record), card.event(), self._array)
         except Exception:
             pass  # the device has failed, and runs nothing more

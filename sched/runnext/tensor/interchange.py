@@ -15,10 +15,11 @@ from runnext.tensor.transfers import operand_on
 from runnext_devices.cuda.cards import CudaDevice
 from runnext_devices.event import Event
 from runnext_devices.streams.device import StreamDevice
-from runnext_devices.streams.driver import DeviceArray, holds
+from runnext_devices.streams.driver import DeviceArray, Stream, holds
 
 _DLPACK_HOST = (1, 0)
 _DLPACK_CUDA = 2
+_DLPACK_NO_WAIT = -1
 
 
 def from_device_array(
@@ -56,7 +57,8 @@ def native_copy(tensor: Handle) -> Handle:
     return copy
 
 
-def to_device_array(tensor: Handle) -> DeviceArray:
+def to_device_array(tensor: Handle, user: Stream | None = None) -> DeviceArray:
+    """A finished copy. Once it is dropped, its memory waits for `user`, or the current stream."""
     device = tensor._device
     if not isinstance(device, StreamDevice):
         device = tensor._dispatcher.devices.find("cuda:0")
@@ -73,21 +75,26 @@ def to_device_array(tensor: Handle) -> DeviceArray:
         return ()
 
     device.launch(cupy, [replica.buffer], (), 0)[1].wait()
-    return device._parts.guests.release(arrays.pop())
+    return device._parts.guests.release(arrays.pop(), user)
 
 
 def dlpack_device(tensor: Handle) -> tuple[int, int]:
     if isinstance(tensor._device, CudaDevice):
-        return _DLPACK_CUDA, int(tensor._device.name.partition(":")[2])
+        return _DLPACK_CUDA, tensor._device._driver.index
     return _DLPACK_HOST
 
 
 def to_dlpack(tensor: Handle, stream: Any, max_version: Any, dl_device: Any, copy: Any) -> Any:
-    on_card = dlpack_device(tensor) != _DLPACK_HOST
-    if on_card and copy is False:
-        raise BufferError("a tensor leaves a GPU as a copy, so copy=False cannot be honoured")
-    if on_card and (dl_device is None or tuple(dl_device) != _DLPACK_HOST):
-        array = to_device_array(tensor)
-        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+    if isinstance(device := tensor._device, CudaDevice):
+        if copy is False:
+            raise BufferError("a tensor leaves a GPU as a copy, so copy=False cannot be honoured")
+        if dl_device is None or tuple(dl_device) != _DLPACK_HOST:
+            if stream is not None and not (isinstance(stream, int) and stream >= _DLPACK_NO_WAIT):
+                raise ValueError(f"stream must be None, -1 or a stream's handle, not {stream!r}")
+            array = to_device_array(tensor, device._driver.consumer_stream(stream))
+            # It is finished, so the consumer has nothing to wait for.
+            return array.__dlpack__(
+                stream=_DLPACK_NO_WAIT, max_version=max_version, dl_device=dl_device
+            )
     array = access.expose(tensor)[...]
     return array.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)
