@@ -204,6 +204,14 @@ class _MemoryPointer:
     def copy_to_host_async(self, mem, size, stream=None):
         self._copy(mem, self.ptr, mem, size, stream)
 
+    def copy_from_device_async(self, src, size, stream=None):
+        assert cuda.runtime.deviceCanAccessPeer(self.mem._card, src.mem._card)
+        for pointer in (self, src):
+            assert 0 <= pointer.ptr - pointer.mem.ptr <= pointer.mem.size - size
+        alive, target, source = (self.mem.memory, src.mem.memory), self.ptr, src.ptr
+        with _faults_as_cuda_errors():
+            stream._inner.run(lambda alive=alive: ctypes.memmove(target, source, size))
+
     def _copy(self, target, source, host, size, stream):
         assert any(0 <= host - x.ctypes.data <= x.nbytes - size for x in _pinned)
         assert 0 <= self.ptr - self.mem.ptr <= self.mem.size - size
@@ -342,6 +350,7 @@ cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,
         eventQuery=lambda event: 0 if _events[event]._marker.reached else 600,
+        deviceCanAccessPeer=lambda device, peerDevice: int(device != peerDevice),
         deviceSynchronize=_device_synchronize,
         getDevice=lambda: _thread.card,
         getDeviceCount=lambda: len(_cards),

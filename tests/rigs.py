@@ -50,7 +50,8 @@ class SimulatedRig(Rig):
 
     @contextmanager
     def stalled(self, *streams):
-        resume = self.simulator.timeline.stall([self._inner(stream) for stream in streams])
+        inner = [self._inner(stream) for stream in streams]
+        resume = inner[0]._timeline.stall(inner)
         try:
             yield
         finally:

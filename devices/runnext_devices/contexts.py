@@ -45,7 +45,7 @@ class SendContext(_Context):
         target = open_device(device)
         if not isinstance(target, StreamDevice):
             raise ValueError(f"a send goes to a device such as 'cuda:0', not to {target.name!r}")
-        if device_of(source) is None:
+        if (home := device_of(source)) is None:
             source = for_a_device(source, target)
         self._target = target
         self._form = (source.shape, source.dtype)
@@ -53,14 +53,25 @@ class SendContext(_Context):
         self._handed_over: list[DeviceArray] = []  # the first entry counts
         card = target._parts.card
         self.event, self.source_released = card.event(), card.event()
-        if isinstance(source, np.ndarray):
+        if home is None:
             self._start(source)
+        elif target._reaches(home):
+            buffer, written = admit_in_c_order(source, home)
+            written._subscribe(lambda: self._copy_across(home, buffer, written))
         else:
             first_leg = ReceiveContext(source)
             first_leg.event._subscribe(lambda: self._go_on_from(first_leg))
 
     def _start(self, source: Array) -> None:
         self._target._start_send(as_words(source), self._buffer, self.event, self.source_released)
+
+    def _copy_across(self, home: StreamDevice, source: StreamBuffer, written: Event) -> None:
+        if written._error() is None:
+            events = self.event, self.source_released
+            self._target._start_peer_send(home, source, self._buffer, *events)
+        else:
+            self.source_released.settle()
+            self.event._follow(written)
 
     def _go_on_from(self, first_leg: "ReceiveContext") -> None:
         self.source_released.settle()
@@ -94,11 +105,16 @@ class ReceiveContext(_Context):
         else:
             _check_destination(out, source)
         self._out = out
-        buffer, _ = device._parts.guests.admit(source, None if source.flags.c_contiguous else "C")
+        buffer, _ = admit_in_c_order(source, device)
         self.event = device.receive(buffer, as_words(out))
 
     def _array(self) -> Array:
         return self._out
+
+
+def admit_in_c_order(array: DeviceArray, home: StreamDevice) -> tuple[StreamBuffer, Event]:
+    """A buffer of the array as the caller's stream will leave it, and an event for that moment."""
+    return home._parts.guests.admit(array, None if array.flags.c_contiguous else "C")
 
 
 def for_a_device(source: Any, device: Device) -> Array:

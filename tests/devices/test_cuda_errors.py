@@ -6,8 +6,8 @@ import pytest
 import mock_cupy
 import runnext
 from rigs import MEMORY, MockRig, fresh_cards, open_rig
-from runnext_devices.cuda import driver
-from support import PATIENCE, assert_same
+from runnext_devices.cuda import cards, driver
+from support import PATIENCE, assert_same, run_child
 
 X = np.arange(16.0).reshape(4, 4)
 EIGHTH = np.ones(MEMORY // 8 // 8)
@@ -144,3 +144,24 @@ def test_a_write_is_not_repeated_for_want_of_an_event(rig, ex, monkeypatch):
     monkeypatch.setattr(rig.driver.cupy.cuda, "Event", no_event)
     tensor += 1
     assert_same(tensor, X + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["pass", "cupy.cuda.set_allocator(None)"])
+def test_a_first_product_and_solver_call_on_a_real_card_that_is_full(setting):
+    if not cards.survey().cards:
+        pytest.skip(cards.survey().obstacle)
+    child = run_child(f"""
+        import cupy, numpy as np, runnext
+        {setting}
+        runtime = cupy.cuda.runtime
+        runtime.malloc(runtime.memGetInfo()[0] - (1 << 30))
+        with runnext.Executor(2, devices=["cuda:0"]) as ex:
+            weights, block = ex.tensor(np.eye(4), device="cuda:0"), np.ones(1 << 21)
+            others = [ex.tensor(block, device="cuda:0") for _ in range(80)]
+            others[-1].event.wait()
+            print(float((weights @ weights).sum()))
+            print(ex.options(device="cuda:0").submit(cupy.linalg.det, weights).result())
+            print(float(others[0].max()), ex.stats().devices["cuda:0"].evictions > 0)
+    """)
+    assert child.stdout.split() == ["4.0", "1.0", "1.0", "True"], child.stderr

@@ -85,7 +85,7 @@ BUGS = {
     ),
     "a write does not wait for a receive": Bug(
         Launch.run,
-        {"buffer.last_receive._wait()": "pass"},
+        {"copy._wait()": "pass"},
         device_cases.receive_and_overwrite,
         "wrong answer",
     ),

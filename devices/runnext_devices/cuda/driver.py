@@ -40,7 +40,7 @@ class CudaDriver:
         self._total: int = cupy.cuda.runtime.getDeviceProperties(index)["totalGlobalMem"]
         self._headroom: int = min(_HEADROOM, self._total // _HEADROOM_SHARE)
         self._pool = cupy.get_default_memory_pool()  # its methods act on the current card
-        self._pool_size = 0  # the feeder's
+        self._pool_size: int = 0  # the feeder's
 
     def stream(self) -> "_Stream":
         # A blocking stream would take turns with everything on the user's default stream.
@@ -78,6 +78,13 @@ class CudaDriver:
             limit = 0
         usable = self._total - self._headroom
         return min(limit, usable) or usable
+
+    def reaches(self, other: object) -> bool:
+        can_access = self.cupy.cuda.runtime.deviceCanAccessPeer
+        try:
+            return isinstance(other, CudaDriver) and bool(can_access(self.index, other.index))
+        except RuntimeError:
+            return False
 
     def free(self) -> int:
         def measure() -> int:
@@ -222,6 +229,9 @@ class _Stream:
 
     def copy_out(self, block: DeviceArray, offset: int, pinned: Array) -> None:
         (block.data + offset).copy_to_host_async(pinned.ctypes.data, pinned.nbytes, self._stream)
+
+    def copy_across(self, block: DeviceArray, source: DeviceArray, nbytes: int) -> None:
+        block.data.copy_from_device_async(source.data, nbytes, self._stream)  # enables peer access
 
 
 class _AnyStream(_Stream):

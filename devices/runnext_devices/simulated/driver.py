@@ -53,6 +53,11 @@ class SimulatedDriver:
     def capacity(self) -> int:
         return self.pool.capacity
 
+    def reaches(self, other: object) -> bool:
+        return (
+            isinstance(other, SimulatedDriver) and other.timeline.platform is self.timeline.platform
+        )
+
     def free(self) -> int:
         return self.pool.capacity - self.pool.used()
 

@@ -92,6 +92,10 @@ class Stream:
         on_device, on_host = _aligned(block, offset, pinned)
         self._copy(on_host, on_device, Touch("a receive", reads=[on_device]))
 
+    def copy_across(self, block: Any, source: Any, nbytes: int) -> None:
+        here, there = block._bytes()[:nbytes], source._bytes()[:nbytes]
+        self._copy(here, there, Touch("a copy between devices", [there], [here]))
+
     def _copy(self, target: Array, source: Array, touch: Touch) -> None:
         seconds = source.nbytes / self._timeline.bandwidth
         self.run(partial(np.copyto, target, source), seconds, touch)

@@ -1,5 +1,7 @@
 """A stream device's handle on a block, which may not exist yet or may be evicted."""
 
+from collections.abc import Sequence
+
 from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.driver import DeviceArray, Marker
@@ -11,9 +13,9 @@ class StreamBuffer:
     __slots__ = (
         "__weakref__",
         "block",
+        "copies_out",
         "error",
         "evictable",
-        "last_receive",
         "last_use",
         "last_write",
         "nbytes",
@@ -31,5 +33,8 @@ class StreamBuffer:
         self.never_sent = False
         self.last_write: Marker | None = None
         self.unawaited = False  # the compute stream has yet to wait for `last_write`
-        self.last_receive: Event | None = None
+        self.copies_out: Sequence[Event] = ()  # a write must wait for these
         self.last_use = 0
+
+    def note_copy_out(self, event: Event) -> None:
+        self.copies_out = [*(earlier for earlier in self.copies_out if not earlier.done()), event]

@@ -76,8 +76,8 @@ class Launch:
             while (obstacle := compute.obstacle()) is not None:
                 obstacle._wait()
             for buffer in self.written:
-                if buffer.last_receive is not None:
-                    buffer.last_receive._wait()
+                for copy in buffer.copies_out:
+                    copy._wait()
             compute.residency.keep_headroom(self.inputs)
             try:
                 return self._restore_and_issue()

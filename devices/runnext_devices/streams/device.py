@@ -1,6 +1,6 @@
 """The `Device` that puts the parts together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,8 +15,10 @@ from runnext_devices.streams.card import Card
 from runnext_devices.streams.compute import Compute, Launch
 from runnext_devices.streams.driver import Driver, holds
 from runnext_devices.streams.feeder import Feeder
+from runnext_devices.streams.gather import Gather
 from runnext_devices.streams.guests import Guests
 from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.peers import Loan, Peers
 from runnext_devices.streams.residency import Residency
 from runnext_devices.streams.staging import Downloader, Uploader
 
@@ -30,7 +32,9 @@ class Parts:
         self.downloader = Downloader(card)
         stream, lane, guest_lane = card.driver.stream(), Lane(card, "compute"), Lane(card, "guests")
         self.feeder = Feeder(card, stream)
-        drains = (self.uploader.lane.drain, lane.drain, self.downloader.drain, guest_lane.drain)
+        self.peers = Peers(card)
+        drains = [x.drain for x in (self.uploader.lane, lane, self.downloader, guest_lane)]
+        drains.append(self.peers.drain)
         self.residency = Residency(card, self.feeder, self.downloader, stream, drains)
         self.compute = Compute(card, stream, lane, self.uploader, self.residency)
         self.guests = Guests(card, guest_lane, self.residency)
@@ -103,18 +107,80 @@ class StreamDevice(Device):
     ) -> None:
         self._parts.feeder.queue(partial(self._send, np.asarray(source), buffer, arrived, released))
 
-    def _send(self, source: Array, buffer: StreamBuffer, arrived: Event, released: Event) -> None:
+    def _reaches(self, other: Device) -> bool:
+        """Whether `_start_peer_send` can take a buffer from it."""
+        return (
+            isinstance(other, StreamDevice)
+            and other is not self
+            and self._parts.card.driver.reaches(other._parts.card.driver)
+        )
+
+    def _peer_send(
+        self, home: "StreamDevice", source: StreamBuffer
+    ) -> tuple[StreamBuffer, Event, Event]:
+        """As `send`, from another device. Later work here waits until `source` is written."""
+        buffer, card = StreamBuffer(source.nbytes), self._parts.card
+        arrived, released = card.event(), card.event()
+        self._start_peer_send(home, source, buffer, arrived, released)
+        return buffer, arrived, released
+
+    def _start_peer_send(
+        self,
+        home: "StreamDevice",
+        source: StreamBuffer,
+        buffer: StreamBuffer,
+        arrived: Event,
+        released: Event,
+    ) -> None:
+        theirs = home._parts
+        loan = Loan(theirs.card, released)
+        take = partial(self._take, loan, buffer, arrived)
+        theirs.feeder.queue_with(partial(theirs.peers.lend, source, loan), self._parts.feeder, take)
+
+    def _receive_part(self, source: StreamBuffer, destination: Array, offset: int) -> Event:
+        """As `receive`, for the elements at `offset` with `destination`'s shape and strides."""
         parts = self._parts
-        upload = partial(parts.uploader.upload, source, buffer, arrived, released)
+        event, gather = parts.card.event(), Gather(destination, offset)
+        parts.feeder.queue(partial(gather.run, source, event, parts.compute, parts.downloader))
+        return event
+
+    def _send(self, source: Array, buffer: StreamBuffer, arrived: Event, released: Event) -> None:
+        upload = partial(self._parts.uploader.upload, source, buffer, arrived, released)
+        self._fill(buffer, upload, arrived, released.settle)
+
+    def _take(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:
+        def copy() -> None:
+            loan.wait_for_write()
+            if loan.spill is None:
+                self._parts.peers.copy(loan, buffer, arrived)
+            else:
+                self._parts.uploader.upload(loan.spill, buffer, arrived, loan.released)
+
+        loan.ready._wait()
+        if (error := loan.ready._error()) is None:
+            self._fill(buffer, copy, arrived, loan.end)
+        else:
+            buffer.error = error
+            loan.end()
+            arrived.settle(error)
+
+    def _fill(
+        self,
+        buffer: StreamBuffer,
+        copy: Callable[[], None],
+        arrived: Event,
+        release: Callable[[], object],
+    ) -> None:
+        parts = self._parts
         parts.card.stats.sends += 1
         parts.card.stats.bytes_sent += buffer.nbytes
         try:
-            parts.residency.with_room(upload, "send", (), [buffer.nbytes])
+            parts.residency.with_room(copy, "send", (), [buffer.nbytes])
             parts.residency.clock += 1
             parts.residency.track(buffer)
         except Exception as error:
             buffer.error, buffer.never_sent = error.with_traceback(None), True
-            released.settle()  # not failed: all it says is that nothing reads the source
+            release()  # not failed: all it says is that nothing reads the source
             arrived.settle(buffer.error)
         else:
             parts.residency.keep_headroom([buffer])

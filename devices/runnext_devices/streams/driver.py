@@ -36,6 +36,9 @@ class Stream(Protocol):
     def copy_in(self, block: DeviceArray, offset: int, pinned: Array) -> None: ...
     def copy_out(self, block: DeviceArray, offset: int, pinned: Array) -> None: ...
 
+    def copy_across(self, block: DeviceArray, source: DeviceArray, nbytes: int) -> None:
+        """From a block of a device that this one `reaches`."""
+
 
 class Driver(Protocol):
     # Whether its libraries keep handles for each thread. Destroying one waits for the device.
@@ -63,6 +66,9 @@ class Driver(Protocol):
     def pinned(self, nbytes: int) -> Array: ...
     def capacity(self) -> int: ...
     def supports(self, request: Request) -> bool: ...
+
+    def reaches(self, other: "Driver") -> bool:
+        """Whether it can copy from the other's device without the host."""
 
     def free(self) -> int:
         """The bytes that could be allocated now."""

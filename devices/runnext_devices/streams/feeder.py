@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
+from runnext_devices.platform import SYSTEM
 from runnext_devices.streams.card import Card
 from runnext_devices.streams.driver import Stream
 from runnext_devices.waiting import Bell, this_thread
@@ -16,6 +17,8 @@ Job = Callable[[], None]
 # would leave it one call in 5 ms. So a caller that is this many ahead pauses briefly.
 _MAX_LEAD = 64
 _PAUSE = 0.005
+
+_PAIRING = SYSTEM.reentrant_lock()
 
 
 class Feeder:
@@ -42,6 +45,18 @@ class Feeder:
             self._servant.call(self._serve)
         except BaseException:  # Ctrl-C
             self._servant.call(self._serve)
+            raise
+
+    def queue_with(self, job: Job, other: "Feeder", others_job: Job) -> None:
+        """Queue two jobs, both or neither. All feeders agree on the order of such pairs."""
+        try:
+            with _PAIRING:
+                [*map(deque.append, (self._backlog, other._backlog), (job, others_job))]
+            self._servant.call(self._serve)
+            other._servant.call(other._serve)
+        except BaseException:  # Ctrl-C
+            self._servant.call(self._serve)
+            other._servant.call(other._serve)
             raise
 
     def throttle(self) -> None:

@@ -73,10 +73,10 @@ class Uploader:
 @dataclass(slots=True)
 class _Receive:
     block: DeviceArray
-    after: Marker | None
+    after: Marker | None  # until the stream has waited for it
     targets: Iterator[Array]
     event: Event
-    offset: int = 0
+    offset: int
     error: BaseException | None = None
 
 
@@ -94,10 +94,13 @@ class Downloader:
         self._copying: deque[tuple[_Receive, _Slot | None, Array | None]] = deque()
         HEIRLOOMS.add(self)
 
-    def download(self, buffer: StreamBuffer, destination: Array, event: Event) -> None:
+    def download(
+        self, buffer: StreamBuffer, destination: Array, event: Event, offset: int = 0
+    ) -> None:
         targets = pieces(destination, CHUNK_BYTES)
-        self._waiting.append(_Receive(buffer.block, buffer.last_write, targets, event))
-        self._latest = buffer.last_receive = event
+        self._waiting.append(_Receive(buffer.block, buffer.last_write, targets, event, offset))
+        self._latest = event
+        buffer.note_copy_out(event)
         self._servant.call(self._serve)
 
     def drain(self) -> None:
@@ -124,8 +127,9 @@ class Downloader:
         self._copying.append((receive, slot, target))
         try:
             with self._card.using(stream):
-                if receive.offset == 0 and receive.after is not None:
+                if receive.after is not None:
                     stream.wait(receive.after)
+                    receive.after = None
                 stream.copy_out(receive.block, receive.offset, slot.shaped_like(target))
                 slot.last_copy = stream.record()
         except Exception as error:

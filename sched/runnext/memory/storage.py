@@ -56,6 +56,7 @@ class Storage:
         "excerpts",
         "history",
         "layout",
+        "read_in_parts",
         "replicas",
         "tapes",
     )
@@ -67,6 +68,7 @@ class Storage:
         self.borrowed: Claim | None = None
         self.claims: set[weakref.ref[Claim]] | None = None  # of arrays handed out
         self.excerpts: Excerpts | None = None
+        self.read_in_parts = 0  # what small receives have cost since the last write, in bytes
         self.tapes: dict[weakref.ref[Any], None] | None = None  # the gradient tapes that hold it
 
     def nbytes(self) -> int:
@@ -83,16 +85,17 @@ class Storage:
         if replica is None or device is HOST:
             return replica
         host = self.replicas.get(HOST)
-        if host is None or host.never_arrived():
-            return replica
         # A send that found no room, or was cancelled, is tried again.
+        if host is None or host.never_arrived():
+            is_lost = replica.never_arrived() and device is not [*self.replicas][0]  # noqa: RUF015
+            return None if is_lost else replica
         current = replica.version == self.history.version and not replica.never_arrived()
         return replica if current else None
 
     def note_write(self, device: Device, replica: Replica) -> None:
         self.history.version = replica.version = self.history.version + 1
         self.replicas = {device: replica}
-        self.excerpts = None
+        self.excerpts, self.read_in_parts = None, 0
 
     def is_exposed(self) -> bool:
         """Whether the user holds a plain array over this memory, and may use it at any time."""

@@ -36,6 +36,12 @@ def _receive(world: World, call: Method, device: Device, source: Any, target: me
     return call()
 
 
+@around(StreamDevice, "_receive_part")
+def _receive_part(world: World, call: Method, device: Device, source: Any, *rest: Any) -> Any:
+    _transfer(world, f"a receive from {device.name}", rest[0], writes=True)
+    return call()
+
+
 def _transfer(world: World, title: str, host: memoryview, *, writes: bool) -> None:
     """It is over once the device's threads have said anything later."""
     array, issuer = np.asarray(host), world.running_actor()

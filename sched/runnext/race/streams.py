@@ -35,9 +35,14 @@ def enlist(world: World, device: Device) -> None:
             parts.uploader._stream: "send",
             parts.downloader._stream: "receive",
             parts.compute.stream: "compute",
+            parts.peers._stream: "peer",
         }
         for stream in timeline.streams:
             stream.actor.title = f"{device.name}'s {roles[stream]} stream"
+
+
+def _timelines(world: World) -> list["_SteppedTimeline"]:
+    return [part for part in world.parts if isinstance(part, _SteppedTimeline)]
 
 
 def _is_in_use(world: World, device: SimulatedDevice) -> bool:
@@ -96,7 +101,7 @@ class _SteppedTimeline(Timeline):
         old = device._timeline
         self.world = world
         self.device = device
-        self.host_clock = 0
+        self.host_clock: int = max((x.host_clock for x in _timelines(world)), default=0)
         self._line: list[Offer] = []
         self._awaited: list[tuple[Marker, Bell]] = []
         super().__init__(world, old.latency, old.bandwidth, None)
@@ -121,7 +126,8 @@ class _SteppedTimeline(Timeline):
             bell.wait()
         if not marker.reached:
             super().run_until(marker)
-        self.host_clock |= self.clock_at(marker)
+        for timeline in (self, *_timelines(self.world)):
+            timeline.host_clock |= self.clock_at(marker)
 
     def tidy(self) -> None:
         with self._lock:

@@ -20,7 +20,7 @@ from runnext.memory.realm import Realm, realm_of
 from runnext.memory.storage import Replica
 from runnext.tensor.handle import Handle
 from runnext.tensor.taping import listeners_of, note_export, note_number
-from runnext.tensor.transfers import replica_for
+from runnext.tensor.transfers import replica_for, replica_to_read
 from runnext_devices.awaiting import until_done
 from runnext_devices.cpu import HOST
 from runnext_devices.event import Event
@@ -44,14 +44,23 @@ def peek(tensor: Handle) -> Any:
     return value_in(tensor, replica.buffer)
 
 
+def read(tensor: Handle) -> Any:
+    """As `peek`, but it may be a copy: of a small view on a device, only that comes."""
+    needs: list[Future[Any]] = []
+    replica = replica_to_read(tensor, needs)
+    for future in needs:
+        future.result()
+    return value_in(tensor, replica.buffer)
+
+
 def number_in(tensor: Handle) -> Any:
     note_number(tensor)
-    return peek(tensor)
+    return read(tensor)
 
 
 def expose(tensor: Handle) -> Any:
     """Wait for the value and for its readers, and return memory that the caller may write."""
-    value = peek(tensor)
+    value = read(tensor) if tensor._layout and tensor._layout.scalar else peek(tensor)
     layout, storage = tensor._final_layout(), tensor._storage
     if layout.scalar:
         return value
@@ -65,7 +74,7 @@ def convert(tensor: Handle, dtype: DTypeLike | None, copy: bool | None) -> Any:
     """For `__array__`."""
     note_export(tensor, "converted to a NumPy array")
     if copy or (dtype is not None and np.dtype(dtype) != tensor._final_layout().dtype):
-        return np.array(peek(tensor), dtype, copy=copy)
+        return np.array(read(tensor), dtype, copy=copy)
     return np.asarray(expose(tensor), copy=copy)
 
 
@@ -147,20 +156,25 @@ class _WritesEvent(Event):
 class TaskArgument(Deferred):
     """A tensor as it is when a task is submitted. Later writes wait for that task."""
 
-    __slots__ = ("reader", "replica", "tensor")
+    __slots__ = ("is_copy", "reader", "replica", "tensor")
 
     def __init__(self, tensor: Handle, reader: Future[Any], inputs: list[Future[Any]]) -> None:
         note_export(tensor, "passed to a task")
         inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
         self.tensor = tensor
         self.reader = reader
-        self.replica = host_replica(tensor, inputs)
+        self.replica = replica_to_read(tensor, inputs)
+        self.is_copy = self.replica is not tensor._storage.replicas.get(HOST)
         tensor._storage.history.add_read(Work(reader, reader, HOST))
 
     def _value(self) -> Any:
         layout, block = self.tensor._final_layout(), self.replica.buffer
         if layout.scalar:
             return value_in(self.tensor, block)
+        if self.is_copy:
+            part = layout.view(block)
+            part.flags.writeable = False
+            return part
         # It is ordered as a reader, so a write would land out of turn.
         return hand_out(self.tensor._storage, block, layout._replace(writeable=False), self.reader)
 

@@ -22,7 +22,7 @@ from runnext.tensor.launch import view_on
 from runnext.tensor.taping import note_export
 from runnext.tensor.transfers import operand_on
 from runnext.tensor.turns import TakesTurns
-from runnext_devices.contexts import ReceiveContext, for_a_device
+from runnext_devices.contexts import ReceiveContext, admit_in_c_order, for_a_device
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.event import Event
@@ -97,7 +97,16 @@ def _from_any_device(value: Any, device: StreamDevice) -> Any:
         return value
     if home is device:
         return _Resident(device._parts.guests.admit(value, None)[0], None)
+    if device._reaches(home):
+        return _OnPeer(home, *admit_in_c_order(value, home), Layout.dense(value.shape, value.dtype))
     return _InTransit(ReceiveContext(value))
+
+
+class _OnPeer(NamedTuple):
+    home: StreamDevice
+    buffer: StreamBuffer
+    written: Event
+    layout: Layout
 
 
 class _InTransit(NamedTuple):
@@ -145,16 +154,26 @@ class DeviceCall(TakesTurns):
 
     async def _bring(self, value: Any) -> Any:
         value = _from_any_device(value, self.device)  # a future's result
+        if type(value) is _OnPeer:
+            await value.written
+            start = partial(self.device._peer_send, value.home, value.buffer)
+            return self._send(start, value.layout)
         if type(value) is _InTransit:
             value = await value.first_leg
         if not isinstance(value, np.ndarray):
             return value
         array = for_a_device(value, self.device)
-        follow = self._issue("upload", "send", array.nbytes)
-        buffer, arrived, _ = self.device.send(as_words(array))
+        layout = Layout.dense(array.shape, array.dtype)
+        return self._send(partial(self.device.send, as_words(array)), layout)
+
+    def _send(
+        self, start: Callable[[], tuple[StreamBuffer, Event, Event]], layout: Layout
+    ) -> _Resident:
+        follow = self._issue("upload", "send", layout.nbytes)
+        buffer, arrived, _ = start()
         if follow is not None:
             follow(arrived)
-        return _Resident(buffer, Layout.dense(array.shape, array.dtype))
+        return _Resident(buffer, layout)
 
     def _issue(self, stream: str, name: str, nbytes: int) -> Callable[[Event], None] | None:
         assert current.runner is not None

@@ -1,5 +1,6 @@
 """Bringing a tensor's bytes to where they are needed, once."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,11 @@ from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 from runnext_devices.host_arrays import as_words
+from runnext_devices.streams.device import StreamDevice
 
 _MANY_WRITES = 32  # only declared ones pile up
 _KEPT_SHARE = 1 / 64  # of a device's memory, for an excerpt that no tensor holds
+_ROUND_TRIP_BYTES = 1 << 18  # would cross in the time that any receive takes
 
 
 def replica_for(
@@ -28,6 +31,38 @@ def replica_for(
 ) -> Replica:
     """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
     replica = storage.replica_on(device) or _transfer(scheduler, storage, device)
+    _wait_for(scheduler, storage, replica, device, needs)
+    return replica
+
+
+def replica_to_read(tensor: Handle, needs: list[Future[Any]]) -> Replica:
+    """A host replica in which at least this tensor's elements are right, in their usual places.
+
+    For a small view of data on a device, it has only those, and the storage does not keep it.
+    """
+    scheduler, storage, layout = tensor._dispatcher.scheduler, tensor._storage, tensor._layout
+    if layout is None or HOST in storage.replicas or not _comes_home_alone(storage, layout):
+        return replica_for(scheduler, storage, HOST, needs)
+    storage.read_in_parts += max(layout.nbytes, _ROUND_TRIP_BYTES)
+    replica = _receive(scheduler, storage, layout)
+    _wait_for(scheduler, storage, replica, HOST, needs)
+    return replica
+
+
+def _comes_home_alone(storage: Storage, layout: Layout) -> bool:
+    """Once the parts have cost as much as the whole would, as in a loop over rows, that comes."""
+    whole = storage.nbytes()
+    is_small = 2 * layout.nbytes <= whole and storage.read_in_parts < whole
+    return is_small and isinstance(_holder(storage), StreamDevice)
+
+
+def _wait_for(
+    scheduler: Scheduler,
+    storage: Storage,
+    replica: Replica,
+    device: Device,
+    needs: list[Future[Any]],
+) -> None:
     if writes := storage.history.writes:
         if len(writes) > _MANY_WRITES:
             condense_writes(scheduler, storage.history)
@@ -35,7 +70,6 @@ def replica_for(
             needs.append(work.seen_from(device))
     if (arrival := replica.arrival) is not None:
         needs.append(arrival.done if device is HOST else arrival.launched)
-    return replica
 
 
 def producers(histories: list[History], replicas: list[Replica]) -> list[Future[Any]]:
@@ -109,10 +143,29 @@ def _in_memory_order(layout: Layout) -> Layout:
 
 
 def _transfer(scheduler: Scheduler, storage: Storage, device: Device) -> Replica:
-    """Between two devices, it goes by way of the host."""
-    replica = _receive(scheduler, storage) if device is HOST else _send(scheduler, storage, device)
+    if device is HOST:
+        replica = _receive(scheduler, storage)
+    elif (
+        HOST not in storage.replicas
+        and isinstance(device, StreamDevice)
+        and isinstance(home := _holder(storage), StreamDevice)
+        and device._reaches(home)
+    ):
+        replica = _send_across(scheduler, storage, home, device)
+    else:
+        replica = _send(scheduler, storage, device)
     storage.replicas[device] = replica
     return replica
+
+
+def _holder(storage: Storage) -> Device:
+    """Where to fetch data that the host lacks: from its last writer, unless that has failed."""
+    writer, *others = [*storage.replicas]
+    if writer._is_retired:
+        for device in others:
+            if device is not HOST and not device._is_retired and storage.replica_on(device):
+                return device
+    return writer
 
 
 def _send(
@@ -120,13 +173,39 @@ def _send(
 ) -> Replica:
     needs: list[Future[Any]] = []
     source = replica_for(scheduler, storage, HOST, needs)
+    start = partial(_start_send, device, source, part)
+    nbytes = storage.nbytes() if part is None else part.nbytes
+    return _issue_send(scheduler, storage, device, start, nbytes, needs)
+
+
+def _send_across(
+    scheduler: Scheduler, storage: Storage, home: StreamDevice, device: StreamDevice
+) -> Replica:
+    """It starts when the data is there, so that a slow device holds up no other."""
+    source = replica_for(scheduler, storage, home, [])
+    needs = producers([storage.history], [source])
+
+    def start(target: Replica) -> tuple[Event, Event]:
+        target.buffer, arrived, released = device._peer_send(home, source.buffer)
+        return arrived, released
+
+    return _issue_send(scheduler, storage, device, start, storage.nbytes(), needs)
+
+
+def _issue_send(
+    scheduler: Scheduler,
+    storage: Storage,
+    device: Device,
+    start: Callable[[Replica], tuple[Event, Event]],
+    nbytes: int,
+    needs: list[Future[Any]],
+) -> Replica:
     replica = Replica(version=storage.history.version)
-    start = partial(_start_send, device, source, part, replica)
     follow = None
     if (tracer := scheduler.tracer) is not None:
-        nbytes = storage.nbytes() if part is None else part.nbytes
         follow = tracer.issue(f"{device} upload", "send", nbytes, needs)
-    replica.arrival, staged = start_on(device, scheduler, "send", start, needs, events=2)
+    fill = partial(start, replica)
+    replica.arrival, staged = start_on(device, scheduler, "send", fill, needs, events=2)
     if follow is not None:
         follow(replica.arrival.done)
     storage.history.add_read(staged)
@@ -141,16 +220,17 @@ def _start_send(
     return arrived, released
 
 
-def _receive(scheduler: Scheduler, storage: Storage) -> Replica:
+def _receive(scheduler: Scheduler, storage: Storage, part: Layout | None = None) -> Replica:
     needs: list[Future[Any]] = []
-    device, *_ = [*storage.replicas]  # the last writer's
+    device = _holder(storage)
     source = replica_for(scheduler, storage, device, needs)
     replica = Replica(version=storage.history.version)
-    start = partial(_start_receive, device, storage, source, replica)
+    start = partial(_start_receive, device, storage, source, part, replica)
     follow = None
     if (tracer := scheduler.tracer) is not None:
         inputs = producers([storage.history], [source])
-        follow = tracer.issue(f"{device} download", "receive", storage.nbytes(), inputs)
+        nbytes = storage.nbytes() if part is None else part.nbytes
+        follow = tracer.issue(f"{device} download", "receive", nbytes, inputs)
     (replica.arrival,) = start_on(device, scheduler, "receive", start, needs)
     if follow is not None:
         follow(replica.arrival.done)
@@ -159,8 +239,12 @@ def _receive(scheduler: Scheduler, storage: Storage) -> Replica:
 
 
 def _start_receive(
-    device: Device, storage: Storage, source: Replica, target: Replica
+    device: Device, storage: Storage, source: Replica, part: Layout | None, target: Replica
 ) -> tuple[Event]:
     assert storage.layout is not None
     target.buffer = np.empty(storage.layout.nbytes, np.uint8)
-    return (device.receive(source.buffer, target.buffer.data),)
+    if part is None:
+        return (device.receive(source.buffer, target.buffer.data),)
+    # Pages that are never touched take no memory, and the view keeps the strides that NumPy's has.
+    assert isinstance(device, StreamDevice)
+    return (device._receive_part(source.buffer, part.view(target.buffer), part.offset),)

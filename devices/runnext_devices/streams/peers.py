@@ -1,0 +1,78 @@
+"""Copies straight from one device to another.
+
+The source's feeder lends the block, in order with its other work on that buffer, and the
+target's feeder copies it. Each may wait for the other, which cannot deadlock because the two
+jobs of every copy join their backlogs together.
+
+The target waits on the host for the source's last write, which callers have normally seen
+finish. A wait on the stream would let it go on with rubbish if the source faulted.
+"""
+
+from runnext_devices.event import Event
+from runnext_devices.host_arrays import Array
+from runnext_devices.streams.buffer import StreamBuffer
+from runnext_devices.streams.card import Card
+from runnext_devices.streams.driver import DeviceArray, Marker, allocate
+from runnext_devices.streams.lane import Lane
+
+
+class Loan:
+    """Written by the source's feeder until `ready` settles, and then by the target's."""
+
+    def __init__(self, card: Card, released: Event) -> None:
+        self.card = card  # the source's
+        self.ready = card.event()
+        self.released = released  # settles once nothing reads the block
+        self.block: DeviceArray = None
+        self.last_write: Marker | None = None
+        self.spill: Array | None = None  # in place of the block, if that has a copy on the host
+
+    def wait_for_write(self) -> None:
+        try:
+            if self.last_write is not None:
+                self.last_write.synchronize()
+        except Exception as error:
+            raise self.card.diagnose(error) from error
+
+    def end(self) -> None:
+        self.block = self.spill = None
+        self.released.settle()
+
+
+class Peers:
+    """Used by the feeder. Its stream is apart, so that these copies overlap with sends."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._stream = card.driver.stream()
+        self.lane = Lane(card, "peer")
+        self._lent: list[Event] = []
+
+    def lend(self, buffer: StreamBuffer, loan: Loan) -> None:
+        error = buffer.error
+        if error is None and self._card.faults and buffer.spill is None:
+            error = self._card.failure()
+        elif buffer.block is None or self._card.faults:
+            loan.spill = buffer.spill
+        elif error is None:
+            loan.block, loan.last_write = buffer.block, buffer.last_write
+            buffer.note_copy_out(loan.released)
+            self._lent = [*(event for event in self._lent if not event.done()), loan.released]
+        loan.ready.settle(error)
+
+    def copy(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:
+        """Give `buffer` a block with the lent bytes. If it raises, it has settled no event."""
+        stream = self._stream
+        with self._card.using(stream):
+            block = allocate(self._card.driver, buffer.nbytes)
+            stream.copy_across(block, loan.block, buffer.nbytes)
+            marker = stream.record()
+        buffer.block, buffer.last_write, buffer.unawaited = block, marker, True
+        arrived._subscribe(loan.end)
+        self.lane.watch(marker, arrived, block)
+
+    def drain(self) -> None:
+        """Wait until no copy holds a block of this device."""
+        self.lane.drain()
+        while self._lent:
+            self._lent.pop()._wait()
