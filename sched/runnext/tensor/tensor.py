@@ -83,7 +83,7 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 def _of_value(convert: Callable[..., Any]) -> Callable[..., Any]:
-    return without_cycle(lambda self, *args: convert(access.peek(self), *args))
+    return without_cycle(lambda self, *args: convert(access.read(self), *args))
 
 
 def _as_number(convert: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -211,7 +211,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
         if out.shape != self.shape:
             raise ValueError(f"out has shape {out.shape}, but the tensor has {self.shape}")
-        value = access.peek(self)
+        value = access.read(self)
         self._dispatcher.settle(out, to_write=True)
         np.copyto(out, value)
         return out
@@ -376,7 +376,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def __hash__(self) -> int:
         if not self._is_scalar():
             raise TypeError("unhashable type: 'Tensor' (to await several, use Executor.gather)")
-        return hash(access.peek(self))
+        return hash(access.read(self))
 
     def __copy__(self) -> Any:
         return self.copy("K")
@@ -386,7 +386,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     def __reduce__(self) -> Any:
         """Pickles as its value: an executor cannot travel."""
-        return access.peek(self).__reduce__()
+        return access.read(self).__reduce__()
 
     def __repr__(self) -> str:
         writes = [work.done for work in [*self._storage.history.writes]]
@@ -416,7 +416,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     @without_cycle
     def _call_reader(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(access.peek(self), name)(*args, **kwargs)
+        return getattr(access.read(self), name)(*args, **kwargs)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
         result = NO_ROW if out else shortcuts.binary(fn, self, other, False)
