@@ -60,11 +60,16 @@ def test_room_is_made_for_a_librarys_handle(small, ex):
     assert 0 < small.stats().evictions < len(others)
 
 
-def test_a_function_finds_headroom_for_its_handle(small, ex):
+@pytest.mark.parametrize("filler", ["the pool", "another library"])
+def test_a_function_finds_headroom_for_its_handle(small, ex, filler):
     small.simulator.handle_bytes = MEMORY // 32
     array = small.array(X)
     others = fill(ex, small.device, 7)
-    others.append(ex.tensor(EIGHTH[1024:], device=small.device))
+    if filler == "the pool":
+        others.append(ex.tensor(EIGHTH[1024:], device=small.device))
+    else:
+        small.device.launch(lambda xp: (), (), (), 0)[1].wait(PATIENCE)
+        mock_cupy._take_outside_the_pool(small.simulator, EIGHTH.nbytes - 8192)
     product = ex.options(device=small.device).submit(lambda x: mock_cupy.matmul(x, x).get(), array)
     assert_same(product.result(PATIENCE), X @ X)
 

@@ -101,7 +101,7 @@ class CudaDriver:
         self._pool_size = self._pool.total_bytes()
 
     def has_grown(self) -> bool:
-        before, self._pool_size = self._pool_size, self._pool.total_bytes()
+        before, self._pool_size = self._pool_size, int(self._pool.total_bytes())
         return self._pool_size > before
 
     def missing_headroom(self) -> int:

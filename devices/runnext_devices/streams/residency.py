@@ -105,11 +105,14 @@ class Residency:
             f"{_describe(sizes, new)}, and scratch space ({shortage})"
         )
 
-    def keep_headroom(self, keep: Sequence[StreamBuffer]) -> None:
-        """Leave the libraries some memory, as far as that can be done. Never raises."""
+    def keep_headroom(self, keep: Sequence[StreamBuffer], always: bool = False) -> None:
+        """Leave the libraries some memory, as far as that can be done. Never raises.
+
+        Asking the driver is slow, so unless `always` it asks only once the pool has grown.
+        """
         driver = self._card.driver
         try:
-            if not driver.has_grown() or not driver.missing_headroom():
+            if not (always or driver.has_grown()) or not driver.missing_headroom():
                 return
             self._drain()
             self._trim()

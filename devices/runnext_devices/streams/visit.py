@@ -25,6 +25,8 @@ class Visit:
 
         # As a kernel, it comes when the buffers are resident and the stream has waited for them.
         def arrive(xp: Any, *blocks: DeviceArray) -> tuple[()]:
+            # A function cannot be run again if a library finds no memory.
+            parts.residency.keep_headroom(buffers, always=True)
             self.blocks = blocks
             parts.residency.visitors.add(self)
             ready.settle()
