@@ -20,7 +20,7 @@ class Rig:
     def __init__(self, device, other):
         self.device = device
         self.other = other  # a second device
-        self.driver = device._parts.card.driver
+        self.driver = device._parts.context.driver
         self.compute = device._parts.compute.stream
         self.upload = device._parts.uploader._stream
 
@@ -35,7 +35,7 @@ class Rig:
         return array
 
     def settle(self):
-        for drain in self.device._parts.residency._drains:
+        for drain in self.device._parts.evictor._drains:
             drain()
 
 

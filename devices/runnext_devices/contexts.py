@@ -51,8 +51,8 @@ class SendContext(_Context):
         self._form = (source.shape, source.dtype)
         self._buffer = StreamBuffer(source.nbytes, evictable=False)
         self._handed_over: list[DeviceArray] = []  # the first entry counts
-        card = target._parts.card
-        self.event, self.source_released = card.event(), card.event()
+        context = target._parts.context
+        self.event, self.source_released = context.event(), context.event()
         if home is None:
             self._start(source)
         elif target._reaches(home):
@@ -83,10 +83,10 @@ class SendContext(_Context):
     def _array(self) -> DeviceArray:
         if not self._handed_over:
             parts, (shape, dtype) = self._target._parts, self._form
-            driver, strides = parts.card.driver, _c_strides(shape, dtype.itemsize)
+            driver, strides = parts.context.driver, _c_strides(shape, dtype.itemsize)
             view = partial(driver.namespace.view_of, self._buffer.block, shape, dtype, strides, 0)
-            array = parts.card.call(driver.current_stream(), view)
-            self._handed_over.append(parts.guests.release(array))
+            array = parts.context.call(driver.current_stream(), view)
+            self._handed_over.append(parts.external.release(array))
         return self._handed_over[0]
 
 
@@ -114,7 +114,7 @@ class ReceiveContext(_Context):
 
 def admit_in_c_order(array: DeviceArray, home: StreamDevice) -> tuple[StreamBuffer, Event]:
     """A buffer of the array as the caller's stream will leave it, and an event for that moment."""
-    return home._parts.guests.admit(array, None if array.flags.c_contiguous else "C")
+    return home._parts.external.admit(array, None if array.flags.c_contiguous else "C")
 
 
 def for_a_device(source: Any, device: Device) -> Array:

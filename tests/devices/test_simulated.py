@@ -9,8 +9,8 @@ import runnext
 from runnext_devices import servant
 from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated import timeline
-from runnext_devices.streams import guests
-from runnext_devices.streams.lane import Lane
+from runnext_devices.streams import external
+from runnext_devices.streams.completion import CompletionThread
 from support import assert_same, run_child, until
 
 X = np.arange(24.0).reshape(4, 6)
@@ -36,33 +36,35 @@ def test_the_stream_device_as_it_is_passes():
 def test_it_catches_a_removed_event_wait(monkeypatch, waiter):
     wait = timeline.Stream.wait
 
-    def forgetful(stream, marker):
-        is_pause = not marker.due
+    def forgetful(stream, stream_event):
+        is_pause = not stream_event.due
         is_download = threading.current_thread().name.endswith("download")
         if is_pause or is_download != (waiter == "download"):
-            wait(stream, marker)
+            wait(stream, stream_event)
 
     monkeypatch.setattr(timeline.Stream, "wait", forgetful)
     assert not pipeline_is_right()
 
 
 def test_it_catches_an_early_free(monkeypatch):
-    watch = Lane.watch
+    watch = CompletionThread.watch
     monkeypatch.setattr(
-        Lane, "watch", lambda lane, m, e, held, *rest: watch(lane, m, e, None, *rest)
+        CompletionThread,
+        "watch",
+        lambda completions, m, e, held, *rest: watch(completions, m, e, None, *rest),
     )
     assert not pipeline_is_right()
 
 
-def test_it_catches_an_array_that_is_handed_over_with_no_deposit(monkeypatch):
-    monkeypatch.setattr(guests.Guests, "release", lambda self, array: array)
+def test_it_catches_an_array_that_is_handed_over_with_no_guard(monkeypatch):
+    monkeypatch.setattr(external.ExternalArrays, "release", lambda self, array: array)
     device = runnext.SimulatedDevice()
     array, reader = runnext.SendContext(X, device).result(), device._timeline.new_stream()
     resume = device._timeline.stall([reader])
     with reader:
         copy = array.copy()
         del array
-        until(lambda: device._parts.card.driver.pool.used() == 512)
+        until(lambda: device._parts.context.driver.pool.used() == 512)
         runnext.SendContext(-X, device).result()
         resume()
         assert_same(copy.get(), -X)
@@ -71,14 +73,14 @@ def test_it_catches_an_array_that_is_handed_over_with_no_deposit(monkeypatch):
 def order_of_steps(seed):
     line, order = timeline.Timeline(SYSTEM, 0, 1, seed), []
     streams = [line.new_stream() for _ in range(3)]
-    markers = []
+    stream_events = []
     for number, stream in enumerate(streams):
         for step in range(3):
             stream.run(lambda step=3 * number + step: order.append(step))
-        markers.append(stream.record())
+        stream_events.append(stream.record())
     assert order == []
-    for marker in markers:
-        marker.synchronize()
+    for stream_event in stream_events:
+        stream_event.synchronize()
     return order
 
 
@@ -110,7 +112,7 @@ def test_numpy_code_runs_on_its_arrays(fn):
 
 
 def test_a_freed_block_is_reused_only_by_its_own_stream():
-    pool = runnext.SimulatedDevice()._parts.card.driver.pool
+    pool = runnext.SimulatedDevice()._parts.context.driver.pool
     memory = pool.allocate(100, "first").memory
     assert not np.shares_memory(pool.allocate(100, "second").memory, memory)
     assert np.shares_memory(pool.allocate(100, "first").memory, memory)

@@ -4,9 +4,9 @@ from interleaving import device_cases
 from interleaving.planting import Bug
 from runnext_devices.event import Event
 from runnext_devices.servant import Servant
+from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.compute import Launch
 from runnext_devices.streams.feeder import Feeder
-from runnext_devices.streams.lane import Lane
 from runnext_devices.streams.staging import Downloader, _Slot
 from runnext_devices.waiting import Latch
 
@@ -54,15 +54,15 @@ BUGS = {
         device_cases.two_callers_and_the_feeder,
         "every thread is asleep",
     ),
-    "a lane is called only if it looked empty": Bug(
-        Lane.watch,
+    "a completion thread is called only if it looked empty": Bug(
+        CompletionThread.watch,
         {
             "self.in_flight.append(": "is_busy = bool(self.in_flight); self.in_flight.append(",
             "self._servant.call(self._serve)\n        except": (
                 "is_busy or self._servant.call(self._serve)\n        except"
             ),
         },
-        device_cases.lane_watch_and_drain,
+        device_cases.watch_and_drain,
         "every thread is asleep",
     ),
     "a kernel does not wait for its send": Bug(
@@ -97,7 +97,7 @@ BUGS = {
     ),
     "a write keeps the evicted copy": Bug(
         Launch._issue,
-        {"marker, None, failure": "marker, buffer.spill, failure"},
+        {"stream_event, None, failure": "stream_event, buffer.spill, failure"},
         device_cases.evict_and_restore,
         "wrong answer",
     ),

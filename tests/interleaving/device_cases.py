@@ -130,7 +130,7 @@ def two_callers_and_the_feeder(stage):
     card.check(card.receive(buffer), X * 4)
 
 
-def lane_watch_and_drain(stage):
+def watch_and_drain(stage):
     """The third launch waits for room in the window."""
     card = Card(stage)
     buffer = card.resident(X)
@@ -187,7 +187,7 @@ CASES = [
     servant_call_and_sleep,
     servant_call_and_leave,
     two_callers_and_the_feeder,
-    lane_watch_and_drain,
+    watch_and_drain,
     send_launch_receive,
     receive_and_overwrite,
     drop_an_input_and_send,

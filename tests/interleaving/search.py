@@ -33,7 +33,7 @@ _RUNS_PER_COLLECTION = 300
 
 _CORE = """coroutines deadlock finder future group monitor pool run_queue runner scheduler
     scope standard_wait suspension task"""
-_STREAMS = "compute device feeder lane residency staging"
+_STREAMS = "completion compute device eviction feeder staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [
     *[import_module(f"runnext.core.{name}") for name in _CORE.split()],

@@ -12,7 +12,7 @@ def two_streams(waits, second_part):
     def program(ex):
         device = runnext.SimulatedDevice()
         array = runnext.SendContext(np.zeros(8), device).result()
-        first, second = (device._parts.card.driver.stream() for _ in range(2))
+        first, second = (device._parts.context.driver.stream() for _ in range(2))
         with first:
             array[:4] = 1
         if waits:

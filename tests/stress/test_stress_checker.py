@@ -14,7 +14,7 @@ from runnext.memory.ledger import Ledger
 from runnext.tensor import launch
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
-from runnext_devices.streams.card import Card
+from runnext_devices.streams.context import DeviceContext
 from runnext_stress.stress import task_graphs, task_model, task_runs
 from runnext_stress.stress.plan import Fault, Round, parse_faults
 from runnext_stress.stress.rounds import play
@@ -156,7 +156,7 @@ def test_tensor_writes_that_overtake_readers(monkeypatch):
 
 
 def test_a_missing_stream_wait(monkeypatch):
-    monkeypatch.setattr(Stream, "wait", lambda self, marker: None)
+    monkeypatch.setattr(Stream, "wait", lambda self, stream_event: None)
     assert finds("differs from NumPy", device="sim:0")
 
 
@@ -169,11 +169,11 @@ def test_a_device_fault_that_is_hushed_up(monkeypatch):
 
 
 def test_a_device_that_fails_by_itself(monkeypatch):
-    def failing(card, job, servant=Card.servant):
-        card.retire(RuntimeError("planted"))
-        return servant(card, job)
+    def failing(context, job, servant=DeviceContext.servant):
+        context.retire(RuntimeError("planted"))
+        return servant(context, job)
 
-    monkeypatch.setattr(Card, "servant", failing)
+    monkeypatch.setattr(DeviceContext, "servant", failing)
     assert finds("no fault was injected", device="sim:0")
 
 

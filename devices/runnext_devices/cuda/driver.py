@@ -16,7 +16,7 @@ from runnext_devices.cuda.loops import has_numpys_loop
 from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.coverage import gpus_agree_on
-from runnext_devices.streams.driver import DeviceArray, Patience
+from runnext_devices.streams.driver import DeviceArray, OomRetry
 
 T = TypeVar("T")
 
@@ -135,7 +135,7 @@ class CudaDriver:
         return self.cupy.ndarray(array.shape, array.dtype, start, array.strides)
 
     @contextmanager
-    def user_code(self, patiently: Patience) -> Iterator[None]:
+    def user_code(self, retry_on_oom: OomRetry) -> Iterator[None]:
         allocator = self.cupy.cuda.get_allocator()
 
         def allocate(size: int) -> Any:
@@ -147,7 +147,9 @@ class CudaDriver:
                 raise
 
         with (
-            self.cupy.cuda.using_allocator(lambda size: patiently(partial(allocate, size), size)),
+            self.cupy.cuda.using_allocator(
+                lambda size: retry_on_oom(partial(allocate, size), size)
+            ),
             # Left alone, a solver answers a singular matrix with rubbish.
             importlib.import_module("cupyx").errstate(linalg="raise"),
         ):
@@ -207,7 +209,7 @@ class _Stream:
         finally:
             driver.card.__exit__()
 
-    def record(self) -> "_Marker":
+    def record(self) -> "_StreamEvent":
         try:
             event = self._spare_events.pop()
         except IndexError:
@@ -216,12 +218,12 @@ class _Stream:
             except RuntimeError:
                 # The work is queued already, so it must not fail or be tried again for this.
                 self._stream.synchronize()
-                return _Marker([], self._spare_events, self._cuda.runtime)
+                return _StreamEvent([], self._spare_events, self._cuda.runtime)
         self._stream.record(event)
-        return _Marker([event], self._spare_events, self._cuda.runtime)
+        return _StreamEvent([event], self._spare_events, self._cuda.runtime)
 
-    def wait(self, marker: "_Marker") -> None:
-        for event in [*marker.unreached]:
+    def wait(self, stream_event: "_StreamEvent") -> None:
+        for event in [*stream_event.unreached]:
             self._stream.wait_event(event)
 
     def copy_in(self, block: DeviceArray, offset: int, pinned: Array) -> None:
@@ -239,11 +241,11 @@ class _AnyStream(_Stream):
     to use the handle after that could crash the process. So the whole card is waited for.
     """
 
-    def record(self) -> "_Marker":
-        return _CardMarker([], self._spare_events, self._cuda.runtime)
+    def record(self) -> "_StreamEvent":
+        return _CardIdle([], self._spare_events, self._cuda.runtime)
 
 
-class _Marker:
+class _StreamEvent:
     """A waiter that races with its event's reuse waits for a later point of the same stream."""
 
     __slots__ = ("_runtime", "_spare_events", "unreached")
@@ -264,7 +266,7 @@ class _Marker:
             pass
 
 
-class _CardMarker(_Marker):
+class _CardIdle(_StreamEvent):
     __slots__ = ()
 
     def synchronize(self) -> None:

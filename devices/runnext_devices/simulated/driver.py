@@ -15,13 +15,13 @@ from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline, Touch
 from runnext_devices.streams.coverage import gpus_agree_on
-from runnext_devices.streams.driver import Patience
+from runnext_devices.streams.driver import OomRetry
 
 T = TypeVar("T")
 
 
 class _Allocation(threading.local):
-    patiently: Patience | None = None
+    retry_on_oom: OomRetry | None = None
 
 
 class SimulatedDriver:
@@ -83,19 +83,19 @@ class SimulatedDriver:
         return SimulatedArray(self, array._data, owner)
 
     @contextmanager
-    def user_code(self, patiently: Patience) -> Iterator[None]:
-        before, self._allocation.patiently = self._allocation.patiently, patiently
+    def user_code(self, retry_on_oom: OomRetry) -> Iterator[None]:
+        before, self._allocation.retry_on_oom = self._allocation.retry_on_oom, retry_on_oom
         try:
             yield
         finally:
-            self._allocation.patiently = before
+            self._allocation.retry_on_oom = before
 
     def allocate(self, shape: tuple[int, ...], dtype: Any, strides: Any = None) -> SimulatedArray:
         self.timeline.check()
         nbytes = prod(shape) * np.dtype(dtype).itemsize
         attempt = partial(self.pool.allocate, nbytes, self.current_stream())
-        patiently = self._allocation.patiently
-        block = attempt() if patiently is None else patiently(attempt, nbytes)
+        retry_on_oom = self._allocation.retry_on_oom
+        block = attempt() if retry_on_oom is None else retry_on_oom(attempt, nbytes)
         return SimulatedArray(self, np.ndarray(shape, dtype, block.memory, 0, strides), block)
 
     def like(self, form: Array, order: Any) -> SimulatedArray:

@@ -24,7 +24,7 @@ class SimulatedFault(RuntimeError):
     pass
 
 
-class Marker:
+class StreamEvent:
     def __init__(self, timeline: "Timeline", due: float = 0.0) -> None:
         self._timeline = timeline
         self.due = due  # the host hears of it no earlier
@@ -49,7 +49,7 @@ class Step(NamedTuple):
     number: int
     queue: "deque[Step]"
     action: Callable[[], object] | None
-    after: Marker | None
+    after: StreamEvent | None
     is_work: bool
 
 
@@ -72,17 +72,17 @@ class Stream:
         self._busy_until = max(self._busy_until, self._timeline.platform.clock()) + seconds
         self._add(action, None, is_work=True)
 
-    def record(self) -> Marker:
+    def record(self) -> StreamEvent:
         timeline = self._timeline
-        marker = Marker(
+        stream_event = StreamEvent(
             timeline, max(self._busy_until, timeline.platform.clock()) + timeline.latency
         )
-        self._add(marker.reach, None)
-        return marker
+        self._add(stream_event.reach, None)
+        return stream_event
 
-    def wait(self, marker: Marker) -> None:
-        self._busy_until = max(self._busy_until, marker.due - self._timeline.latency)
-        self._add(None, marker)
+    def wait(self, stream_event: StreamEvent) -> None:
+        self._busy_until = max(self._busy_until, stream_event.due - self._timeline.latency)
+        self._add(None, stream_event)
 
     def copy_in(self, block: Any, offset: int, pinned: Array) -> None:
         on_device, on_host = _aligned(block, offset, pinned)
@@ -100,7 +100,7 @@ class Stream:
         seconds = source.nbytes / self._timeline.bandwidth
         self.run(partial(np.copyto, target, source), seconds, touch)
 
-    def _add(self, action: Any, after: Marker | None, is_work: bool = False) -> None:
+    def _add(self, action: Any, after: StreamEvent | None, is_work: bool = False) -> None:
         self._timeline.check()
         self.steps.append(Step(next(self._timeline.numbers), self.steps, action, after, is_work))
 
@@ -146,7 +146,7 @@ class Timeline:
 
     def stall(self, streams: list[Stream]) -> Callable[[], None]:
         """Hold these streams where they are, as a slow kernel would. Returns the way to go on."""
-        gate = Marker(self)
+        gate = StreamEvent(self)
         for stream in streams:
             stream.wait(gate)
 
@@ -163,14 +163,14 @@ class Timeline:
             if not after:
                 self._break("an injected fault")
 
-    def run_until(self, marker: Marker) -> None:
+    def run_until(self, stream_event: StreamEvent) -> None:
         bell = Bell(self.platform)
-        if (delay := marker.due - self.platform.clock()) > 0:
+        if (delay := stream_event.due - self.platform.clock()) > 0:
             bell.wait(delay)
-        while not marker.reached:
+        while not stream_event.reached:
             with self._lock:
                 self.check()
-                if marker.reached or self._take_step():
+                if stream_event.reached or self._take_step():
                     continue
                 self._sleepers.append(bell)
             bell.wait()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
-from runnext_devices.streams.driver import DeviceArray, Marker
+from runnext_devices.streams.driver import DeviceArray, StreamEvent
 
 
 class StreamBuffer:
@@ -31,7 +31,7 @@ class StreamBuffer:
         self.spill: Array | None = None  # the same bytes on the host, from an eviction
         self.error: BaseException | None = None  # of its last write
         self.never_sent = False
-        self.last_write: Marker | None = None
+        self.last_write: StreamEvent | None = None
         self.unawaited = False  # the compute stream has yet to wait for `last_write`
         self.copies_out: Sequence[Event] = ()  # a write must wait for these
         self.last_use = 0

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from runnext_devices.device import DeviceError, Kernel
 from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
-from runnext_devices.streams.card import Card
+from runnext_devices.streams.completion import CompletionThread
+from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream
-from runnext_devices.streams.lane import Lane
-from runnext_devices.streams.residency import Residency
+from runnext_devices.streams.eviction import Evictor
 from runnext_devices.streams.staging import Uploader
 
 WINDOW = 128  # launches in flight; well below the depth at which CUDA blocks the caller
@@ -20,20 +20,25 @@ class Compute:
     """Used by the feeder."""
 
     def __init__(
-        self, card: Card, stream: Stream, lane: Lane, uploader: Uploader, residency: Residency
+        self,
+        context: DeviceContext,
+        stream: Stream,
+        completions: CompletionThread,
+        uploader: Uploader,
+        evictor: Evictor,
     ) -> None:
-        self.card = card
+        self.context = context
         self.stream = stream
-        self.lane = lane
+        self.completions = completions
         self.uploader = uploader
-        self.residency = residency
-        self.namespace = card.driver.namespace
+        self.evictor = evictor
+        self.namespace = context.driver.namespace
         self.tally = 0  # the bytes of all results so far
-        self._window_bytes = card.driver.capacity() * _WINDOW_SHARE
+        self._window_bytes = context.driver.capacity() * _WINDOW_SHARE
 
     def obstacle(self) -> Event | None:
         """What to wait for, if the window is full."""
-        in_flight = self.lane.in_flight
+        in_flight = self.completions.in_flight
         try:
             # Two are always allowed, so that the device has its next kernel at hand.
             if len(in_flight) >= WINDOW or self.tally - in_flight[1].tally > self._window_bytes:
@@ -61,7 +66,7 @@ class Launch:
         self.inputs = inputs
         self.written = inputs[len(inputs) - writes :]
         self.outputs = [StreamBuffer(size) for size in sizes]
-        self.event = compute.card.event()
+        self.event = compute.context.event()
 
     def run(self) -> None:
         if self.kernel is None:
@@ -71,19 +76,19 @@ class Launch:
             for buffer in self.inputs:
                 if buffer.error is not None:
                     if buffer.never_sent:  # for want of room, perhaps; then name the op it was for
-                        compute.residency.require_fit(*self._needs())
+                        compute.evictor.require_fit(*self._needs())
                     return self._fail(buffer.error)
             while (obstacle := compute.obstacle()) is not None:
                 obstacle._wait()
             for buffer in self.written:
                 for copy in buffer.copies_out:
                     copy._wait()
-            compute.residency.keep_headroom(self.inputs)
+            compute.evictor.keep_headroom(self.inputs)
             try:
                 return self._restore_and_issue()
             except MemoryError:
                 pass  # leave the handler first, as the error's frames hold device memory
-            compute.residency.retry(self._restore_and_issue, *self._needs())
+            compute.evictor.retry(self._restore_and_issue, *self._needs())
         except Exception as error:
             self._fail(error.with_traceback(None))  # its frames hold device memory
         finally:
@@ -94,20 +99,20 @@ class Launch:
         return self.kernel.__name__, self.inputs, [buffer.nbytes for buffer in self.outputs]
 
     def _restore_and_issue(self) -> None:
-        card = self.compute.card
-        if card.faults:
-            raise card.failure()
+        context = self.compute.context
+        if context.faults:
+            raise context.failure()
         for buffer in self.inputs:
             if buffer.block is None:
                 assert buffer.spill is not None
-                self.compute.uploader.upload(buffer.spill, buffer, card.event(), card.event())
+                self.compute.uploader.upload(buffer.spill, buffer, context.event(), context.event())
         self._issue()
 
     def _issue(self) -> None:
         compute, kernel, failure = self.compute, self.kernel, None
         assert kernel is not None
-        stream, residency = compute.stream, compute.residency
-        residency.clock = now = residency.clock + 1
+        stream, evictor = compute.stream, compute.evictor
+        evictor.clock = now = evictor.clock + 1
         blocks = []
         try:
             for buffer in self.inputs:
@@ -119,26 +124,26 @@ class Launch:
             try:
                 results = kernel(compute.namespace, *blocks)
             except Exception as error:
-                if compute.card.driver.lacks_memory(error):
+                if compute.context.driver.lacks_memory(error):
                     raise
-                # If a fault is the cause, the marker shows that.
+                # If a fault is the cause, the stream's event shows that.
                 failure, results = error.with_traceback(None), [None] * len(self.outputs)
-            marker = stream.record()
+            stream_event = stream.record()
         except (MemoryError, DeviceError):
             raise
         except Exception as error:
-            raise compute.card.diagnose(error) from error
+            raise compute.context.diagnose(error) from error
         self.kernel = None
         for buffer in self.written:
-            buffer.last_write, buffer.spill, buffer.error = marker, None, failure
+            buffer.last_write, buffer.spill, buffer.error = stream_event, None, failure
         tally = compute.tally
         for buffer, block in zip(self.outputs, results, strict=True):
-            buffer.block, buffer.last_write, buffer.error = block, marker, failure
-            residency.track(buffer)
+            buffer.block, buffer.last_write, buffer.error = block, stream_event, failure
+            evictor.track(buffer)
             blocks.append(block)
             compute.tally += buffer.nbytes
-        compute.card.stats.launches += getattr(kernel, "launches", 1)
-        compute.lane.watch(marker, self.event, blocks, failure, tally)
+        compute.context.stats.launches += getattr(kernel, "launches", 1)
+        compute.completions.watch(stream_event, self.event, blocks, failure, tally)
 
     def _fail(self, error: BaseException) -> None:
         self.kernel = None

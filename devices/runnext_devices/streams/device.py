@@ -11,39 +11,44 @@ from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
 from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.streams.buffer import StreamBuffer
-from runnext_devices.streams.card import Card
+from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.compute import Compute, Launch
+from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Driver, holds
+from runnext_devices.streams.eviction import Evictor
+from runnext_devices.streams.external import ExternalArrays
 from runnext_devices.streams.feeder import Feeder
 from runnext_devices.streams.gather import Gather
-from runnext_devices.streams.guests import Guests
-from runnext_devices.streams.lane import Lane
 from runnext_devices.streams.peers import Loan, Peers
-from runnext_devices.streams.residency import Residency
 from runnext_devices.streams.staging import Downloader, Uploader
 
 
 class Parts:
     """The inside of a stream device, kept off the object that users see."""
 
-    def __init__(self, card: Card) -> None:
-        self.card = card
-        self.uploader = Uploader(card)
-        self.downloader = Downloader(card)
-        stream, lane, guest_lane = card.driver.stream(), Lane(card, "compute"), Lane(card, "guests")
-        self.feeder = Feeder(card, stream)
-        self.peers = Peers(card)
-        drains = [x.drain for x in (self.uploader.lane, lane, self.downloader, guest_lane)]
+    def __init__(self, context: DeviceContext) -> None:
+        self.context = context
+        self.uploader = Uploader(context)
+        self.downloader = Downloader(context)
+        stream = context.driver.stream()
+        completions = CompletionThread(context, "compute")
+        external_completions = CompletionThread(context, "external")
+        self.feeder = Feeder(context, stream)
+        self.peers = Peers(context)
+        drains = [
+            x.drain
+            for x in (self.uploader.completions, completions, self.downloader, external_completions)
+        ]
         drains.append(self.peers.drain)
-        self.residency = Residency(card, self.feeder, self.downloader, stream, drains)
-        self.compute = Compute(card, stream, lane, self.uploader, self.residency)
-        self.guests = Guests(card, guest_lane, self.residency)
+        self.evictor = Evictor(context, self.feeder, self.downloader, stream, drains)
+        self.compute = Compute(context, stream, completions, self.uploader, self.evictor)
+        self.external = ExternalArrays(context, external_completions, self.evictor)
 
 
 class StreamDevice(Device):
     def __init__(self, name: str, driver: Driver, platform: Platform = SYSTEM) -> None:
         self.name = name
-        self._parts = Parts(Card(name, driver, platform))
+        self._parts = Parts(DeviceContext(name, driver, platform))
 
     def launch(
         self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
@@ -53,13 +58,13 @@ class StreamDevice(Device):
         return launch.outputs, launch.event
 
     def send(self, source: memoryview) -> tuple[StreamBuffer, Event, Event]:
-        buffer, card = StreamBuffer(source.nbytes), self._parts.card
-        arrived, released = card.event(), card.event()
+        buffer, context = StreamBuffer(source.nbytes), self._parts.context
+        arrived, released = context.event(), context.event()
         self._start_send(source, buffer, arrived, released)
         return buffer, arrived, released
 
     def receive(self, source: StreamBuffer, destination: memoryview) -> Event:
-        event = self._parts.card.event()
+        event = self._parts.context.event()
         if destination.nbytes != source.nbytes:
             sizes = f"{source.nbytes:,} bytes into {destination.nbytes:,}"
             event.settle(ValueError(f"cannot receive {sizes}"))
@@ -71,24 +76,24 @@ class StreamDevice(Device):
 
     @property
     def _is_retired(self) -> bool:  # type: ignore[override]
-        return bool(self._parts.card.faults)
+        return bool(self._parts.context.faults)
 
     def _require_in_use(self) -> None:
         if self._is_retired:
-            raise self._parts.card.failure()
+            raise self._parts.context.failure()
 
     def _supports(self, request: Request) -> bool:
         dtypes = [x for x in (*request.inputs, *request.outputs) if isinstance(x, np.dtype)]
-        return all(map(holds, dtypes)) and self._parts.card.driver.supports(request)
+        return all(map(holds, dtypes)) and self._parts.context.driver.supports(request)
 
     def _capacity(self) -> float:
-        return self._parts.card.driver.capacity()
+        return self._parts.context.driver.capacity()
 
     def _has_room(self, nbytes: int) -> bool:
-        return self._parts.residency.has_room(nbytes)
+        return self._parts.evictor.has_room(nbytes)
 
     def _stats(self) -> DeviceStats:
-        return replace(self._parts.card.stats)
+        return replace(self._parts.context.stats)
 
     def _prepare(
         self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
@@ -112,15 +117,15 @@ class StreamDevice(Device):
         return (
             isinstance(other, StreamDevice)
             and other is not self
-            and self._parts.card.driver.reaches(other._parts.card.driver)
+            and self._parts.context.driver.reaches(other._parts.context.driver)
         )
 
     def _peer_send(
         self, home: "StreamDevice", source: StreamBuffer
     ) -> tuple[StreamBuffer, Event, Event]:
         """As `send`, from another device. Later work here waits until `source` is written."""
-        buffer, card = StreamBuffer(source.nbytes), self._parts.card
-        arrived, released = card.event(), card.event()
+        buffer, context = StreamBuffer(source.nbytes), self._parts.context
+        arrived, released = context.event(), context.event()
         self._start_peer_send(home, source, buffer, arrived, released)
         return buffer, arrived, released
 
@@ -133,14 +138,14 @@ class StreamDevice(Device):
         released: Event,
     ) -> None:
         theirs = home._parts
-        loan = Loan(theirs.card, released)
+        loan = Loan(theirs.context, released)
         take = partial(self._take, loan, buffer, arrived)
         theirs.feeder.queue_with(partial(theirs.peers.lend, source, loan), self._parts.feeder, take)
 
     def _receive_part(self, source: StreamBuffer, destination: Array, offset: int) -> Event:
         """As `receive`, for the elements at `offset` with `destination`'s shape and strides."""
         parts = self._parts
-        event, gather = parts.card.event(), Gather(destination, offset)
+        event, gather = parts.context.event(), Gather(destination, offset)
         parts.feeder.queue(partial(gather.run, source, event, parts.compute, parts.downloader))
         return event
 
@@ -172,23 +177,23 @@ class StreamDevice(Device):
         release: Callable[[], object],
     ) -> None:
         parts = self._parts
-        parts.card.stats.sends += 1
-        parts.card.stats.bytes_sent += buffer.nbytes
+        parts.context.stats.sends += 1
+        parts.context.stats.bytes_sent += buffer.nbytes
         try:
-            parts.residency.with_room(copy, "send", (), [buffer.nbytes])
-            parts.residency.clock += 1
-            parts.residency.track(buffer)
+            parts.evictor.with_room(copy, "send", (), [buffer.nbytes])
+            parts.evictor.clock += 1
+            parts.evictor.track(buffer)
         except Exception as error:
             buffer.error, buffer.never_sent = error.with_traceback(None), True
             release()  # not failed: all it says is that nothing reads the source
             arrived.settle(buffer.error)
         else:
-            parts.residency.keep_headroom([buffer])
+            parts.evictor.keep_headroom([buffer])
 
     def _receive(self, source: StreamBuffer, destination: Array, event: Event) -> None:
         parts = self._parts
-        parts.card.stats.receives += 1
-        parts.card.stats.bytes_received += source.nbytes
+        parts.context.stats.receives += 1
+        parts.context.stats.bytes_received += source.nbytes
         if source.error is not None:
             event.settle(source.error)
         elif source.spill is not None:

@@ -17,11 +17,11 @@ T = TypeVar("T")
 # An array of the driver's own kind, with NumPy's attributes.
 DeviceArray: TypeAlias = Any
 
-# Called as `patiently(attempt, nbytes)`: makes room for as long as that helps `attempt`.
-Patience: TypeAlias = Callable[[Callable[[], Any], int], Any]
+# Called as `retry_on_oom(attempt, nbytes)`: makes room for as long as that helps `attempt`.
+OomRetry: TypeAlias = Callable[[Callable[[], Any], int], Any]
 
 
-class Marker(Protocol):
+class StreamEvent(Protocol):
     def synchronize(self) -> None:
         """Sleep until the work before it is done. Raises if the device has faulted."""
 
@@ -31,8 +31,8 @@ class Stream(Protocol):
 
     def __enter__(self) -> object: ...
     def __exit__(self, *exc_info: object) -> None: ...
-    def record(self) -> Marker: ...
-    def wait(self, marker: Any) -> None: ...
+    def record(self) -> StreamEvent: ...
+    def wait(self, stream_event: Any) -> None: ...
     def copy_in(self, block: DeviceArray, offset: int, pinned: Array) -> None: ...
     def copy_out(self, block: DeviceArray, offset: int, pinned: Array) -> None: ...
 
@@ -91,7 +91,7 @@ class Driver(Protocol):
     def tie(self, array: DeviceArray, owner: object) -> DeviceArray:
         """The same memory, as an array that like all its views keeps `owner` alive."""
 
-    def user_code(self, patiently: Patience) -> AbstractContextManager[object]:
+    def user_code(self, retry_on_oom: OomRetry) -> AbstractContextManager[object]:
         """Sets this thread up for a user's function."""
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.platform import SYSTEM
-from runnext_devices.streams.card import Card
+from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream
 from runnext_devices.waiting import Bell, this_thread
 
@@ -26,14 +26,14 @@ class Feeder:
     since an allocation can run the collector and so any finalizer.
     """
 
-    def __init__(self, card: Card, stream: Stream) -> None:
-        self._card = card
+    def __init__(self, context: DeviceContext, stream: Stream) -> None:
+        self._context = context
         self._stream = stream
         self._backlog: deque[Job] = deque()  # anyone appends; only its thread removes
-        self._servant = card.servant("feeder")
-        self._caught_up = Bell(card.platform)
+        self._servant = context.servant("feeder")
+        self._caught_up = Bell(context.platform)
         self._since_pause = 0  # a lost update only puts the next pause off
-        if card.driver.has_thread_state:
+        if context.driver.has_thread_state:
             self._servant.stays = True
             weakref.finalize(self, self._servant.let_go).atexit = False
         HEIRLOOMS.add(self)
@@ -82,7 +82,7 @@ class Feeder:
             try:
                 entered.enter_context(self._stream)
             except Exception as error:
-                self._card.retire(error)  # and so each job fails its own events
+                self._context.retire(error)  # and so each job fails its own events
             while backlog:
                 backlog.popleft()()
         self._caught_up.ring()

@@ -35,9 +35,9 @@ class Gather:
         self, source: StreamBuffer, event: Event, compute: Compute, downloader: Downloader
     ) -> None:
         """For the feeder."""
-        target, card = self._target, compute.card
-        card.stats.receives += 1
-        card.stats.bytes_received += target.nbytes
+        target, context = self._target, compute.context
+        context.stats.receives += 1
+        context.stats.bytes_received += target.nbytes
         if source.error is not None:
             event.settle(source.error)
         elif source.spill is not None:
@@ -48,12 +48,12 @@ class Gather:
         elif (packed := self._pack(source, compute)) is not None:
             downloader.download(packed, target, event)
         else:
-            card.stats.bytes_received += source.nbytes - target.nbytes
+            context.stats.bytes_received += source.nbytes - target.nbytes
             self._receive_whole(source, event, compute, downloader)
 
     def _pack(self, source: StreamBuffer, compute: Compute) -> StreamBuffer | None:
         """A dense copy on the device, if there is room for one."""
-        if self._target.nbytes > compute.card.driver.free():
+        if self._target.nbytes > compute.context.driver.free():
             return None
         launch = Launch(compute, self, [source], [self._target.nbytes], 0)
         launch.run()
@@ -64,7 +64,7 @@ class Gather:
     ) -> None:
         try:
             if (whole := source.spill) is None:  # the attempt to pack may have evicted it
-                whole, received = np.empty(source.nbytes, np.uint8), compute.card.event()
+                whole, received = np.empty(source.nbytes, np.uint8), compute.context.event()
                 downloader.download(source, whole, received)
                 received.wait()
         except Exception as error:

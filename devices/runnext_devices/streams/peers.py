@@ -11,20 +11,20 @@ finish. A wait on the stream would let it go on with rubbish if the source fault
 from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.buffer import StreamBuffer
-from runnext_devices.streams.card import Card
-from runnext_devices.streams.driver import DeviceArray, Marker, allocate
-from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.completion import CompletionThread
+from runnext_devices.streams.context import DeviceContext
+from runnext_devices.streams.driver import DeviceArray, StreamEvent, allocate
 
 
 class Loan:
     """Written by the source's feeder until `ready` settles, and then by the target's."""
 
-    def __init__(self, card: Card, released: Event) -> None:
-        self.card = card  # the source's
-        self.ready = card.event()
+    def __init__(self, context: DeviceContext, released: Event) -> None:
+        self.context = context  # the source's
+        self.ready = context.event()
         self.released = released  # settles once nothing reads the block
         self.block: DeviceArray = None
-        self.last_write: Marker | None = None
+        self.last_write: StreamEvent | None = None
         self.spill: Array | None = None  # in place of the block, if that has a copy on the host
 
     def wait_for_write(self) -> None:
@@ -32,7 +32,7 @@ class Loan:
             if self.last_write is not None:
                 self.last_write.synchronize()
         except Exception as error:
-            raise self.card.diagnose(error) from error
+            raise self.context.diagnose(error) from error
 
     def end(self) -> None:
         self.block = self.spill = None
@@ -42,17 +42,17 @@ class Loan:
 class Peers:
     """Used by the feeder. Its stream is apart, so that these copies overlap with sends."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self._stream = card.driver.stream()
-        self.lane = Lane(card, "peer")
+    def __init__(self, context: DeviceContext) -> None:
+        self._context = context
+        self._stream = context.driver.stream()
+        self.completions = CompletionThread(context, "peer")
         self._lent: list[Event] = []
 
     def lend(self, buffer: StreamBuffer, loan: Loan) -> None:
         error = buffer.error
-        if error is None and self._card.faults and buffer.spill is None:
-            error = self._card.failure()
-        elif buffer.block is None or self._card.faults:
+        if error is None and self._context.faults and buffer.spill is None:
+            error = self._context.failure()
+        elif buffer.block is None or self._context.faults:
             loan.spill = buffer.spill
         elif error is None:
             loan.block, loan.last_write = buffer.block, buffer.last_write
@@ -63,16 +63,16 @@ class Peers:
     def copy(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:
         """Give `buffer` a block with the lent bytes. If it raises, it has settled no event."""
         stream = self._stream
-        with self._card.using(stream):
-            block = allocate(self._card.driver, buffer.nbytes)
+        with self._context.using(stream):
+            block = allocate(self._context.driver, buffer.nbytes)
             stream.copy_across(block, loan.block, buffer.nbytes)
-            marker = stream.record()
-        buffer.block, buffer.last_write, buffer.unawaited = block, marker, True
+            stream_event = stream.record()
+        buffer.block, buffer.last_write, buffer.unawaited = block, stream_event, True
         arrived._subscribe(loan.end)
-        self.lane.watch(marker, arrived, block)
+        self.completions.watch(stream_event, arrived, block)
 
     def drain(self) -> None:
         """Wait until no copy holds a block of this device."""
-        self.lane.drain()
+        self.completions.drain()
         while self._lent:
             self._lent.pop()._wait()

@@ -15,9 +15,9 @@ from runnext_devices.event import Event
 from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.host_arrays import Array, pieces
 from runnext_devices.streams.buffer import StreamBuffer
-from runnext_devices.streams.card import Card
-from runnext_devices.streams.driver import DeviceArray, Marker, allocate
-from runnext_devices.streams.lane import Lane
+from runnext_devices.streams.completion import CompletionThread
+from runnext_devices.streams.context import DeviceContext
+from runnext_devices.streams.driver import DeviceArray, StreamEvent, allocate
 
 CHUNK_BYTES = 8 << 20  # takes the host about a millisecond, so the calls per chunk hardly count
 SLOTS = 4
@@ -26,10 +26,10 @@ SLOTS = 4
 class _Slot:
     """A pinned buffer, made on first use."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, context: DeviceContext) -> None:
+        self._context = context
         self._memory: Array | None = None
-        self.last_copy: Marker | None = None
+        self.last_copy: StreamEvent | None = None
 
     def shaped_like(self, piece: Array) -> Array:
         """Wait until the device has finished with it."""
@@ -37,25 +37,25 @@ class _Slot:
             self.last_copy.synchronize()
             self.last_copy = None
         if self._memory is None:
-            self._memory = self._card.driver.pinned(CHUNK_BYTES)
+            self._memory = self._context.driver.pinned(CHUNK_BYTES)
         return self._memory[: piece.nbytes].view(piece.dtype).reshape(piece.shape)
 
 
 class Uploader:
     """Used by the feeder."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self._stream = card.driver.stream()
-        self._slots = deque(_Slot(card) for _ in range(SLOTS))
-        self.lane = Lane(card, "upload")
+    def __init__(self, context: DeviceContext) -> None:
+        self._context = context
+        self._stream = context.driver.stream()
+        self._slots = deque(_Slot(context) for _ in range(SLOTS))
+        self.completions = CompletionThread(context, "upload")
 
     def upload(self, source: Array, buffer: StreamBuffer, arrived: Event, staged: Event) -> None:
         """Give `buffer` a block with these bytes. If it raises, it has settled neither event."""
         stream, offset = self._stream, 0
-        with self._card.using(stream):
+        with self._context.using(stream):
             # On this stream, so that the block cannot be one that a kernel is still using.
-            block = allocate(self._card.driver, source.nbytes)
+            block = allocate(self._context.driver, source.nbytes)
             for piece in pieces(source, CHUNK_BYTES):
                 self._slots.rotate()
                 slot = self._slots[0]
@@ -64,16 +64,16 @@ class Uploader:
                 stream.copy_in(block, offset, pinned)
                 slot.last_copy = stream.record()
                 offset += piece.nbytes
-            marker = stream.record()
-        buffer.block, buffer.last_write, buffer.unawaited = block, marker, True
+            stream_event = stream.record()
+        buffer.block, buffer.last_write, buffer.unawaited = block, stream_event, True
         staged.settle()
-        self.lane.watch(marker, arrived, block)
+        self.completions.watch(stream_event, arrived, block)
 
 
 @dataclass(slots=True)
 class _Receive:
     block: DeviceArray
-    after: Marker | None  # until the stream has waited for it
+    after: StreamEvent | None  # until the stream has waited for it
     targets: Iterator[Array]
     event: Event
     offset: int
@@ -83,14 +83,14 @@ class _Receive:
 class Downloader:
     """Its completion thread also starts the chunks, as each needs a slot that it frees."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
-        self._stream = card.driver.stream()
-        self._servant = card.servant("download")
+    def __init__(self, context: DeviceContext) -> None:
+        self._context = context
+        self._stream = context.driver.stream()
+        self._servant = context.servant("download")
         self._waiting: deque[_Receive] = deque()  # the feeder appends; the thread removes
         self._latest: Event | None = None  # the feeder's; receives settle in order
         # The thread's own. An entry with no slot marks the end of its receive.
-        self._free = [_Slot(card) for _ in range(SLOTS)]
+        self._free = [_Slot(context) for _ in range(SLOTS)]
         self._copying: deque[tuple[_Receive, _Slot | None, Array | None]] = deque()
         HEIRLOOMS.add(self)
 
@@ -110,7 +110,7 @@ class Downloader:
     def _after_fork(self) -> None:
         KEPT_FOR_EVER.append((self._waiting, self._copying))
         self._waiting, self._copying = deque(), deque()
-        self._free = [_Slot(self._card) for _ in range(SLOTS)]
+        self._free = [_Slot(self._context) for _ in range(SLOTS)]
 
     def _serve(self) -> None:
         while self._waiting or self._copying:
@@ -126,7 +126,7 @@ class Downloader:
         stream, slot = self._stream, self._free.pop()
         self._copying.append((receive, slot, target))
         try:
-            with self._card.using(stream):
+            with self._context.using(stream):
                 if receive.after is not None:
                     stream.wait(receive.after)
                     receive.after = None
@@ -145,5 +145,5 @@ class Downloader:
             try:
                 np.copyto(target, slot.shaped_like(target))
             except Exception as error:
-                receive.error = self._card.diagnose(error)
+                receive.error = self._context.diagnose(error)
         self._free.append(slot)

@@ -1,6 +1,6 @@
 """Simulated streams as actors, and the check that each waits for the others where it must.
 
-A stream has a clock, which a marker carries to those that wait for it. The host has one clock
+A stream has a clock, which an event carries to those that wait for it. The host has one clock
 for all its threads, as it would take more knowledge to tell them apart.
 """
 
@@ -17,7 +17,7 @@ from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.device import SimulatedDevice
-from runnext_devices.simulated.timeline import Marker, Stream, Timeline, Touch
+from runnext_devices.simulated.timeline import Stream, StreamEvent, Timeline, Touch
 from runnext_devices.waiting import Bell
 
 
@@ -80,20 +80,20 @@ class _SteppedStream(Stream):
             for array in filter(is_plain_data, arrays):
                 world.detector.record(self.actor, array, writes, How.KERNEL, note)
 
-    def record(self) -> Marker:
-        marker, timeline = super().record(), self._timeline
+    def record(self) -> StreamEvent:
+        stream_event, timeline = super().record(), self._timeline
         if timeline.world.holds_baton():
             self.actor.strand = 0
-            timeline.world.detector.publish(marker, self.actor.clock)
-        return marker
+            timeline.world.detector.publish(stream_event, self.actor.clock)
+        return stream_event
 
-    def wait(self, marker: Marker) -> None:
-        super().wait(marker)
-        self.actor.clock |= self._timeline.clock_at(marker)
+    def wait(self, stream_event: StreamEvent) -> None:
+        super().wait(stream_event)
+        self.actor.clock |= self._timeline.clock_at(stream_event)
 
 
 class _SteppedTimeline(Timeline):
-    """Kernels and copies run when the world chooses them; markers and waits, once they can."""
+    """Kernels and copies run when the world chooses them; events and waits, once they can."""
 
     streams: list[_SteppedStream]  # type: ignore[assignment]
 
@@ -103,7 +103,7 @@ class _SteppedTimeline(Timeline):
         self.device = device
         self.host_clock: int = max((x.host_clock for x in _timelines(world)), default=0)
         self._line: list[Offer] = []
-        self._awaited: list[tuple[Marker, Bell]] = []
+        self._awaited: list[tuple[StreamEvent, Bell]] = []
         super().__init__(world, old.latency, old.bandwidth, None)
         is_rerun = isinstance(old, _SteppedTimeline) and old.world.is_explored
         self.planned_fault: int | None = getattr(
@@ -116,24 +116,24 @@ class _SteppedTimeline(Timeline):
         self.streams.append(stream := _SteppedStream(self))
         return stream
 
-    def clock_at(self, marker: Marker) -> int:
-        return self.world.detector.published(marker)
+    def clock_at(self, stream_event: StreamEvent) -> int:
+        return self.world.detector.published(stream_event)
 
-    def run_until(self, marker: Marker) -> None:
-        while not marker.reached and self.world.holds_baton():
+    def run_until(self, stream_event: StreamEvent) -> None:
+        while not stream_event.reached and self.world.holds_baton():
             self.check()
-            self._awaited.append((marker, bell := Bell(self.world)))
+            self._awaited.append((stream_event, bell := Bell(self.world)))
             bell.wait()
-        if not marker.reached:
-            super().run_until(marker)
+        if not stream_event.reached:
+            super().run_until(stream_event)
         for timeline in (self, *_timelines(self.world)):
-            timeline.host_clock |= self.clock_at(marker)
+            timeline.host_clock |= self.clock_at(stream_event)
 
     def tidy(self) -> None:
         with self._lock:
             while any(map(self._run_to_work, self.streams)):
                 pass
-            self._ring(lambda marker: marker.reached or self._fault is not None)
+            self._ring(lambda stream_event: stream_event.reached or self._fault is not None)
 
     def line(self) -> list[Offer]:
         return self._line
@@ -142,7 +142,7 @@ class _SteppedTimeline(Timeline):
         return [f"{self.device.name} is paused"] if any(x.steps for x in self.streams) else []
 
     def set_free(self) -> None:
-        self._ring(lambda marker: True)
+        self._ring(lambda stream_event: True)
         if self.world.is_dismissed and not self.world.is_explored:  # its threads are gone
             fresh = Timeline(SYSTEM, self.latency, self.bandwidth, None)
             self.device._build(self.device.name, fresh, self.device._pool.capacity)
@@ -164,7 +164,7 @@ class _SteppedTimeline(Timeline):
             if stream.steps and stream.steps[0].is_work:  # a fault drops them
                 self._perform(stream.steps.popleft())
 
-    def _ring(self, is_due: Callable[[Marker], bool]) -> None:
+    def _ring(self, is_due: Callable[[StreamEvent], bool]) -> None:
         for entry in [entry for entry in self._awaited if is_due(entry[0])]:
             self._awaited.remove(entry)
             entry[1].ring()

@@ -31,7 +31,7 @@ from runnext_devices.registry import device_of
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import holds
-from runnext_devices.streams.visit import Visit
+from runnext_devices.streams.function_scope import FunctionScope
 
 _ranks = count()
 _MAX_NESTING = 8  # of the containers in a result that are searched for arrays
@@ -96,7 +96,7 @@ def _from_any_device(value: Any, device: StreamDevice) -> Any:
     if home is None:
         return value
     if home is device:
-        return _Resident(device._parts.guests.admit(value, None)[0], None)
+        return _Resident(device._parts.external.admit(value, None)[0], None)
     if device._reaches(home):
         return _OnPeer(home, *admit_in_c_order(value, home), Layout.dense(value.shape, value.dtype))
     return _InTransit(ReceiveContext(value))
@@ -122,7 +122,7 @@ class DeviceCall(TakesTurns):
         self.func = func  # spelled as in `partial`, to lend the task its name
         self.device = device
         self.rank = next(_ranks)
-        self._submitters_stream = device._parts.card.driver.current_stream()
+        self._submitters_stream = device._parts.context.driver.current_stream()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         coroutine: Any = self._run([*args, *kwargs.values()], list(kwargs))
@@ -136,19 +136,19 @@ class DeviceCall(TakesTurns):
                 arrived[id(value)] = await self._bring(value)
         values = [arrived[id(value)] for value in values]
         residents = [value for value in values if type(value) is _Resident]
-        visit = Visit(self.device, label_of(self.func), [x.buffer for x in residents])
-        await visit.ready
+        scope = FunctionScope(self.device, label_of(self.func), [x.buffer for x in residents])
+        await scope.ready
         follow = self._issue("compute", f"kernels of {label_of(self.func)}", 0)
         try:
-            with blocking(), visit.running(self.turn.end):
-                result = self._call(values, names, visit)
+            with blocking(), scope.running(self.turn.end):
+                result = self._call(values, names, scope)
         finally:
-            finished = visit.leave()
+            finished = scope.leave()
             if follow is not None:
                 follow(finished)
             await self.turn.pass_on()
             await finished
-        release = partial(self.device._parts.guests.release, asker=self._submitters_stream)
+        release = partial(self.device._parts.external.release, asker=self._submitters_stream)
         own = {id(x.buffer.block) for x in residents if x.layout is None}
         return self._map_arrays(lambda x: x if id(x) in own else release(x), result)
 
@@ -180,8 +180,8 @@ class DeviceCall(TakesTurns):
         tracer = current.runner.scheduler.tracer
         return None if tracer is None else tracer.issue(f"{self.device} {stream}", name, nbytes)
 
-    def _call(self, values: list[Any], names: list[str], visit: Visit) -> Any:
-        xp, blocks = self.device._parts.card.driver.namespace, iter(visit.blocks)
+    def _call(self, values: list[Any], names: list[str], scope: FunctionScope) -> Any:
+        xp, blocks = self.device._parts.context.driver.namespace, iter(scope.blocks)
         arguments, tensors = [], []
         for value in values:
             if type(value) is _Resident:

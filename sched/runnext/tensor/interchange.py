@@ -43,7 +43,7 @@ def admit(
     fortran = any_order and array.flags.f_contiguous and not array.flags.c_contiguous
     as_it_is = not copy and (fortran or array.flags.c_contiguous)
     order = None if as_it_is else "F" if fortran else "C"
-    replica.buffer, event = device._parts.guests.admit(array, order)
+    replica.buffer, event = device._parts.external.admit(array, order)
     axes = range(array.ndim)[:: -1 if fortran else 1]
     return Layout.dense(array.shape, array.dtype, axes)._replace(writeable=copy), event
 
@@ -75,7 +75,7 @@ def to_device_array(tensor: Handle, user: Stream | None = None) -> DeviceArray:
         return ()
 
     device.launch(cupy, [replica.buffer], (), 0)[1].wait()
-    return device._parts.guests.release(arrays.pop(), user)
+    return device._parts.external.release(arrays.pop(), user)
 
 
 def dlpack_device(tensor: Handle) -> tuple[int, int]:

@@ -67,6 +67,6 @@ def _device_queues(executor: runnext.Executor) -> Iterator[str]:
             parts = device._parts
             yield (
                 f"{device.name}: {len(parts.feeder._backlog)} calls in the backlog, "
-                f"{len(parts.uploader.lane.in_flight)} sends and "
-                f"{len(parts.compute.lane.in_flight)} launches in flight"
+                f"{len(parts.uploader.completions.in_flight)} sends and "
+                f"{len(parts.compute.completions.in_flight)} launches in flight"
             )

@@ -15,7 +15,7 @@ from runnext_devices.streams.driver import Driver, Stream
 T = TypeVar("T")
 
 
-class Card:
+class DeviceContext:
     def __init__(self, name: str, driver: Driver, platform: Platform) -> None:
         self.name = name
         self.driver = driver

@@ -11,24 +11,24 @@ from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray
-from runnext_devices.streams.residency import DeviceMemoryError
+from runnext_devices.streams.eviction import DeviceMemoryError
 from runnext_devices.waiting import this_thread
 
 
-class Visit:
+class FunctionScope:
     """Wait for `ready`, use `blocks` inside `running`, and whatever happens call `leave`."""
 
     def __init__(self, device: StreamDevice, name: str, buffers: Sequence[StreamBuffer]) -> None:
         self._parts = parts = device._parts
         self.blocks: Sequence[DeviceArray] = ()
-        self.ready = ready = parts.card.event()
+        self.ready = ready = parts.context.event()
 
         # As a kernel, it comes when the buffers are resident and the stream has waited for them.
         def arrive(xp: Any, *blocks: DeviceArray) -> tuple[()]:
             # A function cannot be run again if a library finds no memory.
-            parts.residency.keep_headroom(buffers, always=True)
+            parts.evictor.keep_headroom(buffers, always=True)
             self.blocks = blocks
-            parts.residency.visitors.add(self)
+            parts.evictor.functions.add(self)
             ready.settle()
             return ()
 
@@ -42,30 +42,30 @@ class Visit:
         parts = self._parts
 
         def step_out() -> None:
-            parts.residency.dismiss(self)  # or the feeder could wait for us, and we for it
+            parts.evictor.dismiss(self)  # or the feeder could wait for us, and we for it
             on_block()
 
         before, this_thread.on_block = this_thread.on_block, step_out
         try:
-            with parts.compute.stream, parts.card.driver.user_code(parts.residency.patiently):
+            with parts.compute.stream, parts.context.driver.user_code(parts.evictor.retry_on_oom):
                 yield
         except RuntimeError as error:
-            if isinstance(error, MemoryError) or not parts.card.driver.lacks_memory(error):
+            if isinstance(error, MemoryError) or not parts.context.driver.lacks_memory(error):
                 raise
-            raise DeviceMemoryError(f"{parts.card.name} has no room left: {error}") from error
+            raise DeviceMemoryError(f"{parts.context.name} has no room left: {error}") from error
         finally:
             this_thread.on_block = before
 
     def leave(self) -> Event:
         """Keeps the blocks until the event, when the function's kernels are done."""
-        card, compute = self._parts.card, self._parts.compute
-        event = card.event()
+        context, compute = self._parts.context, self._parts.compute
+        event = context.event()
         try:
-            with card.using(compute.stream):
-                marker = compute.stream.record()
-            compute.lane.watch(marker, event, self.blocks, None, compute.tally)
+            with context.using(compute.stream):
+                stream_event = compute.stream.record()
+            compute.completions.watch(stream_event, event, self.blocks, None, compute.tally)
         except Exception as error:
             event.settle(error)
         self.blocks = ()
-        self._parts.residency.dismiss(self)
+        self._parts.evictor.dismiss(self)
         return event

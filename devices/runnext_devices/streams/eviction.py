@@ -10,7 +10,7 @@ import numpy as np
 
 from runnext_devices.device import DeviceError
 from runnext_devices.streams.buffer import StreamBuffer
-from runnext_devices.streams.card import Card
+from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream, allocate
 from runnext_devices.streams.feeder import Feeder, Job
 from runnext_devices.streams.staging import Downloader
@@ -20,25 +20,25 @@ T = TypeVar("T")
 
 # A failed allocation costs CuPy a collection and a device-wide wait, so free a good part at once.
 _EVICTED_SHARE = 1 / 16
-_PATIENCE = 8  # times that others may snatch the room made for a user's function
+_MAX_ROOM_REQUESTS = 8  # times that others may snatch the room made for a user's function
 
 
 class DeviceMemoryError(DeviceError, MemoryError):
     """Work does not fit in a device's memory. The device stays in use."""
 
 
-class Residency:
+class Evictor:
     """Used by the feeder, except where a method says otherwise."""
 
     def __init__(
         self,
-        card: Card,
+        context: DeviceContext,
         feeder: Feeder,
         downloader: Downloader,
         stream: Stream,
         drains: Sequence[Callable[[], None]],
     ) -> None:
-        self._card = card
+        self._context = context
         self._feeder = feeder
         self._downloader = downloader
         self._stream = stream
@@ -47,25 +47,27 @@ class Residency:
         # Anyone adds or removes. In order, so that ties do not go by address.
         self._buffers: dict[weakref.ref[StreamBuffer], None] = {}
         # Users' functions that hold memory and are not waiting. Each removes itself, then rings.
-        self.visitors: set[object] = set()
-        self._pleas: deque[Job] = deque()  # for room; anyone appends, and the feeder removes
-        self._bell = Bell(card.platform)
+        self.functions: set[object] = set()
+        self._room_requests: deque[Job] = (
+            deque()
+        )  # for room; anyone appends, and the feeder removes
+        self._bell = Bell(context.platform)
 
     def track(self, buffer: StreamBuffer) -> None:
         """From any thread."""
         buffer.last_use = self.clock
         self._buffers[weakref.ref(buffer, self._buffers.pop)] = None
 
-    def dismiss(self, visitor: object) -> None:
+    def dismiss(self, function: object) -> None:
         """From any thread."""
-        self.visitors.discard(visitor)
+        self.functions.discard(function)
         self._bell.ring()
 
     def require_fit(self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int]) -> None:
-        sizes, capacity = [x.nbytes for x in dict.fromkeys(inputs)], self._card.driver.capacity()
+        sizes, capacity = [x.nbytes for x in dict.fromkeys(inputs)], self._context.driver.capacity()
         if sum(sizes) + sum(new) > capacity:
             raise DeviceMemoryError(
-                f"{name!r} can never fit on {self._card.name}, which has {capacity:,} bytes: "
+                f"{name!r} can never fit on {self._context.name}, which has {capacity:,} bytes: "
                 f"it needs {_describe(sizes, new)}. Split the work into chunks"
             )
 
@@ -75,14 +77,14 @@ class Residency:
         name: str,
         inputs: Sequence[StreamBuffer],
         new: Sequence[int],
-        outwait_visitors: bool = True,
+        wait_for_functions: bool = True,
     ) -> None:
         """Call `attempt`, and `retry` it if it runs out of memory."""
         try:
             return attempt()
         except MemoryError:
             pass
-        self.retry(attempt, name, inputs, new, outwait_visitors)
+        self.retry(attempt, name, inputs, new, wait_for_functions)
 
     def retry(
         self,
@@ -90,10 +92,10 @@ class Residency:
         name: str,
         inputs: Sequence[StreamBuffer],
         new: Sequence[int],
-        outwait_visitors: bool = True,
+        wait_for_functions: bool = True,
     ) -> None:
         """Make room and repeat `attempt`, which has no effect if it runs out of memory."""
-        for _ in self._remedies(name, inputs, new, outwait_visitors):
+        for _ in self._remedies(name, inputs, new, wait_for_functions):
             self._trim()  # the pool would not give way to a library, or to another stream
             try:
                 return attempt()
@@ -101,8 +103,8 @@ class Residency:
                 shortage = str(error)
         sizes = [x.nbytes for x in dict.fromkeys(inputs)]
         raise DeviceMemoryError(
-            f"{name!r} does not fit on {self._card.name} with every other tensor evicted: it needs "
-            f"{_describe(sizes, new)}, and scratch space ({shortage})"
+            f"{name!r} does not fit on {self._context.name} with every other tensor evicted: "
+            f"it needs {_describe(sizes, new)}, and scratch space ({shortage})"
         )
 
     def keep_headroom(self, keep: Sequence[StreamBuffer], always: bool = False) -> None:
@@ -110,7 +112,7 @@ class Residency:
 
         Asking the driver is slow, so unless `always` it asks only once the pool has grown.
         """
-        driver = self._card.driver
+        driver = self._context.driver
         try:
             if not (always or driver.has_grown()) or not driver.missing_headroom():
                 return
@@ -123,70 +125,74 @@ class Residency:
                     return
                 self._trim()
         except Exception as error:
-            self._card.diagnose(error)
+            self._context.diagnose(error)
 
-    def patiently(self, attempt: Callable[[], T], nbytes: int) -> T:
+    def retry_on_oom(self, attempt: Callable[[], T], nbytes: int) -> T:
         """From a user's thread: have the feeder make room whenever `attempt` lacks it."""
-        for _ in range(_PATIENCE):
+        for _ in range(_MAX_ROOM_REQUESTS):
             try:
                 return attempt()
             except MemoryError:
                 pass
-            self._plead(nbytes)
+            self._request_room(nbytes)
         try:
             return attempt()
         except MemoryError as error:
-            raise DeviceMemoryError(f"{self._card.name} has no room left: {error}") from None
+            raise DeviceMemoryError(f"{self._context.name} has no room left: {error}") from None
 
     def has_room(self, nbytes: int) -> bool:
         """From any thread: whether evicting could free that much, as things stand."""
-        missing = nbytes - self._card.driver.free()
+        missing = nbytes - self._context.driver.free()
         return missing <= 0 or missing <= sum(buffer.nbytes for buffer in self._evictable())
 
-    def _plead(self, nbytes: int) -> None:
-        answered = self._card.event()
+    def _request_room(self, nbytes: int) -> None:
+        answered = self._context.event()
 
         def trial() -> None:
-            with self._card.using(self._stream):
-                allocate(self._card.driver, nbytes)
+            with self._context.using(self._stream):
+                allocate(self._context.driver, nbytes)
 
         def make_room() -> None:
             try:
-                self.with_room(trial, "allocation", (), [nbytes], outwait_visitors=False)
+                self.with_room(trial, "allocation", (), [nbytes], wait_for_functions=False)
                 answered.settle()
             except Exception as error:
                 answered.settle(error)
 
-        # The feeder may be waiting for this very function, so the plea also goes round the backlog.
-        self._pleas.append(make_room)
+        # The feeder may be waiting for this very function, so this also goes round the backlog.
+        self._room_requests.append(make_room)
         self._bell.ring()
-        self._feeder.queue(self._hear_pleas)
+        self._feeder.queue(self._serve_room_requests)
         on_block, this_thread.on_block = this_thread.on_block, None
         try:
             answered.wait()
         finally:
             this_thread.on_block = on_block
 
-    def _hear_pleas(self) -> None:
-        while self._pleas:
-            self._pleas.popleft()()
+    def _serve_room_requests(self) -> None:
+        while self._room_requests:
+            self._room_requests.popleft()()
 
     def _remedies(
-        self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int], outwait_visitors: bool
+        self,
+        name: str,
+        inputs: Sequence[StreamBuffer],
+        new: Sequence[int],
+        wait_for_functions: bool,
     ) -> Iterator[None]:
         """Yields whenever another attempt is worth making."""
         self.require_fit(name, inputs, new)
         while True:
-            visited = outwait_visitors and bool(self.visitors)
+            is_held = wait_for_functions and bool(self.functions)
             self._drain()
             yield
             missing = sum(new) + sum(x.nbytes for x in inputs if x.block is None)
             while self._evict(missing, inputs):
                 yield
-            if not visited:
+            if not is_held:
                 break
-            while self.visitors:
-                self._hear_pleas()
+            while self.functions:
+                self._serve_room_requests()
                 self._bell.wait()
         # An input may be a small piece of a large cached block, which the pool cannot release.
         self._drain()
@@ -200,8 +206,8 @@ class Residency:
             drain()
 
     def _trim(self) -> None:
-        with self._card.using(self._stream):
-            self._card.driver.trim()
+        with self._context.using(self._stream):
+            self._context.driver.trim()
 
     def _evictable(self) -> list[StreamBuffer]:
         return [
@@ -213,7 +219,7 @@ class Residency:
     def _evict(self, nbytes: int, keep: Sequence[StreamBuffer], at_least: int = 0) -> bool:
         """Try to leave that much free. Returns False if there is nothing left to move."""
         resident = self._evictable()
-        capacity, kept, victims = self._card.driver.capacity(), set(keep), []
+        capacity, kept, victims = self._context.driver.capacity(), set(keep), []
         # At the least: others may hold memory too, and then the next attempt asks again.
         shortfall = nbytes + sum(buffer.nbytes for buffer in resident) - capacity
         wanted = max(shortfall, at_least, capacity * _EVICTED_SHARE)
@@ -227,7 +233,7 @@ class Residency:
         copies = []
         for buffer in victims:
             if buffer.spill is None and buffer.error is None:
-                spill, event = np.empty(buffer.nbytes, np.uint8), self._card.event()
+                spill, event = np.empty(buffer.nbytes, np.uint8), self._context.event()
                 self._downloader.download(buffer, spill, event)
                 copies.append((buffer, spill, event))
         for buffer, spill, event in copies:
@@ -235,7 +241,7 @@ class Residency:
             buffer.spill = spill
         for buffer in victims:
             buffer.block = buffer.last_write = None
-        self._card.stats.evictions += len(victims)
+        self._context.stats.evictions += len(victims)
         return bool(victims)
 
 

@@ -1,44 +1,49 @@
-"""A completion thread: sleeps on markers in turn, and lets go of what was held for each."""
+"""A completion thread: sleeps on stream events in turn, and lets go of what was held for each."""
 
 from collections import deque
 
 from runnext_devices.event import Event
 from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
-from runnext_devices.streams.card import Card
-from runnext_devices.streams.driver import Marker
+from runnext_devices.streams.context import DeviceContext
+from runnext_devices.streams.driver import StreamEvent
 
 
 class InFlight:
-    __slots__ = ("error", "event", "held", "marker", "tally")
+    __slots__ = ("error", "event", "held", "stream_event", "tally")
 
     def __init__(
-        self, marker: Marker, event: Event, held: object, error: BaseException | None, tally: int
+        self,
+        stream_event: StreamEvent,
+        event: Event,
+        held: object,
+        error: BaseException | None,
+        tally: int,
     ) -> None:
-        self.marker = marker
+        self.stream_event = stream_event
         self.event = event
         self.held = held
         self.error = error
         self.tally = tally
 
 
-class Lane:
-    def __init__(self, card: Card, name: str) -> None:
-        self._card = card
-        self._servant = card.servant(name)
+class CompletionThread:
+    def __init__(self, context: DeviceContext, name: str) -> None:
+        self._context = context
+        self._servant = context.servant(name)
         self.in_flight: deque[InFlight] = deque()  # anyone appends; only its thread removes
         HEIRLOOMS.add(self)
 
     def watch(
         self,
-        marker: Marker,
+        stream_event: StreamEvent,
         event: Event,
         held: object,
         error: BaseException | None = None,
         tally: int = 0,
     ) -> None:
-        """Keep `held` alive until `marker` is reached, and then settle `event`."""
+        """Keep `held` alive until `stream_event` is reached, and then settle `event`."""
         try:
-            self.in_flight.append(InFlight(marker, event, held, error, tally))
+            self.in_flight.append(InFlight(stream_event, event, held, error, tally))
             self._servant.call(self._serve)
         except BaseException:  # Ctrl-C
             self._servant.call(self._serve)
@@ -60,9 +65,9 @@ class Lane:
         while in_flight:
             work = in_flight[0]
             try:
-                work.marker.synchronize()
+                work.stream_event.synchronize()
             except Exception as error:
-                work.error = self._card.diagnose(error)
-            work.held = None  # first: whoever finds the lane empty counts on the memory being free
+                work.error = self._context.diagnose(error)
+            work.held = None  # first: whoever finds nothing here counts on the memory being free
             in_flight.popleft()
             work.event.settle(work.error)
