@@ -7,10 +7,12 @@ import ctypes
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 
+import host_cuda
 from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.driver import SimulatedDriver
@@ -308,6 +310,30 @@ def get_default_memory_pool():
     )
 
 
+def _compile_using_nvrtc(source, options=(), *, cache_in_memory=False):
+    assert "--fmad=false" in options
+    return host_cuda.Library(source), None
+
+
+class _Module:
+    def load(self, cubin):
+        self._library, self._card = cubin, _thread.card
+
+    def get_function(self, name):
+        def launch(grid, block, args):
+            _require_card(self._card)
+            card, (arguments,) = _cards[self._card], args
+            assert arguments.size == 1
+            assert arguments.nbytes == self._library.argument_bytes <= 4096
+            call = partial(self._library.run, name, grid, *block, arguments.tobytes())
+            # A card gives no memory back while a kernel is queued.
+            segments = [*card.pool._segments.values()]
+            with _faults_as_cuda_errors():
+                card.current_stream().run(lambda alive=segments: call())
+
+        return launch
+
+
 def _alloc_pinned_memory(size):
     _pinned.append(np.empty(size + 64, np.uint8))
     return _pinned[-1].data
@@ -336,10 +362,13 @@ def _errstate(*, linalg=None):
         _thread.linalg = before
 
 
+_core = SimpleNamespace(core=SimpleNamespace(assemble_cupy_compiler_options=tuple))
 cupyx = SimpleNamespace(errstate=_errstate)
 cuda = SimpleNamespace(
     Device=_Device,
     Event=_Event,
+    Module=_Module,
+    compiler=SimpleNamespace(compile_using_nvrtc=_compile_using_nvrtc),
     Stream=_Stream,
     MemoryPointer=_MemoryPointer,
     UnownedMemory=_UnownedMemory,

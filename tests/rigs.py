@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+import host_cuda
 import mock_cupy
 import runnext
 from runnext_devices.cuda import cards
@@ -79,6 +80,8 @@ class MockRig(SimulatedRig):
     """The CUDA driver on the second of two cards, so that the current card matters."""
 
     def __init__(self, monkeypatch, **options):
+        if host_cuda.COMPILER is None:
+            pytest.skip("the mock runs generated kernels by way of g++")
         simulators = mock_cupy._install(monkeypatch, 2, MEMORY, **options)
         for index, simulator in enumerate(simulators):
             simulator.device = cards.cuda_device(index)

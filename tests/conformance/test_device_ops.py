@@ -137,23 +137,17 @@ ON_THE_CPU = {
     "take": lambda x: x.take([1, 2]) + 1,
     "setitem": lambda x: (x.__setitem__(x > 3, 0), x + 1)[1],
     "flatnonzero": lambda x: np.flatnonzero(x) * 2,
-    "where": lambda x: np.where(x > 3, x.astype("i1"), x.astype("u1")),
     "clip": lambda x: x.astype("u1").clip(-1, 300),
     "dot": lambda x: x.astype(int).dot(x[0]),
     "svd": lambda x: np.linalg.svd(x).S,
     "rfft": np.fft.rfft,
-    "pad": lambda x: np.pad(x, 1),
     "einsum": lambda x: np.einsum("ij,ij->j", x, x),
     "add.accumulate": np.add.accumulate,
     "spacing": np.spacing,
-    "maximum.reduce": np.maximum.reduce,
-    "floor_divide": lambda x: x // 0.1,
+    "subtract.reduce": np.subtract.reduce,
+    "pad": lambda x: np.pad(x, 1, "reflect", reflect_type="odd"),
     "power": lambda x: x.astype(int) ** (x > 5).astype(int),
-    "divide": lambda x: x / 10**20,
-    "logical_and": lambda x: np.logical_and(-x.astype(int), x.astype("u8")),
-    "logaddexp2": lambda x: np.logaddexp2(x, 1),
-    "max": lambda x: x.sum().max(axis=-1),
-    "less": lambda x: x.astype("u1") < -1,
+    "less": lambda x: x.astype("u1") < -(2**70),
     "astype": lambda x: x.astype(np.longdouble),
     "sum": lambda x: np.sum(x.astype("f4"), axis=0, out=x[0]),
 }
@@ -170,8 +164,7 @@ def test_what_a_device_lacks_runs_on_the_cpu_and_is_counted(ex, rig, put, name):
 
 @also_on_a_cluster
 def test_another_librarys_ufunc_is_not_mistaken_for_numpys(ex, put):
-    from scipy.special import cbrt
-
+    cbrt = pytest.importorskip("scipy.special").cbrt
     assert_same(cbrt(put(X)), cbrt(X))
     assert ex.stats().cpu_fallbacks == {"cbrt": 1}
 
@@ -235,9 +228,9 @@ def test_a_failed_input_fails_the_ops_on_the_device(ex, put):
 def test_a_kernel_that_raises_spoils_its_result_and_nothing_else(rig, put, monkeypatch):
     tensor = put(X)
     tensor.event.wait()
-    monkeypatch.setitem(vars(rig.driver.namespace), "cos", lambda x: 1 / 0)
+    monkeypatch.setitem(vars(rig.driver.namespace), "stack", lambda x: 1 / 0)
     with pytest.raises(ZeroDivisionError) as raised:
-        (np.cos(tensor) + 1).numpy()
-    assert "'cos'" in raised.value.__notes__[0]
+        (np.stack([tensor, tensor]) + 1).numpy()
+    assert "'stack'" in raised.value.__notes__[0]
     assert __file__ in raised.value.__notes__[0]
     assert_same(tensor + 1, X + 1)

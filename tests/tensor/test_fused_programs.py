@@ -143,7 +143,7 @@ def never_folding(ex):
 def _small_tiles(monkeypatch):
     """Examples set these for themselves. This puts them back."""
     monkeypatch.setattr(tiling, "TILE_ELEMENTS", 16)
-    monkeypatch.setattr(deferral, "MAX_ENTRIES", deferral.MAX_ENTRIES)
+    monkeypatch.setattr(deferral, "MAX_OPS", deferral.MAX_OPS)
 
 
 TILES = st.sampled_from([8, 16, 4, 50])
@@ -159,7 +159,7 @@ def test_programs_equal_numpy(ex, program, tile):
 @settings(max_examples=150)
 @given(program=programs(), tile=TILES, most_entries=st.integers(1, 6))
 def test_it_does_not_matter_where_a_batch_ends(ex, program, tile, most_entries):
-    tiling.TILE_ELEMENTS, deferral.MAX_ENTRIES = tile, most_entries
+    tiling.TILE_ELEMENTS, deferral.MAX_OPS = tile, most_entries
     check(program, *run(program, never_folding(ex)))
 
 

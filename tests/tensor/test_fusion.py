@@ -157,7 +157,7 @@ def _add_in_place(x):
 
 @pytest.mark.parametrize("step", [_rebind, _add_in_place])
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
-    monkeypatch.setattr(deferral, "MAX_ENTRIES", 16)
+    monkeypatch.setattr(deferral, "MAX_OPS", 16)
     x, steps = ex.zeros(2 * TILE), 10_000
     with memory_traced(ex):
         for _ in range(steps):
@@ -204,7 +204,7 @@ def test_an_operand_whose_shape_arrives_while_the_op_is_planned(ex, monkeypatch)
 
 def test_a_batch_starts_by_itself_once_it_is_full(ex):
     x = ex.tensor(X)
-    for _ in range(deferral.MAX_ENTRIES - 1):
+    for _ in range(deferral.MAX_OPS - 1):
         x += 1
     assert is_deferring(ex)
     x += 1

@@ -36,7 +36,7 @@ class PortableLaunch:
             pairs = zip(results, self.results, strict=True)
             return [conform(xp, xp.asarray(result), layout) for result, layout in pairs]
         except Exception as error:
-            note_origin(error, op, self.place)
+            note_origin(error, op.name, self.place)
             raise
 
 

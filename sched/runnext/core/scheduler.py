@@ -88,7 +88,7 @@ class Scheduler:
         self._broken: BaseException | None = None
 
         # Tasks that wait to be asked for, and how to submit each. Each adds and removes itself.
-        self.deferred: dict[Task[Any], Callable[[], None]] = {}
+        self.deferred: dict[Any, Callable[[], None]] = {}
         self._begin()
         PROCESS.schedulers.add(self)
         if PROCESS.is_exiting:

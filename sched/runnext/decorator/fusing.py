@@ -12,9 +12,9 @@ from runnext.decorator.dispatcher import CallDispatcher
 from runnext.decorator.journal import FUSED
 from runnext.decorator.worth import worth_of
 from runnext.tensor import access
+from runnext.tensor.deferred import MAX_OPS
 from runnext.tensor.dispatch import SMALL_BYTES, Dispatcher, is_plain
 from runnext.tensor.fusion.alerts import Alert, can_report, current_filters, may_raise
-from runnext.tensor.fusion.deferral import MAX_ENTRIES
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.eager import EagerDeferrer
 from runnext.tensor.fusion.program import run_program
@@ -98,7 +98,7 @@ class FusingDispatcher(CallDispatcher):
     ) -> None:
         inputs = [self._as_tensor(x, record) for x in record.inputs]
         outs = [self._as_tensor(x, record) for x in record.outs]
-        self._reason = reason or f"a batch of {MAX_ENTRIES} ops"
+        self._reason = reason or f"a batch of {MAX_OPS} ops"
         try:
             eager.defer(OpRecord(record.op, inputs, record.params, outs), result, site, errstate)
             if reason is not None:

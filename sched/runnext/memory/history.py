@@ -27,7 +27,8 @@ class Work:
 
     def seen_from(self, device: Device) -> Future[Any]:
         """What later work on `device` waits for: a device keeps its own launches in order."""
-        return self.launched if device is self.device else self.done
+        in_order = device is self.device and self.done._exception is None
+        return self.launched if in_order else self.done
 
 
 class History:

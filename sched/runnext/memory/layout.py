@@ -83,14 +83,25 @@ def axis_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
+def extent(layout: Layout, first_axis: int = 0) -> tuple[int, int]:
+    """The bytes that it spans in its block, at index 0 of the axes before `first_axis`."""
+    low = high = layout.offset
+    for size, stride in zip(layout.shape[first_axis:], layout.strides[first_axis:], strict=True):
+        if stride > 0:
+            high += stride * (size - 1)
+        else:
+            low += stride * (size - 1)
+    return low, high + layout.dtype.itemsize
+
+
 def overlaps_itself(form: Layout | Array) -> bool:
     """Errs on the side of yes."""
-    extent = form.dtype.itemsize
+    span = form.dtype.itemsize
     for axis in reversed(axis_order(form.strides)):
         if form.shape[axis] > 1:
-            if abs(form.strides[axis]) < extent:
+            if abs(form.strides[axis]) < span:
                 return True
-            extent += abs(form.strides[axis]) * (form.shape[axis] - 1)
+            span += abs(form.strides[axis]) * (form.shape[axis] - 1)
     return False
 
 

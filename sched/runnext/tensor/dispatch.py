@@ -19,6 +19,7 @@ from runnext.tensor.cheapest import Cheapest
 from runnext.tensor.fallbacks import Fallbacks
 from runnext.tensor.fusion.alerts import may_raise
 from runnext.tensor.fusion.deferral import Deferrer
+from runnext.tensor.graphs.recorder import Recorder
 from runnext.tensor.handle import Handle
 from runnext.tensor.hosting import run_on_host
 from runnext.tensor.plans import Plan, Planner
@@ -30,6 +31,7 @@ from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.registry import DeviceRegistry
+from runnext_devices.streams.device import StreamDevice
 
 FOLD_SECONDS = 25e-6  # about what it costs to schedule an op
 SMALL_BYTES = 256 * 1024  # a plain operand up to this size is copied, which takes about as long
@@ -50,6 +52,7 @@ class Dispatcher:
         self.cheapest = Cheapest(scheduler, devices) if by_cost else None
         # Placement by cost weighs each op by itself.
         self.deferrer: Deferrer | None = None if by_cost else Deferrer(scheduler)
+        self.recorder: Recorder | None = None if by_cost else Recorder(scheduler)
         self.folds_on_sight = not by_cost  # small ops may skip `dispatch`; see `shortcuts`
         self._planner = Planner()
 
@@ -80,6 +83,8 @@ class Dispatcher:
         """The program has turned to other large work, so a batch would only hold on to memory."""
         if self.deferrer is not None:
             self.deferrer.flush()
+        if self.recorder is not None:
+            self.recorder.flush()
 
     def fold(self, fn: Callable[..., Any], *values: Any) -> Any:
         """The result of a small op on ready values. After NO_ROW, `dispatch` is to try it."""
@@ -205,7 +210,12 @@ class Dispatcher:
         if device is HOST:
             return self._on_host(record, plan, touches_plain)
         if placement.can_run(device, record, plan):
-            if not record.outs or _writes_safely(record):
+            if isinstance(device, StreamDevice) and plan.has_lowering:
+                return self._record(record, plan, device, touches_plain)
+            if self.recorder is not None:
+                self.recorder.flush()
+            # CuPy's library functions take no care over a target that overlaps an input.
+            if not record.outs or record.op.broadcasts_to_out:
                 return self._schedule(record, plan, device, touches_plain)
             plan.results(record)
             if self._write_in_two_steps(record):
@@ -216,15 +226,30 @@ class Dispatcher:
             result._device = device
         return results
 
+    def _record(
+        self, record: OpRecord, plan: Plan, device: StreamDevice, touches_plain: bool
+    ) -> list[Any]:
+        """Add it to this thread's graph, or else launch it as a graph of its own."""
+        results = [self.pending(known, device) for known in plan.results(record)]
+        if touches_plain:
+            value = record.inputs[0]
+            is_number = record.op is ops.ASSIGN and type(value) is np.ndarray and not value.ndim
+            if is_number and value.dtype == record.outs[0]._dtype_now():  # and so needs no send
+                self.settle(value, to_write=False)
+                record = OpRecord(ops.ASSIGN, [value[()]], {}, record.outs)
+            record = self._detached(record)
+        if self.recorder is None or not self.recorder.record(record, device, results):
+            work = launch.schedule(self.scheduler, record, device, plan.cost, results, True)
+            if self.cheapest is not None:
+                self.cheapest.charge(device, record, plan, work.done)
+        return results
+
     def _write_in_two_steps(self, record: OpRecord) -> bool:
         """Compute, then assign. Returns False if the type of the target would have a say."""
         (out,) = record.outs
-        if record.op is ops.ASSIGN:
-            first = OpRecord(ops.COPY, record.inputs, {"order": "K"})
-        else:
-            first = OpRecord(record.op, record.inputs, record.params)
-            if self._planner.plan(first).results(first)[0].dtype != out._dtype_now():
-                return False
+        first = OpRecord(record.op, record.inputs, record.params)
+        if self._planner.plan(first).results(first)[0].dtype != out._dtype_now():
+            return False
         self.dispatch(OpRecord(ops.ASSIGN, [self.dispatch(first)], {}, [out]))
         return True
 
@@ -315,18 +340,10 @@ class Dispatcher:
 
 
 def _failed(error: BaseException, op: ops.Op) -> Future[Any]:
-    note_origin(error, op, Site(user_frame(2)).place)
+    note_origin(error, op.name, Site(user_frame(2)).place)
     failed = settled(error)
     failed._result = WatchedFailure(error, op.name)
     return failed
-
-
-def _writes_safely(record: OpRecord) -> bool:
-    """On a GPU only a ufunc takes NumPy's care over a target that overlaps an input."""
-    if record.op is not ops.ASSIGN:
-        return record.op.broadcasts_to_out
-    value = record.inputs[0]
-    return not isinstance(value, Handle) or value._storage is not record.outs[0]._storage
 
 
 def is_plain(operand: Any) -> bool:

@@ -1,21 +1,23 @@
 """An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from runnext.core.costs import Cost
-from runnext.core.future import Future, settled
+from runnext.core.future import settled
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
 from runnext.memory.history import Work, enter
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
-from runnext.tensor import starting, transfers
+from runnext.tensor import starting
 from runnext.tensor.access import value_in
+from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.handle import Handle
+from runnext.tensor.hazards import Hazards
 from runnext.tensor.hosting import run_on_host
 from runnext.tensor.pacing import HostOp
 from runnext.tensor.record import OpRecord, note_origin, run_kernel
@@ -24,58 +26,52 @@ from runnext.tensor.spec import check_against
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.event import Event
+from runnext_devices.streams.device import StreamDevice
 
 
 def schedule(
-    scheduler: Scheduler, record: OpRecord, device: Device, cost: Cost, new: Sequence[Handle]
+    scheduler: Scheduler,
+    record: OpRecord,
+    device: Device,
+    cost: Cost,
+    new: Sequence[Handle],
+    is_generated: bool = False,
 ) -> Work:
     """`record` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
-    needs: list[Future[Any]] = []
-    follows: list[Future[Any]] = []
-    superseded: list[Work] = []
-    written = [tensor._storage.history for tensor in record.outs or new]
-    if record.outs:
-        # Readers before writers: one that is superseded in between has left its successor.
-        for history in written:
-            superseded += [*history.reads]
-        follows += [work.seen_from(device) for work in superseded]
-        for history in written:
-            superseded += [*history.writes]
-    replicas, layouts, read = [], [], []
-    for operand in record.operands:
-        if isinstance(operand, Handle):
-            if device is HOST:
-                replica = transfers.replica_for(scheduler, operand._storage, HOST, needs)
-            else:
-                replica, layout = transfers.operand_on(device, operand, needs)
-                layouts.append(layout)
-            replicas.append(replica)
-            read.append(operand._storage.history)
-
-    name, launch = record.op.name, Launch(scheduler, record, device, replicas, layouts, new)
+    hazards = Hazards(scheduler, record, device, new)
+    name, needs, follows = record.op.name, hazards.needs, hazards.follows
+    start: Callable[[], tuple[Event]]
+    if is_generated:
+        assert isinstance(device, StreamDevice)
+        draft = Draft(device, Site(user_frame(2)).place)
+        draft.add(record, hazards.replicas, hazards.layouts, new)
+        start = draft.launch
+    else:
+        start = Launch(scheduler, record, device, hazards.replicas, hazards.layouts, new).start
     scope = scope_for_op(scheduler) if scheduler.scopes else None
     try:
         if device is HOST:
-            task = starting.prepare(scheduler, name, launch.start, cost, needs, follows, HostOp)
+            task = starting.prepare(scheduler, name, start, cost, needs, follows, HostOp)
             starting.submit(scheduler, task, scope)
             work = Work(task, task, HOST)
         else:
-            start, follow = launch.start, None
+            follow = None
             if (tracer := scheduler.tracer) is not None:
                 nbytes = sum(tensor._storage.nbytes() for tensor in new)
-                inputs = [*follows, *transfers.producers(read, replicas)]
-                follow = tracer.issue(f"{device} compute", name, nbytes, inputs)
+                follow = tracer.issue(f"{device} compute", name, nbytes, hazards.producers())
             (work,) = starting.start_on(device, scheduler, name, start, needs, follows, 1, scope)
             if follow is not None:
                 follow(work.done)
-        first_out = len(read) - len(record.outs)
-        enter(work, read[:first_out], written, superseded)
-        for index, out in enumerate(record.outs, first_out):
-            out._storage.note_write(device, replicas[index])
+            # What may fail must not take the other ops of a reader's graph with it.
+            if isinstance(device, StreamDevice) and (
+                record.op.checks_values or not hazards.fit_easily()
+            ):
+                work.launched = work.done
+        hazards.enter(work)
     except BaseException as error:
         if record.outs:  # nobody can tell whether the write will happen, or when
             failed = settled(RuntimeError(f"a write to this tensor was cut short by {error!r}"))
-            enter(Work(failed, failed, HOST), [], written)
+            enter(Work(failed, failed, HOST), [], hazards.written)
         raise
     return work
 
@@ -148,7 +144,7 @@ class Launch:
                 results = run_kernel(record.op, xp, values[:count], record.params, values[count:])
             return list(map(self._conform, repeat(xp), results, self.new))
         except Exception as error:
-            note_origin(error, record.op, self.site.place)
+            note_origin(error, record.op.name, self.site.place)
             raise
 
     def on_host(self, blocks: Sequence[Array]) -> list[Any]:

@@ -55,6 +55,7 @@ class Op:
     # "reduction": it takes one operand, `axis` and `keepdims`. Both kinds can be fused.
     pattern: str = ""
     ufunc: np.ufunc | None = None  # the one that the kernel calls, or reduces with
+    computed_as: str = ""  # the function that it comes down to, if that is not its name
     on_devices: bool = True  # if not, the CPU stands in and no device is asked
     # On a device it may raise for its operands' values, so later ops wait until it has ended.
     checks_values: bool = False

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from runnext.memory.layout import Layout
+from runnext.tensor.graphs.programs import can_lower
 from runnext.tensor.handle import Handle
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import OpRecord
 from runnext.tensor.transfers import travels_alone
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, Request
+from runnext_devices.streams.device import StreamDevice
 
 
 def follow(operands: Any) -> Device:
@@ -27,11 +29,8 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
     """The layouts of the operands must be known."""
     verdict = plan.runs_on.get(device)
     if verdict is None:
-        verdict = plan.runs_on[device] = (
-            (record.op.on_devices or (device._runs_numpy and _has_foreseen_results(record, plan)))
-            and _strides_are_whole(record)
-            and not _takes_an_axis_of_a_scalar(record)
-            and device._supports(_request(record, plan))
+        verdict = plan.runs_on[device] = _strides_are_whole(record) and _has_op(
+            device, record, plan
         )
     if not verdict:
         return False
@@ -43,6 +42,16 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
         ):
             return False
     return not record.outs or not any(_must_be_written_on_host(x, device) for x in record.outs)
+
+
+def _has_op(device: Device, record: OpRecord, plan: Plan) -> bool:
+    if isinstance(device, StreamDevice) and plan.has_lowering:
+        return can_lower(record, plan.results(record))
+    return (
+        (record.op.on_devices or (device._runs_numpy and _has_foreseen_results(record, plan)))
+        and not _takes_an_axis_of_a_scalar(record)
+        and device._supports(_request(record, plan))
+    )
 
 
 def _has_foreseen_results(record: OpRecord, plan: Plan) -> bool:

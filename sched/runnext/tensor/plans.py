@@ -10,6 +10,7 @@ import numpy as np
 from runnext.core.costs import Cost
 from runnext.memory.layout import Layout
 from runnext.tensor import shapes
+from runnext.tensor.graphs.lowering import rule_for
 from runnext.tensor.handle import Handle
 from runnext.tensor.inference import dtype_of, infer, shape_of
 from runnext.tensor.record import OpRecord
@@ -27,6 +28,7 @@ class Plan:
     seconds: float  # by the op table, so that what is folded never depends on timing
     cost: Cost  # starts from `seconds`, and learns
     is_sure: bool  # the table knows this kernel on these dtypes, and is not far out
+    has_lowering: bool  # on a GPU it is generated code, and no call to CuPy's library
     inferred: list[Layout | TensorSpec] | None = None  # any thread fills it in, all alike
     runs_on: dict[Device, bool] = field(default_factory=dict)  # likewise
 
@@ -82,7 +84,8 @@ def _work_out(record: OpRecord) -> Plan:
     if all(map(is_known, dims)):
         # What a mask selects is seldom more than what it selects from.
         seconds = record.op.cost(dims, shape if is_known(shape) else max(dims, key=prod))
-    return Plan(shape, seconds, Cost(min(seconds, 1e-3), may_use_blas=False), _is_sure(record))
+    cost = Cost(min(seconds, 1e-3), may_use_blas=False)
+    return Plan(shape, seconds, cost, _is_sure(record), rule_for(record.op) is not None)
 
 
 def _is_sure(record: OpRecord) -> bool:

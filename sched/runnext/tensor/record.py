@@ -35,6 +35,6 @@ def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Seq
     return (result,) if op.outputs == 1 else result
 
 
-def note_origin(error: BaseException, op: Op, place: tuple[str, int]) -> None:
+def note_origin(error: BaseException, name: str, place: tuple[str, int]) -> None:
     """An error of value surfaces at a later read, so it has to say where it came from."""
-    error.add_note(f"raised by the tensor op {op.name!r}, issued at {line_text(*place)}")
+    error.add_note(f"raised by the tensor op {name!r}, issued at {line_text(*place)}")

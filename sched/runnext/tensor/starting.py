@@ -62,6 +62,8 @@ def start_on(
     """Work for each event that `start` returns. With nothing to wait for, it is called here."""
     launched: Future[Any] = DONE
     for future in (DONE, *needs, *follows):
+        if not future._done and (start_deferred := scheduler.deferred.get(future)):
+            start_deferred()
         if not future._done or future._exception is not None or (scope and scope.cancelled):
             launched = task = prepare(scheduler, name, start, _LAUNCH_COST, needs, follows)
             task._is_plumbing = True

@@ -5,36 +5,32 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
-from runnext.memory.history import Work, enter
+from runnext.memory.history import Work
 from runnext.tensor import ops, pacing
-from runnext.tensor.fusion.batch import Awaited, Batch, merge
+from runnext.tensor.deferred import MAX_OPS, Awaited, OpenTasks, merge
+from runnext.tensor.fusion.batch import Batch
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.eligibility import can_fuse, forms_of, may_drop_imaginary
 from runnext.tensor.fusion.program import run_program
 from runnext.tensor.fusion.tiling import is_large, is_worth_a_pass
 from runnext.tensor.handle import Handle
+from runnext.tensor.hazards import Hazards
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import OpRecord
 from runnext.tensor.sites import Site
 from runnext.tensor.spec import is_known
-from runnext.tensor.transfers import replica_for
 from runnext_devices.cpu import HOST
-
-_MAX_OPEN_BATCHES = 64
-MAX_ENTRIES = 128
 
 
 class Deferrer:
-    """Each thread has at most one open batch, which only that thread adds to."""
-
     _is_worth_a_pass = staticmethod(is_worth_a_pass)
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.open: dict[int, Batch] = {}  # by thread; one that has been sealed may linger
+        self._tasks: OpenTasks[Batch] = OpenTasks()
+        self.open = self._tasks.by_thread
 
     def is_worthwhile(self, record: OpRecord, plan: Plan) -> bool:
         """A small op is deferred only so as not to force a batch that it has to follow."""
@@ -60,13 +56,16 @@ class Deferrer:
         """`record` holds tensors and scalars only. `result` is its new tensor, unless it writes."""
         batch = self.open.get(get_ident())
         while True:
-            awaited, superseded = self._conflicts(record)
+            hazards = Hazards(self.scheduler, record, HOST, () if result is None else (result,))
+            awaited: Awaited = {}
+            merge(awaited, [(future, False) for future in hazards.follows])
+            merge(awaited, [(future, True) for future in hazards.needs])
             batch = self._batch_for(batch, awaited)
-            add = partial(_add, record, result, site, errstate, superseded)
+            add = partial(_add, record, result, site, errstate, hazards)
             if batch.extend(awaited, add):
                 break
             batch = None
-        if (draft := batch.draft) is not None and len(draft.entries) >= MAX_ENTRIES:
+        if (draft := batch.draft) is not None and len(draft.entries) >= MAX_OPS:
             self.flush()
         else:
             self._hold(batch, record)
@@ -84,21 +83,6 @@ class Deferrer:
         return any(
             work in x._storage.history.writes for x in record.operands if isinstance(x, Handle)
         ) or any(work in x._storage.history.reads for x in record.outs if isinstance(x, Handle))
-
-    def _conflicts(self, record: OpRecord) -> tuple[Awaited, list[Work]]:
-        awaited: Awaited = {}
-        superseded: list[Work] = []
-        # Readers before writers: one that is superseded in between has left its successor.
-        for out in record.outs:
-            superseded += [*out._storage.history.reads]
-            merge(awaited, [(work.done, False) for work in superseded])
-            superseded += [*out._storage.history.writes]
-        needs: list[Future[Any]] = []
-        for x in record.operands:
-            if isinstance(x, Handle):
-                replica_for(self.scheduler, x._storage, HOST, needs)
-        merge(awaited, [(future, True) for future in needs])
-        return awaited, superseded
 
     def _batch_for(self, batch: Batch | None, awaited: Awaited) -> Batch:
         """The open one, if neither it nor the op would wait or fail for the other's sake.
@@ -125,21 +109,13 @@ class Deferrer:
                 awaited.pop(batch, None)
                 return batch
         self.flush()
-        if len(self.open) > _MAX_OPEN_BATCHES:  # of threads that may have ended
-            for thread, stale in {**self.open}.items():
-                stale.start()
-                self.open.pop(thread, None)
         batch = Batch(self.scheduler, partial(_run, self.scheduler), scope, outsiders)
-        self.scheduler.deferred[batch] = batch.start
-        self.open[get_ident()] = batch
-        if scope is not None:
-            scope.watch(batch)
+        self._tasks.add(batch)
         return batch
 
     def _hold(self, batch: Batch, record: OpRecord) -> None:
-        if self.scheduler.closed or (batch.scope is not None and batch.scope.closed):
-            batch.start()  # it closed meanwhile, and may have missed this batch
-        elif record.outs and record.outs[0]._storage.borrowed is not None:
+        batch.start_if_closed()
+        if record.outs and record.outs[0]._storage.borrowed is not None:
             batch.must_run_by_exit()
 
     def _release(self, batch: Batch) -> None:
@@ -153,16 +129,12 @@ def _add(
     result: Handle | None,
     site: Site,
     errstate: Mapping[str, str],
-    superseded: list[Work],
+    hazards: Hazards,
     draft: Draft,
     work: Work,
 ) -> None:
     """The entry comes last, so that after Ctrl-C an op either runs in its turn or not at all."""
-    storage = (record.outs[0] if result is None else result)._storage
-    read = [x._storage.history for x in record.inputs if isinstance(x, Handle)]
-    enter(work, read, [storage.history], [x for x in superseded if x is not work])
-    if result is None:
-        storage.note_write(HOST, storage.replicas[HOST])
+    hazards.enter(work)
     draft.add(record, result, site, errstate)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from threading import get_ident
 
 from runnext.core.scheduler import Scheduler
-from runnext.tensor.fusion.batch import Awaited, Batch, EagerBatch
+from runnext.tensor.deferred import Awaited
+from runnext.tensor.fusion.batch import Batch, EagerBatch
 from runnext.tensor.fusion.deferral import Deferrer
 from runnext.tensor.fusion.draft import Draft
 from runnext.tensor.fusion.elision import Understudy, elide

@@ -26,8 +26,8 @@ def elementwise(entry: Entry) -> tuple[Kernel, Sequence[Any]]:
             return _COMPARISONS[op.name], inputs
         base, exponent = inputs
         if type(base) is Part and type(exponent) in (int, float):
-            ufunc = _power(base.layout.dtype, exponent, entry.output.layout.dtype)
-            if ufunc is not None:
+            ufunc = power_shortcut(base.layout.dtype, exponent)
+            if ufunc is not None and base.layout.dtype == entry.output.layout.dtype:
                 return ufunc, inputs[: ufunc.nin]
         if entry.is_write:  # its kernel raises `out` itself to the power
             return partial(_into, op.kernel, entry.params), inputs
@@ -67,7 +67,7 @@ class _Spy(np.ndarray[Any, np.dtype[Any]]):
 
 
 @lru_cache(maxsize=256, typed=True)
-def _power(base: np.dtype[Any], exponent: float, result: np.dtype[Any]) -> np.ufunc | None:
+def power_shortcut(base: np.dtype[Any], exponent: float) -> np.ufunc | None:
     """The ufunc that this NumPy calls for `array ** exponent`, such as `square` or `sqrt`."""
     ufunc: Any = np.ones(2, base).view(_Spy) ** exponent
-    return ufunc if isinstance(ufunc, np.ufunc) and base == result else None
+    return ufunc if isinstance(ufunc, np.ufunc) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.memory.layout import Layout
+from runnext.memory.layout import extent
 from runnext.tensor.fusion.entries import Entry, Part
 from runnext.tensor.fusion.tiling import Closing, Tiling, closing_for, tiling_for
 
@@ -45,17 +45,6 @@ class Step:
             and self.shape[:depth] == tiling.lead
             and min(self.reduced, default=depth) >= depth
         )
-
-
-def extent(layout: Layout, first_axis: int = 0) -> tuple[int, int]:
-    """The bytes that it spans in its block, at index 0 of the axes before `first_axis`."""
-    low = high = layout.offset
-    for size, stride in zip(layout.shape[first_axis:], layout.strides[first_axis:], strict=True):
-        if stride > 0:
-            high += stride * (size - 1)
-        else:
-            low += stride * (size - 1)
-    return low, high + layout.dtype.itemsize
 
 
 def may_overlap(a: Part, b: Part) -> bool:

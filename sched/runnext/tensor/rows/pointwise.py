@@ -44,7 +44,8 @@ def _clip_row(has_low: bool, has_high: bool) -> Op:
         return xp.minimum(xp.maximum(array, low) if has_low else array, high, **params)
 
     row = Op("clip", shapes.broadcast, per_element(1), kernel, broadcasts_to_out=True)
-    return replace(row, pattern=ELEMENTWISE, on_devices=has_low or has_high)
+    name = (("positive", "minimum"), ("maximum", "clip"))[has_low][has_high]
+    return replace(row, pattern=ELEMENTWISE, computed_as=name, on_devices=has_low or has_high)
 
 
 _CLIPS = {(low, high): _clip_row(low, high) for low in (False, True) for high in (False, True)}

@@ -1,0 +1,1 @@
+"""A program as generated CUDA kernels, which CuPy compiles and launches."""

@@ -1,0 +1,65 @@
+"""Compiling a program's kernels, once for each card, and launching them."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from runnext.backends.cuda.source import THREADS, Source, generate
+from runnext.graph.program import Program
+from runnext_devices.device import DeviceError
+
+# With no fused multiply-add, each op rounds by itself as in NumPy, whatever it is fused with.
+_OPTIONS = ("--std=c++17", "--fmad=false")
+_BLOCK = (THREADS,)
+
+
+def run(xp: Any, program: Program, name: str, blocks: Sequence[Any], scalars: Sequence[Any]) -> int:
+    kernels, partial_bytes = _load(xp, program)
+    partials = [xp.empty(partial_bytes, np.uint8)] if partial_bytes else []
+    addresses = [block.data.ptr for block in (*blocks, *partials)]
+    with np.errstate(all="ignore"):  # a scalar may overflow its dtype
+        packed = [(source.arguments.pack(addresses, scalars),) for source, _ in kernels]
+    launches = 0
+    try:
+        for (_, functions), arguments in zip(kernels, packed, strict=True):
+            for function, grid in functions:
+                function(grid, _BLOCK, arguments)
+                launches += 1
+    except Exception as error:
+        if launches:  # so even for lack of memory it must not be tried again
+            raise DeviceError(f"{name!r} failed part of the way through: {error}") from None
+        raise
+    return launches
+
+
+def compile_options(cupy: Any, text: str) -> tuple[str, ...]:
+    """Only a kernel that includes CuPy's headers needs CUDA's to be installed."""
+    if "#include" not in text:
+        return _OPTIONS
+    return tuple(cupy._core.core.assemble_cupy_compiler_options(_OPTIONS))
+
+
+_Functions = list[tuple[Any, tuple[int, int]]]
+
+
+@lru_cache(maxsize=256)
+def _load(xp: Any, program: Program) -> tuple[list[tuple[Source, _Functions]], int]:
+    kernels = []
+    for kernel in program.kernels:
+        source = generate(kernel, program.blocks)
+        module = _compile(xp, source.text)
+        kernels.append((source, [(module.get_function(x), y) for x, y in source.grids.items()]))
+    return kernels, max((source.partial_bytes for source, _ in kernels), default=0)
+
+
+@lru_cache(maxsize=2048)
+def _compile(xp: Any, text: str) -> Any:
+    """Not by way of `RawKernel`, which has subnormal floats flushed to zero."""
+    binary, _ = xp.cuda.compiler.compile_using_nvrtc(
+        text, compile_options(xp, text), cache_in_memory=True
+    )
+    module = xp.cuda.Module()
+    module.load(binary)
+    return module

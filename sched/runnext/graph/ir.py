@@ -1,0 +1,85 @@
+"""The nodes of a program. They are immutable, and name their data by number.
+
+A node's views all have the shape of the loop that computes it, with a stride of 0 where they
+broadcast. No axis has a single element, so that loops which differ only in such axes are equal.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from runnext.memory.layout import Layout, extent
+
+DType: TypeAlias = np.dtype[Any]
+
+
+class View(NamedTuple):
+    buffer: int
+    layout: Layout
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    def may_overlap(self, other: "View") -> bool:
+        """Two buffers never share memory that a program writes."""
+        if self.buffer != other.buffer:
+            return False
+        (low, high), (other_low, other_high) = extent(self.layout), extent(other.layout)
+        return low < other_high and other_low < high
+
+
+class Scalar(NamedTuple):
+    """A number that is given when the program runs, and is converted to `dtype` then."""
+
+    slot: int
+    dtype: DType
+
+
+Operand: TypeAlias = View | Scalar
+
+
+class Function(NamedTuple):
+    """An elementwise function, or the one that a reduction joins its terms with."""
+
+    name: str
+    call: Callable[..., Any]  # what defines it, on NumPy arrays
+
+
+class Map(NamedTuple):
+    """Converts its inputs to `types`, applies `function`, and converts the result for `output`."""
+
+    function: Function
+    inputs: tuple[Operand, ...]
+    types: tuple[DType, ...]  # one for each input, and then the result's
+    output: View
+
+
+class Reduce(NamedTuple):
+    """Joins the terms along `axes`, as `dtype`. `output` has a stride of 0 along those."""
+
+    function: Function
+    inputs: tuple[View]
+    dtype: DType
+    axes: tuple[int, ...]
+    output: View
+
+
+class Shift(NamedTuple):
+    """Element `i` is element `i - before` of the first input, which keeps a shape of its own.
+
+    Outside that input, `mode` says what stands, as in `np.pad`. A "constant" is the second input.
+    """
+
+    inputs: tuple[View] | tuple[View, Operand]
+    before: tuple[int, ...]
+    mode: str
+    output: View
+
+
+Node: TypeAlias = Map | Reduce | Shift
+
+
+def views_read(node: Node) -> list[View]:
+    return [x for x in node.inputs if isinstance(x, View)]

@@ -1,0 +1,35 @@
+"""An op as a program's cache knows it: with no data, and so equal to the next like it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext.graph.ir import View
+from runnext.tensor.ops import Op
+
+
+class Number(NamedTuple):
+    """A scalar operand. Its value is given when the program runs."""
+
+    kind: Any  # its type: Python's, which yields to an array's, or NumPy's
+    exponent: Any = None  # its value, where that decides which function NumPy calls
+
+
+class Call(NamedTuple):
+    op: Op
+    inputs: tuple[View | Number, ...]
+    params: tuple[tuple[str, Any], ...]
+    outputs: tuple[View, ...]
+    is_write: bool  # the outputs were given as `out`
+
+
+def number_for(op: Op, value: Any) -> Number:
+    kind = type(value)
+    if kind is int:
+        kind = int if value < 2**63 else Unsigned
+    is_shortcut = op.types_by_value and not isinstance(value, np.generic) and value in (-1, 0.5, 2)
+    return Number(kind, value if is_shortcut else None)
+
+
+class Unsigned(int):
+    """Stands for a Python integer that is too large for `int64`."""
