@@ -215,7 +215,7 @@ class Dispatcher:
             if self.recorder is not None:
                 self.recorder.flush()
             # CuPy's library functions take no care over a target that overlaps an input.
-            if not record.outs or record.op.broadcasts_to_out:
+            if not record.outs or record.op.broadcasts_to_out or record.op.minds_overlap:
                 return self._schedule(record, plan, device, touches_plain)
             plan.results(record)
             if self._write_in_two_steps(record):

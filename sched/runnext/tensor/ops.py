@@ -65,6 +65,7 @@ class Op:
     all_shapes: Callable[[Sequence[Shape], Params], Sequence[Shape]] | None = None
     orders_by_size: bool = False  # so miniatures cannot tell the result's memory order
     fits_by_value: bool = False  # a write whose inputs' shapes cannot prove that it will succeed
+    minds_overlap: bool = False  # on a device too, its inputs may overlap the `out` that it fills
     # The kernel takes `share`, and gives it independent pieces to run; see `sharing.in_turn`.
     has_pieces: bool = False
 
