@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.memory.layout import Layout
-from runnext.nn.rows import cuts, filled
+from runnext.nn.rows import cuts
 from runnext.nn.windows import Window
 from runnext.tensor.launch import view_on
+from runnext.tensor.library.arrays import filled
 from runnext.tensor.sharing import Share, in_turn
 
 Tile: TypeAlias = tuple[slice, slice, slice]  # of images, output rows and output columns

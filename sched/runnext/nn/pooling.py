@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from runnext.nn.operands import ImageLayout, Operands, pair
-from runnext.nn.rows import along, filled, issue, row, slabs
+from runnext.nn.rows import along, issue, row, slabs
 from runnext.nn.windows import Slide, Window, window_over
 from runnext.tensor import shapes
+from runnext.tensor.library.arrays import filled
 from runnext.tensor.ops import Dims
 from runnext.tensor.rows.building import per_element
 from runnext.tensor.shapes import Params

@@ -48,9 +48,3 @@ def slabs(xp: Any, size: int, elements: int) -> Sequence[slice]:
 
 def along(axis: int, part: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, part)
-
-
-def filled(xp: Any, shape: Sequence[Any], dtype: Any, value: Any) -> Any:
-    array = xp.empty(tuple(shape), dtype)
-    array[...] = value
-    return array
