@@ -130,18 +130,11 @@ def test_ops_that_stay_on_the_device(ex, rig, put, fn):
 
 
 ON_THE_CPU = {
-    "sort": lambda x: np.sort(-x),
-    "cumsum": lambda x: x.cumsum(),
-    "getitem": lambda x: x[[3, 0]],
+    "cumsum": lambda x: x.astype("f2").cumsum(),
     "inv": lambda x: np.linalg.inv(x[:2, :2]),
-    "take": lambda x: x.take([1, 2]) + 1,
-    "setitem": lambda x: (x.__setitem__(x > 3, 0), x + 1)[1],
     "flatnonzero": lambda x: np.flatnonzero(x) * 2,
     "clip": lambda x: x.astype("u1").clip(-1, 300),
-    "dot": lambda x: x.astype(int).dot(x[0]),
     "svd": lambda x: np.linalg.svd(x).S,
-    "rfft": np.fft.rfft,
-    "einsum": lambda x: np.einsum("ij,ij->j", x, x),
     "add.accumulate": np.add.accumulate,
     "spacing": np.spacing,
     "subtract.reduce": np.subtract.reduce,

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from runnext_devices.host_arrays import Array
+from runnext_devices.simulated import quirks
 from runnext_devices.simulated.timeline import Touch
 
 if TYPE_CHECKING:
@@ -22,9 +23,15 @@ if TYPE_CHECKING:
 _QUEUED = frozenset(
     """sum prod mean min max any all argmin argmax var std concatenate stack dot copy astype
     fill reshape ravel flatten zeros_like ones_like full_like cumsum clip where hstack vstack take
+    cumprod sort argsort searchsorted take_along_axis copyto fftn ifftn rfft irfft
     """.split()  # noqa: SIM905
 )
-_VIEWS = frozenset({"reshape", "ravel", "transpose", "swapaxes", "squeeze", "T", "mT", "view"})
+_VIEWS = frozenset(
+    """reshape ravel transpose swapaxes squeeze T mT view real imag diagonal broadcast_to
+    """.split()  # noqa: SIM905
+)
+# They write to their first argument.
+_IN_PLACE = (np.copyto, np.ndarray.sort, np.ndarray.fill)
 _FORM = frozenset({"shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize", "flags"})
 _OF_FORM = frozenset({np.may_share_memory, np.shape, np.ndim, np.size, np.result_type})
 _BASIC = (int, np.integer, slice, type(None), type(...))
@@ -52,7 +59,7 @@ class SimulatedArray(NDArrayOperatorsMixin):
         return call.queue("C") if method in ("__call__", "reduce") else call.wait_and_run()
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        call = _Call(self._driver, func, args, kwargs)
+        call = _Call(self._driver, quirks.FUNCTIONS.get(func, func), args, kwargs)
         return call.run() if func in _OF_FORM else call.as_named(func.__name__)
 
     def __getattr__(self, name: str) -> Any:
@@ -70,13 +77,19 @@ class SimulatedArray(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
         if not all(isinstance(part, _BASIC) for part in parts):
+            if _are_positions(parts):
+                return _Call(self._driver, quirks.getitem, (self, parts), {}).queue("C")
             return _Call(self._driver, operator.getitem, (self, key), {}).wait_and_run()
         view = self._data[parts if any(part is ... for part in parts) else (*parts, ...)]
         return SimulatedArray(self._driver, view, self._owner)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        parts = key if type(key) is tuple else (key,)
+        if _are_positions(parts):
+            _Call(self._driver, quirks.setitem, (self, parts, value), {}).queue("K", self._data)
+            return
         call = _Call(self._driver, operator.setitem, (self, key, value), {})
-        basic = all(isinstance(part, _BASIC) for part in (key if type(key) is tuple else (key,)))
+        basic = all(isinstance(part, _BASIC) for part in parts)
         call.queue("K", self[key]._data) if basic else call.wait_and_run()
 
     def __len__(self) -> int:
@@ -109,6 +122,8 @@ class _Call:
     def as_named(self, name: str) -> Any:
         if name in _VIEWS and (view := self._as_view(self.run())) is not None:
             return view
+        if self._fn in _IN_PLACE:
+            return self.queue("K", self._arguments[0][0])
         return self.queue("K") if name in _QUEUED else self.wait_and_run()
 
     def run(self) -> Any:
@@ -167,6 +182,11 @@ class _Call:
             raise TypeError(f"a kernel on {self._driver.name} cannot read memory elsewhere")
         self._operands[id(value._data)] = value
         return value._data
+
+
+def _are_positions(parts: tuple[Any, ...]) -> bool:
+    """Integer arrays for the first axes, and nothing else."""
+    return {isinstance(x, SimulatedArray) and x.dtype.kind in "iu" for x in parts} == {True}
 
 
 def _invoke(fn: Any, arguments: Any) -> Any:

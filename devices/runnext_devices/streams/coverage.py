@@ -17,13 +17,20 @@ _REAL = "efd" + np.typecodes["AllInteger"]
 _OF_ONE_TYPE = {
     "where": "?FD" + _REAL,
     "clip": _REAL,
-    "dot": "fdFD",
     **dict.fromkeys(("empty_like", "zeros_like", "ones_like", "full_like"), "?FD" + _REAL),
+}
+_SCANS = frozenset({"cumsum", "cumprod"})
+# Their kernels cast each operand themselves, by NumPy's rules.
+_CASTING_FIRST = _SCANS | {
+    *("sort", "argsort", "median", "take", "dot", "tensordot", "outer", "einsum", "hfft", "ihfft"),
+    *(kind + rank for kind in ("fft", "ifft", "rfft", "irfft") for rank in ("", "2", "n")),
 }
 
 
 def gpus_agree_on(request: Request) -> bool:
     name, inputs, _, keywords = request
+    if name in _CASTING_FIRST or "key" in keywords:
+        return _library_kernel_agrees(request)
     if name in _MISSING or name in _ROUGH:
         return False
     if name.endswith(".reduce") and name not in _ACCUMULATING:
@@ -51,6 +58,17 @@ def gpus_agree_on(request: Request) -> bool:
     if name in _INTEGERS_ONLY:
         return common.kind in "iu"
     return name not in _FLOATS_ONLY or common.kind in "fc"
+
+
+def _library_kernel_agrees(request: Request) -> bool:
+    name, inputs, (result,), keywords = request
+    if name in _SCANS and result == np.float16:
+        return False  # NumPy rounds each partial sum in turn, so that a long one stalls
+    if name == "take":
+        return keywords.get("mode", "raise") in ("raise", "wrap", "clip")
+    # Dropping an imaginary part comes with NumPy's warning.
+    is_cast = name == "setitem" or keywords.get("dtype") is not None
+    return not is_cast or result.kind == "c" or np.result_type(*inputs).kind != "c"
 
 
 def _is_of_one_type(request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""A call with `device=`: the executor launches the ops that cannot fail on their values."""
+"""A call with `device=`: the executor launches its ops, and waits for those that check values."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ from runnext.tensor.fusion.alerts import current_filters, may_raise
 from runnext.tensor.fusion.eligibility import can_fuse, forms_of, may_drop_imaginary
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import NO_ROW, OpRecord
+from runnext.tensor.rows.indexing import trial_of
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 
@@ -54,12 +55,14 @@ class PlacingDispatcher(CallDispatcher):
             return NO_ROW
         try:
             plan = self._planner.plan(record)
-            if not _cannot_fail(record, plan):
+            if not _can_launch(record, plan):
                 return NO_ROW
         except Exception:
             return NO_ROW  # NumPy raises it in its own words
         inputs = list(map(self._copied, record.inputs))
-        made = self._parent.dispatch(OpRecord(record.op, inputs, record.params, record.outs))
+        made = self._launch(OpRecord(record.op, inputs, record.params, record.outs))
+        if record.op.checks_values:
+            spot.waits["a check of the index"] += 1
         spot.ops[LAUNCHED, record.op.name] += 1
         self.journal.weigh(worth_of(record, made))
         self._track(access.unfinished(made))
@@ -69,6 +72,16 @@ class PlacingDispatcher(CallDispatcher):
             return CallTensor(self, made._storage, made._device, made._final_layout())
         spot.waits["a value"] += 1
         return self.adopt(access.peek(made), made._device)
+
+    def _launch(self, record: OpRecord) -> Any:
+        """An op that can fail on its values does so here, on its own line."""
+        if not record.op.checks_values:
+            return self._parent.dispatch(record)
+        # A write that failed would spoil its target, which the function may go on to use.
+        checked = self._parent.dispatch(trial_of(record) if record.outs else record)
+        for future in access.unfinished(checked):
+            future.result()
+        return self._parent.dispatch(record) if record.outs else checked
 
     def _copied(self, operand: Any) -> Any:
         if not isinstance(operand, np.ndarray):
@@ -84,7 +97,7 @@ class PlacingDispatcher(CallDispatcher):
             del self._begun[oldest]
 
 
-def _cannot_fail(record: OpRecord, plan: Plan) -> bool:
+def _can_launch(record: OpRecord, plan: Plan) -> bool:
     if (forms := forms_of(record.operands)) is None or record.op.outputs != 1:
         return False
     if may_drop_imaginary(record, forms):

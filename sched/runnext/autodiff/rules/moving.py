@@ -9,13 +9,15 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from runnext.autodiff.rules.rule import Call, Rule, Rules, as_array
 from runnext.nn.rows import along
+from runnext.tensor.keys import joined_key, split_key
+from runnext.tensor.library import picking
 from runnext.tensor.ops import Dims, Op
 from runnext.tensor.record import OpRecord
-from runnext.tensor.rows.building import per_element
-from runnext.tensor.rows.indexing import joined_key, split_key
+from runnext.tensor.rows.building import is_for_a_gpu, on_gpus, per_element
+from runnext.tensor.rows.indexing import counts_of
 
 
-def _add_at(xp: Any, values: Any, *arrays: Any, shape: Dims, key: Any) -> Any:
+def _add_at(xp: Any, values: Any, *arrays: Any, shape: Dims, key: Any, **_: Any) -> Any:
     total = np.zeros(shape, values.dtype)
     np.add.at(total, joined_key(key, arrays), values)
     return total
@@ -29,6 +31,7 @@ _ADD_AT = Op(
     on_devices=False,
     rehearsal=lambda xp, values, *arrays, **params: np.empty((), values.dtype),
 )
+_ADD_AT_ON_GPUS = on_gpus(_ADD_AT, picking.added_at)
 
 
 def added_at(values: Any, shape: Dims, *index: Any) -> Any:
@@ -36,8 +39,10 @@ def added_at(values: Any, shape: Dims, *index: Any) -> Any:
     parts = split_key(index)
     assert parts is not None
     key, arrays = parts
-    record = OpRecord(_ADD_AT, [values, *arrays], {"shape": shape, "key": key})
-    return values._dispatcher.dispatch(record)
+    row, operands, params = _ADD_AT, [values, *arrays], {"shape": shape, "key": key}
+    if is_for_a_gpu(operands) and (counts := counts_of(values, key, arrays)) is not None:
+        row, params = _ADD_AT_ON_GPUS, {**params, "counts": counts}
+    return values._dispatcher.dispatch(OpRecord(row, operands, params))
 
 
 def _gathered(grad: Any, others: list[Any], call: Call) -> Any:

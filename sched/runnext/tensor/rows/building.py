@@ -1,6 +1,7 @@
 """What the families share: making a row from a NumPy function, and a handler from a row."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, TypeAlias
 
@@ -10,9 +11,11 @@ from runnext.memory.layout import Layout
 from runnext.tensor.calls import Handler, by_name, try_row
 from runnext.tensor.handle import Handle
 from runnext.tensor.ops import Dims, Op
+from runnext.tensor.placement import follow
 from runnext.tensor.record import NO_ROW
 from runnext.tensor.shapes import Params
 from runnext.tensor.spec import Shape
+from runnext_devices.cpu import HOST
 
 Rule: TypeAlias = Callable[[Sequence[Shape], Params], Shape]
 CostRule: TypeAlias = Callable[[Sequence[Dims], Dims], float]
@@ -38,6 +41,21 @@ def host_row(
     positional, keywords = _parse(params)
     fields = {"name": fn.__name__, "kernel": kernel, "on_devices": False, **fields}
     return Op(shape=shape, cost=cost, keywords=keywords, positional=positional, **fields)
+
+
+def on_gpus(row: Op, gpu_kernel: Callable[..., Any], **fields: Any) -> Op:
+    """The row, with a kernel for the devices that do not run NumPy itself."""
+    host_kernel = row.kernel
+
+    def kernel(xp: Any, *arrays: Any, **given: Any) -> Any:
+        return (host_kernel if xp is np else gpu_kernel)(xp, *arrays, **given)
+
+    return replace(row, kernel=kernel, on_devices=True, **fields)
+
+
+def is_for_a_gpu(operands: Sequence[Any]) -> bool:
+    device = follow(operands)
+    return device is not HOST and not device._runs_numpy
 
 
 def dense(result: Any) -> Any:

@@ -14,6 +14,8 @@ from runnext.tensor import ops, shapes
 from runnext.tensor.calls import Handler, as_operand
 from runnext.tensor.handle import Handle
 from runnext.tensor.inference import dtype_of, shape_of
+from runnext.tensor.library.arrays import as_array
+from runnext.tensor.library.contracting import contract
 from runnext.tensor.ops import Dims
 from runnext.tensor.record import NO_ROW
 from runnext.tensor.rows.building import (
@@ -21,7 +23,9 @@ from runnext.tensor.rows.building import (
     handler,
     handler_of,
     host_row,
+    is_for_a_gpu,
     issue,
+    on_gpus,
     per_element,
 )
 from runnext.tensor.shapes import Params
@@ -37,13 +41,18 @@ def _contraction_cost(inputs: Sequence[Dims], result: Dims) -> float:
     return 0.1e-9 * sqrt(prod(sizes)) + 0.5e-9 * sum(sizes)
 
 
-def _tensordot_shape(inputs: Sequence[Shape], params: Params) -> Shape:
-    (left, right), axes = inputs, params.get("axes", 2)
-    if left is None or right is None:
-        return None
+def _summed_axes(axes: Any) -> tuple[Dims, Dims]:
     if type(axes) is not tuple:
         axes = (tuple(range(-axes, 0)), tuple(range(axes)))
     ours, theirs = (x if type(x) is tuple else (x,) for x in axes)
+    return ours, theirs
+
+
+def _tensordot_shape(inputs: Sequence[Shape], params: Params) -> Shape:
+    left, right = inputs
+    if left is None or right is None:
+        return None
+    ours, theirs = _summed_axes(params.get("axes", 2))
     try:
         merge_shapes(tuple(left[x] for x in ours), tuple(right[x] for x in theirs))
     except ValueError:
@@ -62,10 +71,29 @@ def _dot_shape(inputs: Sequence[Shape], params: Params) -> Shape:
     return _tensordot_shape(inputs, {"axes": (-1, -min(len(inputs[1] or ()), 2))})
 
 
-_DOT = host_row(np.dot, _dot_shape, _contraction_cost, profile="product")
-_MATRIX_DOT = replace(
-    _DOT, cost=ops.product_cost, kernel=lambda xp, a, b: xp.dot(a, b), on_devices=True
-)
+def _tensordot_on_gpu(xp: Any, a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = as_array(xp, a), as_array(xp, b)
+    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for ours, theirs in zip(*_summed_axes(axes), strict=True):
+        right[theirs] = left[ours]
+    wanted = [label for label in (*left, *right) if (label in left) != (label in right)]
+    return contract(xp, [a, b], [left, right], wanted)
+
+
+def _dot_on_gpu(xp: Any, a: Any, b: Any) -> Any:
+    a, b = as_array(xp, a), as_array(xp, b)
+    if a.dtype == b.dtype and a.dtype.char in "fdFD" and {a.ndim, b.ndim} <= {1, 2}:
+        return xp.dot(a, b)
+    return _tensordot_on_gpu(xp, a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)
+
+
+def _outer_on_gpu(xp: Any, *operands: Any) -> Any:
+    arrays = [as_array(xp, x) for x in operands]
+    return contract(xp, [x.reshape((x.size,)) for x in arrays], ["i", "j"], "ij")
+
+
+_DOT = on_gpus(host_row(np.dot, _dot_shape, _contraction_cost, profile="product"), _dot_on_gpu)
+_MATRIX_DOT = replace(_DOT, cost=ops.product_cost)
 
 
 def _dot(tensor: Handle, given: dict[str, Any]) -> Any:
@@ -122,14 +150,21 @@ def einsum(*arrays: Any, subscripts: str, **params: Any) -> Any:
     return np.einsum(subscripts, *arrays, **params)
 
 
-_EINSUM = host_row(
+def _einsum_on_gpu(xp: Any, *operands: Any, subscripts: str, **params: Any) -> Any:
+    arrays = [as_array(xp, x) for x in operands]
+    terms, wanted = einsum_labels(subscripts, tuple(x.ndim for x in arrays))
+    return contract(xp, arrays, terms, wanted, params.get("dtype"))
+
+
+_EINSUM_ON_HOST = host_row(
     einsum,
     _einsum_shape,
     _einsum_cost,
     "subscripts dtype order casting optimize",
     profile="product",
 )
-_OPTIMIZED = replace(_EINSUM, orders_by_size=True)
+_EINSUM = on_gpus(_EINSUM_ON_HOST, _einsum_on_gpu)
+_OPTIMIZED = replace(_EINSUM_ON_HOST, orders_by_size=True)
 
 
 def _einsum(tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -149,13 +184,20 @@ def _einsum(tensor: Handle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     row = _EINSUM if kwargs.get("optimize", False) is False else _OPTIMIZED
     if row is _OPTIMIZED and len(operands) > 2 and len(set(map(dtype_of, operands))) > 1:
         return NO_ROW  # promotion in pairs depends on the path, and that on the sizes
-    if kwargs.get("order") in ("C", "F"):  # then the path has no say in the layout
+    # With an order the path has no say in the layout, and a GPU takes a path of its own.
+    if kwargs.get("order") in ("C", "F") or is_for_a_gpu(operands):
         row = _EINSUM
     return issue(tensor, row, operands, {**kwargs, "subscripts": subscripts})
 
 
-_TENSORDOT = host_row(np.tensordot, _tensordot_shape, _contraction_cost, "axes", profile="product")
-_OUTER = host_row(np.outer, lambda inputs, _: tuple(map(shapes.size_of, inputs)), per_element(1))
+_TENSORDOT = on_gpus(
+    host_row(np.tensordot, _tensordot_shape, _contraction_cost, "axes", profile="product"),
+    _tensordot_on_gpu,
+)
+_OUTER = on_gpus(
+    host_row(np.outer, lambda inputs, _: tuple(map(shapes.size_of, inputs)), per_element(1)),
+    _outer_on_gpu,
+)
 
 METHODS: dict[str, Handler] = {"dot": handler("a b | out", _dot)}
 FUNCTIONS: Functions = {

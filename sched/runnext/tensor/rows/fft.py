@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from runnext.tensor import shapes
 from runnext.tensor.calls import Handler
 from runnext.tensor.handle import Handle
+from runnext.tensor.library import fourier
 from runnext.tensor.record import NO_ROW
 from runnext.tensor.rows.building import (
     Functions,
@@ -18,6 +19,7 @@ from runnext.tensor.rows.building import (
     handler_of,
     host_row,
     issue,
+    on_gpus,
     per_element,
 )
 from runnext.tensor.shapes import Params
@@ -33,9 +35,9 @@ class _Transform:
         self.is_single = name.endswith("t")
         self.usual_axes = (-2, -1) if name.endswith("2") else None
         self.params = "n axis norm" if self.is_single else "s axes norm"
-        self.row = host_row(
-            self.fn, self.shape, per_element(20), self.params, rehearsal=self.rehearse
-        )
+        self.kind = name.rstrip("2n")
+        row = host_row(self.fn, self.shape, per_element(20), self.params, rehearsal=self.rehearse)
+        self.row = on_gpus(row, self.on_gpu)
 
     def steps(self, ndim: int, params: Params) -> tuple[Sequence[int], Sequence[int | None]]:
         """The axes, and the number of points asked for along each."""
@@ -67,6 +69,14 @@ class _Transform:
         if self.is_single:
             return self.fn(array, small[0], axes[0], params.get("norm"))
         return self.fn(array, small, axes, params.get("norm"))
+
+    def on_gpu(self, xp: Any, array: Any, **params: Any) -> Any:
+        axes, counts = self.steps(array.ndim, params)
+        axes = [int(axis) % array.ndim for axis in axes]
+        points = [int(n or array.shape[axis]) for axis, n in zip(axes, counts, strict=True)]
+        if self.doubles and counts[-1] is None:
+            points[-1] = 2 * (points[-1] - 1)
+        return fourier.transform(xp, array, self.kind, axes, points, params.get("norm"))
 
     def handle(self, tensor: Handle, given: dict[str, Any]) -> Any:
         if given.pop("a") is not tensor:

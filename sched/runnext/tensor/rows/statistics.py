@@ -1,8 +1,8 @@
 """Scans, sorts, searches, and the reductions that are not simple enough to fuse."""
 
 import operator
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from runnext.tensor import shapes
 from runnext.tensor.calls import Handler, as_operand
 from runnext.tensor.handle import Handle
 from runnext.tensor.inference import shape_of
+from runnext.tensor.library import scans, sorting
 from runnext.tensor.ops import Op
 from runnext.tensor.record import NO_ROW
 from runnext.tensor.rows.building import (
@@ -21,6 +22,7 @@ from runnext.tensor.rows.building import (
     handler_of,
     host_row,
     issue,
+    on_gpus,
     per_element,
 )
 from runnext.tensor.shapes import Params
@@ -93,12 +95,16 @@ def _nonzero(tensor: Handle, given: dict[str, Any]) -> Any:
     return (result,) if len(shape) == 1 and result is not NO_ROW else result
 
 
-_SORT_IN_PLACE = host_row(
-    np.ndarray.sort,
-    shapes.unchanged,
-    per_element(_SORTING),
-    "axis kind * stable",
-    kernel=lambda xp, array, out, **params: out.sort(**params),
+_SORT_IN_PLACE = on_gpus(
+    host_row(
+        np.ndarray.sort,
+        shapes.unchanged,
+        per_element(_SORTING),
+        "axis kind * stable",
+        kernel=lambda xp, array, out, **params: out.sort(**params),
+    ),
+    sorting.sort,
+    minds_overlap=True,
 )
 
 
@@ -123,9 +129,23 @@ _TABLE: list[tuple[str, Rule, float, str]] = [
     ("flatnonzero", lambda inputs, params: (None,), 2, ""),
 ]
 
+_GPU_KERNELS: dict[str, Callable[..., Any]] = {
+    "cumsum": partial(scans.scan, "cumsum"),
+    "cumprod": partial(scans.scan, "cumprod"),
+    "median": sorting.median,
+    "sort": sorting.sort,
+    "argsort": sorting.argsort,
+}
+
+
+def _row(name: str, rule: Rule, cost: float, params: str) -> Op:
+    row = host_row(getattr(np, name), rule, per_element(cost), params)
+    return on_gpus(row, _GPU_KERNELS[name]) if name in _GPU_KERNELS else row
+
+
 FUNCTIONS: Functions = {
     **{
-        getattr(np, name): handler_of(host_row(getattr(np, name), rule, per_element(cost), params))
+        getattr(np, name): handler_of(_row(name, rule, cost, params))
         for names, rule, cost, params in _TABLE
         for name in names.split()
     },
