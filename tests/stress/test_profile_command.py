@@ -22,6 +22,18 @@ def profile(tmp_path):
     return run
 
 
+def test_it_names_each_cpu_fallback(profile):
+    source = """\
+        import numpy as np
+        with runnext.Executor(1, devices=["sim:0"]) as ex:
+            x = ex.tensor(np.eye(10), device="sim:0") + 1
+            np.linalg.inv(x).numpy()
+    """
+    rows = [line.split() for line in profile(source).stdout.splitlines()]
+    at = rows.index(["CPU", "fallback", "line", "calls", "fetched"])
+    assert rows[at + 1 : at + 3] == [["inv", "job.py:5", "1", "800", "bytes"], []]
+
+
 def test_it_reports_saves_and_draws(profile, tmp_path):
     (tmp_path / "beside.py").write_text("NAME = '$\\\\frac$ [red]'")
     source = """\

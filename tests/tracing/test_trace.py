@@ -31,7 +31,8 @@ class Saved:
             kinds[event["ph"]].append(event)
         names = {x["tid"]: x["args"]["name"] for x in kinds["M"] if x["name"] == "thread_name"}
         self.slices = [{**x, **x["args"], "track": names[x["tid"]]} for x in kinds["X"]]
-        self.steals = [(names[x["tid"]], x["args"]) for x in kinds["i"]]
+        self.steals = [(names[x["tid"]], x["args"]) for x in kinds["i"] if x["s"] == "t"]
+        self.fallbacks = [x["args"] for x in kinds["i"] if x["name"] == "CPU fallback"]
         self.tracks = set(names.values())
         for track in self.tracks:
             on_it = [x for x in self.slices if x["track"] == track]
@@ -167,6 +168,24 @@ def test_a_device_has_a_track_for_each_stream(tmp_path):
     ]
     assert ("sim:0 compute", "kernels of len", None) in on_streams
     assert ("send", "tanh") in saved.arrows
+
+
+def test_each_cpu_fallback_has_its_line_and_the_bytes_that_it_fetched(tmp_path):
+    with runnext.Executor(2, devices=[runnext.SimulatedDevice()]) as ex, ex.trace() as trace:
+        x, y = (ex.tensor(np.eye(size), device="sim:0") + 1 for size in (10, 20))
+        first = sys._getframe().f_lineno + 2
+        for _ in range(3):
+            np.linalg.solve(x + 1, x).numpy()  # `x` comes once
+        np.block([[y[:2], y[2:4]]])  # has no row, and two views of one block
+        np.linalg.det(y).numpy()
+    summary, lines = trace.summary(), [f"{__file__}:{first + step}" for step in range(3)]
+    assert summary.cpu_fallbacks == [
+        ("solve", lines[0], 3, 3200),
+        ("block", lines[1], 1, 3200),
+        ("det", lines[2], 1, 0),
+    ]
+    assert summary.by_op["receive"].bytes == 6400
+    assert Saved(trace, tmp_path).fallbacks[3] == {"op": "block", "line": lines[1], "bytes": 3200}
 
 
 @pytest.mark.filterwarnings("default")

@@ -72,6 +72,9 @@ class Tracer(Protocol):
     def divide(self, seconds: float, pieces: int) -> None:
         """This thread has just spent that long on pieces that could all have run at once."""
 
+    def fall_back(self, name: str, nbytes: int) -> None:
+        """An op from this thread's line leaves its device for the CPU, with this many bytes."""
+
     def issue(
         self, stream: str, name: str, nbytes: int, inputs: Collection[Future[Any]] = ()
     ) -> Callable[[Completion], None]:

@@ -34,11 +34,12 @@ def call_opaque(
     """
     name = name or (fn if isinstance(fn, str) else fn.__name__)
     call = _Call(dispatcher, may_write)
+    nbytes = dispatcher.fallbacks.bytes_to_fetch((*args, *kwargs.values()) if kwargs else args)
     args = call.unwrap(args)
     kwargs = {name: call.unwrap(value) for name, value in (kwargs or {}).items()}
     device = follow(tensor for _, tensor in call.tensors.values())
     if device is not HOST:
-        dispatcher.fallbacks.count(name, [tensor for _, tensor in call.tensors.values()])
+        dispatcher.fallbacks.count_fetched(name, nbytes)
         call.home = device if dispatcher.cheapest is None else HOST
     if tapes := listeners_of(tensor for _, tensor in call.tensors.values()):
         operands = [*call.tensors.values()], [*call.plain.values()]

@@ -35,6 +35,7 @@ STEAL = 12  # thief, victim, tasks
 ISSUE = 13  # serial, inputs, stream, its name and place, bytes
 COMPLETE = 14  # serial
 ARRIVE = 15  # serial of a future that is none of the executor's tasks
+FALLBACK = 16  # the name and place of an op, and the bytes that it brings to the host
 
 WIDTH = 8
 _MOST_EVENTS = 1 << 40  # more than any memory holds, and few enough for a deque to count

@@ -49,9 +49,13 @@ def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
         yield {"ph": "f", "bp": "e", **arrow, **on[target.track], "ts": _middle(target)}
     for time, thief, victim, tasks in timeline.steals:
         if thief in on:
-            details = {"from": victim.name, "tasks": tasks}
+            details: dict[str, Any] = {"from": victim.name, "tasks": tasks}
             ts = round(time * 1e9) / 1000
             yield {"ph": "i", "s": "t", "name": "steal", **on[thief], "ts": ts, "args": details}
+    for time, name, place, nbytes in timeline.fallbacks:
+        details = {"op": name, "line": place and _line(place), "bytes": nbytes}
+        ts = round(time * 1e9) / 1000
+        yield {"ph": "i", "s": "g", "name": "CPU fallback", "ts": ts, "args": details}
 
 
 def _nanoseconds(span: Span) -> tuple[int, int]:

@@ -152,6 +152,9 @@ class Recorder:
     def divide(self, seconds: float, pieces: int) -> None:
         self._log(log.DIVIDE, seconds, pieces)
 
+    def fall_back(self, name: str, nbytes: int) -> None:
+        self._log(log.FALLBACK, name, _users_place(), nbytes)
+
     def issue(
         self, stream: str, name: str, nbytes: int, inputs: Collection[Future[Any]] = ()
     ) -> Callable[[Completion], None]:

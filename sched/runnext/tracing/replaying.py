@@ -13,7 +13,16 @@ from types import CodeType
 from runnext.core.hooks import Share, SourceLine
 from runnext.tracing import log
 from runnext.tracing.log import Recording
-from runnext.tracing.timeline import OWN_CODE, Activity, Point, Span, Steal, Timeline, Track
+from runnext.tracing.timeline import (
+    OWN_CODE,
+    Activity,
+    Fallback,
+    Point,
+    Span,
+    Steal,
+    Timeline,
+    Track,
+)
 
 _ORIGIN = Point(0.0, None)
 _OUTSIDE = "(outside the executor)"
@@ -86,6 +95,7 @@ class _Replay:
             log.ISSUE: self._issue,
             log.COMPLETE: self._complete,
             log.ARRIVE: self._arrive,
+            log.FALLBACK: self._fall_back,
         }
         timeline, began = self._timeline, self._recording.began
         if timeline.is_complete:  # or it may have been waiting
@@ -216,6 +226,11 @@ class _Replay:
     def _steal(self, thread: _Thread, time: float, thief: int, victim: int, tasks: int) -> None:
         robber = self._workers.get(thief, thread.own_track)
         self._timeline.steals.append(Steal(time, robber, self._workers[victim], tasks))
+
+    def _fall_back(
+        self, thread: _Thread, time: float, name: str, place: SourceLine | None, nbytes: int
+    ) -> None:
+        self._timeline.fallbacks.append(Fallback(time, name, place, nbytes))
 
     def _issue(
         self,

@@ -2,16 +2,16 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from statistics import fmean
 from typing import NamedTuple
 
-from runnext.core.hooks import Share
+from runnext.core.hooks import Share, SourceLine
 from runnext.core.text import aligned, printable
 from runnext.tracing.limits import critical_path, demand_for_workers, seconds_on
-from runnext.tracing.timeline import OWN_CODE, Activity, Timeline
+from runnext.tracing.timeline import OWN_CODE, Activity, Fallback, Timeline
 
 _NO_LINE = "(no line)"
 _ROWS = 12
@@ -25,6 +25,13 @@ class Total(NamedTuple):
     bytes: int  # of results, or moved by transfers
 
 
+class FallbackTotal(NamedTuple):
+    op: str
+    line: str
+    calls: int
+    bytes: int  # brought to the host
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """Printing it gives tables. Each mapping but `utilisation` has its largest entry first."""
@@ -35,6 +42,7 @@ class Summary:
     by_line: Mapping[str, Total]
     utilisation: Mapping[str, float]
     critical_path: Mapping[str, float]  # seconds, by op
+    cpu_fallbacks: Sequence[FallbackTotal]  # the most bytes first
     _workers: int
     _demand: Mapping[int, float]
     _cores: float
@@ -67,6 +75,7 @@ class Summary:
                 heading,
                 _table(["op", "calls", "time", "bytes"], _rows(self.by_op)),
                 _table(["line", "calls", "time", "bytes"], _rows(by_line)),
+                *([_fallback_table(self.cpu_fallbacks)] if self.cpu_fallbacks else []),
                 _table(["track", "busy"], busy, most=len(busy)),
                 _table(["critical path", _duration(path)], steps),
                 self._outlook(),
@@ -111,13 +120,26 @@ def summarize(timeline: Timeline) -> Summary:
         timeline.seconds,
         timeline.is_complete,
         _totals((share.name, share) for share in shares),
-        _totals(("{}:{}".format(*x.place) if x.place[1] else _NO_LINE, x) for x in shares),
+        _totals((_line(share.place), share) for share in shares),
         utilisation,
         critical_path(timeline),
+        _fallback_totals(timeline.fallbacks),
         timeline.workers,
         demand_for_workers(timeline),
         timeline.cores,
     )
+
+
+def _line(place: SourceLine | None) -> str:
+    return "{}:{}".format(*place) if place and place[1] else _NO_LINE
+
+
+def _fallback_totals(fallbacks: Iterable[Fallback]) -> list[FallbackTotal]:
+    groups = defaultdict(list)
+    for fallback in fallbacks:
+        groups[fallback.name, _line(fallback.place)].append(fallback.nbytes)
+    totals = [FallbackTotal(*key, len(sizes), sum(sizes)) for key, sizes in groups.items()]
+    return sorted(totals, key=lambda total: (-total.bytes, -total.calls))
 
 
 def _totals(keyed: Iterable[tuple[str, Share]]) -> dict[str, Total]:
@@ -142,6 +164,17 @@ def _rows(totals: Mapping[str, Total]) -> list[list[str]]:
         [name, f"{calls:,}", _duration(seconds), format_size(nbytes) if nbytes else ""]
         for name, (calls, seconds, nbytes) in totals.items()
     ]
+
+
+def _fallback_table(totals: Sequence[FallbackTotal]) -> str:
+    """None is left out, since one that fetches nothing may still send its result."""
+    from humanfriendly import format_size
+
+    rows = [
+        [printable(op), _cut(printable(_shortened(line))), f"{calls:,}", format_size(nbytes)]
+        for op, line, calls, nbytes in totals
+    ]
+    return "\n".join(aligned([["CPU fallback", "line", "calls", "fetched"], *rows], left=2))
 
 
 def _table(heading: list[str], rows: list[list[str]], most: int = _ROWS) -> str:

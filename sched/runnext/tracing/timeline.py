@@ -63,6 +63,15 @@ class Steal(NamedTuple):
     tasks: int
 
 
+class Fallback(NamedTuple):
+    """An op on a device's tensors that ran on the CPU."""
+
+    time: float
+    name: str
+    place: SourceLine | None
+    nbytes: int  # brought to the host for it
+
+
 @dataclass
 class Timeline:
     """Times are in seconds from its beginning."""
@@ -74,4 +83,5 @@ class Timeline:
     tracks: list[Track] = field(default_factory=list)
     arrows: list[tuple[Span, Span]] = field(default_factory=list)
     steals: list[Steal] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
     last: Point = field(default=Point(0.0, None))  # the end of the critical path
