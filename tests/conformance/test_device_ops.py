@@ -131,6 +131,8 @@ def test_ops_that_stay_on_the_device(ex, rig, put, fn):
 
 ON_THE_CPU = {
     "cumsum": lambda x: x.astype("f2").cumsum(),
+    "einsum": lambda x: np.einsum("ij,k->", x, x[0] > 2, optimize=True),
+    "take": lambda x: x.take([1, 99], mode=0),
     "inv": lambda x: np.linalg.inv(x[:2, :2]),
     "flatnonzero": lambda x: np.flatnonzero(x) * 2,
     "clip": lambda x: x.astype("u1").clip(-1, 300),

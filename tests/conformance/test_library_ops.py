@@ -260,7 +260,7 @@ CONTRACTIONS = [
     lambda a, b: np.einsum("hij->ji", a[:1]),
     lambda a, b: np.einsum("i,j,ij,->", a[0, :, 0], b[0, 0], a[1], np.int8(1)),
     lambda a, b: np.einsum("ij,ij->ji", a[0], b[0], order="F"),
-    lambda a, b: np.einsum("ij,kj->ik", a[0], b[0], optimize=True),
+    lambda a, b: np.einsum("ij,kj->ik", a[0], a[1], optimize=True),
     lambda a, b: np.einsum("ij,kj->ik", a[0], b[0], dtype="c16"),
     lambda a, b: np.einsum("ij,kj->ik", a[0, :0], b[0]),
 ]
@@ -302,6 +302,7 @@ INDICES = {
     "narrow": lambda make: (slice(None), make(np.array([4, 0, 4], "u1"))),
     "unsigned": lambda make: make(np.array([2, 1], "u8")),
     "one element": lambda make: (make(1), 2, make(-3)),
+    "one row": lambda make: (slice(None), make(2)),
     "none": lambda make: (slice(None), make(np.zeros((0, 2), int))),
     "empty slice": lambda make: (make([1]), slice(0)),
     "mask": lambda make: make(CUBE > 2),
@@ -384,6 +385,15 @@ def test_a_write_reads_its_own_target_first(check):
         lambda x: (lambda i: assigned(x, i, x[i] + 10))(np.array([0, 0, 3])),
     ]
     check(fns, np.array([2, 1, 0, 4, 3]))
+
+
+def test_a_number_on_the_device_picks_a_view(check):
+    def clear_a_row(x):
+        x[x[:, 0, 0].argmax()][1:] = 0
+        return x
+
+    fns = [clear_a_row, lambda x: assigned(x, (..., x[0, 0].argmin()), x[:, :, 0] + 1)]
+    check(fns, CUBE)
 
 
 def test_take(check):

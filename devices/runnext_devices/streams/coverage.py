@@ -66,6 +66,8 @@ def _library_kernel_agrees(request: Request) -> bool:
         return False  # NumPy rounds each partial sum in turn, so that a long one stalls
     if name == "take":
         return keywords.get("mode", "raise") in ("raise", "wrap", "clip")
+    if keywords.get("optimize", False) and {*inputs} != {result}:
+        return False  # NumPy then sums an operand in its own dtype, before any cast
     # Dropping an imaginary part comes with NumPy's warning.
     is_cast = name == "setitem" or keywords.get("dtype") is not None
     return not is_cast or result.kind == "c" or np.result_type(*inputs).kind != "c"

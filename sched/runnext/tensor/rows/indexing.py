@@ -7,7 +7,7 @@ op has a row of its own, since it holds up the ops that follow.
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -52,7 +52,10 @@ def gather(tensor: Handle, parts: Key) -> Any:
         return NO_ROW
     key, arrays = split
     if _are_numbers(key, arrays) and not _picks_one(key, tensor._shape_now()):
-        return NO_ROW  # a view, and only the values say of what
+        if not is_for_a_gpu([tensor]):
+            return NO_ROW  # a view, and only the values say of what
+        if all(isinstance(x, Handle) and x._final_layout().scalar for x in arrays):
+            return cast("Any", tensor)[_as_basic(tensor, key, arrays)]
     operands = [tensor, *arrays]
     row, params = _GATHER_ON_HOST if MASK in key else _CHECKED_GATHER, {"key": key}
     if is_for_a_gpu(operands) and (counts := counts_of(tensor, key, arrays)) is not None:
@@ -67,7 +70,10 @@ def scatter(tensor: Handle, parts: Key, value: Any) -> Any:
         return NO_ROW
     key, arrays = split
     if _are_numbers(key, arrays) and not isinstance(value, int | float) and np.ndim(value):
-        return NO_ROW  # one element takes a sequence by rules of its own
+        if not is_for_a_gpu([tensor]):
+            return NO_ROW  # one element takes a sequence by rules of its own
+        cast("Any", tensor)[_as_basic(tensor, key, arrays)] = value
+        return None
     if isinstance(value, int | float | complex | np.generic) or type(value) in (list, tuple):
         value = np.array(value, layout.dtype)
     if (value := as_operand(value)) is NO_ROW or _would_fail(layout.shape, key, arrays, value):
@@ -118,6 +124,13 @@ def _are_known_to_fit(tensor: Handle, key: Key, arrays: list[Any]) -> bool:
 
 def _are_numbers(key: Key, arrays: list[Any]) -> bool:
     return MASK not in key and not any(map(shape_of, arrays))
+
+
+def _as_basic(tensor: Handle, key: Key, numbers: list[Any]) -> Key:
+    """Fetches the numbers, so that the tensor can stay where it is."""
+    values = [np.array(number)[()] for number in numbers]
+    hollow(tensor._final_layout().shape)[joined_key(key, values)]  # for its errors
+    return joined_key(key, list(map(int, values)))
 
 
 def _picks_one(key: Key, shape: Shape) -> bool:
