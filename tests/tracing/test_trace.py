@@ -160,14 +160,13 @@ def test_a_device_has_a_track_for_each_stream(tmp_path):
         (x["track"], x["name"], x.get("bytes")) for x in saved.slices if "sim" in x["track"]
     ]
     assert sorted(x for x in on_streams if x[2]) == [
-        ("sim:0 compute", "sum", 80),
-        ("sim:0 compute", "tanh", 800),
+        ("sim:0 compute", "tanh, sum", 80),
         ("sim:0 download", "receive", 80),
         ("sim:0 upload", "send", 40),
         ("sim:0 upload", "send", 800),
     ]
     assert ("sim:0 compute", "kernels of len", None) in on_streams
-    assert ("send", "tanh") in saved.arrows
+    assert ("send", "tanh, sum") in saved.arrows
 
 
 def test_each_cpu_fallback_has_its_line_and_the_bytes_that_it_fetched(tmp_path):
