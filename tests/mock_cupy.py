@@ -257,11 +257,8 @@ class ndarray:
 
 
 class ufunc:
-    """With NumPy's loops. `test_cupy_names` checks the choice of loop against the real ones."""
-
     def __init__(self, inner):
         self._inner = inner
-        self.types = inner.types
 
     def __call__(self, *args, **kwargs):
         for x in args:
@@ -272,9 +269,6 @@ class ufunc:
             _take_outside_the_pool(card, card.handle_bytes, _CUBLASError(3))
             _thread.has_handle = True
         return self._inner(*args, **kwargs)
-
-    def reduce(self, array, axis=0, **kwargs):
-        return self._inner.reduce(array, axis, **kwargs)
 
 
 def __getattr__(name):

@@ -1,25 +1,25 @@
 """The mock that the CUDA driver is tested on, held to the real wheel, which needs no card."""
 
+import ast
 import inspect
-import itertools
 import re
+from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import mock_cupy
+import runnext
 from runnext.tensor import ops
 from runnext_devices import registry
 from runnext_devices.cuda.driver import CudaDriver, _Namespace
-from runnext_devices.cuda.loops import has_numpys_loop
-from runnext_devices.device import Request
-from runnext_devices.streams.coverage import gpus_agree_on
 
 cupy = pytest.importorskip("cupy")
 cupyx = pytest.importorskip("cupyx")
 
-F4, F8, I1, C8 = map(np.dtype, ("f4", "f8", "i1", "c8"))
+F8 = np.dtype("f8")
 _PROTOCOL = {"__enter__", "__exit__", "__dlpack__"}
 
 
@@ -72,45 +72,23 @@ def test_attributes_of_instances():
         assert parameters(getattr(cupy.get_default_memory_pool(), name)) == ["self"]
 
 
-def test_every_op_that_is_sent_to_a_card_is_there_with_its_keywords():
-    ufuncs = {f.__name__ for f in vars(np).values() if isinstance(f, np.ufunc)}
-    assert {name for name in ufuncs if not hasattr(cupy, name)} | {"logaddexp2"} == {
-        name
-        for name in ufuncs
-        if not any(gpus_agree_on(Request(name, (x, 1), (), {})) for x in (F4, I1))
-    }
-    for row in (*ops.REDUCTIONS.values(), *ops.JOINS.values()):
+def test_every_function_that_a_kernel_calls_is_there_with_its_keywords():
+    root = Path(runnext.__file__).parent
+    sources = [*root.glob("tensor/library/*.py"), *root.glob("nn/*.py")]
+    calls = [
+        node
+        for path in sources
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Call) and re.fullmatch(r"xp\.[\w.]+", ast.unparse(node.func))
+    ]
+    assert len(calls) > 50
+    for call in calls:
+        real = attrgetter(ast.unparse(call.func).removeprefix("xp."))(cupy)
+        keywords = {keyword.arg for keyword in call.keywords} - {"out"}
+        if keywords and not isinstance(real, cupy.ufunc):
+            assert keywords <= set(inspect.signature(real).parameters), ast.unparse(call)
+    for row in ops.JOINS.values():
         assert row.keywords <= set(parameters(getattr(cupy, row.name)))
-    assert ops.ufunc_row(np.add, "reduce").keywords <= set(parameters(cupy.ufunc.reduce))
-
-
-@pytest.mark.parametrize(
-    ("name", "inputs", "expected"),
-    [
-        ("add", (F4, 1), True),
-        ("add", (I1, 1.5), True),
-        ("multiply", (F4, True), True),
-        ("divide", (I1, I1), True),
-        ("less", (I1, F8), True),
-        ("isnan", (I1,), True),
-        ("matmul", (F4, F4), True),
-        ("logical_and", (C8, C8), False),
-        ("float_power", (F4, F4), True),
-        ("float_power", (C8, C8), False),
-    ],
-)
-def test_loops(name, inputs, expected):
-    assert has_numpys_loop(cupy, Request(name, inputs, (), {})) is expected
-
-
-def test_plain_float_code_stays_on_the_card():
-    for name, dtype in itertools.product(
-        "add subtract multiply divide power maximum exp log tanh sqrt absolute equal".split(),  # noqa: SIM905
-        (F4, F8),
-    ):
-        request = Request(name, (dtype,) * getattr(np, name).nin, (), {})
-        assert gpus_agree_on(request)
-        assert has_numpys_loop(cupy, request)
 
 
 def real_array():

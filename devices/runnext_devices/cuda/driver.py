@@ -12,10 +12,7 @@ import numpy as np
 
 from runnext_devices.cuda.current import CardScope
 from runnext_devices.cuda.errors import is_failed_allocation, is_failed_start
-from runnext_devices.cuda.loops import has_numpys_loop
-from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
-from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import DeviceArray, OomRetry
 
 T = TypeVar("T")
@@ -124,9 +121,6 @@ class CudaDriver:
 
     def _free_outside(self) -> int:
         return int(self.call(self.cupy.cuda.runtime.memGetInfo)[0])
-
-    def supports(self, request: Request) -> bool:
-        return gpus_agree_on(request) and has_numpys_loop(self.cupy, request)
 
     def tie(self, array: DeviceArray, owner: object) -> DeviceArray:
         cuda, whole = self.cupy.cuda, array.data.mem

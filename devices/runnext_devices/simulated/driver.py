@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline, Touch
-from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import OomRetry
 
 T = TypeVar("T")
@@ -75,9 +73,6 @@ class SimulatedDriver:
 
     def has_faulted(self) -> bool:
         return self.timeline._fault is not None
-
-    def supports(self, request: Request) -> bool:
-        return gpus_agree_on(request)
 
     def tie(self, array: SimulatedArray, owner: object) -> SimulatedArray:
         return SimulatedArray(self, array._data, owner)

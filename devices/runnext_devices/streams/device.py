@@ -14,6 +14,7 @@ from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.compute import Compute, Launch
 from runnext_devices.streams.context import DeviceContext
+from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import Driver, holds
 from runnext_devices.streams.eviction import Evictor
 from runnext_devices.streams.external import ExternalArrays
@@ -84,7 +85,7 @@ class StreamDevice(Device):
 
     def _supports(self, request: Request) -> bool:
         dtypes = [x for x in (*request.inputs, *request.outputs) if isinstance(x, np.dtype)]
-        return all(map(holds, dtypes)) and self._parts.context.driver.supports(request)
+        return all(map(holds, dtypes)) and gpus_agree_on(request)
 
     def _capacity(self) -> float:
         return self._parts.context.driver.capacity()

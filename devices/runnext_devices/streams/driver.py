@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from runnext_devices.device import Request
 from runnext_devices.host_arrays import Array
 
 T = TypeVar("T")
@@ -65,8 +64,6 @@ class Driver(Protocol):
 
     def pinned(self, nbytes: int) -> Array: ...
     def capacity(self) -> int: ...
-    def supports(self, request: Request) -> bool: ...
-
     def reaches(self, other: "Driver") -> bool:
         """Whether it can copy from the other's device without the host."""
 
