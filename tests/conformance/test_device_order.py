@@ -13,6 +13,12 @@ from support import PATIENCE, assert_same, until
 X = np.arange(24.0).reshape(4, 6)
 
 
+def started(tensor):
+    """Asking for its event submits the graph that makes it."""
+    assert tensor.event
+    return tensor
+
+
 @also_on_a_cluster
 def test_a_tensor_is_sent_once_until_it_is_written(ex, rig, put):
     weights, total = ex.tensor(X), put(X)
@@ -63,7 +69,7 @@ def test_only_the_part_that_a_view_covers_is_sent_and_only_once(ex, rig, put):
 
 def test_a_kernel_waits_for_its_send(rig, put):
     with rig.stalled(rig.upload):
-        result = put(X) + 1
+        result = started(put(X) + 1)
         until(lambda: rig.stats().launches == 1)
     assert_same(result, X + 1)
 
@@ -94,7 +100,7 @@ def test_a_dropped_input_is_held_until_its_kernel_has_run(rig, put):
     with rig.stalled(rig.compute):
         results = []
         for number in range(20):
-            results.append(put(X + number) * 2)
+            results.append(started(put(X + number) * 2))
             until(lambda: rig.stats().launches == len(results))
     for number, result in enumerate(results):
         assert_same(result, 2 * (X + number))
@@ -103,7 +109,7 @@ def test_a_dropped_input_is_held_until_its_kernel_has_run(rig, put):
 def test_a_host_write_waits_only_until_the_send_has_staged_its_bytes(ex, rig):
     host = ex.tensor(X)
     with rig.stalled(rig.upload):
-        doubled = host.to(rig.device) * 2
+        doubled = started(host.to(rig.device) * 2)
         until(lambda: rig.stats().launches == 1)
         staged = ex.tensor(X)
         sent = staged.to(rig.device)
@@ -117,7 +123,7 @@ def test_launches_run_ahead_within_the_window_and_hold_no_worker(ex, rig, put):
     tensor = put(X)
     with rig.stalled(rig.compute):
         for _ in range(3 * WINDOW):
-            tensor = tensor + 1
+            tensor = started(tensor + 1)
         reader = ex.submit(np.copy, tensor)
         assert ex.submit(abs, -1).result(PATIENCE) == 1
         until(lambda: rig.stats().launches >= WINDOW)
@@ -132,7 +138,7 @@ def test_large_results_narrow_the_window(rig, put):
     tensor = put(np.zeros(rig.driver.capacity() // 8 // 5))
     with rig.stalled(rig.compute):
         for _ in range(10):
-            tensor = tensor + 1
+            tensor = started(tensor + 1)
         until(lambda: rig.stats().launches >= 2)
         assert not rig.exact or (not tensor.event.wait(0.01) and rig.stats().launches == 2)
     assert float(tensor.min()) == 10
@@ -159,7 +165,7 @@ def test_many_threads_share_a_device(ex, put, eager_switching):
 
 def test_shutdown_waits_for_the_device_and_values_still_come_home(ex, rig, put):
     with rig.stalled(rig.compute):
-        result = put(X) + 1
+        result = started(put(X) + 1)
         closer = threading.Thread(target=ex.shutdown, kwargs={"cancel_futures": True})
         closer.start()
         until(lambda: ex._scheduler.joiners or not closer.is_alive())

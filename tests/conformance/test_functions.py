@@ -150,7 +150,7 @@ def test_a_device_array_is_taken_after_the_callers_stream(ex, rig, view, copy):
         if copy:
             array *= 0
     assert_same(doubled, 2 * view(X + 1))
-    assert (tensor.device, rig.stats().launches) == (rig.device, 1)
+    assert (tensor.device, rig.stats().launches) == (rig.device, bool(tensor.size))
 
 
 def test_a_borrowed_device_array_is_read_only_and_keeps_its_dtype(ex, rig):

@@ -14,6 +14,9 @@ from runnext.tensor.record import OpRecord
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 
+# Of a device's memory. So little is taken to fit, as it takes time to ask what is free.
+SMALL_SHARE = 1 / 64
+
 
 class Hazards:
     """Making it sends for the operands. `new` are the op's results, unless it has `outs`."""
@@ -84,5 +87,7 @@ class Hazards:
 
     def fit_easily(self, more_bytes: int = 0) -> bool:
         """Whether it is safe to count on the op having room, along with that many more bytes."""
-        nbytes = self.nbytes() + more_bytes
-        return nbytes <= self.device._capacity() / 16 or self.device._has_room(2 * nbytes)
+        nbytes, capacity = self.nbytes() + more_bytes, self.device._capacity()
+        if nbytes <= capacity * SMALL_SHARE:
+            return True
+        return nbytes <= capacity / 2 and self.device._has_room(nbytes)

@@ -10,6 +10,7 @@ from runnext.core.task import Task
 from runnext.memory.history import Work
 from runnext.tensor.deferred import OPEN, Awaited, DeferredTask, merge, only_keeps_track
 from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.hazards import SMALL_SHARE
 from runnext_devices.interrupts import pop_into
 
 _NAME = "fused ops"
@@ -23,7 +24,7 @@ class PendingGraph(DeferredTask[Draft]):
     def __init__(self, scheduler: Scheduler, draft: Draft, scope: Scope | None) -> None:
         super().__init__(scheduler, draft, Draft.launch, 0.0, scope)
         self._is_plumbing = True
-        self.budget = draft.device._capacity() / 16  # bytes that surely fit
+        self.budget = draft.device._capacity() * SMALL_SHARE
         self.producers: list[Any] = []  # for a trace: what the stream will wait for
         self.end: _End | None = _End(scheduler, _NAME)  # dropped as it starts
         self.work = Work(self, self.end, draft.device)
