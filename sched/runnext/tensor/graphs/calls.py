@@ -1,5 +1,6 @@
 """An op as a program's cache knows it: with no data, and so equal to the next like it."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +26,12 @@ class Call(NamedTuple):
 
 def number_for(op: Op, value: Any) -> Number:
     kind = type(value)
-    if kind is int:
-        kind = int if value < 2**63 else Unsigned
-    is_shortcut = op.types_by_value and not isinstance(value, np.generic) and value in (-1, 0.5, 2)
-    return Number(kind, value if is_shortcut else None)
+    if op.types_by_value and not isinstance(value, np.generic) and value in (-1, 0.5, 2):
+        return Number(kind, value)
+    return _of_kind(Unsigned if kind is int and value >= 2**63 else kind)
+
+
+_of_kind = cache(Number)
 
 
 class Unsigned(int):

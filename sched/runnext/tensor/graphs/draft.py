@@ -20,6 +20,7 @@ from runnext_devices.event import Event
 from runnext_devices.streams.device import StreamDevice
 
 _NAMED_OPS = 6
+_new = tuple.__new__  # a named tuple's own constructor is Python, and takes twice as long
 
 
 class Draft:
@@ -43,28 +44,40 @@ class Draft:
         results: Sequence[Handle],
     ) -> None:
         """`replicas` and `layouts` are those of the tensors among its operands."""
-        op, numbers, at = record.op, self._numbers, 0
-        operands: list[Any] = []
-        scalars = []
-        for x in record.operands:
-            if not isinstance(x, Handle):
-                operands.append(number_for(op, x))
-                scalars.append(x)
-                continue
-            replica, layout = replicas[at], layouts[at]
-            if (number := numbers.get(ref(replica))) is None:
+        tensors = [x for x in record.operands if isinstance(x, Handle)]
+        views = []
+        for tensor, replica, layout in zip(tensors, replicas, layouts, strict=True):
+            if (number := self._numbers.get(ref(replica))) is None:
                 self._inputs[len(self._sizes)] = replica
-                is_whole = x._storage.replicas.get(self.device) is replica
-                number = self._number(replica, x._storage.nbytes() if is_whole else layout.nbytes)
-            operands.append(View(number, layout))
-            at += 1
+                storage = tensor._storage
+                is_whole = storage.replicas.get(self.device) is replica
+                number = self._number(replica, storage.nbytes() if is_whole else layout.nbytes)
+            views.append(View(number, layout))
+        self.add_call(record, views, results)
+
+    def view_of(self, tensor: Handle) -> View | None:
+        """None unless it has used that very memory already."""
+        replica, layout = tensor._storage.replica_on(self.device), tensor._layout
+        number = None if replica is None else self._numbers.get(ref(replica))
+        return None if number is None or layout is None else _new(View, (number, layout))
+
+    def add_call(self, record: OpRecord, views: list[View], results: Sequence[Handle]) -> None:
+        """It takes `views`, which are those of the tensors among its operands."""
+        op, count = record.op, len(record.inputs)
+        operands: list[Any] = views
+        scalars = []
+        if len(views) < len(record.operands):
+            for at, x in enumerate(record.inputs):
+                if not isinstance(x, Handle):
+                    operands.insert(at, number_for(op, x))
+                    scalars.append(x)
         for result in results:
             layout = result._final_layout()
             number = self._number(result._storage.replicas[self.device], layout.nbytes)
-            operands.append(View(number, layout))
-        count, params = len(record.inputs), tuple(record.params.items())
-        call = Call(op, tuple(operands[:count]), params, tuple(operands[count:]), not results)
-        self.calls.append((call, scalars))
+            operands.append(_new(View, (number, layout)))
+        params = tuple(record.params.items()) if record.params else ()
+        fields = op, tuple(operands[:count]), params, tuple(operands[count:]), not results
+        self.calls.append((_new(Call, fields), scalars))
 
     def recount(self) -> None:
         """Take the results that have been dropped off `nbytes`."""

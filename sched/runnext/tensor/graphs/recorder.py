@@ -31,22 +31,16 @@ class Recorder:
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
         graph = self._open.by_thread.get(get_ident())
-        hazards = Hazards(scheduler, record, device, results)
-        while True:
-            awaited = _awaited(hazards, graph)
-            if graph is None or not _can_join(graph, hazards, awaited, scope):
-                self.flush()
-                if not hazards.fit_easily():
-                    return False
-                graph = self._begin(device, scope)
-                awaited = _awaited(hazards, graph)
-            if scheduler.tracer is not None:
-                graph.producers += [x for x in hazards.producers() if x is not graph.end]
-            if graph.extend(awaited, partial(_add, record, hazards, results)):
-                break
-            if graph.cancelled():  # with its group, perhaps before it had a single op
+        if not (
+            results
+            and graph is not None
+            and graph.scope is scope
+            and graph.device is device
+            and graph.append(record, results)
+        ):
+            graph = self._join(graph, record, device, results, scope)
+            if graph is None:
                 return False
-            graph = None
         if (draft := graph.draft) is not None and len(draft.calls) >= MAX_OPS:
             self.flush()
         else:
@@ -58,6 +52,33 @@ class Recorder:
         if (graph := self._open.by_thread.get(get_ident())) is not None:
             graph.start()
             self._open.by_thread.pop(get_ident(), None)
+
+    def _join(
+        self,
+        graph: PendingGraph | None,
+        record: OpRecord,
+        device: StreamDevice,
+        results: Sequence[Handle],
+        scope: Scope | None,
+    ) -> PendingGraph | None:
+        """Add it to the open graph, or else to a new one. Returns which."""
+        scheduler = self._scheduler
+        hazards = Hazards(scheduler, record, device, results)
+        while True:
+            awaited = _awaited(hazards, graph)
+            if graph is None or not _can_join(graph, hazards, awaited, scope):
+                self.flush()
+                if not hazards.fit_easily():
+                    return None
+                graph = self._begin(device, scope)
+                awaited = _awaited(hazards, graph)
+            if scheduler.tracer is not None:
+                graph.producers += [x for x in hazards.producers() if x is not graph.end]
+            if graph.extend(awaited, partial(_add, record, hazards, results)):
+                return graph
+            if graph.cancelled():  # with its group, perhaps before it had a single op
+                return None
+            graph = None
 
     def _begin(self, device: StreamDevice, scope: Scope | None) -> PendingGraph:
         graph = PendingGraph(self._scheduler, Draft(device, Site(user_frame(2)).place), scope)
@@ -82,7 +103,7 @@ def _awaited(hazards: Hazards, graph: PendingGraph | None) -> Awaited:
 
 def _can_join(graph: PendingGraph, hazards: Hazards, awaited: Awaited, scope: Scope | None) -> bool:
     draft = graph.draft
-    if draft is None or draft.device is not hazards.device or graph.scope is not scope:
+    if draft is None or graph.device is not hazards.device or graph.scope is not scope:
         return False
     outstanding = graph.outstanding()
     # One that reads the graph's results waits for all that the graph does anyway.
