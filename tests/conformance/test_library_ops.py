@@ -1,5 +1,7 @@
 """Scans, sorts, transforms, contractions and indexing stay on a device, and agree with NumPy."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -463,6 +465,29 @@ def test_a_mask_brings_home_only_its_count(rig, put):
 
 
 @pytest.mark.not_in_race_mode
+def test_an_event_loop_does_not_wait_for_a_masks_count(ex, put):
+    async def main():
+        source = runnext.Future()
+        tensor = put(source, spec=runnext.TensorSpec(CUBE.shape, float))
+        chosen = tensor[tensor > 2]
+        source.set_result(CUBE)
+        return await chosen
+
+    np.testing.assert_array_equal(asyncio.run(main()), CUBE[CUBE > 2])
+    assert ex.stats().cpu_fallbacks == {"getitem": 1}
+
+
+def test_placement_by_cost_keeps_a_result_of_unknown_form_on_the_host(rig):
+    values = numbers(400, 400)
+    with runnext.Executor(2, devices=[rig.device], placement="cost") as ex:
+        x = ex.tensor(values)
+        chosen, product = x[ex.tensor(values > 2)], np.einsum("ij,kj", x, x, optimize=True)
+        assert chosen.device is product.device is x.device
+        assert_agrees(chosen, values[values > 2], exact=True)
+        assert_agrees(product, np.einsum("ij,kj", values, values, optimize=True))
+
+
+@pytest.mark.not_in_race_mode
 def test_nothing_waits_for_the_stream_where_no_value_is_checked(rig, put):
     if not rig.exact:
         pytest.skip("a real stream cannot be held")
@@ -523,5 +548,7 @@ def test_under_parallel_a_bad_index_raises_on_its_own_line(ex, rig, name):
         return None
 
     wrapped = runnext.parallel(work, executor=ex, device=rig.device, min_size=0)
-    np.testing.assert_equal(wrapped(CUBE, np.zeros(1, int)), work(CUBE, np.zeros(1, int)))
+    actual = wrapped(CUBE.copy(), np.zeros(1, int))
+    assert "a check of the index" in wrapped.explain() or name == "empty axis"  # known from shapes
+    np.testing.assert_equal(actual, work(CUBE, np.zeros(1, int)))
     assert not ex.stats().cpu_fallbacks

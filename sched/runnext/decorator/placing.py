@@ -60,9 +60,9 @@ class PlacingDispatcher(CallDispatcher):
         except Exception:
             return NO_ROW  # NumPy raises it in its own words
         inputs = list(map(self._copied, record.inputs))
-        made = self._launch(OpRecord(record.op, inputs, record.params, record.outs))
         if record.op.checks_values:
             spot.waits["a check of the index"] += 1
+        made = self._launch(OpRecord(record.op, inputs, record.params, record.outs))
         spot.ops[LAUNCHED, record.op.name] += 1
         self.journal.weigh(worth_of(record, made))
         self._track(access.unfinished(made))
