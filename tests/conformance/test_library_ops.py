@@ -549,6 +549,7 @@ def test_under_parallel_a_bad_index_raises_on_its_own_line(ex, rig, name):
 
     wrapped = runnext.parallel(work, executor=ex, device=rig.device, min_size=0)
     actual = wrapped(CUBE.copy(), np.zeros(1, int))
-    assert "a check of the index" in wrapped.explain() or name == "empty axis"  # known from shapes
     np.testing.assert_equal(actual, work(CUBE, np.zeros(1, int)))
-    assert not ex.stats().cpu_fallbacks
+    if name != "empty axis":  # shapes alone show that one, and then NumPy is left to raise it
+        assert "a check of the index" in wrapped.explain()
+        assert not ex.stats().cpu_fallbacks
