@@ -16,6 +16,7 @@ class Builder:
     def __init__(self, sizes: Sequence[int], scalars: int) -> None:
         """`sizes` has the bytes of every buffer so far."""
         self.nodes: list[Node] = []
+        self.origin = 0  # of the nodes that are added next
         self._sizes = [*sizes]
         self._scalars = scalars
         self._constants: list[Any] = []
@@ -44,7 +45,7 @@ class Builder:
         if 0 not in shape:
             target = _in_loop(output, shape)
             operands = [self._apart_from(target, x, shape) for x in inputs]
-            self.nodes.append(Map(function, tuple(operands), tuple(types), target))
+            self.nodes.append(Map(function, tuple(operands), tuple(types), target, self.origin))
         return output
 
     def reduce(
@@ -58,7 +59,7 @@ class Builder:
         else:
             gone = tuple(at for at, axis in enumerate(_long_axes(shape)) if axis in axes)
             inputs, target = (_in_loop(source, shape),), _in_loop(output, shape)
-            self.nodes.append(Reduce(function, inputs, dtype, gone, target))
+            self.nodes.append(Reduce(function, inputs, dtype, gone, target, self.origin))
         return output
 
     def shift(
@@ -73,7 +74,7 @@ class Builder:
         if fill is not None:
             inputs += (_in_loop(fill, shape) if isinstance(fill, View) else fill,)
         starts = tuple(before[axis] for axis in axes)
-        self.nodes.append(Shift(inputs, starts, mode, _in_loop(output, shape)))
+        self.nodes.append(Shift(inputs, starts, mode, _in_loop(output, shape), self.origin))
         return output
 
     def _apart_from(self, target: View, operand: Operand, shape: tuple[int, ...]) -> Operand:

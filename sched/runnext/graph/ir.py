@@ -45,6 +45,7 @@ class Function(NamedTuple):
 
     name: str
     call: Callable[..., Any]  # what defines it, on NumPy arrays
+    ufunc: np.ufunc | None = None  # the one that it calls, or reduces with
 
 
 class Map(NamedTuple):
@@ -54,6 +55,7 @@ class Map(NamedTuple):
     inputs: tuple[Operand, ...]
     types: tuple[DType, ...]  # one for each input, and then the result's
     output: View
+    origin: int = 0  # the number of the op that it comes from, whose warnings it gives
 
 
 class Reduce(NamedTuple):
@@ -64,6 +66,7 @@ class Reduce(NamedTuple):
     dtype: DType
     axes: tuple[int, ...]
     output: View
+    origin: int = 0
 
 
 class Shift(NamedTuple):
@@ -76,6 +79,7 @@ class Shift(NamedTuple):
     before: tuple[int, ...]
     mode: str
     output: View
+    origin: int = 0
 
 
 Node: TypeAlias = Map | Reduce | Shift

@@ -1,5 +1,6 @@
 """An op as a program's cache knows it: with no data, and so equal to the next like it."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ def number_for(op: Op, value: Any) -> Number:
     return _of_kind(Unsigned if kind is int and value >= 2**63 else kind)
 
 
-_of_kind = cache(Number)
+_of_kind: Callable[[Any], Number] = cache(Number)
 
 
 class Unsigned(int):

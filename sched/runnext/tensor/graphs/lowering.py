@@ -84,7 +84,7 @@ class Lowering:
         types = _loop(ufunc, inputs, None)
         if isinstance(output, Layout):
             output = self.builder.temporary(output, types[-1])
-        return self.apply(Function(_name(ufunc), ufunc), inputs, types, output)
+        return self.apply(Function(_name(ufunc), ufunc, ufunc), inputs, types, output)
 
     def constant(self, value: Any) -> Scalar:
         return self.builder.constant(value, value.dtype)
@@ -132,7 +132,7 @@ def _name(ufunc: np.ufunc) -> str:
 
 @cache
 def _nth_output(ufunc: np.ufunc, index: int) -> Function:
-    return Function(f"{_name(ufunc)}.{index}", lambda *inputs: ufunc(*inputs)[index])
+    return Function(f"{_name(ufunc)}.{index}", lambda *inputs: ufunc(*inputs)[index], ufunc)
 
 
 def _elementwise(ufunc: np.ufunc, lower: Lowering, inputs: Sequence[Any] = ()) -> None:
@@ -142,7 +142,7 @@ def _elementwise(ufunc: np.ufunc, lower: Lowering, inputs: Sequence[Any] = ()) -
     if not lower.call.is_write and results != tuple(x.dtype for x in outputs):
         raise NoLowering
     if ufunc.nout == 1:
-        lower.apply(Function(_name(ufunc), ufunc), inputs, types, lower.output)
+        lower.apply(Function(_name(ufunc), ufunc, ufunc), inputs, types, lower.output)
         return
     # All are computed before any is stored, as one may be an input.
     values = [*map(partial(lower.builder.temporary, lower.output.layout), results)]
@@ -203,7 +203,9 @@ def _round(lower: Lowering) -> None:
 
 @cache
 def _joining(ufunc: np.ufunc) -> Function:
-    return Function(_name(ufunc), lambda x, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True))
+    return Function(
+        _name(ufunc), lambda x, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True), ufunc
+    )
 
 
 @cache

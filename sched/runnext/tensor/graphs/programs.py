@@ -61,6 +61,7 @@ def _lowered(calls: Sequence[Call], sizes: Sequence[int]) -> Builder:
         assert rule is not None
         rule(Lowering(builder, call, slot))
         slot += scalars
+        builder.origin += 1
     return builder
 
 
