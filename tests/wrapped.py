@@ -1,25 +1,18 @@
 """Holding a function under `parallel` to what the same function does without it."""
 
-import re
 import warnings
 
 import numpy as np
 
 import runnext
 
-N = 200_000  # above the default `min_size`, and several tiles
+N = 200_000  # above the default `min_size`
 
 
 def ramp(*shape, dtype=float):
     """Small whole numbers, so that a sum is exact in any order."""
     shape = shape or (N,)
     return np.random.default_rng(len(shape)).integers(1, 9, shape).astype(dtype)
-
-
-def counts(f):
-    """The totals on the first line of `f.explain()`, by the word after each."""
-    first = f.explain().splitlines()[0].replace("passes", "pass")
-    return {word: int(n.replace(",", "")) for n, word in re.findall(r"(\d[\d,]*) (\w+)", first)}
 
 
 def observe(fn, arguments):
@@ -43,8 +36,7 @@ def check(ex, fn, *arrays, make=None, close=False, **options):
         raise actual
     assert_alike(actual, expected, close)
     assert_alike(ours, theirs, close)
-    if "device" not in options:
-        assert our_warnings == their_warnings
+    assert our_warnings == their_warnings
     return wrapped
 
 

@@ -9,7 +9,7 @@ from runnext.core.current import blocking
 from runnext.core.deadlock import DeadlockError
 from runnext.core.future import Future
 from runnext.core.scope import check_cancelled
-from runnext.decorator.wrapper import parallel
+from runnext.decorator import parallel
 from runnext.defaults import default_executor, set_default_executor
 from runnext.executor import Executor
 from runnext.exploring import explore, replay

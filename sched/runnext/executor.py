@@ -20,10 +20,11 @@ from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, posi
 from runnext.core.stats import Stats, load_of, snapshot
 from runnext.core.submitter import Place, Submitter
 from runnext.memory.limit import LimitedScheduler
+from runnext.memory.plain import SMALL_BYTES
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.device_calls import place_call
-from runnext.tensor.dispatch import SMALL_BYTES, Dispatcher
+from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
 from runnext.tensor.turns import TurnGate
@@ -227,15 +228,15 @@ def _assemble(
 
         with joining(mode.race) as run:
             registry = DeviceRegistry(devices)
-            return RaceDispatcher(RaceScheduler(settings, run), registry, Tensor, by_cost)
+            return RaceDispatcher(RaceScheduler(settings, run), registry, by_cost)
     if mode.shuffle is not None:
         from runnext.race.shuffle import shuffled
 
         settings = replace(settings, internals=shuffled(settings.internals, mode.shuffle))
     registry = DeviceRegistry(devices)
     if memory_limit is None:
-        return Dispatcher(Scheduler(settings), registry, Tensor, by_cost)
-    return Dispatcher(LimitedScheduler(settings, memory_limit), registry, Tensor, by_cost)
+        return Dispatcher(Scheduler(settings), registry, by_cost)
+    return Dispatcher(LimitedScheduler(settings, memory_limit), registry, by_cost)
 
 
 def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | str) -> Place | None:

@@ -152,13 +152,6 @@ def test_what_cannot_be_watched(ex, make, message):
         Tape().watch(make(ex))
 
 
-def test_parallel_passes_tensors_on_and_has_none_to_watch(ex, w):
-    cube = runnext.parallel(lambda x: x**3, executor=ex, min_size=0)
-    assert_same(gradient_of(cube, w), 3 * VALUES**2)
-    with pytest.raises(TypeError, match="inside parallel"):
-        runnext.parallel(lambda x: Tape().watch(x), executor=ex, min_size=0)(VALUES)
-
-
 def test_an_element_cannot_slip_into_an_array_as_a_float(w):
     for plain in (np.zeros(2), np.zeros(2).flat):
         with pytest.raises(ValueError, match="setting"):  # NumPy's words for any failure there

@@ -33,13 +33,6 @@ def test_a_periodic_stencil_takes_one_send_and_a_launch_a_step(ex, rig, put):
     assert stats.launches == 10
 
 
-def test_so_it_does_under_parallel(ex, rig):
-    grid = np.random.default_rng(0).random((40, 50))
-    fast = runnext.parallel(periodic_steps, executor=ex, device=rig.device, min_size=1)
-    assert_same(fast(grid, 10), periodic_steps(grid, 10))
-    assert (rig.stats().sends, rig.stats().launches, ex.stats().cpu_fallbacks) == (1, 10, {})
-
-
 def softmax(x):
     e = np.exp(x - x.max(-1, keepdims=True))
     return e / e.sum(-1, keepdims=True)

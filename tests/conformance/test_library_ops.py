@@ -11,8 +11,6 @@ from support import until
 
 pytestmark = pytest.mark.timeout(300)  # a real card compiles kernels for each dtype
 
-# Or `parallel` would leave every op to NumPy.
-warnings_do_not_raise = pytest.mark.filterwarnings("ignore")
 
 DTYPES = ["?", "i1", "u2", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 ODD_LAYOUTS = ["F", "rolled", "reversed", "F with gaps", "broadcast"]
@@ -517,39 +515,3 @@ def test_gradients_through_an_index(ex, put, index_for, name):
         loss = (picked * picked).sum()
     np.testing.assert_allclose(tape.gradient(loss, [x])[0].numpy(), expected, rtol=1e-12)
     assert not ex.stats().cpu_fallbacks
-
-
-@warnings_do_not_raise
-def test_parallel_keeps_them_on_the_device(ex, rig):
-    def work(x, i):
-        y = np.fft.irfft(np.fft.rfft(np.sort(x).cumsum(0)))[i]
-        y[y < 0] = 0
-        y[i[:2]] = y[2:]
-        y.sort(1)
-        return np.einsum("hij,hij->ij", y, y) + np.median(y[y > 1]) + y.take(i, 2).sum()
-
-    indices = np.array([3, 3, -4, 1])
-    wrapped = runnext.parallel(work, executor=ex, device=rig.device, min_size=0)
-    np.testing.assert_allclose(wrapped(CUBE, indices), work(CUBE, indices), rtol=1e-10)
-    assert not ex.stats().cpu_fallbacks
-    assert "0 left to NumPy" in wrapped.explain()
-
-
-@pytest.mark.parametrize("name", BAD)
-@warnings_do_not_raise
-def test_under_parallel_a_bad_index_raises_on_its_own_line(ex, rig, name):
-    def work(x, zero):
-        """An index that is made from `zero` is on the device."""
-        y = x + 1
-        try:
-            BAD[name](y, lambda values: np.array(values) | zero.astype(np.array(values).dtype))
-        except (IndexError, ValueError) as error:
-            return type(error), str(error), y
-        return None
-
-    wrapped = runnext.parallel(work, executor=ex, device=rig.device, min_size=0)
-    actual = wrapped(CUBE.copy(), np.zeros(1, int))
-    np.testing.assert_equal(actual, work(CUBE, np.zeros(1, int)))
-    if name != "empty axis":  # shapes alone show that one, and then NumPy is left to raise it
-        assert "a check of the index" in wrapped.explain()
-        assert not ex.stats().cpu_fallbacks

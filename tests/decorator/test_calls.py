@@ -16,7 +16,7 @@ import pytest
 
 import runnext
 from support import AWKWARD, PATIENCE, workers_held
-from wrapped import N, assert_alike, check, counts, ramp
+from wrapped import N, assert_alike, check, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.not_in_race_mode]
 
@@ -43,13 +43,12 @@ def doubled(x):
     return x * 2
 
 
-def test_positional_and_keyword_arrays_are_fused_into_one_pass(ex):
+def test_positional_and_keyword_arrays_give_a_fresh_array(ex):
     a, b = ramp(), ramp() + 1
     f = runnext.parallel(executor=ex)(chain)
     result = f(a, b=b)
     assert_alike(result, chain(a, b))
     assert result.flags.owndata
-    assert counts(f) == {"fused": 6, "pass": 1, "folded": 0, "left": 0}
 
 
 @pytest.mark.parametrize(
@@ -103,10 +102,9 @@ def test_arrays_that_the_function_stores_are_plain_afterwards(ex):
     model.step(x, history)
     assert model.given is x
     assert_alike([model.state["twice"], kept, history[0]], [x * 2, x * 3, x * 4])
-    assert counts(model.step)["fused"] == 3
 
 
-def test_a_tensor_that_gets_away_acts_as_an_array_from_then_on(ex):
+def test_a_closure_that_gets_away_sees_later_writes(ex):
     def fn(x):
         y = x + 1
         return lambda: (x * 2, np.add(y, 1, out=y), x.__iadd__(1))
@@ -174,7 +172,7 @@ def test_other_dtypes_pass_through(ex):
     check(ex, lambda x, w, d: (w[x > 4], d + x.astype(int), x.astype(str)), ramp(), words, days)
 
 
-def test_an_executors_tensor_is_taken_as_its_value(ex):
+def test_an_executors_tensor_is_written_in_place(ex):
     t = ex.tensor(ramp()) + 1
     runnext.parallel(lambda x: x.__imul__(2), executor=ex)(t)
     assert_alike(t.numpy(), (ramp() + 1) * 2)
@@ -187,15 +185,13 @@ def test_an_op_with_an_executors_tensor_has_read_the_argument_on_return(ex):
     assert_alike(result.numpy(), 2 * ramp())
 
 
-def test_nested_functions_fuse_together(ex):
+def test_one_may_call_another(ex):
     inner = runnext.parallel(lambda x: x * 2, executor=ex)
     outer = runnext.parallel(lambda x: inner(x + 1) - 3, executor=ex)
     assert_alike(outer(ramp()), (ramp() + 1) * 2 - 3)
-    assert (counts(outer)["fused"], counts(outer)["pass"]) == (3, 1)
-    assert "as part of" in inner.explain()
 
 
-def test_a_nested_call_on_a_plain_array_leaves_the_outer_tensors_alone(ex):
+def test_a_nested_call_leaves_the_outer_values_alone(ex):
     def outer(x):
         y = x + 1
         z, same = runnext.parallel(lambda fresh: (fresh * 2 + y, y), executor=ex)(np.ones(N))
@@ -213,7 +209,7 @@ def test_it_runs_in_tasks_and_in_threads_on_one_array(ex):
         assert_alike(future.result(), chain(x, x + index // 2))
 
 
-def test_its_tensors_can_go_to_tasks_and_threads(ex):
+def test_its_values_can_go_to_tasks_and_threads(ex):
     def fn(x):
         y = x + 1
         with ThreadPoolExecutor(2) as threads:
@@ -243,7 +239,7 @@ def test_it_needs_no_free_worker_no_open_executor_and_no_idle_loop(ex):
         check(ex, chain, ramp(), ramp())
     asyncio.run(in_a_loop())
     ex.shutdown(cancel_futures=True)
-    assert counts(check(ex, chain, ramp(), ramp()))["fused"] == 6
+    check(ex, chain, ramp(), ramp())
 
 
 def test_the_wrapper_stands_in_for_the_function():
@@ -254,7 +250,7 @@ def test_the_wrapper_stands_in_for_the_function():
 
 @pytest.mark.parametrize("fn", [np.sqrt, np.sum, functools.partial(chain, b=2.0)])
 def test_any_callable_will_do(ex, fn):
-    assert counts(check(ex, fn, ramp()))["fused"]
+    check(ex, fn, ramp())
 
 
 def _generator(x):

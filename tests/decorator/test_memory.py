@@ -1,25 +1,11 @@
-"""Which values inside `parallel` take memory, and how often each is computed."""
-
-import tracemalloc
+"""Under `parallel`, a value is there for as long as anything can read it."""
 
 import numpy as np
 import pytest
 
-import runnext
-from runnext.tensor.fusion import elision
-from support import with_threads_started
-from wrapped import assert_alike, check, ramp
+from wrapped import check, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.not_in_race_mode]
-
-
-def peak_of(fn, *arrays):
-    tracemalloc.start()
-    try:
-        result = fn(*arrays)
-        return tracemalloc.get_traced_memory()[1] - np.asarray(result).nbytes
-    finally:
-        tracemalloc.stop()
 
 
 def squared_error(a, b):
@@ -50,25 +36,8 @@ def named_steps(a, b):
         relaxed,
     ],
 )
-def test_there_are_no_full_size_temporaries(ex, fn):
-    a, b = ramp(8_000_000), ramp(8_000_000)
-    with_threads_started(ex)
-    assert peak_of(runnext.parallel(fn, executor=ex), a, b) < a.nbytes / 10
-
-
-def test_a_long_loop_holds_constant_memory(ex):
-    def fn(x, steps):
-        for _ in range(steps):
-            x = x + 1
-        return x
-
-    x = ramp(70_000)
-    with_threads_started(ex)
-    short, long = (
-        peak_of(runnext.parallel(fn, executor=ex, min_size=0), x, n) for n in (400, 4000)
-    )
-    assert long < 1.5 * short
-    assert_alike(runnext.parallel(fn, executor=ex, min_size=0)(x, 400), x + 400)
+def test_values_that_are_used_once(ex, fn):
+    check(ex, fn, ramp(), ramp()[::-1], close=True)
 
 
 def is_read_again(x):
@@ -130,13 +99,6 @@ def is_kept_many_times(x):
     return [_hides_a_view(x * 2, kept) for _ in range(9)], kept, x.__imul__(3)
 
 
-@pytest.fixture
-def recomputed(monkeypatch):
-    calls, run = [], elision.run_program
-    monkeypatch.setattr(elision, "run_program", lambda *args: calls.append(run(*args)))
-    return calls
-
-
 @pytest.mark.parametrize(
     "fn",
     [
@@ -146,16 +108,10 @@ def recomputed(monkeypatch):
         outlives_a_write_to_its_source,
         is_swapped,
         outlives_other_work,
+        is_kept_as_a_view,
+        is_read_after_its_source_has_changed,
+        is_kept_many_times,
     ],
 )
-def test_a_named_value_is_computed_once(ex, recomputed, fn):
+def test_values_that_outlive_a_reduction(ex, fn):
     check(ex, fn, ramp())
-    assert not recomputed
-
-
-@pytest.mark.parametrize(
-    "fn", [is_kept_as_a_view, is_read_after_its_source_has_changed, is_kept_many_times]
-)
-def test_a_value_that_only_seemed_spent_is_computed_again(ex, recomputed, fn):
-    check(ex, fn, ramp())
-    assert recomputed

@@ -1,10 +1,8 @@
-"""Deferral inside `parallel` changes nothing that the function can see."""
+"""`parallel` changes nothing that the function can see."""
 
-import contextlib
 import copy
 import functools
 import pickle
-import sys
 import warnings
 import zlib
 
@@ -14,8 +12,7 @@ import scipy.ndimage
 import scipy.special
 
 import runnext
-from runnext.tensor.fusion import sweep
-from wrapped import N, check, counts, ramp
+from wrapped import N, check, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.not_in_race_mode]
 
@@ -265,10 +262,8 @@ def test_it_does_so_on_a_device(fn):
         check(ex, fn, ramp(), device="sim:0")
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="only C can offer a buffer")
 def test_compiled_code_reads_its_buffer(ex):
-    wrapped = check(ex, lambda x: zlib.crc32(x * 2 + 1), ramp())
-    assert counts(wrapped)["fused"] == 2
+    check(ex, lambda x: (zlib.crc32(x * 2 + 1), np.ndarray.sum(x)), ramp())
 
 
 def test_a_slice_of_a_mapped_file_can_be_flushed(ex, tmp_path):
@@ -279,15 +274,6 @@ def test_a_slice_of_a_mapped_file_can_be_flushed(ex, tmp_path):
         return np.fromfile(tmp_path / "x")[:2].tolist()
 
     assert runnext.parallel(fn, executor=ex)(np.memmap(tmp_path / "x", float, "w+", 0, N)) == [0, 1]
-
-
-def test_ctrl_c_is_not_lost_in_a_conversion(ex, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(sweep.Sweep, "run", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        runnext.parallel(lambda x: np.asarray(x * 2 + 1), executor=ex)(ramp())
 
 
 @pytest.mark.parametrize("read", [np.asarray, np.sort, np.sum])
@@ -307,7 +293,7 @@ def test_a_filter_that_is_set_later_does_not_make_an_earlier_op_raise(ex):
         warnings.simplefilter("error")
         return y + 1
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(record=True):
         assert np.isinf(runnext.parallel(fn, executor=ex)(ramp())).all()
 
 
@@ -317,7 +303,7 @@ def overlapping():
 
 
 @pytest.mark.parametrize("through", [lambda x: x, np.asarray])
-def test_arguments_that_overlap_share_one_storage(ex, through):
+def test_arguments_that_overlap_keep_program_order(ex, through):
     def fn(a, b, c, whole):
         a = through(a)
         before = b + c
@@ -325,31 +311,8 @@ def test_arguments_that_overlap_share_one_storage(ex, through):
         b *= c
         return before, a.sum(), whole + 1
 
-    assert counts(check(ex, fn, make=overlapping))["fused"]
+    check(ex, fn, make=overlapping)
 
 
-def test_one_array_given_twice_is_one_tensor(ex):
+def test_one_array_given_twice_is_one_object(ex):
     check(ex, lambda a, b: (a is b, a.__iadd__(b), b + 1), make=lambda: [ramp()] * 2)
-
-
-def test_compiled_code_that_refuses_a_tensor_gets_advice(ex):
-    with pytest.raises(TypeError) as caught:
-        runnext.parallel(lambda x: np.ndarray.sum(x), executor=ex)(ramp())
-    assert "np.asarray(x)" in caught.value.__notes__[0]
-
-
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-@pytest.mark.parametrize("is_swallowed", [False, True])
-def test_a_batch_that_fails_is_never_passed_over(ex, monkeypatch, error, is_swallowed):
-    def fn(x):
-        x += 1
-        if is_swallowed:
-            with contextlib.suppress(error):
-                x.sum()
-
-    def fail(self, pieces):
-        raise error
-
-    monkeypatch.setattr(sweep.Sweep, "run", fail)
-    with pytest.raises(RuntimeError if is_swallowed else error):
-        runnext.parallel(fn, executor=ex)(ramp())

@@ -63,12 +63,6 @@ def test_arrays_give_arrays(default, op, kind, tmp_path):
 
 
 @each_op
-def test_inside_parallel(default, op):
-    wrapped = runnext.parallel(lambda x: op(x * 2) + 1, min_size=0)
-    np.testing.assert_array_equal(wrapped(IMAGES), op(IMAGES * 2) + 1, strict=True)
-
-
-@each_op
 def test_an_empty_batch(put, op):
     assert op(put(IMAGES[:0])).numpy().shape == (0, *op(put(IMAGES)).shape[1:])
 

@@ -182,32 +182,11 @@ def test_no_bit_depends_on_the_number_of_workers(single, program, tile):
             assert_same_bits(*pair)
 
 
-def run_wrapped(program, ex, min_size):
-    arrays, f = program.arrays(), runnext.parallel(program.function, executor=ex, min_size=min_size)
-    with np.errstate(all="ignore"):
-        results = f(*arrays)
-    assert not any(isinstance(x, runnext.Tensor) for x in results)
-    assert " fused in " in f.explain()
-    return results, arrays
-
-
-@settings(max_examples=400)
-@given(program=programs(), tile=TILES, min_size=st.sampled_from([0, 1]))
-def test_programs_under_parallel_equal_numpy(ex, single, program, tile, min_size):
-    tiling.TILE_ELEMENTS = tile
-    results, arrays = run_wrapped(program, ex, min_size=min_size * program.arrays()[0].size)
-    check(program, results, arrays)
-    alone, _ = run_wrapped(program, single, min_size=min_size * program.arrays()[0].size)
-    for pair in zip(results, alone, strict=True):
-        assert_same_bits(*pair)
-
-
 @pytest.mark.parametrize("seed", range(10))
 def test_programs_equal_numpy_with_nothing_tuned(ex, monkeypatch, seed):
     monkeypatch.undo()
     program = generate(random.Random(seed), 10, (70_000, 120_000))
     check(program, *run(program, ex))
-    check(program, *run_wrapped(program, ex, min_size=0))
 
 
 def test_the_programs_reach_fused_passes_of_many_tiles(ex, monkeypatch):

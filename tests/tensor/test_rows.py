@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from numpy import fft, linalg
 
-import wrapped
 from rows import LAYOUTS, check, numbers, pending
-from runnext import Executor, SimulatedDevice, TensorSpec
-from runnext.tensor.fusion import tiling
+from runnext import TensorSpec
 from runnext.tensor.record import NO_ROW
 from support import AWKWARD, assert_same, awkward
 
@@ -193,14 +191,6 @@ def test_a_row_in_every_layout_and_dtype(either, fn):
         check(either, fn, X, layout=layout)
     for dtype in ("?", "u1", "f4", "c16"):
         check(either, fn, numbers(3, 4, 5, dtype=dtype))
-
-
-@pytest.mark.parametrize("device", ["cpu", "sim:0"])
-@pytest.mark.parametrize("fn", ROWS, ids=named)
-def test_a_row_inside_parallel(fn, device, monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_ELEMENTS", 8)
-    with Executor(2, devices=[SimulatedDevice()]) as ex:
-        wrapped.check(ex, fn, X, close=True, min_size=0, device=device)
 
 
 @pytest.mark.parametrize("fn", ROWS, ids=named)

@@ -119,8 +119,7 @@ def test_a_blocking_stretch_is_on_its_threads_track(single, tmp_path):
 
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("size", [10, LARGE])
-@pytest.mark.parametrize("through", ["tensors", "parallel"])
-def test_every_op_is_counted_once_on_its_line(ex, size, through):
+def test_every_op_is_counted_once_on_its_line(ex, size):
     lines = {}
 
     def compute(x):
@@ -131,10 +130,7 @@ def test_every_op_is_counted_once_on_its_line(ex, size, through):
         return float(total)
 
     with ex.trace() as trace:
-        if through == "tensors":
-            compute(ex.tensor(np.zeros(size)))
-        else:
-            runnext.parallel(compute, executor=ex, min_size=0)(np.zeros(size))
+        compute(ex.tensor(np.zeros(size)))
     summary = trace.summary()
     for op, line in lines.items():
         assert summary.by_op[op] == summary.by_line[line]

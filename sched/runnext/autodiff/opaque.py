@@ -78,7 +78,7 @@ def is_plain_value(value: Any) -> bool:
     """Whether it is no tensor, and holds numbers that could have had a gradient."""
     if type(value) is Tensor:
         return False
-    if isinstance(value, np.ndarray | np.generic | Tensor):  # one of `parallel` becomes an array
+    if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "fc"
     return isinstance(value, float | complex) or hasattr(value, "__array__")
 

@@ -165,7 +165,7 @@ def _leaves(nest: Any, method: str) -> Iterator[Tensor]:
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from _leaves(item, method)
     else:
-        kind = "an array inside parallel" if isinstance(nest, Tensor) else type(nest).__name__
+        kind = type(nest).__name__
         raise TypeError(
             f"{method} takes tensors, or lists, tuples and dicts of them, not {kind}; "
             "make one with Executor.tensor"

@@ -12,17 +12,17 @@ from runnext.core.scheduler import Scheduler
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ordering import declared_conflicts
-from runnext.memory.realm import PROCESS_REALM, Realm, realm_of
+from runnext.memory.realm import PROCESS_REALM, realm_of
 from runnext.memory.storage import Claim, Storage
 from runnext_devices.cpu import HOST
 
+SMALL_BYTES = 256 * 1024  # an operand up to this size is copied, for about the cost of scheduling
 
-def borrow(
-    scheduler: Scheduler, array: Array, storage: Storage, realm: Realm | None = None
-) -> Layout:
+
+def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     """Point a new host storage at the memory of any array, and return that array's layout."""
     storage.replicas[HOST].buffer, layout = spanning(array)
-    realm = realm or realm_of(array)
+    realm = realm_of(array)
     storage.borrowed = Claim(storage, realm)
     realm.addresses.register(array, storage, storage.borrowed)
     writers, readers = declared_conflicts(scheduler, realm, array, to_write=True)

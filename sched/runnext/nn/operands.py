@@ -22,7 +22,6 @@ class Operands:
 
     def __init__(self, op_name: str, **named: Any) -> None:
         self.op_name = op_name
-        # Inside `parallel`, a subclass stands for plain arrays.
         ours = [x for x in named.values() if type(x) is Tensor]
         self._are_plain = not ours
         self._dispatcher = ours[0]._dispatcher if ours else default_executor()._dispatcher

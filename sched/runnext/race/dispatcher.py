@@ -8,7 +8,6 @@ from runnext.race.scheduler import RaceScheduler
 from runnext.race.streams import enlist
 from runnext.tensor.cheapest import Cheapest
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.handle import Handle
 from runnext.tensor.record import OpRecord
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, Rates
@@ -22,10 +21,8 @@ _CARD_RATES = Rates(20e-6, 100e-6, 1e-10, defaultdict(lambda: 0.01))
 class RaceDispatcher(Dispatcher):
     is_watched = True
 
-    def __init__(
-        self, scheduler: RaceScheduler, devices: DeviceRegistry, face: type[Handle], by_cost: bool
-    ) -> None:
-        super().__init__(scheduler, devices, face, by_cost)
+    def __init__(self, scheduler: RaceScheduler, devices: DeviceRegistry, by_cost: bool) -> None:
+        super().__init__(scheduler, devices, by_cost)
         self.fold_seconds = -1.0
         self.folds_on_sight = False
         self.deferrer = self.recorder = None

@@ -16,7 +16,7 @@ from runnext.memory.history import History, Work
 from runnext.memory.layout import Array
 from runnext.memory.ordering import Hold, declared_conflicts
 from runnext.memory.plain import hand_out
-from runnext.memory.realm import Realm, realm_of
+from runnext.memory.realm import realm_of
 from runnext.memory.storage import Replica
 from runnext.tensor.handle import Handle
 from runnext.tensor.taping import listeners_of, note_export, note_number
@@ -84,10 +84,6 @@ def settle_plain(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
     for holds in declared_conflicts(scheduler, realm, array, to_write=to_write):
         for hold in holds:
             hold.result()
-    settle_borrowers(realm, array, to_write=to_write)
-
-
-def settle_borrowers(realm: Realm, array: Array, *, to_write: bool) -> None:
     for history in realm.addresses.histories_of(array):
         for work in [*history.writes]:
             work.done.result()

@@ -25,7 +25,7 @@ def get_item(tensor: Handle, key: Any) -> Any:
     if not layout.scalar:
         return tensor._view(layout)
     element = tensor._view(layout._replace(scalar=False))
-    return tensor._dispatcher.offer(OpRecord(ops.ELEMENT, [element], {}))
+    return tensor._dispatcher.dispatch(OpRecord(ops.ELEMENT, [element], {}))
 
 
 def set_item(tensor: Handle, key: Any, value: Any) -> Any:
@@ -55,7 +55,7 @@ def set_item(tensor: Handle, key: Any, value: Any) -> Any:
         and layout.writeable
     ):
         return None  # the second half of `t[i] += v`
-    return tensor._dispatcher.offer(OpRecord(ops.ASSIGN, [value], {}, [target]))
+    return tensor._dispatcher.dispatch(OpRecord(ops.ASSIGN, [value], {}, [target]))
 
 
 def permuted(tensor: Handle, rearrange: Callable[[Array], Array]) -> Any:

@@ -1,14 +1,16 @@
 """From a NumPy call to an op record, or to the opaque fallback if no row covers it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.ops import Op
 from runnext.tensor.record import NO_ROW, OpRecord
+
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
 
 # Takes the tensor that NumPy asked, and the call's own arguments. Returns the result, or NO_ROW.
 Handler: TypeAlias = Callable[[Handle, tuple[Any, ...], dict[str, Any]], Any]
@@ -24,7 +26,7 @@ def is_numeric(dtype: np.dtype[Any] | None) -> bool:
 
 
 def try_row(
-    dispatcher: Dispatcher,
+    dispatcher: "Dispatcher",
     op: Op,
     operands: Sequence[Any],
     args: Sequence[Any] = (),
@@ -35,11 +37,11 @@ def try_row(
         if operand is NO_ROW:
             return NO_ROW
     if not args and not kwargs:
-        return dispatcher.offer(OpRecord(op, inputs, {}))
+        return dispatcher.dispatch(OpRecord(op, inputs, {}))
     if kwargs and not args and len(kwargs) == 1 and op.broadcasts_to_out:  # the common `t += x`
         outs = kwargs.get("out")
         if type(outs) is tuple and len(outs) == 1 == op.outputs and outs[0] is inputs[0]:
-            return dispatcher.offer(OpRecord(op, inputs, {}, outs))
+            return dispatcher.dispatch(OpRecord(op, inputs, {}, outs))
     params = by_name(op.positional, args, kwargs or {})
     if params is None:
         return NO_ROW
@@ -56,7 +58,7 @@ def try_row(
     record = OpRecord(op, inputs, params, outs)
     if outs and not op.broadcasts_to_out and not _shapes_agree(record):
         return NO_ROW  # NumPy accepts a few such calls, and explains the rest
-    return dispatcher.offer(record)
+    return dispatcher.dispatch(record)
 
 
 def by_name(

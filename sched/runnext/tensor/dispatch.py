@@ -1,6 +1,6 @@
 """The one way in for ops: place each record, then run it on the spot or schedule it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from runnext.core.scope import scope_for_op
 from runnext.core.text import name_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import borrow, is_frozen
+from runnext.memory.plain import SMALL_BYTES, borrow, is_frozen
 from runnext.memory.storage import Storage
 from runnext.tensor import access, launch, ops, pacing, placement
 from runnext.tensor.cheapest import Cheapest
@@ -27,6 +27,7 @@ from runnext.tensor.record import NO_ROW, OpRecord, note_origin
 from runnext.tensor.sites import Site, user_frame
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.taping import listeners_of
+from runnext.tensor.tensor import Tensor
 from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -34,19 +35,15 @@ from runnext_devices.registry import DeviceRegistry
 from runnext_devices.streams.device import StreamDevice
 
 FOLD_SECONDS = 25e-6  # about what it costs to schedule an op
-SMALL_BYTES = 256 * 1024  # a plain operand up to this size is copied, which takes about as long
 _BUSY = 8
 
 
 class Dispatcher:
     is_watched = False  # by race mode, which has to see each access to an array
 
-    def __init__(
-        self, scheduler: Scheduler, devices: DeviceRegistry, face: type[Handle], by_cost: bool
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool) -> None:
         self.scheduler = scheduler
         self.devices = devices
-        self.face = face  # the class of the tensors it makes
         self.fold_seconds = FOLD_SECONDS
         self.fallbacks = Fallbacks(scheduler)
         self.cheapest = Cheapest(scheduler, devices) if by_cost else None
@@ -60,12 +57,12 @@ class Dispatcher:
         """A tensor of a scalar, or of a fresh dense array that nobody else holds."""
         block = np.asarray(value)
         layout = Layout.of(block, scalar=block is not value)
-        return self.face(self, Storage(HOST, block, layout), device, layout)
+        return Tensor(self, Storage(HOST, block, layout), device, layout)
 
     def borrow(self, array: Array, device: Device = HOST) -> Any:
         self.note_shared(array)
         storage = Storage(HOST, None, None)
-        return self.face(self, storage, device, borrow(self.scheduler, array, storage))
+        return Tensor(self, storage, device, borrow(self.scheduler, array, storage))
 
     def note_shared(self, array: Array) -> None:
         """Ops are about to use the user's own array."""
@@ -73,7 +70,7 @@ class Dispatcher:
     def pending(self, known: Layout | TensorSpec, device: Device) -> Any:
         """A tensor whose producer is about to be recorded."""
         storage = Storage(device, None, known if isinstance(known, Layout) else None)
-        return self.face(self, storage, device, known)
+        return Tensor(self, storage, device, known)
 
     def settle(self, array: Array, *, to_write: bool) -> None:
         """Wait for what must come before this use of a plain array."""
@@ -95,7 +92,7 @@ class Dispatcher:
             value = fn(*values) if tracer is None else tracer.call(name_of(fn), fn, *values)
         except Exception:
             return NO_ROW
-        return self.face._fresh(self, value)
+        return Tensor._fresh(self, value)
 
     def fold_write(self, target: Handle, op: ops.Op, fn: Callable[..., Any], *values: Any) -> Any:
         """Likewise for a write, which cannot be tried twice once it has begun."""
@@ -112,31 +109,6 @@ class Dispatcher:
             return target
         self._spoil([target], _failed(failure, op))
         return target
-
-    def invoke(
-        self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], name: str
-    ) -> Any:
-        """Call a function that has no row."""
-        if (tracer := self.scheduler.tracer) is not None:
-            return tracer.call(name, fn, *args, **kwargs)
-        return fn(*args, **kwargs)
-
-    def adopt(self, value: Array | np.generic, device: Device) -> Any:
-        """What the program gets for a value that such a function has made."""
-        if isinstance(value, np.generic):
-            return self.own(value, device)
-        if value.nbytes > SMALL_BYTES:
-            self.start_deferred()
-        tensor = self.borrow(value, device)  # since the results of one call may share memory
-        tensor._storage.borrowed.is_users = False
-        return tensor
-
-    def missing_attribute(self, tensor: Handle, name: str) -> Any:
-        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-
-    def offer(self, record: OpRecord) -> Any:
-        """As `dispatch`, for a caller that can do without: the answer may be NO_ROW."""
-        return self.dispatch(record)
 
     def dispatch(self, record: OpRecord) -> Any:
         """Issue an op, and return its result or results: new tensors, or its `outs`."""

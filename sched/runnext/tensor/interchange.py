@@ -1,6 +1,6 @@
 """Tensors from and to a GPU's own arrays."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runnext.core.external import External
 from runnext.core.future import DONE, Future
@@ -8,7 +8,6 @@ from runnext.memory.history import Work
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import access, arranging
-from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.launch import view_on
 from runnext.tensor.transfers import operand_on
@@ -17,13 +16,16 @@ from runnext_devices.event import Event
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray, Stream, holds
 
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
+
 _DLPACK_HOST = (1, 0)
 _DLPACK_CUDA = 2
 _DLPACK_NO_WAIT = -1
 
 
 def from_device_array(
-    dispatcher: Dispatcher, array: DeviceArray, device: StreamDevice, copy: bool
+    dispatcher: "Dispatcher", array: DeviceArray, device: StreamDevice, copy: bool
 ) -> Any:
     dispatcher.devices.find(device)
     replica = Replica()

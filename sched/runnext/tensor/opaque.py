@@ -5,22 +5,25 @@ the result. One that may write to its arguments has them to itself.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from runnext.memory.layout import Array, Layout, address
+from runnext.memory.plain import SMALL_BYTES
 from runnext.tensor import access
-from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handle import Handle
 from runnext.tensor.placement import follow
 from runnext.tensor.taping import Listener, OpaqueCall, listeners_of
 from runnext_devices.cpu import HOST
 from runnext_devices.registry import device_of
 
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
+
 
 def call_opaque(
-    dispatcher: Dispatcher,
+    dispatcher: "Dispatcher",
     fn: Callable[..., Any] | str,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
@@ -64,7 +67,7 @@ def _on_tape(call: "_Call", tapes: list[Listener], described: OpaqueCall) -> Any
 
 
 class _Call:
-    def __init__(self, dispatcher: Dispatcher, may_write: bool) -> None:
+    def __init__(self, dispatcher: "Dispatcher", may_write: bool) -> None:
         self.dispatcher = dispatcher
         self.may_write = may_write
         self.home = HOST  # of the results
@@ -78,7 +81,9 @@ class _Call:
         elif not self.tensors:
             # They are in another kind of container, and NumPy's dispatch would ask us again.
             fn = getattr(fn, "_implementation", fn)
-        return self.wrap(self.dispatcher.invoke(fn, args, kwargs, name))
+        if (tracer := self.dispatcher.scheduler.tracer) is not None:
+            return self.wrap(tracer.call(name, fn, *args, **kwargs))
+        return self.wrap(fn(*args, **kwargs))
 
     def unwrap(self, item: Any) -> Any:
         if isinstance(item, Handle):
@@ -98,7 +103,7 @@ class _Call:
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, np.number | np.bool_ | np.datetime64):
-            return self.dispatcher.adopt(result, self.home)
+            return self.dispatcher.own(result, self.home)
         if type(result) is np.ndarray:
             return self._wrap_array(result)
         if type(result) in (list, tuple):
@@ -122,4 +127,8 @@ class _Call:
                     )
             if any(np.may_share_memory(array, plain) for plain in self.plain.values()):
                 return array  # a view of the user's own memory stays plain
-        return self.dispatcher.adopt(array, self.home)
+        if array.nbytes > SMALL_BYTES:
+            self.dispatcher.start_deferred()
+        made = self.dispatcher.borrow(array, self.home)  # the results of one call may share memory
+        made._storage.borrowed.is_users = False
+        return made

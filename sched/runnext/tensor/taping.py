@@ -40,9 +40,6 @@ class Listener(Protocol):
     def before_call(self, call: OpaqueCall) -> Callable[[Any], None]:
         """Returns what to call with the result."""
 
-    def follows(self, tensor: Handle) -> bool:
-        """Whether an op on it, issued here and now, would be recorded."""
-
     def before_export(self, tensor: Handle, way: str) -> None:
         """Its value is about to leave tensors behind, and the user has not asked for that."""
 

@@ -267,7 +267,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if name in _READING_METHODS or (name in _SCALAR_METHODS and self._is_scalar()):
             return partial(self._call_reader, name)
         if name.startswith("_") or name in _OF_THE_ARRAY_OBJECT or not hasattr(np.ndarray, name):
-            return self._dispatcher.missing_attribute(self, name)
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
         return call_opaque(self._dispatcher, getattr, (self, name), name=name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import runnext
-from runnext.decorator.wrapper import DEFAULT_MIN_SIZE
+from runnext.decorator import DEFAULT_MIN_SIZE
 from runnext_stress.bench import kernels, loops
 from runnext_stress.bench.agreement import agrees
 from runnext_stress.bench.model import Builder, Case, Setup

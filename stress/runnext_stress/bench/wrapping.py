@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import runnext
-from runnext.decorator.wrapper import DEFAULT_MIN_SIZE
+from runnext.decorator import DEFAULT_MIN_SIZE
 from runnext_stress.bench.model import Setup
 
 

@@ -94,11 +94,6 @@ def scatter(
     selection.view[selection.picks] = rows
 
 
-def try_scatter(xp: Any, *arrays: Any, key: Key, shape: Dims, value_shape: Dims) -> Any:
-    _checked_counts(shape, key, [as_array(xp, x) for x in arrays], value_shape)
-    return filled(xp, (), np.bool_, True)
-
-
 def added_at(xp: Any, values: Any, *arrays: Any, shape: Dims, key: Key, counts: Dims) -> Any:
     """`add.at` on zeros, for a good index. Atomic sums would round differently in each run."""
     total = filled(xp, shape, values.dtype, 0)

@@ -64,7 +64,7 @@ def _like(
     small = [min(size, 2) for size in shape]
     sample = np.empty_like(miniature_of(layout), bool, given.get("order", "K"), shape=small)
     params = {"shape": shape, "dtype": dtype, "axes": tuple(axis_order(sample.strides))}
-    return tensor._dispatcher.offer(OpRecord(alone, [value], params))
+    return tensor._dispatcher.dispatch(OpRecord(alone, [value], params))
 
 
 def _handler(fn: Callable[..., Any], required: str = "a") -> Handler:

@@ -61,7 +61,7 @@ def gather(tensor: Handle, parts: Key) -> Any:
     if is_for_a_gpu(operands) and (counts := counts_of(tensor, key, arrays)) is not None:
         is_good = _are_known_to_fit(tensor, key, arrays)
         row, params = _GATHER if is_good else _CHECKED_GATHER, {"key": key, "counts": counts}
-    return tensor._dispatcher.offer(OpRecord(row, operands, params))
+    return tensor._dispatcher.dispatch(OpRecord(row, operands, params))
 
 
 def scatter(tensor: Handle, parts: Key, value: Any) -> Any:
@@ -86,14 +86,7 @@ def scatter(tensor: Handle, parts: Key, value: Any) -> Any:
             counts = counts_of(tensor, key, arrays) or ()
             if _are_known_to_fit(tensor, key, arrays):
                 row, params = _SCATTER, {"key": key, "counts": counts}
-    return tensor._dispatcher.offer(OpRecord(row, [tensor, value, *arrays], params, [tensor]))
-
-
-def trial_of(write: OpRecord) -> OpRecord:
-    """An op that fails if this write through an index would, and changes nothing."""
-    target, value, *arrays = write.inputs
-    forms = {"shape": target.shape, "value_shape": value.shape}
-    return OpRecord(_TRIAL, arrays, {"key": write.params["key"], **forms})
+    return tensor._dispatcher.dispatch(OpRecord(row, [tensor, value, *arrays], params, [tensor]))
 
 
 def counts_of(tensor: Handle, key: Key, arrays: list[Any]) -> tuple[int, ...] | None:
@@ -193,11 +186,6 @@ def _rehearse_write(xp: Any, target: Any, value: Any, *arrays: Any, key: Key, **
     given["out"][_harmless(key, arrays)] = np.zeros((), value.dtype)
 
 
-def _try_write(xp: Any, *arrays: Any, key: Key, shape: Dims, value_shape: Dims) -> Any:
-    hollow(shape)[joined_key(key, arrays)] = hollow(value_shape)
-    return np.True_
-
-
 def _checking(row: Op, kernel: Any) -> Op:
     return on_gpus(row, partial(kernel, checks=True), checks_values=True)
 
@@ -239,17 +227,6 @@ _WRITE = Op(
 )
 _SCATTER = on_gpus(_WRITE, picking.scatter)
 _CHECKED_SCATTER = _checking(_WRITE, picking.scatter)
-_TRIAL = on_gpus(
-    Op(
-        "setitem",
-        lambda inputs, params: (),
-        lambda inputs, result: _SECONDS_EACH * max(map(prod, inputs)),
-        _try_write,
-        rehearsal=lambda xp, *arrays, **params: np.True_,
-    ),
-    picking.try_scatter,
-    checks_values=True,
-)
 
 
 def _take_shape(inputs: Sequence[Shape], params: Params) -> Shape:

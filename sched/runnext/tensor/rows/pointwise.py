@@ -92,7 +92,7 @@ def _astype(tensor: Handle, given: dict[str, Any]) -> Any:
         if not copy and source == dtype and _is_in_order(tensor, order):
             return tensor
     params = {"dtype": dtype} if order == "K" else {"dtype": dtype, "order": order}
-    return tensor._dispatcher.offer(OpRecord(ops.ASTYPE, [tensor], params))
+    return tensor._dispatcher.dispatch(OpRecord(ops.ASTYPE, [tensor], params))
 
 
 def _is_in_order(tensor: Handle, order: str) -> bool:

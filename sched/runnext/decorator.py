@@ -1,4 +1,4 @@
-"""`parallel` itself: its arguments, and the short way through for small inputs."""
+"""`parallel`. For now it checks its arguments, and runs the function unchanged."""
 
 import inspect
 import operator
@@ -6,12 +6,9 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from numpy import ndarray
-
-from runnext.core.text import label_of
-from runnext.decorator.routing import Router
+from runnext.core.text import label_of, printable
+from runnext.defaults import default_executor
 from runnext.executor import Executor
-from runnext.tensor.tensor import Tensor
 from runnext_devices.device import Device
 
 P = ParamSpec("P")
@@ -62,21 +59,21 @@ def parallel(
     device: Device | str | None = None,
     min_size: int = DEFAULT_MIN_SIZE,
 ) -> Any:
-    """Decorate a NumPy function, so that its large ops run fused and on every worker.
+    """Decorate a NumPy function. For now it runs unchanged, on the calling thread.
 
-    It takes and returns plain arrays as before, and nothing is running when it returns.
-    `executor` defaults to `default_executor()`, and `device` to the CPU. A call goes straight
-    to NumPy unless an argument has `min_size` elements. `f.explain()` describes the last call.
+    `executor` defaults to `default_executor()`. A call raises if that executor lacks `device`.
+    `min_size` has no effect yet. `f.explain()` says how the function runs.
     """
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(f"executor must be a runnext.Executor, not {type(executor).__name__}")
     if device is not None and not isinstance(device, Device | str):
         raise TypeError(f"device must be a name or a Device, not {type(device).__name__}")
-    decorate = partial(_wrap, executor=executor, device=device, min_size=_checked(min_size))
+    _check_size(min_size)
+    decorate = partial(_wrap, executor=executor, device=device)
     return decorate if fn is None else decorate(fn)
 
 
-def _wrap(fn: Any, executor: Executor | None, device: Device | str | None, min_size: int) -> Any:
+def _wrap(fn: Any, executor: Executor | None, device: Device | str | None) -> Any:
     if isinstance(fn, staticmethod | classmethod | property):
         raise TypeError(f"put @{type(fn).__name__} above @parallel, not below it")
     if not callable(fn):
@@ -86,21 +83,21 @@ def _wrap(fn: Any, executor: Executor | None, device: Device | str | None, min_s
             f"{label_of(fn)!r} is a generator or async function, which returns before its work"
             " is done; put @parallel on a plain function that it calls"
         )
-    router = Router(fn, executor, device, min_size)
 
     @wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for x in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(x, Tensor) or (isinstance(x, ndarray) and x.size >= min_size):
-                return router.call(args, kwargs)
-        router.last = router.too_small
+        if device is not None:
+            (executor or default_executor())._dispatcher.devices.find(device)._require_in_use()
         return fn(*args, **kwargs)
 
-    wrapper.explain = router.explain  # type: ignore[attr-defined]
+    def explain() -> str:
+        return f"{printable(label_of(fn))}: runs unchanged, since parallel does not fuse ops yet"
+
+    wrapper.explain = explain  # type: ignore[attr-defined]
     return wrapper
 
 
-def _checked(min_size: Any) -> int:
+def _check_size(min_size: Any) -> None:
     if isinstance(min_size, float) and min_size.is_integer():  # as in `1e6`
         min_size = int(min_size)
     try:
@@ -109,4 +106,3 @@ def _checked(min_size: Any) -> int:
         raise TypeError(f"min_size must be a whole number of elements, not {min_size!r}") from None
     if size < 0:
         raise ValueError("min_size must not be negative")
-    return size

@@ -1,1 +1,0 @@
-"""`parallel`: plain arrays in and out, tensors inside."""
