@@ -11,25 +11,15 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures gro
 	$(patsubst %,tests/tensor/test_%.py,dispatch input order products) \
 	tests/memory/test_declared.py tests/memory/test_plain.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
-SCHEDULER := tests/core tests/tracing tests/dask_scheduler tests/race/test_modes.py \
-	$(patsubst %,tests/test_%.py,executor interrupts lifetimes process)
 
-.PHONY: demo compile test test-plain fuzz lint bench soak gpu-check dask-check
+.PHONY: demo test fuzz lint bench soak gpu-check dask-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/kmeans.py $(if $(DATA),"$(DATA)")
 
-# An edit to a hot source puts the compiled form out of use, until this has run.
-compile: | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --editable .
-
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q
-
-# The tests of the scheduler itself, without the compiled form.
-test-plain: $(VENV)/.has-test
-	RUNNEXT_COMPILED=0 $(BIN)/python -m pytest -q $(SCHEDULER)
 
 # The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
 fuzz: $(VENV)/.has-test
@@ -49,7 +39,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-bench compile
+bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
 
 # GROWTH is above the allocators' drift, and below what one small object kept per task would take.
@@ -58,7 +48,7 @@ soak: $(VENV)/.has-test
 		--max-growth $(GROWTH) --max-failures 1
 
 # Installs nothing: PYTHON needs CuPy, runnext's dependencies, pytest, pytest-timeout and hypothesis.
-gpu-check: export PYTHONPATH := $(CURDIR)/sched:$(CURDIR)/devices:$(CURDIR)/stress:$(CURDIR)/compiled:$(PYTHONPATH)
+gpu-check: export PYTHONPATH := $(CURDIR)/sched:$(CURDIR)/devices:$(CURDIR)/stress:$(PYTHONPATH)
 gpu-check: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu-check:
 	$(PYTHON) -m runnext_stress.gpu_check --report "$(REPORT)" --commit "$(COMMIT)" -- $(PYTEST_ARGS)

@@ -10,7 +10,6 @@ import pytest
 
 import runnext
 from runnext.race.run import current_run
-from runnext_compiled.loader import REPLACED
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -79,13 +78,6 @@ def eager_switching():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(before)
-
-
-@pytest.fixture
-def plain_python(monkeypatch):
-    """The compiled methods' sources run, for a test that steps through them or patches a global."""
-    for replaced in REPLACED.values():
-        monkeypatch.setattr(*replaced)
 
 
 @pytest.fixture

@@ -222,3 +222,10 @@ def test_forks_at_random_moments_of_a_busy_executor():
             stop.set()
             print(churning.result())
     """) == ["None"]
+
+
+@pytest.mark.skipif(SYSTEM.has_gil, reason="needs free-threaded Python")
+def test_the_gil_stays_off():
+    unforced = {key: value for key, value in os.environ.items() if key != "PYTHON_GIL"}
+    child = run_child("import runnext, sys; print(sys._is_gil_enabled())", env=unforced)
+    assert (child.stdout, child.stderr) == ("False\n", "")

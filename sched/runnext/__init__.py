@@ -17,7 +17,6 @@ from runnext.race.findings import RaceError
 from runnext.tensor.declared import reads, writes
 from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
-from runnext_compiled.loader import load as _load_compiled_form
 from runnext_devices.contexts import ReceiveContext, SendContext
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.event import Event
@@ -48,5 +47,3 @@ __all__ = [
     "set_default_executor",
     "writes",
 ]
-
-_load_compiled_form()

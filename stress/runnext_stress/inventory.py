@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from runnext.core.settings import usable_cpus
-from runnext_compiled.loader import REPLACED
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
 
@@ -27,6 +26,6 @@ def environment() -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "gil": SYSTEM.has_gil,
-        "compiled": bool(REPLACED),
+        "compiled": False,
         "numpy": np.__version__,
     }

@@ -84,12 +84,12 @@ def test_a_tail_put_after_the_slot_was_stolen_is_not_taken_for_the_slot():
     assert queue.take_slot() is None
 
 
-@pytest.mark.parametrize("first", ["put", "put_next"])
-@pytest.mark.parametrize("second", ["put", "put_next"])
-def test_a_queue_that_holds_a_task_never_looks_empty(plain_python, first, second):
+@pytest.mark.parametrize("first", [RunQueue.put, RunQueue.put_next])
+@pytest.mark.parametrize("second", [RunQueue.put, RunQueue.put_next])
+def test_a_queue_that_holds_a_task_never_looks_empty(first, second):
     """Looks before every line of the owner's put and take."""
     queue = filled(0)
-    getattr(queue, first)(["a"])
+    first(queue, ["a"])
     seen = []
 
     def look(frame, event, arg):
@@ -99,7 +99,7 @@ def test_a_queue_that_holds_a_task_never_looks_empty(plain_python, first, second
     before = sys.gettrace()
     sys.settrace(look)
     try:
-        getattr(queue, second)(["b"])
+        second(queue, ["b"])
         queue.take_slot() or queue.tickets.popleft()
     finally:
         sys.settrace(before)

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from types import CodeType
 from typing import NamedTuple
 
-from runnext_compiled.loader import source_of
-
 
 class Bug(NamedTuple):
     function: Callable
@@ -20,7 +18,6 @@ class Bug(NamedTuple):
 @contextmanager
 def planted(function, edits):
     """Swaps the function's code, so that aliases and bound methods have the bug too."""
-    function = source_of(function)
     original = function.__code__
     source = inspect.getsource(original)
     for old, new in edits.items():

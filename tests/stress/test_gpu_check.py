@@ -115,7 +115,7 @@ def test_no_marked_test_of_this_session_is_missed(request):
 
 
 def test_the_modules_load_without_other_packages():
-    absent = "cachey Cython dask distributed hatchling onnx pandas scipy sklearn xarray".split()  # noqa: SIM905
+    absent = "cachey dask distributed hatchling onnx pandas scipy sklearn xarray".split()  # noqa: SIM905
     program = f"""if True:
         import sys, pytest
         sys.modules.update(dict.fromkeys({absent}))

@@ -12,7 +12,7 @@ from support import until
 
 
 @pytest.fixture
-def spend(monkeypatch, plain_python):
+def spend(monkeypatch):
     """With one worker, and a caller that waits, one thread spends time at once."""
     now = [0.0]
     for module in (log, recorder):

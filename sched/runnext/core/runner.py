@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _MAX_INLINE_FRAMES = 250
-_MAX_INLINE_TASKS = 40  # compiled methods take stack and leave no frames to count
 
 
 class Runner:
@@ -92,7 +91,6 @@ class Runner:
             or self.worker is None
             or awaited in scheduler.blocked
             or sys.exception() is not None  # it would become the context of the task's errors
-            or len(self.callers) >= _MAX_INLINE_TASKS
             or _stack_is_deep()
             or in_event_loop()
             or not awaited._claim()
@@ -119,21 +117,20 @@ class Runner:
 
     def _work(self) -> None:
         scheduler = self.scheduler
-        # No bound methods are kept: compiled code calls `x.method()` directly, and those slowly.
-        finder, only_ops = scheduler.finder, scheduler.has_ended
+        next_task, execute = scheduler.finder.next_task, self._execute
+        if scheduler.has_ended:
+            next_task = scheduler.finder.next_op
         assert self.worker is not None
-        task = (
-            finder.next_op(self, self.worker) if only_ops else finder.next_task(self, self.worker)
-        )
+        task = next_task(self, self.worker)
         if task is not None and scheduler.pool.has_work():
             # Several producers may have counted on this one wake-up.
             scheduler.pool.notify(urgent=False)
         if scheduler.blas is not None:
             scheduler.blas.on_waking(self)
         while task is not None:
-            self._execute(task, self.worker)
-            task, worker = None, self.worker  # whatever comes next, keep no result alive
-            task = finder.next_op(self, worker) if only_ops else finder.next_task(self, worker)
+            execute(task, self.worker)
+            task = None  # whatever comes next, keep no result alive
+            task = next_task(self, self.worker)
         if self.blas_claim is not None and scheduler.blas is not None:
             scheduler.blas.release(self)
 

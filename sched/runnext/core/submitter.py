@@ -19,7 +19,7 @@ from runnext_devices.event import Event
 T = TypeVar("T")
 
 # Calling the class would re-enter the interpreter through C, which is 5% of an empty task.
-_allocate = object.__new__
+_allocate, _initialize = object.__new__, Task.__init__
 _OUR_GLOBALS = globals()
 
 
@@ -78,14 +78,14 @@ class Submitter:
         scheduler = self._scheduler
         cost = self._costs.get(id(fn.__code__)) if type(fn) is FunctionType else None
         task: Task[Any] = _allocate(Task)
-        task.__init__(scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))  # type: ignore[misc]
+        _initialize(task, scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))
         try:
             caller: Any = _getframe(1)
             while caller.f_globals is _OUR_GLOBALS:  # `map` or `gather`
                 caller = caller.f_back
             task._code, task._offset = caller.f_code, caller.f_lasti
         except (ValueError, AttributeError):  # called straight from C, as by `atexit`
-            task._code, task._offset = gather.__code__, 0  # any code of ours that is not compiled
+            task._code, task._offset = Submitter.submit.__code__, 0
         must_link = only_futures = False
         if kwargs or self._after:
             must_link = True

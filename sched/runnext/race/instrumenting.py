@@ -1,7 +1,6 @@
 """Race mode's instrumented build: members of our own classes are swapped while any world exists.
 
-So futures and events pay nothing when it is off. Compiled methods give way to their sources
-meanwhile, since probes tell their callers apart by frame.
+So futures and events pay nothing when it is off.
 """
 
 from collections.abc import Callable
@@ -10,7 +9,6 @@ from typing import Any
 
 from runnext.race.baton import calling
 from runnext.race.world import World
-from runnext_compiled.loader import REPLACED, source_of
 from runnext_devices.platform import SYSTEM
 
 Method = Callable[..., Any]
@@ -22,10 +20,6 @@ _lock = SYSTEM.reentrant_lock()
 
 def swap(owner: object, name: str, probe: object) -> None:
     _probes.append((owner, name, vars(owner)[name], probe))
-
-
-for _replaced in REPLACED.values():
-    swap(*_replaced)
 
 
 def install(world: World) -> None:
@@ -52,7 +46,7 @@ def calling_world() -> World | None:
 
 def around(kind: object, name: str) -> Callable[[Method], Method]:
     """In a world, `probe(world, call, *args)` runs in place of the method, and calls `call()`."""
-    usual = source_of(vars(kind)[name])
+    usual = vars(kind)[name]
 
     def register(probe: Method) -> Method:
         @wraps(usual)

@@ -25,13 +25,12 @@ from runnext.race.instrumenting import Method, around, calling_world, swap
 from runnext.race.reach import is_plain_data
 from runnext.race.world import World
 from runnext.tensor.declared import _GrantedArray
-from runnext_compiled.loader import source_of
 from runnext_devices.awaiting import until_done
 from runnext_devices.event import Event
 
 
 def _codes(*functions: Any) -> frozenset[CodeType]:
-    codes = [source_of(function).__code__ for function in functions]
+    codes = [function.__code__ for function in functions]
     return frozenset([*codes, *(x for c in codes for x in c.co_consts if type(x) is CodeType)])
 
 

@@ -29,13 +29,12 @@ class Step(NamedTuple):
 def plan(pytest_arguments: list[str], scratch: Path) -> list[Step]:
     junit = scratch / "tests.xml"
     tests = ["-m", "pytest", *suite.arguments(Path("tests")), f"--junitxml={junit}"]
-    build = ["-c", "from runnext_compiled.build import build; print(build())"]
 
     def command(*words: str) -> list[str]:
         return ["-m", "runnext_stress", *words, "--device", DEVICE, "--json"]
 
     return [
-        Step("build", build, lambda: None, is_required=False),
+        Step("build", ["build_engine.py"], lambda: None, is_required=False),
         Step("stress", command("stress", "--runs", "12")),
         Step("tests", [*tests, *pytest_arguments], lambda: suite.outcome(junit)),
         *(Step(name, command("bench", name)) for name in DEVICE_NAMES),
