@@ -1,0 +1,106 @@
+"""The LLVM module of a run: a loop over whole vectors, and a scalar one over what is left.
+
+A scalar tail has no idle lanes that could raise a flag, and touches nothing past the last element.
+"""
+
+from runnext.backends.jit.casts import as_stored, convert
+from runnext.backends.jit.instructions import Block, Value
+from runnext.backends.jit.operations import rule_for
+from runnext.backends.jit.structure import Step, Structure
+
+FUNCTION = "loop"
+_MAX_LANES = 32  # more would leave too much to the scalar loop
+
+
+def module_text(run: Structure, vector_bytes: int) -> str:
+    dtypes = [*run.inputs, *[step.dtype for step in run.steps]]
+    widest = max(x.itemsize for x in (*dtypes, *[t for step in run.steps for t in step.types]))
+    lanes = min(vector_bytes // widest, _MAX_LANES)
+    declarations: dict[str, str] = {}
+    once, broadcasts = Block("once", 1, declarations), Block("broadcasts", lanes, declarations)
+    vector, scalar = Block("vector", lanes, declarations), Block("scalar", 1, declarations)
+
+    for number in range(len(run.inputs) + len(run.outputs)):
+        once.lines.append(f"%slot{number} = getelementptr ptr, ptr %args, i64 {number}")
+        once.lines.append(f"%arg{number} = load ptr, ptr %slot{number}")
+    invariants = _invariants(once, run)
+    _body(vector, run, {number: broadcasts.broadcast(x) for number, x in invariants.items()})
+    _body(scalar, run, dict(invariants))
+
+    return "\n".join(
+        [
+            f"define void @{FUNCTION}(ptr %args, ptr %count) nounwind strictfp",
+            f'"min-legal-vector-width"="{8 * vector_bytes}" {{',
+            "%n = load i64, ptr %count",
+            "%any = icmp sgt i64 %n, 0",
+            "br i1 %any, label %vector.before, label %scalar.after",
+            "vector.before:",
+            *once.lines,
+            *broadcasts.lines,
+            f"%whole = and i64 %n, {-lanes}",
+            *_loop(vector, "0", "%whole"),
+            "br label %scalar.before",
+            "scalar.before:",
+            *_loop(scalar, "%whole", "%n"),
+            "ret void",
+            "}",
+            *declarations.values(),
+        ]
+    )
+
+
+def _loop(body: Block, start: str, stop: str) -> list[str]:
+    x = body.label
+    return [
+        f"%{x}.any = icmp ne i64 {start}, {stop}",
+        f"br i1 %{x}.any, label %{x}, label %{x}.after",
+        f"{x}:",
+        f"%{x}.index = phi i64 [{start}, %{x}.before], [%{x}.next, %{x}]",
+        *body.lines,
+        f"%{x}.next = add i64 %{x}.index, {body.lanes}",
+        f"%{x}.more = icmp ne i64 %{x}.next, {stop}",
+        f"br i1 %{x}.more, label %{x}, label %{x}.after",
+        f"{x}.after:",
+    ]
+
+
+def _invariants(block: Block, run: Structure) -> dict[int, Value]:
+    """The values that all elements share. LLVM would not hoist an op that can raise a flag."""
+    values = {
+        number: block.load(dtype, f"%arg{number}", "0")
+        for number, dtype in enumerate(run.inputs)
+        if run.uniform[number]
+    }
+    for number, step in enumerate(run.steps, len(run.inputs)):
+        if all(x in values for x in step.inputs):
+            values[number] = _apply(block, run, step, values)
+    return values
+
+
+def _body(block: Block, run: Structure, values: dict[int, Value]) -> None:
+    index, first = f"%{block.label}.index", len(run.inputs)
+
+    def load(numbers: tuple[int, ...]) -> None:  # as late as may be, to spare registers
+        for x in numbers:
+            if x not in values:
+                values[x] = block.load(run.inputs[x], f"%arg{x}", index)
+
+    for number, step in enumerate(run.steps, first):
+        if number not in values:
+            load(step.inputs)
+            values[number] = _apply(block, run, step, values)
+    load(run.outputs)
+    for position, number in enumerate(run.outputs, first):
+        block.store(as_stored(block, values[number]), f"%arg{position}", index)
+
+
+def _apply(block: Block, run: Structure, step: Step, values: dict[int, Value]) -> Value:
+    rule = rule_for(step.function, step.types)
+    if rule is None:
+        raise ValueError(f"no instructions for {step.function} on {step.types}")
+    first = len(run.inputs)
+    inputs = [
+        convert(block, values[x], run.inputs[x] if x < first else run.steps[x - first].dtype, dtype)
+        for x, dtype in zip(step.inputs, step.types[:-1], strict=True)
+    ]
+    return convert(block, rule(block, *inputs), step.types[-1], step.dtype)
