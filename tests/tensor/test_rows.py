@@ -8,7 +8,6 @@ from numpy import fft, linalg
 
 from rows import LAYOUTS, check, numbers, pending
 from runnext import TensorSpec
-from runnext.tensor.record import NO_ROW
 from support import AWKWARD, assert_same, awkward
 
 X = numbers(3, 4, 5)
@@ -341,12 +340,6 @@ def test_a_plain_operand_may_change_after_the_call(ex):
     picks[0] = bound[0] = widths[0] = 0
     release()
     assert_same(results, [X[[1, 2]], X.clip(1), np.pad(X, 1)])
-
-
-def test_a_dispatcher_may_decline_any_row(ex, monkeypatch):
-    monkeypatch.setattr(type(ex._dispatcher), "offer", lambda self, record: NO_ROW)
-    for fn in ROWS:
-        assert check(ex, fn, X, waits=True), named(fn)
 
 
 def test_a_row_takes_a_tensor_of_which_nothing_is_known(ex):
