@@ -67,6 +67,21 @@ def test_every_function_on_edge_values(compiled, dtype):
     check_all_combinations(run, compiled(run))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[-2:], ids=str)
+def test_each_function_raises_numpys_flags_for_each_value(dtype):
+    """One at a time, so that no other's flag stands in for a missing one."""
+    for ufunc in UFUNCS:
+        run = Run()
+        try:
+            run.outputs.append(run.add(ufunc, *[run.input(dtype) for _ in range(ufunc.nin)]))
+        except TypeError:
+            continue
+        if jit.can_compile(run.nodes[0]):
+            loop = run.compile()
+            for values in itertools.product(edges(dtype), repeat=ufunc.nin):
+                check(run, loop, [np.full(LANES, x) for x in values], LANES)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:9], ids=str)
 def test_clip_of_integers(dtype):
     run = Run()
