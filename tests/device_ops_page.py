@@ -47,6 +47,7 @@ _ARGUMENTS = {
     **dict.fromkeys(("swapaxes", "moveaxis"), lambda x: (x, 0, 1)),
     **dict.fromkeys(("reshape", "broadcast_to"), lambda x: (x, (2, 2))),
     **dict.fromkeys(("nn.max_pool", "nn.avg_pool"), lambda x: (_image(x), 2)),
+    **dict.fromkeys(("percentile", "quantile"), lambda x: (x, 0.5, 0)),
     "astype": lambda x: (x, x.dtype),
     "clip": lambda x: (x, x, x),
     "einsum": lambda x: ("ij,jk", x, x),

@@ -23,7 +23,7 @@ def run_on_host(
     op, count = record.op, len(record.inputs)
     if op.has_pieces:
         share = partial(share_pieces, scheduler, op.name, calls_blas=op.profile == "product")
-        return run_kernel(op, np, values, {**record.params, "share": share}, ())
+        return run_kernel(op, np, values[:count], {**record.params, "share": share}, values[count:])
     if op.profile == "product":
         return run_product(scheduler, record, values)
     if op.pattern == ops.REDUCTION and is_worth_a_pass(getattr(values[0], "shape", ())):

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from runnext.tensor import shapes
-from runnext.tensor.calls import Handler
 from runnext.tensor.handle import Handle
 from runnext.tensor.library import fourier
 from runnext.tensor.record import NO_ROW
@@ -22,8 +22,12 @@ from runnext.tensor.rows.building import (
     on_gpus,
     per_element,
 )
+from runnext.tensor.rows.splitting import Split, in_pieces, is_large
 from runnext.tensor.shapes import Params
+from runnext.tensor.sharing import Share
 from runnext.tensor.spec import Shape
+
+_VECTOR_LANES = 8  # NumPy transforms several lanes at once, and pieces keep those groups whole
 
 
 class _Transform:
@@ -37,7 +41,12 @@ class _Transform:
         self.params = "n axis norm" if self.is_single else "s axes norm"
         self.kind = name.rstrip("2n")
         row = host_row(self.fn, self.shape, per_element(20), self.params, rehearsal=self.rehearse)
-        self.row = on_gpus(row, self.on_gpu)
+        fill = self.fill if self.is_single else None
+        self.shared = in_pieces(row, Split(self.axes, fill, lambda length: _VECTOR_LANES))
+        self.row = on_gpus(replace(self.shared, kernel=self.on_host), self.on_gpu)
+
+    def axes(self, ndim: int, params: Params) -> Sequence[int]:
+        return self.steps(ndim, params)[0]
 
     def steps(self, ndim: int, params: Params) -> tuple[Sequence[int], Sequence[int | None]]:
         """The axes, and the number of points asked for along each."""
@@ -69,6 +78,26 @@ class _Transform:
         if self.is_single:
             return self.fn(array, small[0], axes[0], params.get("norm"))
         return self.fn(array, small, axes, params.get("norm"))
+
+    def fill(self, array: Any, out: Any, **params: Any) -> None:
+        if (result := self.fn(array, out=out, **params)) is not out:  # `hfft` ignores `out`
+            out[...] = result
+
+    def on_host(self, xp: Any, array: Any, share: Share | None = None, **params: Any) -> Any:
+        """Several axes are taken one at a time, in NumPy's order, so that each step can be cut."""
+        if self.is_single or share is None or not is_large(self.shared, array):
+            return self.shared.kernel(xp, array, share=share, **params)
+        *others, last = zip(*self.steps(array.ndim, params), strict=True)
+        if self.halves and len(others) > 1:  # their order varies between versions
+            return self.shared.kernel(xp, array, share=share, **params)
+        if self.doubles:
+            steps = [*[("ifft", step) for step in others], (self.kind, last)]
+        else:
+            steps = [(self.kind, last), *[(self.kind.lstrip("r"), x) for x in reversed(others)]]
+        for kind, (axis, count) in steps:
+            kernel = _TRANSFORMS[kind].shared.kernel
+            array = kernel(xp, array, share=share, n=count, axis=axis, norm=params.get("norm"))
+        return array
 
     def on_gpu(self, xp: Any, array: Any, **params: Any) -> Any:
         axes, counts = self.steps(array.ndim, params)
@@ -103,15 +132,11 @@ def _are_integers(values: Any) -> bool:
     return type(values) is tuple and {isinstance(x, int | np.integer) for x in values} == {True}
 
 
-def _transforming(name: str) -> Handler:
-    transform = _Transform(name)
-    return handler(f"a | {transform.params}", transform.handle)
-
-
 _NAMES = [kind + rank for kind in ("fft", "ifft", "rfft", "irfft") for rank in ("", "2", "n")]
+_TRANSFORMS = {name: _Transform(name) for name in (*_NAMES, "hfft", "ihfft")}
 
 FUNCTIONS: Functions = {
-    **{getattr(np.fft, name): _transforming(name) for name in (*_NAMES, "hfft", "ihfft")},
+    **{x.fn: handler(f"a | {x.params}", x.handle) for x in _TRANSFORMS.values()},
     **{
         fn: handler_of(host_row(fn, shapes.unchanged, per_element(1), "axes"), "x", "axes")
         for fn in (np.fft.fftshift, np.fft.ifftshift)
