@@ -12,14 +12,19 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures gro
 	tests/memory/test_declared.py tests/memory/test_plain.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 
-.PHONY: demo test fuzz lint bench soak gpu-check dask-check
+.PHONY: demo test test-all fuzz lint bench soak gpu-check dask-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/kmeans.py $(if $(DATA),"$(DATA)")
 
+# About four minutes on two cores.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -m "not slow" $(PYTEST_ARGS)
+
+# With the long sweeps, the builds and the cluster tests.
+test-all: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q $(PYTEST_ARGS)
 
 # The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
 fuzz: $(VENV)/.has-test

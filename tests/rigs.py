@@ -124,7 +124,8 @@ class CudaRig(Rig):
         return self.pool.used_bytes() - self._before
 
 
-SIMULATED_KINDS = ["sim", "sim-seeded", "mock-cupy"]
+MOCK_KIND = pytest.param("mock-cupy", marks=pytest.mark.slow)  # g++ builds each of its kernels
+SIMULATED_KINDS = ["sim", "sim-seeded", MOCK_KIND]
 ALL_KINDS = [*SIMULATED_KINDS, pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

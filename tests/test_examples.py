@@ -37,6 +37,7 @@ def kmeans(*arguments):
     return example("kmeans", "--iterations", "2", *arguments)
 
 
+@pytest.mark.slow
 def test_kmeans_on_the_photograph():
     child = kmeans()
     assert child.returncode == 0, child.stderr
@@ -57,6 +58,7 @@ def test_cholesky(size, tile):
     assert child.stdout.count("the factor matches NumPy's") == 2
 
 
+@pytest.mark.slow
 def test_the_service_answers_others_while_one_request_runs_out_of_time():
     child = example("service", "--deadline", "3")
     assert (child.returncode, child.stderr) == (0, "")

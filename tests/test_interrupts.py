@@ -33,12 +33,14 @@ def count_interrupts(*arguments):
     return int(last_line)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("action", interrupting.ACTIONS)
 def test_ctrl_c_at_each_step_leaves_the_executor_consistent(action):
     assert count_interrupts("everywhere", action) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_ten_thousand_signals_at_random_times_leave_the_executor_consistent():
     assert count_interrupts("randomly", "10000") == 10_000

@@ -5,7 +5,7 @@ import pytest
 
 import runnext
 from autodiff.cases import CASES
-from rigs import open_rig
+from rigs import MOCK_KIND, open_rig
 from runnext.autodiff import recorder
 from runnext.autodiff.rules import RULES
 from runnext.nn import patches, rows
@@ -77,7 +77,7 @@ def test_gradient(fn, shapes, put, shared):
 
 
 @each_case
-@pytest.mark.parametrize("kind", ["mock-cupy", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", [MOCK_KIND, pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gradient_through_the_cuda_driver(fn, shapes, kind, monkeypatch):
     with open_rig(kind, monkeypatch) as rig, runnext.Executor(2, devices=[rig.device]) as ex:
         check(fn, shapes, lambda values: ex.tensor(values, device=rig.device), ex.tensor)

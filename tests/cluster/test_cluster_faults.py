@@ -10,6 +10,8 @@ import runnext
 from conformance.clusters import Gate, cluster_held, connect, open_client, tasks_of
 from support import PATIENCE, assert_same, run_child, until
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 X = np.arange(24.0).reshape(4, 6)

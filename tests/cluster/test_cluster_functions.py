@@ -15,6 +15,8 @@ import runnext
 from conformance.clusters import Gate, cluster_held, connect, start_empty, tasks_of, until_empty
 from support import AWKWARD, PATIENCE, assert_same, awkward, fail, until
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 X = np.arange(24.0).reshape(4, 6)

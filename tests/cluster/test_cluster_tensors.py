@@ -12,6 +12,8 @@ from conformance.clusters import cluster_held, start_empty, tasks_of, until_empt
 from rows import LAYOUTS, numbers
 from support import PATIENCE, assert_same, until
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 X = np.arange(24.0).reshape(4, 6)

@@ -9,6 +9,8 @@ import runnext
 from conformance.clusters import open_client
 from support import PATIENCE, assert_same, fail
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 da = pytest.importorskip("dask.array")
 

@@ -12,7 +12,9 @@ from rigs import ALL_KINDS
 from support import PATIENCE, until
 
 also_on_a_cluster = pytest.mark.parametrize(
-    "rig", [*ALL_KINDS, pytest.param("cluster", marks=pytest.mark.not_in_race_mode)], indirect=True
+    "rig",
+    [*ALL_KINDS, pytest.param("cluster", marks=[pytest.mark.slow, pytest.mark.not_in_race_mode])],
+    indirect=True,
 )
 
 ON_LOOPBACK = {

@@ -23,6 +23,7 @@ def chunk(value, eighths=1):
     return np.full(eighths * CHUNK - 1024, float(value))
 
 
+@pytest.mark.slow
 def test_a_sum_in_chunks_then_an_op_that_can_never_fit(ex, rig, big):
     whole = ex.tensor(big, copy=False).to(rig.device)
     assert float(sum(row.sum() for row in whole)) == big.sum()

@@ -62,6 +62,7 @@ def monthly_anomaly():
     return (months - months.mean()).std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "most"),
     [

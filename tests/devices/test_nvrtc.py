@@ -12,6 +12,8 @@ import runnext
 from runnext.backends import reference
 from runnext.backends.cuda import expressions, indexing, launching, source
 
+pytestmark = pytest.mark.slow
+
 cupy = pytest.importorskip("cupy")
 pytest.importorskip("nvidia.cu13", reason="NVRTC comes with the extra 'nvrtc'")
 

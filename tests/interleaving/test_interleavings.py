@@ -16,7 +16,7 @@ from support import PATIENCE
 SCHEDULER_CASES = [*queue_cases.CASES, *waiting_cases.CASES]
 BUGS = {**scheduler_bugs.BUGS, **device_bugs.BUGS}
 
-pytestmark = pytest.mark.timeout(2 * PATIENCE * max(EFFORT, 1))
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE * max(EFFORT, 1))]
 
 search_unplanted = cache(search)
 

@@ -222,6 +222,7 @@ def test_a_declaration_inside_a_container_is_a_clear_error(ex):
         ex.submit(np.concatenate, [reads(np.ones(2))]).result()
 
 
+@pytest.mark.slow
 @pytest.mark.not_in_race_mode
 def test_edges_grow_with_the_sum_of_tiles_and_wholes(ex, wrap):
     x, gate, futures = wrap(np.zeros((2, 1000))), runnext.Future(), []

@@ -53,6 +53,7 @@ def test_a_slice_contains_another_only_if_it_has_every_element(outer, inner):
         assert footprint_of(whole).contains(footprint_of(part)) == np.isin(part, whole).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tiles",
     [

@@ -22,6 +22,7 @@ def output_of(name, *arguments):
     return child.stdout
 
 
+@pytest.mark.slow
 def test_digits_are_learnt():
     assert float(re.search(r"accuracy ([\d.]+)%", output_of("digits"))[1]) >= 95
 
@@ -88,6 +89,7 @@ def onnx_resnet18(state):
     return ReferenceEvaluator(helper.make_model(helper.make_graph(nodes, "net", *ends, weights)))
 
 
+@pytest.mark.slow
 def test_resnet_gives_the_references_logits(resnet):
     example, state = resnet
     images = example["load_image"](None)
@@ -99,6 +101,7 @@ def test_resnet_gives_the_references_logits(resnet):
         assert not ex.stats().cpu_fallbacks
 
 
+@pytest.mark.slow
 def test_resnet_names_what_it_sees(resnet):
     import sklearn.datasets
 

@@ -25,6 +25,7 @@ def test_a_bug_is_reported_and_its_token_repeats_the_report(bug):
     assert str(replayed.value) == str(found.value)
 
 
+@pytest.mark.slow
 @each_bug
 def test_the_corrected_twin_is_silent(bug):
     runnext.explore(partial(bug.program, fixed=True), runs=100 * EFFORT, **bug.options())

@@ -31,6 +31,7 @@ def bench_in_child(*arguments):
     return subprocess.check_output([*program, *arguments], text=True, timeout=550)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_benchmark_runs_and_checks_its_answers():
     report = json.loads(bench_in_child("--json"))
@@ -55,6 +56,7 @@ def test_metg_is_where_the_curve_last_rises_through_a_half(curve, size):
     assert size_at_half(curve) == size
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_metg_is_drawn(tmp_path):
     bench_in_child("metg", "--plot", str(tmp_path / "metg.svg"))
@@ -71,6 +73,7 @@ def test_scaling_doubles_the_workers_up_to_all(counts, monkeypatch):
         assert case.contenders["runnext"] == counts[-1:]
 
 
+@pytest.mark.slow
 def test_scaling_gives_one_table_beside_its_json():
     names = ["scaling-cholesky", "scaling-kernel-softmax"]
     ran = command("bench", *names, "--workers", "3", "--json", *QUICK_BENCH)
@@ -117,6 +120,7 @@ def mock_card(monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmarks_run_beside_their_peers(mock_card, monkeypatch):
     monkeypatch.setattr(mock_cupy, "fuse", lambda fn: fn, raising=False)
     report = json.loads(command("bench", "--json", "--device", "cuda:1", *QUICK_BENCH).stdout)
@@ -156,6 +160,7 @@ def test_the_graph_of_small_ops_has_as_many_as_it_says():
     assert len(ops) == work.tasks == 1000
 
 
+@pytest.mark.slow
 def test_simulated_times_are_not_passed_off_as_a_gpus():
     report = json.loads(command("bench", "--json", "--device", "sim:0", *QUICK_BENCH).stdout)
     assert "simulation" in report["card"]

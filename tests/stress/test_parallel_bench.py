@@ -24,6 +24,7 @@ def report(*arguments):
     return json.loads(bench("--json", *arguments).stdout)
 
 
+@pytest.mark.slow
 def test_the_means_cover_long_expressions_and_kernels_only():
     found = report("expr", "kernel", "loop")
     results = {result["name"]: result["seconds"] for result in found["results"]}
@@ -51,6 +52,7 @@ def test_missing_packages_are_named_and_left_out(monkeypatch):
     assert list(result["seconds"]) == ["runnext", "NumPy", "hand-tiled threads"]
 
 
+@pytest.mark.slow
 def test_a_small_scale_still_reaches_min_size(monkeypatch):
     def checking(fn, *, executor, min_size):
         def wrapped(*arrays):

@@ -58,6 +58,7 @@ def plant(monkeypatch):
     return lambda code: monkeypatch.setattr(processes, "_PROGRAM", planted(code))
 
 
+@pytest.mark.slow
 def test_a_default_run_passes_and_logs_plain_lines(monkeypatch):
     monkeypatch.setattr(display, "_LOG_SECONDS", 0)
     result = stress("--seed", "0")
