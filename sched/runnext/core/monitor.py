@@ -20,6 +20,7 @@ STILL_CORES = 0.25  # a process that uses less is waiting for something
 _SATURATED_CORES = 0.9
 _IO_STALL = 0.002
 _RESUME_STALL = 0.050
+_TILE_STALL = 0.050
 _LOCK_STALL = 1.0  # times one more than the loans that are out: sleeping tasks look the same
 _RECALL_WINDOW = 0.050
 
@@ -131,6 +132,8 @@ class Monitor:
         idle = [*pool.idle]
         if not idle:
             return self._review_loans()
+        if pool.has_only_helpers():
+            return self._relieve_helpers()
         self._restart_window()
         for worker in idle:
             worker.queue.spill()  # left by a suspended task; busy workers never steal
@@ -153,6 +156,13 @@ class Monitor:
         if break_deadlocks([*self.scheduler.waits]):
             self.waits_changed = True
         self._next_deadlock_check = started + 20 * (clock() - started)  # 5% of a core at most
+
+    def _relieve_helpers(self) -> bool:
+        """A worker is idle, but its thread is inside a tile, which could last for any time."""
+        if self.scheduler.clock() - self._window[0] < _TILE_STALL:
+            return False
+        self._restart_window()
+        return self.pool.start_runner(even_if_enough=True)
 
     def _review_loans(self) -> bool:
         """Work is queued and every worker is taken: lend one if they only sleep."""

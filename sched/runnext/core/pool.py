@@ -21,11 +21,15 @@ whoever skips the ring arms the monitor, which stays awake while anything is que
 A producer that finds nobody parked starts a thread only if there are fewer
 unsuspended threads than workers. Otherwise one of those holds no worker, and is on
 its way to (c), or is leaving and looks at the queues after it has left `runners`.
+
+A parked runner may be helping with a native job, and hears no ring while it is inside
+a tile. Then the producer rings another too, and if there is none, arms the monitor.
 """
 
 from collections import deque
 from typing import TYPE_CHECKING
 
+from runnext.core.native import engine_for
 from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.worker import Loan, Worker
@@ -43,6 +47,7 @@ class Pool:
     __slots__ = (
         "_nap",
         "awaited",
+        "engine",
         "global_queue",
         "idle",
         "loans",
@@ -72,6 +77,7 @@ class Pool:
         ]
         self.local_queues = [worker.queue.tickets for worker in self.workers]
         self.idle: list[Worker] = self.workers[::-1]  # whoever pops one holds it
+        self.engine = engine_for(settings)  # is told whenever a worker leaves or joins `idle`
         self.loans: set[Worker] = set()
         self.parked: list[Runner] = []  # each runner adds and removes itself
         self.suspended: set[Runner] = set()  # likewise
@@ -103,15 +109,30 @@ class Pool:
         try:
             runner = self.parked[-1]
         except IndexError:
-            return self._start_runner()
+            return self.start_runner()
         if not runner.rung:
             try:
                 runner.rung = True
                 runner.bell.ring()
+                if runner.is_helping():
+                    self._wake_another(runner)
             except BaseException:  # Ctrl-C; other producers count on this ring by now
                 runner.bell.ring()
+                if runner.is_helping():
+                    self._wake_another(runner)
                 raise
         return True
+
+    def start_helpers(self, wanted: int) -> None:
+        """Start threads for idle workers, so that this many are parked. They find a job in C."""
+        missing = len(self.workers) - len(self.runners) + len(self.suspended)
+        for _ in range(min(missing, min(wanted, len(self.workers) - 1) - len(self.parked))):
+            self.start_runner()
+
+    def has_only_helpers(self) -> bool:
+        """Whether runners are parked, but none would hear a ring."""
+        parked = [*self.parked]
+        return bool(parked) and all(map(Runner.is_helping, parked))
 
     def active_runners(self) -> set[Runner]:
         return self.runners - self.suspended
@@ -170,14 +191,22 @@ class Pool:
 
     def take_idle(self) -> Worker | None:
         try:
-            return self.idle.pop() if self.idle else None
+            worker = self.idle.pop() if self.idle else None
         except IndexError:
             return None
+        if self.engine is not None and type(worker) is Worker:
+            self.engine.occupy()
+        return worker
+
+    def put_idle(self, worker: Worker) -> None:
+        self.idle.append(worker)
+        if self.engine is not None and type(worker) is Worker:
+            self.engine.vacate()
 
     def release(self, runner: Runner) -> None:
         worker, runner.worker = runner.worker, None
         if type(worker) is Worker:
-            self.idle.append(worker)
+            self.put_idle(worker)
         elif worker is not None:
             self._end_loan(worker)
 
@@ -189,7 +218,7 @@ class Pool:
             except IndexError:
                 continue
             heir.worker, runner.worker = runner.worker, None
-            heir.bell.ring()
+            heir.resume_bell.ring()
             return True
         return False
 
@@ -218,20 +247,11 @@ class Pool:
         if self.retiring:
             self.scheduler.recheck_end()
 
-    def _end_loan(self, loan: Worker) -> None:
-        with self.lock:
-            self.loans.remove(loan)
-            self.tasks_run_on_loan += loan.tasks_run
-
-    def _is_surplus(self) -> bool:
-        if len(self.parked) > len(self.workers) + _SPARE_THREADS:
-            return True
-        return self.retiring and len(self.idle) >= len(self.workers) and not self.suspended
-
-    def _start_runner(self) -> bool:
+    def start_runner(self, *, even_if_enough: bool = False) -> bool:
         settings = self.scheduler.settings
         with self.lock:
-            if len(self.runners) - len(self.suspended) >= len(self.workers) + len(self.loans):
+            enough = len(self.workers) + len(self.loans) + len(self.suspended)
+            if len(self.runners) >= enough and not even_if_enough:
                 return True
             if len(self.runners) >= settings.max_threads:
                 return False
@@ -257,3 +277,22 @@ class Pool:
             self.threads.append(thread)
             self.peak_threads = max(self.peak_threads, len(self.runners))
         return True
+
+    def _end_loan(self, loan: Worker) -> None:
+        with self.lock:
+            self.loans.remove(loan)
+            self.tasks_run_on_loan += loan.tasks_run
+
+    def _is_surplus(self) -> bool:
+        if len(self.parked) > len(self.workers) + _SPARE_THREADS:
+            return True
+        return self.retiring and len(self.idle) >= len(self.workers) and not self.suspended
+
+    def _wake_another(self, helper: Runner) -> None:
+        helper.rung = False  # so that no producer counts on it
+        for runner in reversed([*self.parked]):
+            runner.bell.ring()
+            if not runner.is_helping():
+                return
+        self.scheduler.monitor.arm()
+        self.start_runner()

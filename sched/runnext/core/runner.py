@@ -32,6 +32,7 @@ class Runner:
         "callers",
         "last_ended",
         "owes_blas",
+        "resume_bell",
         "rung",
         "scheduler",
         "stepping_down",
@@ -43,7 +44,9 @@ class Runner:
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
         self.suspender = Suspender(self)
-        self.bell = Bell(scheduler.platform)
+        self.resume_bell = Bell(scheduler.platform)  # on which it sleeps while suspended
+        engine = scheduler.pool.engine
+        self.bell = self.resume_bell if engine is None else engine.bell()  # and while parked
         self.rung = True  # raised by producers, each of whom then rings
         self.worker: Worker | None = None  # while suspended, written by whoever hands one over
         self.task: Task[Any] | None = None
@@ -63,6 +66,10 @@ class Runner:
         except IndexError:
             return False
         return True
+
+    def is_helping(self) -> bool:
+        """Whether it is parked, but running tiles. Any thread may ask."""
+        return not isinstance(self.bell, Bell) and self.bell.is_working()
 
     def main(self) -> None:
         if not self.claim_birth():

@@ -21,6 +21,16 @@ class WorkerStats:
 
 
 @dataclass(frozen=True)
+class EngineStats:
+    """The native engine's work, in the jobs that have ended."""
+
+    jobs: int = 0
+    tiles: int = 0
+    steals: int = 0  # successful raids, each for half a queue or half a range of tiles
+    slot_hits: int = 0  # nodes taken from the `runnext` slot
+
+
+@dataclass(frozen=True)
 class Stats:
     workers: tuple[WorkerStats, ...]
     tasks_run: int  # by the workers, and on loans
@@ -30,6 +40,7 @@ class Stats:
     loans: int  # times the monitor went beyond `max_workers`
     cpu_fallbacks: Mapping[str, int] = field(default_factory=dict)  # by op
     devices: Mapping[str, DeviceStats] = field(default_factory=dict)  # by name
+    engine: EngineStats = EngineStats()
 
     def __str__(self) -> str:
         names = [column.name for column in fields(WorkerStats)]
@@ -37,6 +48,8 @@ class Stats:
         for index, worker in enumerate(self.workers):
             rows.append([str(index), *(f"{getattr(worker, name):,}" for name in names)])
         lines = aligned(rows)
+        if self.engine.jobs:
+            lines.append(f"engine: {_counts(vars(self.engine))}")
         lines += [f"{name}: {_counts(vars(device))}" for name, device in self.devices.items()]
         if self.cpu_fallbacks:
             lines.append(f"fell back to the CPU: {_counts(self.cpu_fallbacks)}")
@@ -81,4 +94,5 @@ def snapshot(pool: Pool) -> Stats:
         threads=len(pool.runners),
         peak_threads=pool.peak_threads,
         loans=pool.loans_made,
+        engine=EngineStats() if pool.engine is None else EngineStats(*pool.engine.counts()),
     )

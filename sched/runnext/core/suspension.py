@@ -56,6 +56,9 @@ class Suspender:
 
     @contextmanager
     def blocking(self) -> Iterator[None]:
+        if self.runner.is_helping():  # and so has no worker to give up
+            yield
+            return
         if not self.open_blocks:
             if (tracer := self.scheduler.tracer) is not None:
                 tracer.resume(on_worker=False)
@@ -97,7 +100,8 @@ class Suspender:
         deadline = None if timeout is None else scheduler.clock() + timeout
         self.awaited = futures
         while not latch.is_set:
-            if not runner.bell.wait(None if deadline is None else deadline - scheduler.clock()):
+            left = None if deadline is None else deadline - scheduler.clock()
+            if not runner.resume_bell.wait(left):
                 break
         self.awaited = ()
         self._rejoin(ticket)
@@ -152,13 +156,13 @@ class Suspender:
             try:
                 ticket.pop().worker = worker
             except IndexError:
-                pool.idle.append(worker)
+                pool.put_idle(worker)
             if pool.has_work():  # a thread may have been woken for that worker, in vain
                 pool.notify(urgent=True)
         if ticket:
             self.scheduler.resume(ticket)
         while runner.worker is None:
-            runner.bell.wait()
+            runner.resume_bell.wait()
         pool.suspended.remove(runner)
         claim, self.blas_claim = self.blas_claim, None
         if claim is not None and self.scheduler.blas is not None:

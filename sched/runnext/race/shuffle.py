@@ -21,7 +21,8 @@ _LONGEST_JITTER = 200e-6
 def shuffled(internals: Internals, seed: int) -> Internals:
     platform = _JitteryPlatform(seed)
     queue: Any = partial(_ShuffledQueue, platform.random)
-    return replace(internals, platform=platform, queue=queue, observer=_Jostler(platform))
+    observer = _Jostler(platform)
+    return replace(internals, platform=platform, queue=queue, observer=observer, shuffle=seed)
 
 
 class _JitteryPlatform(Platform):
@@ -39,7 +40,7 @@ class _JitteryPlatform(Platform):
 
 
 class _JitteryLock:
-    """Every sleep and wake-up goes through one of these."""
+    """Every sleep and wake-up goes through one of these, but for those in the native engine."""
 
     def __init__(self, platform: _JitteryPlatform) -> None:
         self._jitter = platform.jitter

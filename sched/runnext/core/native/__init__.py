@@ -1,0 +1,61 @@
+"""Graphs of tiles, run without the GIL by their caller and the executor's idle workers.
+
+`Job(nodes, timed=False)` takes nodes of the form `(work, tiles, after)`. The work is a capsule
+named "runnext.tiles", which points to a `Work` of `job.h`, or a callable that takes the tile's
+number. A callable may run on any thread, in that thread's context, and must not wait for a task.
+If Ctrl-C lands inside it, that tile is run again from its start.
+"""
+
+from concurrent.futures import CancelledError
+from threading import get_ident, main_thread
+from typing import TYPE_CHECKING, TypeAlias
+
+from runnext.core.current import current
+from runnext.core.native.plain import Node, PlainJob
+from runnext.core.settings import Settings, usable_cpus
+from runnext_devices.extensions import load
+from runnext_devices.platform import SYSTEM
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+__all__ = ["IS_COMPILED", "Job", "Node", "engine_for", "run_job"]
+
+IS_COMPILED = load("runnext.core.native._queues")
+
+if TYPE_CHECKING or IS_COMPILED:
+    from runnext.core.native import _queues
+
+    Engine: TypeAlias = _queues.Engine
+    Job: TypeAlias = _queues.Job
+else:
+    Job = PlainJob
+
+
+def engine_for(settings: Settings) -> "Engine | None":
+    """None under a platform that says when each thread runs, which it cannot do in C."""
+    internals = settings.internals
+    if IS_COMPILED and (internals.platform is SYSTEM or internals.shuffle is not None):
+        return Engine(settings.workers, usable_cpus(), internals.shuffle)
+    return None
+
+
+def run_job(scheduler: "Scheduler", job: Job | PlainJob) -> None:
+    """Take part until the job has ended and no thread is inside a tile, and then raise its error.
+
+    Any thread may call this, and several at once. After Ctrl-C, another call finishes the job.
+    """
+    if isinstance(job, PlainJob):
+        job.run()
+        return
+    pool, runner = scheduler.pool, current.runner
+    is_guest = runner is None or runner.scheduler is not scheduler or runner.worker is None
+    if (engine := pool.engine) is None:
+        engine = Engine(1, 1, None)
+    elif job.width > len(pool.parked) + 1 and not (is_guest and pool.retiring):
+        pool.start_helpers(job.width - 1)
+    try:
+        if not engine.run(job, is_guest, get_ident() == main_thread().ident):
+            raise CancelledError
+    finally:
+        del job  # it holds its error, whose traceback reaches this frame

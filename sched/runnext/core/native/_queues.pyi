@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+from typing import final
+
+from runnext.core.native.plain import Node
+
+@final
+class Job:
+    def __new__(cls, nodes: Sequence[Node], timed: bool = False) -> Job: ...
+    @property
+    def width(self) -> int: ...
+    def cancel(self) -> None: ...
+    def seconds(self) -> list[float]: ...
+
+@final
+class Bell:
+    """The bell of a parked thread, which helps with jobs while it waits."""
+
+    def ring(self) -> None: ...
+    def wait(self, timeout: float | None = None, /) -> bool: ...
+    def is_working(self) -> bool:
+        """False after a ring means that the thread hears it before any further tile."""
+
+@final
+class Engine:
+    def __new__(cls, workers: int, cores: int, shuffle: int | None, /) -> Engine: ...
+    def occupy(self) -> None:
+        """A worker is no longer idle, so one thread fewer may help."""
+    def vacate(self) -> None: ...
+    def bell(self) -> Bell: ...
+    def run(self, job: Job, is_guest: bool, is_main: bool, /) -> bool:
+        """False if the job was cancelled. A guest holds none of this engine's workers."""
+    def counts(self) -> tuple[int, int, int, int]:
+        """Jobs that have ended, and their tiles, steals and slot hits."""
