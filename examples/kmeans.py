@@ -11,30 +11,27 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from threadpoolctl import threadpool_limits
 
 import runnext
+from runnext.backends import jit
+from runnext_stress.inventory import environment
 
-DISTANCES_PER_BLOCK = 2**18
 PATCH = (6, 6, 3)
 REPEATS = 3
+PAUSE = 0.2  # seconds; BLAS's threads spin for a while after their last job
 
 
-def kmeans(blocks, centres, iterations):
+def kmeans(points, centres, iterations):
     """Lloyd's algorithm. Nothing here knows whether it has arrays or tensors."""
     cluster_numbers = np.arange(len(centres))
     for _ in range(iterations):
-        weights, offsets = -2 * centres.T, (centres * centres).sum(axis=1)
-        sums, counts = [], []
-        for points in blocks:
-            distances = points @ weights
-            distances += offsets
-            members = (distances.argmin(axis=1)[:, None] == cluster_numbers).astype(float)
-            sums.append(members.T @ points)
-            counts.append(members.sum(axis=0))
-        count = np.stack(counts).sum(axis=0)[:, None]
+        # Squared, less each point's own square, which is the same for every centre.
+        distances = points @ (-2 * centres.T)
+        distances += (centres * centres).sum(axis=1)
+        members = (distances.argmin(axis=1)[:, None] == cluster_numbers).astype(float)
+        counts = members.sum(axis=0)[:, None]
         # An empty cluster keeps its centre.
-        centres = (np.stack(sums).sum(axis=0) + centres * (count == 0)) / np.maximum(count, 1)
+        centres = (members.T @ points + centres * (counts == 0)) / np.maximum(counts, 1)
     return centres
 
 
@@ -43,7 +40,8 @@ def load_points(path):
         from sklearn.datasets import load_sample_image
 
         patches = np.lib.stride_tricks.sliding_window_view(load_sample_image("china.jpg"), PATCH)
-        return patches[::2, ::2].reshape(-1, np.prod(PATCH)) / 255
+        # As whole numbers, so that rounding never decides a tie between two patches.
+        return patches[::2, ::2].reshape(-1, np.prod(PATCH)).astype(float)
     try:
         data = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -69,27 +67,28 @@ def main(
     if len(points) < clusters:
         raise typer.BadParameter(f"{len(points)} points are too few for --clusters {clusters}")
     start = points[np.random.default_rng(0).choice(len(points), clusters, replace=False)]
-    rows = max(1, DISTANCES_PER_BLOCK // clusters)
     print(f"{len(points):,} points of {points.shape[1]} dimensions, {clusters} clusters")
 
     def run(data, centres):
+        time.sleep(PAUSE)
         began = time.perf_counter()
-        blocks = [data[first : first + rows] for first in range(0, len(data), rows)]
-        return np.asarray(kmeans(blocks, centres, iterations)), time.perf_counter() - began
+        return np.asarray(kmeans(data, centres, iterations)), time.perf_counter() - began
 
-    serial_times, our_times = [], []
-    # Tensor ops use one BLAS thread each, so NumPy gets the same kernels to compare with.
-    with threadpool_limits(1), runnext.Executor(workers) as ex:
+    numpy_times, our_times = [], []
+    with runnext.Executor(workers) as ex:
         for _ in range(REPEATS):
             expected, seconds = run(points, start)
-            serial_times.append(seconds)
+            numpy_times.append(seconds)
             centres, seconds = run(ex.tensor(points, copy=False), ex.tensor(start))
             our_times.append(seconds)
             np.testing.assert_allclose(centres, expected, rtol=1e-9)
 
-    serial, ours = statistics.median(serial_times), statistics.median(our_times)
-    print(f"NumPy    {serial:.3f} s")
-    print(f"runnext  {ours:.3f} s  ({serial / ours:.2f}x), and the centres match NumPy's\n")
+    theirs, ours = statistics.median(numpy_times), statistics.median(our_times)
+    print(f"NumPy    {theirs:.3f} s  (with BLAS's own threads)")
+    print(f"runnext  {ours:.3f} s  ({theirs / ours:.2f}x), and the centres match NumPy's")
+    in_use = {"native engine": environment()["compiled"], "JIT": jit.is_available()}
+    print(", ".join(f"{name} {'on' if is_on else 'off'}" for name, is_on in in_use.items()))
+    print()
     print(ex.stats())
 
 
