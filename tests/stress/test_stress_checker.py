@@ -4,6 +4,9 @@ import random
 import re
 from collections import Counter
 
+import numpy as np
+import pytest
+
 import runnext
 from rigs import open_rig
 from runnext.core.future import Future
@@ -15,8 +18,8 @@ from runnext.tensor import launch
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
 from runnext_devices.streams.context import DeviceContext
-from runnext_stress.stress import task_graphs, task_model, task_runs
-from runnext_stress.stress.plan import Fault, Round, parse_faults
+from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs
+from runnext_stress.stress.plan import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.rounds import play
 from runnext_stress.stress.task_graphs import Access, Node
 from support import fail, workers_held
@@ -55,6 +58,28 @@ def test_graphs_have_groups_and_declared_access():
     nodes = list(task_graphs.walk(task_graphs.generate(random.Random(0), 2000)))
     assert {node.access.to_write for node in nodes if node.access} == {True, False}
     assert {node.wait == "await" for node in nodes if node.grouped} == {True, False}
+
+
+@pytest.mark.parametrize("step", fused_graphs.STEPS)
+def test_each_fused_step_is_exact_and_keeps_its_dtype(ex, step):
+    for dtype in ("float32", "int32"):
+        a, b = np.random.default_rng(0).integers(0, 256, (2, 401, 401)).astype(dtype)
+        result = step(a.copy(), b, 400)
+        assert result.dtype == dtype
+        assert np.array_equal(result, step(a.astype(int), b.astype(int), 400).astype(np.uint8))
+        assert (
+            fused_graphs.check(ex, fused_graphs.Program(67, dtype, 0, ((step, 0, 1, 0, 5),))) == []
+        )
+
+
+@pytest.mark.parametrize("mode", [Mode.THREADS, Mode.SHUFFLE])
+def test_one_wrong_element_in_a_fused_graph(monkeypatch, mode):
+    def wrong_on_tensors(a, b, k):
+        a[k, k] = isinstance(a, runnext.Tensor)
+        return a
+
+    monkeypatch.setattr(fused_graphs, "STEPS", [wrong_on_tensors])
+    assert finds("fused graph differs", mode=mode)
 
 
 def test_a_round_on_a_card(monkeypatch):

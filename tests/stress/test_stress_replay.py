@@ -2,23 +2,49 @@
 
 import json
 import shlex
+import zlib
 from dataclasses import replace
 
 import pytest
 
-from runnext_stress.stress import saved, tokens
+from runnext_stress.stress import fused_graphs, saved, tensor_graphs, tokens
 from runnext_stress.stress.plan import Fault, Mode, Round
-from runnext_stress.stress.rounds import Result
+from runnext_stress.stress.rounds import Result, play
 
 PLAN = Round(7, 100, 3, "sim:1", Mode.RACE, frozenset({Fault.ERRORS, Fault.MEMORY}), 9)
 TOKEN = tokens.encode(PLAN)
 
 
-@pytest.mark.parametrize("plan", [PLAN, Round(0), replace(PLAN, faults=frozenset(Fault))])
+@pytest.mark.parametrize(
+    "plan", [PLAN, Round(0), Round(0, version=1), replace(PLAN, faults=frozenset(Fault))]
+)
 def test_a_token_holds_every_setting(plan):
     token = tokens.encode(plan)
     assert saved.round_to_replay(f" \t{token.upper()}\r\n") == plan
     assert shlex.quote(token) == token
+
+
+def test_a_token_of_version_1_plays_the_round_that_it_was_stored_for(monkeypatch):
+    token = "s1-11-100-2-sim:0-race-ecdm-120-7539904a"
+    plan, programs, generate = tokens.decode(token), [], tensor_graphs.generate
+    assert plan == Round(11, 100, 2, "sim:0", Mode.RACE, frozenset(Fault), 120, version=1)
+    assert saved.describe(plan, Result())["command"].endswith(token)
+
+    def noting(rng, length):
+        programs.append(generate(rng, length))
+        return programs[-1]
+
+    monkeypatch.setattr(tensor_graphs, "generate", noting)
+    monkeypatch.delattr(fused_graphs, "generate")
+    assert play(plan).problems == play(replace(plan, mode=Mode.THREADS)).problems == []
+    # The task graph is drawn first, so any change to it would show here too.
+    program, choices = programs[0], (*tensor_graphs.STEPS, None)
+    steps = [(choices.index(step), *rest) for step, *rest in program.steps]
+    assert (program.side, program.seed, zlib.crc32(repr(steps).encode())) == (
+        3,
+        2082028860,
+        2948926031,
+    )
 
 
 def test_no_slip_in_copying_goes_unnoticed():
@@ -50,7 +76,7 @@ def test_a_second_failure_does_not_overwrite_the_first(tmp_path):
         ('{"version": 1, "token": 5}', "has a 'version' and a 'token'"),
         (json.dumps({"version": 2, "token": TOKEN}), "format version 2"),
         (json.dumps({"version": 1, "token": TOKEN[:-1]}), "damaged"),
-        (json.dumps({"version": 1, "token": "s2" + TOKEN[2:]}), "has version 2"),
+        (json.dumps({"version": 1, "token": "s3" + TOKEN[2:]}), "has version 3"),
     ],
 )
 def test_a_file_that_is_no_saved_failure(tmp_path, content, message):

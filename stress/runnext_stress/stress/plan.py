@@ -4,6 +4,10 @@ import shlex
 from dataclasses import dataclass
 from enum import StrEnum
 
+# Raise it when the same settings come to mean another round, and keep the earlier rounds playable.
+# 2 added the fused graphs.
+VERSION = 2
+
 DEFAULT_RUNS = 24
 DEFAULT_SIZE = 2000
 DEFAULT_RACE_SIZE = 100
@@ -37,6 +41,7 @@ class Round:
     mode: Mode = Mode.THREADS
     faults: frozenset[Fault] = frozenset()
     timeout: int = DEFAULT_TIMEOUT
+    version: int = VERSION
 
     def fault_names(self) -> list[str]:
         return [fault.value for fault in Fault if fault in self.faults]

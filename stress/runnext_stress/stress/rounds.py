@@ -1,4 +1,4 @@
-"""One round, in this process: a task graph and a tensor program on one executor."""
+"""One round, in this process: a task graph and tensor programs on one executor."""
 
 import random
 import traceback
@@ -10,7 +10,7 @@ from typing import Any
 import runnext
 from runnext.core.settings import Internals
 from runnext_devices.registry import open_device
-from runnext_stress.stress import task_graphs, task_model, task_runs, tensor_graphs
+from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
 from runnext_stress.stress.plan import Fault, Mode, Round
 
 MECHANISMS = ("steals", "overflows", "slot_hits", "handoffs")
@@ -20,6 +20,9 @@ _MAX_TENSOR_STEPS = 150  # every step's matrix is kept to the end
 # Enough to evict, and no more: without the GIL, each allocation that fails runs the collector.
 _SQUEEZED_STEPS = 40
 _MATRICES_THAT_FIT = 16
+_FUSED_PROGRAMS = 2  # so that their tiles meet in the queues
+_TASKS_PER_FUSED_STEP = 150
+_MAX_FUSED_STEPS = 16
 
 
 @dataclass
@@ -73,18 +76,23 @@ def _play(plan: Round, watch: Watcher) -> Result:
             device.inject_fault(after=rng.randrange(steps + 1))
         if seed % 4 < 2:
             executor._dispatcher.fold_seconds = 0
-        # Both at once, so that tensor ops are issued from a task and share its queues.
+        # All at once, so that tensor ops are issued from a task and share its queues.
         tensors = executor.submit(tensor_graphs.check, executor, program, device, squeezes)
+        checks = [
+            tensors,
+            *[executor.submit(fused_graphs.check, executor, x) for x in _fused(plan)],
+        ]
         task_runs.run(executor, nodes, grid, record)
-        error = tensors.exception()
+        errors = [check.exception() for check in checks]
 
     stats = executor.stats()
     result = Result(problems=task_model.check(nodes, grid, record), tasks=stats.tasks_run)
-    if error is None:
-        result.problems += tensors.result()
-    else:
-        result.problems.append(f"a tensor op raised {error!r}")
-        result.details = "".join(traceback.format_exception(error))
+    for check, error in zip(checks, errors, strict=True):
+        if error is None:
+            result.problems += check.result()
+        else:
+            result.problems.append(f"a tensor op raised {error!r}")
+            result.details += "".join(traceback.format_exception(error))
     if device._is_retired and not breaks:
         result.problems.append(f"{device.name} failed, though no fault was injected")
     result.counts = {name: sum(getattr(x, name) for x in stats.workers) for name in MECHANISMS}
@@ -95,6 +103,14 @@ def _play(plan: Round, watch: Watcher) -> Result:
     happened[Fault.MEMORY] = on_device.get("evictions", 0)
     result.faults = {name: happened[name] for name in plan.fault_names()}
     return result
+
+
+def _fused(plan: Round) -> list[fused_graphs.Program]:
+    if plan.version < 2 or plan.mode is Mode.RACE:  # which fuses nothing
+        return []
+    rng = random.Random(f"fused {plan.seed}")  # its own, so that the other graphs stay as they were
+    steps = min(plan.size // _TASKS_PER_FUSED_STEP + 1, _MAX_FUSED_STEPS)
+    return [fused_graphs.generate(rng, steps) for _ in range(_FUSED_PROGRAMS)]
 
 
 def _device_for(plan: Round, matrix_bytes: int, breaks: bool, squeezes: bool) -> runnext.Device:

@@ -7,7 +7,7 @@ from typing import Any
 
 from runnext_stress.inventory import environment
 from runnext_stress.stress import tokens
-from runnext_stress.stress.plan import Round
+from runnext_stress.stress.plan import VERSION, Round
 from runnext_stress.stress.rounds import Result
 
 FORMAT_VERSION = 1
@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 def describe(plan: Round, result: Result) -> dict[str, Any]:
     return {
         "token": tokens.encode(plan),
-        "command": plan.command(),
+        # Flags always mean a round of the latest version.
+        "command": plan.command() if plan.version == VERSION else tokens.command(plan),
         "replay": tokens.command(plan),
         "verdict": result.verdict,
         "problems": result.problems,
@@ -45,7 +46,7 @@ def round_to_replay(token_or_path: str) -> Round:
             return tokens.decode(name)
         reason = getattr(error, "strerror", error)
         raise ValueError(
-            f"{name!r} is neither a stress token, which starts with 's{tokens.VERSION}-', "
+            f"{name!r} is neither a stress token, which starts with 's{VERSION}-', "
             f"nor a file that can be read: {reason}"
         ) from None
     try:

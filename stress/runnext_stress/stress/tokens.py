@@ -1,17 +1,14 @@
-"""A round's settings as one word, such as `s1-7-2000-2-cpu-threads-ecdm-120-<checksum>`."""
+"""A round's settings as one word, such as `s2-7-2000-2-cpu-threads-ecdm-120-<checksum>`."""
 
 import re
 import shlex
 import zlib
 
-from runnext_stress.stress.plan import MAX_TIMEOUT, Fault, Mode, Round
-
-# Raise it when the same settings come to mean another round, as when a generator changes.
-VERSION = 1
+from runnext_stress.stress.plan import MAX_TIMEOUT, VERSION, Fault, Mode, Round
 
 _START = re.compile(r"s([0-9]{1,4})-")
 _BODY = re.compile(
-    rf"s{VERSION}-([0-9]+)-([1-9][0-9]*)-([1-9][0-9]*)-([a-z]+(?::[0-9]+)?)"
+    r"s[1-9][0-9]*-([0-9]+)-([1-9][0-9]*)-([1-9][0-9]*)-([a-z]+(?::[0-9]+)?)"
     rf"-({'|'.join(Mode)})-(0|[{''.join(fault[0] for fault in Fault)}]+)-([1-9][0-9]*)"
 )
 
@@ -19,7 +16,7 @@ _BODY = re.compile(
 def encode(plan: Round) -> str:
     faults = "".join(name[0] for name in plan.fault_names()) or "0"
     fields = (plan.seed, plan.size, plan.workers, plan.device, plan.mode, faults, plan.timeout)
-    body = "-".join([f"s{VERSION}", *map(str, fields)])
+    body = "-".join([f"s{plan.version}", *map(str, fields)])
     return f"{body}-{_checksum(body)}"
 
 
@@ -36,9 +33,9 @@ def decode(text: str) -> Round:
     token = text.strip().lower()
     if (start := _START.match(token)) is None:
         raise ValueError(f"{text!r} is not a stress token, which starts with 's{VERSION}-'")
-    if int(start[1]) != VERSION:
+    if not 1 <= (version := int(start[1])) <= VERSION:
         raise ValueError(
-            f"the token {text!r} has version {start[1]}, and this runnext reads version {VERSION}"
+            f"the token {text!r} has version {version}, and this runnext reads 1 to {VERSION}"
         )
     body, _, checksum = token.rpartition("-")
     fields = _BODY.fullmatch(body)
@@ -46,7 +43,9 @@ def decode(text: str) -> Round:
         raise ValueError(f"the token {text!r} is damaged; copy all of it again")
     seed, size, workers, device, mode, letters, timeout = fields.groups()
     faults = frozenset(fault for fault in Fault if fault[0] in letters)
-    return Round(int(seed), int(size), int(workers), device, Mode(mode), faults, int(timeout))
+    return Round(
+        int(seed), int(size), int(workers), device, Mode(mode), faults, int(timeout), version
+    )
 
 
 def _checksum(body: str) -> str:
