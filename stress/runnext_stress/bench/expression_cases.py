@@ -1,4 +1,4 @@
-"""The benchmarks of large expressions under `parallel`: their time, and their peak memory."""
+"""The benchmarks of large expressions on tensors: their time, and their peak memory."""
 
 import gc
 import threading
@@ -12,12 +12,14 @@ from typing import Any
 import runnext
 from runnext_stress.bench import expression_peers as peers
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.expressions import LONG, SHORT, Expression
+from runnext_stress.bench.expressions import ARITHMETIC, LONG, SHORT, Expression
 from runnext_stress.bench.model import Builder, Case, Reading, Setup, is_installed
+from runnext_stress.bench.tensors import on_tensors
 from runnext_stress.bench.timing import Way
-from runnext_stress.bench.wrapping import in_parallel
 
 _ELEMENTS = 16_000_000
+# Elements, and the calls in one timed run: a lone short call would mostly time cold caches.
+_SIZES = {"200k": (200_000, 40), "2m": (2_000_000, 4), "16m": (_ELEMENTS, 1)}
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def _timed(expression: Expression, setup: Setup) -> Iterator[Case]:
     serial = partial(expression.evaluate, *arrays)
 
     def way_on(executor: runnext.Executor) -> Way:
-        return partial(in_parallel(expression.evaluate, executor, setup), *arrays)
+        return partial(on_tensors, executor, expression.evaluate, *arrays)
 
     with (
         runnext.Executor(setup.workers) as executor,
@@ -45,6 +47,29 @@ def _timed(expression: Expression, setup: Setup) -> Iterator[Case]:
         if is_installed("dask"):
             contenders["dask.array"] = peers.dask_array_ways(pool, expression, inputs)
         yield Case(1, contenders, partial(agrees, serial()), way_on=way_on, serial=serial)
+
+
+def _repeated(way: Way, calls: int) -> Any:
+    for _ in range(calls - 1):
+        way()
+    return way()
+
+
+@contextmanager
+def _at_size(expression: Expression, elements: int, calls: int, setup: Setup) -> Iterator[Case]:
+    inputs = expression.inputs(setup.scaled(elements))
+    serial = partial(expression.evaluate, *inputs.values())
+    with runnext.Executor(setup.workers) as executor, ExitStack() as stack:
+        ours = partial(on_tensors, executor, expression.evaluate, *inputs.values())
+        ways: dict[str, Way] = {"runnext": ours, "NumPy": serial}
+        if is_installed("numexpr"):
+            (ways["numexpr"],) = stack.enter_context(
+                peers.numexpr_ways(setup.workers, expression, inputs)
+            )
+        contenders: dict[str, Sequence[Way]] = {
+            who: [partial(_repeated, way, calls)] for who, way in ways.items()
+        }
+        yield Case(calls, contenders, partial(agrees, serial()), note="a task is a call")
 
 
 def _peak_bytes(way: Way) -> tuple[Any, int]:
@@ -74,7 +99,7 @@ def _peak_memory(expression: Expression, setup: Setup) -> Reading:
     arrays = list(expression.inputs(setup.scaled(_ELEMENTS)).values())
     with runnext.Executor(setup.workers) as executor:
         _start_threads(executor, setup.workers)
-        got, ours = _peak_bytes(partial(in_parallel(expression.evaluate, executor, setup), *arrays))
+        got, ours = _peak_bytes(partial(on_tensors, executor, expression.evaluate, *arrays))
     expected, numpys = _peak_bytes(partial(expression.evaluate, *arrays))
     if not agrees(expected, got):
         raise RuntimeError("runnext gave a wrong result")
@@ -89,6 +114,11 @@ EXPRESSION_CASES: dict[str, Builder] = {
     f"expr-{name}": partial(_timed, expression) for name, expression in (LONG | SHORT).items()
 }
 LONG_EXPRESSION_NAMES = tuple(f"expr-{name}" for name in LONG)
+ARITHMETIC_CASES: dict[str, Builder] = {
+    f"long-{size}-{name}": partial(_at_size, expression, *_SIZES[size])
+    for size in _SIZES
+    for name, expression in ARITHMETIC.items()
+}
 PEAK_GAUGES: dict[str, Callable[[Setup], Reading]] = {
     f"peak-{name}": partial(_peak_memory, expression) for name, expression in (LONG | SHORT).items()
 }

@@ -41,6 +41,15 @@ LONG = {
         is_summed=True,
     ),
 }
+# Every op is exactly rounded: 10, 8 and 14 of them.
+ARITHMETIC = {
+    "polynomial": LONG["polynomial"],
+    "arithmetic": LONG["arithmetic"],
+    "norm": Expression(
+        lambda a, b, c: np.sqrt(a * a + b * b + c * c) * (a - b) / (1.0 + c) + (a + 2.0 * b) * c,
+        "sqrt(a * a + b * b + c * c) * (a - b) / (1.0 + c) + (a + 2.0 * b) * c",
+    ),
+}
 SHORT = {
     "add": Expression(lambda a, b: a + b, "a + b", ufunc=np.add),
     "scaled-add": Expression(lambda a, b: 2 * a + 3 * b, "2 * a + 3 * b"),

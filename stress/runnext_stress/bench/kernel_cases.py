@@ -1,4 +1,4 @@
-"""The benchmarks of unchanged NumPy functions, with `parallel` and without."""
+"""The benchmarks of unchanged NumPy functions, on tensors and on arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import runnext
-from runnext.decorator import DEFAULT_MIN_SIZE
-from runnext_stress.bench import kernels, loops
+from runnext_stress.bench import kernels
 from runnext_stress.bench.agreement import agrees
 from runnext_stress.bench.model import Builder, Case, Setup
+from runnext_stress.bench.tensors import on_tensors
 from runnext_stress.bench.timing import Way
-from runnext_stress.bench.wrapping import in_parallel
 
 
 class _Data:
@@ -43,7 +42,6 @@ class _Kernel(NamedTuple):
     fn: Callable[..., Any]
     inputs: Callable[[_Data], list[Any]]
     is_in_place: bool = False
-    min_size: int = DEFAULT_MIN_SIZE
 
 
 def _options(data: _Data) -> list[Any]:
@@ -80,10 +78,7 @@ _KERNELS = {
     "gelu": _Kernel(kernels.gelu, _activations),
     "jacobi": _Kernel(kernels.jacobi, lambda data: [data.uniform(2000, 2000) for _ in range(2)]),
     "heat": _Kernel(kernels.heat, lambda data: [data.uniform(2000, 2000)], is_in_place=True),
-    # The input is small, and only broadcasting makes the work large.
-    "pairwise": _Kernel(
-        kernels.pairwise_distances, lambda data: [data.paired(2500, 3)], min_size=1000
-    ),
+    "pairwise": _Kernel(kernels.pairwise_distances, lambda data: [data.paired(2500, 3)]),
     "k-means": _Kernel(
         kernels.nearest_centres, lambda data: [data.normal(100_000, 16), data.unscaled(16, 16)]
     ),
@@ -91,10 +86,14 @@ _KERNELS = {
     "adam": _Kernel(kernels.adam, _optimiser_state, is_in_place=True),
     "logistic-loss": _Kernel(kernels.logistic_loss, _predictions),
 }
-_LOOPS = {
-    "unit-rows": _Kernel(loops.unit_rows, lambda data: [data.normal(20_000, 128)]),
-    "moving-average": _Kernel(loops.moving_average, lambda data: [data.normal(250_000)]),
-    "seams": _Kernel(loops.seam_costs, lambda data: [data.uniform(20_000, 500)], is_in_place=True),
+_ALONG_AN_AXIS: dict[str, Callable[[Any], Any]] = {
+    "sort": np.sort,
+    "argsort": np.argsort,
+    "fft": np.fft.rfft,
+    "fft2": np.fft.fft2,
+    "cumsum": lambda x: np.cumsum(x, axis=1),
+    "median": lambda x: np.median(x, axis=1),
+    "percentile": lambda x: np.percentile(x, [5, 95], axis=1),
 }
 
 
@@ -107,26 +106,26 @@ def _against_numpy(kernel: _Kernel, setup: Setup) -> Iterator[Case]:
         for array, original in originals:
             np.copyto(array, original)
 
-    def call(fn: Callable[..., Any]) -> Any:
-        result = fn(*arrays)
-        return tuple(arrays) if kernel.is_in_place else result
+    def call(*operands: Any) -> Any:
+        result = kernel.fn(*operands)
+        return operands if kernel.is_in_place else result
 
     def way_on(executor: runnext.Executor) -> Way:
-        return partial(call, in_parallel(kernel.fn, executor, setup, kernel.min_size))
+        return partial(on_tensors, executor, call, *arrays)
 
-    serial = partial(call, kernel.fn)
+    serial = partial(call, *arrays)
     expected = serial()
     if kernel.is_in_place:
         expected = tuple(array.copy() for array in expected)
-    note = "" if kernel.min_size == DEFAULT_MIN_SIZE else f"with min_size={kernel.min_size}"
     with runnext.Executor(setup.workers) as executor:
         contenders: dict[str, Sequence[Way]] = {"runnext": [way_on(executor)], "NumPy": [serial]}
-        yield Case(1, contenders, partial(agrees, expected), restore, note, way_on, serial)
+        yield Case(1, contenders, partial(agrees, expected), restore, way_on=way_on, serial=serial)
 
 
 KERNEL_CASES: dict[str, Builder] = {
     f"kernel-{name}": partial(_against_numpy, kernel) for name, kernel in _KERNELS.items()
 }
-LOOP_CASES: dict[str, Builder] = {
-    f"loop-{name}": partial(_against_numpy, kernel) for name, kernel in _LOOPS.items()
+AXIS_CASES: dict[str, Builder] = {
+    f"axis-{name}": partial(_against_numpy, _Kernel(fn, lambda data: [data.normal(2048, 2048)]))
+    for name, fn in _ALONG_AN_AXIS.items()
 }

@@ -7,12 +7,14 @@ from rich import box
 from rich.table import Table
 
 from runnext_stress.bench.dask_cases import EMPTY_CASES, LARGE_CHUNK_CASES, SMALL_CHUNK_CASES
-from runnext_stress.bench.expression_cases import LONG_EXPRESSION_NAMES
-from runnext_stress.bench.kernel_cases import KERNEL_CASES
+from runnext_stress.bench.expression_cases import ARITHMETIC_CASES, LONG_EXPRESSION_NAMES
+from runnext_stress.bench.kernel_cases import AXIS_CASES, KERNEL_CASES
 
 _GROUPS = {
     "expressions of 8 or more ops": LONG_EXPRESSION_NAMES,
+    "long arithmetic expressions": tuple(ARITHMETIC_CASES),
     "kernels": tuple(KERNEL_CASES),
+    "ops along an axis": tuple(AXIS_CASES),
     "Dask graphs of empty tasks": tuple(EMPTY_CASES),
     "Dask jobs with small chunks": tuple(SMALL_CHUNK_CASES),
     "Dask jobs with large chunks": tuple(LARGE_CHUNK_CASES),

@@ -8,37 +8,44 @@ from rich import box
 from rich.table import Table
 from threadpoolctl import threadpool_limits
 
+from runnext.backends import jit
 from runnext.core.settings import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
 from runnext_stress.bench.cases import CASES
 from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGES
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
-from runnext_stress.bench.expression_cases import EXPRESSION_CASES, PEAK_GAUGES
+from runnext_stress.bench.expression_cases import ARITHMETIC_CASES, EXPRESSION_CASES, PEAK_GAUGES
 from runnext_stress.bench.gauges import GAUGES
 from runnext_stress.bench.gpu import TRANSFER_CASES
 from runnext_stress.bench.gpu_resident import RESIDENT_CASES
+from runnext_stress.bench.held_gil import GIL_GAUGES
 from runnext_stress.bench.in_place import IN_PLACE_CASES
-from runnext_stress.bench.kernel_cases import KERNEL_CASES, LOOP_CASES
+from runnext_stress.bench.kernel_cases import AXIS_CASES, KERNEL_CASES
 from runnext_stress.bench.metg import metg
 from runnext_stress.bench.model import Setup, is_installed
 from runnext_stress.bench.network_cases import NETWORK_CASES
 from runnext_stress.bench.overheads import OVERHEAD_CASES
 from runnext_stress.bench.scaling import SCALING_CASES
-from runnext_stress.bench.small_calls import CALL_GAUGES
 from runnext_stress.bench.small_ops import SMALL_CASES
+from runnext_stress.bench.stencils import FIVE_POINT_CASES, GRAPH_CASES, OP_SIZE_GAUGES
+from runnext_stress.bench.tensors import warm_up
 from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
-_TENSOR_CASES = EXPRESSION_CASES | KERNEL_CASES | LOOP_CASES | SMALL_CASES | NETWORK_CASES
+_ARRAY_CASES = GRAPH_CASES | FIVE_POINT_CASES | ARITHMETIC_CASES | EXPRESSION_CASES | KERNEL_CASES
+_ARRAY_CASES |= AXIS_CASES | SMALL_CASES
+_ARRAY_GAUGES = PEAK_GAUGES | OP_SIZE_GAUGES | GIL_GAUGES
+_TENSOR_CASES = _ARRAY_CASES | NETWORK_CASES
 _TASK_CASES = CASES | OVERHEAD_CASES
 _HOST_CASES = _TASK_CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
 _HOST_CASES |= SCALING_CASES
 _DEVICE_CASES = TRANSFER_CASES | RESIDENT_CASES
-_GAUGES = GAUGES | {"metg": metg} | PEAK_GAUGES | CALL_GAUGES | DASK_GAUGES | LIMIT_GAUGES
+_GAUGES = GAUGES | {"metg": metg} | _ARRAY_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
 DEVICE_NAMES = tuple(_DEVICE_CASES)
 
+_WITH_BLAS_THREADS = {*BLAS_CASES, *_ARRAY_CASES, *_ARRAY_GAUGES}
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
 _NEEDS_SCIPY = "kernel-black-scholes"
 _DASK_NAMES = [name for name in NAMES if name.removeprefix("scaling-").startswith("dask-")]
@@ -70,19 +77,25 @@ def omissions(selected: list[str]) -> list[str]:
     wanted = {
         "dask": ("Dask", [*CASES, "metg", *EXPRESSION_CASES, *_DASK_NAMES]),
         "xarray": ("Each job that uses xarray", _NEEDS_XARRAY),
-        "numexpr": ("numexpr", EXPRESSION_CASES),
+        "numexpr": ("numexpr", EXPRESSION_CASES | ARITHMETIC_CASES),
         "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
     }
-    lacks_torch = "resnet" in selected and not is_installed("torch")
-    return ["PyTorch is left out: torch is not installed."] * lacks_torch + [
-        f"{what} is left out: {package} is not installed (the 'bench' extra has it)."
-        for package, (what, users) in wanted.items()
+    in_no_extra = {"torch": ("PyTorch", ["resnet"]), "numba": ("Numba", FIVE_POINT_CASES)}
+    hints = dict.fromkeys(wanted, " (the 'bench' extra has it)")
+    return [
+        f"{what} is left out: {package} is not installed{hints.get(package, '')}."
+        for package, (what, users) in (in_no_extra | wanted).items()
         if any(name in users for name in selected) and not is_installed(package)
     ]
 
 
 def environment(setup: Setup) -> dict[str, Any]:
-    facts = {**inventory.environment(), "cpus": usable_cpus(), **asdict(setup)}
+    facts = {
+        **inventory.environment(),
+        "jit": jit.is_available(),
+        "cpus": usable_cpus(),
+        **asdict(setup),
+    }
     kind, _, index = setup.device.partition(":")
     if kind == "cuda":
         facts |= {"card": describe_card(int(index))[0], "cupy": survey().cupy.__version__}
@@ -92,11 +105,13 @@ def environment(setup: Setup) -> dict[str, Any]:
 
 
 def measure(name: str, setup: Setup, max_iters: int, max_time: float) -> dict[str, Any]:
-    with nullcontext() if name in BLAS_CASES else threadpool_limits(1):
+    with nullcontext() if name in _WITH_BLAS_THREADS else threadpool_limits(1):
         if name in _GAUGES:
             fields = _GAUGES[name](setup)._asdict()
             return {"name": name, **{key: x for key, x in fields.items() if x is not None}}
         with (_HOST_CASES | _DEVICE_CASES)[name](setup) as case:
+            if name.removeprefix("scaling-") in _ARRAY_CASES:
+                warm_up(case.contenders["runnext"][0], case.prepare)
             timings = compare(
                 case.contenders, case.check, max_iters, max_time, prepare=case.prepare
             )
