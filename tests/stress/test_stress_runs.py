@@ -114,7 +114,7 @@ def test_a_hung_round_shows_queues_and_stacks(plant):
     details = "\n".join(json.loads(Path(failure["file"]).read_text())["details"])
     assert failure["verdict"] == "hung"
     assert failure["command"].endswith("--timeout 1")
-    assert re.search(r"global queue: \d+ \(check, task 0", details)
+    assert re.search(r"global queue: \d+ \((check, )+task 0", details)
     assert re.search(r"Stack of MainThread:\n(.*\n)*.*task_runs.py", details)
 
 
