@@ -14,7 +14,7 @@ from runnext.core.group import Group
 from runnext.core.scope import Scope
 from runnext.core.task import Task
 from runnext.memory.ledger import Ledger
-from runnext.tensor import launch
+from runnext.tensor import hazards
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
 from runnext_devices.streams.context import DeviceContext
@@ -175,8 +175,8 @@ def test_declared_writes_out_of_order(monkeypatch):
 
 
 def test_tensor_writes_that_overtake_readers(monkeypatch):
-    enter = launch.enter
-    monkeypatch.setattr(launch, "enter", lambda work, read, *rest: enter(work, [], *rest))
+    enter = hazards.enter
+    monkeypatch.setattr(hazards, "enter", lambda work, read, *rest: enter(work, [], *rest))
     assert finds("differs from NumPy", workers=1)
 
 
