@@ -7,6 +7,7 @@ install go on without the engine, unless `RUNNEXT_COMPILED` is 1.
 import os
 import runpy
 import sysconfig
+import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -31,15 +32,16 @@ def build(*, is_strict: bool) -> dict[Path, Path]:
         relative = Path(name.replace(".", "/") + suffix)
         binary = ROOT / source_root / relative
         if any(binary.parent.glob("*.c")):
-            _build_one(name, binary, [*FLAGS, "-Werror"] if is_strict else FLAGS)
+            _build_one(name, binary, is_strict)
             binaries[binary] = relative
     return binaries
 
 
-def _build_one(name: str, binary: Path, flags: list[str]) -> None:
+def _build_one(name: str, binary: Path, is_strict: bool) -> None:
     """The file appears whole or not at all."""
-    options = " ".join([*flags, *os.environ.get("CFLAGS", "").split()]).encode().hex()
-    stamp = f"{_LOADER['stamp_of'](binary.parent)} {options}."
+    options = zlib.crc32(" ".join([*FLAGS, os.environ.get("CFLAGS", "")]).encode())
+    # The end is open, so that a strict build also serves where a lenient one would.
+    stamp = f"{_LOADER['stamp_of'](binary.parent)} {options:08x} {'strict' * is_strict}"
     if binary.exists() and stamp.encode() in binary.read_bytes():
         return
     with TemporaryDirectory(prefix="build-", dir=ROOT) as scratch:
@@ -49,7 +51,7 @@ def _build_one(name: str, binary: Path, flags: list[str]) -> None:
         extension = Extension(
             name,
             [str(source) for source in sources],
-            extra_compile_args=[*flags, "-pthread"],
+            extra_compile_args=[*FLAGS, "-pthread", *["-Werror"] * is_strict],
             extra_link_args=["-pthread"],
             libraries=["m"],
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.core.native import IS_COMPILED
 from runnext.core.settings import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_devices.platform import SYSTEM
@@ -26,6 +27,6 @@ def environment() -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "gil": SYSTEM.has_gil,
-        "compiled": False,
+        "compiled": IS_COMPILED,
         "numpy": np.__version__,
     }
