@@ -45,16 +45,16 @@ def run_job(scheduler: "Scheduler", job: Job | PlainJob) -> None:
 
     Any thread may call this, and several at once. After Ctrl-C, another call finishes the job.
     """
-    if isinstance(job, PlainJob):
-        job.run()
-        return
-    pool, runner = scheduler.pool, current.runner
-    is_guest = runner is None or runner.scheduler is not scheduler or runner.worker is None
-    if (engine := pool.engine) is None:
-        engine = Engine(1, 1, None)
-    elif job.width > len(pool.parked) + 1 and not (is_guest and pool.retiring):
-        pool.start_helpers(job.width - 1)
     try:
+        if isinstance(job, PlainJob):
+            job.run()
+            return
+        pool, runner = scheduler.pool, current.runner
+        is_guest = runner is None or runner.scheduler is not scheduler or runner.worker is None
+        if (engine := pool.engine) is None:
+            engine = Engine(1, 1, None)
+        elif job.width > len(pool.parked) + 1 and not (is_guest and pool.retiring):
+            pool.start_helpers(job.width - 1)
         if not engine.run(job, is_guest, get_ident() == main_thread().ident):
             raise CancelledError
     finally:

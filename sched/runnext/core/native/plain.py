@@ -30,10 +30,13 @@ class PlainJob:
         return [*self._seconds]
 
     def run(self) -> None:
-        with self._lock:
-            self._run_tiles()
-        if (error := self._outcomes[0]) is not None:
-            raise error
+        try:
+            with self._lock:
+                self._run_tiles()
+            if self._outcomes[0] is not None:
+                raise self._outcomes[0]
+        finally:
+            del self  # it holds its error, whose traceback reaches this frame
 
     def _run_tiles(self) -> None:
         while not self._outcomes and self._next[0] < len(self._nodes):
@@ -51,6 +54,7 @@ class PlainJob:
             if self._is_timed:
                 self._seconds[index] += perf_counter() - started
         self._outcomes.append(None)
+        del self  # likewise
 
 
 def _checked(index: int, node: Node) -> tuple[Callable[[int], object], int]:
