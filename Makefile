@@ -12,11 +12,17 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures gro
 	tests/memory/test_declared.py tests/memory/test_plain.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 
-.PHONY: demo test test-all fuzz lint bench soak gpu-check dask-check
+ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
+
+.PHONY: demo compile test test-all sanitize fuzz lint bench soak gpu-check dask-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/kmeans.py $(if $(DATA),"$(DATA)")
+
+# Builds what is stale of the native engine, in place, with warnings as errors.
+compile: $(VENV)/.has-test
+	$(BIN)/python build_engine.py
 
 # About four minutes on two cores.
 test: $(VENV)/.has-test
@@ -25,6 +31,10 @@ test: $(VENV)/.has-test
 # With the long sweeps, the builds and the cluster tests.
 test-all: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q $(PYTEST_ARGS)
+
+# The engine's C under gcc's thread, address and undefined-behaviour sanitizers.
+sanitize: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q tests/sanitizers/check_*.py
 
 # The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
 fuzz: $(VENV)/.has-test
@@ -61,7 +71,7 @@ gpu-check:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra that has been installed.
-$(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+# One stamp for each extra that has been installed. An install builds the engine, if it can.
+$(VENV)/.has-%: pyproject.toml $(ENGINE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
