@@ -1,0 +1,118 @@
+/* Reducing one block into its totals. The order of terms follows from the block's shape alone. */
+#include <string.h>
+
+#include "kernels.h"
+
+enum {
+    LONG_ROW = 16, /* terms that repay a call for each total */
+    FEW_ROWS = 4,  /* that are not worth halving */
+};
+
+/* A block as a matrix, with `depth` terms for each of `width` totals. */
+typedef struct {
+    char *first;
+    word width, depth;
+    word total_stride, term_stride;
+} Terms;
+
+static bool is_reduced(const Block *block, word axis)
+{
+    return block->grid->axes[axis].index_stride != 0;
+}
+
+/* Where kept and reduced axes alternate, a copy puts the reduced ones first. */
+static Terms arrange(const Fold *fold, const Block *block)
+{
+    word rank = block->grid->rank, size = fold->size, width = 1, depth = 1, changes = 0, last = -1;
+    for (word axis = 0; axis < rank; axis++) {
+        if (block->extent[axis] == 1)
+            continue;
+        *(is_reduced(block, axis) ? &depth : &width) *= block->extent[axis];
+        changes += last >= 0 && is_reduced(block, axis) != is_reduced(block, last);
+        last = axis;
+    }
+    char *first = block->slots[fold->terms];
+    if (changes > 1) {
+        word from[MAX_RANK], to[MAX_RANK], next[2] = {size, width * size};
+        dense_strides(rank, block->extent, size, from);
+        for (word axis = rank - 1; axis >= 0; axis--) {
+            to[axis] = next[is_reduced(block, axis)];
+            next[is_reduced(block, axis)] *= block->extent[axis];
+        }
+        copy_box(rank, block->extent, size, block->slots[fold->spare], to, first, from);
+        first = block->slots[fold->spare];
+    } else if (last >= 0 && is_reduced(block, last)) {
+        return (Terms){first, width, depth, depth * size, size};
+    }
+    return (Terms){first, width, depth, size, width * size};
+}
+
+/* One call for each total. Given these strides, NumPy's loops reduce, and sum pairwise. */
+static int join_along(const Fold *fold, Terms terms, char *totals)
+{
+    int status = 0;
+    for (word i = 0; i < terms.width; i++) {
+        char *total = totals + i * fold->size;
+        char *args[] = {total, terms.first + i * terms.total_stride, total};
+        status |= call_loop(&fold->join, args, terms.depth, (word[]){0, terms.term_stride, 0});
+    }
+    return status;
+}
+
+/* One call for each term. */
+static int join_across(const Fold *fold, Terms terms, char *totals)
+{
+    int status = 0;
+    word strides[] = {fold->size, terms.total_stride, fold->size};
+    for (word i = 0; i < terms.depth; i++) {
+        char *args[] = {totals, terms.first + i * terms.term_stride, totals};
+        status |= call_loop(&fold->join, args, terms.width, strides);
+    }
+    return status;
+}
+
+/* Joins the last half of the rows to the first, in `spare`: long calls, and a pairwise sum. */
+static int halve(const Fold *fold, Terms *terms, char *spare)
+{
+    word half = terms->depth / 2, left = terms->depth - half, row = terms->term_stride;
+    if (left > half && terms->first != spare)
+        memcpy(spare + half * row, terms->first + half * row, row);
+    char *args[] = {terms->first, terms->first + left * row, spare};
+    word strides[] = {fold->size, fold->size, fold->size};
+    terms->first = spare;
+    terms->depth = left;
+    return call_loop(&fold->join, args, half * terms->width, strides);
+}
+
+static int search(const Fold *fold, const Block *block, Terms terms, bool is_first)
+{
+    word index = 0;
+    for (word axis = 0; axis < block->grid->rank; axis++)
+        index += block->start[axis] * block->grid->axes[axis].index_stride;
+    char *args[] = {terms.first, block->slots[fold->totals]};
+    word counts[] = {terms.width, terms.depth, index, is_first};
+    word strides[] = {terms.total_stride, terms.term_stride};
+    return ((LoopFunction *)fold->search)(NULL, args, counts, strides, NULL);
+}
+
+int fold(const Fold *fold, const Block *block, bool is_first)
+{
+    Terms terms = arrange(fold, block);
+    if (fold->search)
+        return search(fold, block, terms, is_first);
+    char *totals = block->slots[fold->totals];
+    if (is_first) {
+        bool has_identity = fold->identity != NO_SLOT;
+        const char *start = has_identity ? block->slots[fold->identity] : terms.first;
+        word stride = has_identity ? 0 : terms.total_stride;
+        copy_box(1, &terms.width, fold->size, totals, &fold->size, start, &stride);
+    }
+    if (fold->is_ordered)
+        return (terms.depth >= terms.width ? join_along : join_across)(fold, terms, totals);
+    if (terms.term_stride == fold->size)
+        return (terms.depth >= LONG_ROW ? join_along : join_across)(fold, terms, totals);
+    int status = 0;
+    while (terms.depth > FEW_ROWS)
+        status |= halve(fold, &terms, block->slots[fold->spare]);
+    return status | join_across(fold, terms, totals);
+}

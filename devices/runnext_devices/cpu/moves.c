@@ -1,0 +1,142 @@
+/* Moving elements as they are: strided copies, and `where`. */
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* A row shorter than this costs more to begin than to copy. */
+enum { SHORT_ROW = 8 };
+
+typedef struct {
+    word count, to, from;
+} Sweep;
+
+INLINE void copy_sized(char *to, const char *from, Sweep outer, Sweep inner, word size)
+{
+    for (word row = 0; row < outer.count; row++) {
+        char *restrict target = to + row * outer.to;
+        const char *restrict source = from + row * outer.from;
+        if (inner.to == size && inner.from == size) {
+            memcpy(target, source, inner.count * size);
+        } else if (inner.to == size && inner.from == 0) {
+            for (word i = 0; i < inner.count; i++)
+                memcpy(target + i * size, source, size);
+        } else {
+#pragma GCC unroll 4
+            for (word i = 0; i < inner.count; i++)
+                memcpy(target + i * inner.to, source + i * inner.from, size);
+        }
+    }
+}
+
+static void copy_rows(char *to, const char *from, Sweep outer, Sweep inner, word size)
+{
+    switch (size) {
+    case 1: copy_sized(to, from, outer, inner, 1); break;
+    case 2: copy_sized(to, from, outer, inner, 2); break;
+    case 4: copy_sized(to, from, outer, inner, 4); break;
+    case 8: copy_sized(to, from, outer, inner, 8); break;
+    case 16: copy_sized(to, from, outer, inner, 16); break;
+    default: copy_sized(to, from, outer, inner, size);
+    }
+}
+
+static void copy_sweeps(char *to, const char *from, const Sweep *sweeps, word rank, word size)
+{
+    if (rank == 2) {
+        copy_rows(to, from, sweeps[0], sweeps[1], size);
+        return;
+    }
+    for (word i = 0; i < sweeps->count; i++)
+        copy_sweeps(to + i * sweeps->to, from + i * sweeps->from, sweeps + 1, rank - 1, size);
+}
+
+void dense_strides(word rank, const word *extent, word size, word *strides)
+{
+    for (word axis = rank - 1; axis >= 0; axis--) {
+        strides[axis] = size;
+        size *= extent[axis];
+    }
+}
+
+/* The two boxes do not overlap. */
+void copy_box(word rank, const word *extent, word size, char *to, const word *to_strides,
+              const char *from, const word *from_strides)
+{
+    Sweep sweeps[MAX_RANK + 2];
+    sweeps[0] = sweeps[1] = (Sweep){1, 0, 0}; /* so that there are always two */
+    Sweep *last = sweeps + 1, *longest = last;
+    for (word axis = 0; axis < rank; axis++) {
+        Sweep next = {extent[axis], to_strides[axis], from_strides[axis]};
+        if (next.count == 1)
+            continue;
+        if (last->to == next.to * next.count && last->from == next.from * next.count)
+            next.count *= last->count;
+        else
+            last++;
+        *last = next;
+        if (last->count >= longest->count)
+            longest = last;
+    }
+    if (last->count < SHORT_ROW) {
+        Sweep row = *last;
+        *last = *longest;
+        *longest = row;
+    }
+    Sweep *first = last - sweeps > 2 ? sweeps + 2 : last - 1;
+    copy_sweeps(to, from, first, last - first + 1, size);
+}
+
+/* Its data is the size of an element. */
+static int copy(LOOP_PARAMETERS)
+{
+    Sweep row = {*count, strides[1], strides[0]};
+    copy_rows(args[1], args[0], (Sweep){1, 0, 0}, row, (word)data);
+    return 0;
+}
+
+/* Its data is the size of an element. */
+static int where(LOOP_PARAMETERS)
+{
+    for (word i = 0; i < *count; i++) {
+        int side = args[0][i * strides[0]] ? 1 : 2;
+        memcpy(args[3] + i * strides[3], args[side] + i * strides[side], (size_t)data);
+    }
+    return 0;
+}
+
+/* Masks, because a branch on data is mispredicted. Each input is contiguous or uniform. */
+#define WHERE(bytes, Bits)                                                                  \
+    INLINE void blend##bytes(char *const *args, word count, word yes_step, word no_step)    \
+    {                                                                                       \
+        const uint8_t *condition = (const uint8_t *)args[0];                                \
+        const Bits *yes = (const Bits *)args[1], *no = (const Bits *)args[2];               \
+        Bits *restrict out = (Bits *)args[3];                                               \
+        for (word i = 0; i < count; i++) {                                                  \
+            Bits mask = (Bits)(int8_t)-(condition[i] != 0);                                 \
+            out[i] = (yes[i * yes_step] & mask) | (no[i * no_step] & ~mask);                \
+        }                                                                                   \
+    }                                                                                       \
+    static int where##bytes(LOOP_PARAMETERS)                                                \
+    {                                                                                       \
+        if (!strides[0])                                                                    \
+            return where(context, args, count, strides, data);                              \
+        if (strides[1])                                                                     \
+            strides[2] ? blend##bytes(args, *count, 1, 1) : blend##bytes(args, *count, 1, 0); \
+        else                                                                                \
+            strides[2] ? blend##bytes(args, *count, 0, 1) : blend##bytes(args, *count, 0, 0); \
+        return 0;                                                                           \
+    }
+
+typedef uint64_t __attribute__((aligned(4))) Bits64; /* complex64 is aligned only so far */
+
+WHERE(1, uint8_t)
+WHERE(2, uint16_t)
+WHERE(4, uint32_t)
+WHERE(8, Bits64)
+
+const NamedLoop move_loops[] = {
+    {"copy", copy},      {"where", where},    {"where 1", where1}, {"where 2", where2},
+    {"where 4", where4}, {"where 8", where8}, {NULL, NULL},
+};
