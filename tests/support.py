@@ -9,10 +9,12 @@ import time
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 import runnext
 from runnext.core.settings import Internals
 from runnext.race.run import current_run
+from runnext.tensor.graphs import execution
 
 PATIENCE = 60  # seconds; reached only by a test that is failing
 
@@ -202,3 +204,12 @@ AWKWARD = {
 
 def awkward(kind, folder):
     return AWKWARD[kind](np.arange(24.0).reshape(4, 6), folder)
+
+
+@contextmanager
+def programs_seen():
+    """The programs that run on the CPU meanwhile."""
+    seen, program_for = [], execution.program_for
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execution, "program_for", lambda *x: seen.append(program_for(*x)) or seen[-1])
+        yield seen

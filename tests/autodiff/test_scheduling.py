@@ -8,16 +8,10 @@ import pytest
 import runnext
 from runnext import Tape
 from runnext.tensor import pacing
-from runnext.tensor.fusion import deferral, tiling
 from runnext.tensor.launch import Launch
-from support import PATIENCE, until
+from support import PATIENCE, programs_seen, until
 
 VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
-
-
-@pytest.fixture(autouse=True)
-def _two_tiles_are_worth_a_pass(monkeypatch):
-    monkeypatch.setattr(tiling, "WORTHWHILE_TILES", 1)
 
 
 @pytest.mark.filterwarnings("default")
@@ -53,18 +47,16 @@ def test_gradient_does_not_pause_for_its_ops(ex, monkeypatch):
 
 
 @pytest.mark.filterwarnings("default")
-def test_the_backward_pass_is_fused(ex, monkeypatch):
-    batches, run = [], deferral.run_program
-    monkeypatch.setattr(
-        deferral, "run_program", lambda *args: batches.append(len(args[1])) or run(*args)
-    )
+def test_the_backward_pass_is_fused(ex):
     values = np.linspace(0, 1, 200_000)
     x = ex.tensor(values)
     with Tape() as tape:
         tape.watch(x)
         loss = np.tanh(x * 2).sum()
-    np.testing.assert_allclose(tape.gradient(loss, x).numpy(), 2 / np.cosh(2 * values) ** 2)
-    assert batches == [7]
+    with programs_seen() as seen:
+        found = tape.gradient(loss, x).numpy()
+    np.testing.assert_allclose(found, 2 / np.cosh(2 * values) ** 2)
+    assert [[len(kernel.nodes) for kernel in x.kernels] for x in seen] == [[7]]
 
 
 def test_independent_branches_run_at_once(ex, monkeypatch):
@@ -98,4 +90,4 @@ def test_the_backward_pass_runs_where_the_forward_pass_did(placement):
         np.testing.assert_allclose(found.numpy(), expected)
         assert found.device is w.device
         assert not ex.stats().cpu_fallbacks
-        assert placement == "cost" or device._stats().launches >= before + 5
+        assert placement == "cost" or device._stats().launches >= before + 2

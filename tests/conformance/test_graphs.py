@@ -9,8 +9,8 @@ import pytest
 
 import runnext
 from runnext.backends.cuda import launching
-from runnext.tensor.deferred import MAX_OPS
-from runnext.tensor.graphs import draft, programs
+from runnext.tensor.graphs import on_device, programs
+from runnext.tensor.graphs.recorder import MAX_OPS
 from support import PATIENCE, assert_same, until
 
 pytestmark = pytest.mark.not_in_race_mode
@@ -64,11 +64,11 @@ def test_temporaries_take_no_memory_or_share_it(put, monkeypatch):
         scratch.append((program := programs.program_for(*key)).scratch)
         return program
 
-    monkeypatch.setattr(draft, "program_for", spy)
+    monkeypatch.setattr(on_device, "program_for", spy)
     x = put(X)
     assert_same(((x + 1) * (x + 2) - x).sum(), ((X + 1) * (X + 2) - X).sum())
     assert_same(periodic_steps(x, 10), periodic_steps(X, 10))
-    assert scratch == [(), (X.nbytes, X.nbytes)]
+    assert scratch == [(), (X.nbytes,)]
 
 
 def test_a_loop_plans_and_compiles_once_whatever_its_scalars(put):
@@ -188,12 +188,12 @@ def test_shutdown_runs_an_open_graph(ex, put):
 
 
 def test_nothing_is_planned_or_compiled_on_an_event_loop(put, monkeypatch):
-    threads, lowered = [], programs._lowered
+    threads, lowered = [], programs.lowered
     x = put(X)
     assert_same(x * 1.5 - 3, X * 1.5 - 3)
     programs.program_for.cache_clear()
     monkeypatch.setattr(
-        programs, "_lowered", lambda *args: threads.append(threading.get_ident()) or lowered(*args)
+        programs, "lowered", lambda *args: threads.append(threading.get_ident()) or lowered(*args)
     )
 
     async def main():

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import runnext
 from programs import generate, programs
+from runnext.backends import host, native
 from runnext.memory.layout import Layout
-from runnext.tensor.fusion import deferral, tiling
+from runnext.tensor.graphs import recorder, routes
+from support import programs_seen
 
 pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
 
@@ -139,11 +141,16 @@ def never_folding(ex):
     return ex
 
 
-@pytest.fixture(autouse=True)
-def _small_tiles(monkeypatch):
+@pytest.fixture(autouse=True, params=["engine", "reference"])
+def _small_tiles(request, monkeypatch):
     """Examples set these for themselves. This puts them back."""
-    monkeypatch.setattr(tiling, "TILE_ELEMENTS", 16)
-    monkeypatch.setattr(deferral, "MAX_OPS", deferral.MAX_OPS)
+    if request.param == "reference":
+        monkeypatch.setattr(native, "is_available", lambda: False)
+    elif not native.is_available():
+        pytest.skip("the native engine is not in use")
+    monkeypatch.setattr(host, "REFERENCE_TILE", 16)
+    monkeypatch.setattr(routes, "MAX_NUMPY_TERMS", 16)
+    monkeypatch.setattr(recorder, "MAX_OPS", recorder.MAX_OPS)
 
 
 TILES = st.sampled_from([8, 16, 4, 50])
@@ -152,14 +159,14 @@ TILES = st.sampled_from([8, 16, 4, 50])
 @settings(max_examples=600)
 @given(program=programs(), tile=TILES)
 def test_programs_equal_numpy(ex, program, tile):
-    tiling.TILE_ELEMENTS = tile
+    host.REFERENCE_TILE = tile
     check(program, *run(program, never_folding(ex)))
 
 
 @settings(max_examples=150)
 @given(program=programs(), tile=TILES, most_entries=st.integers(1, 6))
-def test_it_does_not_matter_where_a_batch_ends(ex, program, tile, most_entries):
-    tiling.TILE_ELEMENTS, deferral.MAX_OPS = tile, most_entries
+def test_it_does_not_matter_where_a_graph_ends(ex, program, tile, most_entries):
+    host.REFERENCE_TILE, recorder.MAX_OPS = tile, most_entries
     check(program, *run(program, never_folding(ex)))
 
 
@@ -173,7 +180,7 @@ def test_small_ops_may_run_on_the_spot_between_deferred_ones(ex, program):
 @settings(max_examples=150)
 @given(program=programs(), tile=TILES)
 def test_no_bit_depends_on_the_number_of_workers(single, program, tile):
-    tiling.TILE_ELEMENTS = tile
+    host.REFERENCE_TILE = tile
     alone = run(program, never_folding(single))
     with runnext.Executor(4) as several:
         together = run(program, never_folding(several))
@@ -189,34 +196,23 @@ def test_programs_equal_numpy_with_nothing_tuned(ex, monkeypatch, seed):
     check(program, *run(program, ex))
 
 
-def test_the_programs_reach_fused_passes_of_many_tiles(ex, monkeypatch):
-    outcomes, run_program = [], deferral.run_program
-
-    def recording(*args):
-        outcomes.append(run_program(*args))
-        return outcomes[-1]
-
-    monkeypatch.setattr(deferral, "run_program", recording)
+def test_the_programs_reach_every_kind_of_kernel(ex):
     seen = Counter()
     for seed in range(100):
-        run(generate(random.Random(seed)), never_folding(ex))
-        features = set()
-        while outcomes:
-            features.update(_features(outcomes.pop()))
-        seen.update(features)
+        with programs_seen() as made:
+            run(generate(random.Random(seed)), never_folding(ex))
+        seen.update({x for program in made for x in _features(program)})
     assert seen["fused"] >= 60
-    for feature in ("unstored", "write", "closing", "reduction within tiles", "outer axes"):
+    for feature in ("unstored", "in place", "reduction", "library call", "scratch"):
         assert seen[feature] >= 10, feature
 
 
-def _features(outcome):
-    for each in outcome.passes:
-        if each.tiling.count > 1 and len({id(step.entry) for step in each.steps}) > 1:
+def _features(program):
+    yield from ["scratch"] * bool(program.scratch)
+    for kernel in program.kernels:
+        yield from ["library call"] * bool(kernel.library_call)
+        if len({node.origin for node in kernel.nodes}) > 1:
             yield "fused"
-            yield from ["outer axes"] * (len(each.tiling.lead) > 1)
-            for step in each.steps:
-                block = step.output.block
-                yield from ["unstored"] * bool(block.born and block not in outcome.stored)
-                yield from ["write"] * step.entry.is_write
-                if step.reduced:
-                    yield "closing" if step.closing else "reduction within tiles"
+            yield from ["unstored"] * (len(kernel.stores) < len({x.output for x in kernel.nodes}))
+            yield from ["in place"] * (not {*kernel.loads}.isdisjoint(kernel.stores))
+            yield from ["reduction"] * bool(kernel.reduction)

@@ -11,9 +11,19 @@ import numpy as np
 import pytest
 
 import runnext
+from runnext.backends import host, native
+from runnext.graph.ir import View
 from runnext.tensor import pacing
-from runnext.tensor.fusion import deferral, passes, sweep, tiling
-from support import PATIENCE, assert_same, fail, until, with_threads_started, workers_held
+from runnext.tensor.graphs import execution, recorder, routes
+from support import (
+    PATIENCE,
+    assert_same,
+    fail,
+    programs_seen,
+    until,
+    with_threads_started,
+    workers_held,
+)
 
 pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
 
@@ -23,7 +33,8 @@ X = np.arange(1.0, 201).reshape(10, 20)
 
 @pytest.fixture(autouse=True)
 def _deferring(monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_ELEMENTS", TILE)
+    monkeypatch.setattr(host, "REFERENCE_TILE", TILE)
+    monkeypatch.setattr(routes, "MAX_NUMPY_TERMS", TILE)
     with np.errstate(all="ignore"):  # or a warning would be an error, and nothing be deferred
         yield
 
@@ -35,7 +46,7 @@ def ex(ex):
 
 
 def is_deferring(ex):
-    return any(batch.draft is not None for batch in ex._dispatcher.deferrer.open.values())
+    return any(graph.draft is not None for graph in ex._dispatcher.recorder.open.values())
 
 
 @contextmanager
@@ -77,8 +88,8 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
-    monkeypatch.setattr(tiling, "TILE_ELEMENTS", 4096)
+@pytest.mark.skipif(not native.is_available(), reason="NumPy's reductions take whole operands")
+def test_a_chain_makes_no_temporary_of_full_size(ex, name):
     a, b = np.random.default_rng(0).random((2, 2000, 1000))
     tensors = ex.tensor(a), ex.tensor(b)
     with memory_traced(ex):
@@ -86,24 +97,6 @@ def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
         _, peak = tracemalloc.get_traced_memory()
     assert peak < actual.nbytes + a.nbytes // 4
     np.testing.assert_allclose(actual, CHAINS[name](a, b), rtol=1e-12, strict=True)
-
-
-@pytest.fixture
-def exponentials(monkeypatch):
-    """The size of each tile that `exp` is called on."""
-    sizes, call = [], sweep.Sweep._call
-
-    def counting(self, step):
-        kernel, *rest = call(self, step)
-
-        def counted(x, out):
-            sizes.append(x.size)
-            kernel(x, out=out)
-
-        return counted if kernel is np.exp else kernel, *rest
-
-    monkeypatch.setattr(sweep.Sweep, "_call", counting)
-    return sizes
 
 
 @pytest.mark.parametrize(
@@ -116,10 +109,11 @@ def exponentials(monkeypatch):
         lambda y: [y + 1, np.array(y * 2), y * 3],
     ],
 )
-def test_a_value_that_is_used_twice_is_computed_once(ex, exponentials, use):
-    assert_same(use(np.exp(ex.tensor(X))), use(np.exp(X)))
-    assert sum(exponentials) == X.size
-    assert max(exponentials) <= TILE
+def test_a_value_that_is_used_twice_is_computed_once(ex, use):
+    with programs_seen() as seen:
+        assert_same(use(np.exp(ex.tensor(X))), use(np.exp(X)))
+    nodes = [node for program in seen for kernel in program.kernels for node in kernel.nodes]
+    assert [node.function.name for node in nodes].count("exp") == 1
 
 
 def test_a_wide_step_does_not_cut_the_rows_that_later_steps_need_whole(ex):
@@ -130,7 +124,7 @@ def test_a_wide_step_does_not_cut_the_rows_that_later_steps_need_whole(ex):
     assert_same(program(ex.tensor(wide)), program(wide))
 
 
-def test_a_dropped_value_is_kept_for_a_later_batch(ex):
+def test_a_dropped_value_is_kept_for_a_later_graph(ex):
     with workers_held(ex):
         first = ex.tensor(X) + 1
         ex._dispatcher.start_deferred()
@@ -157,7 +151,7 @@ def _add_in_place(x):
 
 @pytest.mark.parametrize("step", [_rebind, _add_in_place])
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
-    monkeypatch.setattr(deferral, "MAX_OPS", 16)
+    monkeypatch.setattr(recorder, "MAX_OPS", 16)
     x, steps = ex.zeros(2 * TILE), 10_000
     with memory_traced(ex):
         for _ in range(steps):
@@ -179,8 +173,8 @@ def test_a_backlog_shrinks_back_to_its_window(monkeypatch):
 
 
 def test_planning_a_loop_of_writes_takes_linear_work(ex, monkeypatch):
-    pairs, may_overlap = [], passes.may_overlap
-    monkeypatch.setattr(passes, "may_overlap", lambda *x: pairs.append(x) or may_overlap(*x))
+    pairs, may_overlap = [], View.may_overlap
+    monkeypatch.setattr(View, "may_overlap", lambda *x: pairs.append(x) or may_overlap(*x))
     x, y = ex.tensor(X), ex.tensor(X)
     for _ in range(100):
         x += y
@@ -202,9 +196,9 @@ def test_an_operand_whose_shape_arrives_while_the_op_is_planned(ex, monkeypatch)
     assert_same(x + 1, X + 1)
 
 
-def test_a_batch_starts_by_itself_once_it_is_full(ex):
+def test_a_graph_starts_by_itself_once_it_is_full(ex):
     x = ex.tensor(X)
-    for _ in range(deferral.MAX_OPS - 1):
+    for _ in range(recorder.MAX_OPS - 1):
         x += 1
     assert is_deferring(ex)
     x += 1
@@ -317,8 +311,8 @@ def test_a_failure_in_a_group_cancels_its_deferred_ops_and_no_others(ex):
     assert_same((outside, x * 3), (X + 1, X * 3))
 
 
-def test_an_error_in_a_fused_pass_fails_its_group(ex, monkeypatch):
-    monkeypatch.setattr(sweep.Scratch, "allocate", lambda self: fail(MemoryError()))
+def test_an_error_in_a_graph_fails_its_group(ex, monkeypatch):
+    monkeypatch.setattr(execution, "HostRun", lambda *args: fail(MemoryError()))
     with pytest.raises(ExceptionGroup) as raised, ex.group():
         result = ex.tensor(X) * 2 + 1
     assert [type(error) for error in raised.value.exceptions] == [MemoryError]
@@ -326,7 +320,7 @@ def test_an_error_in_a_fused_pass_fails_its_group(ex, monkeypatch):
         result.numpy()
 
 
-def test_shutdown_runs_an_open_batch(ex):
+def test_shutdown_runs_an_open_graph(ex):
     array = X.copy()
     x = ex.tensor(array, copy=False)
     x += 1
@@ -337,7 +331,7 @@ def test_shutdown_runs_an_open_batch(ex):
     assert_same((doubled, doubled.sum()), ((X + 1) * 2, (X + 1).sum() * 2))
 
 
-def test_shutdown_can_cancel_an_open_batch(ex):
+def test_shutdown_can_cancel_an_open_graph(ex):
     array = X.copy()
     x = ex.tensor(array, copy=False)
     x += 1
@@ -347,7 +341,7 @@ def test_shutdown_can_cancel_an_open_batch(ex):
     assert_same(array, X)
 
 
-def test_the_batch_of_a_thread_that_has_ended_runs_when_it_is_needed(ex):
+def test_the_graph_of_a_thread_that_has_ended_runs_when_it_is_needed(ex):
     x = ex.tensor(X)
 
     def add():
@@ -362,7 +356,7 @@ def test_the_batch_of_a_thread_that_has_ended_runs_when_it_is_needed(ex):
 
 
 def in_threads(count, work):
-    """Each thread's result. All are alive at once, so that each has a batch of its own."""
+    """Each thread's result. All are alive at once, so that each has a graph of its own."""
     meeting, results = threading.Barrier(count), {}
 
     def run(index):
@@ -412,3 +406,115 @@ def test_threads_that_take_turns_see_each_others_deferred_writes(ex):
     seen = [take_turn(expected, turn) for turn in range(30)]
     assert_same(in_threads(3, work), [seen[index::3] for index in range(3)])
     assert_same(x, expected)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("rows", [3000, 40_000])
+def test_a_sum_rounds_the_same_inline_in_a_graph_and_alone(single, monkeypatch, waits, rows):
+    monkeypatch.undo()
+    values = np.random.default_rng(0).normal(size=(100_000, 2)).astype("f4")
+    doubled = single.tensor(values) * 2
+    if waits:
+        doubled.event.wait()
+    total = doubled[:rows].sum(0).numpy()
+    with np.errstate(all="raise"):
+        assert_same(doubled[:rows].sum(0), total)
+    if rows == 3000:
+        assert_same(total, (values * 2)[:rows].sum(0))
+
+
+def test_products_transforms_and_linalg_are_nodes_of_one_graph(ex):
+    def program(x):
+        gram = (x + 1) @ x.T + np.eye(10) * 1e6
+        return np.fft.rfft(np.linalg.inv(gram) * 2).real + 1
+
+    with programs_seen() as seen:
+        assert_same(program(ex.tensor(X)), program(X))
+    (only,) = seen
+    assert sum(kernel.library_call is not None for kernel in only.kernels) == 3
+
+
+def test_a_node_that_fails_takes_only_what_is_made_from_it(ex):
+    array = X.copy()
+    x, target = ex.tensor(X), ex.tensor(array, copy=False)
+    with programs_seen() as seen, warnings_caught() as caught:
+        before = x + 1
+        failed = np.linalg.inv(before[:, :10] * 0)
+        tainted = np.linalg.det(failed / 0) + before
+        after = np.linalg.det(x[:2, :2]) + before
+        target += tainted
+        assert_same(after, np.linalg.det(X[:2, :2]) + (X + 1))
+        for tensor in (failed, tainted, target):
+            with pytest.raises(np.linalg.LinAlgError) as raised:
+                tensor.numpy()
+    assert "'inv'" in raised.value.__notes__[0]
+    assert __file__ in raised.value.__notes__[0]
+    assert (len(seen), caught) == (1, [])
+    assert_same(array, X)
+
+
+def test_a_node_that_fails_fails_its_group(ex):
+    with pytest.raises(ExceptionGroup) as raised, ex.group():
+        np.linalg.inv(ex.tensor(np.ones((2, 2))) * 2) + 1
+    assert [type(error) for error in raised.value.exceptions] == [np.linalg.LinAlgError]
+
+
+def test_a_scalar_that_overflows_its_dtype_warns(ex):
+    x = ex.tensor(X.astype("f4"))
+    with warnings_caught() as caught:
+        (x + 1e300).numpy()
+    assert [(str(x.message), x.filename) for x in caught] == [
+        ("overflow encountered in cast", __file__)
+    ]
+
+
+def test_borrowers_of_one_memory_are_one_buffer(ex):
+    def program(a, b):
+        a += 1
+        b *= a
+        a[1:] -= b[:-1]
+        return a + b
+
+    ours, theirs = X.copy(), X.copy()
+    tensors = [ex.tensor(x, copy=False) for x in (ours[2:], ours[:-2])]
+    assert_same(program(*tensors), program(theirs[2:], theirs[:-2]))
+    assert_same(ours, theirs)
+
+
+def test_an_unaligned_operand(ex):
+    array = np.zeros(X.nbytes + 1, np.uint8)[1:].view(float).reshape(X.shape)
+    x = ex.tensor(array, copy=False)
+    x += X
+    assert_same(x * x + 1, X * X + 1)
+
+
+def test_a_waiter_runs_the_graphs_that_it_needs_while_every_worker_is_busy(ex):
+    with workers_held(ex):
+        x = ex.tensor(X)
+        for _ in range(3 * recorder.MAX_OPS + 1):
+            x = x + 1
+        assert_same(x, X + 3 * recorder.MAX_OPS + 1)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_worker_takes_over_a_graph_from_an_interrupted_waiter(ex, monkeypatch, is_cancelled):
+    run_job, x = execution.run_job, ex.tensor(X)
+
+    def interrupted(*args):
+        monkeypatch.setattr(execution, "run_job", run_job)
+        run_job(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(execution, "run_job", interrupted)
+    with workers_held(ex):
+        x += 1
+        with pytest.raises(KeyboardInterrupt):
+            x.numpy()
+        if is_cancelled:
+            ex.shutdown(wait=False, cancel_futures=True)
+    if is_cancelled:
+        with pytest.raises(CancelledError):
+            x.event.wait(PATIENCE)
+    else:
+        assert x.event.wait(PATIENCE)
+        assert_same(x, X + 1)

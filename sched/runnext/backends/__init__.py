@@ -1,5 +1,5 @@
-"""What runs a program. Each back end has `run(xp, program, name, blocks, scalars)`.
+"""What runs a program: the native engine and its JIT, CUDA kernels, or NumPy's own calls.
 
-It queues the kernels on the current stream, and returns how many launches that took. If it raises
-`MemoryError`, it has queued none.
+On a device, `run(xp, program, name, blocks, scalars)` queues the kernels on the current stream, and
+returns how many launches that took. If it raises `MemoryError`, it has queued none.
 """

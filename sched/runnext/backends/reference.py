@@ -1,13 +1,13 @@
 """A program in NumPy's calls, node by node. This is what the simulated device runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from runnext.graph.fuse import Kernel
-from runnext.graph.ir import DType, Map, Node, Operand, Reduce, Scalar, View
+from runnext.graph.ir import DType, Map, Node, Operand, Reduce, Scalar, View, views_read
 from runnext.graph.program import Program
 from runnext.memory.layout import Array
 
@@ -25,12 +25,23 @@ def run(xp: Any, program: Program, name: str, blocks: Sequence[Any], scalars: Se
 
 def evaluate(kernel: Kernel, scalars: Sequence[Any], *arrays: Array) -> None:
     """`arrays` are those that it loads, and then those that it stores."""
+    store(arrays[len(kernel.loads) :], compute(kernel, scalars, arrays))
+
+
+def compute(
+    kernel: Kernel,
+    scalars: Sequence[Any],
+    arrays: Sequence[Array],
+    after_each: Callable[[Node], object] = id,
+) -> list[Array]:
+    """The values to store, from the arrays that it loads."""
     values = dict(zip(kernel.loads, arrays, strict=False))
     last_read = {x: node for node in kernel.nodes for x in node.inputs if x not in kernel.stores}
 
     def value(operand: Operand) -> Array:
         if isinstance(operand, Scalar):
-            return np.array(scalars[operand.slot], operand.dtype)
+            with np.errstate(all="ignore"):  # an overflow here is not the node's
+                return np.array(scalars[operand.slot], operand.dtype)
         return values[operand]
 
     for node in kernel.nodes:
@@ -39,18 +50,23 @@ def evaluate(kernel: Kernel, scalars: Sequence[Any], *arrays: Array) -> None:
             if last_read.get(x) is node and isinstance(x, View):
                 values.pop(x, None)
         values[node.output] = _converted(result, node.output.dtype)
-    for view, target in zip(kernel.stores, arrays[len(kernel.loads) :], strict=True):
+        after_each(node)
+    return [values[view] for view in kernel.stores]
+
+
+def store(targets: Sequence[Array], values: Sequence[Array]) -> None:
+    for target, value in zip(targets, values, strict=True):
         # A reduction's output has a stride of 0 along its axes.
-        _without_broadcasts(target)[...] = values[view]
+        _without_broadcasts(target)[...] = value
 
 
 def _apply(node: Node, inputs: list[Array]) -> Any:
     if isinstance(node, Map):
-        result = node.function.call(*map(_converted, inputs, node.types))
-        return np.broadcast_to(result, node.output.layout.shape)
+        return node.function.call(*map(_converted, inputs, node.types))
+    whole = np.broadcast_to(inputs[0], views_read(node)[0].layout.shape)
     if isinstance(node, Reduce):
-        return node.function.call(_converted(inputs[0], node.dtype), node.axes)
-    source, *fill = inputs
+        return node.function.call(_converted(whole, node.dtype), node.axes)
+    source, fill = whole, inputs[1:]
     mode: Any = node.mode
     picks = []  # -1 where the constant stands
     for before, own, size in zip(node.before, source.shape, node.output.layout.shape, strict=True):

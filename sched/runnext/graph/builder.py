@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.graph.ir import DType, Function, Map, Node, Operand, Reduce, Scalar, Shift, View
+from runnext.graph.ir import DType, Function, Map, Operand, Reduce, Scalar, Shift, View
 from runnext.graph.program import Program, make_program
 from runnext.memory.layout import Layout, axis_order
 
@@ -15,24 +15,24 @@ IDENTITY = Function("identity", np.array)
 class Builder:
     def __init__(self, sizes: Sequence[int], scalars: int) -> None:
         """`sizes` has the bytes of every buffer so far."""
-        self.nodes: list[Node] = []
+        self.nodes: list[Any] = []
         self.origin = 0  # of the nodes that are added next
-        self._sizes = [*sizes]
+        self.sizes = [*sizes]
         self._scalars = scalars
-        self._constants: list[Any] = []
+        self.constants: list[Any] = []
 
-    def finish(self, given: Sequence[int]) -> Program:
-        return make_program(self.nodes, given, self._sizes, self._constants)
+    def finish(self, inputs: Sequence[int], results: Sequence[int] = ()) -> Program:
+        return make_program(self.nodes, inputs, results, self.sizes, self.constants)
 
     def constant(self, value: Any, dtype: DType) -> Scalar:
-        self._constants.append(value)
-        return Scalar(self._scalars + len(self._constants) - 1, dtype)
+        self.constants.append(value)
+        return Scalar(self._scalars + len(self.constants) - 1, dtype)
 
     def temporary(self, like: Layout, dtype: DType) -> View:
         """A new buffer with that shape and order of axes."""
         layout = Layout.dense(like.shape, dtype, axis_order(like.strides))
-        number = len(self._sizes)
-        self._sizes.append(layout.nbytes)
+        number = len(self.sizes)
+        self.sizes.append(layout.nbytes)
         return View(number, layout)
 
     def copy(self, source: Operand, output: View) -> View:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runnext.graph.ir import Node, Reduce, Shift, View, views_read
+from runnext.graph.ir import LibraryCall, Node, Reduce, Shift, View, views_read
 
 # A kernel's addresses, strides and scalars have to fit in the 4 KiB that CUDA has for them.
 _MAX_WORDS = 400
@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
     nodes: tuple[Node, ...]
     loads: tuple[View, ...]  # what it reads and has not made
     stores: tuple[View, ...]  # what it makes that anything else may read
+    library_call: LibraryCall | None = None  # in place of any nodes
 
     @property
     def reduction(self) -> Reduce | None:
@@ -33,17 +34,21 @@ class Kernel(NamedTuple):
 class _Group:
     shape: tuple[int, ...]
     nodes: list[Node] = field(default_factory=list)  # the last first
-    words: dict[object, int] = field(default_factory=dict)  # of arguments, by what needs them
+    arguments: set[object] = field(default_factory=set)
+    words: int = 0  # that those take
     reduces: bool = False
+    library_call: LibraryCall | None = None
 
     def take(self, node: Node) -> bool:
         reduces = isinstance(node, Reduce)
-        if node.output.layout.shape != self.shape or (reduces and self.reduces):
+        if self.library_call or node.output.layout.shape != self.shape:
             return False
-        words = self.words | _words(node)
-        if self.nodes and sum(words.values()) > _MAX_WORDS:
+        more = {key: count for key, count in _words(node).items() if key not in self.arguments}
+        words = self.words + sum(more.values())
+        if (reduces and self.reduces) or (self.nodes and words > _MAX_WORDS):
             return False
         self.nodes.append(node)
+        self.arguments.update(more)
         self.words, self.reduces = words, self.reduces or reduces
         return True
 
@@ -54,37 +59,53 @@ class _Use(NamedTuple):
     is_local: bool  # each turn of the loop touches only its own element
 
 
-def fuse(nodes: Sequence[Node], kept: Collection[int]) -> list[Kernel]:
-    """`kept` are the buffers that outlive the program. Nodes that cannot reach one are dropped."""
+def fuse(nodes: Sequence[Node | LibraryCall], kept: Collection[int]) -> list[Kernel]:
+    """`kept` are the buffers that outlive the program."""
     groups: list[_Group] = []  # the last first
     # For each buffer, the first group in which each use comes.
     uses: defaultdict[int, dict[_Use, int]] = defaultdict(dict)
-    needed = set(kept)
     for node in reversed(nodes):
-        if node.output.buffer not in needed:
-            continue
         own = _uses(node)
-        conflicts = [
-            (position, use.is_local and later.is_local and use.view == later.view)
-            for use in own
-            for later, position in uses[use.view.buffer].items()
-            if (use.is_write or later.is_write) and use.view.may_overlap(later.view)
-        ]
-        position = _place(node, conflicts, groups)
+        if isinstance(node, LibraryCall):
+            position = len(groups)
+            groups.append(_Group((), library_call=node))
+        else:
+            conflicts = [
+                (position, use.is_local and later.is_local and use.view == later.view)
+                for use in own
+                for later, position in uses[use.view.buffer].items()
+                if (use.is_write or later.is_write)
+                and (use.view == later.view or use.view.may_overlap(later.view))
+            ]
+            position = _place(node, conflicts, groups)
         for use in own:
             listed = uses[use.view.buffer]
             listed[use] = max(position, listed.get(use, 0))
-            needed.add(use.view.buffer)
-    ordered = [(group.shape, tuple(group.nodes[::-1])) for group in groups[::-1]]
-    loads = [_loads(members) for _, members in ordered]
+    groups.reverse()
+    loads = [x.library_call.inputs if x.library_call else _loads(x.nodes[::-1]) for x in groups]
     in_memory = {view.buffer for views in loads for view in views}.union(kept)
-    return [
-        Kernel(shape, members, loaded, _stores(members, in_memory))
-        for (shape, members), loaded in zip(ordered, loads, strict=True)
-    ]
+    in_memory.update(node.output.buffer for node in nodes if isinstance(node, Reduce))
+    kernels = []
+    for group, loaded in zip(groups, loads, strict=True):
+        members, call = tuple(group.nodes[::-1]), group.library_call
+        stores = call.outputs if call else _stores(members, in_memory)
+        kernels.append(Kernel(group.shape, members, loaded, stores, call))
+    return kernels
 
 
-def _uses(node: Node) -> list[_Use]:
+def without_dead_nodes(nodes: Sequence[Node], kept: Collection[int]) -> list[Node]:
+    """For a device that gives no warnings, which would be the only trace of such nodes."""
+    needed, live = set(kept), []
+    for node in reversed(nodes):
+        if node.output.buffer in needed:
+            needed.update(view.buffer for view in views_read(node))
+            live.append(node)
+    return live[::-1]
+
+
+def _uses(node: Node | LibraryCall) -> list[_Use]:
+    if isinstance(node, LibraryCall):
+        return [_Use(x, x in node.outputs, False) for x in (*node.inputs, *node.outputs)]
     shifted = node.inputs[0] if isinstance(node, Shift) else None
     reads = [_Use(view, False, view != shifted) for view in views_read(node)]
     return [_Use(node.output, True, not isinstance(node, Reduce)), *reads]

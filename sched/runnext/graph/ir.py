@@ -58,6 +58,13 @@ class Map(NamedTuple):
     origin: int = 0  # the number of the op that it comes from, whose warnings it gives
 
 
+# What a `Reduce` can do: these give the same in any order of their terms, apart from rounding.
+REDUCTIONS = frozenset(
+    """add multiply minimum maximum fmin fmax logical_and logical_or logical_xor
+    bitwise_and bitwise_or bitwise_xor argmin argmax""".split()  # noqa: SIM905
+)
+
+
 class Reduce(NamedTuple):
     """Joins the terms along `axes`, as `dtype`. `output` has a stride of 0 along those."""
 
@@ -82,7 +89,15 @@ class Shift(NamedTuple):
     origin: int = 0
 
 
-Node: TypeAlias = Map | Reduce | Shift
+class LibraryCall(NamedTuple):
+    """An op that is left to NumPy as a whole. Its views keep the layouts that they were given."""
+
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]  # buffers of their own
+    origin: int = 0
+
+
+Node: TypeAlias = Map | Reduce | Shift  # what a kernel's loop can compute
 
 
 def views_read(node: Node) -> list[View]:

@@ -39,7 +39,7 @@ def spanning(array: Array) -> tuple[Array, Layout]:
     start, end = byte_bounds(array) if array.size else (address(array),) * 2
     offset, writeable = address(array) - start, array.flags.writeable
     layout = Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
-    return np.asarray(Span(array, start, end)), layout
+    return np.asarray(Span(array, start, end, writeable)), layout
 
 
 def hand_out(
@@ -81,11 +81,11 @@ class _Marker(np.ndarray[Any, np.dtype[Any]]):
 class Span:
     """Every byte from an array's first to its last, gaps included."""
 
-    def __init__(self, array: Array, start: int, end: int) -> None:
-        self.owner = array
+    def __init__(self, owner: object, start: int, end: int, writeable: bool) -> None:
+        self.owner = owner
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (end - start,),
-            "data": (start, not array.flags.writeable),
+            "data": (start, not writeable),
         }

@@ -25,7 +25,7 @@ class RaceDispatcher(Dispatcher):
         super().__init__(scheduler, devices, by_cost)
         self.fold_seconds = -1.0
         self.folds_on_sight = False
-        self.deferrer = self.recorder = None
+        self.recorder = None
         self.cheapest = _NominallyCheapest(scheduler, devices) if by_cost else None
         self._world = scheduler.world
         for device in devices.opened():

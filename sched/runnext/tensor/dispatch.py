@@ -1,6 +1,7 @@
 """The one way in for ops: place each record, then run it on the spot or schedule it."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,14 @@ from runnext.memory.storage import Storage
 from runnext.tensor import access, launch, ops, pacing, placement
 from runnext.tensor.cheapest import Cheapest
 from runnext.tensor.fallbacks import Fallbacks
-from runnext.tensor.fusion.alerts import may_raise
-from runnext.tensor.fusion.deferral import Deferrer
+from runnext.tensor.graphs.notes import Note, current_errstate, may_raise
 from runnext.tensor.graphs.recorder import Recorder
+from runnext.tensor.graphs.routes import (
+    Route,
+    is_copied_in_order,
+    loud_special_functions,
+    route_on_host,
+)
 from runnext.tensor.handle import Handle
 from runnext.tensor.hosting import run_on_host
 from runnext.tensor.plans import Plan, Planner
@@ -48,7 +54,6 @@ class Dispatcher:
         self.fallbacks = Fallbacks(scheduler)
         self.cheapest = Cheapest(scheduler, devices) if by_cost else None
         # Placement by cost weighs each op by itself.
-        self.deferrer: Deferrer | None = None if by_cost else Deferrer(scheduler)
         self.recorder: Recorder | None = None if by_cost else Recorder(scheduler)
         self.folds_on_sight = not by_cost  # small ops may skip `dispatch`; see `shortcuts`
         self._planner = Planner()
@@ -77,11 +82,9 @@ class Dispatcher:
         access.settle_plain(self.scheduler, array, to_write=to_write)
 
     def start_deferred(self) -> None:
-        """The program has turned to other large work, so a batch would only hold on to memory."""
-        if self.deferrer is not None:
-            self.deferrer.flush()
+        """The program has turned to other large work, so a graph would only hold on to memory."""
         if self.recorder is not None:
-            self.recorder.flush()
+            self.recorder.flush_all()
 
     def fold(self, fn: Callable[..., Any], *values: Any) -> Any:
         """The result of a small op on ready values. After NO_ROW, `dispatch` is to try it."""
@@ -150,21 +153,32 @@ class Dispatcher:
         is_on_its_own = self.scheduler.closed and not in_event_loop()
         if is_on_its_own or (touches_plain and _must_finish(record)):
             return self._wait_and_run(record, plan)
-        deferrer = self.deferrer
-        if deferrer is None:
+        if self.recorder is None:
             return self._schedule(record, plan, HOST, touches_plain)
-        if not self.scheduler.closed and deferrer.is_worthwhile(record, plan):
-            site = Site(user_frame(2))
-            errstate: Any = np.geterr()
-            if not may_raise(errstate, site):  # or it would fail the whole batch
-                results = [self.pending(known, HOST) for known in plan.results(record)]
-                if touches_plain:
-                    record = self._detached(record)
-                deferrer.defer(record, results[0] if results else None, site, errstate)
-                return results
-        deferrer.flush()
+        if (note := self._note_for(record, plan)) is not None:
+            return self._record(record, plan, HOST, touches_plain, note)
+        self.recorder.flush(HOST)
         pacing.keep_pace(self.scheduler, pacing.OP_WINDOW)
         return self._schedule(record, plan, HOST, touches_plain)
+
+    def _note_for(self, record: OpRecord, plan: Plan) -> Note | None:
+        """None if the op is not for a graph on the host."""
+        if (route := plan.route) is None:
+            route = plan.route = route_on_host(record, plan.results(record), plan.seconds)
+        op = record.op
+        if route is Route.TASK or self.scheduler.closed:
+            return None
+        if (op is ops.ASSIGN and is_copied_in_order(record)) or (
+            not op.in_numpy and loud_special_functions()
+        ):
+            return None
+        errstate, modes = current_errstate()
+        note = Note(Site(user_frame(3)), errstate, plan.seconds)
+        if may_raise(modes, note.site):  # a kernel's flags are read only once its graph has ended
+            return None
+        if route is not Route.FUSED:
+            note.context, note.may_fail = copy_context(), route is Route.FALLIBLE
+        return note
 
     def _place(self, record: OpRecord, touches_plain: bool) -> list[Any]:
         """A write runs where its target is. Results stay there even if the CPU stands in."""
@@ -185,7 +199,7 @@ class Dispatcher:
             if isinstance(device, StreamDevice) and plan.has_lowering:
                 return self._record(record, plan, device, touches_plain)
             if self.recorder is not None:
-                self.recorder.flush()
+                self.recorder.flush(device)
             # CuPy's library functions take no care over a target that overlaps an input.
             if not record.outs or record.op.broadcasts_to_out or record.op.minds_overlap:
                 return self._schedule(record, plan, device, touches_plain)
@@ -199,9 +213,14 @@ class Dispatcher:
         return results
 
     def _record(
-        self, record: OpRecord, plan: Plan, device: StreamDevice, touches_plain: bool
+        self,
+        record: OpRecord,
+        plan: Plan,
+        device: Device,
+        touches_plain: bool,
+        note: Note | None = None,
     ) -> list[Any]:
-        """Add it to this thread's graph, or else launch it as a graph of its own."""
+        """Add it to this thread's graph, or else issue it by itself."""
         results = [self.pending(known, device) for known in plan.results(record)]
         if touches_plain:
             value = record.inputs[0]
@@ -210,8 +229,9 @@ class Dispatcher:
                 self.settle(value, to_write=False)
                 record = OpRecord(ops.ASSIGN, [value[()]], {}, record.outs)
             record = self._detached(record)
-        if self.recorder is None or not self.recorder.record(record, device, results):
-            work = launch.schedule(self.scheduler, record, device, plan.cost, results, True)
+        if self.recorder is None or not self.recorder.record(record, device, results, note):
+            is_generated = device is not HOST
+            work = launch.schedule(self.scheduler, record, device, plan.cost, results, is_generated)
             if self.cheapest is not None:
                 self.cheapest.charge(device, record, plan, work.done)
         return results

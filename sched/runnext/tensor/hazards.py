@@ -22,7 +22,6 @@ class Hazards:
     """Making it sends for the operands. `new` are the op's results, unless it has `outs`."""
 
     __slots__ = (
-        "_outs",
         "_superseded",
         "_tensors",
         "device",
@@ -30,6 +29,7 @@ class Hazards:
         "layouts",
         "needs",
         "new",
+        "outs",
         "replicas",
         "written",
     )
@@ -42,7 +42,7 @@ class Hazards:
         self.needs: list[Future[Any]] = []  # whose failure is the op's own
         self.follows: list[Future[Any]] = []
         self.written = [tensor._storage.history for tensor in record.outs or new]
-        self._outs = record.outs
+        self.outs = record.outs
         self._superseded: list[Work] = []
         if record.outs:
             # Readers before writers: one that is superseded in between has left its successor.
@@ -65,10 +65,10 @@ class Hazards:
 
     def enter(self, work: Work) -> None:
         """List the work that does the op, which may hold earlier ops too."""
-        first_out = len(self._tensors) - len(self._outs)
+        first_out = len(self._tensors) - len(self.outs)
         read = [tensor._storage.history for tensor in self._tensors[:first_out]]
         enter(work, read, self.written, [x for x in self._superseded if x is not work])
-        for index, out in enumerate(self._outs, first_out):
+        for index, out in enumerate(self.outs, first_out):
             out._storage.note_write(self.device, self.replicas[index])
 
     def producers(self) -> list[Future[Any]]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from runnext.core.scheduler import Scheduler
 from runnext.tensor import ops
-from runnext.tensor.fusion.alone import reduce_in_tiles
-from runnext.tensor.fusion.tiling import is_worth_a_pass
+from runnext.tensor.graphs import routes
+from runnext.tensor.graphs.lone_sum import sum_alone
 from runnext.tensor.products import run_product
 from runnext.tensor.record import OpRecord, run_kernel
 from runnext.tensor.sharing import share_pieces
@@ -26,8 +26,8 @@ def run_on_host(
         return run_kernel(op, np, values[:count], {**record.params, "share": share}, values[count:])
     if op.profile == "product":
         return run_product(scheduler, record, values)
-    if op.pattern == ops.REDUCTION and is_worth_a_pass(getattr(values[0], "shape", ())):
-        results = reduce_in_tiles(scheduler, record, values[0], site or Site(user_frame(1)))
+    if op.pattern == ops.REDUCTION and getattr(values[0], "size", 1) > routes.MAX_NUMPY_TERMS:
+        results = sum_alone(scheduler, record, values[0], site or Site(user_frame(1)))
         if results is not None:
             return results
     return run_kernel(op, np, values[:count], record.params, values[count:])

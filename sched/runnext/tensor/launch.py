@@ -15,7 +15,7 @@ from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import starting
 from runnext.tensor.access import value_in
-from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.on_device import Submission
 from runnext.tensor.handle import Handle
 from runnext.tensor.hazards import Hazards
 from runnext.tensor.hosting import run_on_host
@@ -43,9 +43,9 @@ def schedule(
     start: Callable[[], tuple[Event]]
     if is_generated:
         assert isinstance(device, StreamDevice)
-        draft = Draft(device, Site(user_frame(2)).place)
-        draft.add(record, hazards.replicas, hazards.layouts, new)
-        start = draft.launch
+        draft = (submission := Submission(device)).draft
+        draft.add(record, draft.views_for(record, hazards.replicas, hazards.layouts), new)
+        start = submission.launch
     else:
         start = Launch(scheduler, record, device, hazards.replicas, hazards.layouts, new).start
     scope = scope_for_op(scheduler) if scheduler.scopes else None

@@ -9,9 +9,9 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.task import RankedTask
 from runnext_devices.awaiting import in_event_loop
 
-# Tasks that may wait for their inputs before the next single op, or the next batch, pauses.
+# Tasks that may wait for their inputs before the next single op, or the next graph, pauses.
 OP_WINDOW = 4096
-BATCH_WINDOW = ContextVar("batch_window", default=8)
+GRAPH_WINDOW = ContextVar("graph_window", default=8)
 _MAX_WAITS = 4
 
 
@@ -23,12 +23,12 @@ class HostOp(RankedTask[object]):
 
 @contextmanager
 def running_ahead() -> Iterator[None]:
-    """Batches get the window of single ops, for a burst whose length is bounded already."""
-    token = BATCH_WINDOW.set(OP_WINDOW)
+    """Graphs get the window of single ops, for a burst whose length is bounded already."""
+    token = GRAPH_WINDOW.set(OP_WINDOW)
     try:
         yield
     finally:
-        BATCH_WINDOW.reset(token)
+        GRAPH_WINDOW.reset(token)
 
 
 def keep_pace(scheduler: Scheduler, window: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from runnext.memory.layout import Layout
-from runnext.tensor.graphs.programs import can_lower
+from runnext.tensor.graphs.routes import runs_on_a_gpu
 from runnext.tensor.handle import Handle
 from runnext.tensor.plans import Plan
 from runnext.tensor.record import OpRecord
@@ -46,7 +46,7 @@ def can_run(device: Device, record: OpRecord, plan: Plan) -> bool:
 
 def _has_op(device: Device, record: OpRecord, plan: Plan) -> bool:
     if isinstance(device, StreamDevice) and plan.has_lowering:
-        return can_lower(record, plan.results(record))
+        return runs_on_a_gpu(record, plan.results(record))
     return (
         (record.op.on_devices or (device._runs_numpy and _has_foreseen_results(record, plan)))
         and not _takes_an_axis_of_a_scalar(record)

@@ -11,6 +11,7 @@ from runnext.core.costs import Cost
 from runnext.memory.layout import Layout
 from runnext.tensor import shapes
 from runnext.tensor.graphs.lowering import rule_for
+from runnext.tensor.graphs.routes import Route
 from runnext.tensor.handle import Handle
 from runnext.tensor.inference import dtype_of, infer, shape_of
 from runnext.tensor.record import OpRecord
@@ -30,6 +31,7 @@ class Plan:
     is_sure: bool  # the table knows this kernel on these dtypes, and is not far out
     has_lowering: bool  # on a GPU it is generated code, and no call to CuPy's library
     inferred: list[Layout | TensorSpec] | None = None  # any thread fills it in, all alike
+    route: Route | None = None  # on the host; likewise
     runs_on: dict[Device, bool] = field(default_factory=dict)  # likewise
 
     def results(self, record: OpRecord) -> list[Layout | TensorSpec]:

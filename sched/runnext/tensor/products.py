@@ -15,7 +15,7 @@ from runnext.core.blas import on_one_thread
 from runnext.core.scheduler import Scheduler
 from runnext.memory.layout import Array, address
 from runnext.tensor.record import OpRecord, run_kernel
-from runnext.tensor.sharing import Piece, share_pieces
+from runnext.tensor.sharing import Piece, in_turn, share_pieces
 
 # Up to both of these, in elements and in multiply-adds, OpenBLAS uses one thread by itself.
 _SMALL_OPERAND = 8192
@@ -58,6 +58,16 @@ def run_product(scheduler: Scheduler, record: OpRecord, values: Sequence[Any]) -
         return (result,)
     outs[0][...] = result  # only now, since it may overlap an input
     return ()
+
+
+def run_unshared(scheduler: Scheduler, record: OpRecord) -> Any:
+    """As `run_kernel` does, for a short op whose inputs are values. It asks no worker for help."""
+    op = record.op
+    if op.profile == "product" and not op.has_pieces:
+        return run_product(scheduler, record, record.inputs)
+    params = {**record.params, "share": in_turn} if op.has_pieces else record.params
+    whole = partial(run_kernel, op, np, record.inputs, params, ())
+    return _pinned(scheduler, whole) if op.profile == "product" else whole()
 
 
 def _per_matrix(a: Array, b: Array) -> int:

@@ -1,30 +1,30 @@
 """Where in the user's code an op is issued."""
 
 import sys
-from collections.abc import Callable
-from types import FrameType, FunctionType
-from typing import Any
+from types import FrameType
+
+from runnext.core.failure import line_at
 
 _LIBRARIES = ("runnext.", "numpy.")
 
 
 class Site:
-    __slots__ = ("code", "globals", "place")
+    """The line is looked up only if someone asks."""
+
+    __slots__ = ("_code", "_offset", "globals")
 
     def __init__(self, frame: FrameType) -> None:
-        self.code = frame.f_code
+        self._code = frame.f_code
+        self._offset = frame.f_lasti
         self.globals = frame.f_globals
-        self.place = self.code.co_filename, frame.f_lineno
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self._code.co_filename, line_at(self._code, self._offset) or 0
 
     @property
     def module_name(self) -> str:
         return str(self.globals.get("__name__", "<string>"))
-
-    def stand_in(self) -> Callable[[Callable[..., Any], Any, Any], Any]:
-        """Makes a call that seems to come from this line, so that NumPy's warnings name it."""
-        filename, line = self.place
-        code = _CALL.replace(co_filename=filename, co_firstlineno=line, co_name=self.code.co_name)
-        return FunctionType(code, self.globals)
 
 
 def user_frame(own_frames: int) -> FrameType:
@@ -33,6 +33,3 @@ def user_frame(own_frames: int) -> FrameType:
     while frame.f_globals.get("__name__", "").startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
     return frame
-
-
-_CALL = (lambda fn, args, kwargs: fn(*args, **kwargs)).__code__

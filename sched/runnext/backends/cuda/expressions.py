@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runnext.graph.ir import DType, Map, Node, Reduce
+from runnext.graph.ir import DType, Map, Node
 
 _PI = "3.14159265358979323846"
 _COMPLEX_LOG = "from_thrust(thrust::log(to_thrust({0})))"
@@ -125,11 +125,6 @@ _BY_KIND = {
     for kind in kinds
 }
 
-# They give the same result whatever the order of their terms, apart from rounding.
-_JOINING = frozenset(
-    """add multiply minimum maximum fmin fmax logical_and logical_or logical_xor
-    bitwise_and bitwise_or bitwise_xor""".split()  # noqa: SIM905
-)
 SEARCHES = {"argmin": "better<false>({0}, {1})", "argmax": "better<true>({0}, {1})"}
 
 _TYPES = {
@@ -143,11 +138,11 @@ _TYPES = {
 
 
 def has_code_for(node: Node) -> bool:
-    if isinstance(node, Map):
-        name, first = node.function.name, node.types[0]
-        is_in_floats = name == "nextafter" and first == np.float16
-        return (name, _kind(first)) in _BY_KIND and not is_in_floats
-    return not isinstance(node, Reduce) or node.function.name in (*_JOINING, *SEARCHES)
+    if not isinstance(node, Map):
+        return True
+    name, first = node.function.name, node.types[0]
+    is_in_floats = name == "nextafter" and first == np.float16
+    return (name, _kind(first)) in _BY_KIND and not is_in_floats
 
 
 def apply(name: str, dtype: DType, inputs: Sequence[str]) -> str:

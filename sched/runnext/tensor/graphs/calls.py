@@ -23,6 +23,7 @@ class Call(NamedTuple):
     params: tuple[tuple[str, Any], ...]
     outputs: tuple[View, ...]
     is_write: bool  # the outputs were given as `out`
+    is_fused: bool = True  # if not, it is a call to NumPy
 
 
 def number_for(op: Op, value: Any) -> Number:

@@ -14,7 +14,6 @@ from runnext.graph.ir import DType, Function, Operand, Scalar, View
 from runnext.memory import views
 from runnext.memory.layout import Layout
 from runnext.tensor import ops
-from runnext.tensor.fusion.kernels import power_shortcut
 from runnext.tensor.graphs.calls import Call, Number, Unsigned
 
 _BOOL, _INTP = np.dtype(bool), np.dtype(np.intp)
@@ -152,12 +151,18 @@ def _elementwise(ufunc: np.ufunc, lower: Lowering, inputs: Sequence[Any] = ()) -
         lower.builder.copy(value, output)
 
 
+class _Spy(np.ndarray[Any, DType]):
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return ufunc if inputs[0] is self else None
+
+
 def _power(lower: Lowering) -> None:
     base, exponent = lower.inputs
-    ufunc = None
+    ufunc: Any = None
     if isinstance(base, View) and isinstance(exponent, Given) and exponent.number.exponent:
-        ufunc = power_shortcut(base.dtype, exponent.number.exponent)
-    ufunc = ufunc or np.power
+        # This NumPy may call `square` or `sqrt` instead.
+        ufunc = np.ones(2, base.dtype).view(_Spy) ** exponent.number.exponent
+    ufunc = ufunc if isinstance(ufunc, np.ufunc) else np.power
     _elementwise(ufunc, lower, lower.inputs[: ufunc.nin])
 
 

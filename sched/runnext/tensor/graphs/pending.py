@@ -1,117 +1,194 @@
-"""A draft as work in histories. It takes more ops until someone needs it to start."""
+"""A graph as a task. It takes more ops until someone needs it to start."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
+from runnext.core.costs import Cost
 from runnext.core.external import External
-from runnext.core.future import Listener
+from runnext.core.future import DONE, Future, Listener
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
-from runnext.core.task import Task
 from runnext.memory.history import History, Listing, Work
-from runnext.tensor.deferred import OPEN, Awaited, DeferredTask, merge, only_keeps_track
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.handle import Handle
-from runnext.tensor.hazards import SMALL_SHARE
+from runnext.tensor.hazards import Hazards
+from runnext.tensor.pacing import HostOp
 from runnext.tensor.record import OpRecord
-from runnext_devices.interrupts import pop_into
+from runnext.tensor.starting import next_rank
 
-_NAME = "fused ops"
+# What is waited for, and whether its failure is shared.
+Awaited: TypeAlias = dict[Future[Any], bool]
+
+NAME = "fused ops"
+OPEN, _SEALED, _STARTED = range(3)
 
 
-class PendingGraph(DeferredTask[Draft]):
-    """Done once the device has the graph. `end` is done once the device has run it."""
+class PendingGraph(HostOp):
+    """Histories list it like any other work, and whoever listens to it or waits starts it.
 
-    __slots__ = ("_results", "budget", "device", "end", "producers")
+    It succeeds or fails as a whole. So an op joins only if it waits for the same outside work as
+    those that are there: otherwise one would be held up by, or fail with, the other's inputs.
+    """
 
-    def __init__(self, scheduler: Scheduler, draft: Draft, scope: Scope | None) -> None:
-        super().__init__(scheduler, draft, Draft.launch, 0.0, scope)
-        self._is_plumbing = True
-        self.device = draft.device
-        self.budget = draft.device._capacity() * SMALL_SHARE
-        self.producers: list[Any] = []  # for a trace: what the stream will wait for
-        self.end: _End | None = _End(scheduler, _NAME)  # dropped as it starts
-        self.work = Work(self, self.end, draft.device)
-        self.end.follow_result(self, 0)
+    __slots__ = (
+        "_awaited",
+        "_lock",
+        "_results",
+        "_stage",
+        "budget",
+        "draft",
+        "outside",
+        "scope",
+        "work",
+    )
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        draft: Draft,
+        run: Callable[[], object],
+        cost: Cost,
+        scope: Scope | None,
+    ) -> None:
+        super().__init__(scheduler, run, (), None, cost)
+        self._rank = next_rank()
+        self._name = NAME
+        self.scope = self._scope = scope
+        self.budget = float("inf")  # bytes that it can take without asking whether there is room
+        # What its ops wait for, directly or not, other than graphs. Replaced, and never changed.
+        self.outside: Awaited = {}
+        self._lock = scheduler.platform.reentrant_lock()
+        # Guarded by the lock. The first two are dropped as it is sealed.
+        self.draft: Draft | None = draft
+        self.work: Work | None = None
+        self._awaited: Awaited = {}
         self._results: list[History] = []  # of the ops that `append` took
-        self.end._listen(Listing(self.work, [], self._results))
+        self._stage = OPEN
 
-    def append(self, record: OpRecord, results: Sequence[Handle]) -> bool:
+    def list_as(self, work: Work) -> None:
+        self.work = work
+        work.done._listen(Listing(work, [], self._results))
+
+    def owns(self, future: Future[Any]) -> bool:
+        return future is self or (isinstance(future, Follower) and self in future._inputs)
+
+    def has_room_for(self, hazards: Hazards) -> bool:
+        return True
+
+    def append(self, record: OpRecord, results: Sequence[Handle], note: Any) -> bool:
         """The short way in, for an op that only reads what the graph has read or made already.
 
         Such an op has nothing new to wait for, and its reads are listed.
         """
         with self._lock:
-            draft, work, views = self.draft, self.work, []
-            if draft is None or work is None or self._awaited or not self._ticket:
+            draft, work, views, needs_it = self.draft, self.work, [], False
+            if draft is None or work is None or not self._ticket:
                 return False
             for x in record.inputs:
                 if isinstance(x, Handle):
-                    writes = x._storage.history.writes
-                    view = draft.view_of(x)
-                    if view is None or (writes and (len(writes) > 1 or work not in writes)):
+                    if (view := draft.view_of(x)) is None:
                         return False
                     views.append(view)
-            if draft.nbytes + results[0]._storage.nbytes() > self.budget:
+                    for write in [*x._storage.history.writes]:
+                        if write is work:
+                            needs_it = True
+                        elif not self._awaited.get(write.launched):
+                            return False
+            if (self.outside and not needs_it) or draft.nbytes > self.budget:
                 return False
             for result in results:
                 self._results.append(history := result._storage.history)
                 history.writes[work] = None
-            draft.add_call(record, views, results)
+            draft.add(record, views, results, note)
         return True
 
-    def outstanding(self) -> Awaited:
-        """What its ops wait for, and has not succeeded yet."""
-        waiting: Awaited = {}
-        if awaited := self._awaited:
-            merge(waiting, [*awaited.items()])
-        return waiting
+    def extend(self, record: OpRecord, hazards: Hazards, awaited: Awaited, note: Any) -> bool:
+        """Returns False if it is too late."""
+        with self._lock:
+            draft = self.draft
+            if draft is None or not self._ticket:
+                return False
+            merge(self._awaited, awaited.items())
+            # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
+            hazards.enter(self._work_for(hazards, note))
+            views = draft.views_for(record, hazards.replicas, hazards.layouts)
+            draft.add(record, views, hazards.new, note)
+        return True
 
     def start(self) -> None:
-        """With nothing to wait for it is launched here, as every worker may be busy."""
-        owned: list[Any] = []
-        draft = self.draft
-        try:
-            with self._lock:
-                if self._stage == OPEN and not self.outstanding() and not self._is_told_to_stop():
-                    pop_into(owned, self._ticket)
-                self._trace()
-            if owned:
-                self._launch_here(draft)
-        except BaseException:
-            if owned:
-                self._launch_here(draft)
-            raise
-        if not owned:
-            super().start()
+        """Any thread may call it, and may repeat it after Ctrl-C."""
+        if self._stage == _STARTED:
+            return
+        with self._lock:
+            if self._stage == _STARTED or not self._ticket:
+                pass
+            elif self._stage == OPEN:
+                self._seal()
+                self._scheduler.submit(self, True)
+            else:
+                self._scheduler.blocked[self] = None
+                self._on_done_again(DONE)
+            self._leave()
 
-    def _launch_here(self, draft: Draft | None) -> None:
-        assert draft is not None
-        self._settle_unstarted(None, draft.launch(), even_if_running=True)
+    def _work_for(self, hazards: Hazards, note: Any) -> Work:
+        assert self.work is not None
+        return self.work
 
-    def _trace(self) -> None:
-        end, draft, self.end = self.end, self.draft, None
-        if end is not None and draft is not None:
-            end._name = self._name = name = draft.name()
-            if (tracer := self._scheduler.tracer) is not None:
-                stream = f"{draft.device} compute"
-                tracer.issue(stream, name, draft.result_bytes(), self.producers)(end)
-        self.producers = []
+    def _is_ready_to_seal(self) -> bool:
+        """Whether it is open, with nothing left to wait for."""
+        return self._stage == OPEN and not unfinished(self._awaited) and not self._is_told_to_stop()
+
+    def _seal(self) -> None:
+        self.draft = self.work = None
+        needs = [future for future, is_needed in self._awaited.items() if is_needed]
+        follows = [future for future, is_needed in self._awaited.items() if not is_needed]
+        self._depend_on((*needs, *follows), len(needs))
+        self._stage, self._awaited = _SEALED, {}
+
+    def _leave(self) -> None:
+        self.draft = self.work = None
+        self._scheduler.deferred.pop(self, None)
+        self._stage = _STARTED
 
     def _let_go(self) -> None:
         super()._let_go()
-        self.end, self._results = None, []
+        self._awaited, self._results = {}, []
+        self._leave()
 
     def _listen(self, listener: Listener) -> bool:
-        return Task._listen(self, listener) if listener is self.end else super()._listen(listener)
+        if not isinstance(listener, (Listing, Scope, Follower)):  # which only keep track of it
+            self.start()
+        return super()._listen(listener)
+
+    def _wait(self, timeout: float | None) -> None:
+        self.start()
+        try:
+            super()._wait(timeout)
+        finally:
+            del self  # if it ran inline and failed, its traceback reaches this frame
 
 
-class _End(External):
+class Follower(External):
+    """A future that a graph's result settles. To need it is to need the graph."""
+
     __slots__ = ()
 
     def _listen(self, listener: Listener) -> bool:
-        if not only_keeps_track(listener):
+        if not isinstance(listener, (Listing, Scope)):
             for graph in self._inputs:
                 assert isinstance(graph, PendingGraph)
                 graph.start()
         return super()._listen(listener)
+
+
+def merge(awaited: Awaited, more: Iterable[tuple[Future[Any], bool]]) -> None:
+    """Add those that have not succeeded yet."""
+    for future, is_needed in more:
+        if not future._done or (is_needed and future._exception is not None):
+            awaited[future] = is_needed or awaited.get(future, False)
+
+
+def unfinished(awaited: Awaited) -> Awaited:
+    rest: Awaited = {}
+    merge(rest, [*awaited.items()])
+    return rest

@@ -1,125 +1,148 @@
 """Adding an op to its thread's open graph, in its place in the order of reads and writes."""
 
 from collections.abc import Sequence
-from functools import partial
 from threading import get_ident
+from typing import Any
 
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_op
-from runnext.memory.history import Work
-from runnext.tensor.deferred import MAX_OPS, Awaited, OpenTasks, merge
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.pending import PendingGraph
+from runnext.tensor import pacing
+from runnext.tensor.graphs.on_device import DeviceGraph
+from runnext.tensor.graphs.on_host import HostGraph, Outcome
+from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge, unfinished
 from runnext.tensor.handle import Handle
 from runnext.tensor.hazards import Hazards
 from runnext.tensor.record import OpRecord
-from runnext.tensor.sites import Site, user_frame
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
 from runnext_devices.streams.device import StreamDevice
+
+MAX_OPS = 128
+_MAX_OPEN = 64
 
 
 class Recorder:
-    """A graph succeeds or fails as a whole. So an op joins one only if it waits for the same work
-    as the ops that are there, and none of them can fail on its values or for its size.
-    """
+    """Each thread has at most one open graph on each device, which only that thread adds to."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._open: OpenTasks[PendingGraph] = OpenTasks()
+        self.open: dict[tuple[int, Device], PendingGraph] = {}  # one that is sealed may linger
 
-    def record(self, record: OpRecord, device: StreamDevice, results: Sequence[Handle]) -> bool:
+    def record(
+        self, record: OpRecord, device: Device, results: Sequence[Handle], note: Any = None
+    ) -> bool:
         """`record` holds tensors and scalars only. Returns False if it has to go by itself."""
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
-        graph = self._open.by_thread.get(get_ident())
-        if not (
-            results
-            and graph is not None
-            and graph.scope is scope
-            and graph.device is device
-            and graph.append(record, results)
-        ):
-            graph = self._join(graph, record, device, results, scope)
-            if graph is None:
+        graph = self.open.get((get_ident(), device))
+        if graph is not None and graph.scope is not scope:
+            graph = None
+        is_plain = results and (note is None or not note.may_fail)
+        if not (is_plain and graph is not None and graph.append(record, results, note)):
+            hazards = Hazards(scheduler, record, device, results)
+            if (graph := self._join(graph, record, hazards, scope, note)) is None:
                 return False
-        if (draft := graph.draft) is not None and len(draft.calls) >= MAX_OPS:
-            self.flush()
-        else:
-            graph.start_if_closed()
+        if (draft := graph.draft) is not None and len(draft.entries) >= MAX_OPS:
+            self.flush(device)
+        elif scheduler.closed or (scope is not None and scope.closed):
+            graph.start()  # it closed meanwhile, and may have missed this graph
         return True
 
-    def flush(self) -> None:
-        """Set this thread's graph going."""
-        if (graph := self._open.by_thread.get(get_ident())) is not None:
+    def flush(self, device: Device) -> None:
+        """Set this thread's graph on that device going."""
+        if (graph := self.open.get((get_ident(), device))) is not None:
+            was_open = graph.draft is not None
             graph.start()
-            self._open.by_thread.pop(get_ident(), None)
+            self.open.pop((get_ident(), device), None)
+            if was_open and device is HOST:
+                pacing.keep_pace(self._scheduler, pacing.GRAPH_WINDOW.get())
+
+    def flush_all(self) -> None:
+        for thread, device in [*self.open]:
+            if thread == get_ident():
+                self.flush(device)
 
     def _join(
         self,
         graph: PendingGraph | None,
         record: OpRecord,
-        device: StreamDevice,
-        results: Sequence[Handle],
+        hazards: Hazards,
         scope: Scope | None,
+        note: Any,
     ) -> PendingGraph | None:
         """Add it to the open graph, or else to a new one. Returns which."""
-        scheduler = self._scheduler
-        hazards = Hazards(scheduler, record, device, results)
+        device = hazards.device
         while True:
-            awaited = _awaited(hazards, graph)
-            if graph is None or not _can_join(graph, hazards, awaited, scope):
-                self.flush()
-                if not hazards.fit_easily():
+            awaited, outside = self._awaited(hazards, graph, scope)
+            if graph is None or not _can_join(graph, hazards, outside):
+                self.flush(device)
+                if device is not HOST and not hazards.fit_easily():
                     return None
-                graph = self._begin(device, scope)
-                awaited = _awaited(hazards, graph)
-            if scheduler.tracer is not None:
-                graph.producers += [x for x in hazards.producers() if x is not graph.end]
-            if graph.extend(awaited, partial(_add, record, hazards, results)):
+                awaited, outside = self._awaited(hazards, None, scope)
+                graph = self._begin(device, scope, outside)
+            if graph.extend(record, hazards, awaited, note):
                 return graph
             if graph.cancelled():  # with its group, perhaps before it had a single op
                 return None
             graph = None
 
-    def _begin(self, device: StreamDevice, scope: Scope | None) -> PendingGraph:
-        graph = PendingGraph(self._scheduler, Draft(device, Site(user_frame(2)).place), scope)
-        end = graph.end
-        self._open.add(graph)
-        if scope is not None and end is not None:
-            scope.watch(end)
+    def _awaited(
+        self, hazards: Hazards, graph: PendingGraph | None, scope: Scope | None
+    ) -> tuple[Awaited, Awaited]:
+        """What the op waits for besides `graph`, and the outside work that this comes down to.
+
+        Other graphs end unless their own outside work holds them up. They are started here, so
+        that two open ones never wait for each other.
+        """
+        awaited: Awaited = {}
+        for futures, is_needed in ((hazards.needs, True), (hazards.follows, False)):
+            others = [x for x in futures if graph is None or not graph.owns(x)]
+            for future in others:
+                for other in future._inputs if isinstance(future, Outcome) else (future,):
+                    if isinstance(other, PendingGraph):
+                        other.start()
+            merge(awaited, [(future, is_needed) for future in others])
+        outside: Awaited = {}
+        for future, is_needed in awaited.items():
+            if (
+                isinstance(future, PendingGraph)
+                and not future._done
+                and (future._scheduler, future.scope) == (self._scheduler, scope)
+            ):
+                merge(outside, [(x, y and is_needed) for x, y in future.outside.items()])
+            else:
+                merge(outside, [(future, is_needed)])
+        return awaited, outside
+
+    def _begin(self, device: Device, scope: Scope | None, outside: Awaited) -> PendingGraph:
+        if len(self.open) > _MAX_OPEN:  # of threads that may have ended
+            for key, stale in {**self.open}.items():
+                stale.start()
+                self.open.pop(key, None)
+        scheduler = self._scheduler
+        graph: PendingGraph
+        if isinstance(device, StreamDevice):
+            graph = DeviceGraph(scheduler, device, scope)
+        else:
+            graph = HostGraph(scheduler, scope)
+        graph.outside, work = outside, graph.work
+        scheduler.deferred[graph] = graph.start
+        self.open[get_ident(), device] = graph
+        if scope is not None and work is not None:
+            scope.watch(graph)
+            if work.done is not graph:
+                scope.watch(work.done)
         return graph
 
 
-def _awaited(hazards: Hazards, graph: PendingGraph | None) -> Awaited:
-    """Other graphs are started here, so that two open ones never wait for each other."""
-    awaited: Awaited = {}
-    for futures, is_needed in ((hazards.needs, True), (hazards.follows, False)):
-        for future in futures:
-            if future is not graph:
-                if isinstance(future, PendingGraph) and not future._done:
-                    future.start()
-                merge(awaited, [(future, is_needed)])
-    return awaited
-
-
-def _can_join(graph: PendingGraph, hazards: Hazards, awaited: Awaited, scope: Scope | None) -> bool:
-    draft = graph.draft
-    if draft is None or graph.device is not hazards.device or graph.scope is not scope:
+def _can_join(graph: PendingGraph, hazards: Hazards, outside: Awaited) -> bool:
+    if graph.draft is None:
         return False
-    outstanding = graph.outstanding()
+    own = [x for x in hazards.needs if graph.owns(x)]
+    if not hazards.new and any(isinstance(x, Outcome) for x in own):
+        return False  # a write must not happen at all if its value fails
+    graph.outside = theirs = unfinished(graph.outside)
     # One that reads the graph's results waits for all that the graph does anyway.
-    if outstanding != awaited and not (
-        graph in hazards.needs and awaited.items() <= outstanding.items()
-    ):
+    if theirs != outside and not (own and outside.items() <= theirs.items()):
         return False
-    if draft.nbytes + hazards.nbytes() <= graph.budget:
-        return True
-    draft.recount()
-    return hazards.fit_easily(draft.nbytes)
-
-
-def _add(
-    record: OpRecord, hazards: Hazards, results: Sequence[Handle], draft: Draft, work: Work
-) -> None:
-    """The call comes last, so that after Ctrl-C an op either runs in its turn or not at all."""
-    hazards.enter(work)
-    draft.add(record, hazards.replicas, hazards.layouts, results)
+    return graph.has_room_for(hazards)

@@ -1,0 +1,23 @@
+"""NumPy's floating-point errors, as flags."""
+
+# NumPy's bit for each kind, with its names in a message and in `errstate`.
+KINDS = {
+    1: ("divide by zero", "divide"),
+    2: ("overflow", "over"),
+    4: ("underflow", "under"),
+    8: ("invalid value", "invalid"),
+}
+OVERFLOW = 2
+_BITS = {text: bit for bit, (text, _) in KINDS.items()}
+
+
+class ErrorLog(list[str]):
+    """For `np.errstate(all="log", call=...)`."""
+
+    write = list.append
+
+    def take(self) -> list[tuple[int, str]]:
+        """Each error's bit, and the function that it came from."""
+        parts = [x.removeprefix("Warning: ").strip().partition(" encountered in ") for x in self]
+        self.clear()
+        return [(_BITS[kind], function) for kind, _, function in parts]

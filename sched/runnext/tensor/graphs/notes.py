@@ -1,0 +1,89 @@
+"""What a graph remembers of where and how an op was issued, so as to give its warnings later."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import Context, ContextVar, copy_context
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from runnext.backends.float_errors import KINDS
+from runnext.tensor.sites import Site
+
+_QUIET = frozenset({"ignore", "warn"})
+
+
+class Note:
+    __slots__ = ("context", "errstate", "may_fail", "risks", "seconds", "site")
+
+    def __init__(self, site: Site, errstate: Mapping[str, str], seconds: float) -> None:
+        self.site = site
+        self.errstate = errstate
+        self.seconds = seconds  # by the op table
+        self.context: Context | None = None  # set if it is a call to NumPy, which runs in it
+        self.may_fail = False
+        self.risks: Iterable[int] = ()  # the ops of its graph that it would fail with
+
+    def report(self, flags: int, function: str) -> None:
+        for bit, (text, setting) in KINDS.items():
+            if flags & bit and (mode := self.errstate[setting]) != "ignore":
+                message, site = f"{text} encountered in {function}", self.site
+                if mode == "raise":
+                    raise FloatingPointError(message)
+                registry = site.globals.setdefault("__warningregistry__", {})
+                warnings.warn_explicit(
+                    message, RuntimeWarning, *site.place, site.module_name, registry
+                )
+
+
+def _variable_of_errstate() -> ContextVar[Any]:
+    with np.errstate(all="ignore"):
+        (variable,) = copy_context()
+    return variable
+
+
+_ERRSTATE = Context().run(_variable_of_errstate)
+
+
+@lru_cache(maxsize=16)
+def _errstate_for(token: object) -> tuple[Mapping[str, str], frozenset[str]]:
+    errstate: Any = np.geterr()
+    return errstate, frozenset(errstate.values())
+
+
+def current_errstate() -> tuple[Mapping[str, str], frozenset[str]]:
+    """As `np.geterr`, at a tenth of the cost; and the modes that are in it."""
+    return _errstate_for(_ERRSTATE.get())
+
+
+def can_report(modes: frozenset[str]) -> bool:
+    """The other modes call the user's own code, which only NumPy does as NumPy would."""
+    return modes <= {*_QUIET, "raise"}
+
+
+def may_raise(modes: frozenset[str], site: Site) -> bool:
+    """Whether a floating-point error at `site` could be an exception, or call the user's code."""
+    if not modes <= _QUIET:
+        return True
+    if "warn" in modes:
+        for action, message, category, module, line in _current_filters():
+            if issubclass(RuntimeWarning, category) and _matches(module, site.module_name):
+                if action == "error":
+                    return True
+                if message is None and not line:
+                    break
+    return False
+
+
+def _filters() -> Sequence[Any]:
+    return warnings.filters
+
+
+# From Python 3.14, `catch_warnings` may keep them in a context variable.
+_current_filters = getattr(warnings, "_get_filters", _filters)
+
+
+def _matches(module: re.Pattern[str] | str | None, name: str) -> bool:
+    return bool(module.match(name)) if isinstance(module, re.Pattern) else module in (None, name)

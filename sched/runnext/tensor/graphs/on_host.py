@@ -1,0 +1,169 @@
+"""A graph on the CPU. A worker runs it, or else the thread that waits for it."""
+
+from typing import Any
+
+from runnext.core.costs import Cost
+from runnext.core.future import Future
+from runnext.core.scheduler import Scheduler
+from runnext.core.scope import Scope
+from runnext.memory.history import Work
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.execution import Execution
+from runnext.tensor.graphs.notes import Note
+from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
+from runnext.tensor.hazards import Hazards
+from runnext_devices.awaiting import in_event_loop
+from runnext_devices.cpu import HOST
+from runnext_devices.interrupts import pop_into
+
+_COST_SECONDS = 1e-3
+_FRAMES_TO_RUN = 60  # about twice what planning and running a graph take
+
+# Each keeps its scheduler alive, which starts it at exit: its writes may be to a mapped file.
+_unstarted_writers: set["HostGraph"] = set()
+
+
+class HostGraph(PendingGraph):
+    """Its result has the failure of each op that has failed by itself, by that op's number."""
+
+    __slots__ = ("_execution", "_outcomes")
+
+    def __init__(self, scheduler: Scheduler, scope: Scope | None) -> None:
+        draft = Draft(HOST)
+        self._execution: Execution | None = Execution(scheduler, draft)  # dropped as it ends
+        cost = Cost(_COST_SECONDS, may_use_blas=False)
+        super().__init__(scheduler, draft, self._execution.run, cost, scope)
+        self._outcomes: dict[frozenset[int], Work] = {}  # guarded by the lock
+        self.list_as(Work(self, self, HOST))
+
+    def _work_for(self, hazards: Hazards, note: Note) -> Work:
+        """An op that may fail, and what is made from it, are listed apart from the graph."""
+        assert self.draft is not None
+        if any(x._storage.borrowed is not None for x in hazards.outs):
+            _unstarted_writers.add(self)
+        risks = frozenset([len(self.draft.entries)] if note.may_fail else ()).union(
+            *[x.risks for x in hazards.needs if isinstance(x, Outcome) and self.owns(x)]
+        )
+        if not risks:
+            return super()._work_for(hazards, note)
+        note.risks = risks
+        if risks not in self._outcomes:
+            outcome = Outcome(self._scheduler, NAME)
+            outcome.risks = risks
+            outcome.follow_result(self, 0)
+            if self.scope is not None:
+                self.scope.watch(outcome)
+            self._outcomes[risks] = Work(outcome, outcome, HOST)
+        return self._outcomes[risks]
+
+    def _leave(self) -> None:
+        _unstarted_writers.discard(self)
+        self._outcomes = {}
+        super()._leave()
+
+    def _let_go(self) -> None:
+        self._execution = None
+        super()._let_go()
+
+    def _record(self, result: Any, error: BaseException | None) -> None:
+        """One that was left by Ctrl-C may be cancelled while workers are still in its tiles."""
+        if error is not None and self._execution is not None:
+            self._execution.stop()
+        super()._record(result, error)
+
+    def _wait(self, timeout: float | None) -> None:
+        try:
+            if timeout is None and not in_event_loop() and _has_stack(_FRAMES_TO_RUN):
+                _take_part(self)
+            super()._wait(timeout)
+        finally:
+            del self  # if it ran here and failed, its traceback reaches this frame
+
+    def _run_here(self) -> None:
+        """If its inputs have succeeded: run it, or else help the thread that does."""
+        owned: list[Any] = []
+        execution, scheduler = self._execution, self._scheduler
+        if execution is None:
+            return
+        try:
+            with self._lock:
+                if self._is_ready_to_seal() or self._is_queued():
+                    pop_into(owned, self._ticket)
+                if owned:
+                    scheduler.blocked[self] = None  # so that shutdown waits for it
+                    self._leave()
+            if not owned:
+                execution.help()
+                return
+            try:
+                result, error = execution.run(), None
+            except Exception as failure:
+                result, error = None, failure.with_traceback(None)
+            self._settle_unstarted(error, result, even_if_running=True)
+        except BaseException:
+            if owned and not self._done:  # a worker finishes it
+                self._ticket.append(self)
+                self._become_ready()
+                scheduler.repeat_wake_ups()
+            raise
+
+    def _is_queued(self) -> bool:
+        return (
+            self.draft is None
+            and all(x._done and x._exception is None for x in self._inputs)
+            and not self._is_told_to_stop()
+        )
+
+    def _earlier(self) -> "HostGraph | None":
+        """An unfinished graph that it waits for."""
+        for future in (*self._inputs, *self._awaited):
+            for graph in future._inputs if isinstance(future, Outcome) else (future,):
+                if isinstance(graph, HostGraph) and not graph._done:
+                    return graph
+        return None
+
+
+def _take_part(last: HostGraph) -> None:
+    """Run it and the graphs before it, until one is held up by other work."""
+    graphs = [last]
+    while graphs:
+        graph = graphs[-1]
+        if (earlier := graph._earlier()) is not None:
+            graphs.append(earlier)
+            continue
+        graph._run_here()
+        if not graph._done:
+            if not graph.running() or graph is last:
+                return
+            PendingGraph._wait(graph, None)
+        graphs.pop()
+
+
+def _has_stack(frames: int) -> bool:
+    """A `RecursionError` must not become the failure of a graph."""
+    try:
+        return not frames or _has_stack(frames - 1)
+    except RecursionError:
+        return False
+
+
+class Outcome(Follower):
+    """Of the ops of a graph that fail if any of those numbered `risks` does."""
+
+    __slots__ = ("risks",)
+
+    risks: frozenset[int]
+
+    def _on_done(self, source: Future[Any] | None) -> None:
+        assert source is not None
+        if source._exception is not None:
+            self._result, self._exception = source._result, source._exception
+        elif failed := self.risks.intersection(source._result):
+            self._result, self._exception = source._result[min(failed)]
+        self._inputs, self._done = (), True
+        self._announce()
+
+    def _wait(self, timeout: float | None) -> None:
+        for graph in self._inputs if timeout is None else ():
+            graph._wait(None)
+        super()._wait(timeout)

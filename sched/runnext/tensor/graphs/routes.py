@@ -1,0 +1,170 @@
+"""Whether an op can be in a graph, and as what. An answer holds for all ops with the same plan."""
+
+import sys
+from collections.abc import Sequence
+from enum import Enum, auto
+from itertools import count
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from runnext.backends import native
+from runnext.backends.cuda.expressions import has_code_for
+from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View
+from runnext.memory.layout import Layout, overlaps_itself
+from runnext.tensor import ops
+from runnext.tensor.graphs.calls import Call, Number, number_for
+from runnext.tensor.graphs.lowering import NoLowering, rule_for
+from runnext.tensor.graphs.programs import lowered
+from runnext.tensor.handle import Handle
+from runnext.tensor.record import OpRecord
+from runnext_devices.streams.driver import holds
+
+# A sum of up to this many floats is NumPy's own, so that it rounds alike in a graph and inline.
+MAX_NUMPY_TERMS = 1 << 16
+# By the op table. A longer call is a task, which starts at once and can be split over the workers.
+_MAX_LIBRARY_SECONDS = 1e-3
+_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
+
+
+class Route(Enum):
+    FUSED = auto()
+    LIBRARY = auto()  # a node that calls NumPy
+    FALLIBLE = auto()  # likewise, and it may fail on its values
+    TASK = auto()
+
+
+def runs_on_a_gpu(record: OpRecord, results: Sequence[Any]) -> bool:
+    """The operands' layouts must be known."""
+    nodes = _nodes(record, results)
+    return nodes is not None and all(map(has_code_for, nodes))
+
+
+def route_on_host(record: OpRecord, results: Sequence[Any], seconds: float) -> Route:
+    forms = [x._layout_now() if isinstance(x, Handle) else x for x in record.operands]
+    if any(x is None for x in forms) or not all(isinstance(x, Layout) for x in results):
+        return Route.TASK
+    op = record.op
+    nodes = _nodes(record, results) if rule_for(op) and not _warns(record, forms, results) else None
+    if nodes is not None and _checks_a_scalar(record, forms):
+        nodes = None
+    if nodes is not None and all(map(_gives_numpys_bits, nodes)):
+        return Route.FUSED
+    if record.outs or seconds > _MAX_LIBRARY_SECONDS:
+        return Route.TASK
+    cannot_fail = op.in_numpy and (nodes is not None or op.name in _PRODUCTS)
+    return Route.LIBRARY if cannot_fail else Route.FALLIBLE
+
+
+def is_copied_in_order(record: OpRecord) -> bool:
+    """NumPy makes no copy of the value in `a[i] = a[:, j]`, so it reads what it has written."""
+    source, out = record.operands
+    if not isinstance(source, Handle) or source._storage.history is not out._storage.history:
+        return False
+    target = out._final_layout()
+    return len(target.shape) == 1 and source._final_layout().strides[-1:] not in (
+        (),
+        target.strides,
+    )
+
+
+def loud_special_functions() -> list[str]:
+    """SciPy's special functions raise and warn only if told to, by settings of their own."""
+    special: Any = sys.modules.get("scipy.special")
+    settings = {} if special is None else special.geterr()
+    return [x for x, mode in settings.items() if mode != "ignore" and x != "memory"]
+
+
+def _nodes(record: OpRecord, results: Sequence[Any]) -> list[Node] | None:
+    """None if it has none, or if they could fail."""
+    if not all(isinstance(x, Layout) for x in results):
+        return None
+    numbers = count()
+
+    def form(x: Any) -> Any:
+        if isinstance(x, Handle):
+            return View(next(numbers), x._final_layout())
+        if isinstance(x, Layout | np.ndarray):
+            return View(next(numbers), Layout(x.shape, x.dtype, x.strides))
+        return number_for(record.op, x)
+
+    inputs, outputs = tuple(map(form, record.inputs)), tuple(map(form, record.outs or results))
+    if not all(holds(x.dtype) for x in (*inputs, *outputs, *record.inputs) if hasattr(x, "dtype")):
+        return None
+    if any(x.layout.nbytes and overlaps_itself(x.layout) for x in outputs):
+        return None
+    call = Call(record.op, inputs, tuple(record.params.items()), outputs, bool(record.outs))
+    try:
+        nodes = lowered([call], [0] * next(numbers)).nodes
+    except NoLowering:
+        return None
+    scalars = [x for x, y in zip(record.inputs, inputs, strict=True) if isinstance(y, Number)]
+    return nodes if all(_cannot_fail(node, scalars) for node in nodes) else None
+
+
+def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
+    """A kernel has no way to raise. A plan knows the value of a Python integer, and of no other."""
+    integers = {
+        x: scalars[x.slot]
+        for x in node.inputs
+        if isinstance(x, Scalar) and x.slot < len(scalars) and type(scalars[x.slot]) is int
+    }
+    try:
+        with np.errstate(all="ignore"):
+            for scalar, value in integers.items():
+                scalar.dtype.type(value)
+    except OverflowError:
+        return False
+    if not isinstance(node, Map):
+        return not isinstance(node, Reduce) or node.function.name in REDUCTIONS
+    if node.function.name == "power" and node.types[0].kind == "i":  # has no negative exponent
+        exponent: Any = node.inputs[1]
+        is_unsigned = exponent.dtype.kind in "bu" and np.can_cast(exponent.dtype, node.types[1])
+        return is_unsigned or integers.get(exponent, -1) >= 0
+    return bool(node.function.name) and all(map(holds, node.types))
+
+
+def _gives_numpys_bits(node: Node) -> bool:
+    """Or, for a large sum, stays within the documented bound."""
+    if isinstance(node, Map):
+        # Which of two zeros these pick depends on where an element falls in a vector loop.
+        if node.function.name in ("fmax", "fmin") and node.types[0].kind == "f":
+            return False
+    elif isinstance(node, Reduce) and node.dtype.kind in "fc":
+        if node.function.name == "multiply":  # the order decides what overflows
+            return False
+        if node.function.name == "add" and prod(node.inputs[0].layout.shape) <= MAX_NUMPY_TERMS:
+            return False
+    return not native.is_available() or native.has_loop(node)
+
+
+def _warns(record: OpRecord, forms: list[Any], results: Sequence[Any]) -> bool:
+    """Whether NumPy would give a warning that no floating-point flag stands for."""
+    count, given = len(record.inputs), record.params.get("dtype")
+    if record.op.pattern == ops.REDUCTION:
+        terms, outputs = (prod(getattr(x, "shape", ())) for x in (forms[0], [*forms, *results][-1]))
+        if terms <= max(record.params.get("ddof", 0), 0) * outputs:
+            return True
+    targets = [*map(_dtype_of, forms[count:]), *([] if given is None else [np.dtype(given)])]
+    return (  # it drops an imaginary part
+        any(_dtype_of(form).kind == "c" for form in forms[:count])
+        and any(dtype.kind != "c" for dtype in targets)
+        and (record.op.ufunc is None or bool(record.params.keys() & {"casting", "dtype"}))
+    )
+
+
+def _checks_a_scalar(record: OpRecord, forms: list[Any]) -> bool:
+    """Unlike an array, a scalar is checked as it is stored as an integer."""
+    if record.op is ops.ASSIGN and isinstance(forms[0], Layout) and forms[0].scalar:
+        value, into = forms
+    elif record.op.name == "pad" and len(forms) == 2 and hasattr(forms[1], "strides"):
+        into, value = forms
+    else:
+        return False
+    return _dtype_of(into).kind in "iu" and not np.can_cast(value.dtype, _dtype_of(into))
+
+
+def _dtype_of(form: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(getattr(form, "dtype", type(form)))
+    return dtype
