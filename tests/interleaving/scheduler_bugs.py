@@ -32,7 +32,7 @@ BUGS = {
         "every thread is asleep",
     ),
     "threads started without the lock": Bug(
-        Pool._start_runner,
+        Pool.start_runner,
         {"with self.lock:": "if True:"},
         queue_cases.two_producers_start_threads,
         "more threads than workers",

@@ -38,7 +38,7 @@ class Workshop:
         if arm_monitor:
             self.scheduler.monitor.arm()
         for _ in self.pool.workers:
-            self.pool._start_runner()
+            self.pool.start_runner()
         self.stage.settle()
 
     def check_ran(self, names):
