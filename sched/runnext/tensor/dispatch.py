@@ -18,7 +18,7 @@ from runnext.memory.storage import Storage
 from runnext.tensor import access, launch, ops, pacing, placement
 from runnext.tensor.cheapest import Cheapest
 from runnext.tensor.fallbacks import Fallbacks
-from runnext.tensor.graphs.notes import Note, current_errstate, may_raise
+from runnext.tensor.graphs.notes import Note, note_for
 from runnext.tensor.graphs.recorder import Recorder
 from runnext.tensor.graphs.routes import (
     Route,
@@ -172,11 +172,8 @@ class Dispatcher:
             not op.in_numpy and loud_special_functions()
         ):
             return None
-        errstate, modes = current_errstate()
-        note = Note(Site(user_frame(3)), errstate, plan.seconds)
-        if may_raise(modes, note.site):  # a kernel's flags are read only once its graph has ended
-            return None
-        if route is not Route.FUSED:
+        note = note_for(plan.seconds, 3)
+        if note is not None and route is not Route.FUSED:
             note.context, note.may_fail = copy_context(), route is Route.FALLIBLE
         return note
 

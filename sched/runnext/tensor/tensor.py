@@ -45,6 +45,10 @@ def _binary(
             if result is not NO_ROW:
                 return result
         operands = (other, self) if reflected else (self, other)
+        if (recorder := self._dispatcher.recorder) and (
+            result := recorder.repeat(op, self, operands)
+        ) is not None:
+            return result
         # A sequence times a NumPy integer is a longer sequence.
         if ufunc is not np.multiply or type(other) not in (list, tuple) or not self._is_scalar():
             result = try_row(self._dispatcher, op, operands)
@@ -231,6 +235,10 @@ class Tensor(Handle, NDArrayOperatorsMixin):
         if not kwargs and method == "__call__":
             result = shortcuts.ufunc_call(ufunc, self, inputs)
             if result is not NO_ROW:
+                return result
+            if (recorder := self._dispatcher.recorder) and (
+                result := recorder.repeat(ops.ufunc_row(ufunc, method), self, inputs)
+            ) is not None:
                 return result
         try:
             return self._call_ufunc(ufunc, method, inputs, kwargs)

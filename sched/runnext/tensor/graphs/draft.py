@@ -13,7 +13,6 @@ from runnext.tensor.record import OpRecord
 from runnext_devices.device import Device
 
 _NAMED_OPS = 6
-_new = tuple.__new__  # a named tuple's own constructor is Python, and takes twice as long
 
 
 class Entry(NamedTuple):
@@ -31,7 +30,7 @@ class Draft:
         self.sizes: list[int] = []  # of each buffer
         self.inputs: dict[int, Replica] = {}  # by buffer
         self.nbytes = 0  # at least what its inputs and its live results take
-        self._numbers: dict[ref[Replica], int] = {}
+        self.numbers: dict[ref[Replica], int] = {}
         self._borrowers: list[Storage] = []  # held, so that its accesses can be found by address
 
     def views_for(
@@ -42,7 +41,7 @@ class Draft:
         layouts = layouts or [tensor._final_layout() for tensor in tensors]
         views = []
         for tensor, replica, layout in zip(tensors, replicas, layouts, strict=True):
-            if (number := self._numbers.get(ref(replica))) is None:
+            if (number := self.numbers.get(ref(replica))) is None:
                 storage = tensor._storage
                 if storage.borrowed is not None:
                     self._borrowers.append(storage)
@@ -50,12 +49,6 @@ class Draft:
                 number = self.add_input(replica, storage.nbytes() if is_whole else layout.nbytes)
             views.append(View(number, layout))
         return views
-
-    def view_of(self, tensor: Handle) -> View | None:
-        """None unless it has used that very memory already."""
-        replica, layout = tensor._storage.replica_on(self.device), tensor._layout
-        number = None if replica is None else self._numbers.get(ref(replica))
-        return None if number is None or layout is None else _new(View, (number, layout))
 
     def add(
         self, record: OpRecord, views: list[View], results: Sequence[Handle], note: Any = None
@@ -72,21 +65,21 @@ class Draft:
         for result in results:
             layout = result._final_layout()
             number = self.add_buffer(result._storage.replicas[self.device], layout.nbytes)
-            operands.append(_new(View, (number, layout)))
+            operands.append(View(number, layout))
         params = tuple(record.params.items()) if record.params else ()
         inputs, outputs = tuple(operands[:count]), tuple(operands[count:])
         is_fused = note is None or note.context is None
-        call = _new(Call, (op, inputs, params, outputs, not results, is_fused))
-        self.entries.append(_new(Entry, (call, scalars, note)))
+        call = Call(op, inputs, params, outputs, not results, is_fused)
+        self.entries.append(Entry(call, scalars, note))
 
     def recount(self) -> None:
         """Take the results that have been dropped off `nbytes`."""
-        self.nbytes = sum(self.sizes[n] for key, n in {**self._numbers}.items() if key())
+        self.nbytes = sum(self.sizes[n] for key, n in {**self.numbers}.items() if key())
 
     def live_results(self) -> dict[int, Replica]:
         return {
             number: replica
-            for key, number in self._numbers.items()
+            for key, number in self.numbers.items()
             if (replica := key()) is not None and number not in self.inputs
         }
 
@@ -101,7 +94,7 @@ class Draft:
     def add_buffer(self, replica: Replica, nbytes: int) -> int:
         self.sizes.append(nbytes)
         self.nbytes += nbytes
-        number = self._numbers[ref(replica)] = len(self.sizes) - 1
+        number = self.numbers[ref(replica)] = len(self.sizes) - 1
         return number
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.float_errors import KINDS
-from runnext.tensor.sites import Site
+from runnext.tensor.sites import Site, user_frame
 
 _QUIET = frozenset({"ignore", "warn"})
 
@@ -63,16 +63,37 @@ def can_report(modes: frozenset[str]) -> bool:
     return modes <= {*_QUIET, "raise"}
 
 
-def may_raise(modes: frozenset[str], site: Site) -> bool:
-    """Whether a floating-point error at `site` could be an exception, or call the user's code."""
+def note_for(seconds: float, own_frames: int) -> Note | None:
+    """For the op that is being issued. None if its floating-point errors could not wait."""
+    global _harmless
+    token, filters = _ERRSTATE.get(), _current_filters()
+    site = Site(user_frame(own_frames + 1))
+    known_token, known_filters, errstate = _harmless
+    if token is not known_token or filters != known_filters:
+        errstate, modes = _errstate_for(token)
+        if not _may_raise(modes, None):
+            _harmless = token, [*filters], errstate
+        elif _may_raise(modes, site.module_name):
+            return None
+    return Note(site, errstate, seconds)
+
+
+# The last `errstate` and warning filters under which no op could raise. Any thread sets it.
+_harmless: tuple[object, list[Any], Mapping[str, str]] = None, [], {}
+
+
+def _may_raise(modes: frozenset[str], module_name: str | None) -> bool:
+    """Whether an error could be an exception, or call the user's code: in that module, or any."""
     if not modes <= _QUIET:
         return True
     if "warn" in modes:
         for action, message, category, module, line in _current_filters():
-            if issubclass(RuntimeWarning, category) and _matches(module, site.module_name):
+            if not issubclass(RuntimeWarning, category):
+                continue
+            if module_name is None or _matches(module, module_name):
                 if action == "error":
                     return True
-                if message is None and not line:
+                if message is None and not line and (module_name or module is None):
                     break
     return False
 

@@ -50,7 +50,7 @@ class DeviceGraph(PendingGraph):
         owned: list[Any] = []
         launch = self._fn
         try:
-            with self._lock:
+            with self.lock:
                 if self._is_ready_to_seal():
                     pop_into(owned, self._ticket)
                 self._announce_start()

@@ -86,7 +86,7 @@ class HostGraph(PendingGraph):
         if execution is None:
             return
         try:
-            with self._lock:
+            with self.lock:
                 if self._is_ready_to_seal() or self._is_queued():
                     pop_into(owned, self._ticket)
                 if owned:
@@ -116,7 +116,7 @@ class HostGraph(PendingGraph):
 
     def _earlier(self) -> "HostGraph | None":
         """An unfinished graph that it waits for."""
-        for future in (*self._inputs, *self._awaited):
+        for future in (*self._inputs, *self.awaited):
             for graph in future._inputs if isinstance(future, Outcome) else (future,):
                 if isinstance(graph, HostGraph) and not graph._done:
                     return graph

@@ -1,6 +1,6 @@
 """A graph as a task. It takes more ops until someone needs it to start."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from runnext.core.costs import Cost
@@ -10,7 +10,6 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
 from runnext.memory.history import History, Listing, Work
 from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.handle import Handle
 from runnext.tensor.hazards import Hazards
 from runnext.tensor.pacing import HostOp
 from runnext.tensor.record import OpRecord
@@ -31,13 +30,13 @@ class PendingGraph(HostOp):
     """
 
     __slots__ = (
-        "_awaited",
-        "_lock",
-        "_results",
         "_stage",
+        "awaited",
         "budget",
         "draft",
+        "lock",
         "outside",
+        "results",
         "scope",
         "work",
     )
@@ -57,17 +56,17 @@ class PendingGraph(HostOp):
         self.budget = float("inf")  # bytes that it can take without asking whether there is room
         # What its ops wait for, directly or not, other than graphs. Replaced, and never changed.
         self.outside: Awaited = {}
-        self._lock = scheduler.platform.reentrant_lock()
+        self.lock = scheduler.platform.reentrant_lock()
         # Guarded by the lock. The first two are dropped as it is sealed.
         self.draft: Draft | None = draft
         self.work: Work | None = None
-        self._awaited: Awaited = {}
-        self._results: list[History] = []  # of the ops that `append` took
+        self.awaited: Awaited = {}
+        self.results: list[History] = []  # of the ops that came by the fast path
         self._stage = OPEN
 
     def list_as(self, work: Work) -> None:
         self.work = work
-        work.done._listen(Listing(work, [], self._results))
+        work.done._listen(Listing(work, [], self.results))
 
     def owns(self, future: Future[Any]) -> bool:
         return future is self or (isinstance(future, Follower) and self in future._inputs)
@@ -75,40 +74,13 @@ class PendingGraph(HostOp):
     def has_room_for(self, hazards: Hazards) -> bool:
         return True
 
-    def append(self, record: OpRecord, results: Sequence[Handle], note: Any) -> bool:
-        """The short way in, for an op that only reads what the graph has read or made already.
-
-        Such an op has nothing new to wait for, and its reads are listed.
-        """
-        with self._lock:
-            draft, work, views, needs_it = self.draft, self.work, [], False
-            if draft is None or work is None or not self._ticket:
-                return False
-            for x in record.inputs:
-                if isinstance(x, Handle):
-                    if (view := draft.view_of(x)) is None:
-                        return False
-                    views.append(view)
-                    for write in [*x._storage.history.writes]:
-                        if write is work:
-                            needs_it = True
-                        elif not self._awaited.get(write.launched):
-                            return False
-            if (self.outside and not needs_it) or draft.nbytes > self.budget:
-                return False
-            for result in results:
-                self._results.append(history := result._storage.history)
-                history.writes[work] = None
-            draft.add(record, views, results, note)
-        return True
-
     def extend(self, record: OpRecord, hazards: Hazards, awaited: Awaited, note: Any) -> bool:
         """Returns False if it is too late."""
-        with self._lock:
+        with self.lock:
             draft = self.draft
             if draft is None or not self._ticket:
                 return False
-            merge(self._awaited, awaited.items())
+            merge(self.awaited, awaited.items())
             # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
             hazards.enter(self._work_for(hazards, note))
             views = draft.views_for(record, hazards.replicas, hazards.layouts)
@@ -119,7 +91,7 @@ class PendingGraph(HostOp):
         """Any thread may call it, and may repeat it after Ctrl-C."""
         if self._stage == _STARTED:
             return
-        with self._lock:
+        with self.lock:
             if self._stage == _STARTED or not self._ticket:
                 pass
             elif self._stage == OPEN:
@@ -136,14 +108,14 @@ class PendingGraph(HostOp):
 
     def _is_ready_to_seal(self) -> bool:
         """Whether it is open, with nothing left to wait for."""
-        return self._stage == OPEN and not unfinished(self._awaited) and not self._is_told_to_stop()
+        return self._stage == OPEN and not unfinished(self.awaited) and not self._is_told_to_stop()
 
     def _seal(self) -> None:
         self.draft = self.work = None
-        needs = [future for future, is_needed in self._awaited.items() if is_needed]
-        follows = [future for future, is_needed in self._awaited.items() if not is_needed]
+        needs = [future for future, is_needed in self.awaited.items() if is_needed]
+        follows = [future for future, is_needed in self.awaited.items() if not is_needed]
         self._depend_on((*needs, *follows), len(needs))
-        self._stage, self._awaited = _SEALED, {}
+        self._stage, self.awaited = _SEALED, {}
 
     def _leave(self) -> None:
         self.draft = self.work = None
@@ -152,7 +124,7 @@ class PendingGraph(HostOp):
 
     def _let_go(self) -> None:
         super()._let_go()
-        self._awaited, self._results = {}, []
+        self.awaited, self.results = {}, []
         self._leave()
 
     def _listen(self, listener: Listener) -> bool:

@@ -3,15 +3,23 @@
 from collections.abc import Sequence
 from threading import get_ident
 from typing import Any
+from weakref import ref
 
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_op
+from runnext.graph.ir import View
+from runnext.memory.layout import Layout
+from runnext.memory.storage import Storage
 from runnext.tensor import pacing
+from runnext.tensor.graphs.calls import Call, Number
+from runnext.tensor.graphs.draft import Entry
+from runnext.tensor.graphs.notes import note_for
 from runnext.tensor.graphs.on_device import DeviceGraph
 from runnext.tensor.graphs.on_host import HostGraph, Outcome
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge, unfinished
 from runnext.tensor.handle import Handle
 from runnext.tensor.hazards import Hazards
+from runnext.tensor.ops import Op
 from runnext.tensor.record import OpRecord
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -19,6 +27,9 @@ from runnext_devices.streams.device import StreamDevice
 
 MAX_OPS = 128
 _MAX_OPEN = 64
+_MAX_KNOWN = 4096
+_NUMBERS = {int: Number(int), float: Number(float)}
+_new = tuple.__new__  # a named tuple's own constructor is Python, and takes twice as long
 
 
 class Recorder:
@@ -27,6 +38,8 @@ class Recorder:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.open: dict[tuple[int, Device], PendingGraph] = {}  # one that is sealed may linger
+        # By an op and its operands' forms: the result's layout and bytes, and the op's cost.
+        self._known: dict[tuple[Any, ...], tuple[Layout, int, float]] = {}
 
     def record(
         self, record: OpRecord, device: Device, results: Sequence[Handle], note: Any = None
@@ -37,16 +50,74 @@ class Recorder:
         graph = self.open.get((get_ident(), device))
         if graph is not None and graph.scope is not scope:
             graph = None
-        is_plain = results and (note is None or not note.may_fail)
-        if not (is_plain and graph is not None and graph.append(record, results, note)):
-            hazards = Hazards(scheduler, record, device, results)
-            if (graph := self._join(graph, record, hazards, scope, note)) is None:
-                return False
-        if (draft := graph.draft) is not None and len(draft.entries) >= MAX_OPS:
-            self.flush(device)
-        elif scheduler.closed or (scope is not None and scope.closed):
-            graph.start()  # it closed meanwhile, and may have missed this graph
+        hazards = Hazards(scheduler, record, device, results)
+        if (graph := self._join(graph, record, hazards, scope, note)) is None:
+            return False
+        if (draft := graph.draft) is not None:
+            self._remember(record, device, draft.entries[-1], results)
+        self._start_if_due(graph, device, scope)
         return True
+
+    def repeat(self, op: Op | None, tensor: Handle, inputs: Sequence[Any]) -> Any:
+        """The fast path, which returns the op's result or else None and has done nothing.
+
+        It takes an op like an earlier one, on tensors that the open graph has read or made. Such an
+        op has nothing new to wait for, and its reads are listed. It is one function, as each
+        further call would cost a tenth of the whole.
+        """
+        device, scheduler = tensor._device, self._scheduler
+        graph = self.open.get((get_ident(), device))
+        if graph is None or (draft := graph.draft) is None:
+            return None
+        scope = scope_for_op(scheduler) if scheduler.scopes else None
+        work, needs_graph = graph.work, False
+        key: list[Any] = [op, device]
+        operands: list[Any] = []
+        scalars: tuple[Any, ...] = ()
+        for x in inputs:
+            if type(x) is not type(tensor):
+                if (kind := type(x)) is not float and kind is not int:
+                    return None
+                key.append(x if kind is int else kind)  # an integer may not fit the other's dtype
+                operands.append(_NUMBERS[kind])
+                scalars += (x,)
+                continue
+            storage, layout = x._storage, x._layout
+            if storage.tapes or storage.claims or x._device is not device:
+                return None
+            replica = storage.replica_on(device)
+            if replica is None or (number := draft.numbers.get(ref(replica))) is None:
+                return None
+            for write in [*storage.history.writes]:
+                if write is work:
+                    needs_graph = True
+                elif not graph.awaited.get(write.launched):
+                    return None
+            key.append(layout)
+            operands.append(_new(View, (number, layout)))
+        known = self._known.get(tuple(key))
+        if known is None or graph.scope is not scope or (graph.outside and not needs_graph):
+            return None
+        layout, nbytes, seconds = known
+        note = None
+        if device is HOST:
+            if (note := note_for(seconds, 2)) is None:
+                return None
+        elif draft.nbytes + nbytes > graph.budget:
+            return None
+        storage = Storage(device, None, layout)
+        result = type(tensor)(tensor._dispatcher, storage, device, layout)
+        with graph.lock:
+            if graph.draft is None or not graph._ticket or work is None:
+                return None
+            graph.results.append(storage.history)
+            storage.history.writes[work] = None
+            output = _new(View, (draft.add_buffer(storage.replicas[device], nbytes), layout))
+            call = _new(Call, (op, tuple(operands), (), (output,), False, True))
+            draft.entries.append(_new(Entry, (call, scalars, note)))
+        if len(draft.entries) >= MAX_OPS or scheduler.closed or scope is not None:
+            self._start_if_due(graph, device, scope)
+        return result
 
     def flush(self, device: Device) -> None:
         """Set this thread's graph on that device going."""
@@ -61,6 +132,32 @@ class Recorder:
         for thread, device in [*self.open]:
             if thread == get_ident():
                 self.flush(device)
+
+    def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
+        if (draft := graph.draft) is not None and len(draft.entries) >= MAX_OPS:
+            self.flush(device)
+        elif self._scheduler.closed or (scope is not None and scope.closed):
+            graph.start()  # it closed meanwhile, and may have missed this graph
+
+    def _remember(
+        self, record: OpRecord, device: Device, entry: Entry, results: Sequence[Handle]
+    ) -> None:
+        """For `repeat`."""
+        op, call = record.op, entry.call
+        if len(results) != 1 or call.params or not (call.is_fused and op.in_numpy):
+            return
+        key: list[Any] = [op, device]
+        for x, operand in zip(record.inputs, call.inputs, strict=True):
+            if isinstance(operand, View):
+                key.append(operand.layout)
+            elif operand == _NUMBERS.get(type(x)) and not (op.types_by_value and type(x) is float):
+                key.append(x if type(x) is int else float)
+            else:
+                return
+        if len(self._known) >= _MAX_KNOWN:
+            self._known.clear()
+        layout = call.outputs[0].layout
+        self._known[tuple(key)] = layout, layout.nbytes, entry.note.seconds if entry.note else 0.0
 
     def _join(
         self,
