@@ -22,7 +22,7 @@ class Internals:
     observer: Observer | None = None
     gate: Gate | None = None
     queue: type[RunQueue] = RunQueue
-    shuffle: int | None = None  # the seed of the native engine's random choices
+    engine_seed: int | None = None  # the native engine shuffles, by this seed
 
 
 @dataclass(frozen=True)

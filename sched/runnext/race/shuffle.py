@@ -22,7 +22,7 @@ def shuffled(internals: Internals, seed: int) -> Internals:
     platform = _JitteryPlatform(seed)
     queue: Any = partial(_ShuffledQueue, platform.random)
     observer = _Jostler(platform)
-    return replace(internals, platform=platform, queue=queue, observer=observer, shuffle=seed)
+    return replace(internals, platform=platform, queue=queue, observer=observer, engine_seed=seed)
 
 
 class _JitteryPlatform(Platform):

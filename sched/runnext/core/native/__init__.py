@@ -35,8 +35,8 @@ else:
 def engine_for(settings: Settings) -> "Engine | None":
     """None under a platform that says when each thread runs, which it cannot do in C."""
     internals = settings.internals
-    if IS_COMPILED and (internals.platform is SYSTEM or internals.shuffle is not None):
-        return Engine(settings.workers, usable_cpus(), internals.shuffle)
+    if IS_COMPILED and (internals.platform is SYSTEM or internals.engine_seed is not None):
+        return Engine(settings.workers, usable_cpus(), internals.engine_seed)
     return None
 
 
