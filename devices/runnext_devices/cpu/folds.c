@@ -39,8 +39,8 @@ static Terms arrange(const Fold *fold, const Block *block)
             to[axis] = next[is_reduced(block, axis)];
             next[is_reduced(block, axis)] *= block->extent[axis];
         }
-        copy_box(rank, block->extent, size, block->slots[fold->spare], to, first, from);
-        first = block->slots[fold->spare];
+        copy_box(rank, block->extent, size, block->slots[fold->arranged], to, first, from);
+        first = block->slots[fold->arranged];
     } else if (last >= 0 && is_reduced(block, last)) {
         return (Terms){first, width, depth, depth * size, size};
     }
@@ -84,12 +84,34 @@ static int halve(const Fold *fold, Terms *terms, char *spare)
     return call_loop(&fold->join, args, half * terms->width, strides);
 }
 
+static int join_all(const Fold *fold, char **slots, Terms terms, char *totals, bool is_first)
+{
+    if (is_first) {
+        bool has_identity = fold->identity != NO_SLOT;
+        const char *start = has_identity ? slots[fold->identity] : terms.first;
+        word stride = has_identity ? 0 : terms.total_stride;
+        copy_box(1, &terms.width, fold->size, totals, &fold->size, start, &stride);
+    }
+    if (fold->is_ordered)
+        return (terms.depth >= terms.width ? join_along : join_across)(fold, terms, totals);
+    if (terms.term_stride == fold->size)
+        return (terms.depth >= LONG_ROW ? join_along : join_across)(fold, terms, totals);
+    int status = 0;
+    while (terms.depth > FEW_ROWS)
+        status |= halve(fold, &terms, slots[fold->halves]);
+    return status | join_across(fold, terms, totals);
+}
+
+/* NumPy's vector loop finds the extremes, and only one that is a record is then looked for. */
 static int search(const Fold *fold, const Block *block, Terms terms, bool is_first)
 {
+    char *extremes = terms.depth > 1 ? block->slots[fold->extremes] : terms.first;
+    if (terms.depth > 1 && join_all(fold, block->slots, terms, extremes, true))
+        return -1;
     word index = 0;
     for (word axis = 0; axis < block->grid->rank; axis++)
         index += block->start[axis] * block->grid->axes[axis].index_stride;
-    char *args[] = {terms.first, block->slots[fold->totals]};
+    char *args[] = {terms.first, extremes, block->slots[fold->totals]};
     word counts[] = {terms.width, terms.depth, index, is_first};
     word strides[] = {terms.total_stride, terms.term_stride};
     return ((LoopFunction *)fold->search)(NULL, args, counts, strides, NULL);
@@ -100,19 +122,5 @@ int fold(const Fold *fold, const Block *block, bool is_first)
     Terms terms = arrange(fold, block);
     if (fold->search)
         return search(fold, block, terms, is_first);
-    char *totals = block->slots[fold->totals];
-    if (is_first) {
-        bool has_identity = fold->identity != NO_SLOT;
-        const char *start = has_identity ? block->slots[fold->identity] : terms.first;
-        word stride = has_identity ? 0 : terms.total_stride;
-        copy_box(1, &terms.width, fold->size, totals, &fold->size, start, &stride);
-    }
-    if (fold->is_ordered)
-        return (terms.depth >= terms.width ? join_along : join_across)(fold, terms, totals);
-    if (terms.term_stride == fold->size)
-        return (terms.depth >= LONG_ROW ? join_along : join_across)(fold, terms, totals);
-    int status = 0;
-    while (terms.depth > FEW_ROWS)
-        status |= halve(fold, &terms, block->slots[fold->spare]);
-    return status | join_across(fold, terms, totals);
+    return join_all(fold, block->slots, terms, block->slots[fold->totals], is_first);
 }

@@ -89,8 +89,9 @@ typedef struct {
 typedef struct {
     Step step;
     Loop join;
-    word search; /* a loop that takes the place of `join`, for argmin and argmax, or 0 */
-    word terms, totals, spare;
+    word search; /* for argmin and argmax, a loop that places the extremes of `join`; or 0 */
+    word terms, totals;
+    word arranged, halves, extremes; /* registers to work in */
     word identity; /* with none, joining a term twice must do no harm */
     word size;     /* of a term */
     word is_ordered; /* terms are joined strictly one after another */

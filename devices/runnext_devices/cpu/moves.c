@@ -1,4 +1,5 @@
 /* Moving elements as they are: strided copies, and `where`. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -7,6 +8,7 @@
 
 /* A row shorter than this costs more to begin than to copy. */
 enum { SHORT_ROW = 8 };
+enum { CACHE_LINE = 64, FAR = 1024 };
 
 typedef struct {
     word count, to, from;
@@ -30,8 +32,20 @@ INLINE void copy_sized(char *to, const char *from, Sweep outer, Sweep inner, wor
     }
 }
 
+/* The processor does not see short rows coming that lie far apart. Asking for all of them at once
+ * overlaps their misses. */
+INLINE void prefetch_rows(const char *first, word rows, word stride, word bytes)
+{
+    if (imaxabs(stride) >= FAR && bytes > 0 && bytes <= FAR)
+        for (word row = 0; row < rows; row++)
+            for (word at = 0; at < bytes + CACHE_LINE; at += CACHE_LINE)
+                __builtin_prefetch((const char *)((uintptr_t)first + row * stride + at), 0, 2);
+}
+
 static void copy_rows(char *to, const char *from, Sweep outer, Sweep inner, word size)
 {
+    prefetch_rows(from, outer.count, outer.from, inner.count * inner.from);
+    prefetch_rows(to, outer.count, outer.to, inner.count * inner.to);
     switch (size) {
     case 1: copy_sized(to, from, outer, inner, 1); break;
     case 2: copy_sized(to, from, outer, inner, 2); break;
@@ -51,6 +65,8 @@ static void copy_sweeps(char *to, const char *from, const Sweep *sweeps, word ra
     for (word i = 0; i < sweeps->count; i++)
         copy_sweeps(to + i * sweeps->to, from + i * sweeps->from, sweeps + 1, rank - 1, size);
 }
+
+static word reach(Sweep sweep) { return imaxabs(sweep.to) + imaxabs(sweep.from); }
 
 void dense_strides(word rank, const word *extent, word size, word *strides)
 {
@@ -79,11 +95,14 @@ void copy_box(word rank, const word *extent, word size, char *to, const word *to
         if (last->count >= longest->count)
             longest = last;
     }
-    if (last->count < SHORT_ROW) {
-        Sweep row = *last;
-        *last = *longest;
-        *longest = row;
-    }
+    /* Long strides put many cache lines in one set, so rows are the sweep with the shortest. */
+    Sweep *best = longest;
+    for (Sweep *sweep = sweeps + 2; sweep <= last; sweep++)
+        if (sweep->count >= SHORT_ROW && reach(*sweep) <= reach(*best))
+            best = sweep;
+    Sweep row = *best;
+    *best = *last;
+    *last = row;
     Sweep *first = last - sweeps > 2 ? sweeps + 2 : last - 1;
     copy_sweeps(to, from, first, last - first + 1, size);
 }

@@ -2,8 +2,8 @@
  * number, and of equals the first wins. */
 #include "kernels.h"
 
-/* Terms that are tested together, in vectors, before any is looked at singly. */
-enum { STRETCH = 32 };
+/* Reading so many terms to the end costs less than a mispredicted branch. */
+enum { SHORT_ROW = 24 };
 
 #define COMPLEX(name, Part) \
     typedef struct {        \
@@ -22,42 +22,47 @@ COMPLEX(LongComplex, long double)
 #define argmax_KEEPS(AT_MOST, best, x) AT_MOST(x, best)
 #define argmin_KEEPS(AT_MOST, best, x) AT_MOST(best, x)
 
-/* For `search`, `count` has the totals, the terms of each, the first term's index, and whether the
- * totals are yet to be begun; `strides` are from total to total, and from term to term. Blocks come
- * in the order of their indices. `join` is a binary loop on pairs. */
-#define SEARCH(op, code, Type, AT_MOST)                                                      \
-    static inline bool op##_keeps_##code(Type best, Type x)                                  \
-    {                                                                                        \
-        return op##_KEEPS(AT_MOST, best, x);                                                 \
-    }                                                                                        \
-    static inline bool op##_beats_##code(Type x, Type best)                                  \
-    {                                                                                        \
-        return !op##_keeps_##code(best, x) & op##_keeps_##code(best, best);                  \
-    }                                                                                        \
-    static int op##_search_##code(LOOP_PARAMETERS)                                           \
-    {                                                                                        \
-        word depth = count[1], first = count[2], step = strides[1] / (word)sizeof(Type);     \
-        Pair_##code *totals = (Pair_##code *)args[1];                                        \
-        for (word total = 0; total < count[0]; total++) {                                    \
-            const Type *terms = (const Type *)(args[0] + total * strides[0]);                \
-            Pair_##code best = count[3] ? (Pair_##code){first, terms[0]} : totals[total];    \
-            for (word at = 0; at < depth; at += STRETCH) {                                   \
-                word end = at + STRETCH < depth ? at + STRETCH : depth;                      \
-                if (step == 1 && end - at == STRETCH) {                                      \
-                    int kept = 0;                                                            \
-                    for (word i = 0; i < STRETCH; i++)                                       \
-                        kept += op##_keeps_##code(best.value, terms[at + i]);                \
-                    if (kept == STRETCH)                                                     \
-                        continue;                                                            \
-                }                                                                            \
-                for (word i = at; i < end; i++)                                              \
-                    if (op##_beats_##code(terms[i * step], best.value))                      \
-                        best = (Pair_##code){first + i, terms[i * step]};                    \
-            }                                                                                \
-            totals[total] = best;                                                            \
-        }                                                                                    \
-        return 0;                                                                            \
-    }                                                                                        \
+/* `search` takes a block's terms, the extreme of each total's terms, and the totals. `count` has
+ * the totals, the terms of each, the first term's index, and whether the totals are yet to be
+ * begun; `strides` are from total to total, and from term to term. Blocks come in the order of
+ * their indices. `join` is a binary loop on pairs. */
+#define SEARCH(op, code, Type, AT_MOST)                                                           \
+    static inline bool op##_beats_##code(Type x, Type best)                                       \
+    {                                                                                             \
+        return !op##_KEEPS(AT_MOST, best, x) && AT_MOST(best, best);                              \
+    }                                                                                             \
+    static inline word op##_find_##code(const Type *terms, word step, word depth, Type extreme)   \
+    {                                                                                             \
+        bool is_nan = !AT_MOST(extreme, extreme);                                                 \
+        word found = 0;                                                                           \
+        if (depth <= SHORT_ROW && !is_nan) {                                                      \
+            for (word i = 0, missing = 1; i < depth; i++)                                         \
+                found += missing &= !op##_KEEPS(AT_MOST, terms[i * step], extreme);               \
+            return found;                                                                         \
+        }                                                                                         \
+        if (is_nan)                                                                               \
+            while (found < depth - 1 && AT_MOST(terms[found * step], terms[found * step]))        \
+                found++;                                                                          \
+        else                                                                                      \
+            while (found < depth - 1 && !op##_KEEPS(AT_MOST, terms[found * step], extreme))       \
+                found++;                                                                          \
+        return found;                                                                             \
+    }                                                                                             \
+    static int op##_search_##code(LOOP_PARAMETERS)                                                \
+    {                                                                                             \
+        const Type *extremes = (const Type *)args[1];                                             \
+        Pair_##code *totals = (Pair_##code *)args[2];                                             \
+        word width = count[0], depth = count[1], first = count[2], is_first = count[3];           \
+        word step = strides[1] / (word)sizeof(Type);                                              \
+        for (word i = 0; i < width; i++) {                                                        \
+            if (is_first || op##_beats_##code(extremes[i], totals[i].value)) {                    \
+                const Type *terms = (const Type *)(args[0] + i * strides[0]);                     \
+                totals[i].index = first + op##_find_##code(terms, step, depth, extremes[i]);      \
+                totals[i].value = extremes[i];                                                    \
+            }                                                                                     \
+        }                                                                                         \
+        return 0;                                                                                 \
+    }                                                                                             \
     static int op##_join_##code(LOOP_PARAMETERS)                                             \
     {                                                                                        \
         for (word i = 0; i < *count; i++) {                                                  \

@@ -21,7 +21,7 @@ from runnext.graph.ir import Map, Node, Operand, Scalar, Shift, View
 
 # These take other paths, with other bits, for a later operand with a stride of 0.
 _SEE_STRIDES = frozenset({"power", "clip"})
-_NANOSECONDS_A_BYTE = 0.03  # to and from memory
+_NANOSECONDS_A_BYTE = 0.015  # to and from memory
 
 
 class CompiledRun(NamedTuple):
@@ -96,7 +96,7 @@ class _Emitter:
             else:
                 value = Value(dtype)
                 self._code.add(GATHER, [slot, value, dtype.itemsize, False, 0], (), [value])
-                self._code.nanoseconds += 0.5
+                self._code.nanoseconds += 0.4
             self._values[operand] = self._loaded[operand] = value
         return value
 
@@ -166,13 +166,13 @@ class _Emitter:
         else:
             terms = code.cast(code.cast(terms, reduction.node.dtype, number), joining.term, number)
         terms = code.spread(terms)
-        totals, spare = code.totals(joining.total), Value(terms.dtype)
+        totals, spares = code.totals(joining.total), [Value(terms.dtype) for _ in range(3)]
+        loop = joining.loop if reduction.search else joining.pair_loop or joining.loop
         identity = NO_SLOT if joining.identity is None else self._frame.identity_slot
-        words: list[int | Value] = [*joining.loop.words, reduction.search, terms, totals, spare]
+        words: list[int | Value] = [*loop.words, reduction.search, terms, totals, *spares]
         words += identity, terms.dtype.itemsize, joining.is_ordered
-        node = NO_NODE if joining.loop.is_quiet else number
-        code.add(FOLD, words, [terms], [spare], node)
-        code.nanoseconds += joining.loop.nanoseconds
+        code.add(FOLD, words, [terms], spares, NO_NODE if joining.search else number)
+        code.nanoseconds += 2 * loop.nanoseconds
         return totals
 
     def _finish(self, reduction: Reduction, totals: Value) -> None:

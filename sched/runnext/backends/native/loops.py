@@ -15,7 +15,7 @@ _IDEMPOTENT = frozenset({"minimum", "maximum", "fmin", "fmax"})
 _ON_BITS = frozenset(f"{x}_{y}" for x in ("logical", "bitwise") for y in ("and", "or", "xor"))
 
 # Rough nanoseconds for eight bytes, which decide how much work makes a tile.
-_LIGHT, _MEDIUM, _HEAVY = 0.25, 1.0, 6.0
+_LIGHT, _MEDIUM, _HEAVY = 0.15, 0.8, 4.0
 _NANOSECONDS = {
     **dict.fromkeys(_ROUNDED | _IDEMPOTENT | _ON_BITS, _LIGHT),
     **dict.fromkeys(("subtract", "negative", "positive", "absolute", "square", "clip"), _LIGHT),
@@ -38,10 +38,11 @@ class Loop(NamedTuple):
 class Joining(NamedTuple):
     """How a reduction is computed."""
 
-    loop: Loop  # of two totals
+    loop: Loop  # of two terms
     term: DType
     total: DType  # for a search, a pair of an index and a value
     search: int = 0  # the loop from terms to pairs
+    pair_loop: Loop | None = None  # of two pairs
     identity: Any = None
     is_ordered: bool = False
 
@@ -159,7 +160,8 @@ def _joining(name: str, ufunc: Any, dtype: DType) -> Joining | None:
         pair = np.dtype([("index", np.intp), ("value", term)], align=True)
         join = _own_loop(f"{name} join {_code(term)}", pair, _MEDIUM)
         search = kernels.find_loop(f"{name} {_code(term)}")
-        return join and Joining(join._replace(is_quiet=True), term, pair, search)
+        extreme = _ufunc_loop(np.minimum if name == "argmin" else np.maximum, (term,) * 3, 0)
+        return extreme and Joining(extreme, term, pair, search, join)
     if ufunc is None or name not in _ROUNDED | _IDEMPOTENT | _ON_BITS:
         return None
     term = _SINGLE if dtype == _HALF and name in _ROUNDED else dtype
@@ -168,4 +170,4 @@ def _joining(name: str, ufunc: Any, dtype: DType) -> Joining | None:
     identity = None if name in _IDEMPOTENT else np.array(ufunc.identity).astype(term)[()]
     # In another order a product may overflow where NumPy's does not, or make a NaN of its zero.
     is_ordered = name == "multiply" and term.kind in "fc"
-    return Joining(loop, term, term, 0, identity, is_ordered)
+    return Joining(loop, term, term, identity=identity, is_ordered=is_ordered)
