@@ -12,7 +12,7 @@ _VECTOR = 64  # rows are cut at multiples of it, so that NumPy's vector loops ha
 _ACROSS = 16  # the elements that a block takes along a transposed operand's own rows
 _CALL_NANOSECONDS, _ROW_NANOSECONDS, _BYTES_A_NANOSECOND = 15, 5, 32
 
-_MIN_TILE_NANOSECONDS, _MAX_TILE_NANOSECONDS = 8_000, 150_000
+_MIN_TILE_NANOSECONDS, _MAX_TILE_NANOSECONDS = 6_000, 150_000
 _PARTIALS_RATIO = 40  # of a reduction's operand to its partial results
 _MAX_CHUNK_BLOCKS = 32  # their totals are joined in turn, not pairwise
 _ENOUGH_CHUNKS = 128  # for 64 threads
@@ -73,7 +73,7 @@ def _ceiling(a: int, b: int) -> int:
 
 def _tile_count(nanoseconds: float) -> int:
     """More work makes for both more tiles and longer ones."""
-    tile = min(max(sqrt(2_000 * nanoseconds), _MIN_TILE_NANOSECONDS), _MAX_TILE_NANOSECONDS)
+    tile = min(max(sqrt(1_000 * nanoseconds), _MIN_TILE_NANOSECONDS), _MAX_TILE_NANOSECONDS)
     return max(round(nanoseconds / tile), 1)
 
 
