@@ -200,6 +200,13 @@ def generate(seed):
                 value = sketch.builder.shift(source, before, "wrap", None, rolled)
             case 6:
                 value = sketch.ufunc(rng.choice([np.divide, np.floor_divide]), x, y)
+            case 7 if shape:
+                sketch.reduce(rng.choice(["argmin", "argmax"]), x, (rng.randrange(len(shape)),))
+                value = x
+            case 8 if shape and np.can_cast(y.dtype, x.dtype):
+                inner = sketch.put(laid_out(rng, [max(n - 2, 1) for n in shape], x.dtype.str[1:]))
+                padded = sketch.builder.temporary(x.layout, x.dtype)
+                value = sketch.builder.shift(inner, [1] * len(shape), "constant", y, padded)
             case _:
                 value = sketch.ufunc(rng.choice([np.add, np.subtract, np.multiply]), x, y)
         pool.append(value)
