@@ -230,6 +230,16 @@ def test_a_swap_loads_before_it_stores():
     assert (a[7], b[7]) == (-7, 7)
 
 
+def test_a_value_waits_for_the_last_read_of_what_it_replaces():
+    sketch, a, b = Sketch(), np.arange(3000.0), np.zeros(3000)
+    x = sketch.put(a)
+    new = sketch.ufunc(np.add, x, sketch.number(1))
+    sketch.ufunc(np.multiply, x, new, out=sketch.put(b))
+    sketch.builder.copy(new, x)
+    assert len(sketch.check()) == 1
+    assert (a[7], b[7]) == (8, 56)
+
+
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
 @pytest.mark.parametrize("seed", range(24))
 def test_padding(mode, seed):

@@ -198,6 +198,15 @@ def test_a_block_that_is_redone_is_updated_and_summed_once(place):
 
 
 @needs_jit
+def test_an_update_before_a_compiled_run_is_not_repeated():
+    sketch, x = Sketch(), np.full(3000, -400.0)
+    value = sketch.put(x)
+    sketch.ufunc(np.exp, value, out=value)
+    sketch.ufunc(np.multiply, value, value, out=sketch.put(np.zeros(3000)))
+    assert sketch.check() == [[(1, UNDERFLOW)]]
+
+
+@needs_jit
 @pytest.mark.parametrize("source", ["f4", "f8"])
 @pytest.mark.parametrize("target", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
 def test_the_jit_does_not_change_a_cast_that_is_out_of_range(source, target):

@@ -61,12 +61,10 @@ def _grouped(frame: Frame, shortest: int) -> Iterator[tuple[int, list[Node], Com
     """Single nodes with their numbers, and runs."""
     numbered = _reordered(frame.kernel.nodes)
     last_use = _last_uses(frame, [node for _, node in numbered])
-    made: set[Operand] = set()
 
     def is_compilable(place: int) -> bool:
-        """A compiler would drop a value that nothing uses, and its flags with it."""
         node = numbered[place][1]
-        return isinstance(node, Map) and last_use[place] > place and jit.can_compile(node)
+        return isinstance(node, Map) and jit.can_compile(node)
 
     for can_compile, group in groupby(range(len(numbered)), is_compilable):
         places = [*group]
@@ -77,14 +75,13 @@ def _grouped(frame: Frame, shortest: int) -> Iterator[tuple[int, list[Node], Com
             for node in nodes:
                 for x in node.inputs:
                     if x not in own:
-                        inputs[x] = x not in made and frame.is_uniform(x)
+                        inputs[x] = frame.is_uniform(x)
                 own.add(node.output)
             outputs = [numbered[x][1].output for x in places if last_use[x] > places[-1]]
             run = CompiledRun(tuple(inputs), tuple(inputs.values()), tuple(outputs))
             yield numbered[places[0]][0], nodes, run
         else:
             yield from ((numbered[place][0], [numbered[place][1]], None) for place in places)
-        made.update(node.output for node in nodes)
 
 
 def _reordered(nodes: Sequence[Node]) -> list[tuple[int, Node]]:
