@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.backends.native import extension
 from runnext.core.native import IS_COMPILED
 from runnext.core.settings import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
@@ -27,6 +28,6 @@ def environment() -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "gil": SYSTEM.has_gil,
-        "compiled": IS_COMPILED,
+        "compiled": IS_COMPILED and extension.is_available(),
         "numpy": np.__version__,
     }
