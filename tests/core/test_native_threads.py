@@ -15,8 +15,9 @@ import pytest
 import runnext
 from runnext.core import native
 from runnext.core.native import Job, run_job
+from runnext.core.runner import Runner
 from runnext.core.stats import EngineStats
-from support import PATIENCE, all_parked, run_child, until, workers_held
+from support import PATIENCE, all_parked, run_child, until, with_threads_started, workers_held
 
 pytestmark = pytest.mark.skipif(not native.IS_COMPILED, reason="needs the native engine")
 
@@ -127,12 +128,18 @@ def test_a_helper_leaves_an_endless_job_for_a_task(ex, tiles):
 @pytest.mark.parametrize("workers", [2, 3])
 def test_a_task_is_not_stuck_behind_a_helpers_tile(workers):
     """With two workers no thread is left for it, and with three it must be the one that sleeps."""
-    has_run = threading.Event()
+    has_met, has_run = threading.Event(), threading.Event()
+
+    def stay():
+        has_met.set()
+        assert has_run.wait(PATIENCE)
+
     with runnext.Executor(workers) as ex:
-        run_job(ex._scheduler, Job([meeting(workers)]))
-        job = Job([meeting(2, lambda: has_run.wait(PATIENCE) or pytest.fail("stuck"))])
+        parked = with_threads_started(ex)._scheduler.pool.parked
+        job = Job([meeting(2, stay)])
         running = ex.submit(run_job, ex._scheduler, job)
-        until(lambda: helpers_of(ex))
+        until(lambda: has_met.is_set() and len(parked) >= workers - 1)
+        parked.sort(key=Runner.is_helping)  # the last is the one that is rung
         ex.submit(has_run.set)
         running.result()
 
