@@ -34,6 +34,7 @@ class _Thread(threading.local):
         self.stacks = [[_Stream.null] for _ in _cards]
         self.linalg = "ignore"
         self.allocator = None
+        self.plans = {}
         self.has_handle = False
 
     def make_current(self, stream):
@@ -356,6 +357,22 @@ def _errstate(*, linalg=None):
         _thread.linalg = before
 
 
+class _Fft:
+    """A plan keeps a work area from the pool, for as long as it is in its thread's cache."""
+
+    config = SimpleNamespace(get_plan_cache=lambda: _thread.plans)
+
+    def __getattr__(self, name):
+        def transform(array, *args, **kwargs):
+            key = name, array.shape, array.dtype
+            if key not in _thread.plans:
+                _thread.plans[key] = empty(array.nbytes, np.uint8)
+            return getattr(np.fft, name)(array, *args, **kwargs)
+
+        return transform
+
+
+fft = _Fft()
 _core = SimpleNamespace(core=SimpleNamespace(assemble_cupy_compiler_options=tuple))
 cupyx = SimpleNamespace(errstate=_errstate)
 cuda = SimpleNamespace(

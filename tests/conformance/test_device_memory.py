@@ -145,3 +145,10 @@ def test_a_small_input_does_not_hold_the_large_block_that_it_was_cut_from(rig, p
     wide = np.broadcast_to(small, (len(large) // 4, 4)) + 1
     wide.event.wait()
     assert_same(wide, np.full(wide.shape, 2.0))
+
+
+def test_the_plans_of_transforms_give_way(rig, put):
+    size = rig.driver.capacity() // 16 // 8
+    for less in range(4):
+        np.fft.fft(put(np.ones(size - 1024 * less, complex))).event.wait()
+    assert float(put(np.ones(11 * size)).sum()) == 11 * size

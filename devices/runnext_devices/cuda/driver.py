@@ -94,6 +94,7 @@ class CudaDriver:
             return 0
 
     def trim(self) -> None:
+        self.cupy.fft.config.get_plan_cache().clear()  # each of this thread's plans holds memory
         self._pool.free_all_blocks()
         self._pool_size = self._pool.total_bytes()
 
