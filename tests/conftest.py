@@ -64,10 +64,10 @@ def single():
         executor.shutdown(cancel_futures=True)
 
 
-@pytest.fixture(params=["folded", "scheduled"])
+@pytest.fixture(params=["inline", "scheduled"])
 def either(request, ex):
-    """An executor that folds every op it can, or none."""
-    ex._dispatcher.fold_seconds = float("inf") if request.param == "folded" else -1.0
+    """An executor that runs inline every op it can, or none."""
+    ex._dispatcher.inline_seconds = float("inf") if request.param == "inline" else -1.0
     return ex
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import scipy.special
 
 import runnext
-from runnext import nn
-from runnext.tensor import ops, placement
-from runnext.tensor.functions import FUNCTIONS
+from runnext import nn, ops
+from runnext.tensor.devices import placement
+from runnext.tensor.handlers.table import FUNCTIONS
 
 PAGE = Path(__file__).parent.parent / "docs/device-ops.md"
 BEGIN = "<!-- Written by `python tests/device_ops_page.py`, from here to the end. -->\n"
@@ -81,11 +81,11 @@ class _Answered(BaseException):
     """Ends a call once its route is known, so that few ops run."""
 
 
-def _ask(can_run, device, record, plan):
-    plan.results(record)  # raises for a dtype that the op refuses
-    if not can_run(device, record, plan):
+def _ask(can_run, device, bound, meta):
+    meta.results(bound)  # raises for a dtype that the op refuses
+    if not can_run(device, bound, meta):
         raise _Answered(CPU)
-    if not plan.has_lowering:
+    if not meta.has_lowering:
         raise _Answered(CUPY)
     return True  # a call of several ops may yet come to one that is not fused
 
@@ -129,7 +129,7 @@ def _on_copies(ufunc):
 def _calls():
     functions = {f"{x.__module__}.{x.__name__}".removeprefix("numpy."): x for x in FUNCTIONS}
     functions |= {f"nn.{name}": getattr(nn, name) for name in nn.__all__}
-    ufuncs = {x.__name__: x for x in _ufuncs(np).values() if ops.ufunc_row(x)}
+    ufuncs = {x.__name__: x for x in _ufuncs(np).values() if ops.ufunc_op(x)}
     return {
         **{name: _on_copies(ufunc) for name, ufunc in ufuncs.items()},
         **{

@@ -115,7 +115,7 @@ def declared(scene):
 
 
 def tensors(scene, device="cpu"):
-    scene.ex._dispatcher.fold_seconds = -1.0
+    scene.ex._dispatcher.inline_seconds = -1.0
     scene.tensor = tensor = scene.ex.tensor(np.zeros(4), device=device)
     tensor += np.sin(tensor)
     scene.submit(tensor).result()

@@ -113,7 +113,7 @@ USES = {
     "failed op": lambda ex, x: caught(lambda: failed_op(ex, x).numpy()),
     "failed op, as an array": lambda ex, x: caught(lambda: np.asarray(failed_op(ex, x))),
     "failed op, as a number": lambda ex, x: caught(lambda: float(failed_op(ex, x).sum())),
-    "failed op, opaque": lambda ex, x: caught(lambda: np.unique(failed_op(ex, x))),
+    "failed op, fallback": lambda ex, x: caught(lambda: np.unique(failed_op(ex, x))),
     "failed op, as a list": lambda ex, x: caught(lambda: failed_op(ex, x).tolist()),
     "failed op, as an index": lambda ex, x: caught(lambda: len(ex.zeros(3)[failed_op(ex, x) > 0])),
     "failed op, plain out": lambda ex, x: caught(lambda: np.sin(failed_op(ex, x), out=np.ones(3))),

@@ -13,9 +13,9 @@ from runnext.decorator import parallel
 from runnext.defaults import default_executor, set_default_executor
 from runnext.executor import Executor
 from runnext.exploring import explore, replay
+from runnext.ops.spec import TensorSpec
 from runnext.race.findings import RaceError
 from runnext.tensor.declared import reads, writes
-from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext, SendContext
 from runnext_devices.device import Device, DeviceError

@@ -21,13 +21,13 @@ from runnext.core.stats import Stats, load_of, snapshot
 from runnext.core.submitter import Place, Submitter
 from runnext.memory.limit import LimitedScheduler
 from runnext.memory.plain import SMALL_BYTES
+from runnext.ops.spec import TensorSpec
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
-from runnext.tensor.device_calls import place_call
+from runnext.tensor.devices.device_calls import place_call
+from runnext.tensor.devices.device_gate import DeviceGate
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.spec import TensorSpec
 from runnext.tensor.tensor import Tensor
-from runnext.tensor.turns import TurnGate
 from runnext.tracing import whole_process
 from runnext.tracing.schedtrace import report_every
 from runnext.tracing.trace import DEFAULT_MAX_EVENTS, Trace
@@ -174,7 +174,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         devices = {device.name: device._stats() for device in self._dispatcher.devices.opened()}
         return replace(
             snapshot(self._scheduler.pool),
-            cpu_fallbacks=self._dispatcher.fallbacks.snapshot(),
+            cpu_fallbacks=self._dispatcher.cpu_fallbacks.snapshot(),
             devices={name: stats for name, stats in devices.items() if stats is not None},
         )
 
@@ -248,8 +248,8 @@ def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | st
     if not isinstance(device, StreamDevice):
         raise DeviceError(f"functions run on the CPU and on GPUs; {device.name!r} takes tensor ops")
     with scheduler.transition_lock:
-        if not isinstance(scheduler.gate, TurnGate):  # only now, as a gate slows every task
-            scheduler.gate = TurnGate(scheduler.platform, scheduler.gate)
+        if not isinstance(scheduler.gate, DeviceGate):  # only now, as a gate slows every task
+            scheduler.gate = DeviceGate(scheduler.platform, scheduler.gate)
     return Place(device, partial(place_call, device))
 
 

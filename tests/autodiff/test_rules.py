@@ -8,7 +8,7 @@ from autodiff.cases import CASES
 from rigs import MOCK_KIND, open_rig
 from runnext.autodiff import recorder
 from runnext.autodiff.rules import RULES
-from runnext.nn import patches, rows
+from runnext.nn import definitions, patches
 
 STEP = 1e-6
 each_case = pytest.mark.parametrize(("fn", "shapes"), CASES.values(), ids=CASES)
@@ -26,9 +26,9 @@ def shared():
 def put(request, shared, monkeypatch):
     device, _, is_scheduled = request.param.partition(",")
     if is_scheduled:
-        monkeypatch.setattr(shared._dispatcher, "fold_seconds", -1.0)
+        monkeypatch.setattr(shared._dispatcher, "inline_seconds", -1.0)
         monkeypatch.setattr(patches, "MOST_BYTES", 600)
-        monkeypatch.setattr(rows, "_PIECE_ELEMENTS", 10)
+        monkeypatch.setattr(definitions, "_PIECE_ELEMENTS", 10)
     return lambda values: shared.tensor(values, device=device)
 
 
@@ -95,9 +95,9 @@ def test_second_gradient(request, fn, shapes, shared):
 def test_the_cases_use_every_rule(shared, monkeypatch):
     used, rule_for = set(ELSEWHERE), recorder.rule_for
 
-    def noting(record, position):
-        used.add((record.op.name, position))
-        return rule_for(record, position)
+    def noting(bound, position):
+        used.add((bound.op.name, position))
+        return rule_for(bound, position)
 
     monkeypatch.setattr(recorder, "rule_for", noting)
     for fn, shapes in CASES.values():

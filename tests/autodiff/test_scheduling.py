@@ -7,8 +7,8 @@ import pytest
 
 import runnext
 from runnext import Tape
-from runnext.tensor import pacing
-from runnext.tensor.launch import Launch
+from runnext.tensor.runtime import backpressure
+from runnext.tensor.runtime.launch import Launch
 from support import PATIENCE, programs_seen, until
 
 VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
@@ -24,7 +24,7 @@ def test_gradient_does_not_pause_for_its_ops(ex, monkeypatch):
             y = y @ half * 2
     y.numpy()
     started, returned, in_time = threading.Event(), threading.Event(), []
-    call, keep_pace = Launch.__call__, pacing.keep_pace
+    call, throttle = Launch.__call__, backpressure.throttle
 
     def held(self, *args):
         started.set()
@@ -35,10 +35,10 @@ def test_gradient_does_not_pause_for_its_ops(ex, monkeypatch):
     def with_an_op_to_pause_for(scheduler, window):
         if len(scheduler.blocked) > 4:
             until(started.is_set)
-        keep_pace(scheduler, window)
+        throttle(scheduler, window)
 
     monkeypatch.setattr(Launch, "__call__", held)
-    monkeypatch.setattr(pacing, "keep_pace", with_an_op_to_pause_for)
+    monkeypatch.setattr(backpressure, "throttle", with_an_op_to_pause_for)
     found = tape.gradient(y, x)
     returned.set()
     assert (found.numpy() == 1).all()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import runnext
+from against_numpy import pending
 from autodiff.taped import VALUES, gradient_of
-from rows import pending
 from runnext import Tape, nn
 from runnext.autodiff.tally import Tally
 from runnext.memory.footprint import Footprint
@@ -269,7 +269,7 @@ def test_saved_values_go_as_the_walk_passes_them(ex, w, monkeypatch, no_collecto
         return add(self, *args)
 
     monkeypatch.setattr(Tally, "add", counting)
-    ex._dispatcher.fold_seconds = float("inf")
+    ex._dispatcher.inline_seconds = float("inf")
     tape.gradient(x, w)
     assert alive == [5, 5, 5, 4, 3, 2, 1]
     assert unused() is None
@@ -305,10 +305,10 @@ def test_filling_rows_costs_the_rows_and_no_more(ex, monkeypatch):
         monkeypatch.setattr(ex._dispatcher, "dispatch", counting)
         return out
 
-    def counting(record):
-        touched.append(max(np.size(x) for x in record.operands))
-        return dispatch(record)
+    def counting(bound):
+        touched.append(max(np.size(x) for x in bound.operands))
+        return dispatch(bound)
 
-    ex._dispatcher.fold_seconds = -1.0
+    ex._dispatcher.inline_seconds = -1.0
     assert gradient_of(by_rows, x).numpy()[:, 0].tolist() == list(range(50))
     assert sum(touched) < 10 * x.size

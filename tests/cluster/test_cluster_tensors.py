@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import runnext
+from against_numpy import LAYOUTS, numbers
 from conformance.clusters import cluster_held, start_empty, tasks_of, until_empty, values_held
-from rows import LAYOUTS, numbers
 from support import PATIENCE, assert_same, until
 
 pytestmark = pytest.mark.slow

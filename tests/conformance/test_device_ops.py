@@ -5,7 +5,7 @@ import pytest
 
 import runnext
 from conformance.clusters import also_on_a_cluster
-from runnext.tensor import ops
+from runnext import ops
 from support import AWKWARD, assert_same, awkward
 
 X = np.arange(24.0).reshape(4, 6)

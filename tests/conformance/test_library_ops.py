@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import runnext
-from rows import LAYOUTS, numbers
+from against_numpy import LAYOUTS, numbers
 from support import until
 
 pytestmark = pytest.mark.timeout(300)  # a real card compiles kernels for each dtype

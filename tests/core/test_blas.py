@@ -8,7 +8,7 @@ from threadpoolctl import OpenBLASController, ThreadpoolController, threadpool_l
 
 import runnext
 from runnext.core import blas, blas_share
-from runnext.tensor import products
+from runnext.tensor.runtime import products
 from support import PATIENCE, all_parked, assert_same, fail, until
 
 CORES = 4

@@ -215,7 +215,7 @@ def test_leaving_is_a_checkpoint(ex):
 
 
 def test_each_trio_task_s_ops_belong_to_its_own_group(ex):
-    ex._dispatcher.fold_seconds = -1.0
+    ex._dispatcher.inline_seconds = -1.0
     source, results = ex.tensor(np.ones(3)), {}
 
     async def request(name):
@@ -269,7 +269,7 @@ def test_a_task_outlives_the_run_that_awaited_it(ex, loop, caplog, no_collector)
 def test_no_costly_op_runs_on_the_loop(ex, loop, op, monkeypatch):
     plain = np.ones((400, 400))
     tensor, expected = ex.tensor(plain), op(plain, plain)
-    monkeypatch.setattr(dispatch.Dispatcher, "_run", lambda *_: pytest.fail("folded"))
+    monkeypatch.setattr(dispatch.Dispatcher, "_run", lambda *_: pytest.fail("ran inline"))
 
     async def main():
         with workers_held(ex):

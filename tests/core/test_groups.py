@@ -245,7 +245,7 @@ def test_a_member_that_waits_for_its_own_block_is_a_deadlock(ex):
 
 
 def test_tensor_ops_are_waited_for_and_cancelled(ex):
-    ex._dispatcher.fold_seconds = -1.0
+    ex._dispatcher.inline_seconds = -1.0
     source = ex.tensor(np.ones(3))
     with ex.group():
         doubled = source * 2

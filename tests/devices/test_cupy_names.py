@@ -12,7 +12,7 @@ import pytest
 
 import mock_cupy
 import runnext
-from runnext.tensor import ops
+from runnext.ops.manipulation import JOINS
 from runnext_devices import registry
 from runnext_devices.cuda.driver import CudaDriver, _Namespace
 
@@ -74,7 +74,7 @@ def test_attributes_of_instances():
 
 def test_every_function_that_a_kernel_calls_is_there_with_its_keywords():
     root = Path(runnext.__file__).parent
-    sources = [*root.glob("tensor/library/*.py"), *root.glob("nn/*.py")]
+    sources = [*root.glob("ops/gpu/*.py"), *root.glob("nn/*.py")]
     calls = [
         node
         for path in sources
@@ -87,8 +87,8 @@ def test_every_function_that_a_kernel_calls_is_there_with_its_keywords():
         keywords = {keyword.arg for keyword in call.keywords} - {"out"}
         if keywords and not isinstance(real, cupy.ufunc):
             assert keywords <= set(inspect.signature(real).parameters), ast.unparse(call)
-    for row in ops.JOINS.values():
-        assert row.keywords <= set(parameters(getattr(cupy, row.name)))
+    for op in JOINS.values():
+        assert op.keywords <= set(parameters(getattr(cupy, op.name)))
 
 
 def real_array():

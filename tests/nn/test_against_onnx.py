@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from runnext import nn
-from runnext.nn import patches, rows
+from runnext.nn import definitions, patches
 
 helper = pytest.importorskip("onnx.helper")
 ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
@@ -92,7 +92,7 @@ def test_same_padding_puts_the_odd_cell_after(put, size, expected):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["max", "mean", "mean with padding"])
 def test_pools(agree, kind, seed, monkeypatch):
-    monkeypatch.setattr(rows, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(definitions, "_PIECE_ELEMENTS", 100)
     random = Random(seed)
     for _ in range(5):
         taps, stride = [random.randint(1, 4) for _ in "hw"], [random.randint(2, 3) for _ in "hw"]
@@ -139,7 +139,7 @@ def test_blocks(agree, side):
     ("ours", "theirs"), [("softmax", "Softmax"), ("log_softmax", "LogSoftmax")]
 )
 def test_softmax(put, ours, theirs, axis, monkeypatch):
-    monkeypatch.setattr(rows, "_PIECE_ELEMENTS", 20)
+    monkeypatch.setattr(definitions, "_PIECE_ELEMENTS", 20)
     x = RNG.normal(1000, 5, (3, 4, 5))
     for order in [(0, 1, 2), (2, 0, 1)]:
         result = getattr(nn, ours)(put(x).transpose(order), axis).numpy()

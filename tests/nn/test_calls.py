@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import runnext
-from rows import LAYOUTS, pending
+from against_numpy import LAYOUTS, pending
 from runnext import nn
 from runnext.core.scheduler import Scheduler
 from runnext.nn import patches
@@ -193,7 +193,7 @@ def test_transposes_that_cancel_cost_nothing(ex, monkeypatch):
     issued, dispatch = [], ex._dispatcher.dispatch
     x, filters = ex.tensor(IMAGES), ex.tensor(FILTERS.transpose(3, 0, 1, 2).copy())
     monkeypatch.setattr(
-        ex._dispatcher, "dispatch", lambda record: issued.append(record.op.name) or dispatch(record)
+        ex._dispatcher, "dispatch", lambda bound: issued.append(bound.op.name) or dispatch(bound)
     )
     y = nn.conv2d(x.transpose(0, 3, 1, 2), filters.transpose(0, 3, 1, 2), layout="NCHW")
     y = nn.softmax(nn.max_pool(y, 2, layout="NCHW"), 1).transpose(0, 2, 3, 1)

@@ -289,7 +289,7 @@ def test_placement_by_cost_measures_nothing(monkeypatch):
     def program(ex):
         return float((ex.tensor(np.ones((200, 200))) @ np.eye(200)[:, :100]).sum())
 
-    monkeypatch.setattr("runnext.tensor.rates.measure", None)
+    monkeypatch.setattr("runnext.tensor.devices.calibration.measure", None)
     monkeypatch.setattr("runnext_devices.cpu.HOST._rates", None)
     assert runnext.explore(program, runs=5, devices=["sim:0"], placement="cost") == 20_000
 

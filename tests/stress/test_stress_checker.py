@@ -14,7 +14,7 @@ from runnext.core.group import Group
 from runnext.core.scope import Scope
 from runnext.core.task import Task
 from runnext.memory.ledger import Ledger
-from runnext.tensor import hazards
+from runnext.tensor.runtime import hazards
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
 from runnext_devices.streams.context import DeviceContext

@@ -1,4 +1,4 @@
-"""Folding, specs, and where errors surface."""
+"""Running inline, specs, and where errors surface."""
 
 import asyncio
 import concurrent.futures
@@ -16,7 +16,7 @@ X = np.arange(6.0).reshape(2, 3)
 
 
 @pytest.mark.not_in_race_mode
-def test_a_cheap_op_is_folded_and_a_costly_one_scheduled(ex):
+def test_a_cheap_op_runs_inline_and_a_costly_one_is_scheduled(ex):
     with workers_held(ex):
         cheap, costly = np.sin(ex.tensor(X)), np.sin(ex.zeros(100_000))
         dependant = costly[:2] + 1

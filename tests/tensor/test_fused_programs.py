@@ -136,8 +136,8 @@ def run(program, ex):
     return results, arrays
 
 
-def never_folding(ex):
-    ex._dispatcher.fold_seconds = -1
+def never_inline(ex):
+    ex._dispatcher.inline_seconds = -1
     return ex
 
 
@@ -160,20 +160,20 @@ TILES = st.sampled_from([8, 16, 4, 50])
 @given(program=programs(), tile=TILES)
 def test_programs_equal_numpy(ex, program, tile):
     host.REFERENCE_TILE = tile
-    check(program, *run(program, never_folding(ex)))
+    check(program, *run(program, never_inline(ex)))
 
 
 @settings(max_examples=150)
 @given(program=programs(), tile=TILES, most_entries=st.integers(1, 6))
 def test_it_does_not_matter_where_a_graph_ends(ex, program, tile, most_entries):
     host.REFERENCE_TILE, recorder.MAX_OPS = tile, most_entries
-    check(program, *run(program, never_folding(ex)))
+    check(program, *run(program, never_inline(ex)))
 
 
 @settings(max_examples=150)
 @given(program=programs())
 def test_small_ops_may_run_on_the_spot_between_deferred_ones(ex, program):
-    ex._dispatcher.fold_seconds, ex._dispatcher.folds_on_sight = 2e-8, False
+    ex._dispatcher.inline_seconds, ex._dispatcher.allows_shortcuts = 2e-8, False
     check(program, *run(program, ex))
 
 
@@ -181,9 +181,9 @@ def test_small_ops_may_run_on_the_spot_between_deferred_ones(ex, program):
 @given(program=programs(), tile=TILES)
 def test_no_bit_depends_on_the_number_of_workers(single, program, tile):
     host.REFERENCE_TILE = tile
-    alone = run(program, never_folding(single))
+    alone = run(program, never_inline(single))
     with runnext.Executor(4) as several:
-        together = run(program, never_folding(several))
+        together = run(program, never_inline(several))
     for ours, theirs in zip(together, alone, strict=True):
         for pair in zip(ours, theirs, strict=True):
             assert_same_bits(*pair)
@@ -200,7 +200,7 @@ def test_the_programs_reach_every_kind_of_kernel(ex):
     seen = Counter()
     for seed in range(100):
         with programs_seen() as made:
-            run(generate(random.Random(seed)), never_folding(ex))
+            run(generate(random.Random(seed)), never_inline(ex))
         seen.update({x for program in made for x in _features(program)})
     assert seen["fused"] >= 60
     for feature in ("unstored", "in place", "reduction", "library call", "scratch"):

@@ -13,8 +13,8 @@ import pytest
 import runnext
 from runnext.backends import host, native
 from runnext.graph.ir import View
-from runnext.tensor import pacing
 from runnext.tensor.graphs import execution, recorder, routes
+from runnext.tensor.runtime import backpressure
 from support import (
     PATIENCE,
     assert_same,
@@ -41,7 +41,7 @@ def _deferring(monkeypatch):
 
 @pytest.fixture
 def ex(ex):
-    ex._dispatcher.fold_seconds = -1
+    ex._dispatcher.inline_seconds = -1
     return ex
 
 
@@ -167,8 +167,8 @@ def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
 def test_a_backlog_shrinks_back_to_its_window(monkeypatch):
     scheduler = SimpleNamespace(blocked=[None] * 11)
     op = SimpleNamespace(_wait=lambda timeout: scheduler.blocked.pop())
-    monkeypatch.setattr(pacing, "_running_op", lambda _: op)
-    pacing.keep_pace(scheduler, 8)
+    monkeypatch.setattr(backpressure, "_running_op", lambda _: op)
+    backpressure.throttle(scheduler, 8)
     assert len(scheduler.blocked) == 8
 
 
@@ -183,16 +183,16 @@ def test_planning_a_loop_of_writes_takes_linear_work(ex, monkeypatch):
 
 
 def test_an_operand_whose_shape_arrives_while_the_op_is_planned(ex, monkeypatch):
-    source, planner = runnext.Future(), ex._dispatcher._planner
-    x, plan = ex.tensor(source), planner.plan
+    source, cache = runnext.Future(), ex._dispatcher._meta_cache
+    x, plan = ex.tensor(source), cache.look_up
 
-    def plan_and_deliver(record):
+    def look_up_and_deliver(record):
         made = plan(record)
         source.set_result(X)
         assert x.shape == X.shape
         return made
 
-    monkeypatch.setattr(planner, "plan", plan_and_deliver)
+    monkeypatch.setattr(cache, "look_up", look_up_and_deliver)
     assert_same(x + 1, X + 1)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import runnext
-from rows import LAYOUTS, check, numbers, pending
+from against_numpy import LAYOUTS, check, numbers, pending
 from support import assert_same
 
 X = numbers(3, 4, 5)

@@ -1,4 +1,4 @@
-"""Every row of the op table gives NumPy's answer, or NumPy's kind of error."""
+"""Every op in the op table gives NumPy's answer, or NumPy's kind of error."""
 
 import itertools
 import math
@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import runnext
-from runnext.tensor import ops
+from runnext import ops
+from runnext.ops.manipulation import JOINS
 from support import assert_same, workers_held
 
 UFUNCS = sorted({f for f in vars(np).values() if isinstance(f, np.ufunc)}, key=lambda f: f.__name__)
@@ -63,7 +64,7 @@ def agree(ex, fn, *operands):
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda f: f.__name__)
 def test_every_ufunc(either, ufunc):
-    assert ops.ufunc_row(ufunc) is not None
+    assert ops.ufunc_op(ufunc) is not None
     pairs = [(dtype, dtype) for dtype in DTYPES] + list(itertools.pairwise(DTYPES))
     assert sum(agree(either, ufunc, *map(sample, pair[: ufunc.nin])) for pair in pairs)
     if ufunc.nin == 2 and ufunc.signature is None:
@@ -127,7 +128,7 @@ def test_every_reduction(either, name):
     assert successes
 
 
-@pytest.mark.parametrize("name", ops.JOINS)
+@pytest.mark.parametrize("name", JOINS)
 @pytest.mark.parametrize("axis", [0, 1, -1, 3, None])
 @pytest.mark.parametrize("shapes", [((2, 3), (2, 3)), ((2, 3), (0, 3)), ((2,), (2, 1)), ((), ())])
 def test_joins(either, name, axis, shapes):
@@ -137,7 +138,7 @@ def test_joins(either, name, axis, shapes):
     agree(either, join, sample("i4", shapes[0]), sample("f4", shapes[1]))
 
 
-ROWS = [
+OPS = [
     lambda x: np.sin(x) + x[0],
     lambda x: np.divmod(x, 2)[1],
     lambda x: x.mT @ x,
@@ -157,8 +158,8 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize("fn", ROWS)
-def test_a_row_knows_its_spec_and_does_not_wait(ex, fn):
+@pytest.mark.parametrize("fn", OPS)
+def test_an_op_knows_its_spec_and_does_not_wait(ex, fn):
     x, source = sample("f8", (2, 3, 4)), runnext.Future()
     expected = fn(x)
     with workers_held(ex):
@@ -178,7 +179,7 @@ def test_results_have_numpys_memory_order(data):
         stored = sample("f8", [shape[axis] for axis in order])
         arrays.append(np.asarray(stored).transpose(np.argsort(order)))
     with runnext.Executor(1) as ex:
-        ex._dispatcher.fold_seconds = -1
+        ex._dispatcher.inline_seconds = -1
         for fn in (
             np.add,
             lambda a, b: np.stack([a, a]),
@@ -191,14 +192,14 @@ def test_results_have_numpys_memory_order(data):
             assert actual.flags.f_contiguous == expected.flags.f_contiguous
 
 
-def test_another_librarys_ufunc_has_a_row(either):
+def test_another_librarys_ufunc_has_an_op(either):
     from scipy.special import erf
 
-    assert ops.ufunc_row(erf) is not None
+    assert ops.ufunc_op(erf) is not None
     assert agree(either, erf, sample("f4"))
 
 
-OPAQUE = [
+FALLBACKS = [
     lambda x: np.linalg.eig(x),
     lambda x: np.partition(x, 1, axis=0) + 1,
     lambda x: np.unique(x, return_counts=True),
@@ -214,8 +215,8 @@ OPAQUE = [
 ]
 
 
-@pytest.mark.parametrize("fn", OPAQUE)
-def test_functions_with_no_row(either, fn):
+@pytest.mark.parametrize("fn", FALLBACKS)
+def test_functions_with_no_op(either, fn):
     assert agree(either, lambda x: fn(x + 1), sample("f8"))
 
 
@@ -279,7 +280,7 @@ def test_changes_to_the_array_object_are_refused(ex):
         tensor.flags.writeable = False
 
 
-def test_a_plan_is_not_reused_for_an_equal_parameter_of_another_type(either):
+def test_cached_meta_is_not_reused_for_an_equal_parameter_of_another_type(either):
     tensor = either.zeros((2, 2))
     tensor.sum(axis=1)
     with pytest.raises(TypeError):

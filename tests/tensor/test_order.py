@@ -20,7 +20,7 @@ LARGE = SMALL_BYTES  # elements, so eight times the limit
 
 @pytest.fixture
 def ex(ex):
-    ex._dispatcher.fold_seconds = -1
+    ex._dispatcher.inline_seconds = -1
     return ex
 
 
@@ -132,7 +132,7 @@ def test_borrowers_of_overlapping_memory_are_ordered(ex):
     assert_same(ex.tensor(array), np.array([1.0, 1, 5, 5, 0, 0]))
 
 
-def test_an_opaque_function_writes_in_order_and_its_views_alias(ex):
+def test_a_fallback_function_writes_in_order_and_its_views_alias(ex):
     def program(a):
         before = a + 1
         np.fill_diagonal(a, -1)
@@ -153,7 +153,7 @@ def test_independent_ops_run_at_once(ex):
 
 @pytest.mark.exact_order
 def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single):
-    single._dispatcher.fold_seconds = -1
+    single._dispatcher.inline_seconds = -1
     zero, arrive = late(single, np.zeros(1))
     started, results = [], []
     for block in range(10):

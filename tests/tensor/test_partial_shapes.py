@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rows import numbers, pending
+from against_numpy import numbers, pending
 from runnext import TensorSpec
 from support import assert_same
 

@@ -7,7 +7,7 @@ import pytest
 
 import runnext
 from rigs import ALL_KINDS, MEMORY, open_rig
-from runnext.tensor import rates
+from runnext.tensor.devices import calibration
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Rates
 from support import assert_same, until
@@ -96,15 +96,15 @@ def test_an_unknown_policy_is_refused():
 def test_rates_are_measured_once_with_the_devices_own_kernels(monkeypatch, kind):
     with open_rig(kind, monkeypatch) as rig:
         rig.device._rates = None
-        measured = rates.rates_of(rig.device)
+        measured = calibration.rates_of(rig.device)
         assert min(*measured[:3], *measured.slowdown.values()) > 0
         assert rig.stats().launches > 20
-        assert rates.rates_of(rig.device) is measured
+        assert calibration.rates_of(rig.device) is measured
 
 
 def test_a_slow_link_shows_in_the_rates():
     device = runnext.SimulatedDevice(latency=0.002, bandwidth="10 MB", memory="1 MB")
-    measured = rates.measure(device)
+    measured = calibration.measure(device)
     assert measured.round_trip >= 0.002
     assert measured.per_byte >= 1e-7
 

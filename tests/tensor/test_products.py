@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.tensor import products, sharing, shortcuts
+from runnext.tensor import shortcuts
+from runnext.tensor.runtime import parallel_for, products
 from support import assert_same
 
 RNG = np.random.default_rng(0)
@@ -13,12 +14,12 @@ RNG = np.random.default_rng(0)
 @pytest.fixture(autouse=True)
 def pieces(monkeypatch):
     """Split even small products."""
-    counts, share_out = [], sharing.share_out
+    counts, run = [], parallel_for.parallel_for
     monkeypatch.setattr(products, "_GRAIN", 16)
     monkeypatch.setattr(products, "_SMALL_OPERAND", 0)
     monkeypatch.setattr(shortcuts, "SMALL_PRODUCT", 0)
     monkeypatch.setattr(
-        sharing, "share_out", lambda *args: counts.append(len(args[2])) or share_out(*args)
+        parallel_for, "parallel_for", lambda *args: counts.append(len(args[2])) or run(*args)
     )
     return counts
 

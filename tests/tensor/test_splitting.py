@@ -8,9 +8,9 @@ import pytest
 from numpy import fft
 
 import runnext
-from rows import LAYOUTS, check, numbers
-from runnext.tensor import hosting
-from runnext.tensor.rows import splitting, statistics
+from against_numpy import LAYOUTS, check, numbers
+from runnext.ops import splitting, statistics
+from runnext.tensor.runtime import cpu_kernels
 
 
 def sorted_in_place(x):
@@ -81,14 +81,14 @@ def named(fn):
 @pytest.fixture(autouse=True)
 def cuts(monkeypatch):
     """The number of pieces of each op that was cut. Small operands are."""
-    counts, share = [], hosting.share_pieces
+    counts, share = [], cpu_kernels.run_in_parallel
 
     def counting(scheduler, name, pieces, **options):
         counts.append(len(pieces))
         share(scheduler, name, pieces, **options)
 
     monkeypatch.setattr(splitting, "PIECE_SECONDS", 3e-5)
-    monkeypatch.setattr(hosting, "share_pieces", counting)
+    monkeypatch.setattr(cpu_kernels, "run_in_parallel", counting)
     return counts
 
 

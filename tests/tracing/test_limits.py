@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import runnext
-from runnext.tensor import sharing
+from runnext.tensor.runtime import parallel_for
 from runnext.tracing import log, recorder
 from support import until
 
@@ -148,11 +148,11 @@ def test_it_says_when_the_caller_may_only_have_been_waiting(single, spend):
 
 
 def test_the_pieces_of_an_op_could_all_run_at_once(single, spend, monkeypatch):
-    monkeypatch.setattr(sharing, "perf_counter", log.clock)
+    monkeypatch.setattr(parallel_for, "perf_counter", log.clock)
     with single.trace() as trace:
         pieces = [lambda: spend(1)] * 6
         single._scheduler.tracer.call(
-            "op", sharing.share_pieces, single._scheduler, "op", pieces, calls_blas=False
+            "op", parallel_for.run_in_parallel, single._scheduler, "op", pieces, calls_blas=False
         )
     assert path_of(trace.summary()) == {"op": 1}
     assert trace.summary().speedup(3) == 3

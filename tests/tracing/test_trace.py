@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import runnext
-from rows import pending
+from against_numpy import pending
 from runnext import nn
 from support import PATIENCE, fail, until, workers_held
 
@@ -32,7 +32,7 @@ class Saved:
         names = {x["tid"]: x["args"]["name"] for x in kinds["M"] if x["name"] == "thread_name"}
         self.slices = [{**x, **x["args"], "track": names[x["tid"]]} for x in kinds["X"]]
         self.steals = [(names[x["tid"]], x["args"]) for x in kinds["i"] if x["s"] == "t"]
-        self.fallbacks = [x["args"] for x in kinds["i"] if x["name"] == "CPU fallback"]
+        self.cpu_fallbacks = [x["args"] for x in kinds["i"] if x["name"] == "CPU fallback"]
         self.tracks = set(names.values())
         for track in self.tracks:
             on_it = [x for x in self.slices if x["track"] == track]

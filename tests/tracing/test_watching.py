@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import runnext
-from rows import pending
+from against_numpy import pending
 from support import PATIENCE, fail, run_child, until, workers_held
 
 

@@ -11,7 +11,7 @@ from runnext.autodiff.rules import RULES
 from runnext.autodiff.rules.rule import Call, as_array, widened
 from runnext.autodiff.tally import Tally
 from runnext.memory.layout import Layout
-from runnext.tensor.handle import Handle
+from runnext.tensor.impl import TensorImpl
 
 
 class Backward:
@@ -29,7 +29,7 @@ class Backward:
         self._tallies: dict[Node, Tally] = {}
         self._count_uses()
 
-    def check(self, writer_of: Callable[[Handle], object]) -> None:
+    def check(self, writer_of: Callable[[TensorImpl], object]) -> None:
         """Raise what would stop the walk, nearest to the sources first."""
         if (target := self._target).node in self._uses:
             _check_reading("the target", target.layout, target.node)
@@ -101,7 +101,7 @@ class Backward:
             self._tallies[prior] = tally
         if not edges:
             return
-        if grad._dispatcher.cheapest is None and not node.device._is_retired:
+        if grad._dispatcher.cost_placement is None and not node.device._is_retired:
             grad = grad.to(node.device)
         grad = widened(grad)
         call = Call(node.params, [_shape(x) for x in node.forms], node.saved)
@@ -127,7 +127,7 @@ def _check_reading(reader: object, layout: Layout, node: Node) -> None:
         raise RuntimeError(f"{reader} has no gradient, as it reads {made} as {layout.dtype}")
 
 
-def _check_saved(node: Node, saved: Any, writer_of: Callable[[Handle], object]) -> None:
+def _check_saved(node: Node, saved: Any, writer_of: Callable[[TensorImpl], object]) -> None:
     if isinstance(saved, Saved) and saved.tensor._storage.history.version != saved.version:
         writer = writer_of(saved.tensor)
         raise RuntimeError(

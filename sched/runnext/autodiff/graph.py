@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 from runnext.core.text import line_text
 from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Layout
-from runnext.tensor.handle import Handle
-from runnext.tensor.shapes import Params
+from runnext.ops.shapes import Params
+from runnext.tensor.impl import TensorImpl
 from runnext_devices.device import Device
 
 # A tensor whose layout is not known yet stands for it, and so is kept alive.
-Form: TypeAlias = Layout | Handle
+Form: TypeAlias = Layout | TensorImpl
 
 
 class Origin(NamedTuple):
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
 
 
 class Saved(NamedTuple):
-    tensor: Handle
+    tensor: TensorImpl
     version: int
 
 
@@ -40,7 +40,7 @@ class Node:
 
     __slots__ = ("device", "edges", "form", "forms", "nbytes", "origin", "params", "prior", "saved")
 
-    def __init__(self, origin: Origin | str, tensor: Handle) -> None:
+    def __init__(self, origin: Origin | str, tensor: TensorImpl) -> None:
         self.origin = origin
         self.form = form_of(tensor)
         self.device: Device = tensor._device
@@ -67,7 +67,7 @@ class Use(NamedTuple):
     layout: Layout
 
 
-def form_of(tensor: Handle) -> Form:
+def form_of(tensor: TensorImpl) -> Form:
     return tensor._layout_now() or tensor
 
 
@@ -77,4 +77,4 @@ def footprint_of(layout: Layout) -> Footprint:
 
 
 def layout_of(form: Form) -> Layout:
-    return form._final_layout() if isinstance(form, Handle) else form
+    return form._final_layout() if isinstance(form, TensorImpl) else form

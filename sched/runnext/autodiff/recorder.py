@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from runnext.autodiff import opaque
+from runnext.autodiff import fallback
 from runnext.autodiff.graph import Edge, Node, Origin, Saved, form_of
 from runnext.autodiff.rules import CONSTANTS, rule_for
 from runnext.autodiff.rules.rule import RESULT
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Storage
 from runnext.nn.quantizing import QUANTIZE
-from runnext.tensor.arranging import copied
-from runnext.tensor.handle import Handle
-from runnext.tensor.record import OpRecord
-from runnext.tensor.sites import user_frame
-from runnext.tensor.taping import OPEN_HERE, OpaqueCall, mark
+from runnext.tensor.autograd_hooks import OPEN_HERE, FallbackCall, mark
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.call_site import user_frame
+from runnext.tensor.handlers.views import copied
+from runnext.tensor.impl import TensorImpl
 from runnext.tensor.tensor import Tensor
 
 _REWINDING: ContextVar[tuple[object, ...]] = ContextVar("runnext rewinding tapes", default=())
@@ -47,13 +47,13 @@ class Recorder:
         self.is_open = False
         self.entries: weakref.WeakKeyDictionary[Storage, Entry] = weakref.WeakKeyDictionary()
 
-    def watch(self, tensor: Handle) -> None:
+    def watch(self, tensor: TensorImpl) -> None:
         node = self.node_of(tensor) or Node(_here("watch"), tensor)
         self._set(tensor, node).watched[tensor._layout_now()] = node
 
     def node_of(self, operand: Any) -> Node | None:
         """The state of its storage now. A write that was not recorded has no gradient."""
-        entry = self.entries.get(operand._storage) if isinstance(operand, Handle) else None
+        entry = self.entries.get(operand._storage) if isinstance(operand, TensorImpl) else None
         if entry is None or entry.node is None:
             return None
         if entry.version != operand._storage.history.version:
@@ -62,7 +62,7 @@ class Recorder:
             self._set(operand, _blocked(origin, operand, [entry.node]))
         return entry.node
 
-    def writer_of(self, tensor: Handle) -> Origin | str:
+    def writer_of(self, tensor: TensorImpl) -> Origin | str:
         version, writer = self._entry(tensor).writer
         return writer if version == tensor._storage.history.version else _UNSEEN_WRITER
 
@@ -74,36 +74,36 @@ class Recorder:
         finally:
             _REWINDING.reset(token)
 
-    def before_op(self, record: OpRecord) -> Callable[[list[Any]], None]:
-        origin = _here(record.op.name)
+    def before_op(self, bound: BoundOp) -> Callable[[list[Any]], None]:
+        origin = _here(bound.op.name)
         if not self._records():
-            return lambda results: self._note_writes(origin, record.outs)
+            return lambda results: self._note_writes(origin, bound.outs)
         edges = [
-            Edge(position, node, form_of(x), rule_for(record, position))
-            for position, x in enumerate(() if record.op.name in CONSTANTS else record.inputs)
+            Edge(position, node, form_of(x), rule_for(bound, position))
+            for position, x in enumerate(() if bound.op.name in CONSTANTS else bound.inputs)
             if (node := self.node_of(x)) is not None
         ]
-        if edges and any(map(opaque.is_plain_value, record.outs)):
+        if edges and any(map(fallback.is_plain_value, bound.outs)):
             self._refuse(f"written to a NumPy array by {origin.name!r}")
-        if edges and any(map(_is_borrowed, record.outs)):  # other tensors may borrow it too
+        if edges and any(map(_is_borrowed, bound.outs)):  # other tensors may borrow it too
             self._refuse(f"written to a borrowed array by {origin.name!r}")
-        wanted = {x for e in edges if e.rule for x in e.rule.saves(e.position, len(record.inputs))}
-        saved = {x: self._save(record.inputs[x], record) for x in sorted(wanted - {RESULT})}
-        priors = list(map(self.node_of, record.outs))
-        return partial(self._after_op, record, origin, edges, saved, RESULT in wanted, priors)
+        wanted = {x for e in edges if e.rule for x in e.rule.saves(e.position, len(bound.inputs))}
+        saved = {x: self._save(bound.inputs[x], bound) for x in sorted(wanted - {RESULT})}
+        priors = list(map(self.node_of, bound.outs))
+        return partial(self._after_op, bound, origin, edges, saved, RESULT in wanted, priors)
 
-    def before_call(self, call: OpaqueCall) -> Callable[[Any], None]:
-        origin, written = _here(call.name), opaque.written_by(call)
+    def before_call(self, call: FallbackCall) -> Callable[[Any], None]:
+        origin, written = _here(call.name), fallback.written_by(call)
         nodes = [self.node_of(tensor) for _, tensor in call.tensors] if self._records() else []
         inputs = [node for node in nodes if node is not None]
-        if inputs and call.may_write and any(map(opaque.is_writable_value, call.plain)):
+        if inputs and call.may_write and any(map(fallback.is_writable_value, call.plain)):
             self._refuse(f"given to {call.name!r}, which may write it to a NumPy array")
         return partial(self._after_call, call, origin, inputs, written)
 
-    def follows(self, tensor: Handle) -> bool:
+    def follows(self, tensor: TensorImpl) -> bool:
         return self._records() and self.node_of(tensor) is not None
 
-    def before_export(self, tensor: Handle, way: str) -> None:
+    def before_export(self, tensor: TensorImpl, way: str) -> None:
         if self.follows(tensor):
             self._refuse(way)
 
@@ -123,7 +123,7 @@ class Recorder:
 
     def _after_op(
         self,
-        record: OpRecord,
+        bound: BoundOp,
         origin: Origin,
         edges: list[Edge],
         saved: dict[int, Any],
@@ -131,17 +131,17 @@ class Recorder:
         priors: list[Node | None],
         results: list[Any],
     ) -> None:
-        self._note_writes(origin, record.outs)
-        for position, tensor in enumerate(record.outs or results):
-            if not isinstance(tensor, Handle):
+        self._note_writes(origin, bound.outs)
+        for position, tensor in enumerate(bound.outs or results):
+            if not isinstance(tensor, TensorImpl):
                 continue
             prior = priors[position] if priors else None
-            if prior is None and not (edges and _carries_gradient(tensor, record, edges)):
+            if prior is None and not (edges and _carries_gradient(tensor, bound, edges)):
                 continue
             node = Node(origin, tensor)
-            node.edges, node.prior, node.params, node.saved = edges, prior, record.params, saved
+            node.edges, node.prior, node.params, node.saved = edges, prior, bound.params, saved
             node.forms = [
-                form_of(x) if isinstance(x, Handle) else np.shape(x) for x in record.inputs
+                form_of(x) if isinstance(x, TensorImpl) else np.shape(x) for x in bound.inputs
             ]
             if prior is not None and _fills_its_storage(tensor):
                 node.prior = None
@@ -151,10 +151,10 @@ class Recorder:
 
     def _after_call(
         self,
-        call: OpaqueCall,
+        call: FallbackCall,
         origin: Origin,
         inputs: list[Node],
-        written: list[Handle],
+        written: list[TensorImpl],
         result: Any,
     ) -> None:
         for tensor in written:
@@ -165,23 +165,23 @@ class Recorder:
         for tensor in written:
             self._set(tensor, _blocked(origin, tensor, inputs))
         old = {tensor._storage for _, tensor in call.tensors}
-        for value in opaque.values_in(result):
-            if opaque.is_plain_value(value):
+        for value in fallback.values_in(result):
+            if fallback.is_plain_value(value):
                 self._refuse(f"turned into a {type(value).__name__} by {call.name!r}")
             elif type(value) is Tensor and value._storage not in old and value.dtype.kind in "fcSV":
                 node = _blocked(origin, value, inputs)
-                first = opaque.first_of(call) if len(inputs) == 1 and value is result else None
+                first = fallback.first_of(call) if len(inputs) == 1 and value is result else None
                 if first is not None and self.node_of(first) is not None:
-                    opaque.explain_as_move(node, call, first)
+                    fallback.explain_as_move(node, call, first)
                 self._set(value, node)
 
-    def _save(self, operand: Any, reader: OpRecord | None) -> Any:
+    def _save(self, operand: Any, reader: BoundOp | None) -> Any:
         """A copy, if it could change unseen or its reader is about to overwrite it."""
         if isinstance(operand, np.ndarray):
             assert reader is not None
-            tensor = next(x for x in reader.operands if isinstance(x, Handle))
+            tensor = next(x for x in reader.operands if isinstance(x, TensorImpl))
             operand = tensor._dispatcher.detach(operand)
-        elif not isinstance(operand, Handle):
+        elif not isinstance(operand, TensorImpl):
             return operand
         elif _may_change(operand, () if reader is None else reader.outs):
             operand = copied(operand, "K")
@@ -190,16 +190,19 @@ class Recorder:
 
     def _note_writes(self, origin: Origin, outs: Sequence[Any]) -> None:
         for out in outs:
-            if isinstance(out, Handle) and (entry := self.entries.get(out._storage)) is not None:
+            if (
+                isinstance(out, TensorImpl)
+                and (entry := self.entries.get(out._storage)) is not None
+            ):
                 entry.writer = out._storage.history.version, origin
 
-    def _entry(self, tensor: Handle) -> Entry:
+    def _entry(self, tensor: TensorImpl) -> Entry:
         if (entry := self.entries.get(tensor._storage)) is None:
             mark(tensor._storage, self)
             entry = self.entries.setdefault(tensor._storage, Entry())
         return entry
 
-    def _set(self, tensor: Handle, node: Node) -> Entry:
+    def _set(self, tensor: TensorImpl, node: Node) -> Entry:
         entry = self._entry(tensor)
         entry.node, entry.version = node, tensor._storage.history.version
         return entry
@@ -210,37 +213,37 @@ def _here(name: str) -> Origin:
     return Origin(name, (frame.f_code.co_filename, frame.f_lineno))
 
 
-def _blocked(origin: Origin | str, tensor: Handle, inputs: list[Node]) -> Node:
+def _blocked(origin: Origin | str, tensor: TensorImpl, inputs: list[Node]) -> Node:
     node = Node(origin, tensor)
     node.edges = [Edge(0, earlier, earlier.form, None) for earlier in inputs]
     return node
 
 
-def _carries_gradient(tensor: Handle, record: OpRecord, edges: list[Edge]) -> bool:
+def _carries_gradient(tensor: TensorImpl, bound: BoundOp, edges: list[Edge]) -> bool:
     """Masks and indices do not. Quantized values are followed, so as to say that they cannot."""
     dtype = tensor._dtype_now() or tensor._final_layout().dtype
     if dtype.kind not in "iu":
         return dtype.kind != "b"
-    operands = (record.inputs[edge.position] for edge in edges)
-    return record.op is QUANTIZE or any(_is_integer(x) for x in operands)
+    operands = (bound.inputs[edge.position] for edge in edges)
+    return bound.op is QUANTIZE or any(_is_integer(x) for x in operands)
 
 
-def _is_integer(tensor: Handle) -> bool:
+def _is_integer(tensor: TensorImpl) -> bool:
     dtype = tensor._dtype_now()
     return dtype is not None and dtype.kind in "iu"
 
 
-def _fills_its_storage(tensor: Handle) -> bool:
+def _fills_its_storage(tensor: TensorImpl) -> bool:
     layout = tensor._final_layout()
     return layout.nbytes == tensor._storage.nbytes() and layout.is_dense()
 
 
-def _may_change(tensor: Handle, outs: Sequence[Any]) -> bool:
+def _may_change(tensor: TensorImpl, outs: Sequence[Any]) -> bool:
     storage = tensor._storage
-    is_written = any(isinstance(x, Handle) and x._storage is storage for x in outs)
+    is_written = any(isinstance(x, TensorImpl) and x._storage is storage for x in outs)
     return is_written or _is_borrowed(tensor) or storage.is_exposed()
 
 
 def _is_borrowed(operand: Any) -> bool:
-    claim = operand._storage.borrowed if isinstance(operand, Handle) else None
+    claim = operand._storage.borrowed if isinstance(operand, TensorImpl) else None
     return claim is not None and claim.is_users

@@ -12,9 +12,9 @@ from runnext.autodiff.recorder import Recorder
 from runnext.autodiff.rules.rule import as_array
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.memory.storage import Storage
+from runnext.tensor.autograd_hooks import OPEN_HERE
 from runnext.tensor.constructors import make_tensor
-from runnext.tensor.pacing import running_ahead
-from runnext.tensor.taping import OPEN_HERE
+from runnext.tensor.runtime.backpressure import running_ahead
 from runnext.tensor.tensor import Tensor
 
 

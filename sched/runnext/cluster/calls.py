@@ -23,9 +23,9 @@ from runnext.core.submitter import Place, Submitter
 from runnext.core.task import Task
 from runnext.core.text import label_of
 from runnext.memory.layout import Layout
-from runnext.tensor.device_calls import bind_tensor
-from runnext.tensor.handle import Handle
-from runnext.tensor.sites import user_frame
+from runnext.tensor.call_site import user_frame
+from runnext.tensor.devices.device_calls import bind_tensor
+from runnext.tensor.impl import TensorImpl
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
@@ -78,7 +78,7 @@ def _rewrite(
     def bind(argument: Any) -> Any:
         if isinstance(argument, Declaration):
             raise TypeError("reads() and writes() order host memory; a device works on copies")
-        if isinstance(argument, Handle):
+        if isinstance(argument, TensorImpl):
             return _TensorArgument(argument, device)
         if isinstance(argument, ClusterFuture) and argument._device is device:
             return _ResultArgument(argument)
@@ -102,7 +102,7 @@ class _Resident(NamedTuple):
 class _TensorArgument(Deferred):
     __slots__ = ("device", "layout", "replica", "tensor")
 
-    def __init__(self, tensor: Handle, device: Device) -> None:
+    def __init__(self, tensor: TensorImpl, device: Device) -> None:
         tensor._final_layout()
         self.tensor = tensor
         self.device = device

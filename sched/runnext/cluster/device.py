@@ -16,7 +16,7 @@ from runnext.cluster.kernels import PortableLaunch
 from runnext.cluster.packing import pack
 from runnext.core.submitter import Place
 from runnext.memory.layout import Array
-from runnext.tensor.launch import Launch
+from runnext.tensor.runtime.launch import Launch
 from runnext_devices.device import Device, DeviceStats, Kernel, Rates, Request
 from runnext_devices.event import Event
 

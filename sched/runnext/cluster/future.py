@@ -18,9 +18,9 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
 from runnext.core.task import Task
 from runnext.memory.storage import Storage
-from runnext.tensor import starting
-from runnext.tensor.distant import DistantResult
-from runnext.tensor.spec import TensorSpec
+from runnext.ops.spec import TensorSpec
+from runnext.tensor.devices.remote_result import RemoteResult
+from runnext.tensor.runtime import op_tasks
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
 from runnext_devices.device import Device
@@ -30,7 +30,7 @@ _FREE = Cost(0.0, may_use_blas=False)
 _UNPICKLING = Cost(0.0, may_use_blas=False)
 
 
-class ClusterFuture(DistantResult):
+class ClusterFuture(RemoteResult):
     """Done once the function has returned there. Its `_result` is a `RemoteValue`.
 
     It runs as a task only to take the outcome. So it can be cancelled until then, and
@@ -103,11 +103,11 @@ class ClusterFuture(DistantResult):
             return fetch
         scheduler, arrived = self._scheduler, list[bytes]()
         start = partial(self._download, arrived.append)
-        (work,) = starting.start_on(self._device, scheduler, "receive", start, [self])
+        (work,) = op_tasks.start_on(self._device, scheduler, "receive", start, [self])
         opening = partial(_unpack_from, arrived, f"the result of {self._label()!r}")
-        fetch = starting.prepare(scheduler, self._label(), opening, _UNPICKLING, [work.done])
+        fetch = op_tasks.prepare(scheduler, self._label(), opening, _UNPICKLING, [work.done])
         fetch._is_plumbing = True
-        starting.submit(scheduler, fetch)
+        op_tasks.submit(scheduler, fetch)
         self._fetches.append(fetch)
         return self._live_fetch() or fetch
 
@@ -143,7 +143,7 @@ class ClusterFuture(DistantResult):
             storage.layout = pickle.loads(layouts[0])
             return (replica.buffer.value.event,)
 
-        start = partial(starting.start_on, self._device, scheduler, "tensor", scope=scope)
+        start = partial(op_tasks.start_on, self._device, scheduler, "tensor", scope=scope)
         (work,) = start(convert, [self])
         if needs_layout:  # it counts as launched only once later launches can know its layout
             (work,) = start(take_layout, [work.done])

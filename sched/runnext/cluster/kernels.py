@@ -6,22 +6,23 @@ from typing import Any
 
 from runnext.cluster.packing import pack
 from runnext.memory.layout import Array
-from runnext.tensor.handle import Handle
-from runnext.tensor.launch import Launch, conform, view_on
-from runnext.tensor.ops import Op
-from runnext.tensor.record import note_origin, run_kernel
+from runnext.ops.op import Op, run_kernel
+from runnext.tensor.bound_op import note_origin
+from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.launch import Launch, conform, view_on
 
 
 class PortableLaunch:
     def __init__(self, launch: Launch) -> None:
-        record, layouts = launch.record, iter(launch.layouts)
-        self.packed_op = _packed(record.op)
+        bound, layouts = launch.bound, iter(launch.layouts)
+        self.packed_op = _packed(bound.op)
         # Each is a tensor's layout or a scalar.
         self.operands = [
-            (next(layouts), None) if isinstance(x, Handle) else (None, x) for x in record.operands
+            (next(layouts), None) if isinstance(x, TensorImpl) else (None, x)
+            for x in bound.operands
         ]
-        self.input_count = len(record.inputs)
-        self.params = record.params
+        self.input_count = len(bound.inputs)
+        self.params = bound.params
         self.results = [tensor._final_layout() for tensor in launch.new]
         self.place = launch.site.place
 
@@ -53,4 +54,4 @@ def _unpacked(packed: bytes) -> Op:
 
 
 def _never_asked(*arguments: Any) -> Any:
-    raise AssertionError("an op is planned before it is sent")
+    raise AssertionError("an op's shape and cost are known before it is sent")

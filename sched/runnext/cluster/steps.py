@@ -13,9 +13,9 @@ import numpy as np
 
 from runnext.cluster.packing import PackedError, pack, unpack
 from runnext.memory.layout import Array, Layout
+from runnext.ops.spec import check_against
 from runnext.tensor.constructors import plain_array
-from runnext.tensor.launch import view_on
-from runnext.tensor.spec import check_against
+from runnext.tensor.runtime.launch import view_on
 
 Step = Callable[..., Any]
 

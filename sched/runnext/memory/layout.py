@@ -15,7 +15,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in bytes, as is the offset
     writeable: bool = True
     scalar: bool = False  # NumPy would give a scalar here, not a 0-d array
-    offset: int = 0  # last, as the rest is what decides an op's plan
+    offset: int = 0  # last, as the rest is what is in an op's signature
 
     @staticmethod
     def of(block: Array, *, scalar: bool = False) -> "Layout":

@@ -112,7 +112,7 @@ class Claim:
 
     def __init__(self, storage: Storage, realm: "Realm", reader: Future[Any] | None = None) -> None:
         self.realm = realm
-        self.is_users = True  # not so for the result of a function with no row
+        self.is_users = True  # not so for the result of a function with no op
         # Both weak: a borrowed storage holds its claim, and a task's result may hold one too.
         self.storage = weakref.ref(storage)
         self.reader = None if reader is None else weakref.ref(reader)

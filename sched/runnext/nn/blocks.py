@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from runnext.nn.definitions import issue, nn_op, slabs
 from runnext.nn.operands import ImageLayout, Operands, whole
-from runnext.nn.rows import issue, row, slabs
-from runnext.tensor.ops import Dims, Op
-from runnext.tensor.rows.building import per_element
-from runnext.tensor.shapes import Params
-from runnext.tensor.sharing import Share, in_turn
+from runnext.ops.costs import per_element
+from runnext.ops.op import Dims, Op
+from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.shapes import Params
 
 
 def space_to_depth(x: Any, block_size: int, *, layout: str = "NHWC") -> Any:
@@ -50,7 +50,9 @@ def _wide_shape(inputs: Sequence[Dims], params: Params) -> Dims:
     return count, height * side, width * side, channels // (side * side)
 
 
-def _move(xp: Any, images: Any, *, side: int, to_depth: bool, share: Share = in_turn) -> Any:
+def _move(
+    xp: Any, images: Any, *, side: int, to_depth: bool, run_pieces: RunPieces = run_serially
+) -> Any:
     shape = (_deep_shape if to_depth else _wide_shape)([images.shape], {"side": side})
     result = xp.empty(shape, images.dtype)
     deep, wide = (result, images) if to_depth else (images, result)
@@ -63,9 +65,11 @@ def _move(xp: Any, images: Any, *, side: int, to_depth: bool, share: Share = in_
         target[part] = source[part]
 
     if result.size:
-        share(partial(fill, part) for part in slabs(xp, count, result.size))
+        run_pieces(partial(fill, part) for part in slabs(xp, count, result.size))
     return result
 
 
-SPACE_TO_DEPTH = row("space_to_depth", _deep_shape, per_element(2), partial(_move, to_depth=True))
-DEPTH_TO_SPACE = row("depth_to_space", _wide_shape, per_element(2), partial(_move, to_depth=False))
+SPACE_TO_DEPTH = nn_op("space_to_depth", _deep_shape, per_element(2), partial(_move, to_depth=True))
+DEPTH_TO_SPACE = nn_op(
+    "depth_to_space", _wide_shape, per_element(2), partial(_move, to_depth=False)
+)

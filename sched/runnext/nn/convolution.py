@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from runnext.nn import patches
+from runnext.nn.definitions import issue, nn_op
 from runnext.nn.operands import ImageLayout, Operands, whole
-from runnext.nn.rows import issue, row
 from runnext.nn.windows import Slide, Window, window_over
-from runnext.tensor.ops import Dims
-from runnext.tensor.shapes import Params
+from runnext.ops.op import Dims
+from runnext.ops.shapes import Params
 
 _PER_CALL = 30e-6
 _PER_MULTIPLY_ADD = 0.1e-9
@@ -116,7 +116,7 @@ def _cost(images: Dims, filters: Dims, outputs: Dims) -> float:
     return _PER_CALL + _PER_MULTIPLY_ADD * prod(outputs) * filters[0] + _PER_ELEMENT * moved
 
 
-CONVOLVE = row(
+CONVOLVE = nn_op(
     "conv2d",
     _outputs_shape,
     lambda inputs, result: _cost(inputs[0], inputs[1], result),
@@ -124,7 +124,7 @@ CONVOLVE = row(
     typed_by=1,
     profile="product",
 )
-CORRELATE = row(
+CORRELATE = nn_op(
     "conv2d_filter_gradient",
     _filters_shape,
     lambda inputs, result: _cost(inputs[0], result, inputs[1]),

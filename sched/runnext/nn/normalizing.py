@@ -7,12 +7,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from runnext.memory.layout import axis_order
+from runnext.nn.definitions import along, issue, nn_op, slabs
 from runnext.nn.operands import Operands
-from runnext.nn.rows import along, issue, row, slabs
-from runnext.tensor import shapes
-from runnext.tensor.ops import Op
-from runnext.tensor.rows.building import per_element
-from runnext.tensor.sharing import Share, in_turn
+from runnext.ops import shapes
+from runnext.ops.costs import per_element
+from runnext.ops.op import Op
+from runnext.ops.pieces import RunPieces, run_serially
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
@@ -36,7 +36,9 @@ def _normalized(op: Op, x: Any, axis: int) -> Any:
     return operands.deliver_float(result.transpose([*map(order.index, range(x.ndim))]))
 
 
-def _normalize(xp: Any, x: Any, *, axis: int, as_log: bool, share: Share = in_turn) -> Any:
+def _normalize(
+    xp: Any, x: Any, *, axis: int, as_log: bool, run_pieces: RunPieces = run_serially
+) -> Any:
     result = xp.empty(x.shape, x.dtype)
 
     def fill(part: tuple[slice, ...]) -> None:
@@ -52,14 +54,14 @@ def _normalize(xp: Any, x: Any, *, axis: int, as_log: bool, share: Share = in_tu
         return result
     others = [other for other, size in enumerate(x.shape) if other != axis and size > 1]
     parts = [along(cut, part) for cut in others[:1] for part in slabs(xp, x.shape[cut], x.size)]
-    share(partial(fill, part) for part in parts or [(slice(None),)])
+    run_pieces(partial(fill, part) for part in parts or [(slice(None),)])
     return result
 
 
-def _row(name: str, as_log: bool) -> Op:
+def _op(name: str, as_log: bool) -> Op:
     kernel = partial(_normalize, as_log=as_log)
-    return row(name, shapes.unchanged, per_element(8), kernel, profile="transcendental")
+    return nn_op(name, shapes.unchanged, per_element(8), kernel, profile="transcendental")
 
 
-SOFTMAX = _row("softmax", as_log=False)
-LOG_SOFTMAX = _row("log_softmax", as_log=True)
+SOFTMAX = _op("softmax", as_log=False)
+LOG_SOFTMAX = _op("log_softmax", as_log=True)

@@ -1,4 +1,4 @@
-"""From a user's arguments to tensors that the rows take, and from their results back."""
+"""From a user's arguments to tensors that the ops take, and from their results back."""
 
 import operator
 from typing import Any, TypeAlias
@@ -9,7 +9,7 @@ from runnext.defaults import default_executor
 from runnext.memory.plain import is_frozen
 from runnext.tensor import access
 from runnext.tensor.constructors import make_tensor
-from runnext.tensor.handle import Handle
+from runnext.tensor.impl import TensorImpl
 from runnext.tensor.tensor import Tensor
 
 Pair: TypeAlias = tuple[int, int]
@@ -50,7 +50,7 @@ class Operands:
         return [tensor.astype(dtype, copy=False) for tensor in self.tensors]
 
     def deliver(self, result: Any) -> Any:
-        return access.peek(result) if self._are_plain else result
+        return access.read_in_place(result) if self._are_plain else result
 
     def deliver_float(self, result: Any) -> Any:
         return self.deliver(result.astype(self.float_type(), copy=False))
@@ -58,14 +58,14 @@ class Operands:
     def _tensor_of(self, value: Any) -> Any:
         if type(value) is Tensor:
             return value
-        if isinstance(value, Handle):
+        if isinstance(value, TensorImpl):
             value = np.asarray(value)
         borrows = isinstance(value, np.ndarray) and (self._are_plain or is_frozen(value))
         return make_tensor(self._dispatcher, value, None, not borrows, None)
 
 
 class ImageLayout:
-    """The rows know NHWC alone. NCHW is a view of that, both ways, so it costs no copy."""
+    """The ops know NHWC alone. NCHW is a view of that, both ways, so it costs no copy."""
 
     def __init__(self, op_name: str, layout: str) -> None:
         self._op_name = op_name

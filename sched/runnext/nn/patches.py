@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.memory.layout import Layout
-from runnext.nn.rows import cuts
+from runnext.nn.definitions import cuts
 from runnext.nn.windows import Window
-from runnext.tensor.launch import view_on
-from runnext.tensor.library.arrays import filled
-from runnext.tensor.sharing import Share, in_turn
+from runnext.ops.gpu.arrays import filled
+from runnext.ops.pieces import RunPieces, run_serially
+from runnext.tensor.runtime.launch import view_on
 
 Tile: TypeAlias = tuple[slice, slice, slice]  # of images, output rows and output columns
 
@@ -28,7 +28,13 @@ _ENOUGH_PIECES = 8
 
 
 def convolve(
-    xp: Any, images: Any, filters: Any, *, window: Window, groups: int, share: Share = in_turn
+    xp: Any,
+    images: Any,
+    filters: Any,
+    *,
+    window: Window,
+    groups: int,
+    run_pieces: RunPieces = run_serially,
 ) -> Any:
     depth, channels = filters.shape
     result = xp.empty((len(images), window[0].outputs, window[1].outputs, channels), filters.dtype)
@@ -46,12 +52,20 @@ def convolve(
     parts = 1
     if groups == 1 and xp is np and tiles:
         parts = max(1, min(_ENOUGH_PIECES // len(tiles), channels // _WIDE_ENOUGH))
-    share(partial(fill, *piece) for piece in product(tiles, cuts(channels, -(-channels // parts))))
+    run_pieces(
+        partial(fill, *piece) for piece in product(tiles, cuts(channels, -(-channels // parts)))
+    )
     return result
 
 
 def correlate(
-    xp: Any, images: Any, outputs: Any, *, window: Window, groups: int, share: Share = in_turn
+    xp: Any,
+    images: Any,
+    outputs: Any,
+    *,
+    window: Window,
+    groups: int,
+    run_pieces: RunPieces = run_serially,
 ) -> Any:
     """The filters' gradient, from that of the outputs. Each lane sums its tiles in order."""
     depth = window[0].taps * window[1].taps * images.shape[3] // groups
@@ -68,7 +82,7 @@ def correlate(
             term = xp.matmul(patches.transpose(0, 2, 1), part)
             sums[lane] = term if sums[lane] is None else xp.add(sums[lane], term, out=term)
 
-    share(partial(add_up, lane) for lane in range(lanes))
+    run_pieces(partial(add_up, lane) for lane in range(lanes))
     if not sums:
         return filled(xp, (depth, channels), outputs.dtype, 0)
     for other in sums[1:]:

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from runnext.nn.definitions import along, issue, nn_op, slabs
 from runnext.nn.operands import ImageLayout, Operands, pair
-from runnext.nn.rows import along, issue, row, slabs
 from runnext.nn.windows import Slide, Window, window_over
-from runnext.tensor import shapes
-from runnext.tensor.library.arrays import filled
-from runnext.tensor.ops import Dims
-from runnext.tensor.rows.building import per_element
-from runnext.tensor.shapes import Params
-from runnext.tensor.sharing import Share, in_turn
+from runnext.ops import shapes
+from runnext.ops.costs import per_element
+from runnext.ops.gpu.arrays import filled
+from runnext.ops.op import Dims
+from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.shapes import Params
 
 
 def max_pool(
@@ -80,34 +80,44 @@ def _largest(xp: Any, source: Any, axis: int, slide: Slide) -> Any:
     return _pool(xp, xp.maximum, lowest, source, axis, slide)
 
 
-def _by_images(xp: Any, share: Share, model: Any, shape: Dims, compute: Any) -> Any:
+def _by_images(xp: Any, run_pieces: RunPieces, model: Any, shape: Dims, compute: Any) -> Any:
     result = xp.empty(shape, model.dtype)
 
     def fill(images: slice) -> None:
         result[images] = compute(images)
 
     if result.size:
-        share(partial(fill, part) for part in slabs(xp, shape[0], max(model.size, result.size)))
+        run_pieces(
+            partial(fill, part) for part in slabs(xp, shape[0], max(model.size, result.size))
+        )
     return result
 
 
-def _max_pool(xp: Any, images: Any, *, window: Window, share: Share = in_turn) -> Any:
+def _max_pool(xp: Any, images: Any, *, window: Window, run_pieces: RunPieces = run_serially) -> Any:
     def compute(part: slice) -> Any:
         return _largest(xp, _largest(xp, images[part], 1, window[0]), 2, window[1])
 
-    return _by_images(xp, share, images, _pooled(images.shape, window), compute)
+    return _by_images(xp, run_pieces, images, _pooled(images.shape, window), compute)
 
 
-def _avg_pool(xp: Any, images: Any, counts: Any, *, window: Window, share: Share = in_turn) -> Any:
+def _avg_pool(
+    xp: Any, images: Any, counts: Any, *, window: Window, run_pieces: RunPieces = run_serially
+) -> Any:
     def compute(part: slice) -> Any:
         sums = _pool(xp, xp.add, 0, _pool(xp, xp.add, 0, images[part], 1, window[0]), 2, window[1])
         return xp.divide(sums, counts, out=sums)
 
-    return _by_images(xp, share, images, _pooled(images.shape, window), compute)
+    return _by_images(xp, run_pieces, images, _pooled(images.shape, window), compute)
 
 
 def _max_pool_gradient(
-    xp: Any, grad: Any, images: Any, pooled: Any, *, window: Window, share: Share = in_turn
+    xp: Any,
+    grad: Any,
+    images: Any,
+    pooled: Any,
+    *,
+    window: Window,
+    run_pieces: RunPieces = run_serially,
 ) -> Any:
     def compute(part: slice) -> Any:
         # Rows are chosen first, so that a tie goes to the first cell in reading order.
@@ -115,7 +125,7 @@ def _max_pool_gradient(
         to_rows = _to_winners(xp, grad[part], of_rows, pooled[part], 1, window[0])
         return _to_winners(xp, to_rows, images[part], of_rows, 2, window[1])
 
-    return _by_images(xp, share, grad, images.shape, compute)
+    return _by_images(xp, run_pieces, grad, images.shape, compute)
 
 
 def _to_winners(xp: Any, grad: Any, source: Any, pooled: Any, axis: int, slide: Slide) -> Any:
@@ -130,7 +140,13 @@ def _to_winners(xp: Any, grad: Any, source: Any, pooled: Any, axis: int, slide: 
 
 
 def _avg_pool_gradient(
-    xp: Any, grad: Any, counts: Any, *, window: Window, image: Dims, share: Share = in_turn
+    xp: Any,
+    grad: Any,
+    counts: Any,
+    *,
+    window: Window,
+    image: Dims,
+    run_pieces: RunPieces = run_serially,
 ) -> Any:
     def spread(source: Any, axis: int, slide: Slide, size: int) -> Any:
         result = filled(xp, shapes.with_size(source.shape, axis, size), source.dtype, 0)
@@ -142,7 +158,7 @@ def _avg_pool_gradient(
     def compute(part: slice) -> Any:
         return spread(spread(grad[part] / counts, 2, window[1], image[1]), 1, window[0], image[0])
 
-    return _by_images(xp, share, grad, (len(grad), *image, grad.shape[3]), compute)
+    return _by_images(xp, run_pieces, grad, (len(grad), *image, grad.shape[3]), compute)
 
 
 def _pooled(shape: Dims, window: Window) -> Dims:
@@ -153,15 +169,15 @@ def _pooled_shape(inputs: Sequence[Dims], params: Params) -> Dims:
     return _pooled(inputs[0], params["window"])
 
 
-MAX_POOL = row("max_pool", _pooled_shape, per_element(3), _max_pool)
-AVG_POOL = row("avg_pool", _pooled_shape, per_element(3), _avg_pool)
-MAX_POOL_GRADIENT = row(
+MAX_POOL = nn_op("max_pool", _pooled_shape, per_element(3), _max_pool)
+AVG_POOL = nn_op("avg_pool", _pooled_shape, per_element(3), _avg_pool)
+MAX_POOL_GRADIENT = nn_op(
     "max_pool_gradient",
     lambda inputs, params: shapes.unchanged(inputs[1:], params),
     per_element(15),
     _max_pool_gradient,
 )
-AVG_POOL_GRADIENT = row(
+AVG_POOL_GRADIENT = nn_op(
     "avg_pool_gradient",
     lambda inputs, params: (inputs[0][0], *params["image"], inputs[0][3]),
     per_element(3),

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runnext.nn.definitions import issue
 from runnext.nn.operands import Operands, whole
-from runnext.nn.rows import issue
-from runnext.tensor import shapes
-from runnext.tensor.handle import Handle
-from runnext.tensor.ops import ELEMENTWISE, Op
-from runnext.tensor.rows.building import per_element
+from runnext.ops import shapes
+from runnext.ops.costs import per_element
+from runnext.ops.op import ELEMENTWISE, Op
+from runnext.tensor.impl import TensorImpl
 
 _LEAST_BITS, _MOST_BITS = 2, 8
 _LEAST_RANGE = 1e-6
@@ -90,7 +90,7 @@ def _require_fit(op_name: str, values: Any, others: dict[str, Any]) -> None:
 
 def _check_range(bounds: dict[str, Any]) -> None:
     """Bounds that are tensors would have to be waited for."""
-    known = {name: bound for name, bound in bounds.items() if not isinstance(bound, Handle)}
+    known = {name: bound for name, bound in bounds.items() if not isinstance(bound, TensorImpl)}
     for name, bound in known.items():
         if not np.isfinite(bound).all():
             raise ValueError(f"quantize: {name} must be finite, not {bound!r}")

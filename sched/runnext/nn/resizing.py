@@ -1,4 +1,4 @@
-"""`resize_bilinear`, one axis at a time. Its gradient is the same row on the transposed table."""
+"""`resize_bilinear`, one axis at a time. Its gradient is the same op on the transposed table."""
 
 from functools import partial
 from itertools import product
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.memory.layout import Array
+from runnext.nn.definitions import along, issue, nn_op, slabs
 from runnext.nn.operands import ImageLayout, Operands, pair
-from runnext.nn.rows import along, issue, row, slabs
-from runnext.tensor import shapes
-from runnext.tensor.rows.building import per_element
-from runnext.tensor.sharing import Share, in_turn
+from runnext.ops import shapes
+from runnext.ops.costs import per_element
+from runnext.ops.pieces import RunPieces, run_serially
 
 
 class Stretch(NamedTuple):
@@ -74,7 +74,13 @@ def _transposed(cells: Array, weights: Array, old: int) -> tuple[Array, Array]:
 
 
 def _resize(
-    xp: Any, images: Any, cells: Any, weights: Any, *, stretch: Stretch, share: Share = in_turn
+    xp: Any,
+    images: Any,
+    cells: Any,
+    weights: Any,
+    *,
+    stretch: Stretch,
+    run_pieces: RunPieces = run_serially,
 ) -> Any:
     result = xp.empty(shapes.with_size(images.shape, stretch.axis, cells.shape[1]), images.dtype)
 
@@ -90,11 +96,11 @@ def _resize(
         other = 3 - stretch.axis
         across = slabs(xp, images.shape[other], result.size // len(images))
         parts = product(slabs(xp, len(images), result.size), across)
-        share(partial(fill, (some, *along(other - 1, cut))) for some, cut in parts)
+        run_pieces(partial(fill, (some, *along(other - 1, cut))) for some, cut in parts)
     return result
 
 
-RESIZE = row(
+RESIZE = nn_op(
     "resize_bilinear",
     lambda inputs, params: shapes.with_size(inputs[0], params["stretch"].axis, inputs[1][1]),
     per_element(6),

@@ -16,7 +16,7 @@ from runnext.race.reach import call_roots
 from runnext.race.regions import anchor_and_owner
 from runnext.tensor.access import TaskArgument
 from runnext.tensor.declared import Granted
-from runnext.tensor.launch import Launch
+from runnext.tensor.runtime.launch import Launch
 from runnext_devices.cpu import HOST
 
 if TYPE_CHECKING:
@@ -112,5 +112,5 @@ def _operands(launch: object) -> list[tuple[Array, bool]]:
     if not isinstance(launch, Launch) or launch.device is not HOST:
         return []
     values = launch.on_host([replica.buffer for replica in launch.replicas])
-    first_out = len(launch.record.inputs)
+    first_out = len(launch.bound.inputs)
     return [(x, at >= first_out) for at, x in enumerate(values) if isinstance(x, np.ndarray)]

@@ -6,9 +6,9 @@ from typing import Any
 from runnext.memory.layout import Array
 from runnext.race.scheduler import RaceScheduler
 from runnext.race.streams import enlist
-from runnext.tensor.cheapest import Cheapest
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.record import OpRecord
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, Rates
 from runnext_devices.registry import DeviceRegistry
@@ -23,10 +23,10 @@ class RaceDispatcher(Dispatcher):
 
     def __init__(self, scheduler: RaceScheduler, devices: DeviceRegistry, by_cost: bool) -> None:
         super().__init__(scheduler, devices, by_cost)
-        self.fold_seconds = -1.0
-        self.folds_on_sight = False
+        self.inline_seconds = -1.0
+        self.allows_shortcuts = False
         self.recorder = None
-        self.cheapest = _NominallyCheapest(scheduler, devices) if by_cost else None
+        self.cost_placement = _NominalCostPlacement(scheduler, devices) if by_cost else None
         self._world = scheduler.world
         for device in devices.opened():
             enlist(self._world, device)
@@ -35,13 +35,13 @@ class RaceDispatcher(Dispatcher):
         if (actor := self._world.running_actor()) is not None:
             self._world.detector.share(actor, [("", array)])
 
-    def dispatch(self, record: OpRecord) -> Any:
-        results = super().dispatch(record)
+    def dispatch(self, bound: BoundOp) -> Any:
+        results = super().dispatch(bound)
         self._world.pause()
         return results
 
 
-class _NominallyCheapest(Cheapest):
+class _NominalCostPlacement(CostPlacement):
     def rates_of(self, device: Device) -> Rates:
         if isinstance(device, SimulatedDevice):
             return super().rates_of(device)

@@ -1,1 +1,1 @@
-"""Tensors, the op table and dispatch. Private; import `Tensor` from `runnext`."""
+"""Tensors and dispatch. Private; import `Tensor` from `runnext`."""

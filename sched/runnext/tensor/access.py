@@ -18,24 +18,24 @@ from runnext.memory.ordering import Hold, declared_conflicts
 from runnext.memory.plain import hand_out
 from runnext.memory.realm import realm_of
 from runnext.memory.storage import Replica
-from runnext.tensor.handle import Handle
-from runnext.tensor.taping import listeners_of, note_export, note_number
-from runnext.tensor.transfers import replica_for, replica_to_read
+from runnext.tensor.autograd_hooks import listeners_of, note_export, note_number
+from runnext.tensor.devices.transfers import replica_for, replica_to_read
+from runnext.tensor.impl import TensorImpl
 from runnext_devices.awaiting import until_done
 from runnext_devices.cpu import HOST
 from runnext_devices.event import Event
 
 
-def host_replica(tensor: Handle, needs: list[Future[Any]]) -> Replica:
+def host_replica(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
     return replica_for(tensor._dispatcher.scheduler, tensor._storage, HOST, needs)
 
 
-def value_in(tensor: Handle, block: Array) -> Any:
+def value_in(tensor: TensorImpl, block: Array) -> Any:
     """The tensor as NumPy would have it: an array over `block`, or a scalar."""
     return (tensor._layout or tensor._final_layout()).value(block)
 
 
-def peek(tensor: Handle) -> Any:
+def read_in_place(tensor: TensorImpl) -> Any:
     """Wait for the value, for a read that ends before the caller goes on."""
     needs: list[Future[Any]] = []
     replica = host_replica(tensor, needs)
@@ -44,8 +44,8 @@ def peek(tensor: Handle) -> Any:
     return value_in(tensor, replica.buffer)
 
 
-def read(tensor: Handle) -> Any:
-    """As `peek`, but it may be a copy: of a small view on a device, only that comes."""
+def read(tensor: TensorImpl) -> Any:
+    """As `read_in_place`, but it may be a copy: of a small view on a device, only that comes."""
     needs: list[Future[Any]] = []
     replica = replica_to_read(tensor, needs)
     for future in needs:
@@ -53,14 +53,14 @@ def read(tensor: Handle) -> Any:
     return value_in(tensor, replica.buffer)
 
 
-def number_in(tensor: Handle) -> Any:
+def number_in(tensor: TensorImpl) -> Any:
     note_number(tensor)
     return read(tensor)
 
 
-def expose(tensor: Handle) -> Any:
+def export(tensor: TensorImpl) -> Any:
     """Wait for the value and for its readers, and return memory that the caller may write."""
-    value = read(tensor) if tensor._layout and tensor._layout.scalar else peek(tensor)
+    value = read(tensor) if tensor._layout and tensor._layout.scalar else read_in_place(tensor)
     layout, storage = tensor._final_layout(), tensor._storage
     if layout.scalar:
         return value
@@ -70,15 +70,15 @@ def expose(tensor: Handle) -> Any:
     return hand_out(storage, host_replica(tensor, []).buffer, layout)
 
 
-def convert(tensor: Handle, dtype: DTypeLike | None, copy: bool | None) -> Any:
+def convert(tensor: TensorImpl, dtype: DTypeLike | None, copy: bool | None) -> Any:
     """For `__array__`."""
     note_export(tensor, "converted to a NumPy array")
     if copy or (dtype is not None and np.dtype(dtype) != tensor._final_layout().dtype):
         return np.array(read(tensor), dtype, copy=copy)
-    return np.asarray(expose(tensor), copy=copy)
+    return np.asarray(export(tensor), copy=copy)
 
 
-def settle_plain(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
+def synchronize_array(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
     """Wait for the tasks that declared this array's memory, and for ops on tensors over it."""
     realm = realm_of(array)
     for holds in declared_conflicts(scheduler, realm, array, to_write=to_write):
@@ -98,8 +98,8 @@ def wait_for_readers(history: History) -> None:
             reader._wait(None)
 
 
-def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
-    """For `await`: return once `expose` would not wait."""
+def until_exportable(tensor: TensorImpl) -> Generator[Any, None, None]:
+    """For `await`: return once `export` would not wait."""
     needs: list[Future[Any]] = [DONE]  # under trio, even a finished await is a checkpoint
     while True:  # other coroutines may issue ops on it meanwhile
         host_replica(tensor, needs)
@@ -113,7 +113,7 @@ def until_exposable(tensor: Handle) -> Generator[Any, None, None]:
         needs = []
 
 
-def unfinished(tensor: Handle) -> list[Future[Any]]:
+def unfinished(tensor: TensorImpl) -> list[Future[Any]]:
     """The writes issued so far, and their way to the tensor's device."""
     storage, device = tensor._storage, tensor._device
     pending = [work.done for work in [*storage.history.writes]]
@@ -123,7 +123,7 @@ def unfinished(tensor: Handle) -> list[Future[Any]]:
     return pending
 
 
-def completion_event(tensor: Handle) -> Event:
+def completion_event(tensor: TensorImpl) -> Event:
     scheduler, pending = tensor._dispatcher.scheduler, unfinished(tensor)
     event = _WritesEvent(_platform=scheduler.platform)
     source = Join(scheduler, "(writes)", pending) if len(pending) > 1 else (*pending, DONE)[0]
@@ -154,7 +154,7 @@ class TaskArgument(Deferred):
 
     __slots__ = ("is_copy", "reader", "replica", "tensor")
 
-    def __init__(self, tensor: Handle, reader: Future[Any], inputs: list[Future[Any]]) -> None:
+    def __init__(self, tensor: TensorImpl, reader: Future[Any], inputs: list[Future[Any]]) -> None:
         note_export(tensor, "passed to a task")
         inputs.append(DONE)  # a task with no inputs would not look for deferred arguments
         self.tensor = tensor

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from runnext import ops
 from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.scope import scope_for_op
@@ -16,15 +17,16 @@ from runnext.core.submitter import adopt
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import borrow
-from runnext.tensor import arranging, ops, starting
-from runnext.tensor.calls import is_numeric
+from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
+from runnext.tensor.autograd_hooks import OPEN_HERE
+from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
+from runnext.tensor.devices.interchange import admit, from_device_array
+from runnext.tensor.devices.remote_result import RemoteResult
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.distant import DistantResult
-from runnext.tensor.handle import Handle
-from runnext.tensor.interchange import admit, from_device_array
-from runnext.tensor.record import NO_ROW, OpRecord
-from runnext.tensor.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
-from runnext.tensor.taping import OPEN_HERE
+from runnext.tensor.handlers import views
+from runnext.tensor.handlers.binding import is_numeric
+from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime import op_tasks
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext
 from runnext_devices.cpu import HOST
@@ -81,11 +83,11 @@ def _copy_of(
     refined = known if spec is None else merge_specs(known, spec)
     if refined != known:
         fresh = source._dispatcher.dispatch(
-            OpRecord(_REFINE, [source], {"dtype": dtype, "spec": refined})
+            BoundOp(_REFINE, [source], {"dtype": dtype, "spec": refined})
         )
     elif dtype is None:
         fresh = source.copy("K")
-    elif (fresh := arranging.converted(source, dtype)) is NO_ROW:
+    elif (fresh := views.converted(source, dtype)) is NOT_HANDLED:
         fresh = source.astype(dtype)
     return Tensor(dispatcher, fresh._storage, fresh._device, fresh._layout or refined)
 
@@ -101,7 +103,7 @@ _REFINE = ops.Op(
     ops.COPY.cost,
     _checked_copy,
     on_devices=False,
-    rehearsal=lambda xp, value, dtype, spec: np.empty_like(value, spec.dtype),
+    meta_kernel=lambda xp, value, dtype, spec: np.empty_like(value, spec.dtype),
 )
 
 
@@ -116,7 +118,7 @@ def blank(
     # One zero travels, and is spread out there.
     zeros = np.broadcast_to(np.zeros((), dtype), np.empty(shape, np.dtype([])).shape)
     _check_dtype(zeros.dtype)
-    if not is_numeric(zeros.dtype) or dispatcher.cheapest is not None:
+    if not is_numeric(zeros.dtype) or dispatcher.cost_placement is not None:
         return blank(dispatcher, make, shape, dtype, HOST).to(device)
     one: Tensor = dispatcher.own(np.zeros((), zeros.dtype)).to(device)
     return cast("Tensor", one._view(Layout(zeros.shape, zeros.dtype, zeros.strides)).copy())
@@ -143,7 +145,7 @@ def _from_future(
     if copy and is_known(shape) and spec.dtype is not None:
         known = Layout.dense(shape, spec.dtype)
     source = adopt(future)
-    if isinstance(source, DistantResult):
+    if isinstance(source, RemoteResult):
         if copy and source._device in dispatcher.devices.opened():
             distant: Tensor = dispatcher.pending(known, source._device)
             source._fill_there(dispatcher.scheduler, distant._storage, dtype, spec)
@@ -160,10 +162,10 @@ def _from_future(
         except Exception:
             pass  # the task fails alike, and the error comes at the read as it always does
     cost = Cost(_UNKNOWN_SECONDS, may_use_blas=False)
-    task = starting.prepare(dispatcher.scheduler, "tensor", fill, cost, [source])
+    task = op_tasks.prepare(dispatcher.scheduler, "tensor", fill, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.
     tensor._storage.history.add_write(Work(task, task, HOST))
-    starting.submit(dispatcher.scheduler, task, scope_for_op(dispatcher.scheduler))
+    op_tasks.submit(dispatcher.scheduler, task, scope_for_op(dispatcher.scheduler))
     if not copy:
         _borrowed[future] = tensor
     return tensor
@@ -195,20 +197,20 @@ def _from_device_task(
         return (event,)
 
     scope = scope_for_op(dispatcher.scheduler)
-    (work,) = starting.start_on(device, dispatcher.scheduler, "tensor", fill, [source], scope=scope)
+    (work,) = op_tasks.start_on(device, dispatcher.scheduler, "tensor", fill, [source], scope=scope)
     storage.history.add_write(work)
     return tensor
 
 
 def _fill(
-    tensor: Handle,
+    tensor: TensorImpl,
     replica: Any,
     source: Future[Any],
     dtype: np.dtype[Any] | None,
     copy: bool,
     spec: TensorSpec,
 ) -> None:
-    if OPEN_HERE.get() and isinstance(source.result(), Handle):
+    if OPEN_HERE.get() and isinstance(source.result(), TensorImpl):
         raise TypeError(
             "in a Tape's block, a tensor was taken from a future, where its gradient would be "
             "lost; use the future's result()"
@@ -231,7 +233,7 @@ def _as_array(
     if device_of(source) is not None:
         source = ReceiveContext(source).result()
     if copy and isinstance(source, np.ndarray):
-        dispatcher.settle(source, to_write=False)
+        dispatcher.synchronize(source, to_write=False)
     return plain_array(source, dtype, copy, order)
 
 

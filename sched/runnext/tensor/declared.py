@@ -24,8 +24,8 @@ from runnext.memory.realm import (
 )
 from runnext.memory.storage import Replica
 from runnext.tensor.access import host_replica, value_in
-from runnext.tensor.handle import Handle
-from runnext.tensor.taping import note_export
+from runnext.tensor.autograd_hooks import note_export
+from runnext.tensor.impl import TensorImpl
 from runnext_devices.cpu import HOST
 
 
@@ -48,12 +48,12 @@ def writes(x: Any, /) -> Any:
 class Declared(Declaration):
     __slots__ = ("subject", "to_write")
 
-    def __init__(self, subject: Array | Handle, *, to_write: bool) -> None:
+    def __init__(self, subject: Array | TensorImpl, *, to_write: bool) -> None:
         self.subject = subject
         self.to_write = to_write
         if isinstance(subject, np.ndarray):
             writeable = subject.flags.writeable
-        elif isinstance(subject, Handle):
+        elif isinstance(subject, TensorImpl):
             note_export(subject, "passed to a task")
             layout = subject._final_layout() if to_write else None
             if layout is not None and layout.scalar:
@@ -81,12 +81,14 @@ class Declared(Declaration):
         task, grant, bound = cast("Task[Any]", task), Grant(), []
         needs.append(DONE)  # a task with no inputs would not look for deferred arguments
         for argument in arguments:
-            if isinstance(argument, Handle):  # in the same order, or the task could follow itself
+            if isinstance(
+                argument, TensorImpl
+            ):  # in the same order, or the task could follow itself
                 argument = Declared(argument, to_write=False)
             if isinstance(argument, Declared):
-                if grant.parent is not None and isinstance(argument.subject, Handle):
+                if grant.parent is not None and isinstance(argument.subject, TensorImpl):
                     argument = _as_part_of_caller(argument, argument.subject, task, grant)
-                kind = _GrantedTensor if isinstance(argument.subject, Handle) else _GrantedArray
+                kind = _GrantedTensor if isinstance(argument.subject, TensorImpl) else _GrantedArray
                 argument = kind(argument, task, grant, needs)
             elif isinstance(argument, Deferred):
                 argument = argument._bind(task, needs)
@@ -103,7 +105,7 @@ class Declared(Declaration):
 
 
 def _as_part_of_caller(
-    declared: Declared, tensor: Handle, task: Task[Any], grant: Grant
+    declared: Declared, tensor: TensorImpl, task: Task[Any], grant: Grant
 ) -> Declared:
     """Memory that the submitting task holds is passed on as an array, in that task's order."""
     storage, layout = tensor._storage, tensor._layout_now()

@@ -1,4 +1,4 @@
-"""`Tensor`: the face that makes a pending value look like a NumPy array."""
+"""`Tensor`: the class that makes a pending value look like a NumPy array."""
 
 import operator
 from collections.abc import Callable, Generator, Iterator
@@ -10,18 +10,21 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from runnext import ops
 from runnext.core.failure import without_cycle
 from runnext.core.future import Deferred, Future
-from runnext.tensor import access, arranging, interchange, ops, shortcuts
-from runnext.tensor.calls import try_row
-from runnext.tensor.functions import FUNCTIONS, METHODS
-from runnext.tensor.handle import STORED_FIELDS, Handle
-from runnext.tensor.opaque import call_opaque
-from runnext.tensor.record import NO_ROW
-from runnext.tensor.rows.viewing import component
-from runnext.tensor.spec import TensorSpec, is_known
-from runnext.tensor.transfers import send_ahead
-from runnext.tensor.writers import function_may_write, method_may_write
+from runnext.ops.spec import TensorSpec, is_known
+from runnext.tensor import access, shortcuts
+from runnext.tensor.bound_op import NOT_HANDLED
+from runnext.tensor.devices import interchange
+from runnext.tensor.devices.transfers import send_ahead
+from runnext.tensor.handlers import views
+from runnext.tensor.handlers.binding import try_op
+from runnext.tensor.handlers.fallback import call_fallback
+from runnext.tensor.handlers.mutating_functions import function_may_write, method_may_write
+from runnext.tensor.handlers.table import FUNCTIONS, METHODS
+from runnext.tensor.handlers.views import component
+from runnext.tensor.impl import STORED_FIELDS, TensorImpl
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
@@ -35,14 +38,14 @@ _OF_THE_ARRAY_OBJECT = frozenset({"base", "resize", "setflags"})
 def _binary(
     ufunc: np.ufunc, fn: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[["Tensor", Any], Any]:
-    """With no row it is the operator that runs, not the ufunc: the other type may take over."""
-    op: Any = ops.ufunc_row(ufunc)
+    """With no op it is the operator that runs, not the ufunc: the other type may take over."""
+    op: Any = ops.ufunc_op(ufunc)
     has_shortcut = ufunc.nout == 1 and ufunc.signature is None
 
     def method(self: "Tensor", other: Any) -> Any:
         if has_shortcut:
             result = shortcuts.binary(ufunc, self, other, reflected)
-            if result is not NO_ROW:
+            if result is not NOT_HANDLED:
                 return result
         operands = (other, self) if reflected else (self, other)
         if (recorder := self._dispatcher.recorder) and (
@@ -51,10 +54,10 @@ def _binary(
             return result
         # A sequence times a NumPy integer is a longer sequence.
         if ufunc is not np.multiply or type(other) not in (list, tuple) or not self._is_scalar():
-            result = try_row(self._dispatcher, op, operands)
-            if result is not NO_ROW:
+            result = try_op(self._dispatcher, op, operands)
+            if result is not NOT_HANDLED:
                 return result
-        return call_opaque(self._dispatcher, fn, operands, may_write=False)
+        return call_fallback(self._dispatcher, fn, operands, may_write=False)
 
     return method
 
@@ -64,10 +67,10 @@ def _both_ways(ufunc: np.ufunc, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
-    op: Any = ops.ufunc_row(ufunc)
+    op: Any = ops.ufunc_op(ufunc)
 
     def method(self: "Tensor", other: Any) -> Any:
-        if shortcuts.in_place(op, self, other) is not NO_ROW:
+        if shortcuts.in_place(op, self, other) is not NOT_HANDLED:
             return self
         # A scalar is immutable, so Python falls back on the plain operator and rebinds.
         return NotImplemented if self._is_scalar() else ufunc(self, other, out=(self,))
@@ -79,7 +82,7 @@ def _reduction(name: str) -> Callable[..., Any]:
     def method(self: "Tensor", /, *args: Any, **kwargs: Any) -> Any:
         result = shortcuts.reduction(name, self, args, kwargs)
         try:
-            return self._call_method(name, *args, **kwargs) if result is NO_ROW else result
+            return self._call_method(name, *args, **kwargs) if result is NOT_HANDLED else result
         finally:
             del self, args, kwargs  # the traceback holds this frame
 
@@ -96,17 +99,19 @@ def _as_number(convert: Callable[[Any], Any]) -> Callable[..., Any]:
 
 def _attribute(name: str) -> property:
     def get(self: "Tensor") -> Any:
-        if name != "flat" and (view := component(self, name)) is not NO_ROW:
+        if name != "flat" and (view := component(self, name)) is not NOT_HANDLED:
             return view
-        return call_opaque(self._dispatcher, getattr, (self, name), name=name)
+        return call_fallback(self._dispatcher, getattr, (self, name), name=name)
 
     return property(
         get,
-        lambda self, value: call_opaque(self._dispatcher, setattr, (self, name, value), name=name),
+        lambda self, value: call_fallback(
+            self._dispatcher, setattr, (self, name, value), name=name
+        ),
     )
 
 
-class Tensor(Handle, NDArrayOperatorsMixin):
+class Tensor(TensorImpl, NDArrayOperatorsMixin):
     """An array whose value may not exist yet. Use it with plain NumPy code.
 
     Make one with `Executor.tensor`, `Executor.empty` or `Executor.zeros`.
@@ -164,7 +169,7 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     @property
     def flags(self) -> Any:
-        return _Flags(access.expose(self).flags)
+        return _Flags(access.export(self).flags)
 
     real = _attribute("real")
     imag = _attribute("imag")
@@ -210,18 +215,18 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def numpy(self, out: np.ndarray[Any, Any] | None = None) -> Any:
         """Wait for the value. Returns an array over the tensor's memory, a scalar, or `out`."""
         if out is None:
-            return access.expose(self)
+            return access.export(self)
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
         if out.shape != self.shape:
             raise ValueError(f"out has shape {out.shape}, but the tensor has {self.shape}")
         value = access.read(self)
-        self._dispatcher.settle(out, to_write=True)
+        self._dispatcher.synchronize(out, to_write=True)
         np.copyto(out, value)
         return out
 
     def __await__(self) -> Generator[Any, None, Any]:
-        yield from access.until_exposable(self)
+        yield from access.until_exportable(self)
         try:
             return self.numpy()
         finally:
@@ -234,10 +239,10 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__":
             result = shortcuts.ufunc_call(ufunc, self, inputs)
-            if result is not NO_ROW:
+            if result is not NOT_HANDLED:
                 return result
             if (recorder := self._dispatcher.recorder) and (
-                result := recorder.repeat(ops.ufunc_row(ufunc, method), self, inputs)
+                result := recorder.repeat(ops.ufunc_op(ufunc, method), self, inputs)
             ) is not None:
                 return result
         try:
@@ -249,24 +254,24 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     def _call_ufunc(
         self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        op = ops.ufunc_row(ufunc, method)
-        result = NO_ROW if op is None else try_row(self._dispatcher, op, inputs, (), kwargs)
-        if result is not NO_ROW:
+        op = ops.ufunc_op(ufunc, method)
+        result = NOT_HANDLED if op is None else try_op(self._dispatcher, op, inputs, (), kwargs)
+        if result is not NOT_HANDLED:
             return result
         writes = method == "at" or "out" in kwargs
         fn = ufunc if method == "__call__" else getattr(ufunc, method)
-        return call_opaque(self._dispatcher, fn, inputs, kwargs, may_write=writes)
+        return call_fallback(self._dispatcher, fn, inputs, kwargs, may_write=writes)
 
     @without_cycle
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         handler = FUNCTIONS.get(func)
-        result = NO_ROW if handler is None else handler(self, args, kwargs)
-        if result is not NO_ROW:
+        result = NOT_HANDLED if handler is None else handler(self, args, kwargs)
+        if result is not NOT_HANDLED:
             return result
         writes = function_may_write(func, args, kwargs)
-        return call_opaque(self._dispatcher, func, args, kwargs, may_write=writes)
+        return call_fallback(self._dispatcher, func, args, kwargs, may_write=writes)
 
     def __getattr__(self, name: str) -> Any:
         if name in STORED_FIELDS:
@@ -278,27 +283,27 @@ class Tensor(Handle, NDArrayOperatorsMixin):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):
             return partial(self._call_method, name)
-        return call_opaque(self._dispatcher, getattr, (self, name), name=name)
+        return call_fallback(self._dispatcher, getattr, (self, name), name=name)
 
     def __getitem__(self, key: Any) -> Any:
         result = shortcuts.get_item(self, key)
         try:
-            return self._get_item(key) if result is NO_ROW else result
+            return self._get_item(key) if result is NOT_HANDLED else result
         finally:
             del self, key  # the traceback holds this frame
 
     @without_cycle
     def _get_item(self, key: Any) -> Any:
-        result = arranging.get_item(self, key)
-        if result is NO_ROW:
-            return call_opaque(self._dispatcher, operator.getitem, (self, key), may_write=False)
+        result = views.get_item(self, key)
+        if result is NOT_HANDLED:
+            return call_fallback(self._dispatcher, operator.getitem, (self, key), may_write=False)
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if shortcuts.set_element(self, key, value) is not NO_ROW:
+        if shortcuts.set_element(self, key, value) is not NOT_HANDLED:
             return
-        if arranging.set_item(self, key, value) is NO_ROW:
-            call_opaque(self._dispatcher, operator.setitem, (self, key, value))
+        if views.set_item(self, key, value) is NOT_HANDLED:
+            call_fallback(self._dispatcher, operator.setitem, (self, key, value))
 
     @without_cycle
     def __len__(self) -> int:
@@ -359,12 +364,12 @@ class Tensor(Handle, NDArrayOperatorsMixin):
 
     def __matmul__(self, other: Any) -> Any:
         result = shortcuts.matmul(self, other)
-        return self._matmul(other) if result is NO_ROW else result
+        return self._matmul(other) if result is NOT_HANDLED else result
 
     def __imatmul__(self, other: Any) -> Any:
         if np.ndim(other) >= 2 and np.shape(other)[-1] == np.shape(other)[-2] and self.ndim >= 2:
             return self.__array_ufunc__(np.matmul, "__call__", self, other, out=(self,))
-        return call_opaque(self._dispatcher, operator.imatmul, (self, other))
+        return call_fallback(self._dispatcher, operator.imatmul, (self, other))
 
     sum, mean, var, std = map(_reduction, ("sum", "mean", "var", "std"))
     min, max, any, all = map(_reduction, ("min", "max", "any", "all"))
@@ -416,23 +421,23 @@ class Tensor(Handle, NDArrayOperatorsMixin):
     @without_cycle
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         handler = METHODS.get(name)
-        result = NO_ROW if handler is None else handler(self, (self, *args), kwargs)
-        if result is not NO_ROW:
+        result = NOT_HANDLED if handler is None else handler(self, (self, *args), kwargs)
+        if result is not NOT_HANDLED:
             return result
         writes = method_may_write(name, args, kwargs)
-        return call_opaque(self._dispatcher, name, (self, *args), kwargs, may_write=writes)
+        return call_fallback(self._dispatcher, name, (self, *args), kwargs, may_write=writes)
 
     @without_cycle
     def _call_reader(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(access.read(self), name)(*args, **kwargs)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
-        result = NO_ROW if out else shortcuts.binary(fn, self, other, False)
-        if result is NO_ROW:
-            result = try_row(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
-        if result is not NO_ROW:
+        result = NOT_HANDLED if out else shortcuts.binary(fn, self, other, False)
+        if result is NOT_HANDLED:
+            result = try_op(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
+        if result is not NOT_HANDLED:
             return result
-        return call_opaque(self._dispatcher, fn, (self, other), may_write=bool(out))
+        return call_fallback(self._dispatcher, fn, (self, other), may_write=bool(out))
 
 
 class _Flags:

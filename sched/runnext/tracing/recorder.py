@@ -15,7 +15,7 @@ from runnext.core.future import DONE, Future
 from runnext.core.hooks import Observer, Share, SourceLine
 from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
-from runnext.tensor.sites import user_frame
+from runnext.tensor.call_site import user_frame
 from runnext.tracing import log
 from runnext.tracing.log import FINISH, START, SUBMIT, Event, Log, clock
 from runnext_devices.awaiting import Completion

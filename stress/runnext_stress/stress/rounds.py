@@ -75,7 +75,7 @@ def _play(plan: Round, watch: Watcher) -> Result:
         if breaks and isinstance(device, runnext.SimulatedDevice):
             device.inject_fault(after=rng.randrange(steps + 1))
         if seed % 4 < 2:
-            executor._dispatcher.fold_seconds = 0
+            executor._dispatcher.inline_seconds = 0
         # All at once, so that tensor ops are issued from a task and share its queues.
         tensors = executor.submit(tensor_graphs.check, executor, program, device, squeezes)
         checks = [

@@ -1,11 +1,11 @@
-"""The gradient column of the op table, by the rows' names."""
+"""The ops' gradients, by name."""
 
 import sys
 from typing import Any
 
 from runnext.autodiff.rules import moving, neural, pointwise, products, reductions
 from runnext.autodiff.rules.rule import Rule
-from runnext.tensor.record import OpRecord
+from runnext.tensor.bound_op import BoundOp
 
 CONSTANTS = frozenset({"empty_like", "zeros_like", "ones_like"})
 
@@ -24,8 +24,8 @@ RULES: dict[str, Rule | tuple[Rule, ...]] = {
 }
 
 
-def rule_for(record: OpRecord, position: int) -> Rule | None:
-    op = record.op
+def rule_for(bound: BoundOp, position: int) -> Rule | None:
+    op = bound.op
     if not op.in_numpy and op.ufunc is not getattr(sys.modules.get("scipy.special"), op.name, 0):
         return None  # any library can have a ufunc of a name that we know
     rules = RULES.get(op.name, ())
@@ -33,4 +33,4 @@ def rule_for(record: OpRecord, position: int) -> Rule | None:
         if position >= len(rules):
             return None
         rules = rules[position]
-    return None if rules.unless is not None and rules.unless(record) else rules
+    return None if rules.unless is not None and rules.unless(bound) else rules

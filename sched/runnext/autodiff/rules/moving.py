@@ -8,13 +8,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from runnext.autodiff.rules.rule import Call, Rule, Rules, as_array
-from runnext.nn.rows import along
-from runnext.tensor.keys import joined_key, split_key
-from runnext.tensor.library import picking
-from runnext.tensor.ops import Dims, Op
-from runnext.tensor.record import OpRecord
-from runnext.tensor.rows.building import is_for_a_gpu, on_gpus, per_element
-from runnext.tensor.rows.indexing import counts_of
+from runnext.nn.definitions import along
+from runnext.ops.builders import on_gpus
+from runnext.ops.costs import per_element
+from runnext.ops.gpu import picking
+from runnext.ops.keys import joined_key
+from runnext.ops.op import Dims, Op
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.handlers.helpers import is_for_a_gpu
+from runnext.tensor.handlers.indexing import counts_of, split_key
 
 
 def _add_at(xp: Any, values: Any, *arrays: Any, shape: Dims, key: Any, **_: Any) -> Any:
@@ -29,7 +31,7 @@ _ADD_AT = Op(
     per_element(10),
     _add_at,
     on_devices=False,
-    rehearsal=lambda xp, values, *arrays, **params: np.empty((), values.dtype),
+    meta_kernel=lambda xp, values, *arrays, **params: np.empty((), values.dtype),
 )
 _ADD_AT_ON_GPUS = on_gpus(_ADD_AT, picking.added_at)
 
@@ -39,10 +41,10 @@ def added_at(values: Any, shape: Dims, *index: Any) -> Any:
     parts = split_key(index)
     assert parts is not None
     key, arrays = parts
-    row, operands, params = _ADD_AT, [values, *arrays], {"shape": shape, "key": key}
+    op, operands, params = _ADD_AT, [values, *arrays], {"shape": shape, "key": key}
     if is_for_a_gpu(operands) and (counts := counts_of(values, key, arrays)) is not None:
-        row, params = _ADD_AT_ON_GPUS, {**params, "counts": counts}
-    return values._dispatcher.dispatch(OpRecord(row, operands, params))
+        op, params = _ADD_AT_ON_GPUS, {**params, "counts": counts}
+    return values._dispatcher.dispatch(BoundOp(op, operands, params))
 
 
 def _gathered(grad: Any, others: list[Any], call: Call) -> Any:
@@ -126,6 +128,6 @@ RULES: Rules = {
     "stack": lambda grad, call: _share(grad, call, call.params.get("axis", 0), lambda shape: 1),
     "hstack": _side_by_side,
     "vstack": lambda grad, call: _share(grad, call, 0, lambda x: x[0] if len(x) > 1 else 1),
-    "pad": (Rule(_padded, unless=lambda record: record.params.get("reflect_type") == "odd"),),
+    "pad": (Rule(_padded, unless=lambda bound: bound.params.get("reflect_type") == "odd"),),
     "roll": _rolled,
 }

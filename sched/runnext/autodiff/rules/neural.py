@@ -1,4 +1,4 @@
-"""Gradients of the rows of `runnext.nn`, and of the rows that those gradients use."""
+"""Gradients of the ops of `runnext.nn`, and of the ops that those gradients use."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import numpy as np
 from runnext.autodiff.rules.rule import Call, Rules
 from runnext.nn import blocks, pooling
 from runnext.nn.convolution import CONVOLVE, CORRELATE, images_gradient
+from runnext.nn.definitions import issue
 from runnext.nn.resizing import stretched
-from runnext.nn.rows import issue
 
 
 def _softmax(grad: Any, result: Any, call: Call) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runnext.autodiff.rules.rule import Call, Rules, as_array
-from runnext.tensor.rows.contractions import Labels, einsum_labels
+from runnext.ops.contractions import Labels, einsum_labels
 
 
 def _as_matrices(grad: Any, call: Call) -> Any:

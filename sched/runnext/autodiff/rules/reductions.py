@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from runnext.autodiff.rules.rule import Call, Rule, Rules, as_array, in_type_of
+from runnext.ops.op import Dims
+from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.inference import shape_of
-from runnext.tensor.ops import Dims
-from runnext.tensor.record import OpRecord
 
 
 def _axes(call: Call, default: int | None = None) -> Dims:
@@ -87,10 +87,10 @@ def _trace(grad: Any, call: Call) -> Any:
     return np.moveaxis(np.where(on_diagonal, grad[..., None, None], 0), (-2, -1), axes)
 
 
-def _is_euclidean(record: OpRecord) -> bool:
+def _is_euclidean(bound: BoundOp) -> bool:
     """The 2-norm of a matrix is another thing."""
-    order, axis = record.params.get("ord"), record.params.get("axis")
-    is_of_vectors = isinstance(axis, int) or len(shape_of(record.inputs[0]) or ()) == 1
+    order, axis = bound.params.get("ord"), bound.params.get("axis")
+    is_of_vectors = isinstance(axis, int) or len(shape_of(bound.inputs[0]) or ()) == 1
     return order in (None, "fro") or (order == 2 and is_of_vectors)
 
 
@@ -113,6 +113,6 @@ RULES: Rules = {
     "trace": _trace,
     "norm": Rule(
         lambda grad, a, result, call: _kept(_over(grad, result), call) * a,
-        unless=lambda record: not _is_euclidean(record),
+        unless=lambda bound: not _is_euclidean(bound),
     ),
 }

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.autodiff.graph import Saved
-from runnext.tensor.ops import Dims
-from runnext.tensor.record import OpRecord
-from runnext.tensor.shapes import Params
+from runnext.ops.op import Dims
+from runnext.ops.shapes import Params
+from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.tensor import Tensor
 
 RESULT = -1
@@ -37,7 +37,7 @@ class Call:
 
 
 class Rule:
-    def __init__(self, fn: Callable[..., Any], unless: Callable[[OpRecord], Any] | None = None):
+    def __init__(self, fn: Callable[..., Any], unless: Callable[[BoundOp], Any] | None = None):
         self._fn = fn
         self._names = list(inspect.signature(fn).parameters)[1:]
         self.unless = unless  # says for which calls there is no gradient after all

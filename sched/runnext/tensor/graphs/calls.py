@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.graph.ir import View
-from runnext.tensor.ops import Op
+from runnext.ops.op import Op
 
 
 class Number(NamedTuple):

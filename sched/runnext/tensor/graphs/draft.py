@@ -7,9 +7,9 @@ from weakref import ref
 from runnext.graph.ir import View
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage
+from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call, number_for
-from runnext.tensor.handle import Handle
-from runnext.tensor.record import OpRecord
+from runnext.tensor.impl import TensorImpl
 from runnext_devices.device import Device
 
 _NAMED_OPS = 6
@@ -34,10 +34,10 @@ class Draft:
         self._borrowers: list[Storage] = []  # held, so that its accesses can be found by address
 
     def views_for(
-        self, record: OpRecord, replicas: Sequence[Replica], layouts: Sequence[Layout]
+        self, bound: BoundOp, replicas: Sequence[Replica], layouts: Sequence[Layout]
     ) -> list[View]:
         """Of the tensors among its operands, which have those replicas and layouts."""
-        tensors = [x for x in record.operands if isinstance(x, Handle)]
+        tensors = [x for x in bound.operands if isinstance(x, TensorImpl)]
         layouts = layouts or [tensor._final_layout() for tensor in tensors]
         views = []
         for tensor, replica, layout in zip(tensors, replicas, layouts, strict=True):
@@ -51,22 +51,22 @@ class Draft:
         return views
 
     def add(
-        self, record: OpRecord, views: list[View], results: Sequence[Handle], note: Any = None
+        self, bound: BoundOp, views: list[View], results: Sequence[TensorImpl], note: Any = None
     ) -> None:
         """It takes `views`, which are those of the tensors among its operands."""
-        op, count = record.op, len(record.inputs)
+        op, count = bound.op, len(bound.inputs)
         operands: list[Any] = views
         scalars = []
-        if len(views) < len(record.operands):
-            for at, x in enumerate(record.inputs):
-                if not isinstance(x, Handle):
+        if len(views) < len(bound.operands):
+            for at, x in enumerate(bound.inputs):
+                if not isinstance(x, TensorImpl):
                     operands.insert(at, number_for(op, x))
                     scalars.append(x)
         for result in results:
             layout = result._final_layout()
             number = self.add_buffer(result._storage.replicas[self.device], layout.nbytes)
             operands.append(View(number, layout))
-        params = tuple(record.params.items()) if record.params else ()
+        params = tuple(bound.params.items()) if bound.params else ()
         inputs, outputs = tuple(operands[:count]), tuple(operands[count:])
         is_fused = note is None or note.context is None
         call = Call(op, inputs, params, outputs, not results, is_fused)

@@ -17,12 +17,12 @@ from runnext.core.scheduler import Scheduler
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
 from runnext.memory.plain import Span
+from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.draft import Draft, Entry, name_of
 from runnext.tensor.graphs.programs import program_for
 from runnext.tensor.graphs.routes import loud_special_functions
-from runnext.tensor.products import run_unshared
-from runnext.tensor.record import OpRecord, note_origin
+from runnext.tensor.runtime.products import run_unshared
 
 Failures = dict[int, tuple[WatchedFailure, BaseException]]
 
@@ -145,7 +145,7 @@ class _LibraryCalls:
     def _call(self, call: Call, values: list[Any], origin: int) -> Any:
         log = ErrorLog()
         with np.errstate(all="log", call=log):
-            results = run_unshared(self._scheduler, OpRecord(call.op, values, dict(call.params)))
+            results = run_unshared(self._scheduler, BoundOp(call.op, values, dict(call.params)))
         self.errors += [(origin, function, bit) for bit, function in log.take()]
         return results
 

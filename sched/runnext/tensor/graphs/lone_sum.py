@@ -7,39 +7,39 @@ from runnext.graph.ir import View
 from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import spanning
 from runnext.memory.storage import Replica
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.call_site import CallSite
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.draft import Draft, Entry
 from runnext.tensor.graphs.execution import Execution
 from runnext.tensor.graphs.notes import Note, can_report, current_errstate
 from runnext.tensor.graphs.routes import Route, route_on_host
 from runnext.tensor.inference import infer
-from runnext.tensor.record import OpRecord
-from runnext.tensor.sites import Site
 from runnext_devices.cpu import HOST
 
 _SUMS = frozenset({"sum", "add.reduce", "mean", "var", "std"})
 
 
 def sum_alone(
-    scheduler: Scheduler, record: OpRecord, operand: Array, site: Site
+    scheduler: Scheduler, bound: BoundOp, operand: Array, site: CallSite
 ) -> tuple[Any] | None:
     """As `run_kernel` does, or None if NumPy's own call gives what a graph would."""
-    op, (errstate, modes) = record.op, current_errstate()
-    if op.name not in _SUMS or record.outs or not can_report(modes):
+    op, (errstate, modes) = bound.op, current_errstate()
+    if op.name not in _SUMS or bound.outs or not can_report(modes):
         return None
-    if getattr(getattr(record.inputs[0], "_dispatcher", None), "is_watched", False):
+    if getattr(getattr(bound.inputs[0], "_dispatcher", None), "is_watched", False):
         return None  # race mode has no graphs
-    record = OpRecord(op, [operand], record.params)
-    (layout,) = results = infer(record, op.shape([operand.shape], record.params))
+    bound = BoundOp(op, [operand], bound.params)
+    (layout,) = results = infer(bound, op.shape([operand.shape], bound.params))
     if not isinstance(layout, Layout) or layout.dtype.kind not in "fc":
         return None
-    if route_on_host(record, results, 0.0) is not Route.FUSED:
+    if route_on_host(bound, results, 0.0) is not Route.FUSED:
         return None
     block, within = spanning(operand)
     draft, source, result = Draft(HOST), Replica(block), Replica()
     inputs = (View(draft.add_input(source, block.nbytes), within),)
     outputs = (View(draft.add_buffer(result, layout.nbytes), layout),)
-    call = Call(op, inputs, tuple(record.params.items()), outputs, False)
+    call = Call(op, inputs, tuple(bound.params.items()), outputs, False)
     draft.entries.append(Entry(call, (), Note(site, errstate, 0.0)))
     execution = Execution(scheduler, draft)
     try:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from runnext import ops
 from runnext.graph.builder import Builder
 from runnext.graph.ir import DType, Function, Operand, Scalar, View
 from runnext.memory import views
 from runnext.memory.layout import Layout
-from runnext.tensor import ops
 from runnext.tensor.graphs.calls import Call, Number, Unsigned
 
 _BOOL, _INTP = np.dtype(bool), np.dtype(np.intp)

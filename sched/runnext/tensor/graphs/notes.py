@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.float_errors import KINDS
-from runnext.tensor.sites import Site, user_frame
+from runnext.tensor.call_site import CallSite, user_frame
 
 _QUIET = frozenset({"ignore", "warn"})
 
@@ -18,7 +18,7 @@ _QUIET = frozenset({"ignore", "warn"})
 class Note:
     __slots__ = ("context", "errstate", "may_fail", "risks", "seconds", "site")
 
-    def __init__(self, site: Site, errstate: Mapping[str, str], seconds: float) -> None:
+    def __init__(self, site: CallSite, errstate: Mapping[str, str], seconds: float) -> None:
         self.site = site
         self.errstate = errstate
         self.seconds = seconds  # by the op table
@@ -67,7 +67,7 @@ def note_for(seconds: float, own_frames: int) -> Note | None:
     """For the op that is being issued. None if its floating-point errors could not wait."""
     global _harmless
     token, filters = _ERRSTATE.get(), _current_filters()
-    site = Site(user_frame(own_frames + 1))
+    site = CallSite(user_frame(own_frames + 1))
     known_token, known_filters, errstate = _harmless
     if token is not known_token or filters != known_filters:
         errstate, modes = _errstate_for(token)

@@ -10,12 +10,12 @@ from runnext.core.costs import Cost
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
 from runnext.memory.history import Work
+from runnext.tensor.bound_op import note_origin
+from runnext.tensor.call_site import CallSite, user_frame
 from runnext.tensor.graphs.draft import Draft, name_of
 from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
 from runnext.tensor.graphs.programs import program_for
-from runnext.tensor.hazards import SMALL_SHARE, Hazards
-from runnext.tensor.record import note_origin
-from runnext.tensor.sites import Site, user_frame
+from runnext.tensor.runtime.hazards import SMALL_SHARE, Hazards
 from runnext_devices.cuda.cards import CudaDevice
 from runnext_devices.event import Event
 from runnext_devices.interrupts import pop_into
@@ -84,7 +84,7 @@ class Submission:
     def __init__(self, device: StreamDevice) -> None:
         self.draft = Draft(device)
         self._device = device
-        self._site = Site(user_frame(2))  # of its first op
+        self._site = CallSite(user_frame(2))  # of its first op
         self._launch: Any = None
 
     def launch(self) -> tuple[Event]:
@@ -110,7 +110,7 @@ class _Kernel:
     """What the device calls, on its own thread. So planning and compiling hold up no caller."""
 
     def __init__(
-        self, draft: Draft, inputs: tuple[int, ...], results: tuple[int, ...], site: Site
+        self, draft: Draft, inputs: tuple[int, ...], results: tuple[int, ...], site: CallSite
     ) -> None:
         self.__name__ = name_of(draft.entries)
         self.launches = 0

@@ -11,7 +11,7 @@ from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.execution import Execution
 from runnext.tensor.graphs.notes import Note
 from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
-from runnext.tensor.hazards import Hazards
+from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
 from runnext_devices.interrupts import pop_into

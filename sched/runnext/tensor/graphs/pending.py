@@ -9,11 +9,11 @@ from runnext.core.future import DONE, Future, Listener
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
 from runnext.memory.history import History, Listing, Work
+from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.hazards import Hazards
-from runnext.tensor.pacing import HostOp
-from runnext.tensor.record import OpRecord
-from runnext.tensor.starting import next_rank
+from runnext.tensor.runtime.backpressure import HostOp
+from runnext.tensor.runtime.hazards import Hazards
+from runnext.tensor.runtime.op_tasks import next_rank
 
 # What is waited for, and whether its failure is shared.
 Awaited: TypeAlias = dict[Future[Any], bool]
@@ -74,7 +74,7 @@ class PendingGraph(HostOp):
     def has_room_for(self, hazards: Hazards) -> bool:
         return True
 
-    def extend(self, record: OpRecord, hazards: Hazards, awaited: Awaited, note: Any) -> bool:
+    def extend(self, bound: BoundOp, hazards: Hazards, awaited: Awaited, note: Any) -> bool:
         """Returns False if it is too late."""
         with self.lock:
             draft = self.draft
@@ -83,8 +83,8 @@ class PendingGraph(HostOp):
             merge(self.awaited, awaited.items())
             # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
             hazards.enter(self._work_for(hazards, note))
-            views = draft.views_for(record, hazards.replicas, hazards.layouts)
-            draft.add(record, views, hazards.new, note)
+            views = draft.views_for(bound, hazards.replicas, hazards.layouts)
+            draft.add(bound, views, hazards.new, note)
         return True
 
     def start(self) -> None:

@@ -10,17 +10,17 @@ from runnext.core.scope import Scope, scope_for_op
 from runnext.graph.ir import View
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Storage
-from runnext.tensor import pacing
+from runnext.ops.op import Op
+from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call, Number
 from runnext.tensor.graphs.draft import Entry
 from runnext.tensor.graphs.notes import note_for
 from runnext.tensor.graphs.on_device import DeviceGraph
 from runnext.tensor.graphs.on_host import HostGraph, Outcome
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge, unfinished
-from runnext.tensor.handle import Handle
-from runnext.tensor.hazards import Hazards
-from runnext.tensor.ops import Op
-from runnext.tensor.record import OpRecord
+from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime import backpressure
+from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.streams.device import StreamDevice
@@ -42,23 +42,23 @@ class Recorder:
         self._known: dict[tuple[Any, ...], tuple[Layout, int, float]] = {}
 
     def record(
-        self, record: OpRecord, device: Device, results: Sequence[Handle], note: Any = None
+        self, bound: BoundOp, device: Device, results: Sequence[TensorImpl], note: Any = None
     ) -> bool:
-        """`record` holds tensors and scalars only. Returns False if it has to go by itself."""
+        """`bound` holds tensors and scalars only. Returns False if it has to go by itself."""
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
         graph = self.open.get((get_ident(), device))
         if graph is not None and graph.scope is not scope:
             graph = None
-        hazards = Hazards(scheduler, record, device, results)
-        if (graph := self._join(graph, record, hazards, scope, note)) is None:
+        hazards = Hazards(scheduler, bound, device, results)
+        if (graph := self._join(graph, bound, hazards, scope, note)) is None:
             return False
         if (draft := graph.draft) is not None:
-            self._remember(record, device, draft.entries[-1], results)
+            self._remember(bound, device, draft.entries[-1], results)
         self._start_if_due(graph, device, scope)
         return True
 
-    def repeat(self, op: Op | None, tensor: Handle, inputs: Sequence[Any]) -> Any:
+    def repeat(self, op: Op | None, tensor: TensorImpl, inputs: Sequence[Any]) -> Any:
         """The fast path, which returns the op's result or else None and has done nothing.
 
         It takes an op like an earlier one, on tensors that the open graph has read or made. Such an
@@ -126,7 +126,7 @@ class Recorder:
             graph.start()
             self.open.pop((get_ident(), device), None)
             if was_open and device is HOST:
-                pacing.keep_pace(self._scheduler, pacing.GRAPH_WINDOW.get())
+                backpressure.throttle(self._scheduler, backpressure.GRAPH_WINDOW.get())
 
     def flush_all(self) -> None:
         for thread, device in [*self.open]:
@@ -140,14 +140,14 @@ class Recorder:
             graph.start()  # it closed meanwhile, and may have missed this graph
 
     def _remember(
-        self, record: OpRecord, device: Device, entry: Entry, results: Sequence[Handle]
+        self, bound: BoundOp, device: Device, entry: Entry, results: Sequence[TensorImpl]
     ) -> None:
         """For `repeat`."""
-        op, call = record.op, entry.call
+        op, call = bound.op, entry.call
         if len(results) != 1 or call.params or not (call.is_fused and op.in_numpy):
             return
         key: list[Any] = [op, device]
-        for x, operand in zip(record.inputs, call.inputs, strict=True):
+        for x, operand in zip(bound.inputs, call.inputs, strict=True):
             if isinstance(operand, View):
                 key.append(operand.layout)
             elif operand == _NUMBERS.get(type(x)) and not (op.types_by_value and type(x) is float):
@@ -162,7 +162,7 @@ class Recorder:
     def _join(
         self,
         graph: PendingGraph | None,
-        record: OpRecord,
+        bound: BoundOp,
         hazards: Hazards,
         scope: Scope | None,
         note: Any,
@@ -177,7 +177,7 @@ class Recorder:
                     return None
                 awaited, outside = self._awaited(hazards, None, scope)
                 graph = self._begin(device, scope, outside)
-            if graph.extend(record, hazards, awaited, note):
+            if graph.extend(bound, hazards, awaited, note):
                 return graph
             if graph.cancelled():  # with its group, perhaps before it had a single op
                 return None

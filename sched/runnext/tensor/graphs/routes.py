@@ -1,4 +1,4 @@
-"""Whether an op can be in a graph, and as what. An answer holds for all ops with the same plan."""
+"""Whether an op can be in a graph, and as what. An answer holds for all with its signature."""
 
 import sys
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from runnext import ops
 from runnext.backends import native
 from runnext.backends.cuda.expressions import has_code_for
 from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View
 from runnext.memory.layout import Layout, overlaps_itself
-from runnext.tensor import ops
+from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call, Number, number_for
 from runnext.tensor.graphs.lowering import NoLowering, rule_for
 from runnext.tensor.graphs.programs import lowered
-from runnext.tensor.handle import Handle
-from runnext.tensor.record import OpRecord
+from runnext.tensor.impl import TensorImpl
 from runnext_devices.streams.driver import holds
 
 # A sum of up to this many floats is NumPy's own, so that it rounds alike in a graph and inline.
@@ -35,32 +35,32 @@ class Route(Enum):
     TASK = auto()
 
 
-def runs_on_a_gpu(record: OpRecord, results: Sequence[Any]) -> bool:
+def runs_on_a_gpu(bound: BoundOp, results: Sequence[Any]) -> bool:
     """The operands' layouts must be known."""
-    nodes = _nodes(record, results)
+    nodes = _nodes(bound, results)
     return nodes is not None and all(map(has_code_for, nodes))
 
 
-def route_on_host(record: OpRecord, results: Sequence[Any], seconds: float) -> Route:
-    forms = [x._layout_now() if isinstance(x, Handle) else x for x in record.operands]
+def route_on_host(bound: BoundOp, results: Sequence[Any], seconds: float) -> Route:
+    forms = [x._layout_now() if isinstance(x, TensorImpl) else x for x in bound.operands]
     if any(x is None for x in forms) or not all(isinstance(x, Layout) for x in results):
         return Route.TASK
-    op = record.op
-    nodes = _nodes(record, results) if rule_for(op) and not _warns(record, forms, results) else None
-    if nodes is not None and _checks_a_scalar(record, forms):
+    op = bound.op
+    nodes = _nodes(bound, results) if rule_for(op) and not _warns(bound, forms, results) else None
+    if nodes is not None and _checks_a_scalar(bound, forms):
         nodes = None
     if nodes is not None and all(map(_gives_numpys_bits, nodes)):
         return Route.FUSED
-    if record.outs or seconds > _MAX_LIBRARY_SECONDS:
+    if bound.outs or seconds > _MAX_LIBRARY_SECONDS:
         return Route.TASK
     cannot_fail = op.in_numpy and (nodes is not None or op.name in _PRODUCTS)
     return Route.LIBRARY if cannot_fail else Route.FALLIBLE
 
 
-def is_copied_in_order(record: OpRecord) -> bool:
+def is_copied_in_order(bound: BoundOp) -> bool:
     """NumPy makes no copy of the value in `a[i] = a[:, j]`, so it reads what it has written."""
-    source, out = record.operands
-    if not isinstance(source, Handle) or source._storage.history is not out._storage.history:
+    source, out = bound.operands
+    if not isinstance(source, TensorImpl) or source._storage.history is not out._storage.history:
         return False
     target = out._final_layout()
     return len(target.shape) == 1 and source._final_layout().strides[-1:] not in (
@@ -76,35 +76,35 @@ def loud_special_functions() -> list[str]:
     return [x for x, mode in settings.items() if mode != "ignore" and x != "memory"]
 
 
-def _nodes(record: OpRecord, results: Sequence[Any]) -> list[Node] | None:
+def _nodes(bound: BoundOp, results: Sequence[Any]) -> list[Node] | None:
     """None if it has none, or if they could fail."""
     if not all(isinstance(x, Layout) for x in results):
         return None
     numbers = count()
 
     def form(x: Any) -> Any:
-        if isinstance(x, Handle):
+        if isinstance(x, TensorImpl):
             return View(next(numbers), x._final_layout())
         if isinstance(x, Layout | np.ndarray):
             return View(next(numbers), Layout(x.shape, x.dtype, x.strides))
-        return number_for(record.op, x)
+        return number_for(bound.op, x)
 
-    inputs, outputs = tuple(map(form, record.inputs)), tuple(map(form, record.outs or results))
-    if not all(holds(x.dtype) for x in (*inputs, *outputs, *record.inputs) if hasattr(x, "dtype")):
+    inputs, outputs = tuple(map(form, bound.inputs)), tuple(map(form, bound.outs or results))
+    if not all(holds(x.dtype) for x in (*inputs, *outputs, *bound.inputs) if hasattr(x, "dtype")):
         return None
     if any(x.layout.nbytes and overlaps_itself(x.layout) for x in outputs):
         return None
-    call = Call(record.op, inputs, tuple(record.params.items()), outputs, bool(record.outs))
+    call = Call(bound.op, inputs, tuple(bound.params.items()), outputs, bool(bound.outs))
     try:
         nodes = lowered([call], [0] * next(numbers)).nodes
     except NoLowering:
         return None
-    scalars = [x for x, y in zip(record.inputs, inputs, strict=True) if isinstance(y, Number)]
+    scalars = [x for x, y in zip(bound.inputs, inputs, strict=True) if isinstance(y, Number)]
     return nodes if all(_cannot_fail(node, scalars) for node in nodes) else None
 
 
 def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
-    """A kernel has no way to raise. A plan knows the value of a Python integer, and of no other."""
+    """A kernel has no way to raise. Only a Python integer's value is in the signature."""
     integers = {
         x: scalars[x.slot]
         for x in node.inputs
@@ -139,26 +139,26 @@ def _gives_numpys_bits(node: Node) -> bool:
     return not native.is_available() or native.has_loop(node)
 
 
-def _warns(record: OpRecord, forms: list[Any], results: Sequence[Any]) -> bool:
+def _warns(bound: BoundOp, forms: list[Any], results: Sequence[Any]) -> bool:
     """Whether NumPy would give a warning that no floating-point flag stands for."""
-    count, given = len(record.inputs), record.params.get("dtype")
-    if record.op.pattern == ops.REDUCTION:
+    count, given = len(bound.inputs), bound.params.get("dtype")
+    if bound.op.pattern == ops.REDUCTION:
         terms, outputs = (prod(getattr(x, "shape", ())) for x in (forms[0], [*forms, *results][-1]))
-        if terms <= max(record.params.get("ddof", 0), 0) * outputs:
+        if terms <= max(bound.params.get("ddof", 0), 0) * outputs:
             return True
     targets = [*map(_dtype_of, forms[count:]), *([] if given is None else [np.dtype(given)])]
     return (  # it drops an imaginary part
         any(_dtype_of(form).kind == "c" for form in forms[:count])
         and any(dtype.kind != "c" for dtype in targets)
-        and (record.op.ufunc is None or bool(record.params.keys() & {"casting", "dtype"}))
+        and (bound.op.ufunc is None or bool(bound.params.keys() & {"casting", "dtype"}))
     )
 
 
-def _checks_a_scalar(record: OpRecord, forms: list[Any]) -> bool:
+def _checks_a_scalar(bound: BoundOp, forms: list[Any]) -> bool:
     """Unlike an array, a scalar is checked as it is stored as an integer."""
-    if record.op is ops.ASSIGN and isinstance(forms[0], Layout) and forms[0].scalar:
+    if bound.op is ops.ASSIGN and isinstance(forms[0], Layout) and forms[0].scalar:
         value, into = forms
-    elif record.op.name == "pad" and len(forms) == 2 and hasattr(forms[1], "strides"):
+    elif bound.op.name == "pad" and len(forms) == 2 and hasattr(forms[1], "strides"):
         into, value = forms
     else:
         return False

@@ -1,0 +1,13 @@
+"""The independent pieces into which a kernel cuts its work, for whoever calls it to run."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+Piece: TypeAlias = Callable[[], object]
+RunPieces: TypeAlias = Callable[[Iterable[Piece]], None]
+
+
+def run_serially(pieces: Iterable[Piece]) -> None:
+    """How a kernel's pieces run where there are no workers to share them with."""
+    for piece in pieces:
+        piece()

@@ -1,0 +1,35 @@
+"""Where in the user's code an op is issued."""
+
+import sys
+from types import FrameType
+
+from runnext.core.failure import line_at
+
+_LIBRARIES = ("runnext.", "numpy.")
+
+
+class CallSite:
+    """The line is looked up only if someone asks."""
+
+    __slots__ = ("_code", "_offset", "globals")
+
+    def __init__(self, frame: FrameType) -> None:
+        self._code = frame.f_code
+        self._offset = frame.f_lasti
+        self.globals = frame.f_globals
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self._code.co_filename, line_at(self._code, self._offset) or 0
+
+    @property
+    def module_name(self) -> str:
+        return str(self.globals.get("__name__", "<string>"))
+
+
+def user_frame(own_frames: int) -> FrameType:
+    """The first that is neither ours nor NumPy's, above at least `own_frames` of ours."""
+    frame: FrameType = sys._getframe(own_frames + 1)
+    while frame.f_globals.get("__name__", "").startswith(_LIBRARIES) and frame.f_back:
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,1 @@
+"""Tensors on other devices than the host: placement, transfers, and users' functions there."""

@@ -1,0 +1,99 @@
+"""One user's function at a time on each of an executor's devices.
+
+They share a stream, so more would gain nothing, and each would hold a thread and its
+arguments' memory. A function that waits gives up its turn, and goes on without one.
+Of those that are ready the first submitted goes first, so a result, which cannot be
+evicted, is consumed before many more are made.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from runnext.core.future import DONE, Future
+from runnext.core.hooks import Gate
+from runnext.core.task import Task
+from runnext_devices.device import Device
+from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.platform import Platform
+
+
+class GatedCall:
+    """The callable of a task that the gate holds back."""
+
+    device: Device
+    rank: int  # unique, and rising with each submit
+    turn: "Turn"  # set by the gate
+
+
+@dataclass(slots=True)
+class _Line:
+    """Guarded by the gate's lock, as is each turn's `start`."""
+
+    holder: "Turn | None" = None
+    waiting: list[tuple[int, "Turn"]] = field(default_factory=list)  # a heap
+    last_to_return: Future[None] = DONE  # done when that function's task is
+
+
+class DeviceGate:
+    def __init__(self, platform: Platform, other_tasks: Gate | None) -> None:
+        self._other_tasks = other_tasks
+        self.lock = platform.reentrant_lock()
+        # Weak, as a failed device holds its errors, whose frames may hold the executor.
+        self._lines: WeakKeyDictionary[Device, _Line] = WeakKeyDictionary()
+        HEIRLOOMS.add(self)
+
+    def _after_fork(self) -> None:
+        self._lines.clear()
+
+    def admit(self, task: Task[Any], release: Callable[[Task[Any]], None]) -> bool:
+        call = task._fn
+        if not isinstance(call, GatedCall):
+            return self._other_tasks is None or self._other_tasks.admit(task, release)
+        with self.lock:
+            line = self._lines.setdefault(call.device, _Line())
+            turn = call.turn = Turn(self, line, lambda: release(task))
+            is_first = line.holder is None
+            if is_first:
+                line.holder = turn
+            else:
+                heappush(line.waiting, (call.rank, turn))
+        if not task._listen(turn):
+            turn._on_done(task)
+        return is_first
+
+
+class Turn:
+    def __init__(self, gate: DeviceGate, line: _Line, start: Callable[[], None]) -> None:
+        self._gate = gate
+        self._line = line
+        self._task_done: Future[None] = Future()
+        self.start: Callable[[], None] | None = start  # None once it is over
+
+    async def pass_on(self) -> None:
+        """For a function that has returned. The next overlaps its kernels, but no earlier ones."""
+        with self._gate.lock:
+            earlier, self._line.last_to_return = self._line.last_to_return, self._task_done
+        await earlier
+        self.end()
+
+    def end(self) -> None:
+        """May be repeated, and may come before the turn has begun."""
+        line, start_next = self._line, None
+        with self._gate.lock:
+            self.start = None
+            if line.holder is not self:
+                return
+            line.holder = None
+            while line.waiting and start_next is None:
+                _, turn = heappop(line.waiting)
+                start_next = turn.start
+                line.holder = None if start_next is None else turn
+        if start_next is not None:
+            start_next()
+
+    def _on_done(self, future: Future[Any]) -> None:
+        self.end()
+        self._task_done._settle_unstarted(None)

@@ -1,0 +1,103 @@
+"""Tensors from and to a GPU's own arrays."""
+
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.external import External
+from runnext.core.future import DONE, Future
+from runnext.memory.history import Work
+from runnext.memory.layout import Layout
+from runnext.memory.storage import Replica
+from runnext.tensor import access
+from runnext.tensor.devices.transfers import operand_on
+from runnext.tensor.handlers import views
+from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.launch import view_on
+from runnext_devices.cuda.cards import CudaDevice
+from runnext_devices.event import Event
+from runnext_devices.streams.device import StreamDevice
+from runnext_devices.streams.driver import DeviceArray, Stream, holds
+
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
+
+_DLPACK_HOST = (1, 0)
+_DLPACK_CUDA = 2
+_DLPACK_NO_WAIT = -1
+
+
+def from_device_array(
+    dispatcher: "Dispatcher", array: DeviceArray, device: StreamDevice, copy: bool
+) -> Any:
+    dispatcher.devices.find(device)
+    replica = Replica()
+    layout, event = admit(array, device, copy, replica)
+    tensor = dispatcher.pending(layout, device)
+    tensor._storage.replicas[device] = replica
+    done = External(dispatcher.scheduler, "tensor")
+    done.follow(event)
+    tensor._storage.history.add_write(Work(DONE, done, device))
+    return tensor
+
+
+def admit(
+    array: DeviceArray, device: StreamDevice, copy: bool, replica: Replica, any_order: bool = True
+) -> tuple[Layout, Event]:
+    """Fill `replica`. A borrowed array is read-only: a write on the CPU would never reach it."""
+    fortran = any_order and array.flags.f_contiguous and not array.flags.c_contiguous
+    as_it_is = not copy and (fortran or array.flags.c_contiguous)
+    order = None if as_it_is else "F" if fortran else "C"
+    replica.buffer, event = device._parts.external.admit(array, order)
+    axes = range(array.ndim)[:: -1 if fortran else 1]
+    return Layout.dense(array.shape, array.dtype, axes)._replace(writeable=copy), event
+
+
+def native_copy(tensor: TensorImpl) -> TensorImpl:
+    """A dense, aligned copy in native byte order."""
+    dtype = tensor._final_layout().dtype.newbyteorder("=")
+    if not holds(dtype):
+        raise TypeError(f"a GPU has no arrays of dtype {dtype}")
+    copy: TensorImpl = views.converted(tensor, dtype)
+    return copy
+
+
+def to_device_array(tensor: TensorImpl, user: Stream | None = None) -> DeviceArray:
+    """A finished copy. Once it is dropped, its memory waits for `user`, or the current stream."""
+    device = tensor._device
+    if not isinstance(device, StreamDevice):
+        device = tensor._dispatcher.devices.find("cuda:0")
+        assert isinstance(device, StreamDevice)
+    needs: list[Future[Any]] = []
+    replica, layout = operand_on(device, native_copy(tensor), needs)
+    for future in needs:
+        future.result()
+    arrays = []
+
+    # As a kernel, it comes when the buffer is resident, and its event when the value is there.
+    def cupy(xp: Any, block: DeviceArray) -> tuple[()]:
+        arrays.append(view_on(xp, block, layout))
+        return ()
+
+    device.launch(cupy, [replica.buffer], (), 0)[1].wait()
+    return device._parts.external.release(arrays.pop(), user)
+
+
+def dlpack_device(tensor: TensorImpl) -> tuple[int, int]:
+    if isinstance(tensor._device, CudaDevice):
+        return _DLPACK_CUDA, tensor._device._driver.index
+    return _DLPACK_HOST
+
+
+def to_dlpack(tensor: TensorImpl, stream: Any, max_version: Any, dl_device: Any, copy: Any) -> Any:
+    if isinstance(device := tensor._device, CudaDevice):
+        if copy is False:
+            raise BufferError("a tensor leaves a GPU as a copy, so copy=False cannot be honoured")
+        if dl_device is None or tuple(dl_device) != _DLPACK_HOST:
+            if stream is not None and not (isinstance(stream, int) and stream >= _DLPACK_NO_WAIT):
+                raise ValueError(f"stream must be None, -1 or a stream's handle, not {stream!r}")
+            array = to_device_array(tensor, device._driver.consumer_stream(stream))
+            # It is finished, so the consumer has nothing to wait for.
+            return array.__dlpack__(
+                stream=_DLPACK_NO_WAIT, max_version=max_version, dl_device=dl_device
+            )
+    array = access.export(tensor)[...]
+    return array.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)

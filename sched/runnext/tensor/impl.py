@@ -1,0 +1,113 @@
+"""A tensor's data, without `Tensor`'s NumPy interface: what dispatch and transfers work on."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from runnext.core.future import Deferred
+from runnext.memory.layout import Array, Layout, address
+from runnext.memory.storage import Replica, Storage
+from runnext.ops.spec import Shape, TensorSpec, is_known
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+from runnext_devices.platform import SYSTEM
+
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
+
+
+class TensorImpl(Deferred):
+    __slots__ = (
+        "__weakref__",
+        "_cached",
+        "_cached_in",
+        "_device",
+        "_dispatcher",
+        "_excerpt",
+        "_expected",
+        "_layout",
+        "_storage",
+    )
+
+    def __init__(
+        self,
+        dispatcher: "Dispatcher",
+        storage: Storage,
+        device: Device,
+        known: Layout | TensorSpec,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._storage = storage
+        self._device = device
+        # With no layout of its own it is the whole storage, whose producer will supply one.
+        self._layout = known if isinstance(known, Layout) else None
+        self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
+        self._excerpt: Replica | None = None  # held so that it stays on its device
+        self._cached: Any = None  # its value on the host, kept to spare small ops the look-up
+        self._cached_in: Replica | None = None  # where that lies
+
+    @classmethod
+    def _fresh(cls, dispatcher: "Dispatcher", value: Any) -> Self:
+        """For a fresh result. Most die young, so its storage is made only if someone asks."""
+        tensor = _new(cls)
+        tensor._dispatcher, tensor._device = dispatcher, HOST
+        tensor._cached, tensor._cached_in = value, LAZY_STORAGE
+        return tensor
+
+    def _fresh_view(self, value: Array) -> Self:
+        """For a writable view of `_cached` that is not empty. Its layout waits likewise."""
+        view = _new(type(self))
+        view._dispatcher, view._device, view._storage = self._dispatcher, HOST, self._storage
+        view._cached, view._cached_in = value, self._cached_in
+        return view
+
+    def _store(self) -> None:
+        """Fill in the fields that `_fresh` or `_fresh_view` left out. `_expected` is the last."""
+        with _STORING:
+            try:
+                object.__getattribute__(self, "_expected")
+            except AttributeError:
+                self._fill_in(np.asarray(self._cached))
+
+    def _fill_in(self, array: Array) -> None:
+        layout, replica = Layout.of(array, scalar=array is not self._cached), self._cached_in
+        if replica is None or replica is LAZY_STORAGE:
+            self._layout, storage = layout, Storage(HOST, array, layout)
+            self._cached_in, self._storage = storage.replicas[HOST], storage
+        else:
+            self._layout = layout._replace(offset=address(array) - address(replica.buffer))
+        self._excerpt, self._expected = None, _UNKNOWN
+
+    def _view(self, layout: Layout) -> Self:
+        view = type(self)(self._dispatcher, self._storage, self._device, layout)
+        view._excerpt = self._excerpt
+        return view
+
+    def _layout_now(self) -> Layout | None:
+        return self._layout or self._storage.layout
+
+    def _shape_now(self) -> Shape:
+        layout = self._layout or self._storage.layout
+        return self._expected.shape if layout is None else layout.shape
+
+    def _dtype_now(self) -> np.dtype[Any] | None:
+        layout = self._layout or self._storage.layout
+        return self._expected.dtype if layout is None else layout.dtype
+
+    def _has_spec(self) -> bool:
+        return is_known(self._shape_now()) and self._dtype_now() is not None
+
+    def _final_layout(self) -> Layout:
+        """Waits for the producer if need be, and then raises its error."""
+        while (layout := self._layout or self._storage.layout) is None:
+            for work in [*self._storage.history.writes]:
+                work.done.result()
+        return layout
+
+
+_UNKNOWN = TensorSpec()
+_STORING = SYSTEM.reentrant_lock()
+_new = object.__new__
+
+LAZY_STORAGE = Replica()  # in `_cached_in`: nothing else can know of this value
+STORED_FIELDS = frozenset({"_storage", "_layout", "_expected", "_excerpt"})

@@ -1,1 +1,0 @@
-"""Rows and handlers for the functions that are not ufuncs, a module for each family."""

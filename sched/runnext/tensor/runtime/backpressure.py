@@ -1,0 +1,48 @@
+"""Keeping a thread that issues ops from running far ahead of the workers, and filling memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from runnext.core.current import current
+from runnext.core.scheduler import Scheduler
+from runnext.core.task import RankedTask
+from runnext_devices.awaiting import in_event_loop
+
+# Tasks that may wait for their inputs before the next single op, or the next graph, pauses.
+OP_WINDOW = 4096
+GRAPH_WINDOW = ContextVar("graph_window", default=8)
+_MAX_WAITS = 4
+
+
+class HostOp(RankedTask[object]):
+    """Once running it waits for nothing of the user's, so it is safe to wait for."""
+
+    __slots__ = ()
+
+
+@contextmanager
+def running_ahead() -> Iterator[None]:
+    """Graphs get the window of single ops, for a burst whose length is bounded already."""
+    token = GRAPH_WINDOW.set(OP_WINDOW)
+    try:
+        yield
+    finally:
+        GRAPH_WINDOW.reset(token)
+
+
+def throttle(scheduler: Scheduler, window: int) -> None:
+    """It waits for more than one op, to make up for the calls that found none running."""
+    for _ in range(_MAX_WAITS):
+        if len(scheduler.blocked) <= window or in_event_loop():
+            return
+        if (task := _running_op(scheduler)) is None:
+            return
+        task._wait(None)
+
+
+def _running_op(scheduler: Scheduler) -> HostOp | None:
+    for runner in scheduler.pool.active_runners():
+        if isinstance(task := runner.task, HostOp) and runner is not current.runner:
+            return task
+    return None

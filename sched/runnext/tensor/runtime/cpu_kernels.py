@@ -1,0 +1,38 @@
+"""Running one op on the host, now that its operands are there."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runnext import ops
+from runnext.core.scheduler import Scheduler
+from runnext.ops.op import run_kernel
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.call_site import CallSite, user_frame
+from runnext.tensor.graphs import routes
+from runnext.tensor.graphs.lone_sum import sum_alone
+from runnext.tensor.runtime.parallel_for import run_in_parallel
+from runnext.tensor.runtime.products import run_product
+
+
+def run_on_host(
+    scheduler: Scheduler, bound: BoundOp, values: Sequence[Any], site: CallSite | None = None
+) -> Any:
+    """As `run_kernel` does. With no `site`, the op is being issued on this thread."""
+    op, count = bound.op, len(bound.inputs)
+    if op.has_pieces:
+        run_pieces = partial(
+            run_in_parallel, scheduler, op.name, calls_blas=op.profile == "product"
+        )
+        return run_kernel(
+            op, np, values[:count], {**bound.params, "run_pieces": run_pieces}, values[count:]
+        )
+    if op.profile == "product":
+        return run_product(scheduler, bound, values)
+    if op.pattern == ops.REDUCTION and getattr(values[0], "size", 1) > routes.MAX_NUMPY_TERMS:
+        results = sum_alone(scheduler, bound, values[0], site or CallSite(user_frame(1)))
+        if results is not None:
+            return results
+    return run_kernel(op, np, values[:count], bound.params, values[count:])

@@ -1,0 +1,93 @@
+"""What an op has to wait for, and its own place among the accesses to its operands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runnext.core.future import Future
+from runnext.core.scheduler import Scheduler
+from runnext.memory.history import Work, enter
+from runnext.memory.layout import Layout
+from runnext.memory.storage import Replica
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.devices import transfers
+from runnext.tensor.impl import TensorImpl
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+
+# Of a device's memory. So little is taken to fit, as it takes time to ask what is free.
+SMALL_SHARE = 1 / 64
+
+
+class Hazards:
+    """Making it sends for the operands. `new` are the op's results, unless it has `outs`."""
+
+    __slots__ = (
+        "_superseded",
+        "_tensors",
+        "device",
+        "follows",
+        "layouts",
+        "needs",
+        "new",
+        "outs",
+        "replicas",
+        "written",
+    )
+
+    def __init__(
+        self, scheduler: Scheduler, bound: BoundOp, device: Device, new: Sequence[TensorImpl]
+    ) -> None:
+        self.device = device
+        self.new = new
+        self.needs: list[Future[Any]] = []  # whose failure is the op's own
+        self.follows: list[Future[Any]] = []
+        self.written = [tensor._storage.history for tensor in bound.outs or new]
+        self.outs = bound.outs
+        self._superseded: list[Work] = []
+        if bound.outs:
+            # Readers before writers: one that is superseded in between has left its successor.
+            for history in self.written:
+                self._superseded += [*history.reads]
+            self.follows += [work.seen_from(device) for work in self._superseded]
+            for history in self.written:
+                self._superseded += [*history.writes]
+        # For each tensor among the operands. On the host, layouts may not be known yet.
+        self._tensors = [x for x in bound.operands if isinstance(x, TensorImpl)]
+        self.replicas: list[Replica] = []
+        self.layouts: list[Layout] = []
+        for tensor in self._tensors:
+            if device is HOST:
+                replica = transfers.replica_for(scheduler, tensor._storage, HOST, self.needs)
+            else:
+                replica, layout = transfers.operand_on(device, tensor, self.needs)
+                self.layouts.append(layout)
+            self.replicas.append(replica)
+
+    def enter(self, work: Work) -> None:
+        """List the work that does the op, which may hold earlier ops too."""
+        first_out = len(self._tensors) - len(self.outs)
+        read = [tensor._storage.history for tensor in self._tensors[:first_out]]
+        enter(work, read, self.written, [x for x in self._superseded if x is not work])
+        for index, out in enumerate(self.outs, first_out):
+            out._storage.note_write(self.device, self.replicas[index])
+
+    def producers(self) -> list[Future[Any]]:
+        """What a stream waits for before the op."""
+        histories = [tensor._storage.history for tensor in self._tensors]
+        return [*self.follows, *transfers.producers(histories, self.replicas)]
+
+    def nbytes(self) -> int:
+        """At least what the op needs on its device."""
+        total = 0
+        for tensor in (*self._tensors, *self.new):
+            storage = tensor._storage
+            is_whole = self.device in storage.replicas
+            total += storage.nbytes() if is_whole else tensor._final_layout().nbytes
+        return total
+
+    def fit_easily(self, more_bytes: int = 0) -> bool:
+        """Whether it is safe to count on the op having room, along with that many more bytes."""
+        nbytes, capacity = self.nbytes() + more_bytes, self.device._capacity()
+        if nbytes <= capacity * SMALL_SHARE:
+            return True
+        return nbytes <= capacity / 2 and self.device._has_room(nbytes)

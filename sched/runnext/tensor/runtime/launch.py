@@ -1,0 +1,177 @@
+"""An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
+
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from runnext.core.costs import Cost
+from runnext.core.future import settled
+from runnext.core.scheduler import Scheduler
+from runnext.core.scope import scope_for_op
+from runnext.memory.history import Work, enter
+from runnext.memory.layout import Array, Layout
+from runnext.memory.storage import Replica
+from runnext.ops.op import run_kernel
+from runnext.ops.spec import check_against
+from runnext.tensor.access import value_in
+from runnext.tensor.bound_op import BoundOp, note_origin
+from runnext.tensor.call_site import CallSite, user_frame
+from runnext.tensor.graphs.on_device import Submission
+from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime import op_tasks
+from runnext.tensor.runtime.backpressure import HostOp
+from runnext.tensor.runtime.cpu_kernels import run_on_host
+from runnext.tensor.runtime.hazards import Hazards
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+from runnext_devices.event import Event
+from runnext_devices.streams.device import StreamDevice
+
+
+def schedule(
+    scheduler: Scheduler,
+    bound: BoundOp,
+    device: Device,
+    cost: Cost,
+    new: Sequence[TensorImpl],
+    is_generated: bool = False,
+) -> Work:
+    """`bound` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
+    hazards = Hazards(scheduler, bound, device, new)
+    name, needs, follows = bound.op.name, hazards.needs, hazards.follows
+    start: Callable[[], tuple[Event]]
+    if is_generated:
+        assert isinstance(device, StreamDevice)
+        draft = (submission := Submission(device)).draft
+        draft.add(bound, draft.views_for(bound, hazards.replicas, hazards.layouts), new)
+        start = submission.launch
+    else:
+        start = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new).start
+    scope = scope_for_op(scheduler) if scheduler.scopes else None
+    try:
+        if device is HOST:
+            task = op_tasks.prepare(scheduler, name, start, cost, needs, follows, HostOp)
+            op_tasks.submit(scheduler, task, scope)
+            work = Work(task, task, HOST)
+        else:
+            follow = None
+            if (tracer := scheduler.tracer) is not None:
+                nbytes = sum(tensor._storage.nbytes() for tensor in new)
+                follow = tracer.issue(f"{device} compute", name, nbytes, hazards.producers())
+            (work,) = op_tasks.start_on(device, scheduler, name, start, needs, follows, 1, scope)
+            if follow is not None:
+                follow(work.done)
+            # What may fail must not take the other ops of a reader's graph with it.
+            if isinstance(device, StreamDevice) and (
+                bound.op.checks_values or not hazards.fit_easily()
+            ):
+                work.launched = work.done
+        hazards.enter(work)
+    except BaseException as error:
+        if bound.outs:  # nobody can tell whether the write will happen, or when
+            failed = settled(RuntimeError(f"a write to this tensor was cut short by {error!r}"))
+            enter(Work(failed, failed, HOST), [], hazards.written)
+        raise
+    return work
+
+
+def view_on(xp: Any, block: Any, layout: Layout) -> Any:
+    """A layout's elements within a block of any device."""
+    if xp is np:
+        return layout.value(block)
+    return xp.view_of(block, layout.shape, layout.dtype, layout.strides, layout.offset)
+
+
+def conform(xp: Any, array: Array, layout: Layout) -> Array:
+    """Views of a result may exist already, so its value must have the layout they assume."""
+    if array.shape != layout.shape or array.dtype != layout.dtype:
+        raise RuntimeError(
+            f"expected {layout.shape} {layout.dtype}, got {array.shape} {array.dtype}"
+        )
+    if array.strides == layout.strides or layout.has_strides(array.strides):
+        return array
+    block: Array = xp.empty(layout.nbytes, np.uint8)
+    view_on(xp, block, layout)[...] = array
+    return block
+
+
+class Launch:
+    """Also the kernel that the device calls."""
+
+    __slots__ = ("bound", "device", "layouts", "new", "replicas", "scheduler", "site", "targets")
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        bound: BoundOp,
+        device: Device,
+        replicas: list[Replica],
+        layouts: list[Layout],
+        new: Sequence[TensorImpl],
+    ) -> None:
+        self.scheduler = scheduler
+        self.bound = bound
+        self.device = device
+        self.replicas = replicas
+        self.layouts = layouts  # empty on the host, where they may not be known yet
+        self.new = new
+        self.targets = [result._storage.replicas[device] for result in new]
+        self.site = CallSite(user_frame(6))
+
+    @property
+    def __name__(self) -> str:
+        return self.bound.op.name
+
+    def start(self) -> tuple[Event]:
+        inputs = [replica.buffer for replica in self.replicas]
+        sizes = () if self.device is HOST else [x._final_layout().nbytes for x in self.new]
+        buffers, event = self.device.launch(self, inputs, sizes, len(self.bound.outs))
+        for target, buffer in zip(self.targets, buffers, strict=True):
+            target.buffer = buffer
+        return (event,)
+
+    def __call__(self, xp: Any, *blocks: Array) -> list[Array]:
+        bound = self.bound
+        try:
+            values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
+            if self.device is HOST:
+                results = run_on_host(self.scheduler, bound, values, self.site)
+                if (tracer := self.scheduler.tracer) is not None:
+                    tracer.describe(self.site.place, results)
+            else:
+                count = len(bound.inputs)
+                results = run_kernel(bound.op, xp, values[:count], bound.params, values[count:])
+            return list(map(self._conform, repeat(xp), results, self.new))
+        except Exception as error:
+            note_origin(error, bound.op.name, self.site.place)
+            raise
+
+    def on_host(self, blocks: Sequence[Array]) -> list[Any]:
+        remaining, values = iter(blocks), []
+        for x in self.bound.operands:
+            values.append(value_in(x, next(remaining)) if isinstance(x, TensorImpl) else x)
+        return values
+
+    def _views(self, xp: Any, blocks: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        remaining = zip(blocks, self.layouts, strict=True)
+        first = self.bound.operands[0]
+        for x in self.bound.operands:
+            if not isinstance(x, TensorImpl):
+                values.append(x)
+                continue
+            block, layout = next(remaining)
+            # CuPy copies an input that overlaps the output, unless the two are one object.
+            values.append(values[0] if values and x is first else view_on(xp, block, layout))
+        return values
+
+    def _conform(self, xp: Any, result: Any, tensor: TensorImpl) -> Array:
+        array: Array = np.asarray(result) if xp is np else result
+        if tensor._layout is not None:
+            return conform(xp, array, tensor._layout)
+        assert self.device is HOST
+        check_against(tensor._expected, array.shape, array.dtype)
+        tensor._storage.layout = Layout.of(array, scalar=isinstance(result, np.generic))
+        return array
