@@ -35,6 +35,15 @@ class Share(NamedTuple):
     calls: int = 1  # 0 if the op goes on in a later pass
 
 
+class TimedNode(NamedTuple):
+    """A node of a job on the native engine."""
+
+    seconds: float  # of all its tiles
+    tiles: int
+    after: tuple[int, ...]  # the earlier nodes that it follows
+    shares: Sequence[Share]
+
+
 class Tracer(Protocol):
     """Hears, on the same terms, what a trace needs beyond the steps of tasks."""
 
@@ -47,8 +56,11 @@ class Tracer(Protocol):
     def recruit(self, helper: Task[Any]) -> None:
         """Before the submit of a task that takes a part of this thread's op."""
 
+    def adopt(self, task: Task[Any]) -> None:
+        """This thread runs a task in place of waiting for it, until that finishes or parks."""
+
     def park(self, task: Task[Any], awaited: Collection[Future[Any]]) -> None:
-        """A step of an `async def` task ends."""
+        """A step of an `async def` task ends, or an adopted task is given back."""
 
     def wait(
         self, awaited: Collection[Future[Any]], sleep: Callable[..., object], *args: Any
@@ -71,6 +83,11 @@ class Tracer(Protocol):
 
     def divide(self, seconds: float, pieces: int) -> None:
         """This thread has just spent that long on pieces that could all have run at once."""
+
+    def ran_job(
+        self, nodes: Sequence[TimedNode], stretches: Sequence[tuple[int, float, float]]
+    ) -> None:
+        """This thread's op was a job, for which these threads were busy, by `perf_counter`."""
 
     def fall_back(self, name: str, nbytes: int) -> None:
         """An op from this thread's line leaves its device for the CPU, with this many bytes."""

@@ -20,12 +20,12 @@ def critical_path(timeline: Timeline) -> dict[str, float]:
 def demand_for_workers(timeline: Timeline) -> dict[int, float]:
     """For how long each number of workers would be busy, if everything began as soon as it can."""
     changes = [(timeline.last.soonest, 0)]
-    for track in timeline.tracks:
-        for span in track.spans:
-            begins, ends = span.after.soonest, span.point_at(span.end).soonest
-            if (track.kind == "worker" or span.divisible) and ends > begins:
-                workers = round((span.end - span.start) / (ends - begins))
-                changes += [(begins, workers), (ends, -workers)]
+    spans = [span for track in timeline.tracks for span in track.spans]
+    for span in (*[x for x in spans if x.track.kind == "worker" or x.divisible], *timeline.nodes):
+        begins, ends = span.after.soonest, span.point_at(span.end).soonest
+        if ends > begins:
+            workers = round((span.end - span.start - span.in_jobs) / (ends - begins))
+            changes += [(begins, workers), (ends, -workers)]
     demand: defaultdict[int, float] = defaultdict(float)
     since, busy = 0.0, 0
     for time, change in sorted(changes):

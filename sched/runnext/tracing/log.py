@@ -36,6 +36,10 @@ ISSUE = 13  # serial, inputs, stream, its name and place, bytes
 COMPLETE = 14  # serial
 ARRIVE = 15  # serial of a future that is none of the executor's tasks
 FALLBACK = 16  # the name and place of an op, and the bytes that it brings to the host
+ADOPT = 17  # serial and name of a task that its waiter runs
+NODE = 18  # a job's node: its number, seconds, tiles, the nodes before it, shares
+STRETCH = 19  # a thread that ran that job's tiles, from when, until when, the executor's workers
+JOB = 20  # the seconds from that job's first tile to its last, and how many of them this thread ran
 
 WIDTH = 8
 _MOST_EVENTS = 1 << 40  # more than any memory holds, and few enough for a deque to count

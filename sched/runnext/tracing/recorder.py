@@ -12,7 +12,7 @@ import numpy as np
 
 from runnext.core.current import current
 from runnext.core.future import DONE, Future
-from runnext.core.hooks import Observer, Share, SourceLine
+from runnext.core.hooks import Observer, Share, SourceLine, TimedNode
 from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
 from runnext.tensor.call_site import user_frame
@@ -112,6 +112,9 @@ class Recorder:
     def recruit(self, helper: Task[Any]) -> None:
         self._log(log.RECRUIT, self._number(helper))
 
+    def adopt(self, task: Task[Any]) -> None:
+        self._log(log.ADOPT, task._serial or self._number(task), _name(task))
+
     def park(self, task: Task[Any], awaited: Collection[Future[Any]]) -> None:
         self._log(log.PARK, task._serial, self._serials(awaited))
 
@@ -151,6 +154,19 @@ class Recorder:
 
     def divide(self, seconds: float, pieces: int) -> None:
         self._log(log.DIVIDE, seconds, pieces)
+
+    def ran_job(
+        self, nodes: Sequence[TimedNode], stretches: Sequence[tuple[int, float, float]]
+    ) -> None:
+        for number, node in enumerate(nodes):
+            self._log(log.NODE, number, *node)
+        own = 0.0
+        for thread, start, end in stretches:
+            if thread == get_ident():
+                own += end - start
+            else:
+                self._log(log.STRETCH, thread, start, end, self.workers)
+        self._log(log.JOB, max(x[2] for x in stretches) - min(x[1] for x in stretches), own)
 
     def fall_back(self, name: str, nbytes: int) -> None:
         self._log(log.FALLBACK, name, _users_place(), nbytes)

@@ -13,6 +13,7 @@ from types import CodeType
 from runnext.core.hooks import Share, SourceLine
 from runnext.tracing import log
 from runnext.tracing.log import Recording
+from runnext.tracing.seating import seat_helpers
 from runnext.tracing.timeline import (
     OWN_CODE,
     Activity,
@@ -52,6 +53,7 @@ class _Thread:
     stack: list[_Job] = field(default_factory=list)
     span: Span | None = None  # the open one
     awaited: Serials | None = None
+    node_ends: dict[int, Point] = field(default_factory=dict)  # of the job that it is reporting
 
 
 def replay(recording: Recording) -> Timeline:
@@ -75,6 +77,7 @@ class _Replay:
         self._issued: dict[Hashable, tuple[_Job, Track, float]] = {}
         self._running: dict[Hashable, _Thread] = {}
         self._ends: dict[Hashable, Point] = {}
+        self._stretches: list[tuple[int, Activity, float, float, Sequence[int]]] = []
         self._opener = self._thread(recording.opener, 0.0)
 
     def run(self) -> Timeline:
@@ -96,6 +99,10 @@ class _Replay:
             log.COMPLETE: self._complete,
             log.ARRIVE: self._arrive,
             log.FALLBACK: self._fall_back,
+            log.ADOPT: self._adopt,
+            log.NODE: self._node,
+            log.STRETCH: self._stretch,
+            log.JOB: self._end_job,
         }
         timeline, began = self._timeline, self._recording.began
         if timeline.is_complete:  # or it may have been waiting
@@ -111,6 +118,7 @@ class _Replay:
         for thread in self._threads.values():
             is_known_to_run = thread.runs_tasks or thread is self._opener
             self._close(thread, timeline.seconds if is_known_to_run else thread.seen)
+        seat_helpers([self._helpers_span(*stretch) for stretch in self._stretches])
         others = [*(x.own_track for x in self._threads.values()), *self._streams.values()]
         timeline.tracks = [*self._workers.values(), *(x for x in others if x.spans)]
         return timeline
@@ -167,6 +175,15 @@ class _Replay:
         self._running[serial] = thread
         self._open(thread, time, ends + self._ends_of(job.inputs))
 
+    def _adopt(self, thread: _Thread, time: float, serial: Hashable, name: str) -> None:
+        now = self._now(thread, time)
+        self._close(thread, time)
+        job = self._pending.pop(serial, None) or _Job(now, serial=serial)
+        job.activity = job.activity or Activity(name)
+        thread.stack.append(job)
+        self._running[serial] = thread
+        self._open(thread, time, self._ends_of(job.inputs))
+
     def _park(self, thread: _Thread, time: float, serial: Hashable, awaited: Serials) -> None:
         if (job := self._stop(thread, time, serial)) is not None:
             job.inputs, self._pending[serial] = [*awaited], job
@@ -222,6 +239,54 @@ class _Replay:
     def _divide(self, thread: _Thread, time: float, seconds: float, pieces: int) -> None:
         if thread.span is not None and pieces:
             thread.span.divisible += seconds * (1 - 1 / pieces)
+
+    def _node(
+        self,
+        thread: _Thread,
+        time: float,
+        number: int,
+        seconds: float,
+        tiles: int,
+        after: Sequence[int],
+        shares: Sequence[Share],
+    ) -> None:
+        if (span := thread.span) is not None:
+            ends = thread.node_ends
+            point = max([span.after, *(ends[x] for x in after if x in ends)], key=_soonest)
+            activity = Activity(span.activity.name, shares=shares)
+            node = Span(activity, span.track, 0.0, seconds, point, seconds * (1 - 1 / tiles))
+            self._timeline.nodes.append(node)
+            ends[number] = node.point_at(seconds)
+
+    def _stretch(
+        self,
+        thread: _Thread,
+        time: float,
+        helper: int,
+        start: float,
+        end: float,
+        workers: Sequence[int],
+    ) -> None:
+        """What came before this span was done for a caller that Ctrl-C took away."""
+        began = self._recording.began
+        if (span := thread.span) is not None and end - began > span.start:
+            start = max(start - began, span.start)
+            self._stretches.append((helper, span.activity, start, end - began, workers))
+
+    def _end_job(self, thread: _Thread, time: float, seconds: float, own_seconds: float) -> None:
+        ends, thread.node_ends = thread.node_ends, {}
+        if (span := thread.span) is not None:
+            span.after = max([span.after, *ends.values()], key=_soonest)
+            seconds = min(seconds, time - span.start - span.in_jobs)
+            span.in_jobs += seconds
+            span.idle += max(seconds - own_seconds, 0.0)
+
+    def _helpers_span(
+        self, ident: int, activity: Activity, start: float, end: float, workers: Sequence[int]
+    ) -> tuple[Span, list[Track]]:
+        thread = self._threads.get(ident) or self._thread(ident, start)
+        span = Span(activity, thread.own_track, start, end, _ORIGIN, in_jobs=end - start)
+        return span, [self._workers[serial] for serial in workers]
 
     def _steal(self, thread: _Thread, time: float, thief: int, victim: int, tasks: int) -> None:
         robber = self._workers.get(thief, thread.own_track)

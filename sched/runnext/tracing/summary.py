@@ -110,7 +110,7 @@ def summarize(timeline: Timeline) -> Summary:
         busy = 0.0
         for span in track.spans:
             if not span.activity.is_own_code:
-                seconds = span.end - span.start
+                seconds = span.end - span.start - span.idle
                 spent[span.activity] += seconds
                 busy += seconds
         if busy or track.kind == "worker":

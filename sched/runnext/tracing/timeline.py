@@ -51,9 +51,12 @@ class Span:
     end: float
     after: Point  # the latest of what it had to follow
     divisible: float = 0.0  # the seconds that further workers could have taken off it
+    in_jobs: float = 0.0  # the seconds that the timeline's `nodes` stand for
+    idle: float = 0.0  # those of them in which it only waited for other threads' tiles
 
     def point_at(self, time: float) -> Point:
-        return Point(self.after.soonest + max(time - self.start - self.divisible, 0.0), self)
+        serial = time - self.start - self.divisible - self.in_jobs
+        return Point(self.after.soonest + max(serial, 0.0), self)
 
 
 class Steal(NamedTuple):
@@ -81,6 +84,7 @@ class Timeline:
     cores: float
     workers: int
     tracks: list[Track] = field(default_factory=list)
+    nodes: list[Span] = field(default_factory=list)  # of jobs, each as if one thread had run it
     arrows: list[tuple[Span, Span]] = field(default_factory=list)
     steals: list[Steal] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)

@@ -1,9 +1,10 @@
 """Graphs of tiles, run without the GIL by their caller and the executor's idle workers.
 
-`Job(nodes, timed=False)` takes nodes of the form `(work, tiles, after)`. The work is a capsule
+`Job(nodes, timed, memory)` takes nodes of the form `(work, tiles, after)`. The work is a capsule
 named "runnext.tiles", which points to a `Work` of `job.h`, or a callable that takes the tile's
 number. A callable may run on any thread, in that thread's context, and must not wait for a task.
-If Ctrl-C lands inside it, that tile is run again from its start.
+If Ctrl-C lands inside it, that tile is run again from its start. The job keeps `memory` alive,
+and is itself kept alive while any thread is inside a tile.
 """
 
 from concurrent.futures import CancelledError
@@ -11,10 +12,9 @@ from threading import get_ident, main_thread
 from typing import TYPE_CHECKING, TypeAlias
 
 from runnext.core.current import current
-from runnext.core.native.plain import Node, PlainJob
+from runnext.core.native.plain import Node, PlainJob, may_share_tiles
 from runnext.core.settings import Settings, usable_cpus
 from runnext_devices.extensions import load
-from runnext_devices.platform import SYSTEM
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -33,10 +33,8 @@ else:
 
 
 def engine_for(settings: Settings) -> "Engine | None":
-    """None under a platform that says when each thread runs, which it cannot do in C."""
-    internals = settings.internals
-    if IS_COMPILED and (internals.platform is SYSTEM or internals.engine_seed is not None):
-        return Engine(settings.workers, usable_cpus(), internals.engine_seed)
+    if IS_COMPILED and may_share_tiles(settings):
+        return Engine(settings.workers, usable_cpus(), settings.internals.engine_seed)
     return None
 
 
@@ -47,7 +45,7 @@ def run_job(scheduler: "Scheduler", job: Job | PlainJob) -> None:
     """
     try:
         if isinstance(job, PlainJob):
-            job.run()
+            job.run(scheduler)
             return
         pool, runner = scheduler.pool, current.runner
         is_guest = runner is None or runner.scheduler is not scheduler or runner.worker is None

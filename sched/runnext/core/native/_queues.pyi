@@ -1,15 +1,17 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 from runnext.core.native.plain import Node
 
 @final
 class Job:
-    def __new__(cls, nodes: Sequence[Node], timed: bool = False) -> Job: ...
+    def __new__(cls, nodes: Sequence[Node], timed: bool = False, memory: object = None) -> Job: ...
     @property
     def width(self) -> int: ...
     def cancel(self) -> None: ...
     def seconds(self) -> list[float]: ...
+    def stretches(self, clock: Callable[[], float], /) -> list[tuple[int, float, float]]:
+        """Once a timed job has ended: a thread's id, and from when to when it ran tiles."""
 
 @final
 class Bell:

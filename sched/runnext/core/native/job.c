@@ -95,6 +95,8 @@ void job_release(Job *job)
     /* A caller that is still counted was lost in a fork, and destroying would wait for it. */
     if (!job->callers)
         condition_destroy(&job->condition);
+    for (uint32_t i = 0; i < job->lane_count; i++)
+        free(job->lanes[i].stretches);
     free(job->lanes);
     free(job->successors);
     free(job->nodes);

@@ -41,16 +41,24 @@ typedef struct {
     uint64_t tiles, steals, slot_hits;
 } Counts;
 
+/* A time for which one thread ran a timed job's tiles. */
+typedef struct {
+    pthread_t thread;
+    int64_t start, end;
+} Stretch;
+
 typedef struct {
     /* Written for every tile, so it has a cache line to itself. */
     _Alignas(CACHE_LINE) Range range;
     _Alignas(CACHE_LINE) RunQueue queue;
     atomic_bool is_held;
-    /* The rest belongs to its holder. The thread that ends the job reads the counts. */
+    /* The rest belongs to its holder. The counts and stretches are read once the job ends. */
     _Alignas(CACHE_LINE) Job *job;
     uint32_t runnext; /* nobody steals it, since the holder takes it at once or queues it */
     uint64_t random;
     Counts counts;
+    Stretch *stretches;
+    size_t stretch_count, stretch_capacity;
 } Lane;
 
 struct Job {

@@ -17,6 +17,7 @@ struct JobObject {
     PyObject_HEAD
     Job *job;
     PyObject *works;
+    PyObject *memory;             /* whatever the works point into */
     Callback *callbacks;          /* by node */
     PyObject *_Atomic engine;     /* the one that it is bound to; set once */
     PyObject *error;              /* written by the tile that failed the job, before that ends */
@@ -148,14 +149,16 @@ static bool read_graph(JobObject *self, PyObject *nodes)
 
 static PyObject *Job_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"nodes", "timed", NULL};
-    PyObject *sequence;
+    static char *names[] = {"nodes", "timed", "memory", NULL};
+    PyObject *sequence, *memory = NULL;
     int is_timed = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O|p:Job", names, &sequence, &is_timed))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O|pO:Job", names, &sequence, &is_timed,
+                                     &memory))
         return NULL;
     PyObject *nodes = PySequence_Tuple(sequence);
     JobObject *self = nodes ? (JobObject *)type->tp_alloc(type, 0) : NULL;
     if (self && read_graph(self, nodes)) {
+        self->memory = Py_XNewRef(memory);
         self->job->is_timed = is_timed;
         self->job->owner = self;
         self->job->release_owner = release_owner;
@@ -170,6 +173,7 @@ static int Job_traverse(PyObject *object, visitproc visit, void *arg)
 {
     JobObject *self = (JobObject *)object;
     Py_VISIT(self->works);
+    Py_VISIT(self->memory);
     Py_VISIT(self->error);
     return 0;
 }
@@ -183,6 +187,7 @@ static void Job_dealloc(PyObject *object)
         job_release(self->job);
     PyMem_Free(self->callbacks);
     Py_XDECREF(self->works);
+    Py_XDECREF(self->memory);
     Py_XDECREF(self->error);
     Py_XDECREF(atomic_load(&self->engine));
     Py_TYPE(object)->tp_free(object);
@@ -208,6 +213,26 @@ static PyObject *Job_seconds(PyObject *self, PyObject *Py_UNUSED(none))
     return list;
 }
 
+static PyObject *Job_stretches(PyObject *self, PyObject *clock)
+{
+    Job *job = ((JobObject *)self)->job;
+    PyObject *now = PyObject_CallNoArgs(clock);
+    double origin = now ? PyFloat_AsDouble(now) - clock_now() * 1e-9 : 0;
+    Py_XDECREF(now);
+    PyObject *list = PyErr_Occurred() ? NULL : PyList_New(0);
+    for (uint32_t i = 0; job->has_ended && i < job->lane_count; i++) {
+        for (size_t j = 0; list && j < job->lanes[i].stretch_count; j++) {
+            Stretch each = job->lanes[i].stretches[j];
+            PyObject *item = Py_BuildValue("kdd", (unsigned long)each.thread,
+                                           origin + each.start * 1e-9, origin + each.end * 1e-9);
+            if (!item || PyList_Append(list, item))
+                Py_CLEAR(list);
+            Py_XDECREF(item);
+        }
+    }
+    return list;
+}
+
 static PyObject *Job_width(PyObject *self, void *Py_UNUSED(closure))
 {
     return PyLong_FromUnsignedLong(((JobObject *)self)->job->width);
@@ -224,6 +249,7 @@ PyTypeObject JobType = {
     .tp_methods = (PyMethodDef[]){
         {"cancel", Job_cancel, METH_NOARGS, NULL},
         {"seconds", Job_seconds, METH_NOARGS, NULL},
+        {"stretches", Job_stretches, METH_O, NULL},
         {0},
     },
     .tp_getset = (PyGetSetDef[]){{"width", Job_width, NULL, NULL, NULL}, {0}},

@@ -6,6 +6,7 @@
 #include "engine.h"
 
 #define SHUFFLED_YIELD_ODDS 8
+#define SHORTEST_BREAK_NANOSECONDS 20000
 
 /* A tile that this thread alone may run. The rest of its range is in the lane. */
 typedef struct {
@@ -28,6 +29,8 @@ bool lanes_create(Job *job, uint32_t count, uint64_t seed)
         lane->runnext = NO_NODE;
         lane->random = seed + i;
         lane->counts = (Counts){0};
+        lane->stretches = NULL;
+        lane->stretch_count = lane->stretch_capacity = 0;
     }
     return true;
 }
@@ -169,6 +172,28 @@ static Claim find_tile(Lane *lane)
     return steal(lane, batch);
 }
 
+/* A stretch for which there is no memory is left out. */
+static void charge(Lane *lane, Node *node, int64_t started)
+{
+    Stretch new = {pthread_self(), started, clock_now()};
+    node->nanoseconds += new.end - started;
+    Stretch *last = lane->stretch_count ? &lane->stretches[lane->stretch_count - 1] : NULL;
+    if (last && pthread_equal(last->thread, new.thread) &&
+        started - last->end < SHORTEST_BREAK_NANOSECONDS) {
+        last->end = new.end;
+        return;
+    }
+    if (lane->stretch_count == lane->stretch_capacity) {
+        size_t capacity = 2 * lane->stretch_capacity + 4;
+        Stretch *grown = realloc(lane->stretches, capacity * sizeof(Stretch));
+        if (!grown)
+            return;
+        lane->stretches = grown;
+        lane->stretch_capacity = capacity;
+    }
+    lane->stretches[lane->stretch_count++] = new;
+}
+
 /* Runs the claimed tile and the lane's range, and then counts them all off at once. */
 static Halt run_range(Lane *lane, Claim claim, MustStop must_stop, void *thread)
 {
@@ -202,7 +227,7 @@ static Halt run_range(Lane *lane, Claim claim, MustStop must_stop, void *thread)
         return halt;
     lane->counts.tiles += ran;
     if (job->is_timed && ran)
-        node->nanoseconds += clock_now() - started;
+        charge(lane, node, started);
     if (atomic_fetch_sub(&node->tiles_left, done) == done)
         finish_node(lane, node);
     return halt;
