@@ -33,7 +33,7 @@ class HostRun:
 
     def __init__(self, program: Program, blocks: Sequence[Array], scalars: Sequence[Any]) -> None:
         self.origins: list[set[int]] = []  # of each node of the job
-        self.tiles = 0
+        self.shapes: list[tuple[int, tuple[int, ...]]] = []  # likewise: tiles, and earlier nodes
         self._program = program
         self._compiled = _compile(program, native.is_available())
         self._blocks = blocks
@@ -68,9 +68,9 @@ class HostRun:
             earlier = tuple([ends[x] for x in after])
             for work, tiles in stages:
                 nodes.append((work, tiles, earlier))
-                earlier = (len(nodes) - 1,)
                 self.origins.append(origins)
-                self.tiles += tiles
+                self.shapes.append((tiles, earlier))
+                earlier = (len(nodes) - 1,)
             ends.append(len(nodes) - 1)
         return nodes
 

@@ -224,6 +224,9 @@ class Scheduler:
                 start()
         if cancel:
             self._fail_unstarted(CANCELLED)
+            for task in (*self.blocked, *[runner.task for runner in self.pool.runners.copy()]):
+                if task is not None:
+                    task._stop_early()
         self.retire_threads()
 
     def break_down(self, error: BaseException) -> None:

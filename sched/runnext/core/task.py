@@ -120,6 +120,9 @@ class Task(Future[T]):
     def _is_told_to_stop(self) -> bool:
         return self._scheduler.cancelling or (self._scope is not None and self._scope.cancelled)
 
+    def _stop_early(self) -> None:
+        """It has been told to stop. This is for one that cannot look while it runs."""
+
     def _raised(self, error: BaseException) -> None:
         """Store the outcome of a task that ran, and ended with `error`."""
         if self._is_told_to_stop():

@@ -179,7 +179,8 @@ class Dispatcher:
             return None
         note = note_for(meta.seconds, 3)
         if note is not None and route is not Route.FUSED:
-            note.context, note.may_fail = copy_context(), route is Route.FALLIBLE
+            note.context = None if route is Route.HUGE else copy_context()
+            note.may_fail = route is not Route.LIBRARY
         return note
 
     def _place(self, bound: BoundOp, touches_plain: bool) -> list[Any]:

@@ -1,8 +1,8 @@
 """Running a graph's program on the CPU: its memory, its job, and what its ops have to report."""
 
+import os
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
 from runnext.memory.plain import Span
 from runnext.tensor.bound_op import BoundOp, note_origin
+from runnext.tensor.graphs.accounts import account
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.draft import Draft, Entry, name_of
 from runnext.tensor.graphs.programs import program_for
@@ -34,56 +35,91 @@ class Execution:
         self._scheduler = scheduler
         self._draft = draft
         self._prepared: tuple[HostRun, Job] | None = None
+        self._process = 0  # in which it was prepared
+        self._is_cancelled = False  # raised before `_prepared` is read, and read after that is set
         self._calls = _LibraryCalls(scheduler, draft.entries)
 
-    def run(self, is_traced: bool = True) -> Failures:
-        entries, tracer = self._draft.entries, self._scheduler.tracer if is_traced else None
-        if not entries:  # Ctrl-C kept its first op out
+    def run(self, is_nested: bool = False) -> Failures:
+        """`is_nested` if it is a part of an op that a trace has heard of already."""
+        if not self._draft.entries:  # Ctrl-C kept its first op out
             return {}
-        shares: Sequence[Share] = ()
-        try:
-            if tracer is not None:
+        tracer = self._scheduler.tracer
+        if self._prepared is None:
+            self._process = os.getpid()
+            self._prepared = self._prepare_what_fits(is_timed=tracer is not None)
+        (run, job), entries = self._prepared, self._calls.entries
+        if self._is_cancelled:
+            job.cancel()
+        if tracer is None or not entries:
+            self._take_part(job)
+        elif is_nested:
+            self._take_part(job)
+            account(tracer, entries, run, job)
+        else:
+            shares: Sequence[Share] = ()
+            try:
                 tracer.enter(name_of(entries), entries[-1].note.site.place)
-            if self._prepared is None:
-                self._prepared = self._prepare(is_timed=tracer is not None)
-            run, job = self._prepared
-            with _quiet_special_functions(entries):
-                run_job(self._scheduler, job)
-            if tracer is not None:
-                shares = self._shares(run, job)
-        finally:
-            if tracer is not None:
+                self._take_part(job)
+                shares = account(tracer, entries, run, job)
+            finally:
                 tracer.leave(shares=shares)
         self._report(run)
         return self._calls.failures
 
     def help(self) -> None:
-        """Its errors are for `run` to raise."""
-        if self._prepared is not None:
-            try:
-                with _quiet_special_functions(self._draft.entries):
-                    run_job(self._scheduler, self._prepared[1])
-            except (Exception, CancelledError):
-                pass
+        """Its errors are for `run` to raise. A forked child lacks the threads that were in it."""
+        if self._prepared is not None and self._process == os.getpid():
+            with suppress(Exception):
+                self._take_part(self._prepared[1])
 
-    def stop(self) -> None:
+    def cancel(self) -> None:
+        """Skip the tiles that have not begun."""
+        self._is_cancelled = True
         if self._prepared is not None:
             self._prepared[1].cancel()
-            self.help()
+
+    def stop(self) -> None:
+        """Also wait for those that have."""
+        self.cancel()
+        self.help()
+
+    def _take_part(self, job: Job) -> None:
+        with _quiet_special_functions(self._calls.entries):
+            run_job(self._scheduler, job)
+
+    def _prepare_what_fits(self, is_timed: bool) -> tuple[HostRun, Job]:
+        """Without the memory, ops with huge results fail alone: first those that are held."""
+        while True:
+            try:
+                return self._prepare(is_timed)
+            except MemoryError as error:
+                results, calls = self._draft.live_results(), self._calls
+                huge = {
+                    number: any(x.buffer in results for x in call.outputs)
+                    for number, (call, _, note) in zip(calls.numbers, calls.entries, strict=True)
+                    if note.may_fail and call.is_fused
+                }
+                if not huge:
+                    raise
+                calls.fail(max(huge, key=huge.__getitem__), error)
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
-        draft = self._draft
-        calls = [entry.call for entry in draft.entries]
+        draft, results = self._draft, self._draft.live_results()
+        if self._calls.failures:
+            self._calls.leave_out_failed()
+            made = {x.buffer for entry in self._calls.entries for x in entry.call.outputs}
+            results = {number: replica for number, replica in results.items() if number in made}
+        entries = self._calls.entries
+        calls = [entry.call for entry in entries]
         inputs = {number: replica.buffer for number, replica in draft.inputs.items()}
         if len(inputs) > 1 and (written := draft.written_inputs()):
             calls = _join_aliases(calls, inputs, written)
-        results = draft.live_results()
         program = program_for(tuple(calls), tuple(draft.sizes), (*inputs,), (*results,), True)
         sizes = [draft.sizes[number] for number in results]
         new = [np.empty(size, np.uint8) for size in (*sizes, *program.scratch)]
-        scalars = [x for entry in draft.entries for x in entry.scalars] + [*program.constants]
+        scalars = [x for entry in entries for x in entry.scalars] + [*program.constants]
         run = HostRun(program, [*inputs.values(), *new], scalars)
-        job = Job(run.nodes(partial(self._calls.run, run)), timed=is_timed)
+        job = Job(run.nodes(partial(self._calls.run, run)), is_timed, run)
         for replica, block in zip(results.values(), new, strict=False):
             replica.buffer = block
         return run, job
@@ -94,53 +130,63 @@ class Execution:
         for origin, function, flags in (*run.errors(), *self._calls.errors):
             found[origin, function] = found.get((origin, function), 0) | flags
         for (origin, function), flags in sorted(found.items(), key=lambda item: item[0][0]):
-            note = self._draft.entries[origin].note
+            note = self._calls.entries[origin].note
             if self._calls.failures.keys().isdisjoint(note.risks):
                 note.report(flags, function)
 
-    def _shares(self, run: HostRun, job: Job) -> list[Share]:
-        """A kernel's time is divided among its ops by their costs in the op table."""
-        entries = self._draft.entries
-        seconds = [0.0] * len(entries)
-        for origins, spent in zip(run.origins, job.seconds(), strict=True):
-            weights = {origin: entries[origin].note.seconds + 1e-9 for origin in origins}
-            total = sum(weights.values())
-            for origin, weight in weights.items():
-                seconds[origin] += spent * weight / total
-        if (tracer := self._scheduler.tracer) is not None:
-            tracer.divide(sum(seconds), run.tiles)
-        return [
-            Share(call.op.name, note.site.place, spent, sum(x.layout.nbytes for x in call.outputs))
-            for (call, _, note), spent in zip(entries, seconds, strict=True)
-        ]
-
 
 class _LibraryCalls:
-    """The nodes that call NumPy, on any of the job's threads."""
+    """The nodes that call NumPy, on any of the job's threads, and the ops that fail alone."""
 
     def __init__(self, scheduler: Scheduler, entries: Sequence[Entry]) -> None:
         self._scheduler = scheduler
-        self._entries = entries
+        self._recorded = entries
+        self.entries = entries  # those in the program, which a node's `origin` counts
+        self._numbers: list[int] | None = None
         self.failures: Failures = {}  # each node adds its own
         self.errors: list[tuple[int, str, int]] = []  # likewise
+        # After Ctrl-C a node is run again, and must not read what it has stored.
+        self._unstored: dict[int, Any] = {}
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        """Of `entries`, among the ops that were recorded. Risks and failures go by these."""
+        return range(len(self.entries)) if self._numbers is None else self._numbers
+
+    def leave_out_failed(self) -> None:
+        failed, recorded = self.failures.keys(), self._recorded
+        self._numbers = [n for n, x in enumerate(recorded) if failed.isdisjoint(x.note.risks)]
+        self.entries = [recorded[number] for number in self._numbers]
+
+    def fail(self, number: int, error: Exception) -> None:
+        call, _, note = self._recorded[number]
+        note_origin(error, call.op.name, note.site.place)
+        error.__traceback__ = None  # our own frames, which hold the graph's memory
+        self.failures[number] = WatchedFailure(error, call.op.name), error
 
     def run(self, run: HostRun, node: LibraryCall) -> None:
-        call, scalars, note = self._entries[node.origin]
-        if any(origin in self.failures for origin in note.risks):
+        call, scalars, note = self.entries[node.origin]
+        if any(number in self.failures for number in note.risks):
             return
-        views, numbers = iter(node.inputs), iter(scalars)
-        values = [run.value(next(views)) if type(x) is View else next(numbers) for x in call.inputs]
-        try:
-            results = note.context.run(self._call, call, values, node.origin)
-        except Exception as error:
-            note_origin(error, call.op.name, note.site.place)
-            if not note.may_fail:
-                raise
-            error.__traceback__ = None  # our own frames, which hold the graph's memory
-            self.failures[node.origin] = WatchedFailure(error, call.op.name), error
-            return
-        for view, result in zip(node.outputs, results, strict=True):
-            run.array(view)[...] = result
+        if node.origin not in self._unstored:
+            views, numbers = iter(node.inputs), iter(scalars)
+            values = [
+                run.value(next(views)) if type(x) is View else next(numbers) for x in call.inputs
+            ]
+            try:
+                self._unstored[node.origin] = note.context.run(
+                    self._call, call, values, node.origin
+                )
+            except Exception as error:
+                if not note.may_fail:
+                    note_origin(error, call.op.name, note.site.place)
+                    raise
+                self.fail(self.numbers[node.origin], error)
+                return
+        if results := self._unstored[node.origin]:
+            for view, result in zip(node.outputs, results, strict=True):
+                run.array(view)[...] = result
+            self._unstored[node.origin] = ()
 
     def _call(self, call: Call, values: list[Any], origin: int) -> Any:
         log = ErrorLog()

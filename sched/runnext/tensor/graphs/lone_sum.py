@@ -43,8 +43,8 @@ def sum_alone(
     draft.entries.append(Entry(call, (), Note(site, errstate, 0.0)))
     execution = Execution(scheduler, draft)
     try:
-        execution.run(is_traced=False)  # it is in the trace already
+        execution.run(is_nested=True)
     except BaseException:
-        execution.stop()
+        execution.cancel()  # it writes only memory of its own, which its job holds
         raise
     return (layout.value(result.buffer),)

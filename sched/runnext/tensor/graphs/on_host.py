@@ -1,5 +1,6 @@
 """A graph on the CPU. A worker runs it, or else the thread that waits for it."""
 
+from contextvars import copy_context
 from typing import Any
 
 from runnext.core.costs import Cost
@@ -35,6 +36,15 @@ class HostGraph(PendingGraph):
         super().__init__(scheduler, draft, self._execution.run, cost, scope)
         self._outcomes: dict[frozenset[int], Work] = {}  # guarded by the lock
         self.list_as(Work(self, self, HOST))
+
+    def cancel(self) -> bool:
+        if self._is_told_to_stop():
+            self._stop_early()
+        return super().cancel()
+
+    def _stop_early(self) -> None:
+        if (execution := self._execution) is not None:
+            execution.cancel()
 
     def _work_for(self, hazards: Hazards, note: Note) -> Work:
         """An op that may fail, and what is made from it, are listed apart from the graph."""
@@ -82,7 +92,7 @@ class HostGraph(PendingGraph):
     def _run_here(self) -> None:
         """If its inputs have succeeded: run it, or else help the thread that does."""
         owned: list[Any] = []
-        execution, scheduler = self._execution, self._scheduler
+        execution, scheduler, tracer = self._execution, self._scheduler, self._scheduler.tracer
         if execution is None:
             return
         try:
@@ -92,16 +102,27 @@ class HostGraph(PendingGraph):
                 if owned:
                     scheduler.blocked[self] = None  # so that shutdown waits for it
                     self._leave()
+            context = copy_context()  # or Ctrl-C could leave one of our `errstate`s in force
             if not owned:
-                execution.help()
+                if tracer is None:
+                    context.run(execution.help)
+                elif self.running():
+                    tracer.wait((self,), context.run, execution.help)
                 return
+            if tracer is not None:
+                tracer.adopt(self)
             try:
-                result, error = execution.run(), None
-            except Exception as failure:
-                result, error = None, failure.with_traceback(None)
-            self._settle_unstarted(error, result, even_if_running=True)
+                result: object = context.run(execution.run)
+            except Exception as error:
+                self._raised(error)
+                result = self._result
+            self._settle_unstarted(None, result, even_if_running=True)
         except BaseException:
             if owned and not self._done:  # a worker finishes it
+                if tracer is not None:
+                    tracer.park(self, ())
+                self._leave()
+                self._exception = None
                 self._ticket.append(self)
                 self._become_ready()
                 scheduler.repeat_wake_ups()

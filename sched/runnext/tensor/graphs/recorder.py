@@ -146,6 +146,8 @@ class Recorder:
         op, call = bound.op, entry.call
         if len(results) != 1 or call.params or not (call.is_fused and op.in_numpy):
             return
+        if entry.note is not None and entry.note.may_fail:
+            return
         key: list[Any] = [op, device]
         for x, operand in zip(bound.inputs, call.inputs, strict=True):
             if isinstance(operand, View):

@@ -1,10 +1,11 @@
 """Whether an op can be in a graph, and as what. An answer holds for all with its signature."""
 
+import os
 import sys
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import count
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,15 @@ MAX_NUMPY_TERMS = 1 << 16
 # By the op table. A longer call is a task, which starts at once and can be split over the workers.
 _MAX_LIBRARY_SECONDS = 1e-3
 _PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
+try:
+    _HUGE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+except (AttributeError, ValueError, OSError):
+    _HUGE_BYTES = inf
 
 
 class Route(Enum):
     FUSED = auto()
+    HUGE = auto()  # likewise, but its result may not fit in memory, and then it fails alone
     LIBRARY = auto()  # a node that calls NumPy
     FALLIBLE = auto()  # likewise, and it may fail on its values
     TASK = auto()
@@ -50,7 +56,7 @@ def route_on_host(bound: BoundOp, results: Sequence[Any], seconds: float) -> Rou
     if nodes is not None and _checks_a_scalar(bound, forms):
         nodes = None
     if nodes is not None and all(map(_gives_numpys_bits, nodes)):
-        return Route.FUSED
+        return Route.HUGE if any(x.nbytes > _HUGE_BYTES for x in results) else Route.FUSED
     if bound.outs or seconds > _MAX_LIBRARY_SECONDS:
         return Route.TASK
     cannot_fail = op.in_numpy and (nodes is not None or op.name in _PRODUCTS)
