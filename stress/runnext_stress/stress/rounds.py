@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runnext
+from runnext.core.native import IS_COMPILED
 from runnext.core.settings import Internals
 from runnext_devices.registry import open_device
 from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
 from runnext_stress.stress.plan import Fault, Mode, Round
 
-MECHANISMS = ("steals", "overflows", "slot_hits", "handoffs")
+_OF_WORKERS = ("steals", "overflows", "slot_hits", "handoffs")
+_OF_ENGINE = {f"engine_{name}": name for name in ("jobs", "tiles", "steals", "slot_hits")}
+MECHANISMS = (*_OF_WORKERS, *(_OF_ENGINE if IS_COMPILED else ()))
 
 _TASKS_PER_TENSOR_STEP = 20
 _MAX_TENSOR_STEPS = 150  # every step's matrix is kept to the end
@@ -95,7 +98,9 @@ def _play(plan: Round, watch: Watcher) -> Result:
             result.details += "".join(traceback.format_exception(error))
     if device._is_retired and not breaks:
         result.problems.append(f"{device.name} failed, though no fault was injected")
-    result.counts = {name: sum(getattr(x, name) for x in stats.workers) for name in MECHANISMS}
+    result.counts = {name: sum(getattr(x, name) for x in stats.workers) for name in _OF_WORKERS}
+    if IS_COMPILED:
+        result.counts |= {key: getattr(stats.engine, name) for key, name in _OF_ENGINE.items()}
     if on_device := {name: count - before[name] for name, count in _counters(device).items()}:
         result.devices[device.name] = on_device
     happened = _task_faults(record)

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
+from runnext.core.settings import usable_cpus
 from runnext_stress import inventory
 from runnext_stress.stress import memory, saved
 from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
@@ -85,7 +86,8 @@ class Tally:
     def _unexercised(self) -> list[str]:
         """A run that never reaches one of these has not tested it."""
         due = () if self.first.mode is Mode.RACE else MECHANISMS
-        missed = [
-            x for x in due if not self.counts[x] and (self.first.workers > 1 or x != "steals")
-        ]
+        # The engine gets no more threads than there are cores.
+        threads = {"steals": self.first.workers}
+        threads["engine_steals"] = min(self.first.workers, usable_cpus())
+        missed = [x for x in due if not self.counts[x] and threads.get(x) != 1]
         return missed + [f"--faults {name}" for name, count in self.faults.items() if not count]
