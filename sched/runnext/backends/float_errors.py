@@ -1,5 +1,12 @@
 """NumPy's floating-point errors, as flags."""
 
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
 # NumPy's bit for each kind, with its names in a message and in `errstate`.
 KINDS = {
     1: ("divide by zero", "divide"),
@@ -21,3 +28,13 @@ class ErrorLog(list[str]):
         parts = [x.removeprefix("Warning: ").strip().partition(" encountered in ") for x in self]
         self.clear()
         return [(_BITS[kind], function) for kind, _, function in parts]
+
+
+def own_errstate(fn: F) -> F:
+    """For one that sets `np.errstate` on a user's thread, where Ctrl-C could leave it in force."""
+
+    @wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return copy_context().run(fn, *args, **kwargs)
+
+    return cast("F", call)

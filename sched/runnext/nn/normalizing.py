@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from runnext.backends.float_errors import own_errstate
 from runnext.memory.layout import axis_order
 from runnext.nn.definitions import along, issue, nn_op, slabs
 from runnext.nn.operands import Operands
@@ -41,6 +42,7 @@ def _normalize(
 ) -> Any:
     result = xp.empty(x.shape, x.dtype)
 
+    @own_errstate
     def fill(part: tuple[slice, ...]) -> None:
         source, target = x[part], result[part]
         with np.errstate(over="ignore"):  # to minus infinity, whose exponential is right

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from runnext.backends.float_errors import own_errstate
 from runnext.memory.layout import Array
 from runnext.ops.dummies import dummy_of
 from runnext.ops.op import Op
@@ -88,6 +89,7 @@ def _own_axes(split: Split, array: Array, params: Params) -> Sequence[int]:
     return range(array.ndim) if axes is None else normalize_axis_tuple(axes, array.ndim)
 
 
+@own_errstate
 def _compute(
     op: Op, split: Split, run_pieces: RunPieces, array: Array, rest: Sequence[Any], params: Params
 ) -> Any:
@@ -107,6 +109,7 @@ def _compute(
         later -= set(_own_axes(split, array, params))
     modes: Any = {kind: x if x == "ignore" else "raise" for kind, x in np.geterr().items()}
 
+    @own_errstate
     def piece(span: slice) -> None:
         part, out = (
             array[*[slice(None)] * axis, span],

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.backends.float_errors import own_errstate
 from runnext.memory.layout import Array, Layout, axis_order
 from runnext.ops.dummies import dummy_of
 from runnext.ops.op import run_kernel
@@ -30,6 +31,7 @@ def dtype_of(operand: Any) -> np.dtype[Any] | None:
     )
 
 
+@own_errstate
 def infer(bound: BoundOp, shape: Shape) -> list[Layout | TensorSpec]:
     """A layout for each new result, or a spec if that is all that can be known yet."""
     op, operands = bound.op, bound.operands

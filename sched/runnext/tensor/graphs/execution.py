@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.float_errors import ErrorLog
+from runnext.backends.float_errors import ErrorLog, own_errstate
 from runnext.backends.host import HostRun
 from runnext.core.failure import WatchedFailure
 from runnext.core.hooks import Share
@@ -39,6 +39,7 @@ class Execution:
         self._is_cancelled = False  # raised before `_prepared` is read, and read after that is set
         self._calls = _LibraryCalls(scheduler, draft.entries)
 
+    @own_errstate
     def run(self, is_nested: bool = False) -> Failures:
         """`is_nested` if it is a part of an op that a trace has heard of already."""
         if not self._draft.entries:  # Ctrl-C kept its first op out
@@ -66,6 +67,7 @@ class Execution:
         self._report(run)
         return self._calls.failures
 
+    @own_errstate
     def help(self) -> None:
         """Its errors are for `run` to raise. A forked child lacks the threads that were in it."""
         if self._prepared is not None and self._process == os.getpid():

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from runnext import ops
+from runnext.backends.float_errors import own_errstate
 from runnext.graph.builder import Builder
 from runnext.graph.ir import DType, Function, Operand, Scalar, View
 from runnext.memory import views
@@ -223,6 +224,7 @@ def _searching(name: str) -> Function:
     return Function(name, search)
 
 
+@own_errstate
 def _reduction(lower: Lowering) -> None:
     op, source, builder = lower.call.op, lower.source, lower.builder
     shape, given = source.layout.shape, lower.params.get("dtype")

@@ -1,6 +1,5 @@
 """A graph on the CPU. A worker runs it, or else the thread that waits for it."""
 
-from contextvars import copy_context
 from typing import Any
 
 from runnext.core.costs import Cost
@@ -75,6 +74,10 @@ class HostGraph(PendingGraph):
         self._execution = None
         super()._let_go()
 
+    def _announce(self) -> None:
+        self._execution = None  # a worker does not call `_let_go`, and a recorder may keep this
+        super()._announce()
+
     def _record(self, result: Any, error: BaseException | None) -> None:
         """One that was left by Ctrl-C may be cancelled while workers are still in its tiles."""
         if error is not None and self._execution is not None:
@@ -102,17 +105,16 @@ class HostGraph(PendingGraph):
                 if owned:
                     scheduler.blocked[self] = None  # so that shutdown waits for it
                     self._leave()
-            context = copy_context()  # or Ctrl-C could leave one of our `errstate`s in force
             if not owned:
                 if tracer is None:
-                    context.run(execution.help)
+                    execution.help()
                 elif self.running():
-                    tracer.wait((self,), context.run, execution.help)
+                    tracer.wait((self,), execution.help)
                 return
             if tracer is not None:
                 tracer.adopt(self)
             try:
-                result: object = context.run(execution.run)
+                result: object = execution.run()
             except Exception as error:
                 self._raised(error)
                 result = self._result

@@ -13,6 +13,7 @@ import numpy as np
 from runnext import ops
 from runnext.backends import native
 from runnext.backends.cuda.expressions import has_code_for
+from runnext.backends.float_errors import own_errstate
 from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.tensor.bound_op import BoundOp
@@ -109,6 +110,7 @@ def _nodes(bound: BoundOp, results: Sequence[Any]) -> list[Node] | None:
     return nodes if all(_cannot_fail(node, scalars) for node in nodes) else None
 
 
+@own_errstate
 def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
     """A kernel has no way to raise. Only a Python integer's value is in the signature."""
     integers = {

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.backends.float_errors import own_errstate
 from runnext.core.blas import on_one_thread
 from runnext.core.scheduler import Scheduler
 from runnext.memory.layout import Array, address
@@ -91,6 +92,7 @@ def _pinned(scheduler: Scheduler, fn: Callable[[], Any]) -> Any:
     return fn() if scheduler.blas is None else on_one_thread(fn)
 
 
+@own_errstate
 def _multiply(scheduler: Scheduler, a: Array, b: Array) -> Array:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     with np.errstate(all="ignore"):
