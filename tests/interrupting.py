@@ -12,12 +12,15 @@ import sys
 import threading
 import time
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
 import runnext
 from runnext.core.blas import GOVERNOR
 from support import PATIENCE, until
+
+USUAL_ERRSTATE = np.geterr()
 
 
 class Scene:
@@ -29,6 +32,7 @@ class Scene:
         self.numbers = itertools.count()
         self.array = np.zeros(4)
         self.tensor = None
+        self.expected = []  # tensors, each with the values that all its elements may have
 
     def note(self, number, *inputs):
         self.ran.append(number)
@@ -69,6 +73,24 @@ class Scene:
             except RuntimeError as error:
                 if "a write to this tensor was cut short" not in str(error):
                     raise
+        for tensor, values in self.expected:
+            assert set(tensor.numpy().flat) in [{value} for value in values], values
+        assert np.geterr() == USUAL_ERRSTATE
+
+    def expect(self, tensor, value):
+        self.expected.append((tensor, [value]))
+        return tensor
+
+    def counter(self, device, size=4):
+        self.ex._dispatcher.fold_seconds = -1.0
+        return self.expect(self.ex.tensor(np.ones(size), device=device), 1)
+
+    def double(self, tensor):
+        """An interrupted write happens once or not at all, and one that has returned happens."""
+        (values,) = [values for each, values in self.expected if each is tensor]
+        values.append(2 * values[0])
+        tensor *= 2
+        del values[0]
 
 
 def open_gate(gate):
@@ -121,6 +143,37 @@ def tensors(scene, device="cpu"):
     scene.submit(tensor).result()
 
 
+def record(scene, device):
+    ones = scene.counter(device)
+    scene.expect(scene.expect(ones + 1, 2) + 1, 3)  # the second takes the fast path
+
+
+def write(scene, device):
+    ones = scene.counter(device)
+    scene.expect(ones + 5, 6)
+    scene.double(ones)
+    scene.double(ones)
+
+
+def fallible(scene, device):
+    ones = scene.counter(device, (1, 1))
+    scene.expect(scene.expect(np.linalg.inv(ones + 1), 0.5) + 1, 1.5).numpy()
+
+
+def flush(scene, device):
+    ones = scene.counter(device)
+    scene.double(ones)
+    assert ones.event is not None
+    scene.double(ones)
+    scene.ex._dispatcher.start_deferred()
+
+
+def wait_for_graph(scene, device, size=4):
+    ones = scene.counter(device, size)
+    scene.double(ones)
+    scene.expect(ones[:4] @ ones[:4], 16).numpy()
+
+
 def product(scene):
     square = scene.ex.tensor(np.ones((4, 4)))
     (square @ square).numpy()
@@ -153,6 +206,12 @@ ACTIONS = {
     "declared": declared,
     "tensors": tensors,
     "device": lambda scene: tensors(scene, "sim:0"),
+    **{
+        f"{action.__name__}-{device}": partial(action, device=device)
+        for action in (record, write, fallible, flush, wait_for_graph)
+        for device in ("cpu", "sim:0")
+    },
+    "wait_for_tiles": partial(wait_for_graph, device="cpu", size=200_000),
     "product": product,
     "dask": dask_graph,
     "dask-reported": lambda scene: dask_graph(scene, cache={}),
