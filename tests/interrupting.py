@@ -82,7 +82,7 @@ class Scene:
         return tensor
 
     def counter(self, device, size=4):
-        self.ex._dispatcher.fold_seconds = -1.0
+        self.ex._dispatcher.inline_seconds = -1.0
         return self.expect(self.ex.tensor(np.ones(size), device=device), 1)
 
     def double(self, tensor):

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.not_in_race_mod
 
 @pytest.fixture(autouse=True)
 def _nothing_inline(ex):
-    ex._dispatcher.fold_seconds = -1
+    ex._dispatcher.inline_seconds = -1
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_ctrl_c_leaves_a_long_graph_to_be_finished_once(ex, ctrl_c, in_calls):
 
 
 def test_a_call_that_is_run_again_does_not_read_what_it_stored(single, monkeypatch):
-    single._dispatcher.fold_seconds = -1
+    single._dispatcher.inline_seconds = -1
     run, calls, run_unshared = execution._LibraryCalls.run, [], execution.run_unshared
 
     def interrupted(*arguments):
@@ -202,7 +202,7 @@ def test_a_forked_child_never_waits_for_its_parents_graph(stage):
         from runnext.tensor.graphs import execution
         warnings.simplefilter("ignore")
         stage, ex = {stage!r}, runnext.Executor(1)
-        ex._dispatcher.fold_seconds = -1
+        ex._dispatcher.inline_seconds = -1
         inside, go, run_unshared = threading.Event(), threading.Event(), execution.run_unshared
         hold = lambda: (inside.set(), go.wait())
         if stage == "running":

@@ -80,7 +80,7 @@ def test_a_helper_is_not_shown_on_a_worker_that_has_a_task():
 
 @pytest.mark.skipif(not native.IS_COMPILED, reason="needs the native engine")
 def test_a_helpers_stretch_is_on_a_workers_track(ex, monkeypatch):
-    ex._dispatcher.fold_seconds = -1
+    ex._dispatcher.inline_seconds = -1
     barrier, run_unshared, inside = threading.Barrier(2), execution.run_unshared, []
 
     def meet(*arguments):
@@ -112,7 +112,7 @@ def test_a_large_sum_could_use_more_workers(single, alone):
 
 
 def test_planning_is_not_the_waiters_own_code(ex):
-    ex._dispatcher.fold_seconds = -1
+    ex._dispatcher.inline_seconds = -1
     with workers_held(ex), ex.trace() as trace:
         (ex.tensor(np.ones(3)) + 1).numpy()
     assert {"fused ops", "add"} <= trace.summary().by_op.keys()
