@@ -22,12 +22,7 @@ WHERE = Op(
 def _clip_op(has_low: bool, has_high: bool) -> Op:
     def kernel(xp: Any, array: Any, *bounds: Any, **params: Any) -> Any:
         low, high = bounds[0] if has_low else None, bounds[-1] if has_high else None
-        if xp is np:
-            return np.clip(array, low, high, **params)
-        # CuPy's own `clip` ignores a bound that is NaN.
-        if not has_high:
-            return xp.maximum(array, low, **params)
-        return xp.minimum(xp.maximum(array, low) if has_low else array, high, **params)
+        return np.clip(array, low, high, **params)
 
     op = Op("clip", shapes.broadcast, per_element(1), kernel, broadcasts_to_out=True)
     name = (("positive", "minimum"), ("maximum", "clip"))[has_low][has_high]

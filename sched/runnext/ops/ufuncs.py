@@ -55,7 +55,7 @@ def ufunc_op(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
         return (ufunc if xp is np else getattr(xp, name))(*arrays, **params)
 
     def reduce(xp: Any, array: Any, **params: Any) -> Any:
-        return (ufunc if xp is np else getattr(xp, name)).reduce(array, **params)
+        return ufunc.reduce(array, **params)
 
     if ufunc.signature is not None:
         if method == "__call__" and name in _PRODUCT_SHAPES and in_numpy:

@@ -21,13 +21,13 @@ from runnext.tensor.graphs.calls import Call, Number, number_for
 from runnext.tensor.graphs.lowering import NoLowering, rule_for
 from runnext.tensor.graphs.programs import lowered
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext_devices.streams.driver import holds
 
 # A sum of up to this many floats is NumPy's own, so that it rounds alike in a graph and inline.
 MAX_NUMPY_TERMS = 1 << 16
 # By the op table. A longer call is a task, which starts at once and can be split over the workers.
 _MAX_LIBRARY_SECONDS = 1e-3
-_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
 try:
     _HUGE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
 except (AttributeError, ValueError, OSError):
@@ -60,7 +60,7 @@ def route_on_host(bound: BoundOp, results: Sequence[Any], seconds: float) -> Rou
         return Route.HUGE if any(x.nbytes > _HUGE_BYTES for x in results) else Route.FUSED
     if bound.outs or seconds > _MAX_LIBRARY_SECONDS:
         return Route.TASK
-    cannot_fail = op.in_numpy and (nodes is not None or op.name in _PRODUCTS)
+    cannot_fail = op.in_numpy and (nodes is not None or op.name in PLAIN_PRODUCTS)
     return Route.LIBRARY if cannot_fail else Route.FALLIBLE
 
 

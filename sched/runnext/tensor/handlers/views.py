@@ -75,8 +75,7 @@ def reshaped(tensor: TensorImpl, rearrange: Callable[[Array], Array]) -> Any:
     layout = tensor._final_layout()
     if layout.scalar:
         return NOT_HANDLED
-    stand_in = np.ndarray(layout.shape, np.bool_, b"\0", 0, (0,) * len(layout.shape))
-    shape = rearrange(stand_in).shape
+    shape = rearrange(_stand_in(layout)).shape
     view = views.reshape(layout, shape)
     if view is not None:
         return tensor._view(view)
@@ -134,7 +133,7 @@ def _view_by(params: str, rule: Callable[..., Layout]) -> Handler:
 
 
 def _stand_in(layout: Layout) -> Array:
-    return np.broadcast_to(np.False_, layout.shape)
+    return np.ndarray(layout.shape, np.bool_, b"\0", 0, (0,) * len(layout.shape))
 
 
 def _flipped(layout: Layout, axis: Any = None) -> Layout:

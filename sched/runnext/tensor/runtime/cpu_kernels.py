@@ -23,12 +23,9 @@ def run_on_host(
     """As `run_kernel` does. With no `site`, the op is being issued on this thread."""
     op, count = bound.op, len(bound.inputs)
     if op.has_pieces:
-        run_pieces = partial(
-            run_in_parallel, scheduler, op.name, calls_blas=op.profile == "product"
-        )
-        return run_kernel(
-            op, np, values[:count], {**bound.params, "run_pieces": run_pieces}, values[count:]
-        )
+        run = partial(run_in_parallel, scheduler, op.name, calls_blas=op.profile == "product")
+        params = {**bound.params, "run_pieces": run}
+        return run_kernel(op, np, values[:count], params, values[count:])
     if op.profile == "product":
         return run_product(scheduler, bound, values)
     if op.pattern == ops.REDUCTION and getattr(values[0], "size", 1) > routes.MAX_NUMPY_TERMS:

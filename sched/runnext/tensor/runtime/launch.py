@@ -155,17 +155,11 @@ class Launch:
         return values
 
     def _views(self, xp: Any, blocks: Sequence[Any]) -> list[Any]:
-        values: list[Any] = []
         remaining = zip(blocks, self.layouts, strict=True)
-        first = self.bound.operands[0]
-        for x in self.bound.operands:
-            if not isinstance(x, TensorImpl):
-                values.append(x)
-                continue
-            block, layout = next(remaining)
-            # CuPy copies an input that overlaps the output, unless the two are one object.
-            values.append(values[0] if values and x is first else view_on(xp, block, layout))
-        return values
+        return [
+            view_on(xp, *next(remaining)) if isinstance(x, TensorImpl) else x
+            for x in self.bound.operands
+        ]
 
     def _conform(self, xp: Any, result: Any, tensor: TensorImpl) -> Array:
         array: Array = np.asarray(result) if xp is np else result

@@ -28,7 +28,7 @@ _COMPLEX_WEIGHT = 32  # it takes to more threads far sooner for complex numbers
 _GRAIN = 1 << 25
 _VECTOR_WEIGHT = 64  # a matrix times a vector waits on memory, as it uses each element once
 _TALL = 8  # an inner axis this many times the outer ones is the one to cut
-_PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
+PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
 
 
 def run_product(scheduler: Scheduler, bound: BoundOp, values: Sequence[Any]) -> Any:
@@ -36,7 +36,7 @@ def run_product(scheduler: Scheduler, bound: BoundOp, values: Sequence[Any]) -> 
     name, count = bound.op.name, len(bound.inputs)
     inputs, outs = values[:count], values[count:]
     whole = partial(run_kernel, bound.op, np, inputs, bound.params, outs)
-    if name not in _PLAIN_PRODUCTS or (name == "dot" and not {*map(np.ndim, inputs)} <= {1, 2}):
+    if name not in PLAIN_PRODUCTS or (name == "dot" and not {*map(np.ndim, inputs)} <= {1, 2}):
         return _pinned(scheduler, whole)
     a, b = inputs
     weight = _COMPLEX_WEIGHT if "c" in (a.dtype.kind, b.dtype.kind) else 1
