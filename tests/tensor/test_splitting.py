@@ -10,6 +10,7 @@ from numpy import fft
 import runnext
 from against_numpy import LAYOUTS, check, numbers
 from runnext.ops import splitting, statistics
+from runnext.tensor.graphs import routes
 from runnext.tensor.runtime import cpu_kernels
 
 
@@ -88,6 +89,7 @@ def cuts(monkeypatch):
         share(scheduler, name, pieces, **options)
 
     monkeypatch.setattr(splitting, "PIECE_SECONDS", 3e-5)
+    monkeypatch.setattr(routes, "_MAX_LIBRARY_SECONDS", 3e-5)  # or it would run whole, in a graph
     monkeypatch.setattr(cpu_kernels, "run_in_parallel", counting)
     return counts
 
