@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.backends import native, reference
-from runnext.backends.float_errors import OVERFLOW, ErrorLog
 from runnext.graph.fuse import Kernel
 from runnext.graph.ir import LibraryCall, Map, Node, Reduce, Scalar, View
 from runnext.graph.memory_plan import dependencies
 from runnext.graph.program import Program
 from runnext.memory.layout import Array, address, axis_order
+from runnext.ops.float_errors import OVERFLOW, ErrorLog
 
 # A few tiles of doubles stay in cache, and each call is long beside a handover of the GIL.
 REFERENCE_TILE = 1 << 16

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runnext.backends.float_errors import own_errstate
 from runnext.memory.layout import axis_order
 from runnext.nn.definitions import along, issue, nn_op, slabs
 from runnext.nn.operands import Operands
 from runnext.ops import shapes
 from runnext.ops.costs import per_element
+from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import Op
 from runnext.ops.pieces import RunPieces, run_serially
 

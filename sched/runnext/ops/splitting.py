@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from runnext.backends.float_errors import own_errstate
 from runnext.memory.layout import Array
 from runnext.ops.dummies import dummy_of
+from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import Op
 from runnext.ops.pieces import RunPieces
 from runnext.ops.shapes import Params

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.float_errors import own_errstate
 from runnext.memory.layout import Array, Layout, axis_order
 from runnext.ops.dummies import dummy_of
+from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import run_kernel
 from runnext.ops.spec import Shape, TensorSpec, is_known
 from runnext.tensor.bound_op import BoundOp

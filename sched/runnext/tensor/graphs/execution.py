@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.float_errors import ErrorLog, own_errstate
 from runnext.backends.host import HostRun
 from runnext.core.failure import WatchedFailure
 from runnext.core.hooks import Share
@@ -17,6 +16,7 @@ from runnext.core.scheduler import Scheduler
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
 from runnext.memory.plain import Span
+from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.graphs.accounts import account
 from runnext.tensor.graphs.calls import Call

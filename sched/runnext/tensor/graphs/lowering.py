@@ -10,11 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from runnext import ops
-from runnext.backends.float_errors import own_errstate
 from runnext.graph.builder import Builder
 from runnext.graph.ir import DType, Function, Operand, Scalar, View
 from runnext.memory import views
 from runnext.memory.layout import Layout
+from runnext.ops.float_errors import own_errstate
 from runnext.tensor.graphs.calls import Call, Number, Unsigned
 
 _BOOL, _INTP = np.dtype(bool), np.dtype(np.intp)

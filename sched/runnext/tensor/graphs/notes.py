@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.float_errors import KINDS
+from runnext.ops.float_errors import KINDS
 from runnext.tensor.call_site import CallSite, user_frame
 
 _QUIET = frozenset({"ignore", "warn"})

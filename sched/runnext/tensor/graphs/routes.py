@@ -13,9 +13,9 @@ import numpy as np
 from runnext import ops
 from runnext.backends import native
 from runnext.backends.cuda.expressions import has_code_for
-from runnext.backends.float_errors import own_errstate
 from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View
 from runnext.memory.layout import Layout, overlaps_itself
+from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call, Number, number_for
 from runnext.tensor.graphs.lowering import NoLowering, rule_for

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.float_errors import own_errstate
 from runnext.core.blas import on_one_thread
 from runnext.core.scheduler import Scheduler
 from runnext.memory.layout import Array, address
+from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import run_kernel
 from runnext.ops.pieces import Piece, run_serially
 from runnext.tensor.bound_op import BoundOp
