@@ -73,11 +73,11 @@ class Launch:
             return
         compute = self.compute
         try:
-            for buffer in self.inputs:
-                if buffer.error is not None:
-                    if buffer.never_sent:  # for want of room, perhaps; then name the op it was for
-                        compute.evictor.require_fit(*self._needs())
-                    return self._fail(buffer.error)
+            if (failed := next((x for x in self.inputs if x.error is not None), None)) is not None:
+                if failed.never_sent:  # for want of room, perhaps; then name the op it was for
+                    compute.evictor.require_fit(*self._needs())
+                assert failed.error is not None
+                return self._fail(failed.error)
             while (obstacle := compute.obstacle()) is not None:
                 obstacle._wait()
             for buffer in self.written:

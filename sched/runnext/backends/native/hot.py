@@ -17,7 +17,6 @@ class Promotion:
     """Of one kernel. Threads may race to count its runs, which at worst delays it."""
 
     def __init__(self, frame: Frame, stage: "kernels.Stage", nanoseconds: float) -> None:
-        self.is_compiled = False
         self._stage = stage
         self._nanoseconds = nanoseconds
         self._spent = 0.0
@@ -51,7 +50,6 @@ class Promotion:
             owners[place] = owner
             if len(owners) == len(runs):
                 kernels.swap_in(self._stage, kernels.make_code(emit(frame, items)[0], owners))
-                self.is_compiled = True
 
         for place, (maps, run) in runs.items():
             jit.request(maps, run.inputs, run.uniform, run.outputs, partial(done, place))

@@ -4,7 +4,6 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -95,15 +94,19 @@ class _Tiles:
         if not may_share_tiles(scheduler.settings) or (scheduler.closed and current.runner is None):
             return
         for _ in range(min(self._count, scheduler.settings.workers) - 1):
-            helper = Task(scheduler, self._help, (scheduler.tracer,), None, _HELPER_COST)
-            if (tracer := scheduler.tracer) is not None:
-                tracer.recruit(helper)
-            try:
-                with suppress(RuntimeError):  # no thread will start
-                    scheduler.submit(helper, True)
-            except BaseException:
-                scheduler.retract(helper)
-                raise
+            self._submit_helper(scheduler)
+
+    def _submit_helper(self, scheduler: "Scheduler") -> None:
+        helper = Task(scheduler, self._help, (scheduler.tracer,), None, _HELPER_COST)
+        if (tracer := scheduler.tracer) is not None:
+            tracer.recruit(helper)
+        try:
+            scheduler.submit(helper, True)
+        except RuntimeError:  # no thread will start, so the caller does it all
+            scheduler.retract(helper)
+        except BaseException:
+            scheduler.retract(helper)
+            raise
 
     def _help(self, tracer: Tracer | None) -> None:
         is_busy = SYSTEM.reentrant_lock()
