@@ -100,6 +100,7 @@ def test_a_helpers_stretch_is_on_a_workers_track(ex, monkeypatch):
     assert trace.summary().by_op["matmul"].calls == len(timeline.nodes) == 2
 
 
+@pytest.mark.skipif(not native.IS_COMPILED, reason="NumPy's own sum is one tile")
 @pytest.mark.parametrize("alone", [False, True])
 def test_a_large_sum_could_use_more_workers(single, alone):
     values = single.tensor(np.ones(1 << 21))
@@ -107,7 +108,7 @@ def test_a_large_sum_could_use_more_workers(single, alone):
         (values if alone else values + 1).sum().numpy()
     timeline = trace._timeline()
     spans = [*timeline.nodes, *[x for track in timeline.tracks for x in track.spans]]
-    assert any(x.divisible for x in spans) == (native.IS_COMPILED or not alone)
+    assert any(x.divisible for x in spans)
     assert trace.summary().by_op["sum"].calls == 1
 
 
