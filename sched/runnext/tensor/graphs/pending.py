@@ -88,9 +88,17 @@ class PendingGraph(HostOp):
         return True
 
     def start(self) -> None:
-        """Any thread may call it, and may repeat it after Ctrl-C."""
+        """Any thread may call it, and sees it through Ctrl-C: others count on its wake-up."""
         if self._stage == _STARTED:
             return
+        try:
+            self._submit_once()
+        except BaseException:
+            self._submit_once()
+            self._scheduler.repeat_wake_ups()
+            raise
+
+    def _submit_once(self) -> None:
         with self.lock:
             if self._stage == _STARTED or not self._ticket:
                 pass
