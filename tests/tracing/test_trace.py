@@ -32,7 +32,7 @@ class Saved:
         names = {x["tid"]: x["args"]["name"] for x in kinds["M"] if x["name"] == "thread_name"}
         self.slices = [{**x, **x["args"], "track": names[x["tid"]]} for x in kinds["X"]]
         self.steals = [(names[x["tid"]], x["args"]) for x in kinds["i"] if x["s"] == "t"]
-        self.cpu_fallbacks = [x["args"] for x in kinds["i"] if x["name"] == "CPU fallback"]
+        self.fallbacks = [x["args"] for x in kinds["i"] if x["name"] == "CPU fallback"]
         self.tracks = set(names.values())
         for track in self.tracks:
             on_it = [x for x in self.slices if x["track"] == track]

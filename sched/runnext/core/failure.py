@@ -83,8 +83,9 @@ def without_cycle(method: F) -> F:
 
 
 def _clear_frames(error: BaseException, package: str) -> None:
+    """Those of the method's package under `runnext`, with all its folders."""
     for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # the first is still running
-        if frame.f_globals.get("__package__") != package:
+        if str(frame.f_globals.get("__package__")).split(".")[:2] != package.split(".")[:2]:
             break
         frame.clear()
 
