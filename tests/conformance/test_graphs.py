@@ -71,6 +71,32 @@ def test_temporaries_take_no_memory_or_share_it(put, monkeypatch):
     assert scratch == [(), (X.nbytes,)]
 
 
+def running_total(u):
+    total = u * 0
+    for _ in range(30):
+        u = np.roll(u, 1) * 0.9
+        total = total + u
+    return total
+
+
+def shrinking(u):
+    for _ in range(30):
+        u = (u[1:] + u[:-1]) / 2
+    return u
+
+
+def growing(u):
+    for _ in range(30):
+        u = np.pad(u, 1, "edge") * 0.9
+    return u
+
+
+@pytest.mark.parametrize("loop", [running_total, shrinking, growing])
+def test_a_loop_does_not_need_memory_for_all_its_steps(rig, put, loop):
+    array = np.random.default_rng(0).random(rig.driver.capacity() // 8 // 16)
+    assert_same(loop(put(array)), loop(array))
+
+
 def test_a_loop_plans_and_compiles_once_whatever_its_scalars(put):
     x = put(X)
     for step in range(4):

@@ -59,8 +59,10 @@ class _Use(NamedTuple):
     is_local: bool  # each turn of the loop touches only its own element
 
 
-def fuse(nodes: Sequence[Node | LibraryCall], kept: Collection[int]) -> list[Kernel]:
-    """`kept` are the buffers that outlive the program."""
+def fuse(
+    nodes: Sequence[Node | LibraryCall], kept: Collection[int], in_order: bool = False
+) -> list[Kernel]:
+    """`kept` are the buffers that outlive the program. If `in_order`, no node passes another."""
     groups: list[_Group] = []  # the last first
     # For each buffer, the first group in which each use comes.
     uses: defaultdict[int, dict[_Use, int]] = defaultdict(dict)
@@ -77,7 +79,7 @@ def fuse(nodes: Sequence[Node | LibraryCall], kept: Collection[int]) -> list[Ker
                 if (use.is_write or later.is_write)
                 and (use.view == later.view or use.view.may_overlap(later.view))
             ]
-            position = _place(node, conflicts, groups)
+            position = _place(node, conflicts, groups, in_order)
         for use in own:
             listed = uses[use.view.buffer]
             listed[use] = max(position, listed.get(use, 0))
@@ -111,11 +113,14 @@ def _uses(node: Node | LibraryCall) -> list[_Use]:
     return [_Use(node.output, True, not isinstance(node, Reduce)), *reads]
 
 
-def _place(node: Node, conflicts: list[tuple[int, bool]], groups: list[_Group]) -> int:
+def _place(
+    node: Node, conflicts: list[tuple[int, bool]], groups: list[_Group], in_order: bool
+) -> int:
     """In the first group that must follow it, or else in the very first, or else in a new one."""
     limit = max((position for position, _ in conflicts), default=-1)
     can_share = all(is_harmless for position, is_harmless in conflicts if position == limit)
-    if conflicts and can_share and groups[limit].take(node):
+    can_reach = not in_order or limit == len(groups) - 1
+    if conflicts and can_share and can_reach and groups[limit].take(node):
         return limit
     if len(groups) - 1 == limit or not groups[-1].take(node):
         groups.append(_Group(node.output.layout.shape))

@@ -37,20 +37,30 @@ def assign_blocks(
     """
     first, _ = _lives(kernels)
     blocks = {buffer: index for index, buffer in enumerate(given)}
-    scratch: list[int] = []
-    spare: defaultdict[int, list[int]] = defaultdict(list)  # by size
+    room = [sizes[buffer] for buffer in given]  # of each block
+    spare: list[int] = []
+
+    def take(size: int) -> int:
+        """A spare block of about that size, or else a new one. Only scratch can grow."""
+        near = [x for x in reversed(spare) if room[x] <= 2 * size and size <= 2 * room[x]]
+        usable = [x for x in near if size <= room[x] or x >= len(given)]
+        if not usable:
+            room.append(size)
+            return len(room) - 1
+        block = min(usable, key=lambda x: (room[x] < size, abs(room[x] - size)))
+        spare.remove(block)
+        room[block] = max(room[block], size)
+        return block
+
     for index in reversed(range(len(kernels))):
         buffers = _buffers(kernels[index])
         for buffer in buffers:
             if buffer not in blocks:
-                if not (free := spare[sizes[buffer]]):
-                    free.append(len(given) + len(scratch))
-                    scratch.append(sizes[buffer])
-                blocks[buffer] = free.pop()
+                blocks[buffer] = take(sizes[buffer])
         for buffer in buffers:
             if first[buffer] == index and buffer not in inputs:
-                spare[sizes[buffer]].append(blocks[buffer])
-    return blocks, scratch
+                spare.append(blocks[buffer])
+    return blocks, room[len(given) :]
 
 
 def dependencies(kernels: Sequence[Kernel], blocks: Mapping[int, int]) -> list[tuple[int, ...]]:

@@ -28,6 +28,16 @@ def make_program(
 ) -> Program:
     """It is given its inputs and then its results. Other buffers are temporaries."""
     given = (*inputs, *results)
-    kernels = update_in_place(fuse(nodes, given), {*inputs}, {*given}, sizes)
-    blocks, scratch = assign_blocks(kernels, {*inputs}, given, sizes)
-    return Program(tuple(kernels), blocks, tuple(scratch), tuple(constants))
+
+    def plan(in_order: bool) -> Program:
+        kernels = update_in_place(fuse(nodes, given, in_order), {*inputs}, {*given}, sizes)
+        blocks, scratch = assign_blocks(kernels, {*inputs}, given, sizes)
+        return Program(tuple(kernels), blocks, tuple(scratch), tuple(constants))
+
+    # A node that is put off keeps its inputs alive: a running total would keep every term.
+    late = plan(in_order=False)
+    total, largest = sum(late.scratch), max(late.scratch, default=0)
+    if total <= 2 * largest:
+        return late
+    ordered = plan(in_order=True)
+    return ordered if sum(ordered.scratch) <= total - largest else late
