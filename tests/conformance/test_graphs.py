@@ -165,6 +165,13 @@ def test_a_failed_input_fails_no_op_beside_it(ex, put, failing, has_failed):
     assert_same(state, X + 2)
 
 
+def test_a_scalar_that_does_not_fit_its_place_raises(put):
+    target = put(np.zeros(3, np.int8))
+    target[0] = put(np.arange(100)).sum()
+    with pytest.raises(OverflowError):
+        target.numpy()
+
+
 def test_tensors_that_do_not_fit_together_are_added_in_turn(rig, put):
     size = rig.driver.capacity() // 8 // 10
     tensors = [put(np.full(size, float(n))) for n in range(14)]
