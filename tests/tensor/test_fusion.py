@@ -468,6 +468,42 @@ def test_a_scalar_that_overflows_its_dtype_warns(ex):
     ]
 
 
+@pytest.mark.parametrize("number", [complex(1.7e308, 1.7e308), complex(np.inf, 1e300)])
+def test_either_part_of_a_complex_scalar_may_overflow(ex, number):
+    with warnings_caught() as caught:
+        (ex.tensor(X.astype("c8")) + number).numpy()
+    assert [str(x.message) for x in caught] == ["overflow encountered in cast"]
+
+
+@pytest.mark.parametrize("later", ["always", "error"])
+def test_a_warning_follows_the_filters_of_when_its_op_was_issued(ex, later):
+    x = ex.tensor(X)
+    with warnings.catch_warnings(), np.errstate(all="warn"):
+        warnings.simplefilter("default")
+        warnings.filterwarnings("ignore", "divide by zero")
+        quiet, loud = (abs(x) + 1) / 0, np.sqrt(-1 - abs(x))
+    assert is_deferring(ex)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(later)
+        assert np.isinf(quiet.numpy()).all()
+        assert np.isnan(loud.numpy()).all()
+    assert [str(x.message) for x in caught] == ["invalid value encountered in sqrt"]
+
+
+@pytest.mark.parametrize("value", [-np.inf, -0.0])
+def test_the_power_of_a_scalar_is_no_square_root(ex, value):
+    array = np.full(200, value)
+    assert (ex.tensor(array).max() ** 0.5).numpy().tobytes() == (array.max() ** 0.5).tobytes()
+
+
+@pytest.mark.parametrize(
+    "program", [lambda x, n: np.where(x > 0, x, n), lambda x, n: np.pad(x, 1, constant_values=n)]
+)
+def test_a_long_integer_is_rounded_as_numpy_does(ex, program):
+    array, number = np.float32([1, -1] * 100), 2**53 + 2**29 + 1
+    assert_same(program(ex.tensor(array), number), program(array, number))
+
+
 def test_borrowers_of_one_memory_are_one_buffer(ex):
     def program(a, b):
         a += 1

@@ -148,7 +148,11 @@ def _call_once(call: Callable[[LibraryCall], None], node: LibraryCall, tile: int
 
 
 def _overflows(value: Any, dtype: np.dtype[Any]) -> bool:
-    if isinstance(value, np.generic) or not abs(value) > _LARGEST_HALF:
+    if isinstance(value, np.generic):
+        return False
+    if isinstance(value, complex):
+        return any(_overflows(x, np.finfo(dtype).dtype) for x in (value.real, value.imag))
+    if not abs(value) > _LARGEST_HALF:
         return False
     with np.errstate(all="ignore"):
         return bool(np.isinf(dtype.type(value)) and np.isfinite(complex(value)))

@@ -196,7 +196,7 @@ def _round(lower: Lowering) -> None:
     source, decimals = lower.source, lower.params.get("decimals", 0)
     if source.dtype.kind in "iu" and decimals >= 0:
         _copy(lower)
-    elif source.dtype.kind != "f" or source.dtype != lower.output.dtype or abs(decimals) > 22:
+    elif source.dtype.kind != "f" or source.dtype != lower.output.dtype or abs(int(decimals)) > 22:
         raise NoLowering
     elif decimals == 0:
         lower.ufunc(np.rint, [source], lower.output)

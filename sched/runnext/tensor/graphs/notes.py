@@ -16,11 +16,18 @@ _QUIET = frozenset({"ignore", "warn"})
 
 
 class Note:
-    __slots__ = ("context", "errstate", "may_fail", "risks", "seconds", "site")
+    __slots__ = ("context", "errstate", "filters", "may_fail", "risks", "seconds", "site")
 
-    def __init__(self, site: CallSite, errstate: Mapping[str, str], seconds: float) -> None:
+    def __init__(
+        self,
+        site: CallSite,
+        errstate: Mapping[str, str],
+        seconds: float,
+        filters: Sequence[Any] | None = None,
+    ) -> None:
         self.site = site
         self.errstate = errstate
+        self.filters = filters  # of warnings; None if it runs as it is issued
         self.seconds = seconds  # by the op table
         self.context: Context | None = None  # set if it is a call to NumPy, which runs in it
         self.may_fail = False
@@ -29,13 +36,31 @@ class Note:
     def report(self, flags: int, function: str) -> None:
         for bit, (text, setting) in KINDS.items():
             if flags & bit and (mode := self.errstate[setting]) != "ignore":
-                message, site = f"{text} encountered in {function}", self.site
+                message = f"{text} encountered in {function}"
                 if mode == "raise":
                     raise FloatingPointError(message)
-                registry = site.globals.setdefault("__warningregistry__", {})
-                warnings.warn_explicit(
-                    message, RuntimeWarning, *site.place, site.module_name, registry
-                )
+                self._warn(message)
+
+    def _warn(self, message: str) -> None:
+        """The filters may have changed since, as at the end of a `catch_warnings` block."""
+        site, (file, line) = self.site, self.site.place
+        for action, text, category, module, only_line in self.filters or ():
+            if (
+                issubclass(RuntimeWarning, category)
+                and _matches(text, message)
+                and _matches(module, site.module_name)
+                and only_line in (0, line)
+            ):
+                if action == "ignore":
+                    return
+                break
+        registry = site.globals.setdefault("__warningregistry__", {})
+        try:
+            warnings.warn_explicit(message, RuntimeWarning, file, line, site.module_name, registry)
+        except RuntimeWarning as warning:
+            if self.filters is None:
+                raise
+            warnings.showwarning(warning, RuntimeWarning, file, line)
 
 
 def _variable_of_errstate() -> ContextVar[Any]:
@@ -70,12 +95,12 @@ def note_for(seconds: float, own_frames: int) -> Note | None:
     site = CallSite(user_frame(own_frames + 1))
     known_token, known_filters, errstate = _harmless
     if token is not known_token or filters != known_filters:
-        errstate, modes = _errstate_for(token)
+        (errstate, modes), known_filters = _errstate_for(token), [*filters]
         if not _may_raise(modes, None):
-            _harmless = token, [*filters], errstate
+            _harmless = token, known_filters, errstate
         elif _may_raise(modes, site.module_name):
             return None
-    return Note(site, errstate, seconds)
+    return Note(site, errstate, seconds, known_filters)
 
 
 # The last `errstate` and warning filters under which no op could raise. Any thread sets it.
@@ -106,5 +131,5 @@ def _filters() -> Sequence[Any]:
 _current_filters = getattr(warnings, "_get_filters", _filters)
 
 
-def _matches(module: re.Pattern[str] | str | None, name: str) -> bool:
-    return bool(module.match(name)) if isinstance(module, re.Pattern) else module in (None, name)
+def _matches(wanted: re.Pattern[str] | str | None, text: str) -> bool:
+    return bool(wanted.match(text)) if isinstance(wanted, re.Pattern) else wanted in (None, text)

@@ -59,7 +59,7 @@ def route_on_host(bound: BoundOp, results: Sequence[Any], seconds: float) -> Rou
     nodes = _nodes(bound, results) if rule_for(op) and not _warns(bound, forms, results) else None
     if nodes is not None and _checks_a_scalar(bound, forms):
         nodes = None
-    if nodes is not None and all(map(_gives_numpys_bits, nodes)):
+    if nodes is not None and all(map(_gives_numpys_bits, nodes)) and not _is_odd(bound, results):
         return Route.HUGE if any(x.nbytes > _HUGE_BYTES for x in results) else Route.FUSED
     if bound.outs or seconds > _MAX_LIBRARY_SECONDS:
         return Route.TASK
@@ -148,6 +148,18 @@ def _gives_numpys_bits(node: Node) -> bool:
         if node.function.name == "add" and prod(node.inputs[0].layout.shape) <= MAX_NUMPY_TERMS:
             return False
     return not native.is_available() or native.has_loop(node)
+
+
+def _is_odd(bound: BoundOp, results: Sequence[Layout]) -> bool:
+    """Whether NumPy treats a scalar in a way of its own here, which may give other bits."""
+    if bound.op.name == "power" and bound.op.ufunc is None:  # the operator calls C's `pow`
+        return any(x.scalar and x.dtype.kind in "fc" for x in results)
+    # These round an integer once, where a ufunc first makes a double of it.
+    return (
+        bound.op.name in ("where", "pad")
+        and any(x.dtype.kind in "fc" for x in results)
+        and any(type(x) is int and abs(x) > 2**53 for x in bound.inputs)
+    )
 
 
 def _warns(bound: BoundOp, forms: list[Any], results: Sequence[Any]) -> bool:
