@@ -89,12 +89,12 @@ def test_ctrl_c_leaves_a_long_graph_to_be_finished_once(ex, ctrl_c, in_calls):
 def test_a_call_that_is_run_again_does_not_read_what_it_stored(single, monkeypatch):
     single._dispatcher.inline_seconds = -1
     run, calls, run_unshared = execution._LibraryCalls.run, [], execution.run_unshared
+    interrupts = [KeyboardInterrupt]
 
     def interrupted(*arguments):
-        monkeypatch.setattr(execution._LibraryCalls, "run", run)
         run(*arguments)
-        if threading.current_thread() is threading.main_thread():
-            raise KeyboardInterrupt
+        if interrupts and threading.current_thread() is threading.main_thread():
+            raise interrupts.pop()
 
     monkeypatch.setattr(execution._LibraryCalls, "run", interrupted)
     monkeypatch.setattr(execution, "run_unshared", lambda *x: calls.append(1) or run_unshared(*x))
