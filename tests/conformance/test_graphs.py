@@ -172,6 +172,13 @@ def test_a_scalar_that_does_not_fit_its_place_raises(put):
         target.numpy()
 
 
+def test_a_pad_value_that_does_not_fit_raises(put):
+    x = put(np.zeros(3, np.int8))
+    for values in ((300, 1), put(np.array([300, 1]))):
+        with pytest.raises(OverflowError):
+            np.pad(x, 1, constant_values=values).numpy()
+
+
 def test_tensors_that_do_not_fit_together_are_added_in_turn(rig, put):
     size = rig.driver.capacity() // 8 // 10
     tensors = [put(np.full(size, float(n))) for n in range(14)]

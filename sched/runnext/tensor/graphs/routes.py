@@ -45,7 +45,7 @@ class Route(Enum):
 def runs_on_a_gpu(bound: BoundOp, results: Sequence[Any]) -> bool:
     """The operands' layouts must be known."""
     forms = [x._final_layout() if isinstance(x, TensorImpl) else x for x in bound.operands]
-    if bound.op is ops.ASSIGN and _checks_a_scalar(bound, forms):
+    if _checks_a_scalar(bound, forms):
         return False
     nodes = _nodes(bound, results)
     return nodes is not None and all(map(has_code_for, nodes))
