@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernel_cases
+import runnext
 from kernel_cases import DTYPES, sample
 from runnext.backends.cuda import indexing, launching, source
 from support import assert_same
@@ -175,6 +176,12 @@ SCALARS = [
 def test_scalars_and_keywords(ex, put, fn):
     assert_same(fn(put(np.arange(5.0))), fn(np.arange(5.0)))
     assert ex.stats().cpu_fallbacks == {}
+
+
+def test_a_scalars_power_is_no_square_root(rig, put):
+    if isinstance(rig.device, runnext.SimulatedDevice):
+        pytest.skip("NumPy's own loop, which the simulator calls, takes that shortcut")
+    assert_same(put(np.array([-np.inf])).min() ** 0.5, np.float64(np.inf))
 
 
 def test_complex_expm1_keeps_its_digits_near_zero(put):

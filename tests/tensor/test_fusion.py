@@ -554,3 +554,15 @@ def test_a_worker_takes_over_a_graph_from_an_interrupted_waiter(ex, monkeypatch,
     else:
         assert x.event.wait(PATIENCE)
         assert_same(x, X + 1)
+
+
+def test_the_graphs_of_a_loop_share_their_program(ex):
+    def steps(x):
+        for _ in range(300):
+            x = np.sqrt((x + 1) * x - x / 2)
+        return x
+
+    with programs_seen() as seen:
+        assert_same(steps(ex.tensor(X)), steps(X))
+    assert len(seen) > 10
+    assert len(set(seen)) <= 3

@@ -22,6 +22,9 @@ class CallSite:
     def place(self) -> tuple[str, int]:
         return self._code.co_filename, line_at(self._code, self._offset) or 0
 
+    def is_at(self, other: "CallSite") -> bool:
+        return self._offset == other._offset and self._code is other._code
+
     @property
     def module_name(self) -> str:
         return str(self.globals.get("__name__", "<string>"))

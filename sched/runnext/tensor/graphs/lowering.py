@@ -160,7 +160,8 @@ class _Spy(np.ndarray[Any, DType]):
 def _power(lower: Lowering) -> None:
     base, exponent = lower.inputs
     ufunc: Any = None
-    if isinstance(base, View) and isinstance(exponent, Given) and exponent.number.exponent:
+    is_array = isinstance(base, View) and not base.layout.scalar  # a scalar takes no shortcut
+    if is_array and isinstance(exponent, Given) and exponent.number.exponent:
         # This NumPy may call `square` or `sqrt` instead.
         ufunc = np.ones(2, base.dtype).view(_Spy) ** exponent.number.exponent
     ufunc = ufunc if isinstance(ufunc, np.ufunc) else np.power

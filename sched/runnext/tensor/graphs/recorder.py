@@ -115,7 +115,7 @@ class Recorder:
             output = _new(View, (draft.add_buffer(storage.replicas[device], nbytes), layout))
             call = _new(Call, (op, tuple(operands), (), (output,), False, True))
             draft.entries.append(_new(Entry, (call, scalars, note)))
-        if len(draft.entries) >= MAX_OPS or scheduler.closed or scope is not None:
+        if 4 * len(draft.entries) >= 3 * MAX_OPS or scheduler.closed or scope is not None:
             self._start_if_due(graph, device, scope)
         return result
 
@@ -134,7 +134,7 @@ class Recorder:
                 self.flush(device)
 
     def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
-        if (draft := graph.draft) is not None and len(draft.entries) >= MAX_OPS:
+        if (draft := graph.draft) is not None and _is_full(draft.entries):
             self.flush(device)
         elif self._scheduler.closed or (scope is not None and scope.closed):
             graph.start()  # it closed meanwhile, and may have missed this graph
@@ -232,6 +232,16 @@ class Recorder:
             if work.done is not graph:
                 scope.watch(work.done)
         return graph
+
+
+def _is_full(entries: Sequence[Entry]) -> bool:
+    """A nearly full graph ends where a loop's body does, so that the next one has its program."""
+    count = len(entries)
+    if count >= MAX_OPS or 4 * count < 3 * MAX_OPS or entries[0].note is None:
+        return count >= MAX_OPS
+    first = entries[0].note.site
+    repeats = (n for n in range(1, MAX_OPS // 4) if entries[n].note.site.is_at(first))
+    return (period := next(repeats, 1)) > 1 and count % period == 0
 
 
 def _can_join(graph: PendingGraph, hazards: Hazards, outside: Awaited) -> bool:
