@@ -21,6 +21,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+_frozen_for = None  # the file of tests
 _WAITS_ON_REAL_THREADS = re.compile(r"threading\.|run_child|LateDevice|eager_switching")
 
 
@@ -40,6 +41,15 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)
+
+
+def pytest_runtest_setup(item):
+    """Many tests run the collector, which would spend its time on what earlier files left."""
+    global _frozen_for
+    if item.path != _frozen_for:
+        _frozen_for = item.path
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.backends import host, native
+from runnext.backends import host, jit, native
 from runnext.graph.ir import View
 from runnext.tensor.graphs import execution, recorder, routes
 from runnext.tensor.runtime import backpressure
@@ -89,7 +89,9 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.skipif(not native.is_available(), reason="NumPy's reductions take whole operands")
-def test_a_chain_makes_no_temporary_of_full_size(ex, name):
+def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
+    monkeypatch.setenv("RUNNEXT_JIT", "0")  # whose import would be counted
+    jit.wait()
     a, b = np.random.default_rng(0).random((2, 2000, 1000))
     tensors = ex.tensor(a), ex.tensor(b)
     with memory_traced(ex):

@@ -1,5 +1,6 @@
 """Where ops run under `placement="cost"`."""
 
+import gc
 from collections import defaultdict
 
 import numpy as np
@@ -55,7 +56,7 @@ def test_a_device_that_is_full_of_users_arrays_is_passed_over(monkeypatch, kind)
         ballast = runnext.SendContext(np.ones(MEMORY - LARGE.nbytes, "u1"), rig.device).result()
         assert_same(ex.tensor(LARGE) @ LARGE, LARGE * 400)
         del ballast
-        until(lambda: rig.used() == 0)
+        until(lambda: (ex._scheduler.has_gil or gc.collect() >= 0) and rig.used() == 0)
         assert (ex.tensor(LARGE) @ LARGE).device is rig.device
 
 

@@ -70,20 +70,27 @@ class Execution:
     @own_errstate
     def help(self) -> None:
         """Its errors are for `run` to raise. A forked child lacks the threads that were in it."""
-        if self._prepared is not None and self._process == os.getpid():
+        if (prepared := self._prepared) is not None and self._process == os.getpid():
             with suppress(Exception):
-                self._take_part(self._prepared[1])
+                self._take_part(prepared[1])
 
     def cancel(self) -> None:
         """Skip the tiles that have not begun."""
         self._is_cancelled = True
-        if self._prepared is not None:
-            self._prepared[1].cancel()
+        if (prepared := self._prepared) is not None:
+            prepared[1].cancel()
 
     def stop(self) -> None:
         """Also wait for those that have."""
         self.cancel()
         self.help()
+
+    def release(self) -> None:
+        """Once it has ended, on the thread that ran it.
+
+        Without the GIL, what another thread drops is freed only when its maker next wakes.
+        """
+        self._prepared = None
 
     def _take_part(self, job: Job) -> None:
         with _quiet_special_functions(self._calls.entries):

@@ -75,7 +75,10 @@ class HostGraph(PendingGraph):
         super()._let_go()
 
     def _announce(self) -> None:
-        self._execution = None  # a worker does not call `_let_go`, and a recorder may keep this
+        # A worker does not call `_let_go`, and a recorder may keep this.
+        if (execution := self._execution) is not None:
+            execution.release()
+        self._execution = None
         super()._announce()
 
     def _record(self, result: Any, error: BaseException | None) -> None:
