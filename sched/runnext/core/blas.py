@@ -24,6 +24,11 @@ PROMOTION_SECONDS = 0.100  # and so may a task that has been running for this lo
 _FIRST_RETRY = 0.001
 _LONGEST_RETRY = 0.1
 
+_RESERVATION = getattr(OpenBLASController, "_SHARED_STATE", None)
+if _RESERVATION is not None:
+    # On Python 3.14, Ctrl-C can leave threadpoolctl's plain lock held. It cannot leave ours.
+    _RESERVATION.lock = SYSTEM.reentrant_lock()
+
 
 class Claim:
     """One thread's say in the setting. With no `threads`, it asks for its share of the cores."""
@@ -156,8 +161,7 @@ class _Governor:
 
 def _is_reserved() -> bool:
     """Whether some thread is under `threadpool_limits`, which threadpoolctl has no call to tell."""
-    state = getattr(OpenBLASController, "_SHARED_STATE", None)
-    holder = getattr(state, "controlling_thread", None)
+    holder = getattr(_RESERVATION, "controlling_thread", None)
     return holder is not None and holder.is_alive()
 
 

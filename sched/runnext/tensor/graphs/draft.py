@@ -88,8 +88,13 @@ class Draft:
         return written.intersection(self.inputs)
 
     def add_input(self, replica: Replica, nbytes: int) -> int:
-        self.inputs[len(self.sizes)] = replica
-        return self.add_buffer(replica, nbytes)
+        """In this order, Ctrl-C leaves at worst a buffer that no call uses."""
+        number = len(self.sizes)
+        self.sizes.append(nbytes)
+        self.nbytes += nbytes
+        self.inputs[number] = replica
+        self.numbers[ref(replica)] = number
+        return number
 
     def add_buffer(self, replica: Replica, nbytes: int) -> int:
         self.sizes.append(nbytes)
