@@ -48,9 +48,7 @@ class Evictor:
         self._buffers: dict[weakref.ref[StreamBuffer], None] = {}
         # Users' functions that hold memory and are not waiting. Each removes itself, then rings.
         self.functions: set[object] = set()
-        self._room_requests: deque[Job] = (
-            deque()
-        )  # for room; anyone appends, and the feeder removes
+        self._room_requests: deque[Job] = deque()  # anyone appends, and the feeder removes
         self._bell = Bell(context.platform)
 
     def track(self, buffer: StreamBuffer) -> None:

@@ -1,6 +1,6 @@
 """Reaching a tensor's value on the host: now, as a task's argument, or once awaited."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
@@ -37,17 +37,19 @@ def value_in(tensor: TensorImpl, block: Array) -> Any:
 
 def read_in_place(tensor: TensorImpl) -> Any:
     """Wait for the value, for a read that ends before the caller goes on."""
-    needs: list[Future[Any]] = []
-    replica = host_replica(tensor, needs)
-    for future in needs:
-        future.result()
-    return value_in(tensor, replica.buffer)
+    return _wait_for_value(tensor, host_replica)
 
 
 def read(tensor: TensorImpl) -> Any:
     """As `read_in_place`, but it may be a copy: of a small view on a device, only that comes."""
+    return _wait_for_value(tensor, replica_to_read)
+
+
+def _wait_for_value(
+    tensor: TensorImpl, find: Callable[[TensorImpl, list[Future[Any]]], Replica]
+) -> Any:
     needs: list[Future[Any]] = []
-    replica = replica_to_read(tensor, needs)
+    replica = find(tensor, needs)
     for future in needs:
         future.result()
     return value_in(tensor, replica.buffer)

@@ -233,10 +233,7 @@ class Dispatcher:
                 bound = BoundOp(ops.ASSIGN, [value[()]], {}, bound.outs)
             bound = self._detached(bound)
         if self.recorder is None or not self.recorder.record(bound, device, results, note):
-            is_generated = device is not HOST
-            work = launch.schedule(self.scheduler, bound, device, meta.cost, results, is_generated)
-            if self.cost_placement is not None:
-                self.cost_placement.charge(device, bound, meta, work.done)
+            self._launch(bound, meta, device, results, is_generated=device is not HOST)
         return results
 
     def _write_in_two_steps(self, bound: BoundOp) -> bool:
@@ -254,10 +251,15 @@ class Dispatcher:
         results = [self.pending(known, device) for known in meta.results(bound)]
         if touches_plain:
             bound = self._detached(bound)
-        work = launch.schedule(self.scheduler, bound, device, meta.cost, results)
+        self._launch(bound, meta, device, results, is_generated=False)
+        return results
+
+    def _launch(
+        self, bound: BoundOp, meta: OpMeta, device: Device, results: list[Any], is_generated: bool
+    ) -> None:
+        work = launch.schedule(self.scheduler, bound, device, meta.cost, results, is_generated)
         if self.cost_placement is not None:
             self.cost_placement.charge(device, bound, meta, work.done)
-        return results
 
     def _wait_and_run(self, bound: BoundOp, meta: OpMeta) -> list[Any]:
         needs: list[Future[Any]] = []
