@@ -22,7 +22,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 _frozen_for = None  # the file of tests
-_WAITS_ON_REAL_THREADS = re.compile(r"threading\.|run_child|LateDevice|eager_switching")
+_WAITS_ON_REAL_THREADS = re.compile(r"threading\.|run_child|LateDevice|eager_switching|ctrl_c")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,6 +50,17 @@ def pytest_runtest_setup(item):
         _frozen_for = item.path
         gc.collect()
         gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A Ctrl-C that a test sends and does not catch fails that test, and the run goes on."""
+    try:
+        return (yield)
+    except KeyboardInterrupt as error:
+        if "ctrl_c" not in getattr(item, "fixturenames", ()):
+            raise
+        raise AssertionError("a KeyboardInterrupt escaped the test") from error
 
 
 @pytest.fixture(autouse=True)

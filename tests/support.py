@@ -1,11 +1,13 @@
 """Tools for forcing an order of events."""
 
 import queue
+import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+import traceback
 from contextlib import contextmanager
 
 import numpy as np
@@ -28,6 +30,35 @@ def until(condition):
             time.sleep(0.001)
         else:
             run.poll(run)
+
+
+@contextmanager
+def interrupted_in(function, when=lambda: True):
+    """The block must end by one Ctrl-C, which lands inside `function` once `when()` holds.
+
+    The key is pressed again and again, since Python misses a signal that comes just as it blocks.
+    Needs the `ctrl_c` fixture, which puts the handler back.
+    """
+    is_over, unraised = threading.Event(), [KeyboardInterrupt]
+
+    def handle(number, frame):
+        stack = [each.f_code for each, _ in traceback.walk_stack(frame)]
+        if function.__code__ in stack and unraised:
+            raise unraised.pop()
+
+    def press():
+        until(lambda: is_over.is_set() or when())
+        while unraised and not is_over.wait(0.001):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    signal.signal(signal.SIGINT, handle)
+    (thread := threading.Thread(target=press)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def fail(error):

@@ -1,6 +1,5 @@
 """`with ex.group()`, on a thread or in a task."""
 
-import signal
 import threading
 from concurrent.futures import CancelledError
 
@@ -8,7 +7,8 @@ import numpy as np
 import pytest
 
 import runnext
-from support import PATIENCE, fail, until, until_cancelled, workers_held
+from runnext_devices.waiting import Latch
+from support import PATIENCE, fail, interrupted_in, until, until_cancelled, workers_held
 
 
 def leaves(group):
@@ -285,23 +285,17 @@ def test_a_group_waits_for_a_device_and_reports_its_fault_once():
 
 
 def test_ctrl_c_while_leaving_drops_the_queue_and_the_executor_goes_on(ex, ctrl_c):
-    started, main = [], threading.get_ident()
+    started, futures = [], []
 
     def work():
         started.append(None)
         until_cancelled()
 
-    def interrupt():
-        until(lambda: len(started) == 2 and is_leaving(group))
-        signal.pthread_kill(main, signal.SIGINT)
+    def is_due():
+        return len(started) == 2 and is_leaving(group)
 
-    def block(group):
+    with interrupted_in(Latch.block, when=is_due), ex.group() as group:
         futures.extend(group.submit(work) for _ in range(1000))
-        threading.Thread(target=interrupt).start()
-
-    futures = []
-    with pytest.raises(KeyboardInterrupt), ex.group() as group:
-        block(group)
     assert len(started) == 2
     assert all(future.cancelled() for future in futures)
     assert ex.submit(abs, -7).result() == 7

@@ -1,7 +1,6 @@
 """Which threads run a job's tiles, and what becomes of them when the process has other business."""
 
 import ctypes
-import os
 import signal
 import subprocess
 import threading
@@ -246,7 +245,7 @@ def test_a_job_that_is_dropped_after_ctrl_c_lives_until_its_helper_leaves(ex, ct
     may_leave = threading.Event()
 
     def interrupt_and_stay():
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         may_leave.wait(PATIENCE)
 
     def run():

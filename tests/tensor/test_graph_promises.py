@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import signal
 import threading
 import weakref
 from concurrent.futures import CancelledError
@@ -18,7 +17,7 @@ from runnext.backends.host import HostRun
 from runnext.core.native import run_job
 from runnext.core.native.plain import PlainJob
 from runnext.tensor.graphs import execution, routes
-from support import PATIENCE, all_parked, programs_seen, run_child, until, workers_held
+from support import PATIENCE, interrupted_in, programs_seen, run_child, until, workers_held
 
 pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.not_in_race_mode]
 
@@ -69,20 +68,13 @@ def test_ctrl_c_leaves_a_long_graph_to_be_finished_once(ex, ctrl_c, in_calls):
     array, expected, is_raised = np.ones(1 << 18), np.ones(1), threading.Event()
     in_calls(lambda: until(is_raised.is_set))
     values = ex.tensor(array, copy=False)
-
-    def interrupt():
-        until(lambda: array[0] != 1)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
     for each in (values, expected):
         for _ in range(40):
             each += np.sin(each[::-1]) + 2
     last = values[:2] @ values[:2]
-    (thread := threading.Thread(target=interrupt)).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_in(runnext.Tensor.numpy, when=lambda: array[0] != 1):
         last.numpy()
     is_raised.set()
-    thread.join()
     np.testing.assert_allclose(values.numpy(), expected[0])
 
 
@@ -129,11 +121,14 @@ def test_a_finished_graph_keeps_nothing_alive(ex, no_collector, runner, fails):
         inverse.numpy()
     watched = [weakref.ref(array), weakref.ref(result._storage.replicas[result.device].buffer)]
     del array, source, result, inverse
-    until(lambda: all_parked(ex))
-    assert watched[0]() is None
-    if not ex._scheduler.has_gil:  # the worker made the result, so it is freed when that next runs
-        gc.collect()
-    assert watched[1]() is None
+    until(lambda: watched[0]() is None)  # a helper counts as parked while it still holds the job
+
+    def is_result_freed():
+        if not ex._scheduler.has_gil:  # the worker made it, so it is freed when that next runs
+            gc.collect()
+        return watched[1]() is None
+
+    until(is_result_freed)
 
 
 @pytest.mark.parametrize("runner", ["worker", "waiter"])
@@ -212,6 +207,7 @@ def test_a_forked_child_never_waits_for_its_parents_graph(stage):
             execution.run_unshared = lambda *x: (hold(), run_unshared(*x))[1]
         elif stage == "queued":
             ex.submit(hold)
+            inside.wait()
         square = ex.tensor(2 * np.eye(2))
         result = square @ square + 1
         if stage != "open":
