@@ -97,11 +97,11 @@ def compile_for(kernel, arrays, *, compiled=False):
     starts = {x.buffer: address(y) - x.layout.offset for x, y in zip(views, arrays, strict=True)}
     nodes = tuple(node._replace(origin=number) for number, node in enumerate(kernel.nodes))
     blocks = {buffer: number for number, buffer in enumerate(starts)}
-    made = native.compile_kernel(kernel._replace(nodes=nodes), blocks)
+    made = native.NativeKernel(kernel._replace(nodes=nodes), blocks)
     made.promotion.request(shortest=1 if compiled else len(nodes) + 1)
     if compiled:
         jit.wait()
-    return made, [*starts.values()]
+    return native.NativeProgram([made]), [*starts.values()]
 
 
 def run_stages(bound, seed=0):

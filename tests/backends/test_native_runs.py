@@ -125,7 +125,7 @@ def test_threads_with_small_stacks_share_a_kernel_while_it_is_swapped():
     value = sketch.ufunc(np.multiply, sketch.ufunc(np.add, value, source), Scalar(0, x.dtype))
     sketch.reduce("add", value, (0,))
     [(kernel, _, _)] = sketch.steps()
-    made = native.compile_kernel(kernel, {0: 0, 1: 1})
+    made = native.NativeProgram([native.NativeKernel(kernel, {0: 0, 1: 1})])
     totals = np.zeros((4, 30, 400))
 
     def work(number):
@@ -235,7 +235,10 @@ def compiled_calls(monkeypatch):
 @needs_jit
 def test_only_a_hot_kernel_is_compiled_and_it_is_swapped_in_mid_run(compiled_calls):
     kernel, scalars, arrays = chain(np.arange(100_000.0), 4)
-    made, addresses = native.compile_kernel(kernel, {0: 0, 1: 1}), [*map(address, arrays)]
+    made, addresses = (
+        native.NativeProgram([native.NativeKernel(kernel, {0: 0, 1: 1})]),
+        [*map(address, arrays)],
+    )
     early = made.bind(addresses, scalars)
     [(capsule, tiles)] = early.stages
     jit.wait()

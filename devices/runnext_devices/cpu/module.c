@@ -1,18 +1,7 @@
 /* What Python calls. Every object is a capsule, whose context is what it keeps alive. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "module.h"
 
-#include "kernels.h"
-
-static const char STAGE[] = "runnext.stage", CODE[] = "runnext.code", RUN[] = "runnext.run",
-                  TILES[] = "runnext.tiles";
-
-/* What the stages of one run share. Its flags, scalars and partial results follow it. */
-typedef struct {
-    word nodes;
-    atomic_uchar *flags;
-    char *scalars, *partials;
-} Run;
+static const char CODE[] = "runnext.code";
 
 /* NumPy's, as `ufunc._get_strided_loop` documents it for a capsule of this name. */
 static const char CALL_INFO[] = "numpy_1.24_ufunc_call_info";
@@ -28,8 +17,7 @@ static void release(PyObject *capsule)
     Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
-/* A capsule that owns `bytes` of new memory. */
-static PyObject *allocate(const char *name, size_t bytes, PyObject *kept, void **memory)
+PyObject *allocate(const char *name, size_t bytes, PyObject *kept, void **memory)
 {
     if (!(*memory = malloc(bytes)))
         return PyErr_NoMemory();
@@ -41,7 +29,7 @@ static PyObject *allocate(const char *name, size_t bytes, PyObject *kept, void *
     return capsule;
 }
 
-static bool read_words(PyObject *numbers, word *words)
+bool read_words(PyObject *numbers, word *words)
 {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(numbers); i++)
         if ((words[i] = PyLong_AsSsize_t(PyTuple_GET_ITEM(numbers, i))) == -1 && PyErr_Occurred())
@@ -99,119 +87,6 @@ static PyObject *swap_in(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-static bool read_scalars(PyObject *scalars, char *to)
-{
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(scalars); i++) {
-        Py_buffer view;
-        if (PyObject_GetBuffer(PyTuple_GET_ITEM(scalars, i), &view, PyBUF_SIMPLE) < 0)
-            return false;
-        bool fits = view.len <= SCALAR_BYTES;
-        if (fits)
-            memcpy(to + i * SCALAR_BYTES, view.buf, view.len);
-        PyBuffer_Release(&view);
-        if (!fits) {
-            PyErr_SetString(PyExc_ValueError, "a scalar must be a single number");
-            return false;
-        }
-    }
-    return true;
-}
-
-static size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
-
-static PyObject *make_run(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *scalars;
-    Py_ssize_t nodes, partial_bytes;
-    void *memory;
-    if (!PyArg_ParseTuple(args, "nO!n", &nodes, &PyTuple_Type, &scalars, &partial_bytes))
-        return NULL;
-    size_t scalars_at = whole_lines(sizeof(Run) + nodes * sizeof(atomic_uchar));
-    size_t partials_at = scalars_at + whole_lines(PyTuple_GET_SIZE(scalars) * SCALAR_BYTES + 64);
-    PyObject *capsule = allocate(RUN, partials_at + partial_bytes, NULL, &memory);
-    if (!capsule)
-        return NULL;
-    Run *run = memory;
-    char *bytes = memory;
-    *run = (Run){nodes, (atomic_uchar *)(run + 1), bytes + scalars_at, bytes + partials_at};
-    for (word node = 0; node < nodes; node++)
-        atomic_init(&run->flags[node], 0);
-    if (!read_scalars(scalars, run->scalars))
-        Py_CLEAR(capsule);
-    return capsule;
-}
-
-static bool find_origins(const Grid *grid, const Run *run, PyObject *addresses, char **origins)
-{
-    for (word i = 0; i < grid->operands; i++) {
-        const Operand *operand = operand_of(grid, i);
-        char *base = operand->base == IN_SCALARS ? run->scalars : run->partials;
-        if (operand->base >= 0) {
-            PyObject *address = PySequence_GetItem(addresses, operand->base);
-            if (!address)
-                return false;
-            base = PyLong_AsVoidPtr(address);
-            Py_DECREF(address);
-            if (!base && PyErr_Occurred())
-                return false;
-        }
-        origins[i] = base + operand->offset;
-    }
-    return true;
-}
-
-static PyObject *make_tiles(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *stage_capsule, *run_capsule, *addresses;
-    void *memory;
-    if (!PyArg_ParseTuple(args, "OOO", &stage_capsule, &run_capsule, &addresses))
-        return NULL;
-    Stage *stage = PyCapsule_GetPointer(stage_capsule, STAGE);
-    Run *run = stage ? PyCapsule_GetPointer(run_capsule, RUN) : NULL;
-    PyObject *kept = run ? PyTuple_Pack(2, stage_capsule, run_capsule) : NULL;
-    if (!kept)
-        return NULL;
-    size_t bytes = sizeof(Tiles) + stage->grid->operands * sizeof(char *);
-    PyObject *capsule = allocate(TILES, bytes, kept, &memory);
-    Py_DECREF(kept);
-    if (!capsule)
-        return NULL;
-    Tiles *tiles = memory;
-    tiles->run = run_tile;
-    tiles->stage = stage;
-    tiles->flags = run->flags;
-    if (!find_origins(stage->grid, run, addresses, tiles->origins))
-        Py_CLEAR(capsule);
-    return capsule;
-}
-
-static PyObject *run_one(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *capsule;
-    Py_ssize_t tile;
-    if (!PyArg_ParseTuple(args, "On", &capsule, &tile))
-        return NULL;
-    Tiles *tiles = PyCapsule_GetPointer(capsule, TILES);
-    if (!tiles)
-        return NULL;
-    const Grid *grid = tiles->stage->grid;
-    if (tile < 0 || tile > (grid->chunks - 1) / grid->tile_chunks)
-        return PyErr_Format(PyExc_IndexError, "there is no tile %zd", tile);
-    PyThreadState *thread = PyEval_SaveThread();
-    int status = tiles->run(tiles, tile);
-    PyEval_RestoreThread(thread);
-    return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
-}
-
-static PyObject *flags_of(PyObject *Py_UNUSED(module), PyObject *capsule)
-{
-    Run *run = PyCapsule_GetPointer(capsule, RUN);
-    PyObject *flags = run ? PyBytes_FromStringAndSize(NULL, run->nodes) : NULL;
-    for (word node = 0; flags && node < run->nodes; node++)
-        PyBytes_AS_STRING(flags)[node] = atomic_load(&run->flags[node]);
-    return flags;
-}
-
 static PyObject *read_call_info(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
     CallInfo *info = PyCapsule_GetPointer(capsule, CALL_INFO);
@@ -238,10 +113,13 @@ static PyMethodDef methods[] = {
     {"make_code", make_code, METH_VARARGS, NULL},
     {"make_stage", make_stage, METH_VARARGS, NULL},
     {"swap_in", swap_in, METH_VARARGS, NULL},
-    {"make_run", make_run, METH_VARARGS, NULL},
-    {"make_tiles", make_tiles, METH_VARARGS, NULL},
+    {"make_template", make_template, METH_VARARGS, NULL},
+    {"bind", (PyCFunction)(void (*)(void))bind_run, METH_FASTCALL, NULL},
+    {"run_serially", (PyCFunction)(void (*)(void))run_serially, METH_FASTCALL, NULL},
     {"run_tile", run_one, METH_VARARGS, NULL},
     {"flags_of", flags_of, METH_O, NULL},
+    {"addresses_of", (PyCFunction)(void (*)(void))addresses_of, METH_FASTCALL, NULL},
+    {"form_of", (PyCFunction)(void (*)(void))form_of, METH_FASTCALL, NULL},
     {"read_call_info", read_call_info, METH_O, NULL},
     {"find_loop", find_loop, METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,7 +1,8 @@
 """A program on the CPU, as the nodes of a job: on the native engine, or else in NumPy's calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,20 +13,39 @@ from runnext.graph.fuse import Kernel
 from runnext.graph.ir import LibraryCall, Map, Node, Reduce, Scalar, View
 from runnext.graph.memory_plan import dependencies
 from runnext.graph.program import Program
-from runnext.memory.layout import Array, address, axis_order
+from runnext.memory.layout import Array, axis_order
 from runnext.ops.float_errors import OVERFLOW, ErrorLog
 
 # A few tiles of doubles stay in cache, and each call is long beside a handover of the GIL.
 REFERENCE_TILE = 1 << 16
 
 
-class _Compiled(NamedTuple):
+class Compiled(NamedTuple):
     kernels: list[Kernel]  # each node's `origin` is now its place in `nodes`
-    natives: list[Any]  # None for a library call, and without the engine
+    native: native.NativeProgram | None  # of the kernels that are not library calls
+    stages: list[int]  # how many each kernel has there
+    origins: list[set[int]]  # of each kernel
     after: list[tuple[int, ...]]
     nodes: list[Node]
     alignments: list[tuple[int, int, int]]  # a block, an offset into it, and what must divide both
     narrowed: list[tuple[Scalar, int]]  # those that may overflow their dtype, with their origins
+
+    def link(self, counts: Sequence[int]) -> list[tuple[int, ...]]:
+        """What each node of a job comes after, if the kernels have so many nodes each."""
+        earlier: list[tuple[int, ...]] = []
+        ends: list[int] = []  # each kernel's last node
+        for count, after in zip(counts, self.after, strict=True):
+            first = len(earlier)
+            earlier.append(tuple([ends[x] for x in after]))
+            earlier += [(x,) for x in range(first, first + count - 1)]
+            ends.append(len(earlier) - 1)
+        return earlier
+
+    def named(self, errors: Iterable[tuple[int, int]]) -> Iterator[tuple[int, str, int]]:
+        """For each node's place and flags: its op's number, NumPy's name for it, and the flags."""
+        for place, flags in sorted(errors):
+            node = self.nodes[place]
+            yield node.origin, _name_in_warnings(node), flags
 
 
 class HostRun:
@@ -35,10 +55,10 @@ class HostRun:
         self.origins: list[set[int]] = []  # of each node of the job
         self.shapes: list[tuple[int, tuple[int, ...]]] = []  # likewise: tiles, and earlier nodes
         self._program = program
-        self._compiled = _compile(program, native.is_available())
+        self._compiled = compile_program(program, native.is_available())
         self._blocks = blocks
         self._scalars = scalars
-        self._bound: list[Any] = []
+        self._bound: native.Bound | None = None
         self._flags: list[tuple[int, int]] = []  # from NumPy's calls; any thread appends
 
     def array(self, view: View) -> Array:
@@ -49,39 +69,40 @@ class HostRun:
 
     def nodes(self, call: Callable[[LibraryCall], None]) -> list[tuple[Any, int, tuple[int, ...]]]:
         """`call` runs a library call."""
-        compiled, addresses = self._compiled, [*map(address, self._blocks)]
-        is_aligned = not any((addresses[x] + at) % size for x, at, size in compiled.alignments)
-        nodes: list[tuple[Any, int, tuple[int, ...]]] = []
-        ends: list[int] = []  # each kernel's last node
-        for kernel, code, after in zip(*compiled[:3], strict=True):
-            stages: Sequence[tuple[Any, int]]
+        compiled, natives = self._compiled, iter(self._bind())
+        stages: list[tuple[Any, int]] = []
+        counts = []
+        for kernel, count, origins in zip(
+            compiled.kernels, compiled.stages, compiled.origins, strict=True
+        ):
+            own: list[tuple[Any, int]]
             if (node := kernel.library_call) is not None:
-                stages, origins = [(partial(_call_once, call, node), 1)], {node.origin}
+                own = [(partial(_call_once, call, node), 1)]
             else:
-                origins = {compiled.nodes[x.origin].origin for x in kernel.nodes}
-                if code is None or not is_aligned:
-                    stages = [self._in_numpy(kernel)]
-                else:
-                    with np.errstate(all="ignore"):
-                        self._bound.append(code.bind(addresses, self._scalars))
-                    stages = self._bound[-1].stages
-            earlier = tuple([ends[x] for x in after])
-            for work, tiles in stages:
-                nodes.append((work, tiles, earlier))
-                self.origins.append(origins)
-                self.shapes.append((tiles, earlier))
-                earlier = (len(nodes) - 1,)
-            ends.append(len(nodes) - 1)
+                own = [*islice(natives, count)] or [self._in_numpy(kernel)]
+            stages += own
+            counts.append(len(own))
+            self.origins += [origins] * len(own)
+        nodes = [(*x, after) for x, after in zip(stages, compiled.link(counts), strict=True)]
+        self.shapes = [node[1:] for node in nodes]
         return nodes
+
+    def _bind(self) -> list[tuple[object, int]]:
+        """The native stages, or none if NumPy has to run all."""
+        if (code := self._compiled.native) is None:
+            return []
+        addresses = native.kernels.addresses_of(*self._blocks)
+        if any((addresses[x] + at) % size for x, at, size in self._compiled.alignments):
+            return []
+        self._bound = code.bind(addresses, self._scalars)
+        return self._bound.stages
 
     def errors(self) -> Iterator[tuple[int, str, int]]:
         """Once it has run: an op's number, NumPy's name for the step, and floating-point flags."""
         for scalar, origin in self._compiled.narrowed:
             if _overflows(self._scalars[scalar.slot], scalar.dtype):
                 yield origin, "cast", OVERFLOW
-        for place, flags in sorted([*self._flags, *[x for y in self._bound for x in y.errors()]]):
-            node = self._compiled.nodes[place]
-            yield node.origin, _name_in_warnings(node), flags
+        yield from self._compiled.named(self._flags + (self._bound.errors() if self._bound else []))
 
     def _in_numpy(self, kernel: Kernel) -> tuple[Callable[[int], None], int]:
         """Elementwise work is cut into tiles along its slowest axis."""
@@ -117,7 +138,7 @@ class HostRun:
 
 
 @lru_cache(maxsize=256)
-def _compile(program: Program, is_native: bool) -> _Compiled:
+def compile_program(program: Program, is_native: bool) -> Compiled:
     nodes: list[Node] = []
     kernels = []
     for kernel in program.kernels:
@@ -125,7 +146,13 @@ def _compile(program: Program, is_native: bool) -> _Compiled:
         kernels.append(kernel._replace(nodes=tuple(numbered)))
         nodes += kernel.nodes
     natives = [
-        native.compile_kernel(x, program.blocks) if is_native and x.nodes else None for x in kernels
+        native.NativeKernel(x, program.blocks) if is_native and x.nodes else None for x in kernels
+    ]
+    code = native.NativeProgram([x for x in natives if x]) if is_native else None
+    stages = [len(x.stages) if x else 0 for x in natives]
+    origins = [
+        {x.library_call.origin} if x.library_call else {node.origin for node in x.nodes}
+        for x in program.kernels
     ]
     views = {view for x in kernels if x.nodes for view in (*x.loads, *x.stores)}
     alignments = set()
@@ -140,7 +167,7 @@ def _compile(program: Program, is_native: bool) -> _Compiled:
         if isinstance(x, Scalar) and x.dtype.char in "efF"
     ]
     after = dependencies(kernels, program.blocks)
-    return _Compiled(kernels, natives, after, nodes, [*alignments], narrowed)
+    return Compiled(kernels, code, stages, origins, after, nodes, [*alignments], narrowed)
 
 
 def _call_once(call: Callable[[LibraryCall], None], node: LibraryCall, tile: int) -> None:

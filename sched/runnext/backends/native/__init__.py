@@ -3,8 +3,9 @@
 A kernel is compiled to stages of independent tiles, which any thread may run without the GIL.
 """
 
-from runnext.backends.native.extension import is_available
-from runnext.backends.native.kernel import Bound, NativeKernel, compile_kernel
+from runnext.backends.native.extension import is_available, kernels
+from runnext.backends.native.kernel import NativeKernel
 from runnext.backends.native.loops import has_loop
+from runnext.backends.native.program import Bound, NativeProgram
 
-__all__ = ["Bound", "NativeKernel", "compile_kernel", "has_loop", "is_available"]
+__all__ = ["Bound", "NativeKernel", "NativeProgram", "has_loop", "is_available", "kernels"]

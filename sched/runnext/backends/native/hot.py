@@ -22,11 +22,12 @@ class Promotion:
         self._spent = 0.0
         self._unclaimed = [frame]  # whoever pops it makes the requests
 
-    def count_run(self) -> None:
-        if self._unclaimed:
-            self._spent += self._nanoseconds
-            if self._spent >= HOT_NANOSECONDS:
-                self.request(shortest=2)  # for one node, NumPy's loop is as good
+    def count_run(self) -> bool:
+        """Returns whether it wants to hear of more."""
+        self._spent += self._nanoseconds
+        if self._spent >= HOT_NANOSECONDS:
+            self.request(shortest=2)  # for one node, NumPy's loop is as good
+        return bool(self._unclaimed)
 
     def request(self, shortest: int = 1) -> None:
         """Asks for the runs of at least so many nodes, hot or not. `jit.wait` waits for them."""

@@ -1,0 +1,104 @@
+/* Reading what a program has to know of its arrays, through the buffer protocol. */
+#include "module.h"
+
+enum { MAX_ARRAYS = 64, MAX_FORM_WORDS = 1024 };
+
+PyObject *addresses_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    PyObject *addresses = PyTuple_New(count);
+    for (Py_ssize_t i = 0; addresses && i < count; i++) {
+        Py_buffer view;
+        PyObject *address = NULL;
+        if (PyObject_GetBuffer(args[i], &view, PyBUF_STRIDES) == 0) {
+            address = PyLong_FromVoidPtr(view.buf);
+            PyBuffer_Release(&view);
+        }
+        if (address)
+            PyTuple_SET_ITEM(addresses, i, address);
+        else
+            Py_CLEAR(addresses);
+    }
+    return addresses;
+}
+
+typedef struct {
+    word first, low, high; /* its first element, and the addresses that it spans */
+} Span;
+
+typedef struct {
+    word length, rank;
+    word longest[MAX_RANK]; /* of each axis, counted from the last */
+    word words[MAX_FORM_WORDS];
+} Form;
+
+/* The buffer of a contiguous array may have other strides along an axis of one element. Those
+ * move nothing, but they have a say in the memory order of a result. */
+static bool add_true_strides(Form *form, PyObject *array)
+{
+    PyObject *strides = PyObject_GetAttrString(array, "strides");
+    bool is_read = strides && read_words(strides, form->words + form->length);
+    if (is_read)
+        form->length += PyTuple_GET_SIZE(strides);
+    Py_XDECREF(strides);
+    return is_read;
+}
+
+static bool describe(Form *form, PyObject *array, const Py_buffer *view, Span *span)
+{
+    word format = 0;
+    size_t letters = strlen(view->format);
+    if (!view->len || letters > sizeof format ||
+        form->length + 3 * view->ndim + 2 + 2 * MAX_ARRAYS > MAX_FORM_WORDS)
+        return false;
+    memcpy(&format, view->format, letters);
+    form->words[form->length++] = format;
+    form->words[form->length++] = 2 * view->ndim + view->readonly;
+    *span = (Span){(word)view->buf, (word)view->buf, (word)view->buf + view->itemsize};
+    while (form->rank < view->ndim)
+        form->longest[form->rank++] = 1;
+    bool has_single = false;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        word size = view->shape[axis], stride = view->strides[axis];
+        form->words[form->length++] = size;
+        form->words[form->length++] = stride;
+        *(stride < 0 ? &span->low : &span->high) += stride * (size - 1);
+        if (size > form->longest[view->ndim - 1 - axis])
+            form->longest[view->ndim - 1 - axis] = size;
+        has_single |= size == 1;
+    }
+    return !has_single || add_true_strides(form, array);
+}
+
+PyObject *form_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (count < 2)
+        return PyErr_Format(PyExc_TypeError, "form_of takes a size and a flag");
+    double fewest = PyFloat_AsDouble(args[0]), elements = 1;
+    if (PyErr_Occurred())
+        return NULL;
+    if (count - 2 > MAX_ARRAYS)
+        Py_RETURN_NONE;
+    Form form;
+    Span spans[MAX_ARRAYS];
+    form.length = form.rank = 0;
+    for (word i = 0; i < count - 2; i++) {
+        Py_buffer view;
+        if (PyObject_GetBuffer(args[i + 2], &view, PyBUF_RECORDS_RO) < 0)
+            return NULL;
+        bool is_described = describe(&form, args[i + 2], &view, &spans[i]);
+        PyBuffer_Release(&view);
+        if (!is_described)
+            return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+        for (word j = 0; args[1] == Py_True && j < i; j++) {
+            if (spans[j].low < spans[i].high && spans[i].low < spans[j].high) {
+                form.words[form.length++] = -1 - j; /* a format is positive */
+                form.words[form.length++] = spans[i].first - spans[j].first;
+            }
+        }
+    }
+    for (word axis = 0; axis < form.rank; axis++)
+        elements *= form.longest[axis];
+    if (elements < fewest)
+        Py_RETURN_NONE;
+    return PyBytes_FromStringAndSize((char *)form.words, form.length * sizeof(word));
+}
