@@ -145,7 +145,9 @@ def tensors(scene, device="cpu"):
 
 def record(scene, device):
     ones = scene.counter(device)
-    scene.expect(scene.expect(ones + 1, 2) + 1, 3)  # the second takes the fast path
+    three = scene.expect(scene.expect(ones + 1, 2) + 1, 3)  # the second is like the first
+    scene.expect(three[:] + 1, 4)  # a view gives the one its storage, and the start the other
+    scene.ex._dispatcher.start_deferred()
 
 
 def write(scene, device):

@@ -240,7 +240,7 @@ def awkward(kind, folder):
 @contextmanager
 def programs_seen():
     """The programs that run on the CPU meanwhile."""
-    seen, program_for = [], execution.program_for
+    seen, run = [], execution.HostRun
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(execution, "program_for", lambda *x: seen.append(program_for(*x)) or seen[-1])
+        patch.setattr(execution, "HostRun", lambda *x: seen.append(x[0]) or run(*x))
         yield seen

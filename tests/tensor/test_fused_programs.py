@@ -170,6 +170,14 @@ def test_it_does_not_matter_where_a_graph_ends(ex, program, tile, most_entries):
     check(program, *run(program, never_inline(ex)))
 
 
+@settings(max_examples=200)
+@given(program=programs(), most_entries=st.sampled_from([128, 2, 5]))
+def test_ops_that_are_like_earlier_ones_equal_numpy(ex, program, most_entries):
+    recorder.MAX_OPS = most_entries
+    run(program, never_inline(ex))
+    check(program, *run(program, ex))
+
+
 @settings(max_examples=150)
 @given(program=programs())
 def test_small_ops_may_run_on_the_spot_between_deferred_ones(ex, program):

@@ -48,6 +48,8 @@ def read(tensor: TensorImpl) -> Any:
 def _wait_for_value(
     tensor: TensorImpl, find: Callable[[TensorImpl, list[Future[Any]]], Replica]
 ) -> Any:
+    if (recorder := tensor._dispatcher.recorder) is not None:
+        recorder.forgone = 0.0
     needs: list[Future[Any]] = []
     replica = find(tensor, needs)
     for future in needs:

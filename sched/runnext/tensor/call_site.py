@@ -1,7 +1,8 @@
 """Where in the user's code an op is issued."""
 
 import sys
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 from runnext.core.failure import line_at
 
@@ -17,6 +18,12 @@ class CallSite:
         self._code = frame.f_code
         self._offset = frame.f_lasti
         self.globals = frame.f_globals
+
+    @staticmethod
+    def at(code: CodeType, offset: int, names: dict[str, Any]) -> "CallSite":
+        site = object.__new__(CallSite)
+        site._code, site._offset, site.globals = code, offset, names
+        return site
 
     @property
     def place(self) -> tuple[str, int]:

@@ -25,7 +25,7 @@ from runnext.tensor.devices import placement
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.devices.cpu_fallbacks import CpuFallbacks
 from runnext.tensor.graphs.notes import Note, note_for
-from runnext.tensor.graphs.recorder import Recorder
+from runnext.tensor.graphs.recorder import RUN_SHARE, Recorder, details_of
 from runnext.tensor.graphs.routes import (
     Route,
     is_copied_in_order,
@@ -120,6 +120,13 @@ class Dispatcher:
 
     def dispatch(self, bound: BoundOp) -> Any:
         """Issue an op, and return its result or results: new tensors, or its `outs`."""
+        if (recorder := self.recorder) is not None:
+            for x in bound.operands:
+                if isinstance(x, TensorImpl):
+                    result = recorder.repeat(bound.op, x, bound.operands, details_of(bound))
+                    if result is not None:
+                        return result
+                    break
         all_on_host, touches_plain, is_taped = self.cost_placement is None, False, False
         for x in bound.operands:
             if isinstance(x, TensorImpl):
@@ -153,6 +160,7 @@ class Dispatcher:
             meta.seconds <= self.inline_seconds
             and (meta.is_sure or not in_event_loop())
             and (values := _values_now(bound)) is not None
+            and (touches_plain or not self._joins_a_run(bound, meta))
         ):
             return self._run(bound, meta, values, touches_plain)
         is_on_its_own = self.scheduler.closed and not in_event_loop()
@@ -165,6 +173,17 @@ class Dispatcher:
         self.recorder.flush(HOST)
         backpressure.throttle(self.scheduler, backpressure.OP_WINDOW)
         return self._schedule(bound, meta, HOST, touches_plain)
+
+    def _joins_a_run(self, bound: BoundOp, meta: OpMeta) -> bool:
+        """Whether an op that could run inline is better off in a graph, after many like it."""
+        return (
+            meta.seconds > self.inline_seconds * RUN_SHARE
+            and meta.has_lowering
+            and self.recorder is not None
+            and self.recorder.starts_a_run(meta.seconds)
+            and self._note_for(bound, meta) is not None
+            and meta.route is Route.FUSED
+        )
 
     def _note_for(self, bound: BoundOp, meta: OpMeta) -> Note | None:
         """None if the op is not for a graph on the host."""
@@ -232,8 +251,11 @@ class Dispatcher:
                 self.synchronize(value, to_write=False)
                 bound = BoundOp(ops.ASSIGN, [value[()]], {}, bound.outs)
             bound = self._detached(bound)
-        if self.recorder is None or not self.recorder.record(bound, device, results, note):
+        recorder = self.recorder
+        if recorder is None or (form := recorder.record(bound, device, results, note)) is None:
             self._launch(bound, meta, device, results, is_generated=device is not HOST)
+        elif not touches_plain and not (note and note.may_fail):
+            recorder.remember(bound, device, form)
         return results
 
     def _write_in_two_steps(self, bound: BoundOp) -> bool:

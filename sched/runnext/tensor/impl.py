@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
 
 
+class Maker:
+    """An open graph. Most of its results die in it, so they get a storage only if someone asks."""
+
+    __slots__ = ()
+
+    def store(self, tensor: "TensorImpl") -> None:
+        raise NotImplementedError
+
+
 class TensorImpl(Deferred):
     __slots__ = (
         "__weakref__",
@@ -44,7 +53,8 @@ class TensorImpl(Deferred):
         self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
         self._excerpt: Replica | None = None  # held so that it stays on its device
         self._cached: Any = None  # its value on the host, kept to spare small ops the look-up
-        self._cached_in: Replica | None = None  # where that lies
+        # Where that lies. If this is a `Maker`, `_cached` is the number of a buffer of its own.
+        self._cached_in: Any = None
 
     @classmethod
     def _fresh(cls, dispatcher: "Dispatcher", value: Any) -> Self:
@@ -62,12 +72,20 @@ class TensorImpl(Deferred):
         return view
 
     def _store(self) -> None:
-        """Fill in the fields that `_fresh` or `_fresh_view` left out. `_expected` is the last."""
+        """Fill in the fields that were left out as it was made. `_expected` is the last."""
+        if isinstance(maker := self._cached_in, Maker):
+            maker.store(self)
+            return
         with _STORING:
             try:
                 object.__getattribute__(self, "_expected")
             except AttributeError:
                 self._fill_in(np.asarray(self._cached))
+
+    def _take(self, storage: Storage) -> None:
+        """From its `Maker`. With no call between these, Ctrl-C cannot part them."""
+        self._storage, self._excerpt, self._expected = storage, None, _UNKNOWN
+        self._cached_in = None
 
     def _fill_in(self, array: Array) -> None:
         layout, replica = Layout.of(array, scalar=array is not self._cached), self._cached_in

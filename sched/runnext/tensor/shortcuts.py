@@ -13,11 +13,12 @@ import numpy as np
 from runnext import ops
 from runnext.tensor import access
 from runnext.tensor.bound_op import NOT_HANDLED
-from runnext.tensor.impl import LAZY_STORAGE, TensorImpl
+from runnext.tensor.impl import LAZY_STORAGE, Maker, TensorImpl
 from runnext.tensor.runtime.products import SMALL_PRODUCT
 from runnext_devices.cpu import HOST
 
 _SMALL = 4096  # elements, which even a transcendental function gets through in `INLINE_SECONDS`
+_TINY = 1024  # and for so few, no graph pays
 _HARDWARE_TYPES = frozenset("?fd" + np.typecodes["AllInteger"])
 _SCALARS = frozenset({float, int, bool, *[np.dtype(code).type for code in _HARDWARE_TYPES]})
 _INTEGERS = frozenset({int, np.intp})
@@ -26,6 +27,9 @@ _REDUCTION_KEYWORDS = frozenset({"axis", "keepdims"})
 _UFUNCS = frozenset(
     x for x in vars(np).values() if isinstance(x, np.ufunc) and x.nout == 1 and not x.signature
 )
+_SECONDS_EACH = {x: op.cost((), ()) for x in _UFUNCS if (op := ops.ufunc_op(x))} | {
+    fn: op.cost((), ()) for fn, op in ops.OPERATORS.items()
+}
 
 
 def ready(tensor: TensorImpl) -> Any:
@@ -33,6 +37,8 @@ def ready(tensor: TensorImpl) -> Any:
     cached_in = tensor._cached_in
     if cached_in is LAZY_STORAGE:
         return tensor._cached
+    if isinstance(cached_in, Maker):
+        return None
     storage = tensor._storage
     if storage.history.writes or storage.tapes:
         return None
@@ -56,7 +62,9 @@ def ready(tensor: TensorImpl) -> Any:
 
 def binary(fn: Callable[[Any, Any], Any], tensor: TensorImpl, other: Any, reflected: bool) -> Any:
     a = ready(tensor)
-    if a is None or a.size > _SMALL or (b := _beside(tensor, a, other)) is None:
+    if a is None or (a.size > _TINY and _is_for_a_graph(fn, tensor, a.size)):
+        return NOT_HANDLED
+    if (b := _beside(tensor, a, other)) is None:
         return NOT_HANDLED
     return (
         tensor._dispatcher.run_inline(fn, b, a)
@@ -70,9 +78,9 @@ def ufunc_call(ufunc: np.ufunc, tensor: TensorImpl, inputs: tuple[Any, ...]) -> 
         return NOT_HANDLED
     if len(inputs) == 1:
         a = ready(tensor)
-        return (
-            NOT_HANDLED if a is None or a.size > _SMALL else tensor._dispatcher.run_inline(ufunc, a)
-        )
+        if a is None or (a.size > _TINY and _is_for_a_graph(ufunc, tensor, a.size)):
+            return NOT_HANDLED
+        return tensor._dispatcher.run_inline(ufunc, a)
     reflected = inputs[0] is not tensor
     return binary(ufunc, tensor, inputs[0 if reflected else 1], reflected)
 
@@ -127,6 +135,14 @@ def set_element(tensor: TensorImpl, key: Any, value: Any) -> Any:
     if a is None or not _begin_write(tensor):
         return NOT_HANDLED
     return tensor._dispatcher.write_inline(tensor, ops.ASSIGN, setitem, a, key, value)
+
+
+def _is_for_a_graph(fn: Any, tensor: TensorImpl, size: int) -> bool:
+    """Or at least for `dispatch` to decide."""
+    recorder = tensor._dispatcher.recorder
+    return size > _SMALL or (
+        recorder is not None and recorder.starts_a_run(size * _SECONDS_EACH.get(fn, 0.0))
+    )
 
 
 def _holding_element(tensor: TensorImpl, key: Any) -> Any:

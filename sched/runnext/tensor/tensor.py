@@ -24,7 +24,7 @@ from runnext.tensor.handlers.fallback import call_fallback
 from runnext.tensor.handlers.mutating_functions import function_may_write, method_may_write
 from runnext.tensor.handlers.table import FUNCTIONS, METHODS
 from runnext.tensor.handlers.views import component
-from runnext.tensor.impl import STORED_FIELDS, TensorImpl
+from runnext.tensor.impl import STORED_FIELDS, Maker, TensorImpl
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
@@ -43,7 +43,7 @@ def _binary(
     has_shortcut = ufunc.nout == 1 and ufunc.signature is None
 
     def method(self: "Tensor", other: Any) -> Any:
-        if has_shortcut:
+        if has_shortcut and not isinstance(self._cached_in, Maker):
             result = shortcuts.binary(ufunc, self, other, reflected)
             if result is not NOT_HANDLED:
                 return result
@@ -71,6 +71,9 @@ def _in_place(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
 
     def method(self: "Tensor", other: Any) -> Any:
         if shortcuts.in_place(op, self, other) is not NOT_HANDLED:
+            return self
+        recorder = self._dispatcher.recorder
+        if recorder and recorder.repeat(op, self, (self, other, self), 1) is not None:
             return self
         # A scalar is immutable, so Python falls back on the plain operator and rebinds.
         return NotImplemented if self._is_scalar() else ufunc(self, other, out=(self,))
@@ -241,9 +244,8 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
             result = shortcuts.ufunc_call(ufunc, self, inputs)
             if result is not NOT_HANDLED:
                 return result
-            if (recorder := self._dispatcher.recorder) and (
-                result := recorder.repeat(ops.ufunc_op(ufunc, method), self, inputs)
-            ) is not None:
+            op, recorder = ops.ufunc_op(ufunc, method), self._dispatcher.recorder
+            if op and recorder and (result := recorder.repeat(op, self, inputs)) is not None:
                 return result
         try:
             return self._call_ufunc(ufunc, method, inputs, kwargs)

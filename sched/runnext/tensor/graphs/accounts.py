@@ -6,11 +6,12 @@ from time import perf_counter
 from runnext.backends.host import HostRun
 from runnext.core.hooks import Share, TimedNode, Tracer
 from runnext.core.native import Job
-from runnext.tensor.graphs.draft import Entry
+from runnext.tensor.graphs.entries import Entry, Row
 
 
-def account(tracer: Tracer, entries: Sequence[Entry], run: HostRun, job: Job) -> list[Share]:
+def account(tracer: Tracer, rows: Sequence[Row], run: HostRun, job: Job) -> list[Share]:
     """Returns each op's share. A node's time is divided among its ops by their estimated costs."""
+    entries = [*map(Entry.of, rows)]
     shares = [
         Share(call.op.name, note.site.place, 0.0, sum(x.layout.nbytes for x in call.outputs))
         for call, _, note in entries

@@ -1,7 +1,7 @@
 """The ops of a graph while they are being collected: their calls, and the data behind those."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 from runnext.graph.ir import View
@@ -9,16 +9,9 @@ from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call, number_for
+from runnext.tensor.graphs.entries import Form, Row, form_of
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.device import Device
-
-_NAMED_OPS = 6
-
-
-class Entry(NamedTuple):
-    call: Call
-    scalars: Sequence[Any]
-    note: Any  # on the host, how to report its errors
 
 
 class Draft:
@@ -26,55 +19,64 @@ class Draft:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.entries: list[Entry] = []
+        self.rows: list[Row] = []
         self.sizes: list[int] = []  # of each buffer
         self.inputs: dict[int, Replica] = {}  # by buffer
+        self.written: set[int] = set()  # the buffers that were given as `out`
         self.nbytes = 0  # at least what its inputs and its live results take
         self.numbers: dict[ref[Replica], int] = {}
-        self._borrowers: list[Storage] = []  # held, so that its accesses can be found by address
-
-    def views_for(
-        self, bound: BoundOp, replicas: Sequence[Replica], layouts: Sequence[Layout]
-    ) -> list[View]:
-        """Of the tensors among its operands, which have those replicas and layouts."""
-        tensors = [x for x in bound.operands if isinstance(x, TensorImpl)]
-        layouts = layouts or [tensor._final_layout() for tensor in tensors]
-        views = []
-        for tensor, replica, layout in zip(tensors, replicas, layouts, strict=True):
-            if (number := self.numbers.get(ref(replica))) is None:
-                storage = tensor._storage
-                if storage.borrowed is not None:
-                    self._borrowers.append(storage)
-                is_whole = storage.replicas.get(self.device) is replica
-                number = self.add_input(replica, storage.nbytes() if is_whole else layout.nbytes)
-            views.append(View(number, layout))
-        return views
+        self.unstored: dict[int, ref[TensorImpl]] = {}  # results with no replica yet, by buffer
+        self.borrowers: list[Storage] = []  # held, so that its accesses can be found by address
 
     def add(
-        self, bound: BoundOp, views: list[View], results: Sequence[TensorImpl], note: Any = None
-    ) -> None:
-        """It takes `views`, which are those of the tensors among its operands."""
+        self,
+        bound: BoundOp,
+        replicas: Sequence[Replica],
+        layouts: Sequence[Layout],
+        results: Sequence[TensorImpl],
+        note: Any = None,
+    ) -> Form:
+        """The tensors among its operands have those replicas, and any layouts that are given."""
         op, count = bound.op, len(bound.inputs)
-        operands: list[Any] = views
+        operands: list[Any] = []
+        buffers: list[int] = []
         scalars = []
-        if len(views) < len(bound.operands):
-            for at, x in enumerate(bound.inputs):
-                if not isinstance(x, TensorImpl):
-                    operands.insert(at, number_for(op, x))
-                    scalars.append(x)
+        for x in bound.operands:
+            if isinstance(x, TensorImpl):
+                at = len(buffers)
+                layout = layouts[at] if layouts else x._final_layout()
+                operands.append(View(at, layout))
+                buffers.append(self.number_of(x._storage, replicas[at], layout))
+            else:
+                operands.append(number_for(op, x))
+                scalars.append(x)
+        if not results:
+            self.written.update(buffers[-len(bound.outs) :])
         for result in results:
             layout = result._final_layout()
-            number = self.add_buffer(result._storage.replicas[self.device], layout.nbytes)
-            operands.append(View(number, layout))
-        params = tuple(bound.params.items()) if bound.params else ()
+            operands.append(View(len(buffers), layout))
+            buffers.append(self.add_buffer(result._storage.replicas[self.device], layout.nbytes))
         inputs, outputs = tuple(operands[:count]), tuple(operands[count:])
         is_fused = note is None or note.context is None
-        call = Call(op, inputs, params, outputs, not results, is_fused)
-        self.entries.append(Entry(call, scalars, note))
+        call = Call(op, inputs, tuple(bound.params.items()), outputs, not results, is_fused)
+        form = form_of(call, note.seconds if note else 0.0, *map(type, bound.params.values()))
+        self.rows.append((form, tuple(buffers), scalars, note))
+        return form
+
+    def number_of(self, storage: Storage, replica: Replica, layout: Layout) -> int:
+        """Of the buffer in which an operand lies. A new one is an input."""
+        if (number := self.numbers.get(ref(replica))) is not None:
+            return number
+        if storage.borrowed is not None:
+            self.borrowers.append(storage)
+        is_whole = storage.replicas.get(self.device) is replica
+        return self.add_input(replica, storage.nbytes() if is_whole else layout.nbytes)
 
     def recount(self) -> None:
         """Take the results that have been dropped off `nbytes`."""
-        self.nbytes = sum(self.sizes[n] for key, n in {**self.numbers}.items() if key())
+        stored = [n for key, n in {**self.numbers}.items() if key()]
+        unstored = [n for n, key in {**self.unstored}.items() if key() is not None]
+        self.nbytes = sum(self.sizes[n] for n in {*stored, *unstored})
 
     def live_results(self) -> dict[int, Replica]:
         return {
@@ -84,8 +86,7 @@ class Draft:
         }
 
     def written_inputs(self) -> set[int]:
-        written = {x.buffer for call, _, _ in self.entries if call.is_write for x in call.outputs}
-        return written.intersection(self.inputs)
+        return self.written.intersection(self.inputs)
 
     def add_input(self, replica: Replica, nbytes: int) -> int:
         """In this order, Ctrl-C leaves at worst a buffer that no call uses."""
@@ -101,8 +102,3 @@ class Draft:
         self.nbytes += nbytes
         number = self.numbers[ref(replica)] = len(self.sizes) - 1
         return number
-
-
-def name_of(entries: Sequence[Entry]) -> str:
-    names = [*{entry.call.op.name: None for entry in entries}]
-    return ", ".join(names if len(names) <= _NAMED_OPS else [*names[:_NAMED_OPS], "..."])

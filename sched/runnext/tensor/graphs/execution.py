@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.graphs.accounts import account
 from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.draft import Draft, Entry, name_of
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.entries import Entry, Form, Row, name_of, note_of, program_of
 from runnext.tensor.graphs.programs import program_for
 from runnext.tensor.graphs.routes import loud_special_functions
 from runnext.tensor.runtime.products import run_unshared
@@ -35,33 +37,34 @@ class Execution:
         self._scheduler = scheduler
         self._draft = draft
         self._prepared: tuple[HostRun, Job] | None = None
+        self._forms: Sequence[Form] = ()  # of the ops in the program
         self._process = 0  # in which it was prepared
         self._is_cancelled = False  # raised before `_prepared` is read, and read after that is set
-        self._calls = _LibraryCalls(scheduler, draft.entries)
+        self._calls = _LibraryCalls(scheduler, draft.rows)
 
     @own_errstate
     def run(self, is_nested: bool = False) -> Failures:
         """`is_nested` if it is a part of an op that a trace has heard of already."""
-        if not self._draft.entries:  # Ctrl-C kept its first op out
+        if not self._draft.rows:  # Ctrl-C kept its first op out
             return {}
         tracer = self._scheduler.tracer
         if self._prepared is None:
             self._process = os.getpid()
             self._prepared = self._prepare_what_fits(is_timed=tracer is not None)
-        (run, job), entries = self._prepared, self._calls.entries
+        (run, job), rows = self._prepared, self._calls.rows
         if self._is_cancelled:
             job.cancel()
-        if tracer is None or not entries:
+        if tracer is None or not rows:
             self._take_part(job)
         elif is_nested:
             self._take_part(job)
-            account(tracer, entries, run, job)
+            account(tracer, rows, run, job)
         else:
             shares: Sequence[Share] = ()
             try:
-                tracer.enter(name_of(entries), entries[-1].note.site.place)
+                tracer.enter(name_of(rows), note_of(rows[-1]).site.place)
                 self._take_part(job)
-                shares = account(tracer, entries, run, job)
+                shares = account(tracer, rows, run, job)
             finally:
                 tracer.leave(shares=shares)
         self._report(run)
@@ -93,7 +96,7 @@ class Execution:
         self._prepared = None
 
     def _take_part(self, job: Job) -> None:
-        with _quiet_special_functions(self._calls.entries):
+        with _quiet_special_functions(self._forms):
             run_job(self._scheduler, job)
 
     def _prepare_what_fits(self, is_timed: bool) -> tuple[HostRun, Job]:
@@ -103,9 +106,10 @@ class Execution:
                 return self._prepare(is_timed)
             except MemoryError as error:
                 results, calls = self._draft.live_results(), self._calls
+                entries = map(Entry.of, calls.rows)
                 huge = {
                     number: any(x.buffer in results for x in call.outputs)
-                    for number, (call, _, note) in zip(calls.numbers, calls.entries, strict=True)
+                    for number, (call, _, note) in zip(calls.numbers, entries, strict=True)
                     if note.may_fail and call.is_fused
                 }
                 if not huge:
@@ -116,17 +120,19 @@ class Execution:
         draft, results = self._draft, self._draft.live_results()
         if self._calls.failures:
             self._calls.leave_out_failed()
-            made = {x.buffer for entry in self._calls.entries for x in entry.call.outputs}
+            made = {x.buffer for row in self._calls.rows for x in Entry.of(row).call.outputs}
             results = {number: replica for number, replica in results.items() if number in made}
-        entries = self._calls.entries
-        calls = [entry.call for entry in entries]
+        rows = self._calls.rows
+        self._forms, buffers, given, _ = zip(*rows, strict=True) if rows else [()] * 4
         inputs = {number: replica.buffer for number, replica in draft.inputs.items()}
-        if len(inputs) > 1 and (written := draft.written_inputs()):
-            calls = _join_aliases(calls, inputs, written)
-        program = program_for(tuple(calls), tuple(draft.sizes), (*inputs,), (*results,), True)
+        rest = tuple(draft.sizes), (*inputs,), (*results,), True
+        if draft.borrowers and (moved := _join_aliases(inputs, draft.written_inputs())):
+            program = program_for(tuple([_moved(Entry.of(x).call, moved) for x in rows]), *rest)
+        else:
+            program = program_of(self._forms, buffers, *rest)
         sizes = [draft.sizes[number] for number in results]
         new = [np.empty(size, np.uint8) for size in (*sizes, *program.scratch)]
-        scalars = [x for entry in entries for x in entry.scalars] + [*program.constants]
+        scalars = [*chain(*given, program.constants)]
         run = HostRun(program, [*inputs.values(), *new], scalars)
         job = Job(run.nodes(partial(self._calls.run, run)), is_timed, run)
         for replica, block in zip(results.values(), new, strict=False):
@@ -139,7 +145,7 @@ class Execution:
         for origin, function, flags in (*run.errors(), *self._calls.errors):
             found[origin, function] = found.get((origin, function), 0) | flags
         for (origin, function), flags in sorted(found.items(), key=lambda item: item[0][0]):
-            note = self._calls.entries[origin].note
+            note = note_of(self._calls.rows[origin])
             if self._calls.failures.keys().isdisjoint(note.risks):
                 note.report(flags, function)
 
@@ -147,10 +153,10 @@ class Execution:
 class _LibraryCalls:
     """The nodes that call NumPy, on any of the job's threads, and the ops that fail alone."""
 
-    def __init__(self, scheduler: Scheduler, entries: Sequence[Entry]) -> None:
+    def __init__(self, scheduler: Scheduler, rows: Sequence[Row]) -> None:
         self._scheduler = scheduler
-        self._recorded = entries
-        self.entries = entries  # those in the program, which a node's `origin` counts
+        self._recorded = rows
+        self.rows = rows  # those in the program, which a node's `origin` counts
         self._numbers: list[int] | None = None
         self.failures: Failures = {}  # each node adds its own
         self.errors: list[tuple[int, str, int]] = []  # likewise
@@ -159,22 +165,23 @@ class _LibraryCalls:
 
     @property
     def numbers(self) -> Sequence[int]:
-        """Of `entries`, among the ops that were recorded. Risks and failures go by these."""
-        return range(len(self.entries)) if self._numbers is None else self._numbers
+        """Of `rows`, among the ops that were recorded. Risks and failures go by these."""
+        return range(len(self.rows)) if self._numbers is None else self._numbers
 
     def leave_out_failed(self) -> None:
         failed, recorded = self.failures.keys(), self._recorded
-        self._numbers = [n for n, x in enumerate(recorded) if failed.isdisjoint(x.note.risks)]
-        self.entries = [recorded[number] for number in self._numbers]
+        self._numbers = [n for n, x in enumerate(recorded) if failed.isdisjoint(note_of(x).risks)]
+        self.rows = [recorded[number] for number in self._numbers]
 
     def fail(self, number: int, error: Exception) -> None:
-        call, _, note = self._recorded[number]
+        call, _, note = Entry.of(self._recorded[number])
         note_origin(error, call.op.name, note.site.place)
         error.__traceback__ = None  # our own frames, which hold the graph's memory
         self.failures[number] = WatchedFailure(error, call.op.name), error
 
     def run(self, run: HostRun, node: LibraryCall) -> None:
-        call, scalars, note = self.entries[node.origin]
+        form, _, scalars, _ = row = self.rows[node.origin]
+        call, note = form.call, note_of(row)
         if any(number in self.failures for number in note.risks):
             return
         if node.origin not in self._unstored:
@@ -205,8 +212,13 @@ class _LibraryCalls:
         return results
 
 
-def _join_aliases(calls: list[Call], inputs: dict[int, Array], written: set[int]) -> list[Call]:
-    """Borrowed inputs may share memory. If one is written, those that overlap become one buffer."""
+def _join_aliases(inputs: dict[int, Array], written: set[int]) -> dict[int, tuple[int, int]]:
+    """Borrowed inputs may share memory. If one is written, those that overlap become one buffer.
+
+    Returns, for each of those, that buffer and its own offset in it.
+    """
+    if len(inputs) < 2 or not written:
+        return {}
     spans = sorted((address(x), x.nbytes, number) for number, x in inputs.items() if x.nbytes)
     groups: list[tuple[list[tuple[int, int]], int]] = []  # members with their starts, and its end
     for start, size, number in spans:
@@ -218,24 +230,22 @@ def _join_aliases(calls: list[Call], inputs: dict[int, Array], written: set[int]
         if len(members) > 1 and not written.isdisjoint(dict(members)):
             moved.update({number: (leader, start - base) for number, start in members})
             inputs[leader] = np.asarray(Span(blocks, base, end, True))
-    if not moved:
-        return calls
+    return moved
 
-    def views(operands: Sequence[Any]) -> Any:
-        return tuple(map(view, operands))
 
+def _moved(call: Call, moved: dict[int, tuple[int, int]]) -> Call:
     def view(x: Any) -> Any:
         if type(x) is not View or x.buffer not in moved:
             return x
         leader, shift = moved[x.buffer]
         return View(leader, x.layout._replace(offset=x.layout.offset + shift))
 
-    return [call._replace(inputs=views(call.inputs), outputs=views(call.outputs)) for call in calls]
+    return call._replace(inputs=(*map(view, call.inputs),), outputs=(*map(view, call.outputs),))
 
 
-def _quiet_special_functions(entries: Sequence[Entry]) -> AbstractContextManager[object]:
+def _quiet_special_functions(forms: Sequence[Form]) -> AbstractContextManager[object]:
     """They were quiet when they were recorded, whatever this thread's setting is now."""
-    if all(entry.call.op.in_numpy for entry in entries) or not (loud := loud_special_functions()):
+    if all(x.call.op.in_numpy for x in {*forms}) or not (loud := loud_special_functions()):
         return nullcontext()
     from scipy.special import errstate
 

@@ -10,7 +10,8 @@ from runnext.memory.storage import Replica
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import CallSite
 from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.draft import Draft, Entry
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.entries import form_of
 from runnext.tensor.graphs.execution import Execution
 from runnext.tensor.graphs.notes import Note, can_report, current_errstate
 from runnext.tensor.graphs.routes import Route, route_on_host
@@ -37,10 +38,9 @@ def sum_alone(
         return None
     block, within = spanning(operand)
     draft, source, result = Draft(HOST), Replica(block), Replica()
-    inputs = (View(draft.add_input(source, block.nbytes), within),)
-    outputs = (View(draft.add_buffer(result, layout.nbytes), layout),)
-    call = Call(op, inputs, tuple(bound.params.items()), outputs, False)
-    draft.entries.append(Entry(call, (), Note(site, errstate, 0.0)))
+    buffers = draft.add_input(source, block.nbytes), draft.add_buffer(result, layout.nbytes)
+    call = Call(op, (View(0, within),), tuple(bound.params.items()), (View(1, layout),), False)
+    draft.rows.append((form_of(call, 0.0), buffers, (), Note(site, errstate, 0.0)))
     execution = Execution(scheduler, draft)
     try:
         execution.run(is_nested=True)

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import Context, ContextVar, copy_context
 from functools import lru_cache
-from typing import Any
+from types import CodeType
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from runnext.ops.float_errors import KINDS
 from runnext.tensor.call_site import CallSite, user_frame
 
 _QUIET = frozenset({"ignore", "warn"})
+
+# NumPy's token for an `errstate`, the warning filters, and that `errstate`.
+_Settings: TypeAlias = tuple[object, list[Any], Mapping[str, str]]
+# What a note can be made from: a frame's code, offset and globals, and the settings.
+Origin: TypeAlias = tuple[CodeType, int, dict[str, Any], _Settings]
 
 
 class Note:
@@ -90,21 +96,31 @@ def can_report(modes: frozenset[str]) -> bool:
 
 def note_for(seconds: float, own_frames: int) -> Note | None:
     """For the op that is being issued. None if its floating-point errors could not wait."""
+    origin = origin_now(own_frames + 1)
+    return None if origin is None else note_from(origin, seconds)
+
+
+def note_from(origin: Origin, seconds: float) -> Note:
+    code, offset, names, (_, filters, errstate) = origin
+    return Note(CallSite.at(code, offset, names), errstate, seconds, filters)
+
+
+def origin_now(own_frames: int) -> Origin | None:
+    """As `note_for`, at a third of the cost."""
     global _harmless
-    token, filters = _ERRSTATE.get(), _current_filters()
-    site = CallSite(user_frame(own_frames + 1))
-    known_token, known_filters, errstate = _harmless
-    if token is not known_token or filters != known_filters:
-        (errstate, modes), known_filters = _errstate_for(token), [*filters]
+    frame, settings = user_frame(own_frames + 1), _harmless
+    if _ERRSTATE.get() is not settings[0] or _current_filters() != settings[1]:
+        errstate, modes = current_errstate()
+        settings = _ERRSTATE.get(), [*_current_filters()], errstate
         if not _may_raise(modes, None):
-            _harmless = token, known_filters, errstate
-        elif _may_raise(modes, site.module_name):
+            _harmless = settings
+        elif _may_raise(modes, CallSite(frame).module_name):
             return None
-    return Note(site, errstate, seconds, known_filters)
+    return frame.f_code, frame.f_lasti, frame.f_globals, settings
 
 
-# The last `errstate` and warning filters under which no op could raise. Any thread sets it.
-_harmless: tuple[object, list[Any], Mapping[str, str]] = None, [], {}
+# The last settings under which no op could raise. Any thread sets it.
+_harmless: _Settings = None, [], {}
 
 
 def _may_raise(modes: frozenset[str], module_name: str | None) -> bool:

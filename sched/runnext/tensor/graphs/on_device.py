@@ -1,5 +1,6 @@
 """A graph on a GPU: one submission, with one event."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from runnext.core.scope import Scope
 from runnext.memory.history import Work
 from runnext.tensor.bound_op import note_origin
 from runnext.tensor.call_site import CallSite, user_frame
-from runnext.tensor.graphs.draft import Draft, name_of
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.entries import name_of, program_of
 from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
-from runnext.tensor.graphs.programs import program_for
 from runnext.tensor.runtime.hazards import SMALL_SHARE, Hazards
 from runnext_devices.cuda.cards import CudaDevice
 from runnext_devices.event import Event
@@ -51,6 +52,7 @@ class DeviceGraph(PendingGraph):
         launch = self._fn
         try:
             with self.lock:
+                self._store_results()
                 if self._is_ready_to_seal():
                     pop_into(owned, self._ticket)
                 self._announce_start()
@@ -74,7 +76,7 @@ class DeviceGraph(PendingGraph):
         if draft is None or work is None or producers is None:
             return
         assert isinstance(work.done, Follower)
-        work.done._name = self._name = name = name_of(draft.entries)
+        work.done._name = self._name = name = name_of(draft.rows)
         if (tracer := self._scheduler.tracer) is not None:
             nbytes = sum(draft.sizes[number] for number in draft.live_results())
             tracer.issue(f"{draft.device} compute", name, nbytes, producers)(work.done)
@@ -112,9 +114,9 @@ class _Kernel:
     def __init__(
         self, draft: Draft, inputs: tuple[int, ...], results: tuple[int, ...], site: CallSite
     ) -> None:
-        self.__name__ = name_of(draft.entries)
+        self.__name__ = name_of(draft.rows)
         self.launches = 0
-        self._entries = draft.entries
+        self._rows = draft.rows
         self._sizes = tuple(draft.sizes)
         self._inputs = inputs
         self._results = results
@@ -123,12 +125,12 @@ class _Kernel:
 
     def __call__(self, xp: Any, *blocks: Any) -> list[Any]:
         try:
-            calls = tuple([entry.call for entry in self._entries])
-            program = program_for(calls, self._sizes, self._inputs, self._results, False)
+            forms, buffers, given, _ = zip(*self._rows, strict=True) if self._rows else [()] * 4
+            program = program_of(forms, buffers, self._sizes, self._inputs, self._results, False)
             sizes = [self._sizes[number] for number in self._results]
             # All memory is taken first, so that an attempt that lacks it has had no effect.
             new = [xp.empty(size, np.uint8) for size in (*sizes, *program.scratch)]
-            scalars = [x for entry in self._entries for x in entry.scalars] + [*program.constants]
+            scalars = [*chain(*given, program.constants)]
             self.launches = self._run(xp, program, self.__name__, [*blocks, *new], scalars)
         except Exception as error:
             note_origin(error, self.__name__, self._site.place)

@@ -7,10 +7,11 @@ from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
 from runnext.memory.history import Work
+from runnext.memory.storage import Storage
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.execution import Execution
 from runnext.tensor.graphs.notes import Note
-from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
+from runnext.tensor.graphs.pending import NAME, Awaited, Follower, PendingGraph
 from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
@@ -45,12 +46,17 @@ class HostGraph(PendingGraph):
         if (execution := self._execution) is not None:
             execution.cancel()
 
+    def list_write(self, storage: Storage, earlier: Awaited) -> None:
+        if storage.borrowed is not None:
+            _unstarted_writers.add(self)
+        super().list_write(storage, earlier)
+
     def _work_for(self, hazards: Hazards, note: Note) -> Work:
         """An op that may fail, and what is made from it, are listed apart from the graph."""
         assert self.draft is not None
         if any(x._storage.borrowed is not None for x in hazards.outs):
             _unstarted_writers.add(self)
-        risks = frozenset([len(self.draft.entries)] if note.may_fail else ()).union(
+        risks = frozenset([len(self.draft.rows)] if note.may_fail else ()).union(
             *[x.risks for x in hazards.needs if isinstance(x, Outcome) and self.owns(x)]
         )
         if not risks:
@@ -103,6 +109,7 @@ class HostGraph(PendingGraph):
             return
         try:
             with self.lock:
+                self._store_results()
                 if self._is_ready_to_seal() or self._is_queued():
                     pop_into(owned, self._ticket)
                 if owned:

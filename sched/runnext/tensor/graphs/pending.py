@@ -1,7 +1,9 @@
 """A graph as a task. It takes more ops until someone needs it to start."""
 
 from collections.abc import Callable, Iterable
+from operator import call
 from typing import Any, TypeAlias
+from weakref import ref
 
 from runnext.core.costs import Cost
 from runnext.core.external import External
@@ -9,11 +11,15 @@ from runnext.core.future import DONE, Future, Listener
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
 from runnext.memory.history import History, Listing, Work
+from runnext.memory.storage import Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.entries import Form
+from runnext.tensor.impl import Maker, TensorImpl
 from runnext.tensor.runtime.backpressure import HostOp
 from runnext.tensor.runtime.hazards import Hazards
 from runnext.tensor.runtime.op_tasks import next_rank
+from runnext_devices.cpu import HOST
 
 # What is waited for, and whether its failure is shared.
 Awaited: TypeAlias = dict[Future[Any], bool]
@@ -22,7 +28,7 @@ NAME = "fused ops"
 OPEN, _SEALED, _STARTED = range(3)
 
 
-class PendingGraph(HostOp):
+class PendingGraph(HostOp, Maker):
     """Histories list it like any other work, and whoever listens to it or waits starts it.
 
     It succeeds or fails as a whole. So an op joins only if it waits for the same outside work as
@@ -30,13 +36,15 @@ class PendingGraph(HostOp):
     """
 
     __slots__ = (
+        "_read",
         "_stage",
+        "_written",
         "awaited",
         "budget",
         "draft",
+        "due",
         "lock",
         "outside",
-        "results",
         "scope",
         "work",
     )
@@ -54,19 +62,21 @@ class PendingGraph(HostOp):
         self._name = NAME
         self.scope = self._scope = scope
         self.budget = float("inf")  # bytes that it can take without asking whether there is room
+        self.due = 0  # the number of ops at which to ask whether it is full
         # What its ops wait for, directly or not, other than graphs. Replaced, and never changed.
         self.outside: Awaited = {}
-        self.lock = scheduler.platform.reentrant_lock()
+        self.lock: Any = scheduler.platform.reentrant_lock()
         # Guarded by the lock. The first two are dropped as it is sealed.
         self.draft: Draft | None = draft
         self.work: Work | None = None
         self.awaited: Awaited = {}
-        self.results: list[History] = []  # of the ops that came by the fast path
+        self._read: list[History] = []  # where it has listed itself, with no `Hazards`
+        self._written: list[History] = []
         self._stage = OPEN
 
     def list_as(self, work: Work) -> None:
         self.work = work
-        work.done._listen(Listing(work, [], self.results))
+        work.done._listen(Listing(work, self._read, self._written))
 
     def owns(self, future: Future[Any]) -> bool:
         return future is self or (isinstance(future, Follower) and self in future._inputs)
@@ -74,18 +84,37 @@ class PendingGraph(HostOp):
     def has_room_for(self, hazards: Hazards) -> bool:
         return True
 
-    def extend(self, bound: BoundOp, hazards: Hazards, awaited: Awaited, note: Any) -> bool:
-        """Returns False if it is too late."""
+    def extend(self, bound: BoundOp, hazards: Hazards, awaited: Awaited, note: Any) -> Form | None:
+        """Returns None if it is too late."""
         with self.lock:
             draft = self.draft
             if draft is None or not self._ticket:
-                return False
+                return None
             merge(self.awaited, awaited.items())
             # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
             hazards.enter(self._work_for(hazards, note))
-            views = draft.views_for(bound, hazards.replicas, hazards.layouts)
-            draft.add(bound, views, hazards.new, note)
-        return True
+            return draft.add(bound, hazards.replicas, hazards.layouts, hazards.new, note)
+
+    def list_read(self, history: History) -> None:
+        """As `enter` would. The caller holds the lock, here and in `list_write`."""
+        if (work := self.work) is not None and work not in history.reads:
+            self._read.append(history)
+            history.reads[work] = history.epoch = None
+
+    def list_write(self, storage: Storage, earlier: Awaited) -> None:
+        """On the host. It waits for all that is `earlier`, so later accesses need not."""
+        if (work := self.work) is not None:
+            self._written.append(history := storage.history)
+            history.writes[work] = history.epoch = None
+            for other in (*history.reads, *history.writes) if earlier else ():
+                if other.done in earlier:
+                    history.reads.pop(other, None)
+                    history.writes.pop(other, None)
+            storage.note_write(HOST, storage.replicas[HOST])
+
+    def store(self, tensor: TensorImpl) -> None:
+        with self.lock:
+            self._store(tensor)
 
     def start(self) -> None:
         """Any thread may call it, and sees it through Ctrl-C: others count on its wake-up."""
@@ -118,7 +147,29 @@ class PendingGraph(HostOp):
         """Whether it is open, with nothing left to wait for."""
         return self._stage == OPEN and not unfinished(self.awaited) and not self._is_told_to_stop()
 
+    def _store(self, tensor: TensorImpl) -> None:
+        if tensor._cached_in is not self:
+            return
+        device, draft, work = tensor._device, self.draft, self.work
+        storage = Storage(device, None, tensor._layout)
+        if draft is None or work is None:  # it was cancelled while it was open
+            work = Work(self, self, device)
+        else:
+            draft.numbers[ref(storage.replicas[device])] = tensor._cached
+            self._written.append(storage.history)
+        storage.history.writes[work] = None
+        tensor._take(storage)
+
+    def _store_results(self) -> None:
+        """Before it stops taking ops, under the lock: those still held need memory to be put in."""
+        if (draft := self.draft) is not None:
+            for tensor in [*map(call, draft.unstored.values())]:
+                if tensor is not None:
+                    self._store(tensor)
+            draft.unstored = {}
+
     def _seal(self) -> None:
+        self._store_results()
         self.draft = self.work = None
         needs = [future for future, is_needed in self.awaited.items() if is_needed]
         follows = [future for future, is_needed in self.awaited.items() if not is_needed]
@@ -132,7 +183,7 @@ class PendingGraph(HostOp):
 
     def _let_go(self) -> None:
         super()._let_go()
-        self.awaited, self.results = {}, []
+        self.awaited, self._read, self._written = {}, [], []
         self._leave()
 
     def _listen(self, listener: Listener) -> bool:

@@ -1,23 +1,25 @@
 """Adding an op to its thread's open graph, in its place in the order of reads and writes."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextvars import copy_context
 from threading import get_ident
 from typing import Any
 from weakref import ref
 
+import numpy as np
+
+from runnext import ops
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_op
 from runnext.graph.ir import View
-from runnext.memory.layout import Layout
-from runnext.memory.storage import Storage
-from runnext.ops.op import Op
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.calls import Call, Number
-from runnext.tensor.graphs.draft import Entry
-from runnext.tensor.graphs.notes import note_for
+from runnext.tensor.graphs.admission import admit, outlook
+from runnext.tensor.graphs.entries import Form, Row, note_of
+from runnext.tensor.graphs.notes import note_from, origin_now
 from runnext.tensor.graphs.on_device import DeviceGraph
 from runnext.tensor.graphs.on_host import HostGraph, Outcome
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge, unfinished
+from runnext.tensor.graphs.routes import is_copied_in_order
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime import backpressure
 from runnext.tensor.runtime.hazards import Hazards
@@ -28,8 +30,12 @@ from runnext_devices.streams.device import StreamDevice
 MAX_OPS = 128
 _MAX_OPEN = 64
 _MAX_KNOWN = 4096
-_NUMBERS = {int: Number(int), float: Number(float)}
-_new = tuple.__new__  # a named tuple's own constructor is Python, and takes twice as long
+# About what it costs to record an op, and twice what it costs to start and end a graph.
+_OP_SECONDS, _RUN_SECONDS = 3e-6, 400e-6
+RUN_SHARE = 1 / 50  # of the usual limit on inline ops, in a run
+# Scalars whose type says all. A Python integer is not one: it may not fit the other's dtype.
+_NUMBERS = frozenset({float, bool, complex, *[np.dtype(code).type for code in "?ilfdFD"]})
+_new = object.__new__
 
 
 class Recorder:
@@ -38,84 +44,124 @@ class Recorder:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.open: dict[tuple[int, Device], PendingGraph] = {}  # one that is sealed may linger
-        # By an op and its operands' forms: the result's layout and bytes, and the op's cost.
-        self._known: dict[tuple[Any, ...], tuple[Layout, int, float]] = {}
+        # What graphs could have saved on inline ops since a value was last read. Anyone writes it.
+        self.forgone = 0.0
+        self._known: dict[tuple[Any, ...], Form] = {}  # by the key that `repeat` makes
+
+    def starts_a_run(self, seconds: float) -> bool:
+        """Count an op that could run inline. True once so many have that a graph would pay."""
+        forgone = self.forgone + seconds - _OP_SECONDS
+        self.forgone = forgone if forgone > 0 else 0.0
+        return forgone > _RUN_SECONDS
 
     def record(
         self, bound: BoundOp, device: Device, results: Sequence[TensorImpl], note: Any = None
-    ) -> bool:
-        """`bound` holds tensors and scalars only. Returns False if it has to go by itself."""
+    ) -> Form | None:
+        """`bound` holds tensors and scalars only. Returns None if it has to go by itself."""
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
         graph = self.open.get((get_ident(), device))
         if graph is not None and graph.scope is not scope:
             graph = None
         hazards = Hazards(scheduler, bound, device, results)
-        if (graph := self._join(graph, bound, hazards, scope, note)) is None:
-            return False
-        if (draft := graph.draft) is not None:
-            self._remember(bound, device, draft.entries[-1], results)
-        self._start_if_due(graph, device, scope)
-        return True
-
-    def repeat(self, op: Op | None, tensor: TensorImpl, inputs: Sequence[Any]) -> Any:
-        """The fast path, which returns the op's result or else None and has done nothing.
-
-        It takes an op like an earlier one, on tensors that the open graph has read or made. Such an
-        op has nothing new to wait for, and its reads are listed. It is one function, as each
-        further call would cost a tenth of the whole.
-        """
-        device, scheduler = tensor._device, self._scheduler
-        graph = self.open.get((get_ident(), device))
-        if graph is None or (draft := graph.draft) is None:
-            return None
-        scope = scope_for_op(scheduler) if scheduler.scopes else None
-        work, needs_graph = graph.work, False
-        key: list[Any] = [op, device]
-        operands: list[Any] = []
-        scalars: tuple[Any, ...] = ()
-        for x in inputs:
-            if type(x) is not type(tensor):
-                if (kind := type(x)) is not float and kind is not int:
+        while True:
+            awaited, outside = self._awaited(hazards, graph, scope)
+            if graph is None or not _can_join(graph, hazards, outside):
+                self.flush(device)
+                if device is not HOST and not hazards.fit_easily():
                     return None
-                key.append(x if kind is int else kind)  # an integer may not fit the other's dtype
-                operands.append(_NUMBERS[kind])
+                awaited, outside = self._awaited(hazards, None, scope)
+                graph = self._begin(device, scope, outside)
+            if (form := graph.extend(bound, hazards, awaited, note)) is not None:
+                self._start_if_due(graph, device, scope)
+                return form
+            if graph.cancelled():  # with its group, perhaps before it had a single op
+                return None
+            graph = None
+
+    def remember(self, bound: BoundOp, device: Device, form: Form) -> None:
+        """Let `repeat` take the like of an op that has been recorded, and cannot fail."""
+        op, call = bound.op, form.call
+        if len(call.outputs) != 1 or not op.in_numpy:
+            return
+        key: list[Any] = [op, device, details_of(bound)]
+        for x, operand in zip(bound.operands, call.inputs + call.outputs, strict=False):
+            if not isinstance(operand, View):
+                key.append(_key_of_number(op, x))
+            else:
+                key.append(x._layout if x._layout == operand.layout else None)
+        if None not in key:
+            if len(self._known) >= _MAX_KNOWN:
+                self._known.clear()
+            self._known[tuple(key)] = form
+
+    def repeat(
+        self, op: Any, tensor: TensorImpl, operands: Sequence[Any], details: Hashable = 0
+    ) -> Any:
+        """Record an op like an earlier one and return its result, or do nothing and return None.
+
+        `tensor` is among the operands. It is one function, as each call costs a tenth of the whole.
+        """
+        device, scheduler, cls = tensor._device, self._scheduler, type(tensor)
+        graph = self.open.get((get_ident(), device))
+        key = [op, device, details]
+        buffers: list[Any] = []  # a tensor with a storage stands for its own, until it is admitted
+        scalars: tuple[Any, ...] = ()
+        has_stored = False
+        for x in operands:
+            if type(x) is not cls:
+                key.append(_key_of_number(op, x))
                 scalars += (x,)
                 continue
-            storage, layout = x._storage, x._layout
-            if storage.tapes or storage.claims or x._device is not device:
-                return None
-            replica = storage.replica_on(device)
-            if replica is None or (number := draft.numbers.get(ref(replica))) is None:
-                return None
-            for write in [*storage.history.writes]:
-                if write is work:
-                    needs_graph = True
-                elif not graph.awaited.get(write.launched):
-                    return None
-            key.append(layout)
-            operands.append(_new(View, (number, layout)))
-        known = self._known.get(tuple(key))
-        if known is None or graph.scope is not scope or (graph.outside and not needs_graph):
+            key.append(x._layout)
+            if x._cached_in is graph is not None:
+                buffers.append(x._cached)
+            else:
+                buffers.append(x)
+                has_stored = True
+        if (form := self._known.get(tuple(key))) is None:
             return None
-        layout, nbytes, seconds = known
-        note = None
+        scope = scope_for_op(scheduler) if scheduler.scopes else None
+        note: Any = None
         if device is HOST:
-            if (note := note_for(seconds, 2)) is None:
+            if (note := origin_now(2)) is None:
                 return None
-        elif draft.nbytes + nbytes > graph.budget:
+            if form.calls_numpy:
+                note = note_from(note, form.seconds)
+                note.context = copy_context()
+        if has_stored:
+            graph, awaited = self._graph_for(graph, form, tensor, buffers, scope)
+        if graph is None or graph.scope is not scope:
             return None
-        storage = Storage(device, None, layout)
-        result = type(tensor)(tensor._dispatcher, storage, device, layout)
-        with graph.lock:
-            if graph.draft is None or not graph._ticket or work is None:
+        try:
+            graph.lock.acquire()  # as `with` it would add a quarter
+            if (draft := graph.draft) is None or not graph._ticket:
                 return None
-            graph.results.append(storage.history)
-            storage.history.writes[work] = None
-            output = _new(View, (draft.add_buffer(storage.replicas[device], nbytes), layout))
-            call = _new(Call, (op, tuple(operands), (), (output,), False, True))
-            draft.entries.append(_new(Entry, (call, scalars, note)))
-        if 4 * len(draft.entries) >= 3 * MAX_OPS or scheduler.closed or scope is not None:
+            if has_stored:
+                admit(graph, draft, buffers, awaited, form.is_write)
+            if form.is_write:
+                result = operands[-1]
+            else:
+                if device is not HOST:
+                    if draft.nbytes + form.nbytes > graph.budget:
+                        return None
+                    draft.nbytes += form.nbytes
+                result = _new(cls)
+                result._dispatcher = tensor._dispatcher
+                result._device = device
+                result._layout = form.layout
+                result._cached_in = graph
+                result._cached = number = len(draft.sizes)
+                draft.sizes.append(form.nbytes)
+                draft.unstored[number] = ref(result)
+                buffers.append(number)
+            draft.rows.append((form, tuple(buffers), scalars, note))
+        finally:
+            try:
+                graph.lock.release()
+            except RuntimeError:  # Ctrl-C came before it was taken
+                pass
+        if len(draft.rows) >= graph.due or scheduler.closed or scope is not None:
             self._start_if_due(graph, device, scope)
         return result
 
@@ -134,56 +180,40 @@ class Recorder:
                 self.flush(device)
 
     def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
-        if (draft := graph.draft) is not None and _is_full(draft.entries):
+        draft = graph.draft
+        if draft is not None and len(draft.rows) >= graph.due:
+            graph.due = _length_for(draft.rows)
+        if draft is not None and len(draft.rows) >= graph.due:
             self.flush(device)
         elif self._scheduler.closed or (scope is not None and scope.closed):
             graph.start()  # it closed meanwhile, and may have missed this graph
 
-    def _remember(
-        self, bound: BoundOp, device: Device, entry: Entry, results: Sequence[TensorImpl]
-    ) -> None:
-        """For `repeat`."""
-        op, call = bound.op, entry.call
-        if len(results) != 1 or call.params or not (call.is_fused and op.in_numpy):
-            return
-        if entry.note is not None and entry.note.may_fail:
-            return
-        key: list[Any] = [op, device]
-        for x, operand in zip(bound.inputs, call.inputs, strict=True):
-            if isinstance(operand, View):
-                key.append(operand.layout)
-            elif operand == _NUMBERS.get(type(x)) and not (op.types_by_value and type(x) is float):
-                key.append(x if type(x) is int else float)
-            else:
-                return
-        if len(self._known) >= _MAX_KNOWN:
-            self._known.clear()
-        layout = call.outputs[0].layout
-        self._known[tuple(key)] = layout, layout.nbytes, entry.note.seconds if entry.note else 0.0
-
-    def _join(
+    def _graph_for(
         self,
         graph: PendingGraph | None,
-        bound: BoundOp,
-        hazards: Hazards,
+        form: Form,
+        tensor: TensorImpl,
+        operands: list[Any],
         scope: Scope | None,
-        note: Any,
-    ) -> PendingGraph | None:
-        """Add it to the open graph, or else to a new one. Returns which."""
-        device = hazards.device
-        while True:
-            awaited, outside = self._awaited(hazards, graph, scope)
-            if graph is None or not _can_join(graph, hazards, outside):
-                self.flush(device)
-                if device is not HOST and not hazards.fit_easily():
-                    return None
-                awaited, outside = self._awaited(hazards, None, scope)
-                graph = self._begin(device, scope, outside)
-            if graph.extend(bound, hazards, awaited, note):
-                return graph
-            if graph.cancelled():  # with its group, perhaps before it had a single op
-                return None
+    ) -> tuple[PendingGraph | None, Awaited]:
+        """For an op on storages, with what else it waits for. None if `dispatch` is to decide."""
+        scheduler, device = self._scheduler, tensor._device
+        if graph is not None and graph.draft is None:
             graph = None
+        found = outlook(scheduler, scope, graph, device, operands, form.is_write)
+        if found is None or scheduler.closed:
+            return None, {}
+        awaited, follows_graph = found
+        if device is HOST and not awaited and not follows_graph:
+            limit = tensor._dispatcher.inline_seconds
+            if not form.calls_numpy and (graph is not None or self.forgone > _RUN_SECONDS):
+                limit *= RUN_SHARE
+            if form.seconds <= limit:
+                return None, {}
+        is_copy = form.call.op is ops.ASSIGN and len(operands) == 2
+        if is_copy and is_copied_in_order(BoundOp(ops.ASSIGN, operands[:1], {}, operands[1:])):
+            return None, {}
+        return graph or self._begin(device, scope, {}), awaited
 
     def _awaited(
         self, hazards: Hazards, graph: PendingGraph | None, scope: Scope | None
@@ -234,14 +264,31 @@ class Recorder:
         return graph
 
 
-def _is_full(entries: Sequence[Entry]) -> bool:
+def details_of(bound: BoundOp) -> Hashable:
+    """What tells a call from others of its op on the same operands, for `repeat`."""
+    params, outs = bound.params, len(bound.outs)
+    return (outs, *params.items(), *map(type, params.values())) if params else outs
+
+
+def _key_of_number(op: Any, x: Any) -> object:
+    """None if it is no number, or none that `repeat` takes."""
+    if (kind := type(x)) is int or (kind is float and op.types_by_value):
+        return kind, x
+    return kind if kind in _NUMBERS and not op.types_by_value else None
+
+
+def _length_for(rows: Sequence[Row]) -> int:
     """A nearly full graph ends where a loop's body does, so that the next one has its program."""
-    count = len(entries)
-    if count >= MAX_OPS or 4 * count < 3 * MAX_OPS or entries[0].note is None:
-        return count >= MAX_OPS
-    first = entries[0].note.site
-    repeats = (n for n in range(1, MAX_OPS // 4) if entries[n].note.site.is_at(first))
-    return (period := next(repeats, 1)) > 1 and count % period == 0
+    least = -(-3 * MAX_OPS // 4)
+    if len(rows) < least:
+        return least
+    if rows[0][3] is None:
+        return MAX_OPS
+    first = note_of(rows[0]).site
+    for period in range(1, MAX_OPS // 4):
+        if rows[period][0] is rows[0][0] and note_of(rows[period]).site.is_at(first):
+            return MAX_OPS if period == 1 else -(-least // period) * period
+    return MAX_OPS
 
 
 def _can_join(graph: PendingGraph, hazards: Hazards, outside: Awaited) -> bool:

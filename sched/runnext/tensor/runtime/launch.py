@@ -45,7 +45,7 @@ def schedule(
     if is_generated:
         assert isinstance(device, StreamDevice)
         draft = (submission := Submission(device)).draft
-        draft.add(bound, draft.views_for(bound, hazards.replicas, hazards.layouts), new)
+        draft.add(bound, hazards.replicas, hazards.layouts, new)
         start = submission.launch
     else:
         start = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new).start

@@ -1,0 +1,96 @@
+"""Letting a graph use a storage in the common case: nothing is pending there but graphs.
+
+It is what `Hazards` and `Recorder.record` come down to then, at a fifth of their cost. `operands`
+are an op's tensors, its target last. In the place of one with no storage is its buffer's number.
+"""
+
+from typing import Any
+from weakref import ref
+
+from runnext.core.scheduler import Scheduler
+from runnext.core.scope import Scope
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.on_host import HostGraph
+from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+
+
+def outlook(
+    scheduler: Scheduler,
+    scope: Scope | None,
+    graph: PendingGraph | None,
+    device: Device,
+    operands: list[Any],
+    is_write: bool,
+) -> tuple[Awaited, bool] | None:
+    """The other graphs that the op waits for, and whether it follows `graph`. Else None."""
+    own = None if graph is None else graph.work
+    awaited: Awaited = {}
+    needs_graph = follows_graph = False
+    for x in operands:
+        if type(x) is int:
+            if own is None:  # the graph whose buffer it is has started meanwhile
+                return None
+            needs_graph = True
+            continue
+        storage = x._storage
+        if storage.tapes or x._device is not device or (storage.claims and storage.is_exposed()):
+            return None
+        if (replica := storage.replica_on(device)) is None:
+            return None
+        if device is not HOST or replica.arrival is not None:  # the first use sees to a transfer
+            draft = None if graph is None else graph.draft
+            if draft is None or is_write or ref(replica) not in draft.numbers:
+                return None
+        if writes := storage.history.writes:
+            for work in [*writes]:
+                if work is own:
+                    needs_graph = True
+                elif (graph is not None and graph.awaited.get(work.launched)) or (
+                    device is HOST and _is_sure_to_end(work.done, scheduler, scope)
+                ):
+                    awaited[work.launched] = True
+                else:
+                    return None
+    if is_write and type(target := operands[-1]) is not int:
+        for work in [*target._storage.history.reads]:
+            if work is own:
+                follows_graph = True
+            elif _is_sure_to_end(work.done, scheduler, scope):
+                awaited.setdefault(work.done, False)
+            else:
+                return None
+    if graph is not None and graph.outside and not needs_graph:
+        return None
+    return awaited, needs_graph or follows_graph
+
+
+def admit(
+    graph: PendingGraph, draft: Draft, operands: list[Any], awaited: Awaited, is_write: bool
+) -> None:
+    """List its accesses, and put numbers in the place of `operands`. The caller holds the lock."""
+    if awaited:
+        merge(graph.awaited, awaited.items())
+    for at, x in enumerate(operands):
+        if type(x) is int:
+            continue
+        storage = x._storage
+        operands[at] = number = draft.number_of(storage, storage.replicas[draft.device], x._layout)
+        if is_write and at == len(operands) - 1:
+            draft.written.add(number)
+            graph.list_write(storage, awaited)
+        elif number in draft.inputs:
+            graph.list_read(storage.history)
+
+
+def _is_sure_to_end(future: Any, scheduler: Scheduler, scope: Scope | None) -> bool:
+    """Whether it is a graph that has started, and that no outside work can hold up or fail."""
+    return (
+        type(future) is HostGraph
+        and future.draft is None
+        and not future.outside
+        and future._exception is None
+        and future.scope is scope
+        and future._scheduler is scheduler
+    )

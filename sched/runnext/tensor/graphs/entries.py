@@ -1,0 +1,75 @@
+"""What a graph keeps of each op. A loop's graphs are alike, so little is made for each."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+from runnext.graph.ir import View
+from runnext.graph.program import Program
+from runnext.tensor.graphs.calls import Call
+from runnext.tensor.graphs.notes import Note, Origin, note_from
+from runnext.tensor.graphs.programs import program_for
+
+_NAMED_OPS = 6
+
+
+class Form:
+    """A call less the numbers of its buffers. It compares by identity, which is quick to hash."""
+
+    __slots__ = ("call", "calls_numpy", "is_write", "layout", "nbytes", "seconds")
+
+    def __init__(self, call: Call, seconds: float) -> None:
+        self.call = call  # each view's buffer is its place among the views
+        self.seconds = seconds  # by the op table
+        self.calls_numpy = not call.is_fused
+        self.is_write = call.is_write
+        self.layout = call.outputs[0].layout
+        self.nbytes = self.layout.nbytes
+
+    def on(self, buffers: Sequence[int]) -> Call:
+        op, inputs, params, outputs, is_write, is_fused = self.call
+        views: Any = tuple(
+            [View(buffers[x[0]], x[1]) if type(x) is View else x for x in inputs + outputs]
+        )
+        return Call(op, views[: len(inputs)], params, views[len(inputs) :], is_write, is_fused)
+
+
+@lru_cache(maxsize=4096)
+def form_of(call: Call, seconds: float, *types_of_params: type) -> Form:
+    """The types tell apart parameters that are equal, such as 1 and 1.0."""
+    return Form(call, seconds)
+
+
+# An op's form, its buffers, its scalars, and on the host how to report its errors.
+Row: TypeAlias = tuple[Form, tuple[int, ...], Sequence[Any], Note | Origin | None]
+
+
+class Entry(NamedTuple):
+    """A row spelt out, for what is rare: a new program, a warning, a failure or a trace."""
+
+    call: Call
+    scalars: Sequence[Any]
+    note: Any
+
+    @staticmethod
+    def of(row: Row) -> "Entry":
+        form, buffers, scalars, _ = row
+        return Entry(form.on(buffers), scalars, note_of(row))
+
+
+def note_of(row: Row) -> Any:
+    form, _, _, note = row
+    return note_from(note, form.seconds) if isinstance(note, tuple) else note
+
+
+@lru_cache(maxsize=256)
+def program_of(
+    forms: tuple[Form, ...], buffers: tuple[tuple[int, ...], ...], *rest: Any
+) -> Program:
+    """`program_for` those calls, which are made only if they are new."""
+    return program_for(tuple(map(Form.on, forms, buffers)), *rest)
+
+
+def name_of(rows: Sequence[Row]) -> str:
+    names = [*{row[0].call.op.name: None for row in rows}]
+    return ", ".join(names if len(names) <= _NAMED_OPS else [*names[:_NAMED_OPS], "..."])
