@@ -39,7 +39,7 @@ def _binary(
     ufunc: np.ufunc, fn: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[["Tensor", Any], Any]:
     """With no op it is the operator that runs, not the ufunc: the other type may take over."""
-    op: Any = ops.ufunc_op(ufunc)
+    op: Any = ops.ufunc_op(ufunc, "__call__")
     has_shortcut = ufunc.nout == 1 and ufunc.signature is None
 
     def method(self: "Tensor", other: Any) -> Any:
@@ -67,7 +67,7 @@ def _both_ways(ufunc: np.ufunc, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
-    op: Any = ops.ufunc_op(ufunc)
+    op: Any = ops.ufunc_op(ufunc, "__call__")
 
     def method(self: "Tensor", other: Any) -> Any:
         if shortcuts.in_place(op, self, other) is not NOT_HANDLED:
