@@ -241,9 +241,10 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__":
-            result = shortcuts.ufunc_call(ufunc, self, inputs)
-            if result is not NOT_HANDLED:
-                return result
+            if not isinstance(self._cached_in, Maker):
+                result = shortcuts.ufunc_call(ufunc, self, inputs)
+                if result is not NOT_HANDLED:
+                    return result
             op, recorder = ops.ufunc_op(ufunc, method), self._dispatcher.recorder
             if op and recorder and (result := recorder.repeat(op, self, inputs)) is not None:
                 return result

@@ -8,12 +8,11 @@ from runnext.memory.layout import Array, Layout
 from runnext.memory.plain import spanning
 from runnext.memory.storage import Replica
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.call_site import CallSite
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import form_of
 from runnext.tensor.graphs.execution import Execution
-from runnext.tensor.graphs.notes import Note, can_report, current_errstate
+from runnext.tensor.graphs.notes import Note, can_report
 from runnext.tensor.graphs.routes import Route, route_on_host
 from runnext.tensor.inference import infer
 from runnext_devices.cpu import HOST
@@ -22,10 +21,10 @@ _SUMS = frozenset({"sum", "add.reduce", "mean", "var", "std"})
 
 
 def sum_alone(
-    scheduler: Scheduler, bound: BoundOp, operand: Array, site: CallSite
+    scheduler: Scheduler, bound: BoundOp, operand: Array, note: Note
 ) -> tuple[Any] | None:
     """As `run_kernel` does, or None if NumPy's own call gives what a graph would."""
-    op, (errstate, modes) = bound.op, current_errstate()
+    op, modes = bound.op, frozenset(note.errstate.values())
     if op.name not in _SUMS or bound.outs or not can_report(modes):
         return None
     if getattr(getattr(bound.inputs[0], "_dispatcher", None), "is_watched", False):
@@ -40,7 +39,7 @@ def sum_alone(
     draft, source, result = Draft(HOST), Replica(block), Replica()
     buffers = draft.add_input(source, block.nbytes), draft.add_buffer(result, layout.nbytes)
     call = Call(op, (View(0, within),), tuple(bound.params.items()), (View(1, layout),), False)
-    draft.rows.append((form_of(call, 0.0), buffers, (), Note(site, errstate, 0.0)))
+    draft.rows.append((form_of(call, 0.0), buffers, (), note))
     execution = Execution(scheduler, draft)
     try:
         execution.run(is_nested=True)

@@ -1,8 +1,8 @@
-"""What a graph remembers of where and how an op was issued, so as to give its warnings later."""
+"""What is remembered of where and how an op was issued, so as to give its warnings later."""
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context, ContextVar, copy_context
 from functools import lru_cache
 from types import CodeType
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from runnext.ops.float_errors import KINDS
+from runnext.ops.float_errors import KINDS, ErrorLog, own_errstate
 from runnext.tensor.call_site import CallSite, user_frame
 
 _QUIET = frozenset({"ignore", "warn"})
@@ -39,6 +39,18 @@ class Note:
         self.may_fail = False
         self.risks: Iterable[int] = ()  # the ops of its graph that it would fail with
 
+    @own_errstate
+    def call(self, fn: Callable[[], Any], *, once: bool) -> Any:
+        """For a call to NumPy that is a task. Its floating-point errors are reported as it ends."""
+        if not can_report(frozenset(self.errstate.values())):
+            return fn()
+        log = ErrorLog()
+        with np.errstate(all="log", call=log):
+            result = fn()
+        for bit, function in dict.fromkeys(log.take()) if once else log.take():
+            self.report(bit, function)
+        return result
+
     def report(self, flags: int, function: str) -> None:
         for bit, (text, setting) in KINDS.items():
             if flags & bit and (mode := self.errstate[setting]) != "ignore":
@@ -59,6 +71,8 @@ class Note:
             ):
                 if action == "ignore":
                     return
+                if action == "error":  # no op joins a graph under such a filter
+                    raise RuntimeWarning(message)
                 break
         registry = site.globals.setdefault("__warningregistry__", {})
         try:
@@ -98,6 +112,11 @@ def note_for(seconds: float, own_frames: int) -> Note | None:
     """For the op that is being issued. None if its floating-point errors could not wait."""
     origin = origin_now(own_frames + 1)
     return None if origin is None else note_from(origin, seconds)
+
+
+def note_for_task(site: CallSite) -> Note:
+    """For the op that is being issued, which fails alone and so may have any settings."""
+    return Note(site, current_errstate()[0], 0.0, [*_current_filters()])
 
 
 def note_from(origin: Origin, seconds: float) -> Note:

@@ -97,7 +97,8 @@ class HostGraph(PendingGraph):
         try:
             if timeout is None and not in_event_loop() and _has_stack(_FRAMES_TO_RUN):
                 _take_part(self)
-            super()._wait(timeout)
+            if not self._done:
+                super()._wait(timeout)
         finally:
             del self  # if it ran here and failed, its traceback reaches this frame
 

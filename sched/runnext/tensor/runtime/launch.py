@@ -1,6 +1,7 @@
 """An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -18,12 +19,14 @@ from runnext.ops.spec import check_against
 from runnext.tensor.access import value_in
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
+from runnext.tensor.graphs.notes import note_for_task
 from runnext.tensor.graphs.on_device import Submission
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.runtime.backpressure import HostOp
 from runnext.tensor.runtime.cpu_kernels import run_on_host
 from runnext.tensor.runtime.hazards import Hazards
+from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.event import Event
@@ -100,7 +103,17 @@ def conform(xp: Any, array: Array, layout: Layout) -> Array:
 class Launch:
     """Also the kernel that the device calls."""
 
-    __slots__ = ("bound", "device", "layouts", "new", "replicas", "scheduler", "site", "targets")
+    __slots__ = (
+        "bound",
+        "device",
+        "layouts",
+        "new",
+        "note",
+        "replicas",
+        "scheduler",
+        "site",
+        "targets",
+    )
 
     def __init__(
         self,
@@ -119,6 +132,7 @@ class Launch:
         self.new = new
         self.targets = [result._storage.replicas[device] for result in new]
         self.site = CallSite(user_frame(6))
+        self.note = note_for_task(self.site) if device is HOST else None
 
     @property
     def __name__(self) -> str:
@@ -136,8 +150,10 @@ class Launch:
         bound = self.bound
         try:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
-            if self.device is HOST:
-                results = run_on_host(self.scheduler, bound, values, self.site)
+            if (note := self.note) is not None:
+                run = partial(run_on_host, self.scheduler, bound, values, note)
+                # Each piece of a split product has its errors, where NumPy makes one call.
+                results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
                 if (tracer := self.scheduler.tracer) is not None:
                     tracer.describe(self.site.place, results)
             else:
