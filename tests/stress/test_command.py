@@ -26,14 +26,16 @@ def command(*arguments):
 
 
 def bench_in_child(*arguments):
-    """Each timing starts with a collection, which here would walk the whole test suite's heap."""
-    program = [sys.executable, "-W", "error", "-m", "runnext_stress", "bench", *QUICK_BENCH]
+    """Without the collection before each timing, which would take most of the time."""
+    main = "import gc; gc.collect = int; from runnext_stress.cli import app; app()"
+    program = [sys.executable, "-W", "error", "-c", main, "bench", *QUICK_BENCH]
     return subprocess.check_output([*program, *arguments], text=True, timeout=550)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_every_benchmark_runs_and_checks_its_answers():
+def test_every_benchmark_runs_and_checks_its_answers(monkeypatch):
+    monkeypatch.setenv("RUNNEXT_BENCH_NUMBA", "0")
     report = json.loads(bench_in_child("--json"))
     assert report["version"] == 1
     results = {result["name"]: result for result in report["results"]}

@@ -26,6 +26,9 @@ from runnext_stress.bench.metg import metg
 from runnext_stress.bench.model import Setup, is_installed
 from runnext_stress.bench.network_cases import NETWORK_CASES
 from runnext_stress.bench.overheads import OVERHEAD_CASES
+from runnext_stress.bench.plain.cases import PARALLEL_CASES
+from runnext_stress.bench.plain.first_call import first_calls
+from runnext_stress.bench.plain.overheads import fixed_cost, small_call
 from runnext_stress.bench.scaling import SCALING_CASES
 from runnext_stress.bench.small_ops import SMALL_CASES
 from runnext_stress.bench.stencils import FIVE_POINT_CASES, GRAPH_CASES, OP_SIZE_GAUGES
@@ -34,8 +37,13 @@ from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
 _ARRAY_CASES = GRAPH_CASES | FIVE_POINT_CASES | ARITHMETIC_CASES | EXPRESSION_CASES | KERNEL_CASES
-_ARRAY_CASES |= AXIS_CASES | SMALL_CASES
+_ARRAY_CASES |= AXIS_CASES | SMALL_CASES | PARALLEL_CASES
 _ARRAY_GAUGES = PEAK_GAUGES | OP_SIZE_GAUGES | GIL_GAUGES
+_ARRAY_GAUGES |= {
+    "parallel-first-call": first_calls,
+    "parallel-fixed-cost": fixed_cost,
+    "parallel-small-call": small_call,
+}
 _TENSOR_CASES = _ARRAY_CASES | NETWORK_CASES
 _TASK_CASES = CASES | OVERHEAD_CASES
 _HOST_CASES = _TASK_CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
@@ -80,7 +88,10 @@ def omissions(selected: list[str]) -> list[str]:
         "numexpr": ("numexpr", EXPRESSION_CASES | ARITHMETIC_CASES),
         "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
     }
-    in_no_extra = {"torch": ("PyTorch", ["resnet"]), "numba": ("Numba", FIVE_POINT_CASES)}
+    in_no_extra = {
+        "torch": ("PyTorch", ["resnet"]),
+        "numba": ("Numba", FIVE_POINT_CASES | PARALLEL_CASES),
+    }
     hints = dict.fromkeys(wanted, " (the 'bench' extra has it)")
     return [
         f"{what} is left out: {package} is not installed{hints.get(package, '')}."

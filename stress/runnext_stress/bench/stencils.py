@@ -10,7 +10,8 @@ import numpy as np
 
 import runnext
 from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.model import Builder, Case, Reading, Setup, is_installed
+from runnext_stress.bench.model import Builder, Case, Reading, Setup
+from runnext_stress.bench.plain import numba_peer
 from runnext_stress.bench.tensors import on_tensors, warm_up
 from runnext_stress.bench.timing import Way, compare
 
@@ -74,12 +75,8 @@ def _five_point_in_numba(workers: int) -> Iterator[Callable[[int, Any], Any]]:
             u, new = new, u
         return u
 
-    before = numba.get_num_threads()
-    numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))
-    try:
+    with numba_peer.threads(workers):
         yield numba.njit(parallel=True)(loops)
-    finally:
-        numba.set_num_threads(before)
 
 
 @contextmanager
@@ -90,7 +87,7 @@ def _five_point_case(side: int, steps: int, setup: Setup) -> Iterator[Case]:
     with runnext.Executor(setup.workers) as executor, ExitStack() as stack:
         ours = partial(on_tensors, executor, partial(_five_point, steps), start)
         contenders: dict[str, Sequence[Way]] = {"runnext": [ours], "NumPy": [serial]}
-        if is_installed("numba"):
+        if numba_peer.is_wanted():
             loops = stack.enter_context(_five_point_in_numba(setup.workers))
             contenders["Numba"] = [partial(loops, steps, start)]
         yield Case(steps, contenders, partial(agrees, serial()), note="a task is a step")

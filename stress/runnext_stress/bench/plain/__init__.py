@@ -1,0 +1,1 @@
+"""The benchmarks of `@runnext.parallel`, on NumPy code written the plain way."""

@@ -1,0 +1,1 @@
+"""Ordinary NumPy programs, not tuned for anything. None changes its arguments."""
