@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from statistics import median
 
 import runnext
 from runnext_stress.bench.agreement import agrees
@@ -24,7 +25,7 @@ def _speed_here(name: str, size: str, setup: Setup) -> float:
         ours = time.perf_counter() - started
     if not agrees(expected, got):
         raise RuntimeError("runnext gave a wrong result")
-    return sorted(numpy_times)[1] / ours
+    return median(numpy_times) / ours
 
 
 def speed(name: str, size: str, setup: Setup) -> float:
@@ -34,8 +35,8 @@ def speed(name: str, size: str, setup: Setup) -> float:
 
 
 def first_calls(setup: Setup) -> Reading:
-    names = list(KERNELS)[: setup.scaled(len(KERNELS))]
-    speeds = {name: speed(name, "mid", setup) for name in names}
+    names, processes = list(KERNELS)[: setup.scaled(len(KERNELS))], range(setup.scaled(3))
+    speeds = {name: median(speed(name, "mid", setup) for _ in processes) for name in names}
     return Reading("times NumPy's speed, on a first call", speeds | {"worst": min(speeds.values())})
 
 
