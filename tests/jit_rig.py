@@ -109,16 +109,12 @@ def bits(array):
     return array.view(f"u{array.itemsize}").tolist()
 
 
-def check(run, loop, arrays, count, in_place=False):
+def check(run, loop, arrays, count):
     """The loop's bits and flags are NumPy's, and it writes nothing but its outputs."""
     expected, numpy_flags, is_undefined = run.in_numpy(arrays, count)
     given = [x.copy() for x in arrays]
     margins = [np.full((count + 2) * x.dtype.itemsize, 0x5A, np.uint8) for x in run.outputs]
     outputs = [m.view(x.dtype)[1:-1] for m, x in zip(margins, run.outputs, strict=True)]
-    for at, view in enumerate(run.outputs):
-        if in_place and view in run.inputs:
-            outputs[at][:] = given[run.inputs.index(view)]
-            given[run.inputs.index(view)] = outputs[at]
     flags = loop([*given, *outputs], count)
     needed = numpy_flags | (INVALID if is_undefined else 0)
     # Before AVX2, a vector is shifted left by way of floats.

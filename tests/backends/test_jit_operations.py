@@ -183,7 +183,7 @@ def test_a_signalling_nan_raises_what_it_does_in_numpy(compiled):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
-def test_every_length_in_place_with_bad_values_next_door(dtype):
+def test_every_length_with_bad_values_next_door(dtype):
     run = Run()
     a, b = run.input(dtype), run.input(dtype)
     last = np.add if dtype == "u1" else np.divide
@@ -194,8 +194,9 @@ def test_every_length_in_place_with_bad_values_next_door(dtype):
         x[3 : 3 + count], y[3 : 3 + count] = np.arange(count), 3
         sums, expected = x + y, y.copy()
         expected[3 : 3 + count] = last(y[3 : 3 + count], sums[3 : 3 + count])
-        assert not loop([x[3:], y[3:]] * 2, count)
-        assert (bits(x), bits(y)) == (bits(sums), bits(expected))
+        new_x, new_y = np.zeros_like([x, y])
+        assert not loop([x[3:], y[3:], new_x[3:], new_y[3:]], count)
+        assert (bits(new_x), bits(new_y)) == (bits(sums), bits(expected))
 
 
 def test_no_elements_raise_no_flag():
@@ -241,7 +242,7 @@ def test_generated_runs(compiled, seed):
                 usual = (numbers.random(50) * 100).astype(x.dtype)
                 pool = edges(x.dtype) if rng.random() < 0.4 else usual
                 arrays.append(numbers.choice(pool, 1 if is_uniform else count))
-            check(run, loop, arrays, count, in_place=rng.random() < 0.5)
+            check(run, loop, arrays, count)
 
 
 @pytest.mark.parametrize(

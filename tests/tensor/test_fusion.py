@@ -197,3 +197,17 @@ def test_an_unaligned_operand(ex):
     x = ex.tensor(array, copy=False)
     x += X
     assert_same(x * x + 1, X * X + 1)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+def test_a_function_in_place_on_overlapping_operands_has_numpys_bits(ex, dtype):
+    """NumPy then takes its scalar loop, which may round otherwise than its vector one."""
+
+    def fn(x):
+        for _ in range(3):
+            np.power(x[1:], x[:-1], out=x[:-1])
+            np.tanh(x[1:], out=x[:-1])
+        return x
+
+    start = (np.random.default_rng(0).random(300_000) + 0.5).astype(dtype)
+    np.testing.assert_array_equal(fn(ex.tensor(start.copy())).numpy(), fn(start))

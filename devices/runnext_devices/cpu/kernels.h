@@ -42,7 +42,7 @@ static inline int call_loop(const Loop *loop, char *const *args, word count, con
 
 /* Steps. */
 
-enum { END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD };
+enum { END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE };
 enum { NO_NODE = -1, NO_SLOT = -1 };
 
 typedef struct {
@@ -71,6 +71,12 @@ typedef struct {
     word operand, slot, size, is_uniform;
     word chunk_stride; /* each chunk of a reduction may have a place of its own in the operand */
 } Move;
+
+/* A scatter of only those elements in `slot` that differ from the ones in `old`. */
+typedef struct {
+    Step step;
+    word operand, slot, old, size;
+} Update;
 
 enum { CONSTANT, EDGE, REFLECT, SYMMETRIC, WRAP };
 
@@ -164,6 +170,7 @@ int run_tile(void *tiles, int64_t tile);
 void dense_strides(word rank, const word *extent, word size, word *strides);
 void copy_box(word rank, const word *extent, word size, char *to, const word *to_strides,
               const char *from, const word *from_strides);
+void store_changes(const Update *update, const Block *block);
 void load_shifted(const Shift *shift, const Block *block);
 int fold(const Fold *fold, const Block *block, bool is_first);
 

@@ -9,6 +9,7 @@
 /* A row shorter than this costs more to begin than to copy. */
 enum { SHORT_ROW = 8 };
 enum { CACHE_LINE = 64, FAR = 1024 };
+enum { STRETCH = 32 }; /* elements that are passed over together if none has changed */
 
 typedef struct {
     word count, to, from;
@@ -107,6 +108,44 @@ void copy_box(word rank, const word *extent, word size, char *to, const word *to
     copy_sweeps(to, from, first, last - first + 1, size);
 }
 
+/* The others go to a spare place, because a branch on data is mispredicted. */
+INLINE void update_row(char *to, word stride, const char *new, const char *old, word count,
+                       word size)
+{
+    char spare[SCALAR_BYTES];
+    for (word first = 0; first < count; first += STRETCH) {
+        word end = first + STRETCH < count ? first + STRETCH : count;
+        if (!memcmp(new + first * size, old + first * size, (end - first) * size))
+            continue;
+        for (word i = first; i < end; i++) {
+            uintptr_t differs = -(uintptr_t)(memcmp(new + i * size, old + i * size, size) != 0);
+            uintptr_t own = (uintptr_t)(to + i * stride) & differs;
+            memcpy((char *)(own | ((uintptr_t)spare & ~differs)), new + i * size, size);
+        }
+    }
+}
+
+void store_changes(const Update *update, const Block *block)
+{
+    const word *strides = operand_of(block->grid, update->operand)->strides;
+    word last = block->grid->rank - 1, size = update->size;
+    word count = last < 0 ? 1 : block->extent[last], stride = last < 0 ? 0 : strides[last];
+    for (word row = 0; row * count < block->count; row++) {
+        char *to = block->slots[update->operand];
+        for (word axis = last - 1, rest = row; axis >= 0; rest /= block->extent[axis--])
+            to += rest % block->extent[axis] * strides[axis];
+        const char *new = block->slots[update->slot] + row * count * size;
+        const char *old = block->slots[update->old] + row * count * size;
+        switch (size) {
+        case 1: update_row(to, stride, new, old, count, 1); break;
+        case 4: update_row(to, stride, new, old, count, 4); break;
+        case 8: update_row(to, stride, new, old, count, 8); break;
+        case 16: update_row(to, stride, new, old, count, 16); break;
+        default: update_row(to, stride, new, old, count, size);
+        }
+    }
+}
+
 /* Its data is the size of an element. */
 static int copy(LOOP_PARAMETERS)
 {
@@ -119,21 +158,22 @@ static int copy(LOOP_PARAMETERS)
 static int where(LOOP_PARAMETERS)
 {
     for (word i = 0; i < *count; i++) {
-        int side = args[0][i * strides[0]] ? 1 : 2;
-        memcpy(args[3] + i * strides[3], args[side] + i * strides[side], (size_t)data);
+        int side = 1 + !args[0][i * strides[0]];
+        char *to = args[3] + i * strides[3], *from = args[side] + i * strides[side];
+        memcpy(to, from, (size_t)data);
     }
     return 0;
 }
 
 /* Masks, because a branch on data is mispredicted. Each input is contiguous or uniform. */
-#define WHERE(bytes, Bits)                                                                  \
+#define WHERE(bytes, Bits, Lane)                                                            \
     INLINE void blend##bytes(char *const *args, word count, word yes_step, word no_step)    \
     {                                                                                       \
         const uint8_t *condition = (const uint8_t *)args[0];                                \
         const Bits *yes = (const Bits *)args[1], *no = (const Bits *)args[2];               \
         Bits *restrict out = (Bits *)args[3];                                               \
         for (word i = 0; i < count; i++) {                                                  \
-            Bits mask = (Bits)(int8_t)-(condition[i] != 0);                                 \
+            Bits mask = (Bits){0} | (Lane)(int8_t)-(condition[i] != 0);                     \
             out[i] = (yes[i * yes_step] & mask) | (no[i * no_step] & ~mask);                \
         }                                                                                   \
     }                                                                                       \
@@ -149,13 +189,15 @@ static int where(LOOP_PARAMETERS)
     }
 
 typedef uint64_t __attribute__((aligned(4))) Bits64; /* complex64 is aligned only so far */
+typedef uint64_t __attribute__((vector_size(16), aligned(8))) Bits128;
 
-WHERE(1, uint8_t)
-WHERE(2, uint16_t)
-WHERE(4, uint32_t)
-WHERE(8, Bits64)
+WHERE(1, uint8_t, uint8_t)
+WHERE(2, uint16_t, uint16_t)
+WHERE(4, uint32_t, uint32_t)
+WHERE(8, Bits64, uint64_t)
+WHERE(16, Bits128, uint64_t)
 
 const NamedLoop move_loops[] = {
-    {"copy", copy},      {"where", where},    {"where 1", where1}, {"where 2", where2},
-    {"where 4", where4}, {"where 8", where8}, {NULL, NULL},
+    {"copy", copy},      {"where", where},    {"where 1", where1},   {"where 2", where2},
+    {"where 4", where4}, {"where 8", where8}, {"where 16", where16}, {NULL, NULL},
 };

@@ -98,6 +98,9 @@ static Outcome run_steps(const word *next, const Walk *walk)
         case SCATTER:
             move((const Move *)step, walk);
             break;
+        case UPDATE:
+            store_changes((const Update *)step, &walk->block);
+            break;
         case SHIFT:
             load_shifted((const Shift *)step, &walk->block);
             break;

@@ -5,6 +5,7 @@ broadcast. No axis has a single element, so that loops which differ only in such
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,6 +47,11 @@ class Function(NamedTuple):
     name: str
     call: Callable[..., Any]  # what defines it, on NumPy arrays
     ufunc: np.ufunc | None = None  # the one that it calls, or reduces with
+
+
+# A `where` whose output is its last input. It stores only the elements that change, since another
+# thread may be writing the rest.
+MASKED = Function("where", partial(np.where))
 
 
 class Map(NamedTuple):

@@ -192,7 +192,7 @@ class Dispatcher:
         op = bound.op
         if route is Route.TASK or self.scheduler.closed:
             return None
-        if (op is ops.ASSIGN and is_copied_in_order(bound)) or (
+        if (bound.outs and is_copied_in_order(bound)) or (
             not op.in_numpy and loud_special_functions()
         ):
             return None

@@ -49,8 +49,8 @@ def request(
 
     It is never called if the queue is full or compiling fails. The code is valid while `owner`
     lives. It is `void f(char **args, const intptr_t *n)`, where `args` are the inputs and then the
-    outputs, of `*n` contiguous elements each, or one for a uniform input. An output may be the very
-    same memory as an input.
+    outputs, of `*n` contiguous elements each, or one for a uniform input. No output may overlap
+    an input.
 
     The loop raises every floating-point flag that NumPy would. Its results are NumPy's, NaN
     payloads aside, unless it raises the invalid flag for a float that is out of an integer's range.

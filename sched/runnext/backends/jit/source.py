@@ -1,6 +1,7 @@
-"""The LLVM module of a run: a loop over whole vectors, and a scalar one over what is left.
+"""The LLVM module of a run: a loop over vectors, and a scalar one for less than one vector.
 
-A scalar tail has no idle lanes that could raise a flag, and touches nothing past the last element.
+The last vector overlaps the one before. So no lane is idle and could raise a flag, and nothing past
+the last element is touched.
 """
 
 from runnext.backends.jit.casts import as_stored, convert
@@ -9,7 +10,7 @@ from runnext.backends.jit.operations import rule_for
 from runnext.backends.jit.structure import Step, Structure
 
 FUNCTION = "loop"
-_MAX_LANES = 32  # more would leave too much to the scalar loop
+_MAX_LANES = 32  # more would leave too many rows to the scalar loop
 
 
 def module_text(run: Structure, vector_bytes: int) -> str:
@@ -33,15 +34,15 @@ def module_text(run: Structure, vector_bytes: int) -> str:
             f'"min-legal-vector-width"="{8 * vector_bytes}" {{',
             "%n = load i64, ptr %count",
             "%any = icmp sgt i64 %n, 0",
-            "br i1 %any, label %vector.before, label %scalar.after",
-            "vector.before:",
+            "br i1 %any, label %before, label %after",
+            "before:",
             *once.lines,
             *broadcasts.lines,
-            f"%whole = and i64 %n, {-lanes}",
-            *_loop(vector, "0", "%whole"),
-            "br label %scalar.before",
-            "scalar.before:",
-            *_loop(scalar, "%whole", "%n"),
+            f"%fills = icmp sge i64 %n, {lanes}",
+            "br i1 %fills, label %vector, label %scalar",
+            *_loop(vector),
+            *_loop(scalar),
+            "after:",
             "ret void",
             "}",
             *declarations.values(),
@@ -49,18 +50,17 @@ def module_text(run: Structure, vector_bytes: int) -> str:
     )
 
 
-def _loop(body: Block, start: str, stop: str) -> list[str]:
+def _loop(body: Block) -> list[str]:
     x = body.label
     return [
-        f"%{x}.any = icmp ne i64 {start}, {stop}",
-        f"br i1 %{x}.any, label %{x}, label %{x}.after",
         f"{x}:",
-        f"%{x}.index = phi i64 [{start}, %{x}.before], [%{x}.next, %{x}]",
+        f"%{x}.next = phi i64 [0, %before], [%{x}.end, %{x}]",
+        f"%{x}.last = sub i64 %n, {body.lanes}",
+        f"%{x}.more = icmp slt i64 %{x}.next, %{x}.last",
+        f"%{x}.index = select i1 %{x}.more, i64 %{x}.next, i64 %{x}.last",
         *body.lines,
-        f"%{x}.next = add i64 %{x}.index, {body.lanes}",
-        f"%{x}.more = icmp ne i64 %{x}.next, {stop}",
-        f"br i1 %{x}.more, label %{x}, label %{x}.after",
-        f"{x}.after:",
+        f"%{x}.end = add i64 %{x}.next, {body.lanes}",
+        f"br i1 %{x}.more, label %{x}, label %after",
     ]
 
 

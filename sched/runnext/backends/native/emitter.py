@@ -14,10 +14,11 @@ from runnext.backends.native.extension import (
     NO_SLOT,
     SHIFT,
     SHIFT_MODES,
+    UPDATE,
 )
 from runnext.backends.native.frame import Frame, Reduction
 from runnext.backends.native.loops import copying, loop_for, result_index
-from runnext.graph.ir import Map, Node, Operand, Scalar, Shift, View
+from runnext.graph.ir import MASKED, Map, Node, Operand, Scalar, Shift, View
 
 # These take other paths, with other bits, for a later operand with a stride of 0.
 _SEE_STRIDES = frozenset({"power", "clip"})
@@ -53,6 +54,8 @@ class _Emitter:
         self._loaded: dict[Operand, Value] = {}
         self._shift_slot = frame.first_shift_slot
         self._shifted: dict[Value, Value] = {}  # to the register in which it may lie
+        masked = [x.output for x in frame.kernel.nodes if type(x) is Map and x.function is MASKED]
+        self._masked = {x for x in masked if x in frame.loads and x in frame.stores}
 
     def emit(self, items: Sequence[Item]) -> tuple[tuple[int, ...], float]:
         frame, code, reduction = self._frame, self._code, self._frame.reduction
@@ -75,7 +78,11 @@ class _Emitter:
                     code.scatter(self._values[view], frame.slots[view])
         totals = reduction and self._fold(reduction, terms)
         for view in frame.stores:
-            if view in frame.loads and (may_restart or not self._make_in_place(view)):
+            if view in self._masked:
+                new, old = code.spread(self._values[view]), self._loaded[view]
+                code.add(UPDATE, [frame.slots[view], new, old, view.dtype.itemsize], [new, old])
+                code.nanoseconds += 0.5
+            elif view in frame.loads and (may_restart or not self._make_in_place(view)):
                 code.scatter(self._values[view], frame.slots[view])
         for value, spare in self._shifted.items():
             spare.last_used = value.last_used
@@ -91,7 +98,7 @@ class _Emitter:
         if (value := self._values.get(operand)) is None:
             slot, dtype = self._frame.slots[operand], operand.dtype
             step = 0 if isinstance(operand, Scalar) else self._frame.grid.step(operand.layout)
-            if step == 0 or step == dtype.itemsize:
+            if (step == 0 or step == dtype.itemsize) and operand not in self._masked:
                 value = Value(dtype, slot, is_uniform=step == 0)
             else:
                 value = Value(dtype)

@@ -13,7 +13,7 @@ else:
 
 __all__ = ["is_available", "kernels"]
 
-END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD = range(7)
+END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE = range(8)
 NO_NODE = NO_SLOT = -1
 IN_SCALARS, IN_PARTIALS = -1, -2
 SHIFT_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

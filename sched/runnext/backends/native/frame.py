@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from runnext.backends import jit
 from runnext.backends.native import grid as grids
 from runnext.backends.native.extension import IN_PARTIALS, IN_SCALARS, SCALAR_BYTES
 from runnext.backends.native.loops import joining_for
@@ -83,7 +84,7 @@ class Frame:
             layouts = layouts or [kernel.nodes[0].output.layout]
             widest = max(widest, *[x.dtype.itemsize for x in layouts])
             shifted = [x.layout for x in sources]
-            self.grid = grids.for_map(layouts, shifted, widest, len(kernel.nodes))
+            self.grid = grids.for_map(layouts, shifted, widest, _calls_when_hot(kernel))
         moving = self.loads | self.stores
         if reduction and self.is_wanted:
             moving[reduction.target] = None
@@ -124,3 +125,9 @@ class Frame:
         for place in (*range(1, len(self.scalars) + 1), 0):
             words += IN_SCALARS, place * SCALAR_BYTES, *still
         return tuple(words), tiles
+
+
+def _calls_when_hot(kernel: Kernel) -> int:
+    if not jit.is_available():
+        return len(kernel.nodes)
+    return 1 + sum(not (isinstance(x, Map) and jit.can_compile(x)) for x in kernel.nodes)

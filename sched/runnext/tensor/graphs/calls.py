@@ -9,6 +9,8 @@ import numpy as np
 from runnext.graph.ir import View
 from runnext.ops.op import Op
 
+COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
+
 
 class Number(NamedTuple):
     """A scalar operand. Its value is given when the program runs."""
@@ -30,6 +32,8 @@ def number_for(op: Op, value: Any) -> Number:
     kind = type(value)
     if op.types_by_value and not isinstance(value, np.generic) and value in (-1, 0.5, 2):
         return Number(kind, value)
+    if kind is int and 0 <= value < 256 and op.name in COMPARISONS:
+        return _of_kind(Byte)
     return _of_kind(Unsigned if kind is int and value >= 2**63 else kind)
 
 
@@ -38,3 +42,7 @@ _of_kind: Callable[[Any], Number] = cache(Number)
 
 class Unsigned(int):
     """Stands for a Python integer that is too large for `int64`."""
+
+
+class Byte(int):
+    """Stands for one that fits `uint8`, so that a comparison need not widen the other operand."""

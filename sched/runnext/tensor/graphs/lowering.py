@@ -11,16 +11,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from runnext import ops
 from runnext.graph.builder import Builder
-from runnext.graph.ir import DType, Function, Operand, Scalar, View
+from runnext.graph.ir import MASKED, DType, Function, Operand, Scalar, View
 from runnext.memory import views
 from runnext.memory.layout import Layout
 from runnext.ops.float_errors import own_errstate
-from runnext.tensor.graphs.calls import Call, Number, Unsigned
+from runnext.tensor.graphs.calls import COMPARISONS, Byte, Call, Number, Unsigned
 
 _BOOL, _INTP = np.dtype(bool), np.dtype(np.intp)
-_COMPARISONS = frozenset(
-    {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
-)
+_INTEGERS = {int: np.int64, Unsigned: np.uint64, Byte: np.uint8}
 _LOGICAL = frozenset({np.logical_and, np.logical_or, np.logical_xor, np.logical_not})
 _JOINED_BY = {
     "sum": np.add,
@@ -66,7 +64,7 @@ class Lowering:
         """For use as `dtype`."""
         if not isinstance(value, Given):
             return value
-        own = np.dtype(int if value.number.kind is Unsigned else value.number.kind)
+        own = np.dtype(int if value.number.kind in _INTEGERS else value.number.kind)
         is_pythons = not issubclass(value.number.kind, np.generic)
         if is_pythons and (dtype.kind == "b" or _rank(own) <= _rank(dtype)):
             return Scalar(value.slot, dtype)
@@ -99,20 +97,19 @@ def _type_of(value: Any) -> Any:
     if not isinstance(value, Given):
         return value.dtype
     kind = value.number.kind
-    return int if kind is Unsigned else kind if kind in (int, float, complex) else np.dtype(kind)
+    return int if kind in _INTEGERS else kind if kind in (float, complex) else np.dtype(kind)
 
 
 def _loop(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any) -> tuple[DType, ...]:
     if ufunc in _LOGICAL:
         return (_BOOL,) * ufunc.nargs
     types = [*map(_type_of, inputs)]
-    if ufunc in _COMPARISONS and all(np.dtype(x).kind in "iu" for x in types):
+    if _name(ufunc) in COMPARISONS and all(np.dtype(x).kind in "iu" for x in types):
         # Integers compare by value, so a Python one need not fit the other's dtype.
-        widest = [
-            np.dtype(np.uint64 if x.number.kind is Unsigned else np.int64) if t is int else t
+        types = [
+            np.dtype(_INTEGERS[x.number.kind]) if t is int else t
             for x, t in zip(inputs, types, strict=True)
         ]
-        types = widest
     options: dict[str, Any] = {"casting": "unsafe"}
     if dtype is not None:
         options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
@@ -181,7 +178,8 @@ def _fill(lower: Lowering) -> None:
 
 def _where(lower: Lowering) -> None:
     dtype = lower.output.dtype
-    lower.apply(Function("where", np.where), lower.inputs, (_BOOL, *[dtype] * 3), lower.output)
+    function = MASKED if lower.call.is_write else Function("where", np.where)
+    lower.apply(function, lower.inputs, (_BOOL, *[dtype] * 3), lower.output)
 
 
 def _clip(lower: Lowering) -> None:

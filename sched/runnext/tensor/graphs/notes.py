@@ -138,6 +138,12 @@ def origin_now(own_frames: int) -> Origin | None:
     return frame.f_code, frame.f_lasti, frame.f_globals, settings
 
 
+def cannot_raise() -> bool:
+    """Whether a floating-point error in the user's code would at most warn."""
+    token, filters, _ = _harmless
+    return (_ERRSTATE.get() is token and _current_filters() == filters) or bool(origin_now(1))
+
+
 # The last settings under which no op could raise. Any thread sets it.
 _harmless: _Settings = None, [], {}
 

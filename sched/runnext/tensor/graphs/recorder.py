@@ -8,7 +8,6 @@ from weakref import ref
 
 import numpy as np
 
-from runnext import ops
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_op
 from runnext.graph.ir import View
@@ -210,8 +209,10 @@ class Recorder:
                 limit *= RUN_SHARE
             if form.seconds <= limit:
                 return None, {}
-        is_copy = form.call.op is ops.ASSIGN and len(operands) == 2
-        if is_copy and is_copied_in_order(BoundOp(ops.ASSIGN, operands[:1], {}, operands[1:])):
+        may_overlap = form.is_write and device is HOST and len(operands) > 1
+        if may_overlap and is_copied_in_order(
+            BoundOp(form.call.op, operands[:-1], {}, operands[-1:])
+        ):
             return None, {}
         return graph or self._begin(device, scope, {}), awaited
 

@@ -13,7 +13,7 @@ import numpy as np
 from runnext import ops
 from runnext.backends import native
 from runnext.backends.cuda.expressions import has_code_for
-from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View
+from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View, views_read
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
@@ -32,6 +32,16 @@ try:
     _HUGE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
 except (AttributeError, ValueError, OSError):
     _HUGE_BYTES = inf
+
+
+_EXACT_ON_COMPLEX = frozenset(
+    "identity where add subtract negative positive conjugate equal not_equal".split()  # noqa: SIM905
+)
+_EXACT = _EXACT_ON_COMPLEX.union(
+    """multiply divide sqrt square reciprocal absolute fabs sign signbit copysign minimum maximum
+    clip floor ceil trunc rint less less_equal greater greater_equal isnan isinf isfinite
+    remainder floor_divide""".split()  # noqa: SIM905
+)
 
 
 class Route(Enum):
@@ -68,15 +78,27 @@ def route_on_host(bound: BoundOp, results: Sequence[Any], seconds: float) -> Rou
 
 
 def is_copied_in_order(bound: BoundOp) -> bool:
-    """NumPy makes no copy of the value in `a[i] = a[:, j]`, so it reads what it has written."""
-    source, out = bound.operands
-    if not isinstance(source, TensorImpl) or source._storage.history is not out._storage.history:
+    """Whether what NumPy writes may depend on how an input overlaps the output."""
+    out = bound.outs[0]
+    if not isinstance(out, TensorImpl):
         return False
-    target = out._final_layout()
-    return len(target.shape) == 1 and source._final_layout().strides[-1:] not in (
-        (),
-        target.strides,
-    )
+    target, history = out._final_layout(), out._storage.history
+    tensors = [x for x in bound.inputs if isinstance(x, TensorImpl)]
+    sources = [x._final_layout() for x in tensors if x._storage.history is history]
+    if bound.op is ops.ASSIGN:  # it makes no copy of the value in `a[i] = a[:, j]`
+        return len(target.shape) == 1 and any(
+            x.strides[-1:] not in ((), target.strides) for x in sources
+        )
+    return any(x != target for x in sources) and _has_two_loops(bound.op.name, target.dtype)
+
+
+def _has_two_loops(name: str, dtype: np.dtype[Any]) -> bool:
+    """NumPy's vector loop may round otherwise than the scalar one, which it uses for operands
+    that run backwards or overlap.
+    """
+    if dtype.kind == "c":
+        return name not in _EXACT_ON_COMPLEX
+    return dtype.kind == "f" and name not in _EXACT
 
 
 def loud_special_functions() -> list[str]:
@@ -142,6 +164,13 @@ def _gives_numpys_bits(node: Node) -> bool:
         # Which of two zeros these pick depends on where an element falls in a vector loop.
         if node.function.name in ("fmax", "fmin") and node.types[0].kind == "f":
             return False
+        if _has_two_loops(node.function.name, node.types[0]):
+            steps = [y for x in (*views_read(node), node.output) for y in x.layout.strides]
+            is_gathered = node.types[0].char == "e" and not all(
+                x.layout.is_dense() for x in (*views_read(node), node.output)
+            )
+            if is_gathered or min(steps, default=0) < 0:
+                return False
     elif isinstance(node, Reduce) and node.dtype.kind in "fc":
         if node.function.name == "multiply":  # the order decides what overflows
             return False
