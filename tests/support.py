@@ -120,6 +120,13 @@ def run_child(source, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
+def run_script(folder, source, **options):
+    """Likewise from a file, where `parallel` finds its source."""
+    (script := folder / "script.py").write_text(textwrap.dedent(source), "utf-8")
+    command = [sys.executable, script]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
 def assert_same(actual, expected):
     """`actual` is what NumPy gave, down to dtype, shape and being a scalar."""
     if isinstance(expected, tuple | list):

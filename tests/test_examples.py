@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import PATIENCE, run_child
+from support import PATIENCE, run_script
 
 ROOT = Path(__file__).parent.parent
 BLOCKS = [
@@ -21,9 +21,9 @@ BLOCKS = [
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-def test_doc_block(block):
+def test_doc_block(tmp_path, block):
     """A comment after a `print` is what it prints."""
-    child = run_child(block)
+    child = run_script(tmp_path, block)
     assert (child.returncode, child.stderr) == (0, "")
     assert child.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", block)
 

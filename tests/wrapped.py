@@ -6,7 +6,7 @@ import numpy as np
 
 import runnext
 
-N = 200_000  # above the default `min_size`
+N = 200_000  # enough for even a single op to go to the workers
 
 
 def ramp(*shape, dtype=float):
@@ -26,6 +26,10 @@ def observe(fn, arguments):
     return result, sorted((str(x.message), x.filename, x.lineno) for x in caught)
 
 
+def is_flag(warning):
+    return " encountered in " in warning[0]
+
+
 def check(ex, fn, *arrays, make=None, close=False, **options):
     """Returns the wrapped function. `make` builds fresh arguments, if copies would not do."""
     make = make or (lambda: [x.copy("K") if isinstance(x, np.ndarray) else x for x in arrays])
@@ -36,6 +40,8 @@ def check(ex, fn, *arrays, make=None, close=False, **options):
         raise actual
     assert_alike(actual, expected, close)
     assert_alike(ours, theirs, close)
+    if "device" in options:  # which has no floating-point flags
+        their_warnings = [x for x in their_warnings if x in our_warnings or not is_flag(x)]
     assert our_warnings == their_warnings
     return wrapped
 

@@ -25,6 +25,7 @@ import scipy.ndimage
 import scipy.stats
 
 import runnext
+from native_rig import needs_engine
 from wrapped import assert_alike, check, observe, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always"), pytest.mark.not_in_race_mode]
@@ -821,7 +822,7 @@ def test_a_sum_across_a_narrow_axis(ex):
     check(ex, lambda x: x.sum(axis=1), ramp(500_000, 2, dtype=int))
 
 
-@pytest.mark.xfail(reason="parallel does not fuse ops yet")
+@needs_engine
 def test_a_sum_over_an_outer_product_does_not_make_it(ex):
     def pairs(a, b):
         return np.exp(a[:, None] * b[None, :]).sum()

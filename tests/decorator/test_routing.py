@@ -1,10 +1,10 @@
-"""Which executor and device a call uses, and what `explain` says."""
+"""Which executor and device a call uses, and a process that forks."""
 
 import numpy as np
 import pytest
 
 import runnext
-from support import run_child
+from support import run_script
 from wrapped import N, assert_alike, check, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.not_in_race_mode]
@@ -12,11 +12,6 @@ pytestmark = [pytest.mark.filterwarnings("always::RuntimeWarning"), pytest.mark.
 
 def heavy(x):
     return np.exp(x) * np.sin(x) + np.log(x)
-
-
-def test_explain_says_that_it_runs_unchanged(ex):
-    f = check(ex, heavy, ramp(), min_size=1e5)
-    assert f.explain().startswith("heavy: runs unchanged")
 
 
 def test_explain_keeps_names_as_text(ex):
@@ -92,8 +87,9 @@ def test_explore_finds_a_race_between_two_wrapped_calls():
         runnext.explore(program, runs=10)
 
 
-def test_a_script_ends_and_a_forked_child_carries_on():
-    child = run_child(
+def test_a_script_ends_and_a_forked_child_carries_on(tmp_path):
+    child = run_script(
+        tmp_path,
         """
         import os, warnings
         import numpy as np, runnext
@@ -105,6 +101,6 @@ def test_a_script_ends_and_a_forked_child_carries_on():
             os.waitpid(pid, 0)
         else:
             print(f(np.zeros(10**6)))
-        """
+        """,
     )
     assert (child.stdout.split(), child.stderr) == (["1000000.0"] * 2, "")

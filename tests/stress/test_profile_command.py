@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from native_rig import needs_engine
 from support import PATIENCE
 
 
@@ -86,3 +87,16 @@ def test_mistakes(profile, source, arguments, code, message):
     done = profile(source, *arguments)
     assert (done.returncode, done.stdout) == (code, "")
     assert message in done.stderr
+
+
+@needs_engine
+@pytest.mark.parametrize(("size", "said"), [(10**6, "2 ops fused on"), (9, "its arrays are small")])
+def test_it_explains_each_function_under_parallel(profile, size, said):
+    source = f"""\
+        import numpy as np
+        runnext.parallel(lambda x: x * x + 1)(np.ones({size}))
+    """
+    done = profile(source)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "job.py:3: runnext.parallel(" in done.stdout
+    assert said in done.stdout

@@ -7,13 +7,21 @@ import atexit
 import os
 import pickle
 import threading
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import NamedTuple
 
 from runnext.core.scheduler import Scheduler
 from runnext.tracing.log import PAUSE, RESUME, Log, Recording
 from runnext.tracing.recorder import attach
 
 _VARIABLE = "_RUNNEXT_PROFILE"
+_explainers: dict[Hashable, Callable[[], str]] = {}  # any thread adds
+
+
+class Profile(NamedTuple):
+    recording: Recording
+    explanations: list[str]  # of the functions under `parallel` that have run
 
 
 def request(file: Path, max_events: int) -> dict[str, str]:
@@ -21,10 +29,15 @@ def request(file: Path, max_events: int) -> dict[str, str]:
     return {**os.environ, _VARIABLE: f"{max_events} {file}"}
 
 
-def collect(file: Path) -> Recording | None:
+def collect(file: Path) -> Profile | None:
     """None if the process did not import runnext, or did not exit in the usual way."""
-    recording: Recording | None = pickle.loads(file.read_bytes()) if file.exists() else None
-    return recording
+    profile: Profile | None = pickle.loads(file.read_bytes()) if file.exists() else None
+    return profile
+
+
+def explain_at_exit(key: Hashable, explain: Callable[[], str]) -> None:
+    if _log is not None:
+        _explainers[key] = explain
 
 
 def include(scheduler: Scheduler) -> None:
@@ -45,7 +58,8 @@ def _leave(log: Log, file: Path, process: int) -> None:
         return
     log.note(RESUME, None)
     part = file.with_suffix(".part")
-    part.write_bytes(pickle.dumps(log.so_far().portable()))
+    profile = Profile(log.so_far().portable(), [explain() for explain in [*_explainers.values()]])
+    part.write_bytes(pickle.dumps(profile))
     part.replace(file)
 
 

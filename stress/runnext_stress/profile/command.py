@@ -42,7 +42,9 @@ def profile(
         file = Path(folder, "log")
         command = [sys.executable, "--", str(script), *(arguments or [])]
         status = _run(command, whole_process.request(file, max_events))
-        recording = whole_process.collect(file)
+        recording, explanations = whole_process.collect(file) or (None, [])
+    for explanation in explanations:
+        typer.echo(f"\n{explanation}")
     if recording is not None and recording.executors:
         timeline = replay(recording)
         if output is not None:
@@ -50,9 +52,10 @@ def profile(
         if plot is not None:
             draw(timeline, script.name, plot)
         typer.echo(f"\n{summarize(timeline)}")
-    elif not status:
+    elif not status and not explanations:
         raise typer.BadParameter(
-            "it made no runnext.Executor, or skipped Python's exit", param_hint="script"
+            "it made no runnext.Executor and used no parallel, or skipped Python's exit",
+            param_hint="script",
         )
     raise typer.Exit(
         _INTERRUPTED if status in (_INTERRUPTED, -signal.SIGINT) else int(bool(status))

@@ -1,0 +1,74 @@
+"""What `explain` says: for each line, what has run where."""
+
+import ast
+import linecache
+from collections import defaultdict
+from collections.abc import Iterator
+
+from runnext.core.text import line_text, printable
+from runnext.regions.functions import Form, Functions
+from runnext.regions.syntax import Role
+
+_TRIVIAL = frozenset({"range", "print", "isinstance", "enumerate", "zip", "super", "append"})
+
+
+def explain(label: str, functions: Functions, first: Form | None) -> str:
+    """Of the last time that each region was tried."""
+    if first is None:
+        return f"{printable(label)}: has not run as a function of your own"
+    if first.obstacle:
+        return f"{printable(label)}: runs unchanged, since {first.obstacle}"
+    device = functions.options.device
+    where = "on the native engine" if device is None else f"on {getattr(device, 'name', device)}"
+    notes: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    counts: defaultdict[tuple[str, int], int] = defaultdict(int)
+    regions = kernels = 0
+    for form in [*functions.forms.values()]:
+        file = form.original.co_filename
+        for run in form.runs:
+            at = 0
+            while at <= max(run):
+                outcome = run[at].last if at in run else None
+                if outcome is not None:
+                    statements = run[at].statements
+                    regions, kernels = regions + bool(outcome.statements), kernels + outcome.kernels
+                    for line, count in outcome.ops.items():
+                        counts[file, line] += count
+                    if outcome.reason and outcome.statements < len(statements):
+                        line = statements[outcome.statements].node.lineno
+                        notes[file, line][f"left to NumPy: {outcome.reason}"] = None
+                at += max(outcome.statements if outcome else 0, 1)
+        for line, note in _unfused(form, functions):
+            notes[file, line][note] = None
+    head = f"{printable(label)}: {_count(sum(counts.values()), 'op')} fused"
+    lines = [f"{head} in {_count(regions, 'region')}, {_count(kernels, 'kernel')}"]
+    for file, line in sorted({*counts, *notes}):
+        fused = [f"{_count(counts[file, line], 'op')} fused {where}"] if counts[file, line] else []
+        lines.append(f"{line_text(file, line)}: {printable(linecache.getline(file, line).strip())}")
+        lines += [f"    {printable(text)}" for text in (*fused, *notes[file, line])]
+    return "\n".join(lines)
+
+
+def _unfused(form: Form, functions: Functions) -> Iterator[tuple[int, str]]:
+    if form.syntax is None or not form.is_rewritten:
+        return
+    for lone in form.lones:
+        if lone.has_run:
+            yield lone.line, f"{lone.name} ran by itself on the workers"
+    for call in form.syntax.calls:
+        callee = functions.forms.get(id(getattr(call.callee, "__code__", None)))
+        if callee is not None and callee.obstacle:
+            yield call.lineno, f"{call.name} runs unchanged, since {callee.obstacle}"
+        elif call.role is Role.LIBRARY and call.name not in _TRIVIAL:
+            yield call.lineno, f"{call.name} has no kernel, and is called as it is"
+        elif call.role is Role.AXIS and not any(x.has_run for x in form.lones):
+            yield call.lineno, f"{call.name} is left to NumPy unless it is large and has two axes"
+    for node in (x for statement in form.syntax.body for x in ast.walk(statement)):
+        if isinstance(node, ast.BinOp) and not form.syntax.is_traceable(node):
+            yield node.lineno, "the product is NumPy's own, with its BLAS threads"
+        elif isinstance(node, ast.ListComp | ast.GeneratorExp) and form.syntax.has_work(node.elt):
+            yield node.lineno, "left to NumPy: a comprehension has no regions; a loop would"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

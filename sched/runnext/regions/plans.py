@@ -1,0 +1,194 @@
+"""What a region does for one form of its arrays: how many statements, and their program."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runnext.memory.layout import Layout
+from runnext.regions.code import Code
+from runnext.regions.launching import Launcher, Refused
+from runnext.regions.on_device import DeviceLauncher
+from runnext.regions.operating import Selection
+from runnext.regions.options import Options
+from runnext.regions.recording import Recording
+from runnext.regions.steps import STORED, Known, Pending, Traced, Unfit, leaves, text_of
+from runnext.tensor.graphs.calls import Number
+from runnext.tensor.graphs.notes import cannot_raise
+from runnext.tensor.graphs.programs import lowered
+from runnext.tensor.graphs.routes import loud_special_functions
+from runnext.tensor.tensor import Tensor
+
+SMALL = "its arrays are small"
+_LONE_OP_FACTOR = 16  # one op gains only from more cores, and so needs that much more work
+_MOST_THAT_MALLOC_KEEPS = 30 << 20
+
+
+class Outcome(NamedTuple):
+    """For `explain`."""
+
+    statements: int  # that it has done
+    ops: Mapping[int, int]  # by line
+    kernels: int
+    reason: str  # why it has not done the next
+
+
+class Plan(NamedTuple):
+    run: Callable[..., Any]  # takes each `Known`, and gives what a region gives
+    outcome: Outcome
+
+
+def declined(reason: str, result: Sequence[Any] | None = ()) -> Plan:
+    return Plan(lambda *values: result, Outcome(0, {}, 0, reason))
+
+
+def make_plan(
+    traced: Sequence[Traced], values: Mapping[str, Any], options: Options, file: str, writes: bool
+) -> Plan:
+    """For the most statements that can be done. Its reason is empty if those are all."""
+    recording = Recording(values, may_write=writes, on_host=options.device is None)
+    ends, fresh, reason = [], {}, ""
+    for statement in traced:
+        try:
+            for step in statement.steps:
+                known = len(recording.made)
+                recording.record(step)
+                fresh[step] = len(recording.made) > known
+        except Unfit as error:
+            reason = str(error)
+            break
+        ends.append(len(recording.calls))
+    while ends and ends[-1]:
+        largest = max(recording.elements[: ends[-1]])
+        is_lone = ends[-1] == 1 and options.device is None
+        fewest = options.min_size * (_LONE_OP_FACTOR if is_lone else 1)
+        if largest < fewest:
+            alone = f"one op has nothing to fuse with, and is split from {fewest:,} elements"
+            is_short = reason and len(ends) == 1 and ends[0] < len(recording.calls)
+            return declined(reason if is_short else SMALL if largest < options.min_size else alone)
+        writer = _Writer(recording, ends[-1], fresh, options)
+        try:
+            run = writer.finish(traced[: len(ends)], [*values], file)
+        except Unfit as error:
+            reason = str(error)
+            ends.pop()
+        else:
+            ops = Counter(recording.lines[: ends[-1]])
+            return Plan(run, Outcome(len(ends), ops, writer.kernels, reason))
+    return declined(reason if not ends else "")
+
+
+class _Writer:
+    """Of the function that runs the first `count` calls."""
+
+    def __init__(
+        self, recording: Recording, count: int, fresh: Mapping[Pending, bool], options: Options
+    ) -> None:
+        self.kernels = 0
+        self._recording, self._fresh, self._options = recording, fresh, options
+        self._calls = recording.calls[:count]
+        self._code = Code(Refused=Refused, cannot_raise=cannot_raise, STORED=STORED)
+        self._results: dict[int, Pending] = {}  # by buffer
+        self._names: dict[Pending, str] = {}
+
+    def finish(self, traced: Sequence[Traced], known: list[str], file: str) -> Callable[..., Any]:
+        live, values = traced[-1].live, []
+        for statement in reversed(traced):
+            values.append(self._delivered(statement.value, statement.names, live))
+            live = live.difference(statement.binds)
+        start = self._start(file)
+        return self._code.define(
+            known, [*start, *self._code.lines, f"return [{', '.join(values)}]"]
+        )
+
+    def _delivered(self, value: Any, names: Any, live: frozenset[str]) -> str:
+        """None stands for an array that nothing will read."""
+        if type(value) is tuple and type(names) is tuple and len(value) == len(names):
+            parts = zip(value, names, strict=True)
+            return f"({''.join(self._delivered(*x, live) + ', ' for x in parts)})"
+        is_dead = type(names) is str and names not in live
+        if is_dead and any(type(x) is Pending for x in leaves(value)):
+            return "None"
+        return text_of(value, self._name)
+
+    def _name(self, value: Any) -> str:
+        if type(value) is Known:
+            return self._code.constant(value.value) if value.is_literal else value.name
+        if value is STORED:
+            return "STORED"
+        if value not in self._names:
+            text = self._real(value)
+            self._names[value] = name = f"p{len(self._names)}"
+            self._code.lines.append(f"{name} = {text}")
+        return self._names[value]
+
+    def _real(self, step: Pending) -> str:
+        """A new array, or the very object that an argument is, or a view made by NumPy itself."""
+        recording = self._recording
+        result: Any = recording.interpreter.results[step]
+        if not isinstance(result, Tensor):
+            is_selected = type(result) is Selection
+            raise Unfit(
+                "it keeps what a mask has selected" if is_selected else "it has two results"
+            )
+        for x in leaves((step.args, *step.keywords.values())):
+            if recording.interpreter.value(x) is result:
+                return self._name(x)
+        number = recording.number_of(result)
+        if self._fresh[step]:
+            if id(recording.made.get(number)) != id(result):
+                raise Unfit("it has to copy to reshape")
+            self._results[number] = step
+            return f"b{number}[()]" if result._is_scalar() else f"b{number}"
+        fn = getattr(np.ndarray, step.fn) if type(step.fn) is str else step.fn
+        keywords = f"{{{', '.join(self._keyword(*x) for x in step.keywords.items())}}}"
+        return f"{self._code.constant(fn)}(*{text_of(step.args, self._name)}, **{keywords})"
+
+    def _keyword(self, name: str, value: Any) -> str:
+        return f"{name!r}: {text_of(value, self._name)}"
+
+    def _start(self, file: str) -> list[str]:
+        """The lines that take the memory and run the calls."""
+        recording, code, calls, options = self._recording, self._code, self._calls, self._options
+        inputs, results = range(len(recording.leaders)), [*self._results]
+        writes = any(x.buffer in inputs for call in calls for x in call.outputs)
+        blocks = {f"b{x}": _maker(recording.made[x]._final_layout()) for x in results}
+        launcher: Launcher | DeviceLauncher
+        if options.device is None:
+            program = lowered(calls, recording.sizes).finish(inputs, results)
+            launcher = Launcher(program, options, file, recording.lines, writes=writes)
+            self.kernels, constants = len(program.kernels), program.constants
+            for at, size in enumerate(program.scratch):
+                blocks[f"s{at}"] = partial(np.empty, size, np.uint8)
+            # A run's blocks are freed together. glibc hands them back to the system, to be faulted
+            # in again, unless it has seen a single block of that size freed.
+            total = sum(program.scratch) + sum(recording.sizes[x] for x in results)
+            np.empty(min(total, _MOST_THAT_MALLOC_KEEPS), np.uint8)
+        else:
+            launcher, constants = DeviceLauncher(calls, len(inputs), results, options), ()
+        slots = sum(type(x) is Number for call in calls for x in call.inputs)
+        scalars = [*recording.scalars[:slots], *constants]
+        numbers = [self._name(x) if type(x) is Known else code.constant(x) for x in scalars]
+        lines = []
+        if writes or options.device:  # a write cannot be taken back, and a device has no flags
+            lines.append("if not cannot_raise(): return ()")
+        if not all(call.op.in_numpy for call in calls):
+            lines.append(f"if {code.constant(loud_special_functions)}(): return ()")
+        if blocks:
+            made = "; ".join(f"{name} = {code.constant(make)}()" for name, make in blocks.items())
+            lines += [f"try: {made}", "except MemoryError: return ()"]
+        arrays = ", ".join([*recording.leaders, *blocks])
+        launch = (
+            f"{code.constant(launcher.run)}(({arrays},), ({''.join(x + ', ' for x in numbers)}))"
+        )
+        return [*lines, f"try: {launch}", "except Refused: return ()"]
+
+
+def _maker(layout: Layout) -> Callable[[], Any]:
+    if layout.is_c_contiguous():
+        return partial(np.empty, layout.shape, layout.dtype)
+    # Only the strides of this are read.
+    model = np.lib.stride_tricks.as_strided(np.empty(1, layout.dtype), layout.shape, layout.strides)
+    return partial(np.empty_like, model)

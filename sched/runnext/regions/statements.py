@@ -1,0 +1,23 @@
+"""A region's statements, and the names that it needs from outside."""
+
+import ast
+from collections.abc import Sequence
+
+from runnext.regions.syntax import names_in
+
+
+class Statement:
+    def __init__(self, node: ast.stmt, live: frozenset[str]) -> None:
+        self.node = node
+        self.live = live  # what may be read after it
+        self.binds = [*names_in(node, ast.Store)]
+        self.reads = [*names_in(node, ast.Load), *(self.binds * isinstance(node, ast.AugAssign))]
+
+
+def roots_of(run: Sequence[Statement]) -> list[str]:
+    roots: dict[str, None] = {}
+    bound: set[str] = set()
+    for statement in run:
+        roots.update((name, None) for name in statement.reads if name not in bound)
+        bound.update(statement.binds)
+    return [*roots]
