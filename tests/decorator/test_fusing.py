@@ -132,6 +132,18 @@ def test_one_plan_serves_every_turn_of_a_loop(ex, monkeypatch, fn):
     assert len(plans) == 1
 
 
+def test_a_value_that_is_only_handed_on_may_be_anything(ex):
+    def fn(other, x):
+        x += x * 2
+        return other, x + 1
+
+    f, x = runnext.parallel(fn, executor=ex), ramp()
+    for other in (x, x[5:], ramp(), (1, 2), None):
+        expected = x[9:] * 3 + 1
+        assert (result := f(other, x[9:]))[0] is other
+        assert_alike(result[1], expected)
+
+
 def test_a_loop_that_has_seen_small_arrays_still_fuses_large_ones(ex):
     def fn(x):
         for _ in range(3 * region.TRIES):

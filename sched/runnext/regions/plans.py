@@ -48,7 +48,10 @@ def make_plan(
     traced: Sequence[Traced], values: Mapping[str, Any], options: Options, file: str, writes: bool
 ) -> Plan:
     """For the most statements that can be done. Its reason is empty if those are all."""
-    recording = Recording(values, may_write=writes, on_host=options.device is None)
+    # A value that is only handed on has no guard, and so may be anything in a later run.
+    used = {x.name for each in traced for step in each.steps for x in step.known}
+    operands = {name: x for name, x in values.items() if name in used}
+    recording = Recording(operands, may_write=writes, on_host=options.device is None)
     ends, fresh, reason = [], {}, ""
     for statement in traced:
         try:

@@ -85,8 +85,8 @@ class _Variant:
         names: dict[str, None] = {}
         for step in steps:
             bound = [*step.scalars]
-            for x in leaves((step.args, *step.keywords.values())):
-                if type(x) is Known and not x.is_literal:
+            for x in step.known:
+                if not x.is_literal:
                     names[x.name] = None
                     if type(x.value) is np.ndarray:
                         arrays[x.name] = None

@@ -295,8 +295,8 @@ class Specializer:
         opened = self.guards.opened
         line: Any = node.end_lineno if isinstance(node, ast.Attribute) else node.lineno
         step = Pending(fn, opened(tuple(args)), {x: opened(y) for x, y in keywords.items()}, line)
-        for x in leaves((step.args, *step.keywords.values())):
-            if type(x) is Known and not words.is_argument(x.value):
+        for x in step.known:
+            if not words.is_argument(x.value):
                 raise Unfit(f"an operand's type is {label_of(type(x.value))}")
         bound = step.args[2:] if fn is operator.setitem else step.args[: words.operand_count(fn)]
         step.scalars = [x for x in bound if type(x) is Known and type(x.value) in words.NUMBERS]

@@ -36,6 +36,10 @@ class Pending:
         self.line = line
         self.scalars: list[Known] = []  # the arguments that are bound as the program runs
 
+    @property
+    def known(self) -> list[Known]:
+        return [x for x in leaves((self.args, *self.keywords.values())) if type(x) is Known]
+
 
 class Span:
     """A slice."""
