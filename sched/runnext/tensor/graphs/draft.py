@@ -27,6 +27,18 @@ class Draft:
         self.numbers: dict[ref[Replica], int] = {}
         self.unstored: dict[int, ref[TensorImpl]] = {}  # results with no replica yet, by buffer
         self.borrowers: list[Storage] = []  # held, so that its accesses can be found by address
+        # A signal handler or a finalizer may start the graph while its thread is adding an op.
+        # The graph then runs a copy, and that thread looks whether the op is in it.
+        self.is_adding = False
+        self.frozen: Draft | None = None
+
+    def freeze(self) -> None:
+        frozen = Draft(self.device)
+        vars(frozen).update((x, y.copy()) for x, y in vars(self).items() if hasattr(y, "copy"))
+        self.frozen = frozen
+
+    def has_missed_its_last_op(self) -> bool:
+        return self.frozen is not None and len(self.frozen.rows) < len(self.rows)
 
     def add(
         self,

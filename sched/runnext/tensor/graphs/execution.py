@@ -45,6 +45,8 @@ class Execution:
     @own_errstate
     def run(self, is_nested: bool = False) -> Failures:
         """`is_nested` if it is a part of an op that a trace has heard of already."""
+        if (frozen := self._draft.frozen) is not None:
+            self._calls, self._draft = _LibraryCalls(self._scheduler, frozen.rows), frozen
         if not self._draft.rows:  # Ctrl-C kept its first op out
             return {}
         tracer = self._scheduler.tracer

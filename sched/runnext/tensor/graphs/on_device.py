@@ -56,6 +56,8 @@ class DeviceGraph(PendingGraph):
                 if self._is_ready_to_seal():
                     pop_into(owned, self._ticket)
                 self._announce_start()
+                if owned:
+                    self._close()
             if owned:
                 self._settle_unstarted(None, launch(), even_if_running=True)
         except BaseException:
@@ -65,9 +67,9 @@ class DeviceGraph(PendingGraph):
         if not owned:
             super().start()
 
-    def _work_for(self, hazards: Hazards, note: Any) -> Work:
+    def _work_for(self, hazards: Hazards, note: Any) -> Work | None:
         work = super()._work_for(hazards, note)
-        if self._scheduler.tracer is not None and self._producers is not None:
+        if work and self._scheduler.tracer is not None and self._producers is not None:
             self._producers += [x for x in hazards.producers() if x not in (self, work.done)]
         return work
 
@@ -92,7 +94,7 @@ class Submission:
     def launch(self) -> tuple[Event]:
         """Once its inputs have been launched. It may be repeated after Ctrl-C."""
         if self._launch is None:
-            draft = self.draft
+            draft = self.draft.frozen or self.draft
             written, results = draft.written_inputs(), draft.live_results()
             inputs = sorted(draft.inputs, key=written.__contains__)
             launch = self._device._prepare(

@@ -51,25 +51,26 @@ class HostGraph(PendingGraph):
             _unstarted_writers.add(self)
         super().list_write(storage, earlier)
 
-    def _work_for(self, hazards: Hazards, note: Note) -> Work:
+    def _work_for(self, hazards: Hazards, note: Note) -> Work | None:
         """An op that may fail, and what is made from it, are listed apart from the graph."""
-        assert self.draft is not None
+        if (draft := self.draft) is None:
+            return None
         if any(x._storage.borrowed is not None for x in hazards.outs):
             _unstarted_writers.add(self)
-        risks = frozenset([len(self.draft.rows)] if note.may_fail else ()).union(
+        risks = frozenset([len(draft.rows)] if note.may_fail else ()).union(
             *[x.risks for x in hazards.needs if isinstance(x, Outcome) and self.owns(x)]
         )
         if not risks:
             return super()._work_for(hazards, note)
         note.risks = risks
-        if risks not in self._outcomes:
+        if (work := self._outcomes.get(risks)) is None:
             outcome = Outcome(self._scheduler, NAME)
             outcome.risks = risks
             outcome.follow_result(self, 0)
             if self.scope is not None:
                 self.scope.watch(outcome)
-            self._outcomes[risks] = Work(outcome, outcome, HOST)
-        return self._outcomes[risks]
+            self._outcomes[risks] = work = Work(outcome, outcome, HOST)
+        return work
 
     def _leave(self) -> None:
         _unstarted_writers.discard(self)

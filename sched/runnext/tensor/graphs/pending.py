@@ -90,10 +90,26 @@ class PendingGraph(HostOp, Maker):
             draft = self.draft
             if draft is None or not self._ticket:
                 return None
-            merge(self.awaited, awaited.items())
-            # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
-            hazards.enter(self._work_for(hazards, note))
-            return draft.add(bound, hazards.replicas, hazards.layouts, hazards.new, note)
+            if not draft.is_adding:
+                draft.is_adding = True
+                return self._add(draft, bound, hazards, awaited, note)
+        self.start()  # this op comes from a signal handler, or the last one was interrupted
+        return None
+
+    def _add(
+        self, draft: Draft, bound: BoundOp, hazards: Hazards, awaited: Awaited, note: Any
+    ) -> Form | None:
+        merge(self.awaited, awaited.items())
+        if (work := self._work_for(hazards, note)) is None:
+            return None
+        # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
+        hazards.enter(work)
+        form = draft.add(bound, hazards.replicas, hazards.layouts, hazards.new, note)
+        draft.is_adding = False
+        if draft.has_missed_its_last_op():
+            hazards.follows.append(work.done)  # which may give memory to its results
+            return None
+        return form
 
     def list_read(self, history: History) -> None:
         """As `enter` would. The caller holds the lock, here and in `list_write`."""
@@ -139,8 +155,7 @@ class PendingGraph(HostOp, Maker):
                 self._on_done_again(DONE)
             self._leave()
 
-    def _work_for(self, hazards: Hazards, note: Any) -> Work:
-        assert self.work is not None
+    def _work_for(self, hazards: Hazards, note: Any) -> Work | None:
         return self.work
 
     def _is_ready_to_seal(self) -> bool:
@@ -170,14 +185,19 @@ class PendingGraph(HostOp, Maker):
 
     def _seal(self) -> None:
         self._store_results()
-        self.draft = self.work = None
+        self._close()
         needs = [future for future, is_needed in self.awaited.items() if is_needed]
         follows = [future for future, is_needed in self.awaited.items() if not is_needed]
         self._depend_on((*needs, *follows), len(needs))
         self._stage, self.awaited = _SEALED, {}
 
-    def _leave(self) -> None:
+    def _close(self) -> None:
+        if (draft := self.draft) is not None and draft.is_adding:
+            draft.freeze()
         self.draft = self.work = None
+
+    def _leave(self) -> None:
+        self._close()
         self._scheduler.deferred.pop(self, None)
         self._stage = _STARTED
 

@@ -134,8 +134,9 @@ class Recorder:
             return None
         try:
             graph.lock.acquire()  # as `with` it would add a quarter
-            if (draft := graph.draft) is None or not graph._ticket:
+            if (draft := graph.draft) is None or not graph._ticket or draft.is_adding:
                 return None
+            draft.is_adding = True
             if has_stored:
                 admit(graph, draft, buffers, awaited, form.is_write)
             if form.is_write:
@@ -143,6 +144,7 @@ class Recorder:
             else:
                 if device is not HOST:
                     if draft.nbytes + form.nbytes > graph.budget:
+                        draft.is_adding = False
                         return None
                     draft.nbytes += form.nbytes
                 result = _new(cls)
@@ -155,6 +157,9 @@ class Recorder:
                 draft.unstored[number] = ref(result)
                 buffers.append(number)
             draft.rows.append((form, tuple(buffers), scalars, note))
+            draft.is_adding = False
+            if draft.frozen is not None and draft.has_missed_its_last_op():
+                return None
         finally:
             try:
                 graph.lock.release()
