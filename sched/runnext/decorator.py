@@ -9,11 +9,12 @@ from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from runnext.core.text import label_of
+from runnext.core.text import label_of, printable
 from runnext.executor import Executor
 from runnext.regions.explaining import explain
-from runnext.regions.functions import Form, Functions, package_of
+from runnext.regions.functions import Form, Functions
 from runnext.regions.options import Options
+from runnext.regions.syntax import package_of
 from runnext.tracing.whole_process import explain_at_exit
 from runnext_devices.device import Device
 
@@ -132,7 +133,15 @@ class _Decorated:
         return self._rewrite()
 
     def explain(self) -> str:
-        return explain(label_of(self._fn), self._functions, self._form)
+        if self._form is not None:
+            return explain(label_of(self._fn), self._functions, self._form)
+        if type(_function_in(self._fn)) is not FunctionType:
+            state = "runs unchanged, since it is no Python function"
+        elif self._options.sightings:
+            state = "has run unchanged, since a debugger or a coverage tool was on"
+        else:
+            state = "has not run yet"
+        return f"{printable(label_of(self._fn))}: {state}"
 
     def _rewrite(self) -> Any:
         self._rewritten = rewritten = self._functions.rewritten(self._fn)

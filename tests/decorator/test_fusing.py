@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import re
+import threading
 import tracemalloc
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import pytest
 import runnext
 from native_rig import needs_engine
 from runnext.core.native import run_job
-from runnext.regions import launching, region
+from runnext.regions import functions, launching, region
 from support import run_script
 from wrapped import N, assert_alike, check, ramp
 
@@ -41,6 +42,10 @@ def stencil(u):
 def through_a_mask(u):
     high = u > 4
     u[high] = u[high] * 2 + 1
+
+
+def through_a_mask_in_place(u):
+    u[u > 4] *= 2
 
 
 def into_out(u):
@@ -85,6 +90,7 @@ def with_a_method(u):
         (lambda u: (u - u.max(axis=1, keepdims=True)).min(axis=0), 3),
         (stencil, 3),
         (through_a_mask, 5),
+        (through_a_mask_in_place, 4),
         (into_out, 2),
         (in_containers, 3),
         (with_a_helper, 4),
@@ -140,7 +146,8 @@ def test_a_value_that_is_only_handed_on_may_be_anything(ex):
     f, x = runnext.parallel(fn, executor=ex), ramp()
     for other in (x, x[5:], ramp(), (1, 2), None):
         expected = x[9:] * 3 + 1
-        assert (result := f(other, x[9:]))[0] is other
+        result = f(other, x[9:])
+        assert result[0] is other
         assert_alike(result[1], expected)
 
 
@@ -222,6 +229,42 @@ def test_regions_run_on_the_device():
 def test_it_can_be_sent_by_value_after_it_has_run():
     f = runnext.parallel(lambda x: x * x + 1)
     assert_alike(f(ramp()), cloudpickle.loads(cloudpickle.dumps(f))(ramp()))
+
+
+def test_first_calls_in_two_threads_round_alike(ex, monkeypatch):
+    f, x = runnext.parallel(lambda x: (x * x).sum(), executor=ex), np.full(4 * N, 0.1, "f4")
+    find_source, others = functions.find_source, []
+
+    def overtaken(fn):
+        monkeypatch.undo()
+        (thread := threading.Thread(target=lambda: others.append((f(x), fused_ops(f))))).start()
+        thread.join()
+        return find_source(fn)
+
+    monkeypatch.setattr(functions, "find_source", overtaken)
+    assert [(f(x), 2)] == others
+
+
+def test_a_sum_under_another_name_rounds_alike(ex):
+    total, x = np.sum, np.full(4 * N, 0.1, "f4")
+    sums = {runnext.parallel(lambda x: total(x * x), executor=ex, min_size=n)(x) for n in (0, 1e9)}
+    assert len(sums) == 1
+
+
+def test_ctrl_c_leaves_no_later_statement_done_before_an_earlier(ex, monkeypatch):
+    def step(state):
+        state.v = state.v + 1
+        state.u += 1
+
+    def interrupted(scheduler, job):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(launching, "run_job", interrupted)
+    state = SimpleNamespace(u=np.zeros(N), v=np.zeros(N))
+    with pytest.raises(KeyboardInterrupt):
+        runnext.parallel(step, executor=ex)(state)
+    assert state.u[0] <= state.v[0]
 
 
 def test_ctrl_c_leaves_no_array_half_written(ex, monkeypatch):

@@ -98,6 +98,14 @@ def differing(x, y):
     return np.not_equal(x.view("u1"), y.view("u1")) if x.dtype.kind == "b" else x != y
 
 
+def warn_alike(actual, expected):
+    """One that NumPy gives on a line of its own, as in `diff`, comes on the user's."""
+    return len(actual) == len(expected) and all(
+        x == y or (x[:2] == y[:2] and y[2].startswith(np.__path__[0]))
+        for x, y in zip(actual, expected, strict=True)
+    )
+
+
 def difference(program, decorate):
     """The first one, in words."""
     code = sources.register(program.source())
@@ -111,7 +119,7 @@ def difference(program, decorate):
                         continue
                     what += f" at {wrong.sum()} of {wrong.size}, from {np.argwhere(wrong)[0]}"
                     actual, expected = actual[wrong][:5].tolist(), expected[wrong][:5].tolist()
-                elif actual == expected:
+                elif actual == expected or (what == "warnings" and warn_alike(actual, expected)):
                     continue
                 return f"call {call}: {what}\n   plain: {expected}\n    ours: {actual}"
         return None

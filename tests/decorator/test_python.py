@@ -781,6 +781,55 @@ def test_a_map_is_still_a_map(ex, tmp_path):
     check(ex, lambda x: (isinstance(x, np.memmap), x * 2 + 1), make=lambda: [mapped], min_size=0)
 
 
+@case
+def an_element_of_an_object_array_is_replaced(x):
+    old, ragged = np.zeros(len(x), int), np.empty(2, object)
+    ragged[0] = old
+    ragged[0] = x * 0.5 + 1
+    return old, ragged[0]
+
+
+def _bumped(x):
+    x += 1
+    return 0
+
+
+@case
+def a_target_is_evaluated_once(x):
+    y, items = x + 1, [None]
+    items[_bumped(y)] = x * 2 + 1
+    return y, items
+
+
+@case
+def an_unpacking_that_fails_leaves_its_names_alone(x):
+    try:
+        y = x * 2 + 1
+        y, _ = x + 1, x + 2, x + 3
+    except ValueError:
+        return y
+
+
+@case
+def a_global_may_share_its_name_with_a_comprehensions_variable(x):
+    global SHADOWED
+    letters = [SHADOWED * 2 for SHADOWED in "ab"]
+    SHADOWED = x * 2 + 1
+    return letters, SHADOWED * SHADOWED, sys.modules[__name__].SHADOWED
+
+
+@case
+def eval_may_be_called_by_other_code(x):
+    y = x * 2 + 1  # noqa: F841
+    return list(map(eval, ["y"]))
+
+
+@case
+def broadcast_arrays_are_read_in_silence(x):
+    a, b = np.broadcast_arrays(x[:, None], x[:3])
+    return a * 2 + b
+
+
 @pytest.mark.parametrize("fn", cases, ids=lambda fn: fn.__name__)
 def test_it_does_what_python_does(fuse, fn):
     f, expected = fuse(fn), X.copy()
@@ -816,6 +865,36 @@ def test_a_large_sum_has_the_same_bits_on_every_call(ex, fn):
             each(x[:8])
         results += [each(x) for _ in range(3)]
     assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("min_size", [0, 10**9])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda z: z * (z[::-1] + 1),
+        lambda z: (0.3 + 0.7j) * (z + 1) - 1,
+        lambda z: z * np.fft.fft(z),
+        lambda z: z.T * 2 + z,
+        lambda z: z + z.T * 2,
+        lambda z: np.asfortranarray(z) + z * 2,
+    ],
+)
+def test_numpy_may_compute_in_a_large_temporary(ex, fn, min_size):
+    z = np.random.default_rng(0).random((200, 400)).view(complex)
+    actual, expected = runnext.parallel(fn, executor=ex, min_size=min_size)(z), fn(z)
+    assert (actual.strides, actual.tobytes()) == (expected.strides, expected.tobytes())
+
+
+def test_a_plan_for_plain_arrays_does_not_serve_two_maps_of_one_file(fuse, tmp_path):
+    def shift(a, b):
+        a[1:] = b[:-1] * 2 + 1
+
+    f, expected = fuse(shift), ramp()
+    f(ramp(), ramp())
+    expected.tofile(tmp_path / "x")
+    f(*[np.asarray(np.memmap(tmp_path / "x", float)) for _ in range(2)])
+    shift(expected, expected)
+    assert_alike(np.fromfile(tmp_path / "x"), expected)
 
 
 def test_a_sum_across_a_narrow_axis(ex):

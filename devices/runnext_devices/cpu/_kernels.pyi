@@ -37,7 +37,7 @@ def addresses_of(*arrays: object) -> tuple[int, ...]:
     """Of their first elements."""
 
 def form_of(fewest: float, with_overlaps: bool, /, *arrays: object) -> bytes | None:
-    """A key for their dtypes, layouts, alignment and writeability, and for how they overlap.
+    """A key for their dtypes, layouts, alignment and writeability, and for how they may overlap.
 
     None if they broadcast to fewer elements than `fewest`, or one is empty, or they are too many.
     """

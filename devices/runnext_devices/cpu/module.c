@@ -139,4 +139,8 @@ static PyModuleDef definition = {
     .m_slots = slots,
 };
 
-PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__kernels(void)
+{
+    base_name = PyUnicode_InternFromString("base");
+    return base_name ? PyModuleDef_Init(&definition) : NULL;
+}

@@ -24,5 +24,7 @@ PyObject *flags_of(PyObject *module, PyObject *run);
 
 /* operands.c */
 
+extern PyObject *base_name; /* "base", which is set as the module is loaded */
+
 PyObject *addresses_of(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *form_of(PyObject *module, PyObject *const *args, Py_ssize_t count);

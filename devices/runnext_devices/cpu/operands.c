@@ -21,6 +21,8 @@ PyObject *addresses_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     return addresses;
 }
 
+PyObject *base_name;
+
 typedef struct {
     word first, low, high; /* its first element, and the addresses that it spans */
 } Span;
@@ -43,12 +45,26 @@ static bool add_true_strides(Form *form, PyObject *array)
     return is_read;
 }
 
+/* Whether anything but a plain array owns its memory, as a map of a file does. -1 on error. */
+static int is_foreign(PyObject *array)
+{
+    PyObject *owner = Py_NewRef(array);
+    while (owner && Py_IS_TYPE(owner, Py_TYPE(array))) {
+        PyObject *base = PyObject_GetAttr(owner, base_name);
+        Py_DECREF(owner);
+        owner = base;
+    }
+    int answer = owner ? owner != Py_None : -1;
+    Py_XDECREF(owner);
+    return answer;
+}
+
 static bool describe(Form *form, PyObject *array, const Py_buffer *view, Span *span)
 {
     word format = 0;
     size_t letters = strlen(view->format);
     if (!view->len || letters > sizeof format ||
-        form->length + 3 * view->ndim + 2 + 2 * MAX_ARRAYS > MAX_FORM_WORDS)
+        form->length + 3 * view->ndim + 3 + 2 * MAX_ARRAYS > MAX_FORM_WORDS)
         return false;
     memcpy(&format, view->format, letters);
     form->words[form->length++] = format;
@@ -89,6 +105,8 @@ PyObject *form_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t
         PyBuffer_Release(&view);
         if (!is_described)
             return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+        if (args[1] == Py_True && (form.words[form.length++] = is_foreign(args[i + 2])) < 0)
+            return NULL;
         for (word j = 0; args[1] == Py_True && j < i; j++) {
             if (spans[j].low < spans[i].high && spans[i].low < spans[j].high) {
                 form.words[form.length++] = -1 - j; /* a format is positive */

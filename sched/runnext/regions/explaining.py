@@ -7,15 +7,13 @@ from collections.abc import Iterator
 
 from runnext.core.text import line_text, printable
 from runnext.regions.functions import Form, Functions
-from runnext.regions.syntax import Role
+from runnext.regions.syntax import Role, library_of
 
-_TRIVIAL = frozenset({"range", "print", "isinstance", "enumerate", "zip", "super", "append"})
+_ON_ARRAYS = ("numpy", "scipy")
 
 
-def explain(label: str, functions: Functions, first: Form | None) -> str:
+def explain(label: str, functions: Functions, first: Form) -> str:
     """Of the last time that each region was tried."""
-    if first is None:
-        return f"{printable(label)}: has not run as a function of your own"
     if first.obstacle:
         return f"{printable(label)}: runs unchanged, since {first.obstacle}"
     device = functions.options.device
@@ -59,7 +57,7 @@ def _unfused(form: Form, functions: Functions) -> Iterator[tuple[int, str]]:
         callee = functions.forms.get(id(getattr(call.callee, "__code__", None)))
         if callee is not None and callee.obstacle:
             yield call.lineno, f"{call.name} runs unchanged, since {callee.obstacle}"
-        elif call.role is Role.LIBRARY and call.name not in _TRIVIAL:
+        elif call.role is Role.LIBRARY and library_of(call.callee) in _ON_ARRAYS:
             yield call.lineno, f"{call.name} has no kernel, and is called as it is"
         elif call.role is Role.AXIS and not any(x.has_run for x in form.lones):
             yield call.lineno, f"{call.name} is left to NumPy unless it is large and has two axes"

@@ -16,7 +16,7 @@ from runnext.regions.rewriting import rewrite
 from runnext.regions.source import NoSource, Source, find_source
 from runnext.regions.specializing import Scope
 from runnext.regions.statements import Statement
-from runnext.regions.syntax import Call, Role, Syntax
+from runnext.regions.syntax import Call, Role, Syntax, package_of
 
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NOT_PLAIN = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -51,13 +51,12 @@ class Form:
         return Route(self._functions)
 
     def lone(self, call: Call) -> object:
-        is_sum = call.role is Role.REDUCTION
-        self.lones.append(Lone(call.name, call.lineno, is_sum, self._functions.options))
+        self.lones.append(Lone(call.name, call.lineno, call.is_sum, self._functions.options))
         return self.lones[-1]
 
 
 class Functions:
-    """Threads may race to rewrite one, and then each runs its own form."""
+    """A form is listed once it has been read. Threads may race to rewrite it, and the last wins."""
 
     def __init__(self, options: Options, package: str) -> None:
         self.options = options
@@ -114,30 +113,36 @@ class Functions:
         callees = [x.callee for x in syntax.calls if x.role in (Role.UNKNOWN, Role.HELPER)]
         return not form.lones and all(self.rounds_as_numpy(x, seen) for x in callees)
 
-    def _read(self, fn: FunctionType) -> Form:
-        code = fn.__code__
-        if (form := self.forms.get(id(code))) is not None:
+    def _read(self, fn: FunctionType, callers: tuple[CodeType, ...] = ()) -> Form:
+        if (form := self.forms.get(id(fn.__code__))) is not None:
             return form
-        if len(self.forms) >= _MAX_FORMS:
-            self.forms.clear()
-        form = self.forms[id(code)] = Form(code, self)  # now, for a function that calls itself
+        form = Form(fn.__code__, self)
         form.obstacle = self._obstacle(fn)
-        if form.obstacle:
-            return form
         try:
-            form.source = source = find_source(fn)
-            is_simple, on_device = self.simple_body, self.options.device is not None
-            form.syntax = syntax = Syntax(fn, source.body, lambda x: bool(is_simple(x)), on_device)
-            body = [x for x in syntax.body if not _is_docstring(x)]
-            is_plain = not (code.co_flags & _NOT_PLAIN or code.co_kwonlyargcount or fn.__closure__)
-            ends = [type(x) is ast.Return for x in body]
-            if is_plain and ends[-1:] == [True] and sum(ends) == 1:
-                form.simple_body = body if all(map(syntax.is_statement, body)) else None
+            if not form.obstacle:
+                self._parse(fn, form, (*callers, fn.__code__))
         except NoSource as error:
             form.obstacle, form.lacks_source = str(error), True
         except RecursionError:
             form.obstacle = "it is too intricate to rewrite"
-        return form
+        if len(self.forms) >= _MAX_FORMS:
+            self.forms.clear()
+        return self.forms.setdefault(id(form.original), form)
+
+    def _parse(self, fn: FunctionType, form: Form, callers: tuple[CodeType, ...]) -> None:
+        def is_simple(callee: FunctionType) -> bool:
+            if callee.__code__ in callers or callee.__code__.co_filename != code.co_filename:
+                return False
+            return bool(self._read(callee, callers).simple_body)
+
+        code, source = form.original, find_source(fn)
+        syntax = Syntax(fn, source.body, is_simple, self.options.device is not None)
+        form.source, form.syntax = source, syntax
+        body = [x for x in syntax.body if not _is_docstring(x)]
+        is_plain = not (code.co_flags & _NOT_PLAIN or code.co_kwonlyargcount or fn.__closure__)
+        ends = [type(x) is ast.Return for x in body]
+        if is_plain and ends[-1:] == [True] and sum(ends) == 1:
+            form.simple_body = body if all(map(syntax.is_statement, body)) else None
 
     def _obstacle(self, fn: FunctionType) -> str:
         code, package = fn.__code__, package_of(fn)
@@ -171,10 +176,6 @@ class Route:
         chosen = callee if is_idle else functions.rewritten(callee)
         self.is_wanted = chosen is not callee
         return chosen
-
-
-def package_of(fn: Any) -> str:
-    return str(getattr(fn, "__globals__", {}).get("__name__", "")).partition(".")[0]
 
 
 def _is_docstring(node: ast.stmt) -> bool:

@@ -57,6 +57,8 @@ class Guards(Code):
         return kind
 
     def identity_of(self, known: Known) -> Any:
+        if self.lines and self.lines[-1].startswith(f"if not (type({known.name}) is "):
+            self.lines.pop()  # this says more
         self.check(f"{known.name} is {self._named(known.value)}")
         return known.value
 
@@ -80,7 +82,7 @@ class Guards(Code):
     def attribute(self, owner: Known, name: str) -> Known:
         kind, real = self.type_of(owner), owner.value
         if kind is ModuleType:
-            return self.item(self.assign(f"{owner.name}.__dict__", vars(real)), self.literal(name))
+            return self.assign(f"{owner.name}.__dict__[{self._named(name)}]", vars(real)[name])
         if kind is np.ndarray or kind in NUMBERS:
             if name not in _OF_ARRAYS:
                 raise Unfit(f"it uses an array's attribute {name!r}")
@@ -108,6 +110,10 @@ class Guards(Code):
         if hasattr(found, "__set__"):
             return found is MemberDescriptorType and kind.__module__ != "builtins"
         return bool(kind.__dictoffset__)
+
+    def has_objects(self, array: Known) -> bool:
+        found = self.assign(f"{array.name}.dtype.hasobject", array.value.dtype.hasobject)
+        return bool(self.identity_of(found))
 
     def item(self, owner: Known, key: Known) -> Known:
         kind, of_key = self.type_of(owner), self.type_of(key)

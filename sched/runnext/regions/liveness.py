@@ -8,6 +8,8 @@ from runnext.regions.syntax import Call, Role, walk
 
 Names = frozenset[str]
 
+_EVALUATING = frozenset({"eval", "exec", "r_", "c_"})  # these look names up, even with no call here
+
 
 @dataclass(frozen=True)
 class _Exits:
@@ -23,6 +25,7 @@ class Liveness:
 
     def __init__(self, body: list[ast.stmt], own: Names, shared: Names) -> None:
         self.after: dict[ast.stmt, Names] = {}
+        self.watched: dict[ast.stmt, Names] = {}  # those that are live even if it raises
         self._own = own
         self._reads: dict[ast.AST, Names] = {}
         self._block(body, shared, _Exits(shared))
@@ -30,7 +33,7 @@ class Liveness:
     def _block(self, body: list[ast.stmt], live: Names, exits: _Exits) -> Names:
         for statement in reversed(body):
             live |= exits.always
-            self.after[statement] = live
+            self.after[statement], self.watched[statement] = live, exits.always
             live = self._before(statement, live, exits)
         return live | exits.always
 
@@ -76,6 +79,8 @@ class Liveness:
         if (names := self._reads.get(node)) is None:
             found: set[str] = set()
             for x in walk(node):
+                if getattr(x, "id", None) in _EVALUATING or getattr(x, "attr", None) in _EVALUATING:
+                    found |= self._own
                 if type(x) is ast.Name and type(x.ctx) is ast.Load:
                     found.add(x.id)
                 elif type(x) is ast.AugAssign and type(x.target) is ast.Name:

@@ -135,7 +135,7 @@ def _assign(tensor: Any, key: Any, value: Any) -> None:
     if type(value) is Selection and value.mask == mask:
         value = value.filled
     elif type(value) not in words.NUMBERS:
-        raise Unfit("the value that it assigns through a mask is of another length")
+        raise Unfit("what it assigns through a mask is not plain arithmetic on that one mask")
     joined = np.result_type(tensor.dtype, value.dtype if type(value) is Tensor else value)
     if joined != tensor.dtype and not joined.kind == tensor.dtype.kind == "f":
         raise Unfit("it converts as it assigns through a mask")

@@ -11,6 +11,7 @@ from runnext.core.text import name_of
 from runnext.graph.ir import View
 from runnext.memory.layout import Array, Layout, address, extent
 from runnext.memory.storage import Storage
+from runnext.regions.elision import may_differ_in_place
 from runnext.regions.operating import MASKED_ASSIGN, perform
 from runnext.regions.steps import Known, Pending, Unfit, build
 from runnext.tensor.bound_op import BoundOp
@@ -81,7 +82,8 @@ class Recording:
             for name in group:
                 x = arrays[name]
                 offset = address(x) - start
-                layout = Layout(x.shape, x.dtype, x.strides, x.flags.writeable, offset=offset)
+                is_writeable = not x.data.readonly  # the flag warns after `broadcast_arrays`
+                layout = Layout(x.shape, x.dtype, x.strides, is_writeable, offset=offset)
                 tensors[name] = self._tensor(storage, layout)
                 if not x.flags.aligned or offset % x.dtype.alignment:
                     self._odd.add(storage)
@@ -98,6 +100,10 @@ class Recording:
             raise
         except Exception as error:  # Python will raise it in its place
             raise Unfit(f"NumPy raises {type(error).__name__}") from None
+        if any(step.temporaries) and self._on_host:
+            args, result = self.interpreter.value(step.args), self.interpreter.results[step]
+            if may_differ_in_place(step, args, result, self._is_new):
+                raise Unfit("NumPy may work in place in a temporary, with other bits or order")
         if not all(x.is_literal for x in self._unbound):
             raise Unfit(f"a scalar operand of {name_of(step.fn)} cannot be bound")
 
@@ -133,6 +139,9 @@ class Recording:
         self.elements.append(elements)
         returned = bound.outs or results
         return returned[0] if len(returned) == 1 else tuple(returned)
+
+    def _is_new(self, tensor: Any) -> bool:
+        return self.made.get(self.number_of(tensor)) is tensor
 
     def _check_operands(self, bound: BoundOp, tensors: Sequence[Any]) -> None:
         if any(isinstance(x, np.ndarray) for x in bound.operands):
@@ -183,7 +192,7 @@ def _overlapping(arrays: Mapping[str, Array]) -> list[list[str]]:
 
 
 def _is_foreign(array: Any) -> bool:
-    """Two maps of one file share memory, though not addresses."""
-    while isinstance(array, np.ndarray) and array.base is not None:
+    """Two maps of one file share memory, though not addresses. A form records the same."""
+    while type(array) is np.ndarray:
         array = array.base
-    return not isinstance(array, np.ndarray | bytes | bytearray)
+    return array is not None

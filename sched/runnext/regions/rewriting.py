@@ -11,7 +11,6 @@ from itertools import count, groupby
 from types import CodeType
 from typing import Any, Protocol
 
-from runnext.regions import vocabulary as words
 from runnext.regions.lifting import TEMPORARY, Lifter
 from runnext.regions.liveness import Liveness
 from runnext.regions.region import TRIES
@@ -56,7 +55,7 @@ class _Emitter:
         stored = {name for x in self.lifted for name in names_in(x, ast.Store)}
         plain = syntax.locals.difference(code.co_cellvars)
         shared = frozenset(x for x in stored - plain if not x.startswith(TEMPORARY))
-        self._live = Liveness(self.lifted, syntax.locals, shared).after
+        self._liveness = Liveness(self.lifted, syntax.locals, shared)
         self._numbers = count()
         self._plain: dict[ast.stmt, list[ast.stmt]] = {}
 
@@ -85,7 +84,7 @@ class _Emitter:
 
         If it gives none, the next statement's region has a try. After None, none is worth trying.
         """
-        run = [Statement(x, self._live[x]) for x in body]
+        run = [Statement(x, self._liveness.after[x], self._liveness.watched[x]) for x in body]
         starts = [at for at, is_work in enumerate(working) if is_work]
         sites = [*map(self._constant, self._sites.regions(run, starts))]
         regions = dict(zip(starts, sites, strict=True))
@@ -164,11 +163,11 @@ class _Emitter:
         if isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.comprehension)):
             return node
         node = mapped(node, lambda x: self._calls(x, is_routed=is_routed))
+        if type(node) is ast.BinOp:
+            return mapped(node, _handed_over)
         if type(node) is not Call or node.name == "super":
             return node
-        if node.role is Role.AXIS or (
-            node.role is Role.REDUCTION and node.name in (*words.SUMS, "reduce")
-        ):
+        if node.role is Role.AXIS or node.is_sum:
             node = self._lone(node)
         elif is_routed and node.role in _ROUTED:
             site, flag = self._constant(self._sites.route()), self._flag("True")
@@ -208,6 +207,13 @@ class _Emitter:
         text = f"\0runnext {len(self.constants)}"
         self.constants[text] = value
         return repr(text)
+
+
+def _handed_over(node: Any) -> Any:
+    """NumPy computes in place in an operand that nothing else refers to, which can change bits."""
+    if type(node) is ast.Name and node.id.startswith(TEMPORARY):
+        return _parse(f"({node.id}, {node.id} := None)[0]", node).value
+    return node
 
 
 def _delivery(node: Any, region: str) -> ast.stmt:

@@ -15,6 +15,7 @@ import numpy as np
 from runnext.core.text import label_of
 from runnext.regions import vocabulary as words
 from runnext.regions.guards import Guards
+from runnext.regions.lifting import TEMPORARY
 from runnext.regions.statements import Statement, roots_of
 from runnext.regions.steps import (
     STORED,
@@ -52,38 +53,59 @@ class Specializer:
         self._helper: Known | None = None
         self._depth = 0
         self._steps: list[Pending] = []
-        self._must_end = False
+        self._must_end = False  # after a store that may run other code, or fail
+        self._writes = 0
         # Stores to attributes, keys and globals, which the function makes after the region has run.
         self._stores: dict[Any, tuple[Known | None, Any]] = {}
+        is_seen = False  # whether one of those, or of the stores to locals, would outlast Ctrl-C
         for statement in run:
-            self._steps, node = [], statement.node
+            self._steps, node, writes = [], statement.node, self._writes
             try:
                 value, names = self._statement(node)
+                if is_seen and self._writes > writes:
+                    raise Unfit("it writes to an array, and must follow the stores before it")
             except Unfit as error:
                 self.reason = str(error)
                 break
+            self.may_write = bool(self._writes)
+            binds = [] if self._must_end else statement.binds
             self.traced.append(
-                Traced(node.lineno, self._steps, value, names, statement.binds, statement.live)
+                Traced(node.lineno, self._steps, value, names, binds, statement.live)
             )
             if self._must_end or isinstance(node, ast.Return):
                 break
+            is_same = isinstance(node, ast.AugAssign) and self._writes > writes
+            is_seen |= statement.is_seen and value is not STORED and not is_same
 
     def _statement(self, node: Any) -> tuple[Any, Any]:
         if isinstance(node, ast.AugAssign):
-            targets, old = [node.target], self._value(node.target)
+            targets, place = [node.target], self._place(node.target)
+            if isinstance(node.target, ast.Subscript):
+                old = self._item(*place, node.target)
+            else:
+                old = self._value(node.target)
             plain, in_place, _ = words.OPERATORS[type(node.op)]
             fn = in_place if self._is_array(old) else plain
             value = self._apply(fn, [old, self._value(node.value)], {}, node)
         else:
-            targets, value = getattr(node, "targets", []), self._value(node.value)
+            targets, place, value = getattr(node, "targets", []), None, self._value(node.value)
         for target in targets:
-            if self._store(target, value):
+            if self._store(target, value, place):
                 return STORED, None
         return value, _local_names(targets[0]) if len(targets) == 1 else None
 
-    def _store(self, target: Any, value: Any) -> bool:
+    def _place(self, target: Any) -> tuple[Any, Any]:
+        """A target's owner and index. Python may evaluate them again, as it makes the store."""
+        writes = self._writes
+        owner = self._value(target.value) if hasattr(target, "value") else None
+        index = self._value(target.slice) if isinstance(target, ast.Subscript) else None
+        if self._writes > writes:
+            raise Unfit("its target has an effect")
+        return owner, index
+
+    def _store(self, target: Any, value: Any, place: Any = None) -> bool:
         """Returns whether the region makes the store itself."""
-        guards, key, owner = self.guards, None, None
+        guards, key, (owner, index) = self.guards, None, place or self._place(target)
         if isinstance(target, ast.Name):
             self._names[target.id] = value
             if self._helper is None and target.id not in self._scope.locals:
@@ -96,26 +118,24 @@ class Specializer:
                     self._store(*pair)
                 return False
         elif isinstance(target, ast.Attribute):
-            owner = self._value(target.value)
             if type(owner) is not Known:
                 raise Unfit("it sets an array's attribute")
             key = target.attr if guards.can_store(owner, target.attr) else None
-        else:
-            owner, index = self._value(target.value), self._value(target.slice)
-            if self._is_array(owner):
-                index = guards.opened(index)
-                if (part := self._part(owner, index)) is not None:
-                    owner, index = part, guards.literal(...)
-                if self._is_array(owner):  # and not one element
-                    self._step(operator.setitem, [owner, index, value], {}, target)
-                    return True
-            elif any(type(x) is not Known for x in leaves((owner, index))):
-                raise Unfit("it stores under a key that is computed from arrays")
-            is_named = type(index) is Known and index.is_literal and type(index.value) is str
-            key = index.value if is_named and guards.type_of(owner) is dict else None
+        elif self._is_array(owner):
+            index = guards.opened(index)
+            if (part := self._part(owner, index)) is None:
+                self._step(operator.setitem, [owner, index, value], {}, target)
+                return True
+            if self._is_array(part) and not guards.has_objects(owner):  # a view, not an element
+                self._step(operator.setitem, [part, guards.literal(...), value], {}, target)
+                return True
+        elif any(type(x) is not Known for x in leaves((owner, index))):
+            raise Unfit("it stores under a key that is computed from arrays")
+        elif type(index) is Known and index.is_literal and type(index.value) is str:
+            key = index.value if guards.type_of(owner) is dict else None
         if self._helper is not None:
             raise Unfit("a helper stores to an object")
-        if key is None:  # the store may run other code, or fail
+        if key is None:
             self._must_end = True
         else:
             self._stores[key] = owner, value
@@ -137,8 +157,11 @@ class Specializer:
             case ast.Subscript():
                 return self._item(self._value(node.value), self._value(node.slice), node)
             case ast.BinOp(op=op, left=a, right=b) | ast.Compare(ops=[op], left=a, comparators=[b]):
-                fn = words.OPERATORS[type(op)][0]
-                return self._apply(fn, [self._value(a), self._value(b)], {}, node)
+                left, right = self._value(a), self._value(b)
+                result = self._apply(words.OPERATORS[type(op)][0], [left, right], {}, node)
+                if type(result) is Pending and isinstance(node, ast.BinOp):
+                    result.temporaries = self._is_unnamed(a, left), self._is_unnamed(b, right)
+                return result
             case ast.UnaryOp(op=op, operand=a):
                 return self._apply(words.OPERATORS[type(op)][0], [self._value(a)], {}, node)
         return self._call(node)
@@ -188,7 +211,7 @@ class Specializer:
         key = guards.opened(key)
         if (part := self._part(owner, key)) is None:
             return self._step(operator.getitem, [owner, key], {}, node)
-        if self.may_write and not self._is_array(part):
+        if self._writes and not self._is_array(part):
             raise Unfit("it reads one element after a write")
         return part
 
@@ -236,6 +259,8 @@ class Specializer:
             return self._inline(callee, args, keywords)
         fn = callee.value
         if words.is_among(fn, words.FUNCTIONS) and not words.is_elementwise(fn):
+            if fn.__name__ in words.SUMS and not node.is_sum:  # it would round otherwise unfused
+                raise Unfit("the name has come to stand for a sum")
             return self._step(guards.identity_of(callee), args, keywords, node)
         if fn is abs or words.is_elementwise(fn) or words.is_among(fn, words.SCALAR_FUNCTIONS):
             return self._apply(guards.identity_of(callee), args, keywords, node)
@@ -276,7 +301,8 @@ class Specializer:
         kinds = [guards.type_of(x) if type(x) is Known else tuple for x in args]
         if keywords or not words.NUMBERS.issuperset(kinds):
             other = next((x for x in kinds if x not in words.NUMBERS), dict)
-            raise Unfit(f"an operand's type is {label_of(other)}")
+            is_plain = other.__module__ == "builtins"  # such a line is not worth a note
+            raise Unfit("" if is_plain else f"an operand's type is {label_of(other)}")
         is_complex = any(issubclass(x, complex | np.complexfloating) for x in kinds)
         if (is_complex and fn in words.SCALAR_FUNCTIONS) or (
             fn is operator.invert and bool in kinds
@@ -302,9 +328,15 @@ class Specializer:
         step.scalars = [x for x in bound if type(x) is Known and type(x.value) in words.NUMBERS]
         has_out = type(fn) is np.ufunc and len(args) > fn.nin
         may_write = fn is operator.setitem or fn in words.IN_PLACE or "out" in keywords
-        self.may_write |= may_write or has_out or (len(args) > 2 and fn is not np.where)
+        self._writes += may_write or has_out or (len(args) > 2 and fn is not np.where)
         self._steps.append(step)
         return step
+
+    def _is_unnamed(self, node: ast.expr, value: Any) -> bool:
+        """Whether, in the original function, nothing else may refer to this operand."""
+        if isinstance(node, ast.Name) and not node.id.startswith(TEMPORARY):
+            return False
+        return type(value) is Pending or (isinstance(node, ast.Name) and value in self.guards.roots)
 
     def _is_array(self, value: Any) -> bool:
         if type(value) is Known:

@@ -27,7 +27,7 @@ class Known:
 class Pending:
     """The result of a call on arrays. `fn` is a function, or the name of a method."""
 
-    __slots__ = ("args", "fn", "keywords", "line", "scalars")
+    __slots__ = ("args", "fn", "keywords", "line", "scalars", "temporaries")
 
     def __init__(self, fn: Any, args: tuple[Any, ...], keywords: dict[str, Any], line: int) -> None:
         self.fn = fn
@@ -35,6 +35,7 @@ class Pending:
         self.keywords = keywords
         self.line = line
         self.scalars: list[Known] = []  # the arguments that are bound as the program runs
+        self.temporaries: tuple[bool, ...] = ()  # of a binary operator: which may have no name
 
     @property
     def known(self) -> list[Known]:

@@ -17,6 +17,7 @@ _READING_FRAMES = frozenset({eval, exec, locals, vars, dir, breakpoint, np.bmat}
 _LIBRARIES = frozenset({"builtins", "math", "numpy", "scipy", "time"})
 _PLAIN_METHODS = frozenset(x for kind in (np.ndarray, np.random.Generator, list) for x in dir(kind))
 _TOKENS = (ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop)
+_SUMS = words.SUMS | {"reduce"}
 _SIZES = frozenset({"shape", "size", "ndim"})
 
 
@@ -39,6 +40,7 @@ class Call(ast.Call):
     callee: Any  # what the name stood for when the function was rewritten, or None
     name: str
     is_method: bool  # its first operand is what it is looked up on
+    is_sum: bool
 
 
 def mapped(node: Any, change: Callable[[Any], Any]) -> Any:
@@ -86,7 +88,11 @@ class Syntax:
         has_products: bool,
     ) -> None:
         self._fn, self._is_simple, self._has_products = fn, is_simple, has_products
-        self.locals = frozenset(fn.__code__.co_varnames + fn.__code__.co_cellvars)
+        # From Python 3.12, the code also lists the variables of its comprehensions.
+        nodes = (x for statement in body for x in walk(statement))
+        declared = {y for x in nodes if type(x) is ast.Global for y in x.names}
+        own = frozenset(fn.__code__.co_varnames + fn.__code__.co_cellvars)
+        self.locals = own.difference(declared, fn.__code__.co_freevars)
         self.calls: list[Call] = []
         self.scalars: set[str] = set()  # locals that count a range
         self.body: list[ast.stmt] = [*map(self._with_roles, body)]
@@ -180,6 +186,8 @@ class Syntax:
         call.callee = None if callee is _MISSING else callee
         call.is_method = callee is _MISSING and isinstance(call.func, ast.Attribute)
         call.role = _by_name(call) if callee is _MISSING else self._by_value(callee)
+        own_name = getattr(call.callee, "__name__", "") if call.role is Role.REDUCTION else ""
+        call.is_sum = call.role is Role.REDUCTION and (own_name or call.name) in _SUMS
         self.calls.append(call)
         return call
 
@@ -208,12 +216,17 @@ class Syntax:
             return Role.SCALAR
         if type(callee) is FunctionType and self._is_simple(callee):
             return Role.HELPER
-        if type(callee) is np.ufunc or _library_of(callee) in _LIBRARIES:
+        is_own = type(callee) is FunctionType and package_of(callee) == package_of(self._fn)
+        if type(callee) is np.ufunc or (library_of(callee) in _LIBRARIES and not is_own):
             return Role.UNKNOWN if words.is_among(callee, _READING_FRAMES) else Role.LIBRARY
         return Role.UNKNOWN
 
 
-def _library_of(callee: Any) -> str:
+def package_of(fn: Any) -> str:
+    return str(getattr(fn, "__globals__", {}).get("__name__", "")).partition(".")[0]
+
+
+def library_of(callee: Any) -> str:
     owner = callee if type(callee).__module__ in ("builtins", "numpy") else type(callee)
     return str(getattr(owner, "__module__", None) or "").partition(".")[0]
 
