@@ -9,7 +9,7 @@
 /* A row shorter than this costs more to begin than to copy. */
 enum { SHORT_ROW = 8 };
 enum { CACHE_LINE = 64, FAR = 1024 };
-enum { STRETCH = 32 }; /* elements that are passed over together if none has changed */
+enum { STRETCH = 32 }; /* elements that are passed over together */
 
 typedef struct {
     word count, to, from;
@@ -165,16 +165,26 @@ static int where(LOOP_PARAMETERS)
     return 0;
 }
 
-/* Masks, because a branch on data is mispredicted. Each input is contiguous or uniform. */
+static const uint8_t NONE[STRETCH];
+
+/* Masks, because a branch on data is mispredicted. Each input is contiguous or uniform. Wide
+ * elements are slow to load, so a stretch in which none is chosen is left unread. */
 #define WHERE(bytes, Bits, Lane)                                                            \
     INLINE void blend##bytes(char *const *args, word count, word yes_step, word no_step)    \
     {                                                                                       \
         const uint8_t *condition = (const uint8_t *)args[0];                                \
         const Bits *yes = (const Bits *)args[1], *no = (const Bits *)args[2];               \
         Bits *restrict out = (Bits *)args[3];                                               \
-        for (word i = 0; i < count; i++) {                                                  \
-            Bits mask = (Bits){0} | (Lane)(int8_t)-(condition[i] != 0);                     \
-            out[i] = (yes[i * yes_step] & mask) | (no[i * no_step] & ~mask);                \
+        for (word first = 0, end; first < count; first = end) {                             \
+            end = bytes > 8 && first + STRETCH < count ? first + STRETCH : count;           \
+            if (bytes > 8 && !memcmp(condition + first, NONE, end - first))                 \
+                for (word i = first; i < end; i++)                                          \
+                    out[i] = no[i * no_step];                                               \
+            else                                                                            \
+                for (word i = first; i < end; i++) {                                        \
+                    Bits mask = (Bits){0} | (Lane)(int8_t)-(condition[i] != 0);             \
+                    out[i] = (yes[i * yes_step] & mask) | (no[i * no_step] & ~mask);        \
+                }                                                                           \
         }                                                                                   \
     }                                                                                       \
     static int where##bytes(LOOP_PARAMETERS)                                                \

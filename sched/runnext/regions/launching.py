@@ -16,7 +16,7 @@ from runnext.regions.options import Options
 from runnext.regions.warning import messages_for, warn
 from runnext.tensor.graphs.notes import cannot_raise
 
-_SERIAL_NANOSECONDS = 20_000  # a shorter program would be over before a second thread helped much
+_SERIAL_NANOSECONDS = 50_000  # a second thread would bring less than it costs to wake and to feed
 
 
 class Refused(Exception):

@@ -15,7 +15,7 @@ _IDEMPOTENT = frozenset({"minimum", "maximum", "fmin", "fmax"})
 _ON_BITS = frozenset(f"{x}_{y}" for x in ("logical", "bitwise") for y in ("and", "or", "xor"))
 
 # Rough nanoseconds for eight bytes, which decide how much work makes a tile.
-_LIGHT, _MEDIUM, _HEAVY = 0.15, 0.8, 4.0
+_LIGHT, _MEDIUM, _HEAVY = 0.15, 0.8, 9.0
 _NANOSECONDS = {
     **dict.fromkeys(_ROUNDED | _IDEMPOTENT | _ON_BITS, _LIGHT),
     **dict.fromkeys(("subtract", "negative", "positive", "absolute", "square", "clip"), _LIGHT),
