@@ -233,18 +233,24 @@ def compiled_calls(monkeypatch):
 
 
 @needs_jit
-def test_only_a_hot_kernel_is_compiled_and_it_is_swapped_in_mid_run(compiled_calls):
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_only_a_hot_kernel_is_compiled_and_it_is_swapped_in_mid_run(
+    compiled_calls, monkeypatch, is_loaded
+):
+    monkeypatch.setattr(jit, "is_loaded", lambda: is_loaded)
+    work = hot.HOT_NANOSECONDS if is_loaded else hot.FIRST_NANOSECONDS
     kernel, scalars, arrays = chain(np.arange(100_000.0), 4)
     made, addresses = (
         native.NativeProgram([native.NativeKernel(kernel, {0: 0, 1: 1})]),
         [*map(address, arrays)],
     )
-    early = made.bind(addresses, scalars)
+    for _ in range(int(work / made.nanoseconds) - 2):
+        early = made.bind(addresses, scalars)
     [(capsule, tiles)] = early.stages
     jit.wait()
     kernels.run_tile(capsule, 0)
     assert not compiled_calls
-    for _ in range(int(hot.HOT_NANOSECONDS / made.nanoseconds)):
+    for _ in range(4):
         made.bind(addresses, scalars)
     jit.wait()
     for tile in range(1, tiles):

@@ -1,6 +1,7 @@
 """Running a benchmark's NumPy function on tensors."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import runnext
@@ -18,6 +19,8 @@ def on_tensors(executor: runnext.Executor, fn: Callable[..., Any], *arrays: Any)
 
 def warm_up(way: Way, prepare: Callable[[], object] = object) -> None:
     """Hot kernels are compiled in the background, which a timing should not share a core with."""
+    if jit.is_available():
+        import_module(jit.LLVM)
     for _ in range(_RUNS_TO_GET_HOT):
         prepare()
         way()

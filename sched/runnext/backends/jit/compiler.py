@@ -1,6 +1,7 @@
 """Requests for loops, the thread that serves them, and the cache of what it has compiled."""
 
 import os
+import sys
 from _thread import allocate_lock
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from runnext_devices.servant import Servant
 
 Done: TypeAlias = Callable[[int, object], None]
 
+LLVM = "llvmlite.binding"
 MAX_CACHED = 512
 MAX_QUEUED = 256
 
@@ -31,6 +33,10 @@ _servant = Servant(SYSTEM, "runnext-jit", lambda: None)
 
 def is_available() -> bool:
     return os.environ.get("RUNNEXT_JIT") != "0" and _is_installed()
+
+
+def is_loaded() -> bool:
+    return LLVM in sys.modules
 
 
 @cache

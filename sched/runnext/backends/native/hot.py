@@ -11,6 +11,7 @@ from runnext.backends.native.frame import Frame
 from runnext.graph.ir import Map, Node, Operand, Reduce, Shift, View
 
 HOT_NANOSECONDS = 4e6  # of work in all, which is about what compiling takes
+FIRST_NANOSECONDS = 60e6  # likewise for the first in a process, which has to load LLVM
 
 
 class Promotion:
@@ -25,7 +26,7 @@ class Promotion:
     def count_run(self) -> bool:
         """Returns whether it wants to hear of more."""
         self._spent += self._nanoseconds
-        if self._spent >= HOT_NANOSECONDS:
+        if self._spent >= HOT_NANOSECONDS and (self._spent >= FIRST_NANOSECONDS or jit.is_loaded()):
             self.request(shortest=2)  # for one node, NumPy's loop is as good
         return bool(self._unclaimed)
 
