@@ -2,6 +2,7 @@
 
 import concurrent.futures as cf
 import contextvars
+import decimal
 import itertools
 
 import numpy as np
@@ -193,3 +194,32 @@ def test_map_raises_a_task_s_error_in_its_place(ex):
 def test_a_bad_buffersize(ex, buffersize, error):
     with pytest.raises(error, match="buffersize"):
         ex.map(abs, [1], buffersize=buffersize)
+
+
+def test_each_task_has_its_own_decimal_context(single):
+    def rough():
+        before, decimal.getcontext().prec = decimal.getcontext().prec, 3
+        return before
+
+    with decimal.localcontext(prec=12):
+        assert [single.submit(rough).result() for _ in range(2)] == [12, 12]
+        assert decimal.getcontext().prec == 12
+
+
+def test_tasks_start_with_the_variables_that_the_initializer_has_set():
+    variable = contextvars.ContextVar("variable")
+
+    def initialize():
+        variable.set("initial")
+        decimal.getcontext().prec = 40
+
+    async def change():
+        seen = variable.get(), decimal.getcontext().prec
+        variable.set("own")
+        decimal.getcontext().prec = 3
+        await ex.submit(int)
+        return *seen, variable.get()
+
+    with decimal.localcontext(prec=12), runnext.Executor(1, initializer=initialize) as ex:
+        assert [ex.submit(change).result() for _ in range(2)] == [("initial", 40, "own")] * 2
+        assert decimal.getcontext().prec == 12

@@ -1,6 +1,7 @@
 """Waiting under asyncio."""
 
 import asyncio
+import sys
 import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -36,8 +37,9 @@ async def sleep_until(completion: "Completion") -> None:
 
 
 def shield() -> AbstractContextManager[object]:
-    """Each cancellation is delivered once, so it is enough to wait again."""
-    return nullcontext()
+    """asyncio delivers each cancellation once, but anyio on every turn of the loop."""
+    anyio = sys.modules.get("anyio")
+    return nullcontext() if anyio is None else anyio.CancelScope(shield=True)
 
 
 def block_test() -> None:

@@ -163,6 +163,15 @@ class Future(concurrent.futures.Future[T], Deferred):
     _state = property(standard_wait.state)
     _waiters = property(standard_wait.Waiters)
 
+    def _get_snapshot(self) -> tuple[bool, bool, T | None, BaseException | None]:
+        """What asyncio reads from Python 3.15: done, cancelled, the result and the error."""
+        if not self._done:
+            return False, False, None, None
+        if self.cancelled():
+            return True, True, None, None
+        error = self.exception()
+        return True, False, self.result() if error is None else None, error
+
     def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> Deferred:
         inputs.append(self)
         return self

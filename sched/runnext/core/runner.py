@@ -6,8 +6,10 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.blas import Claim
+from runnext.core.contexts import adopt
 from runnext.core.coroutines import Parked, advance
 from runnext.core.current import current
+from runnext.core.failure import Failure
 from runnext.core.future import CANCELLED, EMPTY, Future
 from runnext.core.suspension import Suspender
 from runnext.core.task import Task
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _MAX_INLINE_FRAMES = 250
+_UNRECORDED = Failure(None)  # for a task that fails when there is no memory for one of its own
 
 
 class Runner:
@@ -38,6 +41,7 @@ class Runner:
         "stepping_down",
         "suspender",
         "task",
+        "variables",
         "worker",
     )
 
@@ -58,6 +62,7 @@ class Runner:
         self.last_ended = 0.0  # when its last task returned
         self.blas_claim: Claim | None = None
         self.owes_blas = False  # even a cheap task makes a claim
+        self.variables: Context | None = None  # that its initializer has set, if any
         self._unborn = [self]
 
     def claim_birth(self) -> bool:
@@ -118,7 +123,9 @@ class Runner:
             return
         scheduler.monitor.arm()  # it may be slow, and work is waiting
         try:
-            scheduler.settings.initializer()
+            (variables := Context()).run(scheduler.settings.initializer)
+            adopt(variables)  # for done-callbacks
+            self.variables = variables or None
         except BaseException as error:
             scheduler.break_down(error)
 
@@ -164,6 +171,8 @@ class Runner:
             clock = scheduler.clock
             started = clock()
             try:
+                if self.variables and task._is_users() and type(task._fn) is not Parked:
+                    context.run(adopt, self.variables)
                 if task._kwargs:
                     result = context.run(task._fn, *task._args, **task._kwargs)
                 elif task._args:
@@ -173,7 +182,10 @@ class Runner:
                 if type(result) is CoroutineType:
                     result = advance(self, task, result)
             except BaseException as error:
-                task._raised(error)
+                try:
+                    task._raised(error)
+                except MemoryError:
+                    task._result, task._exception = _UNRECORDED, error
                 result = task._result
             self.task = context = None
             if self.worker is None:

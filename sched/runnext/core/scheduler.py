@@ -1,7 +1,9 @@
 """A task's way into a run queue, and the scheduler's way to its end."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
+from traceback import walk_stack
 from typing import Any
 
 from runnext.core.blas_share import BlasPolicy
@@ -253,6 +255,8 @@ class Scheduler:
 
     def join(self) -> None:
         """After `close`: wait until every task has finished and every thread has ended."""
+        if self._has_interrupted_a_submit():
+            return
         while (change := self.next_to_await()) is not None:
             if (tracer := self.tracer) is None:
                 change.wait()
@@ -293,6 +297,14 @@ class Scheduler:
         if self.closed and (self._sealed or not ours) and task.cancel():
             raise self._refusal()
 
+    def _has_interrupted_a_submit(self) -> bool:
+        """As a signal handler may. That task or thread then goes no further until it returns."""
+        parts = (self, self.pool, self.monitor)
+        return any(
+            frame.f_code in _SUBMITTING and frame.f_locals["self"] in parts
+            for frame, _ in walk_stack(sys._getframe())
+        )
+
     def _tell_joiners(self) -> None:
         for change in [*self.joiners]:
             change.settle()
@@ -322,3 +334,6 @@ class Scheduler:
     def _fail_unstarted(self, error: BaseException) -> None:
         for task in self.unstarted():
             task._settle_unstarted(error)
+
+
+_SUBMITTING = [x.__code__ for x in (Scheduler.submit, Pool.start_runner, Monitor.rouse)]

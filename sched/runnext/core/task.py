@@ -7,6 +7,7 @@ from contextvars import copy_context
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from runnext.core.contexts import unshared
 from runnext.core.costs import Cost
 from runnext.core.failure import WatchedFailure, note_task, safe_to_raise, without_cancellations
 from runnext.core.future import CANCELLED, EMPTY, Deferred, Future
@@ -70,7 +71,8 @@ class Task(Future[T]):
         self._fn: Any = fn
         self._args: Sequence[Any] = args
         self._kwargs = kwargs
-        self._context: Any = copy_context() or None  # an empty one is made when it starts
+        context = copy_context()  # if it is empty, another is made when it starts
+        self._context: Any = unshared(context) if context else None
         self._inputs: tuple[Future[Any], ...] = ()
 
     def set_running_or_notify_cancel(self) -> bool:

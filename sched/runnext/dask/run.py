@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
+from runnext.core.contexts import unshared
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.future import CANCELLED
 from runnext.core.scheduler import Scheduler
@@ -202,5 +203,5 @@ class Run:
         step._fn = self._perform
         step._args = (task,)
         step._inputs = ()
-        step._context = None if self._context is None else self._context.copy()
+        step._context = None if self._context is None else unshared(self._context.copy())
         return step
