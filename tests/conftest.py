@@ -1,6 +1,5 @@
 import gc
 import inspect
-import os
 import re
 import signal
 import sys
@@ -9,6 +8,7 @@ import hypothesis
 import pytest
 
 import runnext
+from runnext.race.modes import seed_in
 from runnext.race.run import current_run
 
 hypothesis.settings.register_profile(
@@ -27,8 +27,8 @@ _WAITS_ON_REAL_THREADS = re.compile(r"threading\.|run_child|LateDevice|eager_swi
 
 def pytest_collection_modifyitems(config, items):
     """Under RUNNEXT_SHUFFLE or RUNNEXT_RACE, leave out the tests that the mode contradicts."""
-    is_raced = bool(os.environ.get("RUNNEXT_RACE"))
-    if not (is_raced or os.environ.get("RUNNEXT_SHUFFLE")):
+    is_raced = seed_in("RUNNEXT_RACE") is not None
+    if not is_raced and seed_in("RUNNEXT_SHUFFLE") is None:
         return
 
     def fits(item):

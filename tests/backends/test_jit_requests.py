@@ -30,8 +30,9 @@ def unary(ufunc, dtype="f8", uniform=False, **options):
     return run
 
 
-def test_the_environment_is_read_at_each_call(monkeypatch):
-    monkeypatch.setenv("RUNNEXT_JIT", "0")
+@pytest.mark.parametrize("off", ["0", " 0 ", "off", "False"])
+def test_the_environment_is_read_at_each_call(monkeypatch, off):
+    monkeypatch.setenv("RUNNEXT_JIT", off)
     assert not jit.is_available()
     monkeypatch.delenv("RUNNEXT_JIT")
     assert jit.is_available()

@@ -9,7 +9,9 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import runnext
+from runnext.core.settings import Internals
 from runnext.race import run as race_run
+from runnext.race.modes import Mode, choose_mode
 from support import PATIENCE, executor, run_child
 
 
@@ -218,6 +220,21 @@ def test_a_bad_mode_is_refused(monkeypatch, options, environment, message):
         monkeypatch.setenv(name, value)
     with pytest.raises((TypeError, ValueError), match=message):
         runnext.Executor(**options)
+
+
+@pytest.mark.parametrize("off", ["0", " 0\n", "", "Off", "false"])
+@pytest.mark.parametrize(("name", "other"), [("race", "shuffle"), ("shuffle", "race")])
+def test_zero_in_the_environment_means_off(monkeypatch, name, other, off):
+    monkeypatch.setenv(f"RUNNEXT_{name.upper()}", off)
+    monkeypatch.delenv(f"RUNNEXT_{other.upper()}", raising=False)
+    assert choose_mode(None, None, Internals()) == Mode()
+    monkeypatch.setenv(f"RUNNEXT_{other.upper()}", "3")
+    assert choose_mode(None, None, Internals()) == Mode(**{other: 3})
+
+
+def test_zero_as_an_argument_is_a_seed():
+    assert choose_mode(None, 0, Internals()) == Mode(race=0)
+    assert choose_mode(0, None, Internals()) == Mode(shuffle=0)
 
 
 def test_an_argument_beats_the_environment(monkeypatch):

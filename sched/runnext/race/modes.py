@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from runnext.core.settings import Internals
 from runnext.race.baton import calling
+from runnext_devices.environment import is_switched_off
 from runnext_devices.platform import SYSTEM
 
 DEFAULT_WORKERS = 8  # whatever the machine, so that a token means the same on all of them
@@ -28,7 +29,7 @@ def choose_mode(shuffle: int | None, race: int | None, internals: Internals) -> 
     if is_being_explored():
         return Mode(race=0)
     if shuffle is None and race is None:
-        mode = Mode(_from_environment("RUNNEXT_SHUFFLE"), _from_environment("RUNNEXT_RACE"))
+        mode = Mode(seed_in("RUNNEXT_SHUFFLE"), seed_in("RUNNEXT_RACE"))
     if None not in mode:
         raise ValueError("choose one of shuffle= (RUNNEXT_SHUFFLE) and race= (RUNNEXT_RACE)")
     return mode
@@ -51,9 +52,14 @@ def _given(name: str, value: int | None) -> int | None:
     return None if value is None or value is False else checked_seed(name, value)
 
 
-def _from_environment(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
+def seed_in(variable: str) -> int | None:
+    """0 means off, as in every other variable, so only an argument can give that seed."""
+    text = os.environ.get(variable, "").strip()
+    if not text or is_switched_off(variable):
+        return None
     try:
-        return checked_seed(name, int(text)) if text else None
+        return checked_seed(variable, int(text))
     except ValueError:
-        raise ValueError(f"{name} must be a whole number, the seed, not {text!r}") from None
+        raise ValueError(
+            f"{variable} must be a whole number, the seed or 0 for off, not {text!r}"
+        ) from None

@@ -1,6 +1,5 @@
 """Requests for loops, the thread that serves them, and the cache of what it has compiled."""
 
-import os
 import sys
 from _thread import allocate_lock
 from collections import deque
@@ -13,6 +12,7 @@ from runnext.backends.jit.machine import Code, compile_for_host
 from runnext.backends.jit.structure import Structure, structure_of
 from runnext.graph.ir import Map, Operand, View
 from runnext_devices.callbacks import logger
+from runnext_devices.environment import is_switched_off
 from runnext_devices.platform import SYSTEM
 from runnext_devices.servant import Servant
 
@@ -32,7 +32,7 @@ _servant = Servant(SYSTEM, "runnext-jit", lambda: None)
 
 
 def is_available() -> bool:
-    return os.environ.get("RUNNEXT_JIT") != "0" and _is_installed()
+    return not is_switched_off("RUNNEXT_JIT") and _is_installed()
 
 
 def is_loaded() -> bool:

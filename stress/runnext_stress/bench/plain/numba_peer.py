@@ -1,6 +1,5 @@
 """Numba's `parallel=True` on a kernel's own source."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext_devices.environment import is_switched_off
 from runnext_stress.bench.agreement import agrees
 from runnext_stress.bench.model import is_installed
 
@@ -18,7 +18,7 @@ _STALL_ITS_COMPILER = {"conjugate_gradient_2d"}  # for minutes, in Numba 0.68
 
 
 def is_wanted() -> bool:
-    return os.environ.get("RUNNEXT_BENCH_NUMBA") != "0" and is_installed("numba")
+    return not is_switched_off("RUNNEXT_BENCH_NUMBA") and is_installed("numba")
 
 
 @contextmanager
