@@ -206,6 +206,8 @@ def test_a_process_ends_when_its_command_has_gone(plant):
     [
         ("--faults errors,[red]", "no fault '[red]'"),
         ("--duration soon", "'soon' is not a time"),
+        ("--duration 10MB", "'10MB' is not a time"),
+        ("--max-growth 10m", "could mean MB or MiB"),
         ("--timeout 0", "more than 0"),
         ("--max-growth lots", "must be a size"),
         ("--device [/b]", "no device '[/b]'"),

@@ -40,6 +40,8 @@ class SimulatedDevice(StreamDevice):
             raise ValueError(f"index must be 0 or more, not {index}")
         if not 0 <= latency <= _MAX_LATENCY:
             raise ValueError(f"latency must be 0 to {_MAX_LATENCY} seconds, not {latency}")
+        if isinstance(bandwidth, str):
+            bandwidth = bandwidth.strip().removesuffix("/s")
         name, rate = f"sim:{operator.index(index)}", parse_size("bandwidth", bandwidth)
         self._build(name, Timeline(SYSTEM, latency, rate, seed), parse_size("memory", memory))
         slowdown = defaultdict[str, float](lambda: _NOMINAL_SLOWDOWN)

@@ -12,6 +12,7 @@ from runnext.core.hooks import Share, SourceLine
 from runnext.core.text import aligned, printable
 from runnext.tracing.limits import critical_path, demand_for_workers, seconds_on
 from runnext.tracing.timeline import OWN_CODE, Activity, Fallback, Timeline
+from runnext_devices.sizes import format_size
 
 _NO_LINE = "(no line)"
 _ROWS = 12
@@ -158,8 +159,6 @@ def _totals(keyed: Iterable[tuple[str, Share]]) -> dict[str, Total]:
 
 
 def _rows(totals: Mapping[str, Total]) -> list[list[str]]:
-    from humanfriendly import format_size
-
     return [
         [name, f"{calls:,}", _duration(seconds), format_size(nbytes) if nbytes else ""]
         for name, (calls, seconds, nbytes) in totals.items()
@@ -168,8 +167,6 @@ def _rows(totals: Mapping[str, Total]) -> list[list[str]]:
 
 def _fallback_table(totals: Sequence[FallbackTotal]) -> str:
     """None is left out, since one that fetches nothing may still send its result."""
-    from humanfriendly import format_size
-
     rows = [
         [printable(op), _cut(printable(_shortened(line))), f"{calls:,}", format_size(nbytes)]
         for op, line, calls, nbytes in totals

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import humanfriendly
 import typer
 from typer.core import TyperCommand
 
@@ -24,6 +24,21 @@ from runnext_stress.stress.plan import Mode, Round
 from runnext_stress.stress.run import Campaign, run
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "interrupted": 130}
+_TIME = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
+_SECONDS_IN = {
+    unit: seconds
+    for seconds, units in {
+        1e-9: "ns nanosecond nanoseconds",
+        1e-6: "us microsecond microseconds",
+        1e-3: "ms millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hour hours",
+        86_400: "d day days",
+        604_800: "w week weeks",
+    }.items()
+    for unit in units.split()
+}
 
 
 class StressCommand(TyperCommand):
@@ -159,10 +174,10 @@ def _with_open_device(first: Round) -> Round:
 
 
 def _seconds(text: str, most: float) -> float:
-    try:
-        seconds: float = float(humanfriendly.parse_timespan(text))
-    except (humanfriendly.InvalidTimespan, OverflowError):
-        raise ValueError(f"{text!r} is not a time such as 90, 30s, 10m or 2h") from None
+    match = _TIME.fullmatch(text.strip().lower())
+    if match is None or (unit := match[2] or "s") not in _SECONDS_IN:
+        raise ValueError(f"{text!r} is not a time such as 90, 30s, 10m or 2h")
+    seconds = float(match[1]) * _SECONDS_IN[unit]
     if not 0 < seconds <= most:
         bound = "" if most == math.inf else f" and at most {most:,} seconds"
         raise ValueError(f"it must be more than 0{bound}, not {text!r}")
