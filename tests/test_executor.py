@@ -51,6 +51,18 @@ def test_the_default_is_the_cpus_this_process_may_use():
     assert child.stdout == "1\n"
 
 
+@pytest.mark.parametrize("value", ["37", "default"])
+def test_python_cpu_count_overrides_the_cpus(value):
+    source = """
+        import os, runnext
+        os.environ.pop("RUNNEXT_WORKERS", None)
+        print(len(runnext.Executor().stats().workers))
+    """
+    unset = {name: text for name, text in os.environ.items() if name != "PYTHON_CPU_COUNT"}
+    expected = run_child(source, env=unset).stdout if value == "default" else f"{value}\n"
+    assert run_child(source, env={**unset, "PYTHON_CPU_COUNT": value}).stdout == expected
+
+
 @pytest.mark.parametrize(("given", "workers"), [(np.int64(3), 3), (1.5, 2), (10**9, 50)])
 def test_max_workers_as_people_compute_it(given, workers):
     with runnext.Executor(given, max_threads=50) as ex:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -51,6 +52,12 @@ def positive(name: str, value: int) -> int:
 
 
 def usable_cpus() -> int:
+    """`os.process_cpu_count()`, also before Python 3.13. `PYTHON_CPU_COUNT` overrides it."""
+    if sys.version_info >= (3, 13):
+        return os.process_cpu_count() or 1
+    text = "" if sys.flags.ignore_environment else os.environ.get("PYTHON_CPU_COUNT", "").strip()
+    if text.isdecimal() and int(text):
+        return int(text)
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
