@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from numpy.lib.array_utils import byte_bounds
 
+from runnext.memory.files import shift_of
 from runnext.memory.history import History
 from runnext.memory.layout import Array
 from runnext.memory.storage import Claim, Storage
@@ -40,7 +41,7 @@ class AddressMap:
     def histories_of(self, array: Array) -> list[History]:
         if not self._claims or not array.size:
             return []
-        start, end = byte_bounds(array)
+        start, end = _bounds(array)
         with self._lock:
             found = [region.live_history() for region in self._regions[self._span(start, end)]]
         return [history for history in found if history is not None]
@@ -49,7 +50,7 @@ class AddressMap:
         """Give `storage`, which lies in `array`, one history with everything it overlaps."""
         if not array.size:
             return
-        start, end = byte_bounds(array)
+        start, end = _bounds(array)
         with self._lock:
             self._merge(start, end, storage, claim)
 
@@ -83,3 +84,8 @@ class AddressMap:
             bisect_right(self._regions, start, key=attrgetter("end")),
             bisect_left(self._regions, end, key=attrgetter("start")),
         )
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    (start, end), shift = byte_bounds(array), shift_of(array)
+    return start + shift, end + shift

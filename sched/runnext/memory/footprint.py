@@ -42,6 +42,9 @@ class Footprint(NamedTuple):
         end = start + run + sum([stride * (count - 1) for stride, count in axes])
         return Footprint(start, end, run, tuple(reversed(axes)), volume * run)
 
+    def moved(self, distance: int) -> "Footprint":
+        return self._replace(start=self.start + distance, end=self.end + distance)
+
     def shadow(self, modulus: int) -> tuple[int, int]:
         """The start and length of a range that holds every address modulo `modulus`, if not 0.
 

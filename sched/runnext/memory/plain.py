@@ -82,7 +82,7 @@ class Span:
     """Every byte from an array's first to its last, gaps included."""
 
     def __init__(self, owner: object, start: int, end: int, writeable: bool) -> None:
-        self.owner = owner
+        self.base = owner
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",

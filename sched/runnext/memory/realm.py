@@ -9,8 +9,9 @@ from typing import Any
 
 from runnext.core.future import Future
 from runnext.memory.addresses import AddressMap
+from runnext.memory.files import common_address
 from runnext.memory.footprint import Footprint
-from runnext.memory.layout import Array, address
+from runnext.memory.layout import Array
 from runnext.memory.ledger import Ledger
 from runnext.memory.storage import Storage
 from runnext_devices.forking import HEIRLOOMS
@@ -67,7 +68,7 @@ def _first_open(grant: Grant | None) -> Grant | None:
 
 
 def footprint_of(array: Array) -> Footprint:
-    return Footprint.of(address(array), array.shape, array.strides, array.itemsize)
+    return Footprint.of(common_address(array), array.shape, array.strides, array.itemsize)
 
 
 def realm_of(array: Array, *, to_write: bool = False) -> Realm:

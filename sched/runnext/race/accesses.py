@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
+from runnext.memory.files import shift_of
 from runnext.memory.footprint import Footprint
 from runnext.memory.index import Index
 from runnext.memory.layout import Array
@@ -118,6 +119,8 @@ class Memories:
 
     def __init__(self) -> None:
         self._by_owner: dict[int, tuple[Memory, object]] = {}
+        # Maps of files, with their shifts. One that has gone still orders those that come after.
+        self._maps: dict[Memory, int] = {}
 
     def of(self, array: Array) -> Memory:
         anchor, owner = anchor_and_owner(array)
@@ -129,7 +132,20 @@ class Memories:
             except TypeError:
                 pass  # so it stays alive, and its id taken
             self._by_owner[key] = Memory(anchor), owner
+            if shift := shift_of(anchor):
+                self._maps[self._by_owner[key][0]] = shift
         return self._by_owner[key][0]
+
+    def tiles_over(self, array: Array) -> list[Tile]:
+        """In its own allocation, and in other maps of the same file."""
+        memory, footprint = self.of(array), Region.of(array).footprint
+        if (ours := self._maps.get(memory)) is None:
+            return memory.tiles_over(footprint)
+        return [
+            tile
+            for other, theirs in self._maps.items()
+            for tile in other.tiles_over(footprint.moved(ours - theirs))
+        ]
 
 
 def race_between(first: Access, second: Access) -> Finding | None:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from runnext.memory.layout import Array
+from runnext.memory.masks import with_mask
 from runnext.race.accesses import Access, How, Memories, Memory
 from runnext.race.actors import Actor, user_line
 from runnext.race.findings import Finding
@@ -124,7 +125,7 @@ class Detector:
 
     def declare(self, actor: Actor, uses: list[tuple[Array, bool]], note: str) -> None:
         """As a task starts: it comes after the declared accesses that conflict with its own."""
-        uses = [(array, writes) for array, writes in uses if is_plain_data(array)]
+        uses = [(x, writes) for array, writes in uses for x in with_mask(array) if is_plain_data(x)]
         for array, writes in uses:
             self.follow_declared(actor, array, writes)
         for array, writes in uses:
@@ -132,7 +133,7 @@ class Detector:
             self._declared.setdefault(actor, []).append(access)
 
     def follow_declared(self, actor: Actor, array: Array, writes: bool) -> None:
-        for tile in self.memories.of(array).tiles_over(Region.of(array).footprint):
+        for tile in self.memories.tiles_over(array):
             self.acquire(actor, tile.after_writes | (tile.after_reads if writes else 0))
 
     def record(self, actor: Actor, array: Array, writes: bool, how: How, note: str = "") -> Access:

@@ -8,7 +8,6 @@ import numpy as np
 
 from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Array, address
-from runnext.memory.plain import Span
 
 
 class Region:
@@ -130,7 +129,7 @@ def anchor_and_owner(array: Array) -> tuple[Array, object]:
             except ValueError:  # released
                 base = None
         else:
-            base = owner.owner if isinstance(owner, Span) else getattr(owner, "base", None)
+            base = getattr(owner, "base", None)
         if base is None:
             return anchor, owner
         owner = base

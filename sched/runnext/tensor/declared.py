@@ -7,10 +7,12 @@ import numpy as np
 
 from runnext.core.future import DONE, Declaration, Deferred, Future
 from runnext.core.task import Task
+from runnext.memory.files import common_address
 from runnext.memory.footprint import EVERYTHING, Footprint
 from runnext.memory.history import History
-from runnext.memory.layout import Array, address
+from runnext.memory.layout import Array
 from runnext.memory.ledger import Futures
+from runnext.memory.masks import with_mask
 from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, Access, place_in_order
 from runnext.memory.plain import hand_out
 from runnext.memory.realm import (
@@ -138,22 +140,27 @@ class Granted(Deferred):
 
 
 class _GrantedArray(Granted):
-    __slots__ = ("footprint", "histories")
+    __slots__ = ("histories", "parts")
 
     def accesses(self) -> list[Access]:
-        array = self.subject
-        self.footprint = footprint = footprint_of(array)
-        realm = realm_of(array, to_write=self.to_write)
-        self.histories = realm.addresses.histories_of(array)
-        places: list[Realm | History] = [realm, *self.histories] if footprint.volume else []
-        return [Access(place, footprint, self.to_write) for place in places]
+        self.histories: list[History] = []
+        self.parts: list[tuple[Footprint, bool]] = []
+        accesses = []
+        for array in with_mask(self.subject):
+            footprint, realm = footprint_of(array), realm_of(array, to_write=self.to_write)
+            histories = realm.addresses.histories_of(array)
+            self.histories += histories
+            self.parts.append((footprint, self.to_write))
+            places: list[Realm | History] = [realm, *histories] if footprint.volume else []
+            accesses += [Access(place, footprint, self.to_write) for place in places]
+        return accesses
 
     def invalidate_copies(self) -> None:
         for history in self.histories:
             history.version += self.to_write
 
     def _value(self) -> Any:
-        self.grant.parts.append((self.footprint, self.to_write))
+        self.grant.parts += self.parts
         return self.subject
 
 
@@ -176,7 +183,7 @@ class _GrantedTensor(Granted):
             footprint = EVERYTHING
         else:
             if storage.borrowed is not None:
-                frame, base = ADDRESSES_AS_THEY_ARE, address(self.replica.buffer)
+                frame, base = ADDRESSES_AS_THEY_ARE, common_address(self.replica.buffer)
             start = base + layout.offset
             footprint = Footprint.of(start, layout.shape, layout.strides, layout.dtype.itemsize)
         return [Access(storage.history, footprint, self.to_write, frame, spoils=self.to_write)]
