@@ -150,3 +150,13 @@ def test_the_race_detector_knows_this_order(path, kind):
         return undeclared[0]
 
     assert runnext.explore(program, runs=10) == 2
+
+
+def test_ops_on_two_borrowed_maps_of_one_file_keep_their_order(ex, tmp_path):
+    np.zeros(size := 500_000).tofile(tmp_path / "x")
+    s, t = (ex.tensor(np.memmap(tmp_path / "x", float), copy=False) for _ in range(2))
+    doubled = []
+    for _ in range(3):
+        s += 1
+        doubled.append(t * 2)
+    assert [x.numpy().sum() / size for x in doubled] == [2, 4, 6]

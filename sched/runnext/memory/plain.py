@@ -9,6 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
+from runnext.memory.files import shift_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ordering import declared_conflicts
@@ -24,6 +25,7 @@ def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     storage.replicas[HOST].buffer, layout = spanning(array)
     realm = realm_of(array)
     storage.borrowed = Claim(storage, realm)
+    storage.borrowed.shift = shift_of(array)
     realm.addresses.register(array, storage, storage.borrowed)
     writers, readers = declared_conflicts(scheduler, realm, array, to_write=True)
     for hold in writers:

@@ -108,10 +108,11 @@ class Storage:
 class Claim:
     """Ties a range of host addresses to a storage, for as long as it lives."""
 
-    __slots__ = ("__weakref__", "is_users", "reader", "realm", "storage")
+    __slots__ = ("__weakref__", "is_users", "reader", "realm", "shift", "storage")
 
     def __init__(self, storage: Storage, realm: "Realm", reader: Future[Any] | None = None) -> None:
         self.realm = realm
+        self.shift = 0  # of borrowed memory: not 0 if it maps a file, and the same within one map
         self.is_users = True  # not so for the result of a function with no op
         # Both weak: a borrowed storage holds its claim, and a task's result may hold one too.
         self.storage = weakref.ref(storage)

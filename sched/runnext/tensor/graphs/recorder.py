@@ -298,8 +298,12 @@ def _length_for(rows: Sequence[Row]) -> int:
 
 
 def _can_join(graph: PendingGraph, hazards: Hazards, outside: Awaited) -> bool:
-    if graph.draft is None:
+    if (draft := graph.draft) is None:
         return False
+    if draft.borrowers and (hazards.outs or draft.written):
+        claims = [x.borrowed for x in (*draft.borrowers, *hazards.storages())]
+        if len({x.shift for x in claims if x is not None and x.shift}) > 1:
+            return False  # two maps may be of one file, which their addresses do not show
     own = [x for x in hazards.needs if graph.owns(x)]
     if not hazards.new and any(isinstance(x, Outcome) for x in own):
         return False  # a write must not happen at all if its value fails

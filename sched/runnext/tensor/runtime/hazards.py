@@ -7,7 +7,7 @@ from runnext.core.future import Future
 from runnext.core.scheduler import Scheduler
 from runnext.memory.history import Work, enter
 from runnext.memory.layout import Layout
-from runnext.memory.storage import Replica
+from runnext.memory.storage import Replica, Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.devices import transfers
 from runnext.tensor.impl import TensorImpl
@@ -70,6 +70,9 @@ class Hazards:
         enter(work, read, self.written, [x for x in self._superseded if x is not work])
         for index, out in enumerate(self.outs, first_out):
             out._storage.note_write(self.device, self.replicas[index])
+
+    def storages(self) -> list[Storage]:
+        return [tensor._storage for tensor in self._tensors]
 
     def producers(self) -> list[Future[Any]]:
         """What a stream waits for before the op."""
