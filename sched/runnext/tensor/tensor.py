@@ -1,6 +1,7 @@
 """`Tensor`: the class that makes a pending value look like a NumPy array."""
 
 import operator
+import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from math import prod, trunc
@@ -14,7 +15,7 @@ from runnext import ops
 from runnext.core.failure import without_cycle
 from runnext.core.future import Deferred, Future
 from runnext.ops.spec import TensorSpec, is_known
-from runnext.tensor import access, shortcuts
+from runnext.tensor import access, shortcuts, shuffling
 from runnext.tensor.bound_op import NOT_HANDLED
 from runnext.tensor.devices import interchange
 from runnext.tensor.devices.transfers import send_ahead
@@ -282,6 +283,12 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
             return object.__getattribute__(self, name)
         if name in _READING_METHODS or (name in _SCALAR_METHODS and self._is_scalar()):
             return partial(self._call_reader, name)
+        if name == "__numpy_dtype__" and not self._is_scalar():
+            # NumPy would go on to `dtype`, and a library would take its output for a type.
+            raise TypeError(
+                "a tensor is not a dtype; pass t.dtype for its type, "
+                "or t.numpy() for an array to write to"
+            )
         if name.startswith("_") or name in _OF_THE_ARRAY_OBJECT or not hasattr(np.ndarray, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if callable(getattr(np.ndarray, name)):
@@ -305,14 +312,23 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         if shortcuts.set_element(self, key, value) is not NOT_HANDLED:
             return
+        if type(key) is int and shuffling.is_own_row(self, value):
+            shuffling.refuse_shuffle(sys._getframe().f_back)
         if views.set_item(self, key, value) is NOT_HANDLED:
             call_fallback(self._dispatcher, operator.setitem, (self, key, value))
 
-    @without_cycle
     def __len__(self) -> int:
+        shuffling.note_length(sys._getframe().f_back)
         shape = self._shape_now()
         if shape and shape[0] is not None:
             return shape[0]
+        try:
+            return self._final_length()
+        finally:
+            del self  # the traceback holds this frame
+
+    @without_cycle
+    def _final_length(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
         return self.shape[0]
