@@ -26,6 +26,7 @@ EXPRESSIONS = [
     ("np.arccosh(a + 1) + np.round(a, 1) + abs(a - 0.5) + np.copysign(a - 0.5, -1)", (4,)),
     ("a**2 + a**0 + a**-1.5 + 2**a + (a - 1) ** 3 + a ** np.arange(4)", (4,)),
     ("3 / a - np.float64(2) * a + np.maximum(0.5, a) + np.maximum(a, a)", (3,)),
+    ("np.ldexp(a, np.arange(-1, 3))", (3, 4)),
     ("a * b * a", (), (3,)),
     ("np.where(a > b, a, b * 2) + np.where(a, a, 0)", (3, 4), (4,)),
     ("np.clip(a, b - 0.2, c + 0.1)", (3, 4), (4,), (3, 1)),

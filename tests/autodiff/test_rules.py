@@ -113,3 +113,28 @@ def test_the_cases_use_every_rule(shared, monkeypatch):
         if hasattr(np, "matvec") or name not in ("matvec", "vecmat")
     }
     assert missing - used == set()
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1e-30, 1e-30, 2], [2e-30, 2e-30, 0]),
+        ([1e-21, 1e-21, 1], [1e-21, 1e-21, 1e-42]),
+        ([1e25, 1e25], [1e25, 1e25]),
+        ([1e-30, 1e-30, 1e20, 1e20, 1e20], [1e30, 1e30, 1e-20, 1e-20, 1e-20]),
+        ([1e30, 1e30, 0, 1e-30], [0, 0, 1e30, 0]),
+        ([np.inf, 2, 3], [6, np.inf, np.inf]),
+        ([np.nan, 2], [2, np.nan]),
+        ([0.5] * 300 + [2] * 300, [2] * 300 + [0.5] * 300),
+        ([3], [1]),
+        ([], []),
+    ],
+)
+def test_a_products_gradient_is_right_wherever_it_can_be_represented(put, values, expected):
+    x = put(np.array(values, np.float32))
+    with runnext.Tape() as tape, np.errstate(all="ignore"):
+        tape.watch(x)
+        product = x.prod()
+    found = tape.gradient(product, x).numpy()
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, np.array(expected, np.float32), rtol=1e-5)

@@ -224,6 +224,34 @@ def test_a_value_can_be_borrowed_back_as_a_constant(ex, w):
     assert_same(found, 2 * VALUES**2)
 
 
+@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize("way", ["with its neighbour", "from a future", "and read"])
+def test_borrowing_a_watched_array_again_is_no_write(ex, way, is_written):
+    array = VALUES.copy()
+    first, neighbour = ex.tensor(array[0], copy=False), ex.tensor(array[1], copy=False)
+    neighbour += 1
+    with Tape() as tape:
+        tape.watch(first)
+        square = first * first
+        for _ in range(2):
+            if way == "from a future":
+                again = ex.tensor(ex.submit(lambda: array[0]), copy=False)
+                again.event.wait()
+            elif way == "and read":
+                again = ex.tensor(array[0], copy=False)
+                assert not again.numpy().flags.writeable
+            else:
+                again = ex.tensor(array, copy=False)
+        if is_written:
+            again += 1
+        cube = square * first
+    if is_written:
+        with pytest.raises(RuntimeError, match="did not record"):
+            tape.gradient(cube, first)
+    else:
+        assert_same(tape.gradient(cube, first), 3 * VALUES[0] ** 2)
+
+
 def test_a_view_taken_on_a_tape_can_be_written(w):
     with Tape() as tape:
         tape.watch(w)

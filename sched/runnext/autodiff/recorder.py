@@ -17,6 +17,7 @@ from runnext.memory.layout import Layout
 from runnext.memory.storage import Storage
 from runnext.nn.quantizing import QUANTIZE
 from runnext.tensor.autograd_hooks import OPEN_HERE, FallbackCall, mark
+from runnext.tensor.borrowing import is_written_since
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import user_frame
 from runnext.tensor.handlers.views import copied
@@ -51,12 +52,15 @@ class Recorder:
         node = self.node_of(tensor) or Node(_here("watch"), tensor)
         self._set(tensor, node).watched[tensor._layout_now()] = node
 
+    def storages(self) -> list[Storage]:
+        return [x for reference in self.entries.keyrefs() if (x := reference()) is not None]
+
     def node_of(self, operand: Any) -> Node | None:
         """The state of its storage now. A write that was not recorded has no gradient."""
         entry = self.entries.get(operand._storage) if isinstance(operand, TensorImpl) else None
         if entry is None or entry.node is None:
             return None
-        if entry.version != operand._storage.history.version:
+        if is_written_since(operand._storage, entry.version):
             writer = self.writer_of(operand)
             origin = f"the write by {writer}, which the tape did not record,"
             self._set(operand, _blocked(origin, operand, [entry.node]))
@@ -64,7 +68,7 @@ class Recorder:
 
     def writer_of(self, tensor: TensorImpl) -> Origin | str:
         version, writer = self._entry(tensor).writer
-        return writer if version == tensor._storage.history.version else _UNSEEN_WRITER
+        return _UNSEEN_WRITER if is_written_since(tensor._storage, version) else writer
 
     @contextmanager
     def rewinding(self, *, records_it: bool) -> Iterator[None]:

@@ -18,7 +18,7 @@ from runnext.memory.ordering import Hold, declared_conflicts
 from runnext.memory.plain import hand_out
 from runnext.memory.realm import realm_of
 from runnext.memory.storage import Replica
-from runnext.tensor.autograd_hooks import listeners_of, note_export, note_number
+from runnext.tensor.autograd_hooks import LISTENERS, is_held, note_export, note_number
 from runnext.tensor.devices.transfers import replica_for, replica_to_read
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.awaiting import until_done
@@ -68,7 +68,7 @@ def export(tensor: TensorImpl) -> Any:
     layout, storage = tensor._final_layout(), tensor._storage
     if layout.scalar:
         return value
-    if storage.tapes and listeners_of([tensor]):  # which would not see a write
+    if LISTENERS and is_held(tensor):  # a tape would not see a write
         layout = layout._replace(writeable=False)
     wait_for_readers(storage.history)
     return hand_out(storage, host_replica(tensor, []).buffer, layout)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
+from runnext.memory.history import History
 from runnext.memory.storage import Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import user_frame
@@ -14,6 +15,9 @@ from runnext_devices.platform import SYSTEM
 
 # Keys of tapes, and not the tapes: a task keeps its context for as long as it is pending.
 OPEN_HERE: ContextVar[tuple[object, ...]] = ContextVar("runnext open tapes", default=())
+
+# Every tape that has marked a storage.
+LISTENERS: dict["weakref.ref[Listener]", None] = {}
 
 _STORE_ITEM = dis.opmap["STORE_SUBSCR"]
 _MARKING = SYSTEM.reentrant_lock()  # guards the making of a storage's `tapes`
@@ -34,6 +38,9 @@ class FallbackCall(NamedTuple):
 class Listener(Protocol):
     is_live: bool
 
+    def storages(self) -> list[Storage]:
+        """Those that it has marked."""
+
     def before_op(self, bound: BoundOp) -> Callable[[list[Any]], None]:
         """Returns what to call with the op's new tensors, once it has been issued."""
 
@@ -49,6 +56,23 @@ def mark(storage: Storage, listener: Listener) -> None:
     with _MARKING:
         tapes = storage.tapes = {} if storage.tapes is None else storage.tapes
     tapes.setdefault(weakref.ref(listener, tapes.pop))
+    LISTENERS.setdefault(weakref.ref(listener, LISTENERS.pop))
+
+
+def held_with(histories: list[History]) -> list[Storage]:
+    """The storages that tapes hold, among those that share one of these histories."""
+    listeners = [reference() for reference in [*LISTENERS]] if histories else []
+    live = [listener for listener in listeners if listener is not None and listener.is_live]
+    return [x for listener in live for x in listener.storages() if x.history in histories]
+
+
+def is_held(tensor: TensorImpl) -> bool:
+    """Whether a tape holds its memory, perhaps through another borrower."""
+    storage = tensor._storage
+    if storage.tapes and listeners_of([tensor]):
+        return True
+    may_share = storage.claims or (storage.borrowed is not None and storage.borrowed.is_users)
+    return bool(may_share and held_with([storage.history]))
 
 
 def listeners_of(operands: Iterable[Any]) -> list[Listener]:

@@ -16,9 +16,9 @@ from runnext.core.scope import scope_for_op
 from runnext.core.submitter import adopt
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import borrow
 from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
 from runnext.tensor.autograd_hooks import OPEN_HERE
+from runnext.tensor.borrowing import borrow
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.devices.interchange import admit, from_device_array
 from runnext.tensor.devices.remote_result import RemoteResult

@@ -14,11 +14,12 @@ from runnext.core.scope import scope_for_op
 from runnext.core.text import name_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import SMALL_BYTES, borrow, is_frozen
+from runnext.memory.plain import SMALL_BYTES, is_frozen
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import listeners_of
+from runnext.tensor.borrowing import borrow
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
 from runnext.tensor.devices import placement

@@ -91,6 +91,7 @@ RULES: Rules = {
     "maximum minimum fmax fmin": (_picked_first, _picked_second),
     "clip": (_unclipped, _low_bound, lambda grad, a, c, result: _first_bound(grad, a, c, result)),
     "where": (_flat, lambda grad, a: np.where(a, grad, 0), lambda grad, a: np.where(a, 0, grad)),
+    "ldexp": lambda grad, b: np.ldexp(grad, b),
     "exp": lambda grad, result: grad * result,
     "exp2": lambda grad, result: grad * result * _LN_2,
     "expm1": lambda grad, a: grad * np.exp(a),

@@ -42,14 +42,45 @@ def _extreme(default: int | None, grad: Any, a: Any, result: Any, call: Call) ->
 
 
 def _product(default: int | None, grad: Any, a: Any, call: Call) -> Any:
-    """The product of the others, with no division by 0."""
-    axes, is_zero = _axes(call, default), a == 0
-    nonzero, zeros = np.where(is_zero, 1, a), np.where(is_zero, a, 0)
-    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
-    # A single other zero is kept as a term, since it has a gradient in turn.
-    lone_zero = zeros.sum(axes, keepdims=True) - zeros
-    factor = np.where(other_zeros == 1, lone_zero, (other_zeros == 0).astype(a.dtype))
-    return _kept(grad, call, default) * factor * (nonzero.prod(axes, keepdims=True) / nonzero)
+    """The product of the others."""
+    if not a.size:
+        return a
+    axes, dtype = _axes(call, default), np.result_type(a.dtype, grad.dtype, np.float32)
+    front = tuple(range(len(axes)))
+    moved = np.moveaxis(as_array(a).astype(dtype), axes, front)
+    rows = moved.reshape(prod(moved.shape[: len(axes)]), -1)
+    others = _times_other_rows(as_array(grad).astype(dtype).reshape(1, -1), rows)
+    return np.moveaxis(others.reshape(moved.shape), front, axes)
+
+
+def _times_other_rows(first: Any, rows: Any) -> Any:
+    """Up a tree of products and down again. Nothing is divided, so 0 and inf are not special.
+
+    Exponents are kept apart, so only a result itself can overflow or underflow.
+    """
+    count, width = rows.shape
+    if missing := (1 << (count - 1).bit_length()) - count:
+        rows = np.concatenate([rows, np.broadcast_to(np.ones_like(rows[:1]), (missing, width))])
+    levels = []
+    powers: Any = 0
+    while len(rows) > 1:
+        rows, powers = (x.reshape(2, -1, width) for x in _normalized(rows, powers))
+        levels.append((rows, powers))
+        if rows.shape[1] == 1:  # the whole product is not needed, and could warn
+            break
+        rows, powers = rows[0] * rows[1], powers[0] + powers[1]
+    others, powers = _normalized(first, 0)
+    for halves, their_powers in reversed(levels):
+        others = (others * halves[::-1]).reshape(-1, width)
+        powers = (powers + their_powers[::-1]).reshape(-1, width)
+    limit = 1 << 20  # beyond every float's range, and within that of a C int
+    return np.ldexp(others[:count], np.clip(powers[:count], -limit, limit).astype(np.intc))
+
+
+def _normalized(values: Any, powers: Any) -> tuple[Any, Any]:
+    """By `ldexp`, which has a gradient in turn."""
+    own = np.frexp(values)[1]
+    return np.ldexp(values, -own), own.astype(np.int64) + powers
 
 
 def _variance(grad: Any, a: Any, call: Call) -> Any:
