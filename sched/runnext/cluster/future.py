@@ -21,6 +21,7 @@ from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.tensor.devices.remote_result import RemoteResult
 from runnext.tensor.runtime import op_tasks
+from runnext.tensor.runtime.device_work import Transfer, take_over
 from runnext_devices.awaiting import until_done
 from runnext_devices.callbacks import run_callback
 from runnext_devices.device import Device
@@ -103,7 +104,9 @@ class ClusterFuture(RemoteResult):
             return fetch
         scheduler, arrived = self._scheduler, list[bytes]()
         start = partial(self._download, arrived.append)
-        (work,) = op_tasks.start_on(self._device, scheduler, "receive", start, [self])
+        (work,) = op_tasks.start_on(
+            self._device, scheduler, "receive", start, [self], kind=Transfer
+        )
         opening = partial(_unpack_from, arrived, f"the result of {self._label()!r}")
         fetch = op_tasks.prepare(scheduler, self._label(), opening, _UNPICKLING, [work.done])
         fetch._is_plumbing = True
@@ -152,6 +155,7 @@ class ClusterFuture(RemoteResult):
 
 def _outcome(value: RemoteValue) -> RemoteValue:
     if (error := value.failure()) is not None:
+        take_over(error)
         raise error
     return value
 

@@ -21,6 +21,7 @@ from runnext.tensor.devices.device_gate import GatedCall
 from runnext.tensor.devices.interchange import native_copy
 from runnext.tensor.devices.transfers import operand_on
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.device_work import take_over
 from runnext.tensor.runtime.launch import view_on
 from runnext_devices.contexts import ReceiveContext, admit_in_c_order, for_a_device
 from runnext_devices.cpu import HOST
@@ -137,7 +138,11 @@ class DeviceCall(GatedCall):
         values = [arrived[id(value)] for value in values]
         residents = [value for value in values if type(value) is _Resident]
         scope = FunctionScope(self.device, label_of(self.func), [x.buffer for x in residents])
-        await scope.ready
+        try:
+            await scope.ready
+        except Exception as error:
+            take_over(error)
+            raise
         follow = self._issue("compute", f"kernels of {label_of(self.func)}", 0)
         try:
             with blocking(), scope.running(self.turn.end):

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.external import External
 from runnext.core.future import DONE, Future
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
@@ -11,6 +10,7 @@ from runnext.tensor import access
 from runnext.tensor.devices.transfers import operand_on
 from runnext.tensor.handlers import views
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.device_work import DeviceOp, take_over
 from runnext.tensor.runtime.launch import view_on
 from runnext_devices.cuda.cards import CudaDevice
 from runnext_devices.event import Event
@@ -33,7 +33,7 @@ def from_device_array(
     layout, event = admit(array, device, copy, replica)
     tensor = dispatcher.pending(layout, device)
     tensor._storage.replicas[device] = replica
-    done = External(dispatcher.scheduler, "tensor")
+    done = DeviceOp(dispatcher.scheduler, "tensor")
     done.follow(event)
     tensor._storage.history.add_write(Work(DONE, done, device))
     return tensor
@@ -77,7 +77,11 @@ def to_device_array(tensor: TensorImpl, user: Stream | None = None) -> DeviceArr
         arrays.append(view_on(xp, block, layout))
         return ()
 
-    device.launch(cupy, [replica.buffer], (), 0)[1].wait()
+    try:
+        device.launch(cupy, [replica.buffer], (), 0)[1].wait()
+    except Exception as error:
+        take_over(error)
+        raise
     return device._parts.external.release(arrays.pop(), user)
 
 

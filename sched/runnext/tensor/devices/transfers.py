@@ -14,6 +14,7 @@ from runnext.memory.layout import Layout, axis_order
 from runnext.memory.ordering import condense_writes
 from runnext.memory.storage import Excerpts, Replica, Storage
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.device_work import Transfer
 from runnext.tensor.runtime.op_tasks import start_on
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -207,7 +208,9 @@ def _issue_send(
     if (tracer := scheduler.tracer) is not None:
         follow = tracer.issue(f"{device} upload", "send", nbytes, needs)
     fill = partial(start, replica)
-    replica.arrival, staged = start_on(device, scheduler, "send", fill, needs, events=2)
+    replica.arrival, staged = start_on(
+        device, scheduler, "send", fill, needs, events=2, kind=Transfer
+    )
     if follow is not None:
         follow(replica.arrival.done)
     storage.history.add_read(staged)
@@ -233,7 +236,7 @@ def _receive(scheduler: Scheduler, storage: Storage, part: Layout | None = None)
         inputs = producers([storage.history], [source])
         nbytes = storage.nbytes() if part is None else part.nbytes
         follow = tracer.issue(f"{device} download", "receive", nbytes, inputs)
-    (replica.arrival,) = start_on(device, scheduler, "receive", start, needs)
+    (replica.arrival,) = start_on(device, scheduler, "receive", start, needs, kind=Transfer)
     if follow is not None:
         follow(replica.arrival.done)
     storage.history.add_read(replica.arrival)

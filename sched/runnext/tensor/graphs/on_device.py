@@ -16,6 +16,7 @@ from runnext.tensor.call_site import CallSite, user_frame
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import name_of, program_of
 from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
+from runnext.tensor.runtime.device_work import DeviceOp
 from runnext.tensor.runtime.hazards import SMALL_SHARE, Hazards
 from runnext_devices.cuda.cards import CudaDevice
 from runnext_devices.event import Event
@@ -23,6 +24,10 @@ from runnext_devices.interrupts import pop_into
 from runnext_devices.streams.device import StreamDevice
 
 _COST = Cost(0.0, may_use_blas=False)
+
+
+class _End(Follower, DeviceOp):
+    __slots__ = ()
 
 
 class DeviceGraph(PendingGraph):
@@ -36,7 +41,7 @@ class DeviceGraph(PendingGraph):
         self._is_plumbing = True
         self._producers: list[Any] | None = []  # for a trace: what the stream will wait for
         self.budget = device._capacity() * SMALL_SHARE
-        end = Follower(scheduler, NAME)
+        end = _End(scheduler, NAME)
         end.follow_result(self, 0)
         self.list_as(Work(self, end, device))
 

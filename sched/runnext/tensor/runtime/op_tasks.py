@@ -5,12 +5,12 @@ from itertools import count
 from typing import Any
 
 from runnext.core.costs import Cost
-from runnext.core.external import External
-from runnext.core.future import DONE, Future, settled
+from runnext.core.future import DONE, Future
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
 from runnext.core.task import RankedTask, Task
 from runnext.memory.history import Work
+from runnext.tensor.runtime.device_work import DeviceOp, Transfer
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
@@ -58,6 +58,7 @@ def start_on(
     follows: Sequence[Future[Any]] = (),
     events: int = 1,
     scope: Scope | None = None,
+    kind: type[Transfer] = DeviceOp,
 ) -> list[Work]:
     """Work for each event that `start` returns. With nothing to wait for, it is called here."""
     launched: Future[Any] = DONE
@@ -73,10 +74,11 @@ def start_on(
         try:
             started = start()
         except Exception as error:
-            launched = settled(error)
+            launched = kind(scheduler, name)
+            launched._record(None, error)
     work = []
     for index in range(events):
-        done = External(scheduler, name)
+        done = kind(scheduler, name)
         if launched is DONE:
             done.follow(started[index])
         else:
