@@ -143,3 +143,13 @@ def test_exit_waits_for_the_cluster_and_a_forked_child_does_not(client, tmp_path
     assert (child.returncode, child.stderr) == (0, "")
     assert "forked" in child.stdout
     assert (tmp_path / "ran").exists()
+
+
+def test_a_value_that_took_the_place_of_its_past_outlives_the_workers(client, put):
+    tensor = put(X)
+    for _ in range(40):
+        tensor += 1
+    tensor.event.wait()
+    until(lambda: len(tasks_of(client)) < 20)
+    kill(client, list(client.run(os.getpid).values()))
+    assert_same(tensor, X + 40)

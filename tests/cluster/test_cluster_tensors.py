@@ -9,7 +9,7 @@ import pytest
 
 import runnext
 from against_numpy import LAYOUTS, numbers
-from conformance.clusters import cluster_held, start_empty, tasks_of, until_empty, values_held
+from conformance.clusters import Gate, cluster_held, start_empty, tasks_of, until_empty, values_held
 from support import PATIENCE, assert_same, until
 
 pytestmark = pytest.mark.slow
@@ -186,3 +186,41 @@ def test_placement_by_cost_sends_no_probe_and_leaves_large_data_where_it_is(clus
         total = made.sum()
         assert (total.device, float(total)) == (cluster_device, big.size)
         assert cluster_device._stats().bytes_received < 1000
+
+
+@pytest.mark.parametrize("step", ["op", "write", "two outputs", "two terms", "function"])
+def test_a_loop_leaves_no_trail_on_dasks_scheduler(ex, client, put, there, no_collector, step):
+    start_empty(client)
+    x = previous = put(X)
+    for _ in range(100):
+        if step == "op":
+            x = x + put(np.ones(6))
+        elif step == "write":
+            x += 1
+        elif step == "two outputs":
+            x = np.divmod(x, 1000)[0] + x + 1
+        elif step == "two terms":
+            x, previous = np.maximum(x, previous) + 1, x
+        else:
+            x = there.submit(np.add, x, 1)
+    assert_same(x.result() if step == "function" else x, X + 100)
+    until(lambda: len(tasks_of(client)) < 70)
+
+
+def test_a_large_value_stays_there_through_a_loop(cluster_device, put):
+    x, constant = put(np.zeros(100_000)), put(np.ones(100_000))
+    for _ in range(70):
+        x = x + constant
+    assert float(x.sum()) == 7_000_000
+    assert cluster_device._stats().bytes_received < 1000
+
+
+def test_a_loop_that_waits_holds_up_nothing_else(ex, put, there, tmp_path):
+    gate = Gate(tmp_path)
+    x = ex.tensor(there.submit(gate, X), spec=runnext.TensorSpec(X.shape, float))
+    for _ in range(40):
+        x = x + 1
+    until(gate.entered)
+    assert_same(put(X) * 2, X * 2)
+    gate.open()
+    assert_same(x, X + 40)

@@ -1,6 +1,7 @@
 """The one thread that talks to Dask's client, so that no other waits for the network."""
 
 import asyncio
+import pickle
 import uuid
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -15,6 +16,7 @@ from dask.utils import parse_bytes
 
 from runnext.cluster import steps
 from runnext.cluster.errands import Download, Errand, RemoteValue, Upload
+from runnext.cluster.lineage import Lineage
 from runnext.cluster.packing import PackedError
 from runnext.core.text import printable
 from runnext_devices import forking
@@ -32,7 +34,7 @@ _LONGEST_NAME = 100
 
 
 class Courier:
-    """Starts errands in the order of posting, and settles the event of each on every path."""
+    """Starts each errand after those of its inputs, and settles its event on every path."""
 
     def __init__(self, client: distributed.Client) -> None:
         self.client: Any = client
@@ -92,17 +94,48 @@ class Courier:
         if error is not None or errand.event.done():
             self._end(errand, error)
             return
+        if _hold_back(errand):
+            return
         self._pending[errand] = None
         try:
             if isinstance(errand, RemoteValue):
-                wait = partial(_outcome, self._submit(errand))
+                wait = self._start_value(errand)
             else:
                 wait = partial(self._gather, errand.inputs[0].future)
             self.client.loop.asyncio_loop.call_soon_threadsafe(self._watch, errand, wait)
         except Exception as raised:
             self._end(errand, self._explained(raised))
 
-    def _submit(self, value: RemoteValue) -> Any:
+    def _start_value(self, value: RemoteValue) -> Callable[[], Coroutine[Any, Any, Any]]:
+        lineage = self._submit(value)
+        if lineage.is_due():  # a task that took this future now would keep all that is behind it
+            value.held_back = value.held_back or []
+            return partial(self._review, value.future, lineage)
+        self._resume_readers(value)
+        return partial(_outcome, value.future)
+
+    def _resume_readers(self, value: RemoteValue) -> None:
+        readers, value.held_back = value.held_back, None
+        self._outbox.extendleft(reversed(readers or ()))
+
+    async def _review(self, future: Any, lineage: Lineage) -> Any:
+        """Returns the value if it is to take the place of its lineage, and otherwise None."""
+        await _outcome(future)
+        sizes = await self.client.scheduler.nbytes(keys=[future.key], summary=False)
+        return await self._gather(future) if lineage.review(sum(sizes.values())) else None
+
+    def _replace_lineage(self, value: RemoteValue, result: Any) -> None:
+        payload = pickle.dumps(result, protocol=5)
+        self.stats.receives += 1
+        self.stats.sends += 1
+        self.stats.bytes_received += len(payload)
+        self.stats.bytes_sent += len(payload)
+        value.future = self._task(
+            value.name, steps.perform, steps.restore, self._in_pieces(payload)
+        )
+        value.lineage = Lineage(value, len(payload), ())
+
+    def _submit(self, value: RemoteValue) -> Lineage:
         if isinstance(value, Upload):
             value.payload, value.source = np.asarray(value.source).tobytes(), None
             self.stats.sends += 1
@@ -111,9 +144,11 @@ class Courier:
         elif value.step in (steps.launch, steps.call):
             self.stats.launches += 1
         inputs = [source.future for source in value.inputs]
+        behind = [source.lineage for source in value.inputs if source.lineage is not None]
+        value.lineage = Lineage(value, len(value.payload), behind)
         payload, value.payload = self._in_pieces(value.payload), b""
         value.future = self._task(value.name, steps.perform, value.step, payload, *inputs)
-        return value.future
+        return value.lineage
 
     def _in_pieces(self, payload: bytes) -> Any:
         """Data goes inside tasks, as Dask cannot recover what was scattered.
@@ -166,6 +201,11 @@ class Courier:
                 errand.deliver(result)
             except Exception as raised:
                 failure = raised.with_traceback(None)
+        elif isinstance(errand, RemoteValue) and result is not None:
+            try:
+                self._replace_lineage(errand, result)
+            except Exception as raised:
+                failure = self._explained(raised)
         self._end(errand, failure)
 
     def _give_up(self) -> None:
@@ -185,8 +225,10 @@ class Courier:
         self._pending.pop(errand, None)
         errand.let_go()
         errand.event.settle(error)
+        if isinstance(errand, RemoteValue):
+            self._resume_readers(errand)
         if isinstance(errand, RemoteValue) and errand.failure() is not None:
-            future, errand.future = errand.future, None
+            future, errand.future, errand.lineage = errand.future, None, None
             try:
                 if future is not None:  # now, as a wait on the client's loop may hold it
                     future.release()  # type: ignore[no-untyped-call]
@@ -201,6 +243,17 @@ class Courier:
         )
         failure.__cause__ = error.with_traceback(None)
         return failure
+
+
+def _hold_back(errand: Errand) -> bool:
+    """If the future of one of its inputs is not final. Other errands go on meanwhile."""
+    for source in errand.inputs:
+        if source.held_back is not None:
+            source.held_back.append(errand)
+            if isinstance(errand, RemoteValue):
+                errand.held_back = errand.held_back or []
+            return True
+    return False
 
 
 def _failed_input(errand: Errand) -> BaseException | None:

@@ -7,6 +7,7 @@ from typing import Any
 import distributed
 
 from runnext.cluster import steps
+from runnext.cluster.lineage import Lineage
 from runnext_devices.event import Event
 
 
@@ -36,6 +37,9 @@ class RemoteValue(Errand):
         self.step = step
         self.payload = payload
         self.future: distributed.Future[Any] | None = None  # from its start, unless it fails
+        self.lineage: Lineage | None = None  # likewise
+        # A list while its future is missing or may be replaced: the errands that wait for that.
+        self.held_back: list[Errand] | None = None
 
     @staticmethod
     def of(future: "distributed.Future[Any]") -> "RemoteValue":

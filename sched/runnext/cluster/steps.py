@@ -46,6 +46,10 @@ def to_block(payload: bytes) -> Array:
     return np.frombuffer(payload, np.uint8)
 
 
+def restore(payload: bytes) -> Any:
+    return pickle.loads(payload)
+
+
 def pick(payload: bytes, values: tuple[Any, ...]) -> Any:
     return values[pickle.loads(payload)]
 
