@@ -215,7 +215,8 @@ def test_a_submit_that_shutdown_overtakes_is_refused_even_if_a_worker_is_quicker
 
     def overtaken(_, ticket, *rest):
         (task,) = ticket
-        ex.shutdown()
+        (other := threading.Thread(target=ex.shutdown)).start()
+        other.join()
         enqueue(ticket, *rest)
         until(task.done)
 

@@ -9,8 +9,14 @@ no handler, so Ctrl-C there skips the `with` or `try` around it. Such a loop goe
 """
 
 import _thread
+import sys
 import threading
+from collections.abc import Container
 from contextvars import Context
+from itertools import compress
+from operator import attrgetter
+from traceback import walk_stack
+from types import CodeType
 from typing import Any
 
 from runnext_devices.forking import HEIRLOOMS
@@ -75,3 +81,11 @@ def start(thread: threading.Thread) -> None:
     started.acquire()
     if errors:
         raise errors.pop()
+
+
+def is_inside(methods: Container[CodeType], owners: Container[object]) -> bool:
+    """Whether this thread is in the middle of one of those methods, of one of those objects."""
+    frames = dict(walk_stack(sys._getframe(1)))
+    # No loop of ours goes over the whole stack, so a replay takes the same steps at any depth.
+    matches = map(methods.__contains__, map(attrgetter("f_code"), frames))
+    return any(frame.f_locals["self"] in owners for frame in compress(frames, matches))

@@ -1,9 +1,7 @@
 """A task's way into a run queue, and the scheduler's way to its end."""
 
-import sys
 from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
-from traceback import walk_stack
 from typing import Any
 
 from runnext.core.blas_share import BlasPolicy
@@ -27,6 +25,7 @@ from runnext.core.settings import Settings
 from runnext.core.task import Task
 from runnext_devices.callbacks import logger
 from runnext_devices.event import Event
+from runnext_devices.interrupts import is_inside
 
 _NO_THREAD = "cannot run the task: the system will not start a thread"
 
@@ -299,11 +298,7 @@ class Scheduler:
 
     def _has_interrupted_a_submit(self) -> bool:
         """As a signal handler may. That task or thread then goes no further until it returns."""
-        parts = (self, self.pool, self.monitor)
-        return any(
-            frame.f_code in _SUBMITTING and frame.f_locals["self"] in parts
-            for frame, _ in walk_stack(sys._getframe())
-        )
+        return is_inside(_SUBMITTING, (self, self.pool, self.monitor))
 
     def _tell_joiners(self) -> None:
         for change in [*self.joiners]:
