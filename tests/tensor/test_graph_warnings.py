@@ -82,7 +82,8 @@ def test_a_warning_follows_the_filters_of_when_its_op_was_issued(ex, later):
 )
 def test_so_does_the_warning_of_an_op_that_is_a_task(ex, op, then):
     source = runnext.Future()
-    with warnings.catch_warnings(), np.errstate(all="warn"):
+    # Where warnings follow the context, as without the GIL, a task's go to its issuer's record.
+    with warnings.catch_warnings(record=True) as issuers, np.errstate(all="warn"):
         warnings.simplefilter(then)
         result = op(ex.tensor(source))
     assert not is_deferring(ex)
@@ -92,4 +93,4 @@ def test_so_does_the_warning_of_an_op_that_is_a_task(ex, op, then):
         with pytest.raises(RuntimeWarning, match="overflow") if then == "error" else nullcontext():
             result.numpy()
     line = __file__, op.__code__.co_firstlineno
-    assert [(x.filename, x.lineno) for x in caught] == [line] * (then == "always")
+    assert [(x.filename, x.lineno) for x in issuers + caught] == [line] * (then == "always")
