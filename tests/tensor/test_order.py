@@ -152,7 +152,8 @@ def test_independent_ops_run_at_once(ex):
 
 
 @pytest.mark.exact_order
-def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single):
+def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single, monkeypatch):
+    monkeypatch.setattr("runnext.core.finder.SLICE_SECONDS", 1e9)  # whose end would reorder them
     single._dispatcher.inline_seconds = -1
     zero, arrive = late(single, np.zeros(1))
     started, results = [], []
@@ -162,6 +163,7 @@ def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single):
             results += [infinite * 0, infinite - infinite, infinite / infinite]
     until(lambda: not single._scheduler.pool.has_work())
     arrive()
+    until(lambda: len(started) == 40)  # a wait for one would move it ahead
     assert np.isnan([result.numpy() for result in results]).all()
     assert started == sorted([*range(10)] * 4)
 
