@@ -24,7 +24,7 @@ demo: $(VENV)/.has-demo
 compile: $(VENV)/.has-test
 	$(BIN)/python build_engine.py
 
-# Five or six minutes on two cores.
+# About ten minutes on two cores.
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -m "not slow" $(PYTEST_ARGS)
 
