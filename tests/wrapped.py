@@ -1,5 +1,6 @@
 """Holding a function under `parallel` to what the same function does without it."""
 
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -24,6 +25,15 @@ def observe(fn, arguments):
         except Exception as error:
             result = error
     return result, sorted((str(x.message), x.filename, x.lineno) for x in caught)
+
+
+def peak_bytes(fn, *arguments):
+    tracemalloc.start()
+    try:
+        fn(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def is_flag(warning):

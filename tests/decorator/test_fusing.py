@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import re
 import threading
-import tracemalloc
 from types import SimpleNamespace
 
 import cloudpickle
@@ -16,7 +15,7 @@ from native_rig import needs_engine
 from runnext.core.native import run_job
 from runnext.regions import functions, launching, region
 from support import run_script
-from wrapped import N, assert_alike, check, ramp
+from wrapped import N, assert_alike, check, peak_bytes, ramp
 
 pytestmark = [
     needs_engine,
@@ -109,13 +108,7 @@ def test_temporaries_across_statements_take_no_memory(ex):
 
     f, a, b = runnext.parallel(fn, executor=ex), ramp(4 * N), ramp(4 * N)
     f(a, b)
-    tracemalloc.start()
-    try:
-        f(a, b)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < a.nbytes / 4
+    assert peak_bytes(f, a, b) < a.nbytes / 4
 
 
 def into_rows(table):

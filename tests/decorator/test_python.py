@@ -14,7 +14,6 @@ import runpy
 import sys
 import threading
 import traceback
-import tracemalloc
 import warnings
 
 import numexpr
@@ -26,7 +25,7 @@ import scipy.stats
 
 import runnext
 from native_rig import needs_engine
-from wrapped import assert_alike, check, observe, ramp
+from wrapped import assert_alike, check, observe, peak_bytes, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always"), pytest.mark.not_in_race_mode]
 
@@ -909,10 +908,4 @@ def test_a_sum_over_an_outer_product_does_not_make_it(ex):
     a, b = np.random.default_rng(0).random((2, 3000))
     f = runnext.parallel(pairs, executor=ex)
     assert f(a, b) == pytest.approx(pairs(a, b))
-    tracemalloc.start()
-    try:
-        f(a, b)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < a.size * b.nbytes / 4
+    assert peak_bytes(f, a, b) < a.size * b.nbytes / 4
