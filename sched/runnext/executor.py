@@ -13,19 +13,19 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from runnext.admission.device_gate import DeviceGate
+from runnext.admission.memory_limit import MemoryLimit
 from runnext.core.group import GroupBlock
 from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.scheduler import Scheduler
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
-from runnext.core.stats import Stats, load_of, snapshot
+from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import Place, Submitter
-from runnext.memory.limit import LimitedScheduler
 from runnext.memory.plain import SMALL_BYTES
 from runnext.ops.spec import TensorSpec
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.devices.device_calls import place_call
-from runnext.tensor.devices.device_gate import DeviceGate
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.tensor import Tensor
 from runnext.tracing import whole_process
@@ -49,7 +49,7 @@ class Executor(Submitter, ThreadPoolExecutor):
     `placement` is "follow" or "cost". While live results exceed `memory_limit`, in bytes or
     as "2GB", tasks that would free none wait. While it has work, it sets the process's BLAS
     threads: `blas_threads` is "auto", a number, or None to leave them alone. With
-    `inline=False`, a task that waits for another never runs it on its own thread.
+    `inline=True`, a task that waits for another may run it on its own thread, which is quicker.
     `max_threads` bounds the threads, of which each suspended task holds one.
     `shuffle` and `race` take a seed, and turn on those modes for finding ordering bugs.
     """
@@ -65,7 +65,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         placement: str = "follow",
         memory_limit: float | str | None = None,
         blas_threads: int | Literal["auto"] | None = "auto",
-        inline: bool = True,
+        inline: bool = False,
         max_threads: int = DEFAULT_MAX_THREADS,
         shuffle: int | None = None,
         race: int | None = None,
@@ -80,28 +80,29 @@ class Executor(Submitter, ThreadPoolExecutor):
         limit = None if memory_limit is None else parse_size("memory_limit", memory_limit)
         internals = _internals or Internals()
         mode = choose_mode(shuffle, race, internals)
+        if limit is not None:
+            internals = replace(internals, policies=(*internals.policies, MemoryLimit(limit)))
+        bound: int | None
         if max_workers is not None:
-            workers = io_workers = positive("max_workers", max_workers)
-        elif mode.race is not None:
-            workers = io_workers = DEFAULT_WORKERS
-        elif (from_environment := _from_environment("RUNNEXT_WORKERS")) is not None:
-            workers = io_workers = from_environment
+            bound = positive("max_workers", max_workers)
         else:
-            workers = usable_cpus()
-            io_workers = min(32, workers + 4)  # ThreadPoolExecutor's default
+            bound = _from_environment("RUNNEXT_WORKERS") if mode.race is None else DEFAULT_WORKERS
+        workers = bound or usable_cpus()
+        io_workers = bound or min(32, workers + 4)  # ThreadPoolExecutor's default
         self._max_workers = min(workers, max_threads)  # Dask sizes its batches by this name
         settings = Settings(
             workers=self._max_workers,
             io_workers=min(io_workers, max_threads),
             thread_name_prefix=thread_name_prefix or f"runnext-{next(_executor_numbers)}",
             initializer=None if initializer is None else partial(initializer, *initargs),
+            is_bounded=bound is not None,
             inline=inline,
             blas_threads=_blas_threads(blas_threads),
             max_threads=max_threads,
             internals=internals,
         )
         report_period = _from_environment("RUNNEXT_SCHEDTRACE", least=0)
-        self._dispatcher = _assemble(settings, mode, devices, limit, by_cost=policy == "cost")
+        self._dispatcher = _assemble(settings, mode, devices, by_cost=policy == "cost")
         scheduler, registry = self._dispatcher.scheduler, self._dispatcher.devices
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         weakref.finalize(self, scheduler.retire_threads).atexit = False
@@ -173,7 +174,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         """The scheduler's counters, per worker and in all. Printing it gives a table."""
         devices = {device.name: device._stats() for device in self._dispatcher.devices.opened()}
         return replace(
-            snapshot(self._scheduler.pool),
+            snapshot(self._scheduler),
             cpu_fallbacks=self._dispatcher.cpu_fallbacks.snapshot(),
             devices={name: stats for name, stats in devices.items() if stats is not None},
         )
@@ -207,7 +208,7 @@ class Executor(Submitter, ThreadPoolExecutor):
 
     def __repr__(self) -> str:
         scheduler = self._scheduler
-        load = [f", {count:,} {state}" for state, count in load_of(scheduler).items() if count]
+        load = [f", {count:,} {state}" for state, count in scheduler.load.counts().items() if count]
         state = "".join(load) + ", shut down" * scheduler.closed
         name = scheduler.settings.thread_name_prefix
         return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
@@ -217,26 +218,23 @@ def _assemble(
     settings: Settings,
     mode: Mode,
     devices: Iterable[Device | str] | None,
-    memory_limit: int | None,
     *,
     by_cost: bool,
 ) -> Dispatcher:
     if mode.race is not None:
         from runnext.race.dispatcher import RaceDispatcher
         from runnext.race.run import joining
-        from runnext.race.scheduler import RaceScheduler
+        from runnext.race.stepper import stepped_scheduler
 
         with joining(mode.race) as run:
             registry = DeviceRegistry(devices)
-            return RaceDispatcher(RaceScheduler(settings, run), registry, by_cost)
+            return RaceDispatcher(run, stepped_scheduler(settings, run), registry, by_cost)
     if mode.shuffle is not None:
         from runnext.race.shuffle import shuffled
 
         settings = replace(settings, internals=shuffled(settings.internals, mode.shuffle))
     registry = DeviceRegistry(devices)
-    if memory_limit is None:
-        return Dispatcher(Scheduler(settings), registry, by_cost)
-    return Dispatcher(LimitedScheduler(settings, memory_limit), registry, by_cost)
+    return Dispatcher(Scheduler(settings), registry, by_cost)
 
 
 def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | str) -> Place | None:
@@ -247,9 +245,7 @@ def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | st
         return place
     if not isinstance(device, StreamDevice):
         raise DeviceError(f"functions run on the CPU and on GPUs; {device.name!r} takes tensor ops")
-    with scheduler.transition_lock:
-        if not isinstance(scheduler.gate, DeviceGate):  # only now, as a gate slows every task
-            scheduler.gate = DeviceGate(scheduler.platform, scheduler.gate)
+    scheduler.add_policy(DeviceGate)  # only now, as a policy slows every task
     return Place(device, partial(place_call, device))
 
 

@@ -1,7 +1,8 @@
-"""The observer, the admission gate and the platform."""
+"""The observer, admission policies and the platform."""
 
 import threading
 
+from runnext.core.admission import AdmissionPolicy
 from runnext_devices.platform import Platform
 from support import PATIENCE, executor, until, workers_held
 
@@ -23,13 +24,13 @@ class Recorder:
         self.events.append(("steal", {thief, victim}, count))
 
 
-class Turnstile:
+class Turnstile(AdmissionPolicy):
     def __init__(self):
-        self.held = []
+        self.waiting = []
 
-    def admit(self, task, release):
+    def admit(self, task, ticket):
         if task._name == "held":
-            self.held.append(lambda: release(task))
+            self.waiting.append(lambda: task._scheduler.release(task, ticket))
         return task._name != "held"
 
 
@@ -60,15 +61,15 @@ def test_the_observer_hears_of_steals():
     assert ("steal", {0, 1}, 1) in recorder.events
 
 
-def test_the_gate_holds_a_task_back_even_from_its_waiter():
+def test_a_policy_holds_a_task_back_even_from_its_waiter():
     gate = Turnstile()
-    with executor(1, gate=gate) as ex:
+    with executor(1, policies=(gate,)) as ex:
         held = ex.options(name="held").submit(abs, ex.submit(int, "-7"))
-        until(lambda: gate.held)
+        until(lambda: gate.waiting)
         waiter = ex.submit(held.result)
         until(lambda: ex._scheduler.pool.suspended)
         assert not held.done()
-        gate.held.pop()()
+        gate.waiting.pop()()
     assert waiter.result(0) == 7
 
 
@@ -79,7 +80,7 @@ def test_every_thread_comes_from_the_platform():
             return started[-1]
 
     started, before = [], set(threading.enumerate())
-    with executor(2, platform=Counting(), inline=False) as ex:
+    with executor(2, platform=Counting()) as ex:
         ex.submit(lambda: ex.submit(int).result()).result()
         with ex._scheduler.pool.lock:
             assert set(threading.enumerate()) - before == set(started)

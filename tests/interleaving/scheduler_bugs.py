@@ -107,8 +107,8 @@ BUGS = {
         "but cancel() said",
     ),
     "a task suspends without a second look": Bug(
-        Suspender._sleep_aside,
-        {"while not latch.is_set:": "while ticket:"},
+        Suspender._sleep,
+        {"if latch.is_set and pop_into([], ticket):": "if False:", "not latch.is_set": "ticket"},
         waiting_cases.suspend_and_resume,
         "every thread is asleep",
     ),

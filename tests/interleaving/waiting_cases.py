@@ -86,11 +86,15 @@ def _wait_for_child(stage, workers, wait, **options):
 
 
 def suspend_and_resume(stage):
-    _wait_for_child(stage, 2, runnext.Future.result, inline=False)
+    _wait_for_child(stage, 2, runnext.Future.result)
+
+
+def hand_off_and_back(stage):
+    _wait_for_child(stage, 1, runnext.Future.result)
 
 
 def inline_and_steal(stage):
-    _wait_for_child(stage, 2, runnext.Future.result)
+    _wait_for_child(stage, 2, runnext.Future.result, inline=True)
 
 
 def resume_from_outside(stage):
@@ -197,6 +201,7 @@ CASES = [
     cancel_and_start,
     two_cancels_and_start,
     suspend_and_resume,
+    hand_off_and_back,
     inline_and_steal,
     resume_from_outside,
     timeout_and_resume,

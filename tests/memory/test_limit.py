@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import runnext
-from runnext.memory import releasing
+from runnext.admission import forced_progress
 from runnext.memory.sizing import size_of
 from support import PATIENCE, fail, run_child, until
 
@@ -36,12 +36,12 @@ class Loader:
 def patient(monkeypatch):
     """No task starts over the limit, however slow the machine."""
     for name in ("_GRACE", "_SLEEPING_STALL", "_BUSY_STALL"):
-        monkeypatch.setattr(releasing, name, 10 * PATIENCE)
+        monkeypatch.setattr(forced_progress, name, 10 * PATIENCE)
 
 
 def is_stalled(ex):
     scheduler = ex._scheduler
-    return scheduler.finder.is_holding and scheduler.pool.idle and not scheduler.pool.has_work()
+    return scheduler.is_holding() and scheduler.pool.idle and not scheduler.pool.has_work()
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"parts": [x, 1]}, lambda x: x[::-1]])
@@ -140,19 +140,22 @@ def test_nested_waits_over_the_limit(inline):
 @pytest.fixture
 def hasty(monkeypatch):
     for name in ("_SLEEPING_STALL", "_BUSY_STALL"):
-        monkeypatch.setattr(releasing, name, 0.005)
+        monkeypatch.setattr(forced_progress, name, 0.005)
 
 
 @pytest.mark.filterwarnings("ignore:live results")
-def test_workers_that_all_block_on_held_tasks_get_a_loan(hasty):
+def test_workers_that_all_block_on_held_tasks_get_another(hasty, monkeypatch):
+    monkeypatch.delenv("RUNNEXT_WORKERS", raising=False)
+    monkeypatch.setattr("runnext.executor.usable_cpus", lambda: 2)
+    monkeypatch.setattr("runnext.core.monitor.STILL_CORES", 0)  # which stops those lent for I/O
     items = queue.SimpleQueue()
-    with runnext.Executor(2, memory_limit=1) as ex:
-        ex._scheduler.monitor._grace = 10 * PATIENCE
+    with runnext.Executor(memory_limit=1) as ex:
+        ex._scheduler.policies[0]._forced_progress._grace = 10 * PATIENCE
         loaded = ex.submit(Loader())
         loaded.result()
         for _ in range(2):
             ex.submit(items.put, 1)
-        until(lambda: len(ex._scheduler.finder.held()) == 2 and is_stalled(ex))
+        until(lambda: len(ex._scheduler.policies[0].held()) == 2 and is_stalled(ex))
         consumers = [ex.submit(lambda _: items.get(), loaded) for _ in range(2)]
         assert [consumer.result() for consumer in consumers] == [1, 1]
 
@@ -174,8 +177,8 @@ def test_a_stream_of_submits_does_not_starve_held_tasks(hasty, has_sleeper):
 
 @pytest.mark.filterwarnings("ignore:live results")
 def test_a_timed_wait_for_held_children_is_not_taken_for_a_sleep(monkeypatch):
-    monkeypatch.setattr(releasing, "_SLEEPING_STALL", 10 * PATIENCE)
-    monkeypatch.setattr(releasing, "_BUSY_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(forced_progress, "_SLEEPING_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(forced_progress, "_BUSY_STALL", 10 * PATIENCE)
     with runnext.Executor(2, memory_limit=1) as ex:
         load = Loader()
         parent = ex.submit(lambda: ex.gather([ex.submit(load) for _ in range(9)]).result(PATIENCE))
@@ -184,9 +187,9 @@ def test_a_timed_wait_for_held_children_is_not_taken_for_a_sleep(monkeypatch):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_reader_that_waits_for_something_else_is_waited_for(monkeypatch, is_async):
-    monkeypatch.setattr(releasing, "_SLEEPING_STALL", 10 * PATIENCE)
-    monkeypatch.setattr(releasing, "_BUSY_STALL", 10 * PATIENCE)
-    monkeypatch.setattr(releasing, "_GRACE", 0)
+    monkeypatch.setattr(forced_progress, "_SLEEPING_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(forced_progress, "_BUSY_STALL", 10 * PATIENCE)
+    monkeypatch.setattr(forced_progress, "_GRACE", 0)
     elsewhere, load = runnext.Future(), Loader()
 
     async def read_later(_):
@@ -199,13 +202,13 @@ def test_a_reader_that_waits_for_something_else_is_waited_for(monkeypatch, is_as
         del loaded
         held = ex.submit(load)
         until(lambda: is_stalled(ex))
-        assert not ex._scheduler.finder.is_at_rest()
+        assert not ex._scheduler.load.is_at_rest()
         elsewhere.set_result(None)
         held.result()
     assert load.counts == [1, 1]
 
 
-def test_a_held_task_that_ran_inline_is_not_kept(patient):
+def test_a_held_task_that_ran_for_its_waiter_is_not_kept(patient):
     load = Loader()
     with runnext.Executor(2, memory_limit=2 * MEGABYTE) as ex:
 
@@ -249,7 +252,7 @@ def test_held_tasks_can_be_cancelled(patient):
         kept.result()
         with ex.group() as group:
             member, alone, last = group.submit(int), ex.submit(int), ex.submit(int)
-            until(lambda: len(ex._scheduler.finder.held()) == 3)
+            until(lambda: len(ex._scheduler.policies[0].held()) == 3)
             group.cancel()
         assert member.cancelled()
         assert alone.cancel()
@@ -277,7 +280,7 @@ def test_a_failure_is_passed_on_over_the_limit(patient):
 )
 def test_ways_to_write_the_limit(given, size):
     with runnext.Executor(1, memory_limit=given) as ex:
-        assert ex._scheduler.meter.limit == size
+        assert ex._scheduler.policies[0].meter.limit == size
 
 
 @pytest.mark.parametrize("given", [0, -5, "lots", "", float("nan")])

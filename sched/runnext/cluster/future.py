@@ -16,7 +16,7 @@ from runnext.core.costs import Cost
 from runnext.core.future import Deferred, Future
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
-from runnext.core.task import Task
+from runnext.core.task import InternalTask, Task
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.tensor.devices.remote_result import RemoteResult
@@ -108,9 +108,8 @@ class ClusterFuture(RemoteResult):
             self._device, scheduler, "receive", start, [self], kind=Transfer
         )
         opening = partial(_unpack_from, arrived, f"the result of {self._label()!r}")
-        fetch = op_tasks.prepare(scheduler, self._label(), opening, _UNPICKLING, [work.done])
-        fetch._is_plumbing = True
-        op_tasks.submit(scheduler, fetch)
+        fetch = InternalTask(scheduler, self._label(), opening, _UNPICKLING, [work.done])
+        scheduler.submit_op(fetch)
         self._fetches.append(fetch)
         return self._live_fetch() or fetch
 

@@ -1,19 +1,21 @@
 """`async def` tasks, which hold no thread while they wait."""
 
+from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.deadlock import Wait
 from runnext.core.future import Future
-from runnext.core.task import Task
+from runnext.core.run_queue import Ticket
+from runnext.core.waitable import Wait
 from runnext_devices.awaiting import Completion, Park
 from runnext_devices.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.runner import Runner
+    from runnext.core.task import Task
 
 
-def advance(runner: "Runner", task: Task[Any], coroutine: "CoroutineType[Any, Any, Any]") -> Any:
+def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, Any, Any]") -> Any:
     """Run `coroutine` to its next wait. Returns its result, or `Parked`."""
     error = task._fn.finish() if type(task._fn) is Parked else None
     while True:
@@ -40,12 +42,13 @@ def advance(runner: "Runner", task: Task[Any], coroutine: "CoroutineType[Any, An
 class Parked:
     """Takes the place of a task's function between two steps."""
 
-    __slots__ = ("func", "task", "until", "wait")
+    __slots__ = ("func", "task", "ticket", "until", "wait")
 
     def __init__(
-        self, task: Task[Any], coroutine: "CoroutineType[Any, Any, Any]", until: Completion | None
+        self, task: "Task[Any]", coroutine: "CoroutineType[Any, Any, Any]", until: Completion | None
     ) -> None:
         self.task = task
+        self.ticket: Ticket = [task]  # not the task's own, as it can no longer be cancelled
         self.func = coroutine  # spelled as in `partial`, to lend the task its name
         self.until = until  # None for a bare yield
         futures = (until,) if isinstance(until, Future) else ()
@@ -56,17 +59,18 @@ class Parked:
         task, latch = self.task, self.wait.latch
         scheduler = task._scheduler
         if (tracer := scheduler.tracer) is not None:
-            tracer.park(task, self.wait.futures)
+            tracer.park(task, [self.until] if isinstance(self.until, Future) else ())
         task._fn, task._args, task._kwargs = self, (), None
-        # A ticket of its own, since the task has started and can no longer be cancelled.
-        ticket, cost = [task], task._cost
         if self.until is None:
-            scheduler.pool.global_queue.append(ticket)
+            scheduler.pool.global_queue.append(self.ticket)
             scheduler.pool.notify(urgent=False)
-        else:
-            latch.wake = lambda: scheduler.enqueue(ticket, cost)
-            scheduler.begin_wait(self.wait)
-            self.until._subscribe(latch.set)
+            return
+        latch.wake = partial(scheduler.queue_step, task, self.ticket)
+        scheduler.begin_wait(self.wait)
+        self.until._subscribe(latch.set)
+        if (demand := task._demand) is not None:
+            for future in self.wait.futures:
+                demand.add(future)
 
     def __call__(self) -> "CoroutineType[Any, Any, Any]":
         return self.func

@@ -4,37 +4,19 @@ The monitor searches, not the waiter: a wait then costs the same however large
 the graph behind it, and one thread picks the one wait to break.
 """
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from runnext.core.future import Future
-from runnext.core.task import Task
-from runnext_devices.waiting import Latch
+from runnext.core.waitable import Wait, Waitable
 
-Node: TypeAlias = Future[Any]
+Node: TypeAlias = Waitable
 
 _MAX_NAMES = 12
 
 
 class DeadlockError(RuntimeError):
     """Tasks wait for each other in a cycle. Raised at one of those waits."""
-
-
-@dataclass(eq=False, slots=True)
-class Wait:
-    """A wait with no timeout."""
-
-    tasks: tuple[Task[Any], ...]  # one thread's stack: each runs the next, and the last waits
-    futures: Collection[Node]
-    needs_all: bool
-    latch: Latch
-    error: DeadlockError | None = None  # the monitor writes it, then sets the latch
-
-    def raise_if_broken(self) -> None:
-        if self.error is not None:
-            raise self.error
 
 
 class _Edges(NamedTuple):
@@ -68,18 +50,18 @@ def _wait_graph(waits: Iterable[Wait]) -> dict[Node, _Edges]:
     frontier: list[Node] = [wait.tasks[-1] for wait in waits]
     while frontier:
         node = frontier.pop()
-        if node._done or not isinstance(node, Task):
+        if node._done or (scheduler := node._scheduler) is None:
             continue
-        if node._scheduler not in schedulers:
-            schedulers.add(node._scheduler)
-            for wait in [*node._scheduler.waits]:
+        if scheduler not in schedulers:
+            schedulers.add(scheduler)
+            for wait in [*scheduler.waits]:
                 for caller, callee in pairwise(wait.tasks):
                     graph[caller] = _Edges([callee], True, wait)
                 targets = list(wait.futures)
                 if targets and not wait.latch.is_set:
                     graph[wait.tasks[-1]] = _Edges(targets, wait.needs_all, wait)
                     frontier.extend(targets)
-        if node not in graph and (inputs := list(node._inputs)):
+        if node not in graph and (inputs := [*node._prerequisites()]):
             graph[node] = _Edges(inputs, True, None)
             frontier.extend(inputs)
     return graph
@@ -113,7 +95,7 @@ def _break(cycle: list[Node], graph: dict[Node, _Edges]) -> None:
     for index, node in enumerate(cycle):
         wait = graph[node].wait
         if wait is not None and wait.tasks[-1] is node:
-            names = [repr(t._label()) for t in cycle[index:] + cycle[:index] if isinstance(t, Task)]
+            names = [repr(t._label()) for t in cycle[index:] + cycle[:index]]
             if len(names) > _MAX_NAMES:
                 names[_MAX_NAMES - 1 : -1] = [f"({len(names) - _MAX_NAMES} more)"]
             wait.error = DeadlockError(

@@ -16,7 +16,7 @@ class External(Task[None]):
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self._ticket = self._listeners = EMPTY
         self._result = self._exception = self._fn = self._scope = None
-        self._done = False
+        self._done = self._is_ready = False
         self._scheduler = scheduler
         self._name = name
         self._inputs = ()

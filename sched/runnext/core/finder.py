@@ -18,8 +18,6 @@ _CHEAP_STREAK = 16
 class Finder:
     __slots__ = ("_next_fair_turn", "clock", "global_queue", "pool", "scheduler")
 
-    is_holding = False  # tasks that the monitor will release; see `memory_limit`
-
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
         self.pool = scheduler.pool
@@ -34,21 +32,32 @@ class Finder:
         global_queue = self.global_queue
         while True:
             worker.ticks = ticks = worker.ticks + 1
+            if (demand := worker.demand) is not None and not worker.is_restricted:
+                if (needed := demand.claim()) is not None:
+                    queue.drop_spent_tail()
+                    return needed
+                worker.demand = None
+                if not demand.is_open() and pool.hand_over(runner):
+                    return None
             poll_global = False
             if ticks >= worker.next_review:
+                if worker.is_restricted:
+                    return self._next_restricted(runner, worker)
                 if self._should_step_down(worker):
                     runner.stepping_down = True
                     return None
+                if pool.loans and self.scheduler.settings.is_bounded:
+                    worker.next_review = 0
+                    if pool.withhold(runner):
+                        return None
                 poll_global = True
             # What frees a suspended thread goes first, or threads would pile up.
-            if pool.resuming or pool.awaited:
+            if pool.resuming:
                 if self.fair_turn_is_due():
                     self.postpone_fair_turn()
                     poll_global = bool(ticks & 1)
                 elif pool.hand_over(runner):
                     return None
-                elif (awaited := self._claim_awaited()) is not None:
-                    return awaited
 
             ticket: Ticket | None
             from_slot = False
@@ -93,10 +102,10 @@ class Finder:
         """
         while True:
             with self.scheduler.transition_lock:
-                task = self.next_task(runner, worker)
+                task = self.scheduler.next_task(runner, worker)
                 if task is None or not task._is_users():
                     return task
-                task._ticket.append(task)
+                task._unclaim()
             task.cancel()
 
     def fair_turn_is_due(self) -> bool:
@@ -111,11 +120,21 @@ class Finder:
         """Each turn may start a task that suspends too, so turns grow rarer as threads pile up."""
         self._next_fair_turn = self.clock() + SLICE_SECONDS * (1 + len(self.pool.suspended) / 4)
 
-    def _claim_awaited(self) -> Task[Any] | None:
-        awaited = self.pool.awaited
-        while awaited:
+    def internal_ticket(self) -> Ticket | None:
+        """The newest queued one that runs none of the user's code."""
+        for queue in (self.global_queue, *self.pool.local_queues):
+            tickets: list[Ticket] = [*queue]
+            for ticket in reversed(tickets):
+                if not all(task._runs_users_code() for task in [*ticket]):
+                    return ticket
+        return None
+
+    def _next_restricted(self, runner: "Runner", loan: Worker) -> Task[Any] | None:
+        while not self.pool.hand_over(runner) and not self.pool.withheld:
+            if (ticket := self.internal_ticket()) is None:
+                break
             try:
-                task: Task[Any] = awaited.pop().pop()
+                task: Task[Any] = ticket.pop()
             except IndexError:
                 continue
             return task

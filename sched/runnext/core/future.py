@@ -1,7 +1,7 @@
 """A `concurrent.futures.Future` that is cheap to make and takes no lock to finish."""
 
 import concurrent.futures
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,7 +17,10 @@ from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.waiting import Latch
 
 if TYPE_CHECKING:
+    from runnext.core.demand import Demand
     from runnext.core.hooks import Tracer
+    from runnext.core.scheduler import Scheduler
+    from runnext.core.waitable import Waitable
 
 T = TypeVar("T")
 
@@ -82,6 +85,8 @@ class Future(concurrent.futures.Future[T], Deferred):
     __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
 
     _serial: Hashable = 0  # set only by a trace, which knows it by that
+    _scheduler: "Scheduler | None" = None
+    _demand: "Demand | None" = None
 
     def __init__(self) -> None:
         # Full until the future is started, cancelled or set. Its owner writes
@@ -199,15 +204,24 @@ class Future(concurrent.futures.Future[T], Deferred):
             return f"state=finished returned {type(self._result).__name__}"
         return f"state=finished raised {type(self._exception).__name__}"
 
+    def _label(self) -> str:
+        return "a future"
+
+    def _prerequisites(self) -> "Iterable[Waitable]":
+        return ()
+
+    def _ready_ticket(self) -> list[Any] | None:
+        return None
+
     def _platform(self) -> Platform:
-        return SYSTEM
+        return SYSTEM if self._scheduler is None else self._scheduler.platform
 
     def _tracer(self) -> "Tracer | None":
-        return None
+        return None if self._scheduler is None else self._scheduler.tracer
 
     def _transition_lock(self) -> AbstractContextManager[object]:
         """Lets the loser of two cancels see the winner's outcome. Workers finish without it."""
-        return _BARE_FUTURES_LOCK
+        return _BARE_FUTURES_LOCK if self._scheduler is None else self._scheduler.transition_lock
 
     def _record(self, result: Any, error: BaseException | None) -> None:
         """Store the outcome. The caller owns the future, and calls `_announce` next."""
@@ -312,7 +326,7 @@ class Future(concurrent.futures.Future[T], Deferred):
             return
         try:
             if runner is not None:
-                runner.suspender.suspend(latch, timeout, (self,))
+                runner.suspender.suspend(latch, timeout, (self,), self)
             elif (tracer := self._tracer()) is None:
                 latch.block(timeout)
             else:

@@ -96,10 +96,3 @@ class Tracer(Protocol):
         self, stream: str, name: str, nbytes: int, inputs: Collection[Future[Any]] = ()
     ) -> Callable[[Completion], None]:
         """Before work goes to a device. Call the result with whatever tells of its end."""
-
-
-class Gate(Protocol):
-    """Decides when a task whose inputs are ready may enter a run queue."""
-
-    def admit(self, task: Task[Any], release: Callable[[Task[Any]], None]) -> bool:
-        """Return True to let it in now; or False, and call `release(task)` from any thread."""

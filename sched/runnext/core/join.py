@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from runnext.core.costs import Cost
 from runnext.core.future import DONE, EMPTY, Future
+from runnext.core.run_queue import Ticket
 from runnext.core.task import Task
 from runnext_devices.interrupts import pop_into
 
@@ -45,6 +46,9 @@ class Join(Task[None]):
                 return
         self._finish(source)
 
+    def _ready_ticket(self) -> Ticket | None:
+        return self._last_step if self._is_ready else None
+
     def _become_ready(self) -> None:
         self._finish(self)
 
@@ -59,7 +63,10 @@ class Join(Task[None]):
                     observer.finish(self)
                 self._announce()
         else:
+            self._is_ready = True
             scheduler.enqueue(self._last_step, _FREE)
+            if (demand := self._demand) is not None:
+                demand.add(self)
 
 
 def _nothing() -> None:

@@ -1,8 +1,10 @@
 """The thread that looks in when work is queued and nobody may be coming for it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from runnext.core.cross_waits import leads_back
 from runnext.core.deadlock import break_deadlocks
 from runnext.core.worker import Loan, Worker
 from runnext_devices.interrupts import pop_into
@@ -29,7 +31,7 @@ class Monitor:
     """Arming follows the pool's argument: it lowers `armed`, looks again, and then sleeps."""
 
     __slots__ = (
-        "_next_deadlock_check",
+        "_next_search",
         "_ticks",
         "_window",
         "armed",
@@ -51,7 +53,7 @@ class Monitor:
         self.thread: Thread | None = None
         # The rest belongs to the monitor's thread.
         self._ticks: dict[Worker, int] = {}
-        self._next_deadlock_check = 0.0
+        self._next_search: dict[str, float] = {}
         self._window = (0.0, 0.0, 0)  # wall time, CPU time and ticks when it began
 
     def arm(self) -> None:
@@ -99,6 +101,8 @@ class Monitor:
             self.bell.wait()
 
     def _is_needed(self) -> bool:
+        if self.scheduler.is_holding():
+            return True
         blas = self.scheduler.blas
         return self.waits_changed or self.pool.has_work() or bool(blas and blas.promotable())
 
@@ -114,14 +118,20 @@ class Monitor:
             else:
                 quiet_visits += 1
             rung = self.bell.wait(delay)
-            if not rung:
+            if rung:
+                self._release_kept_workers()
+            else:
                 delay = _MIN_DELAY if self._visit() else min(2 * delay, _MAX_DELAY)
 
     def _visit(self) -> bool:
         """Returns True if it had to step in."""
+        reviews = [policy.review() for policy in self.scheduler.policies]
+        return self._review_workers() or any(reviews)
+
+    def _review_workers(self) -> bool:
         pool = self.pool
         if self.waits_changed:
-            self._check_for_deadlock()
+            self._search(self._break_deadlocks)
         stuck = self._find_stuck_worker()
         if stuck and self.scheduler.blas is not None:
             self.scheduler.blas.promote_long_runners()
@@ -130,10 +140,12 @@ class Monitor:
             pool.withdraw_idle_loans()
             return False
         idle = [*pool.idle]
-        if not idle:
-            return self._review_loans()
-        if pool.has_only_helpers():
+        if (idle or pool.reserved) and pool.has_only_helpers():
             return self._relieve_helpers()
+        if pool.reserved:
+            pool.wake()
+        if not idle:
+            return self._release_kept_workers() or self._review_loans()
         self._restart_window()
         for worker in idle:
             worker.queue.spill()  # left by a suspended task; busy workers never steal
@@ -147,15 +159,36 @@ class Monitor:
         self._ticks = {worker: worker.ticks for worker in self.pool.workers if worker not in idle}
         return any(before.get(worker) == ticks for worker, ticks in self._ticks.items())
 
-    def _check_for_deadlock(self) -> None:
-        clock = self.scheduler.clock
-        started = clock()
-        if started < self._next_deadlock_check:
-            return
+    def _search(self, search: Callable[[], bool]) -> bool:
+        """For one whose time grows with the work. It gets 5% of a core at most."""
+        clock, name = self.scheduler.clock, search.__name__
+        if (started := clock()) < self._next_search.get(name, 0.0):
+            return False
+        has_found = search()
+        self._next_search[name] = started + 20 * (clock() - started)
+        return has_found
+
+    def _break_deadlocks(self) -> bool:
         self.waits_changed = False
-        if break_deadlocks([*self.scheduler.waits]):
+        if has_cycle := break_deadlocks([*self.scheduler.waits]):
             self.waits_changed = True
-        self._next_deadlock_check = started + 20 * (clock() - started)  # 5% of a core at most
+        return has_cycle
+
+    def _release_kept_workers(self) -> bool:
+        pool = self.pool
+        is_short = pool.keeping and not pool.idle and pool.has_work()
+        return bool(is_short) and self._search(self._find_waits_leading_back)
+
+    def _find_waits_leading_back(self) -> bool:
+        has_found = False
+        for wait, runner in {**self.pool.keeping}.items():
+            if (needed := leads_back(wait, self.scheduler)) is not None:
+                wait.leads_back, has_found = needed, True
+                runner.resume_bell.ring()
+        return has_found
+
+    def _has_internal_task(self) -> bool:
+        return self.scheduler.finder.internal_ticket() is not None
 
     def _relieve_helpers(self) -> bool:
         """A worker is idle, but its thread is inside a tile, which could last for any time."""
@@ -184,12 +217,21 @@ class Monitor:
         elif not pool.suspended or ticks != ticks_before:
             self._restart_window()
             return False
-        elif elapsed >= (_RESUME_STALL if pool.resuming else _LOCK_STALL * (1 + len(pool.loans))):
+        elif self._has_stalled(elapsed):
             pool.lend(single_use=True)  # the suspended task may hold a lock that the rest want
         else:
             return False
         self._restart_window()
         return True
+
+    def _has_stalled(self, seconds: float) -> bool:
+        if seconds < _RESUME_STALL:
+            return False
+        if self.pool.resuming:
+            return True
+        if self.scheduler.settings.is_bounded:
+            return self._search(self._has_internal_task)
+        return seconds >= _LOCK_STALL * (1 + len(self.pool.loans))
 
     def _recall_one(self) -> None:
         for loan in self.pool.loans.copy():

@@ -18,6 +18,9 @@ A producer may skip the ring if its task is cheap and some worker is awake, sinc
 that worker will pass through (c). Its current task may never end, though, so
 whoever skips the ring arms the monitor, which stays awake while anything is queued.
 
+A waiter that has work for its own worker puts that in `reserved`, and then does (2). A runner
+takes such a worker before an idle one, and looks for one at (c) too.
+
 A producer that finds nobody parked starts a thread only if there are fewer
 unsuspended threads than workers. Otherwise one of those holds no worker, and is on
 its way to (c), or is leaving and looks at the queues after it has left `runners`.
@@ -32,7 +35,8 @@ from typing import TYPE_CHECKING
 from runnext.core.native import engine_for
 from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
-from runnext.core.worker import Loan, Worker
+from runnext.core.waitable import Wait
+from runnext.core.worker import Loan, RestrictedLoan, Worker
 from runnext_devices.platform import Thread
 
 if TYPE_CHECKING:
@@ -46,16 +50,17 @@ _NAP_WITHOUT_GIL = 0.5
 class Pool:
     __slots__ = (
         "_nap",
-        "awaited",
         "engine",
         "global_queue",
         "idle",
+        "keeping",
         "loans",
         "loans_made",
         "local_queues",
         "lock",
         "parked",
         "peak_threads",
+        "reserved",
         "resuming",
         "retiring",
         "runners",
@@ -64,6 +69,7 @@ class Pool:
         "tasks_run_on_loan",
         "threads",
         "threads_started",
+        "withheld",
         "workers",
     )
 
@@ -82,7 +88,8 @@ class Pool:
         self.parked: list[Runner] = []  # each runner adds and removes itself
         self.suspended: set[Runner] = set()  # likewise
         self.resuming: deque[Ticket] = deque()  # of suspended runners that want a worker again
-        self.awaited: list[Ticket] = []  # second copies of queued tickets that threads wait for
+        self.reserved: list[Worker] = []  # each for its waiter's demand; whoever pops one holds it
+        self.keeping: dict[Wait, Runner] = {}  # on other executors; each adds and removes itself
         self.retiring = False  # threads end when idle; late work starts new ones
         self._nap = None if scheduler.has_gil else _NAP_WITHOUT_GIL
 
@@ -92,11 +99,12 @@ class Pool:
         self.threads: list[Thread] = []  # may still be alive
         self.threads_started = 0
         self.peak_threads = 0
+        self.withheld: list[Worker] = []  # each makes up for a restricted loan until it ends
         self.loans_made = 0
         self.tasks_run_on_loan = 0
 
     def has_work(self) -> bool:
-        return bool(self.global_queue or self.resuming or any(self.local_queues))
+        return bool(self.global_queue or self.resuming or self.reserved or any(self.local_queues))
 
     def notify(self, *, urgent: bool) -> None:
         """Call after queueing work."""
@@ -139,8 +147,9 @@ class Pool:
 
     def abandon(self) -> None:
         """In a forked child. If a task forked, its thread ends when that task returns."""
-        for queue in (self.global_queue, self.resuming, *self.local_queues, self.awaited):
+        for queue in (self.global_queue, self.resuming, *self.local_queues):
             queue.clear()
+        self.reserved.clear()
         self.suspended.clear()
         self.idle = [*self.workers]
         self.retiring = True
@@ -169,7 +178,9 @@ class Pool:
                 runner.worker.parks += 1
                 self.release(runner)
             work = self.has_work()
-            if work and stepping_down and len(self.idle) < len(self.workers):
+            if self.reserved:
+                pass
+            elif work and stepping_down and len(self.idle) < len(self.workers):
                 self.scheduler.monitor.arm()
                 runner.bell.wait()
             elif not (work and self.idle):
@@ -185,8 +196,15 @@ class Pool:
                 return True
 
     def unpark(self, runner: Runner) -> bool:
-        runner.worker = self.take_idle() if self.has_work() else None
+        try:
+            runner.worker = self.reserved.pop() if self.reserved else None
+        except IndexError:
+            pass
+        if runner.worker is None and self.has_work():
+            runner.worker = self.take_idle()
         self.parked.remove(runner)
+        if self.reserved:  # its waiter may have counted on this runner
+            self.wake()
         return runner.worker is not None
 
     def take_idle(self) -> Worker | None:
@@ -199,34 +217,61 @@ class Pool:
         return worker
 
     def put_idle(self, worker: Worker) -> None:
+        worker.demand = None
         self.idle.append(worker)
         if self.engine is not None and type(worker) is Worker:
             self.engine.vacate()
 
     def release(self, runner: Runner) -> None:
         worker, runner.worker = runner.worker, None
+        if worker is not None:
+            self.put_down(worker)
+
+    def put_down(self, worker: Worker) -> None:
         if type(worker) is Worker:
             self.put_idle(worker)
-        elif worker is not None:
+        else:
             self._end_loan(worker)
+
+    def withhold(self, runner: Runner) -> bool:
+        """Set `runner`'s worker aside if it would otherwise start a task beyond the bound."""
+        worker = runner.worker
+        assert worker is not None
+        with self.lock:
+            if len(self.withheld) >= len(self.loans):
+                return False
+            worker.queue.spill()
+            self.withheld.append(worker)
+            runner.worker = None
+        self.scheduler.monitor.arm()
+        return True
 
     def hand_over(self, runner: Runner) -> bool:
         """Give `runner`'s worker straight to a suspended task that is ready to go on."""
+        if (successor := self.claim_resuming()) is None:
+            return False
+        successor.worker, runner.worker = runner.worker, None
+        successor.resume_bell.ring()
+        return True
+
+    def claim_resuming(self) -> Runner | None:
+        """The caller must give it a worker, and then ring it."""
         while self.resuming:
             try:
-                heir: Runner = self.resuming.popleft().pop()
+                runner: Runner = self.resuming.popleft().pop()
             except IndexError:
                 continue
-            heir.worker, runner.worker = runner.worker, None
-            heir.resume_bell.ring()
-            return True
-        return False
+            return runner
+        return None
 
     def lend(self, *, single_use: bool) -> None:
-        loan = Loan(self.global_queue, single_use=single_use)
+        is_bounded = self.scheduler.settings.is_bounded
+        loan = (RestrictedLoan if is_bounded else Loan)(self.global_queue, single_use=single_use)
         with self.lock:
             self.loans.add(loan)
             self.loans_made += 1
+        for worker in self.workers if is_bounded else ():
+            worker.next_review = 0  # at which it may be withheld
         self.idle.append(loan)
         self.wake()
 
@@ -282,6 +327,13 @@ class Pool:
         with self.lock:
             self.loans.remove(loan)
             self.tasks_run_on_loan += loan.tasks_run
+            if len(self.withheld) <= len(self.loans):
+                return
+            worker = self.withheld.pop()
+        worker.demand = loan.demand
+        self.reserved.append(worker)
+        if not self.wake():
+            self.scheduler.monitor.arm()
 
     def _is_surplus(self) -> bool:
         if len(self.parked) > len(self.workers) + _SPARE_THREADS:

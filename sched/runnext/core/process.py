@@ -52,7 +52,7 @@ class _Process:
         schedulers = self.schedulers.members()
         current.runner = this_thread.host = this_thread.on_block = None
         self.is_exiting = False
-        if any(map(is_busy, schedulers)):
+        if any(each.load.is_busy() for each in schedulers):
             # Only the collector can find a task that a thread was just moving.
             found = [task for task in gc.get_referrers(*schedulers) if isinstance(task, Task)]
             for task in (*found, *[task for each in schedulers for task in _listed(each)]):
@@ -65,16 +65,10 @@ def _will_move(schedulers: "list[Scheduler]") -> bool:
     """Not so for a task behind a future that nobody is going to set."""
     return any(
         each.pool.runners
-        or each.finder.is_holding
+        or each.is_holding()
         or ((each.blocked or each.waits) and any_device_is_busy())
         for each in schedulers
     )
-
-
-def is_busy(scheduler: "Scheduler") -> bool:
-    pool = scheduler.pool
-    is_asleep = len(pool.parked) == len(pool.runners) and len(pool.idle) >= len(pool.workers)
-    return bool(not is_asleep or scheduler.blocked or scheduler.waits or pool.has_work())
 
 
 def _running(scheduler: "Scheduler") -> list[Task[Any]]:

@@ -98,10 +98,11 @@ class Runner:
             not isinstance(awaited, Task)
             or not awaited._ticket
             or awaited._scheduler is not scheduler
-            or not scheduler.inline
+            or scheduler.is_stepped
+            or (not scheduler.inline and awaited._runs_users_code())
             or caller is None
             or self.worker is None
-            or awaited in scheduler.blocked
+            or not awaited._is_ready
             or sys.exception() is not None  # it would become the context of the task's errors
             or _stack_is_deep()
             or in_event_loop()
@@ -131,7 +132,7 @@ class Runner:
 
     def _work(self) -> None:
         scheduler = self.scheduler
-        next_task, execute = scheduler.finder.next_task, self._execute
+        next_task, execute = scheduler.next_task, self._execute
         if scheduler.has_ended:
             next_task = scheduler.finder.next_op
         assert self.worker is not None

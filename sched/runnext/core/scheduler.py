@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
-from typing import Any
+from typing import Any, final
 
+from runnext.core.admission import AdmissionPolicy, NextTask
 from runnext.core.blas_share import BlasPolicy
 from runnext.core.costs import (
     COSTLY_SECONDS_WITH_GIL,
@@ -12,10 +13,11 @@ from runnext.core.costs import (
     CostTable,
 )
 from runnext.core.current import current
-from runnext.core.deadlock import Wait
+from runnext.core.demand import Demand
 from runnext.core.finder import Finder
 from runnext.core.future import CANCELLED
 from runnext.core.hooks import Tracer
+from runnext.core.load import Load
 from runnext.core.monitor import Monitor
 from runnext.core.pool import Pool
 from runnext.core.process import PROCESS
@@ -23,6 +25,7 @@ from runnext.core.run_queue import Ticket
 from runnext.core.scope import Scope
 from runnext.core.settings import Settings
 from runnext.core.task import Task
+from runnext.core.waitable import Wait
 from runnext_devices.callbacks import logger
 from runnext_devices.event import Event
 from runnext_devices.interrupts import is_inside
@@ -30,6 +33,7 @@ from runnext_devices.interrupts import is_inside
 _NO_THREAD = "cannot run the task: the system will not start a thread"
 
 
+@final
 class Scheduler:
     __slots__ = (
         "__weakref__",
@@ -46,20 +50,24 @@ class Scheduler:
         "costs",
         "deferred",
         "finder",
-        "gate",
         "has_ended",
         "has_gil",
         "inline",
+        "is_stepped",
         "joiners",
+        "load",
         "monitor",
+        "next_task",
         "observer",
         "platform",
+        "policies",
         "pool",
         "scopes",
         "settings",
         "tracer",
         "transition_lock",
         "waits",
+        "wants_to_retire",
     )
 
     def __init__(self, settings: Settings) -> None:
@@ -68,7 +76,8 @@ class Scheduler:
         # A trace replaces these two at any time, under the transition lock.
         self.observer = settings.internals.observer
         self.tracer: Tracer | None = None
-        self.gate = settings.internals.gate
+        self.policies = settings.internals.policies  # replaced under the transition lock
+        self.is_stepped = settings.internals.is_stepped
         self.inline = settings.inline
         self.clock = platform.clock
         self.has_gil = platform.has_gil
@@ -81,7 +90,8 @@ class Scheduler:
         blas = settings.blas_threads
         self.blas = None if blas is None else BlasPolicy(self, None if blas == "auto" else blas)
 
-        # These four are only ever raised.
+        # These are only ever raised.
+        self.wants_to_retire = False
         self.closed = False
         self.has_ended = False  # shutdown has found nothing left; under the pool's lock
         self._sealed = False  # refuse even our own tasks' submits
@@ -98,14 +108,26 @@ class Scheduler:
     def _begin(self) -> None:
         # Dicts as ordered sets. A task leaves `blocked` only after it is queued,
         # so an unfinished task can always be found somewhere.
-        self.blocked: dict[Task[Any], None] = {}  # behind inputs or the gate
+        self.blocked: dict[Task[Any], None] = {}  # behind inputs or a policy
         self.waits: dict[Wait, None] = {}  # each added and removed by its own task
         self.scopes: dict[Scope, None] = {}  # of open groups; each adds and removes itself
         self.joiners: dict[Event, None] = {}  # each is removed once it has settled
         self._is_giving_up = False  # raised under the transition lock, and lowered by that thread
         self.pool = Pool(self)
+        self.load = Load(self)
         self.finder = Finder(self)
         self.monitor = Monitor(self)
+        self.next_task: NextTask = self.finder.next_task
+        for policy in self.policies:
+            policy.attach(self)
+            self.next_task = policy.guard(self.next_task)
+
+    def add_policy(self, kind: type[AdmissionPolicy]) -> None:
+        """Put one of a kind that needs no guard before the others, unless there is one."""
+        with self.transition_lock:
+            if kind not in map(type, self.policies):
+                (policy := kind()).attach(self)
+                self.policies = (policy, *self.policies)
 
     def start_afresh(self) -> None:
         """In a forked child, which has none of our threads."""
@@ -120,17 +142,22 @@ class Scheduler:
         """Accept a new task, or raise. After any exception the caller calls `retract`."""
         if self.closed and not even_if_closed:
             self.refuse_if_closed(task)
+        if policies := self.policies:
+            for policy in policies:
+                policy.on_submit(task)
         if (observer := self.observer) is not None:
             observer.submit(task)
         if task._inputs:
             self.blocked[task] = None
             task._on_done(None)
-        elif self.gate is not None:
+        elif policies:
             self.blocked[task] = None
-            if self.gate.admit(task, self.admitted):
+            if self.admit(task, task._ticket):
+                task._is_ready = True
                 self.enqueue(task._ticket, task._cost, True)
                 self.unblock(task)
         else:
+            task._is_ready = True
             self.enqueue(task._ticket, task._cost, True)
         if self.closed and not even_if_closed:  # it closed meanwhile, and may have missed this task
             self.refuse_if_closed(task)
@@ -141,6 +168,19 @@ class Scheduler:
             and task.cancel()
         ):
             raise RuntimeError(_NO_THREAD)
+
+    def submit_op(self, task: Task[Any], scope: Scope | None = None) -> None:
+        """Also after shutdown: a value on a device must still be able to come home."""
+        try:
+            if scope is not None:
+                task._scope = scope
+                scope.watch(task)
+            self.submit(task, True)
+            if scope is not None:
+                scope.confirm(task)
+        except BaseException:
+            self.retract(task)
+            raise
 
     def retract(self, task: Task[Any]) -> None:
         """Undo a submit that failed at any point. A task that has started runs on, once."""
@@ -159,9 +199,48 @@ class Scheduler:
         runner = current.runner
         return runner is not None and runner.scheduler is self and runner.task is None
 
-    def admitted(self, task: Task[Any]) -> None:
-        self.enqueue(task._ticket, task._cost)
+    def admit(self, task: Task[Any], ticket: Ticket) -> bool:
+        for policy in self.policies:
+            if (verdict := policy.admit(task, ticket)) is not None:
+                return verdict
+        return True
+
+    def release(self, task: Task[Any], ticket: Ticket, *, wakes: bool = True) -> None:
+        """Queue a task that has been admitted. Without `wakes`, the caller finds it a worker."""
+        task._is_ready = True
+        if wakes:
+            self.enqueue(ticket, task._cost)
+        else:
+            self.pool.global_queue.append(ticket)
         self.unblock(task)
+
+    def queue_step(self, task: Task[Any], ticket: Ticket) -> None:
+        """An `async def` task can go on."""
+        if not self.policies or self.admit(task, ticket):
+            self.release(task, ticket)
+
+    def requeue(self, ticket: Ticket, *, may_lend: bool = False) -> None:
+        """Put a held task first. `may_lend` adds a worker for it, unless the user set a bound."""
+        needs_worker = may_lend and not (self.pool.idle or self.settings.is_bounded)
+        self.pool.global_queue.appendleft(ticket)
+        self.pool.notify(urgent=True)
+        if needs_worker:
+            self.pool.lend(single_use=True)
+
+    def start_reviews(self) -> bool:
+        """For a policy that has begun to hold. False if there is no thread to review it."""
+        monitor = self.monitor
+        if not (monitor.armed and monitor.running):
+            monitor.rouse()
+        return monitor.running
+
+    def wake_worker(self) -> None:
+        """If work is queued, however cheap."""
+        if self.pool.has_work():
+            self.pool.notify(urgent=True)
+
+    def is_holding(self) -> bool:
+        return any(policy.is_holding for policy in self.policies)
 
     def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
         pool, runner = self.pool, current.runner
@@ -193,17 +272,31 @@ class Scheduler:
         elif not self.monitor.armed:
             pool.notify(urgent=False)
 
-    def resume(self, ticket: Ticket) -> None:
-        """Queue a suspended runner for a worker."""
-        runner = current.runner
-        takes_it = runner is not None and runner.scheduler is self and runner.between_tasks
-        if runner is not None and takes_it:
-            runner.between_tasks = False
-        self.pool.resuming.append(ticket)
-        self.pool.notify(urgent=not takes_it)
+    def resume(self, ticket: Ticket, demand: Demand | None = None) -> None:
+        """Queue a suspended runner for a worker: first of all that of the task which woke it."""
+        pool, runner = self.pool, current.runner
+        if runner is None or runner.scheduler is not self or runner.task is not None:
+            pool.resuming.append(ticket)
+            pool.notify(urgent=True)
+            return
+        takes_it, runner.between_tasks = runner.between_tasks, False
+        worker = runner.worker
+        if demand is not None and worker is not None and worker.demand in (None, demand):
+            worker.demand = demand
+            pool.resuming.appendleft(ticket)
+        else:
+            pool.resuming.append(ticket)
+            takes_it &= worker is not None and worker.demand is None
+        pool.notify(urgent=not takes_it)
+
+    def block(self, task: Task[Any]) -> None:
+        """Shutdown waits until `unblock`."""
+        self.blocked[task] = None
 
     def unblock(self, task: Task[Any]) -> None:
         self.blocked.pop(task, None)
+        if (demand := task._demand) is not None:
+            demand.add(task)
         if self.joiners and not self.blocked:
             self._tell_joiners()
 
@@ -240,6 +333,9 @@ class Scheduler:
 
     def retire_threads(self) -> None:
         """Let threads end once idle. Takes no lock, since a finalizer calls it."""
+        self.wants_to_retire = True
+        if any(policy.keeps_threads for policy in self.policies):
+            return
         self.pool.retiring = True
         self.pool.ring_parked()
         self.monitor.bell.ring()
@@ -261,6 +357,8 @@ class Scheduler:
                 change.wait()
             else:
                 tracer.wait((), change.wait)
+        if self._has_given_up():
+            return
         with self.pool.lock:
             threads = [*self.pool.threads, self.monitor.thread]
         for thread in threads:
@@ -269,6 +367,16 @@ class Scheduler:
 
     def next_to_await(self) -> Event | None:
         """After `close`: None if every task has finished, else when to ask again."""
+        if not self._has_given_up() and (change := self._next_change()) is not None:
+            return change
+        for policy in self.policies:
+            policy.on_end()
+        return None
+
+    def _has_given_up(self) -> bool:
+        return any(policy.has_given_up for policy in self.policies)
+
+    def _next_change(self) -> Event | None:
         if current.runner is not None and current.runner.scheduler is self:
             raise RuntimeError("a task cannot wait for its own executor; use shutdown(wait=False)")
         pool, change = self.pool, Event(_platform=self.platform)
@@ -285,10 +393,13 @@ class Scheduler:
 
     def unstarted(self) -> list[Task[Any]]:
         """Blocked ones first, or failing their inputs would move them out of sight."""
-        tasks = [*self.blocked]
+        tasks = [*self._held(), *self.blocked]
         for queue in (self.pool.global_queue, *self.pool.local_queues):
             tasks += [task for ticket in queue.copy() for task in [*ticket]]
-        return tasks
+        return tasks + self._held()  # again, as one may have been set aside meanwhile
+
+    def _held(self) -> list[Task[Any]]:
+        return [task for policy in self.policies for task in policy.held()]
 
     def refuse_if_closed(self, task: Task[Any]) -> None:
         runner = current.runner

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from runnext.core.hooks import Gate, Observer
+from runnext.core.admission import AdmissionPolicy
+from runnext.core.hooks import Observer
 from runnext.core.run_queue import RunQueue
 from runnext_devices.platform import SYSTEM, Platform
 
@@ -21,7 +22,8 @@ class Internals:
     platform: Platform = SYSTEM
     queue_capacity: int = 256
     observer: Observer | None = None
-    gate: Gate | None = None
+    policies: tuple[AdmissionPolicy, ...] = ()
+    is_stepped: bool = False  # a policy picks each step, so a wait only gives up its worker
     queue: type[RunQueue] = RunQueue
     engine_seed: int | None = None  # the native engine shuffles, by this seed
 
@@ -32,7 +34,8 @@ class Settings:
     io_workers: int  # how many tasks may run at once while they use next to no CPU
     thread_name_prefix: str
     initializer: Callable[[], object] | None = None
-    inline: bool = True
+    is_bounded: bool = False  # the user has set the number of workers
+    inline: bool = False
     blas_threads: int | Literal["auto"] | None = "auto"
     max_threads: int = DEFAULT_MAX_THREADS
     internals: Internals = field(default_factory=Internals)

@@ -17,6 +17,7 @@ from runnext.core.current import current
 from runnext_devices.waiting import Latch
 
 if TYPE_CHECKING:
+    from runnext.core.demand import Demand
     from runnext.core.future import Future
 
 
@@ -68,8 +69,8 @@ class Waiters:
         if id(future) not in _frozen.pending:
             return
         latch = waiter.event
-        if type(latch) is not _WaiterLatch:
-            latch = waiter.event = _WaiterLatch(future, waiter)
+        if type(latch) is not WaiterLatch:
+            latch = waiter.event = WaiterLatch(future, waiter)
             waiter.lock = latch.platform.reentrant_lock()  # workers take it, as does `as_completed`
             # Only the caller's frame tells whether other kinds of future share this wait.
             everyone = sys._getframe(1).f_locals.get("fs", [None])
@@ -83,10 +84,10 @@ class Waiters:
             self._future._unlisten(waiter.event)
 
 
-class _WaiterLatch(Latch):
+class WaiterLatch(Latch):
     """Replaces a standard waiter's `threading.Event`, so that its wait frees the worker."""
 
-    __slots__ = ("futures", "needs_all", "on_progress", "sees_all", "tracer", "waiter")
+    __slots__ = ("_demand", "futures", "needs_all", "on_progress", "sees_all", "tracer", "waiter")
 
     def __init__(self, first: "Future[Any]", waiter: Any) -> None:
         super().__init__(first._platform())
@@ -95,6 +96,7 @@ class _WaiterLatch(Latch):
         self.futures: dict[Future[Any], None] = {}  # those not yet reported
         self.needs_all = not getattr(waiter, "stop_on_exception", True)
         self.sees_all = False
+        self._demand: Demand | None = None  # kept from one wait of `as_completed` to the next
         self.on_progress: Callable[[], None] | None = None
 
     def _on_done(self, future: "Future[Any]") -> None:
@@ -123,11 +125,11 @@ class _WaiterLatch(Latch):
         elif self.needs_all:
             if timeout is None:
                 list(map(runner.run_inline, [*self.futures]))
-            runner.suspender.suspend(self, timeout, self.futures)
-        elif self.sees_all:
-            # A wait for any of several turns into a deadlock when the last free one finishes.
-            self.on_progress = runner.scheduler.monitor.check_waits
-            runner.suspender.suspend(self, timeout, self.futures, needs_all=False)
+            runner.suspender.suspend(self, timeout, self.futures, self)
         else:
-            runner.suspender.suspend(self, timeout)
+            # A wait for any of several turns into a deadlock when the last free one finishes.
+            self.on_progress = runner.scheduler.monitor.check_waits if self.sees_all else None
+            runner.suspender.suspend(
+                self, timeout, self.futures, self, needs_all=False, sees_all=self.sees_all
+            )
         return self.is_set

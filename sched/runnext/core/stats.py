@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
-from runnext.core.pool import Pool
 from runnext.core.scheduler import Scheduler
 from runnext.core.text import aligned
 from runnext_devices.device import DeviceStats
@@ -60,19 +59,9 @@ def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
-def load_of(scheduler: Scheduler) -> dict[str, int]:
-    """How many tasks are in each state. It takes no lock, so it is rough while they move."""
-    pool = scheduler.pool
-    queues = (pool.global_queue, *pool.local_queues)
-    return {
-        "running": sum(runner.task is not None for runner in pool.active_runners()),
-        "queued": sum(sum(map(bool, queue.copy())) for queue in queues),
-        "waiting": len(scheduler.blocked) + len(pool.suspended),
-    }
-
-
-def snapshot(pool: Pool) -> Stats:
+def snapshot(scheduler: Scheduler) -> Stats:
     """Counters are read one by one while workers run; they are exact when nothing does."""
+    pool = scheduler.pool
     workers = tuple(
         WorkerStats(
             tasks_run=worker.tasks_run,

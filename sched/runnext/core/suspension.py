@@ -6,53 +6,68 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.blas import Claim
-from runnext.core.deadlock import Wait
+from runnext.core.demand import Demand
 from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
-from runnext.core.task import Task
+from runnext.core.waitable import Wait
+from runnext.core.worker import Worker
+from runnext_devices.interrupts import pop_into, withdraw
 from runnext_devices.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.runner import Runner
+    from runnext.core.standard_wait import WaiterLatch
+    from runnext.core.task import Task
 
-_MAX_PROMOTED = 8
+_NO_THREAD = "cannot wait: the system will not start another thread to run tasks"
 
 
 class Suspender:
     """The waiting side of one runner. Used on that runner's thread only."""
 
-    __slots__ = ("awaited", "blas_claim", "open_blocks", "runner", "scheduler")
+    __slots__ = ("_outer_demand", "blas_claim", "open_blocks", "runner", "scheduler", "wait")
 
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
         self.scheduler = runner.scheduler
-        self.awaited: Collection[Future[Any]] = ()  # while it sleeps; anyone may read
+        self.wait: Wait | None = None  # while it sleeps, or is in a block; anyone may read
         self.open_blocks: set[object] = set()  # of `blocking()`; they need not nest
-        self.blas_claim: Claim | None = None  # the runner's, set aside while it has no worker
+        # These two are the runner's, set aside while it has no worker.
+        self.blas_claim: Claim | None = None
+        self._outer_demand: Demand | None = None
 
     def suspend(
         self,
         latch: Latch,
         timeout: float | None,
         futures: Collection[Future[Any]] = (),
+        subject: "Future[Any] | WaiterLatch | None" = None,
         *,
         needs_all: bool = True,
+        sees_all: bool = True,
     ) -> None:
-        """Wait for `latch`, which all or any of `futures` will set. Every wait comes here."""
+        """Wait for `latch`, which all or any of `futures` will set. Every wait comes here.
+
+        `subject` stands for those futures. Without `sees_all`, something else may set it too.
+        """
         if latch.is_set or (timeout is not None and timeout <= 0):
             return
-        runner = self.runner
-        tasks = runner.callers if runner.task is None else [*runner.callers, runner.task]
-        if timeout is not None or not futures or not tasks:
-            self._sleep(latch, timeout, futures)
-            return
-        wait = Wait(tuple(tasks), futures, needs_all, latch)
-        self.scheduler.begin_wait(wait)
+        scheduler, outer = self.scheduler, self.wait
+        wait = Wait(self._tasks(), futures, needs_all, latch)
+        can_deadlock = timeout is None and sees_all and futures and wait.tasks
         try:
-            self._sleep(latch, None, futures)
+            self.wait = wait
+            if can_deadlock:
+                scheduler.begin_wait(wait)
+            if (tracer := scheduler.tracer) is None:
+                self._sleep(wait, timeout, subject)
+            else:
+                tracer.wait(futures if sees_all else (), self._sleep, wait, timeout, subject)
         finally:
-            self.scheduler.end_wait(wait)
-        wait.raise_if_broken()
+            self.wait = outer
+            scheduler.end_wait(wait)
+        if wait.error is not None:
+            raise wait.error
 
     @contextmanager
     def blocking(self) -> Iterator[None]:
@@ -62,7 +77,8 @@ class Suspender:
         if not self.open_blocks:
             if (tracer := self.scheduler.tracer) is not None:
                 tracer.resume(on_worker=False)
-            self._step_aside()
+            self._pass_on(self._step_aside(), [self.runner])
+            self.wait = Wait(self._tasks(), (), True, Latch(self.scheduler.platform))
         block = object()
         self.open_blocks.add(block)
         try:
@@ -76,52 +92,77 @@ class Suspender:
     def end_blocking(self) -> None:
         """Also for a task that ends with a block still open, as in a suspended generator."""
         self.open_blocks.clear()
+        self.wait = None
         self._rejoin([self.runner])
         if (tracer := self.scheduler.tracer) is not None:
             tracer.resume()
 
-    def _sleep(self, latch: Latch, timeout: float | None, futures: Collection[Future[Any]]) -> None:
-        if (tracer := self.scheduler.tracer) is None:
-            self._sleep_aside(latch, timeout, futures)
-        else:
-            tracer.wait(futures, self._sleep_aside, latch, timeout, futures)
+    def _tasks(self) -> "tuple[Task[Any], ...]":
+        runner = self.runner
+        return (*runner.callers,) if runner.task is None else (*runner.callers, runner.task)
 
-    def _sleep_aside(
-        self, latch: Latch, timeout: float | None, futures: Collection[Future[Any]]
+    def _sleep(
+        self, wait: Wait, timeout: float | None, subject: "Future[Any] | WaiterLatch | None"
     ) -> None:
-        runner, scheduler = self.runner, self.scheduler
+        runner, scheduler, latch = self.runner, self.scheduler, wait.latch
+        deadline = None if timeout is None else scheduler.clock() + timeout
+        demand = None if subject is None else self._demand_of(subject, wait)
+        if demand is not None and demand.is_elsewhere:
+            _alert_owner(wait)
         if runner.worker is None:
             latch.block(timeout)
             return
-        self._promote(futures)
-        self._step_aside()
+        if demand is not None and demand.is_elsewhere and scheduler.settings.is_bounded:
+            self._keep_worker(wait, deadline)
+            if wait.leads_back is None:
+                return
+            demand = Demand(scheduler, 0, wait.leads_back)
+        worker = self._step_aside()
+        # From here on, a task that sets the latch gives its own worker to this one.
         ticket: Ticket = [runner]
-        latch.wake = partial(scheduler.resume, ticket)
-        deadline = None if timeout is None else scheduler.clock() + timeout
-        self.awaited = futures
-        while not latch.is_set:
-            left = None if deadline is None else deadline - scheduler.clock()
-            if not runner.resume_bell.wait(left):
-                break
-        self.awaited = ()
+        latch.wake = partial(scheduler.resume, ticket, demand)
+        if latch.is_set and pop_into([], ticket):
+            runner.worker = worker
+            self._rejoin(ticket)
+            return
+        try:
+            if demand is not None:
+                demand.latch = latch
+            self._pass_on(worker, ticket, demand)
+            while not latch.is_set and self._sleep_until(deadline):
+                pass
+        finally:
+            if demand is not None:
+                demand.latch = None
         self._rejoin(ticket)
 
-    def _promote(self, futures: Collection[Future[Any]]) -> None:
-        """Let awaited tasks jump the queues, so that nested waits go depth first."""
-        scheduler = self.scheduler
-        if len(futures) > _MAX_PROMOTED:
-            return
-        for future in list(futures):
-            if (
-                isinstance(future, Task)
-                and future._scheduler is scheduler
-                and future._ticket
-                and future not in scheduler.blocked
-            ):
-                scheduler.pool.awaited.append(future._ticket)
-                return
+    def _sleep_until(self, deadline: float | None) -> bool:
+        left = None if deadline is None else deadline - self.scheduler.clock()
+        return self.runner.resume_bell.wait(left)
 
-    def _step_aside(self) -> None:
+    def _demand_of(self, subject: "Future[Any] | WaiterLatch", wait: Wait) -> Demand | None:
+        scheduler, demand = self.scheduler, subject._demand
+        if scheduler.is_stepped:
+            return None
+        if demand is None or not demand.can_be_reused(scheduler, id(subject)):
+            demand = Demand(scheduler, id(subject), wait.futures)
+            if subject is wait.latch:  # a future gets it as its mark
+                subject._demand = demand
+        return demand
+
+    def _keep_worker(self, wait: Wait, deadline: float | None) -> None:
+        """As in `ThreadPoolExecutor`, so that the jobs of one worker stay in turn on one thread."""
+        runner, keeping = self.runner, self.scheduler.pool.keeping
+        wait.latch.wake = runner.resume_bell.ring
+        try:
+            keeping[wait] = runner
+            while not wait.latch.is_set and wait.leads_back is None:
+                if not self._sleep_until(deadline):
+                    break
+        finally:
+            del keeping[wait]
+
+    def _step_aside(self) -> Worker:
         runner, pool = self.runner, self.scheduler.pool
         worker, limit = runner.worker, self.scheduler.settings.max_threads
         assert worker is not None
@@ -135,24 +176,39 @@ class Suspender:
         worker.handoffs += 1
         if runner.blas_claim is not None and self.scheduler.blas is not None:
             self.blas_claim = self.scheduler.blas.release(runner)
-        finder = self.scheduler.finder
         if len(pool.suspended) == 1:
-            finder.restart_fair_turns()
-        if not pool.resuming or finder.fair_turn_is_due() or not pool.hand_over(runner):
-            pool.release(runner)
+            self.scheduler.finder.restart_fair_turns()
+        self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
+        return worker
+
+    def _pass_on(self, worker: Worker, ticket: Ticket, demand: Demand | None = None) -> None:
+        """To what this wait needs, or else to a task that can resume, or else to the queues."""
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        if demand is not None and demand.has_ready_task():
+            worker.demand = demand
+            pool.reserved.append(worker)
+        elif (
+            pool.resuming
+            and not scheduler.finder.fair_turn_is_due()
+            and (successor := pool.claim_resuming()) is not None
+        ):
+            successor.worker = worker
+            successor.resume_bell.ring()
+        else:
+            pool.put_down(worker)
         if not pool.has_work():
             return
-        if pool.idle and not pool.wake() and len(pool.runners) <= len(pool.suspended):
-            self._rejoin([runner])
-            raise RuntimeError("cannot wait: the system will not start another thread to run tasks")
-        self.scheduler.monitor.arm()
+        scheduler.monitor.arm()
+        if (pool.reserved or pool.idle) and not pool.wake() and not pool.active_runners():
+            if withdraw(pool.reserved, worker):
+                pool.put_down(worker)
+            self._rejoin(ticket)
+            raise RuntimeError(_NO_THREAD)
 
     def _rejoin(self, ticket: Ticket) -> None:
         """Get a worker back. Whoever empties `ticket` provides it."""
         runner, pool = self.runner, self.scheduler.pool
-        # A thread that was woken for the queues' fair turn must get to the worker first.
-        gives_way = pool.parked and pool.has_work() and self.scheduler.finder.fair_turn_is_due()
-        if ticket and not gives_way and (worker := pool.take_idle()) is not None:
+        if ticket and not self._gives_way() and (worker := pool.take_idle()) is not None:
             try:
                 ticket.pop().worker = worker
             except IndexError:
@@ -163,7 +219,20 @@ class Suspender:
             self.scheduler.resume(ticket)
         while runner.worker is None:
             runner.resume_bell.wait()
+        runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
         claim, self.blas_claim = self.blas_claim, None
         if claim is not None and self.scheduler.blas is not None:
             self.scheduler.blas.resume(runner, claim)
+
+    def _gives_way(self) -> bool:
+        """A thread that was woken for the queues' fair turn must get to the worker first."""
+        pool = self.scheduler.pool
+        return bool(pool.parked) and pool.has_work() and self.scheduler.finder.fair_turn_is_due()
+
+
+def _alert_owner(wait: Wait) -> None:
+    """This wait may be what leads one of that executor's own back to it."""
+    for future in wait.futures if type(wait.futures) is tuple else ():
+        if (owner := future._scheduler) is not None and owner.pool.keeping:
+            owner.monitor.bell.ring()

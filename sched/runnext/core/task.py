@@ -2,25 +2,28 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import InvalidStateError
-from contextlib import AbstractContextManager
-from contextvars import copy_context
+from contextvars import Context, copy_context
+from itertools import count
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.contexts import unshared
+from runnext.core.coroutines import Parked
 from runnext.core.costs import Cost
 from runnext.core.failure import WatchedFailure, note_task, safe_to_raise, without_cancellations
 from runnext.core.future import CANCELLED, EMPTY, Deferred, Future
+from runnext.core.run_queue import Ticket
 from runnext.core.text import label_of
+from runnext.core.waitable import Waitable
 from runnext_devices.device import Device
-from runnext_devices.platform import Platform
 
 if TYPE_CHECKING:
-    from runnext.core.hooks import Tracer
     from runnext.core.scheduler import Scheduler
     from runnext.core.scope import Scope
 
 T = TypeVar("T")
+
+_next_rank = count(1).__next__
 
 
 class Task(Future[T]):
@@ -31,6 +34,7 @@ class Task(Future[T]):
         "_cost",
         "_fn",
         "_inputs",
+        "_is_ready",
         "_kwargs",
         "_name",
         "_offset",
@@ -40,13 +44,14 @@ class Task(Future[T]):
         "_unchecked",
     )
 
+    _scheduler: "Scheduler"
     # Where it was submitted; set only if a user did. Finding the line is left until it fails.
     _code: CodeType
     _offset: int
     _unchecked: Iterable[Future[Any]]  # the inputs not yet listened to; set only if there are any
     _device: Device | None = None  # set only if it runs on one other than the CPU
     _is_plumbing = False  # set if it only starts or ends work elsewhere, whose name it bears
-    _rank = 0  # none; see `RankedTask`
+    _rank = 0  # none; see `OpTask`
 
     def __init__(
         self,
@@ -65,6 +70,7 @@ class Task(Future[T]):
 
         self._scheduler = scheduler
         self._cost = cost
+        self._is_ready = False  # raised as it is queued; from then on a waiter may claim it
         self._name: str | None = None
         self._scope: Scope | None = None  # of its group
         # The ticket's owner drops these five when it is finished with them.
@@ -89,18 +95,44 @@ class Task(Future[T]):
         """Whether it came through `submit`, and is not one of our own, such as a tensor op."""
         return hasattr(self, "_code")
 
-    def _platform(self) -> Platform:
-        return self._scheduler.platform
+    def _runs_users_code(self) -> bool:
+        """If so, it counts towards `max_workers`, and runs on no other task's thread."""
+        return self._is_users() and not self._is_plumbing
 
-    def _tracer(self) -> "Tracer | None":
-        return self._scheduler.tracer
+    def _prerequisites(self) -> Iterable[Waitable]:
+        return fn.wait.futures if type(fn := self._fn) is Parked else self._inputs
 
-    def _transition_lock(self) -> AbstractContextManager[object]:
-        return self._scheduler.transition_lock
+    def _ready_ticket(self) -> Ticket | None:
+        if type(fn := self._fn) is Parked:
+            return fn.ticket if fn.wait.latch.is_set else None
+        return self._ticket if self._is_ready else None
 
     def _set(self, result: Any, error: BaseException | None) -> None:
         if not self._settle_unstarted(error, result):
             raise InvalidStateError(f"already started: {self!r}")
+
+    def _unclaim(self) -> Ticket:
+        """Put a task that has not started back in its ticket. Hold the transition lock."""
+        self._ticket.append(self)
+        return self._ticket
+
+    def _submit_site(self) -> tuple[CodeType, int]:
+        return self._code, self._offset
+
+    def _own_context(self) -> Context:
+        """That in which it will run."""
+        if self._context is None:
+            self._context = Context()
+        context: Context = self._context
+        return context
+
+    def _call(self) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+        """Its function and arguments, until it ends."""
+        return self._fn, self._args, self._kwargs or {}
+
+    def _has_started(self) -> bool:
+        """Whether its ticket stands for a later step of an `async def` task."""
+        return type(self._fn) is Parked
 
     def _claim(self) -> bool:
         try:
@@ -155,11 +187,11 @@ class Task(Future[T]):
             if not other._done and other._listen(self):
                 return
         scheduler = self._scheduler
-        gate = scheduler.gate
-        if gate is None or not self._ticket or gate.admit(self, scheduler.admitted):
+        if not scheduler.policies or not self._ticket or scheduler.admit(self, self._ticket):
+            self._is_ready = True
             scheduler.enqueue(self._ticket, self._cost, source is None, self._rank)
             scheduler.blocked.pop(self, None)
-            if scheduler.joiners:
+            if scheduler.joiners or self._demand is not None:
                 scheduler.unblock(self)
 
     def _on_done_again(self, source: Future[Any]) -> None:
@@ -220,11 +252,35 @@ class _SecondLook:
         self._task._on_done_again(source)
 
 
-class RankedTask(Task[T]):
-    """A step of a serial program, which once ready goes before the program's later steps.
+class OpTask(Task[T]):
+    """One of runnext's own: a step of a serial program, which goes before the later steps.
 
     In plain FIFO order, each value would wait for its second reader behind all the
     independent work, so every such value would be alive, and out of cache, at once.
     """
 
     __slots__ = ("_rank",)
+
+    def __init__(
+        self,
+        scheduler: "Scheduler",
+        name: str,
+        fn: Callable[[], T],
+        cost: Cost,
+        needs: Sequence[Future[Any]] = (),
+        follows: Sequence[Future[Any]] = (),
+    ) -> None:
+        """It calls `fn` after `needs` have succeeded and `follows` have ended."""
+        super().__init__(scheduler, fn, (), None, cost)
+        self._rank = _next_rank()
+        self._name = name
+        if needs or follows:
+            self._depend_on((*needs, *follows), len(needs))
+
+
+class InternalTask(OpTask[T]):
+    """Only starts or ends work elsewhere, whose name it bears."""
+
+    __slots__ = ()
+
+    _is_plumbing = True

@@ -1,14 +1,19 @@
 """A permit to run tasks."""
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 from runnext.core.run_queue import RunQueue, Ticket
+
+if TYPE_CHECKING:
+    from runnext.core.demand import Demand
 
 
 class Worker:
     """Only the runner that holds a worker writes to it; anyone may read."""
 
     __slots__ = (
+        "demand",
         "handoffs",
         "index",
         "last_costly_tick",
@@ -23,11 +28,14 @@ class Worker:
         "ticks",
     )
 
+    is_restricted = False
+
     def __init__(self, index: int, queue: RunQueue) -> None:
         self.index = index
         self.queue = queue
         self.ticks = 0  # how often it has looked for a task
-        self.next_review = 0  # the tick at which it leaves the fast path
+        self.demand: Demand | None = None  # of the waiter that it works for
+        self.next_review = 0  # the tick at which it leaves the fast path; anyone may zero it
         self.last_costly_tick = 0
         self.others_ticks = 0  # of the other workers with cheap tasks, at the last review
         self.slice_end = 0.0  # when the current chain of slot tasks must end; 0 outside one
@@ -47,6 +55,14 @@ class Loan(Worker):
         super().__init__(-1, _PassThrough(0, overflow))
         self.single_use = single_use
         self.recalled = False  # the monitor may write this too
+
+
+class RestrictedLoan(Loan):
+    """Beyond a `max_workers` that the user has set, and so it starts none of the user's tasks."""
+
+    __slots__ = ()
+
+    is_restricted = True
 
 
 class _PassThrough(RunQueue):

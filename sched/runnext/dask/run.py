@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
+from runnext.admission.memory_limit import meter_of
 from runnext.core.contexts import unshared
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.future import CANCELLED
@@ -17,7 +18,6 @@ from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Key
 from runnext.dask.steps import KICK_OFF, NOBODY, Ending, Step
-from runnext.memory.limit import LimitedScheduler
 from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
 
 _FREE = Cost(0.0, may_use_blas=False)
@@ -38,7 +38,7 @@ class Run:
         self.is_over = False  # only ever raised
         self._number = next(_run_numbers)
         self._scheduler = scheduler
-        self._meter = scheduler.meter if isinstance(scheduler, LimitedScheduler) else None
+        self._meter = meter_of(scheduler)
         self._scope = scope_for_op(scheduler)
         self._context = copy_context() or None
         self._width = width

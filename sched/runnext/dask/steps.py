@@ -30,6 +30,7 @@ class Step(Task[None]):
     _run: "Run"
     _task: int
     _name = None
+    _is_ready = True
 
     def _label(self) -> str:
         return "get" if self._task == KICK_OFF else key_split(self._run.graph.keys[self._task])
@@ -47,7 +48,7 @@ class Ending(Task[None]):
         self._ticket = EMPTY
         self._listeners = []
         self._result = self._exception = self._fn = self._scope = None
-        self._done = False
+        self._done = self._is_ready = False
         self._scheduler = scheduler
         self._name = "runnext.dask.get"
         self._steps = steps

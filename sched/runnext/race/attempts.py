@@ -52,13 +52,16 @@ class Attempt:
     finding: Finding | None
     conduct: dict[int, Conduct]
     writes: list[Access]
+    is_limited: bool
     value: Any = None
     fingerprint: bytes = b""
 
     @staticmethod
     def of(run: Run) -> "Attempt":
         detector = run.detector
-        return Attempt(run.trace, run.opening, run.verdict(), detector.conduct, detector.writes)
+        return Attempt(
+            run.trace, run.opening, run.verdict(), detector.conduct, detector.writes, run.is_limited
+        )
 
     @cached_property
     def shown(self) -> str:

@@ -46,9 +46,9 @@ class Cast:
         }
         site, label = user_line(sys._getframe()), task._label()
         if task._is_users():
-            actor = world.new_actor(label_of(task._fn), repr(label), f"submitted at {site}")
+            actor = world.new_actor(label_of(task._call()[0]), repr(label), f"submitted at {site}")
             if (parent := world.running_actor()) is not None:
-                roots = call_roots(task._fn, task._args, task._kwargs)
+                roots = call_roots(*task._call())
                 given = [(name, x.subject if isinstance(x, Granted) else x) for name, x in roots]
                 world.detector.share(parent, given)
         else:
@@ -67,13 +67,13 @@ class Cast:
             actor.clock |= (self._last_in_order or actor).clock
             self._last_in_order = actor
         if not task._is_users():
-            detector.declare(actor, _operands(getattr(task._fn, "__self__", None)), "")
+            detector.declare(actor, _operands(getattr(task._call()[0], "__self__", None)), "")
             return
         arguments = _arguments(task)
         uses = [(arguments[place], writes) for place, writes in declared.items()]
         uses = [(array, writes) for array, writes in uses if isinstance(array, np.ndarray)]
         detector.declare(actor, uses, ", as declared")
-        reach = detector.share(actor, call_roots(task._fn, task._args, task._kwargs))
+        reach = detector.share(actor, call_roots(*task._call()))
         detector.suspect(actor, [array for _, array in reach.arrays])
         # It may be their last user, and they must live until its writes have been seen.
         anchors = [anchor_and_owner(array)[0] for _, array in reach.arrays]
@@ -105,7 +105,8 @@ class Cast:
 
 
 def _arguments(task: Task[Any]) -> dict[int | str, Any]:
-    return {**dict(enumerate(task._args)), **(task._kwargs or {})}  # type: ignore[dict-item]
+    _, args, kwargs = task._call()
+    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
 
 
 def _operands(launch: object) -> list[tuple[Array, bool]]:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
+from runnext.core.scheduler import Scheduler
 from runnext.memory.layout import Array
-from runnext.race.scheduler import RaceScheduler
 from runnext.race.streams import enlist
+from runnext.race.world import World
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.dispatch import Dispatcher
@@ -21,13 +22,15 @@ _CARD_RATES = Rates(20e-6, 100e-6, 1e-10, defaultdict(lambda: 0.01))
 class RaceDispatcher(Dispatcher):
     is_watched = True
 
-    def __init__(self, scheduler: RaceScheduler, devices: DeviceRegistry, by_cost: bool) -> None:
+    def __init__(
+        self, world: World, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool
+    ) -> None:
         super().__init__(scheduler, devices, by_cost)
         self.inline_seconds = -1.0
         self.allows_shortcuts = False
         self.recorder = None
         self.cost_placement = _NominalCostPlacement(scheduler, devices) if by_cost else None
-        self._world = scheduler.world
+        self._world = world
         for device in devices.opened():
             enlist(self._world, device)
 

@@ -24,7 +24,7 @@ class Mode(NamedTuple):
 
 def choose_mode(shuffle: int | None, race: int | None, internals: Internals) -> Mode:
     mode = Mode(_given("shuffle", shuffle), _given("race", race))
-    if internals.platform is not SYSTEM or internals.observer or internals.gate:
+    if internals.platform is not SYSTEM or internals.observer or internals.policies:
         return Mode()  # our own tests and tools have taken the seams
     if is_being_explored():
         return Mode(race=0)

@@ -14,7 +14,7 @@ from runnext.core.future import DONE, Future
 from runnext.core.join import Join
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, check_cancelled
-from runnext.core.standard_wait import _WaiterLatch
+from runnext.core.standard_wait import WaiterLatch
 from runnext.core.task import Task
 from runnext.memory import history, ledger
 from runnext.memory.addresses import AddressMap
@@ -204,7 +204,7 @@ def _wait_for_event(world: World, call: Method, event: Event, timeout: float | N
 
 
 @around(Future, "_wait")
-@around(_WaiterLatch, "wait")
+@around(WaiterLatch, "wait")
 def _wait_or_poll(world: World, call: Method, subject: Any, timeout: float | None = None) -> Any:
     if timeout is not None and timeout <= 0:
         world.poll(world)
@@ -212,9 +212,11 @@ def _wait_or_poll(world: World, call: Method, subject: Any, timeout: float | Non
 
 
 @around(Scheduler, "submit")
-def _submit(world: World, call: Method, scheduler: Scheduler, *args: Any) -> None:
+def _submit(world: World, call: Method, scheduler: Scheduler, task: Task[Any], *_: Any) -> None:
     world.expects_outsiders |= scheduler.platform is not world
     call()
+    if scheduler.platform is world and task._is_users():  # an op's dispatcher pauses instead
+        world.pause()
 
 
 @around(submitter, "adopt")

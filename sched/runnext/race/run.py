@@ -6,11 +6,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from typing import Any
 
+from runnext.core.admission import AdmissionPolicy
 from runnext.core.blas import GOVERNOR, Claim
 from runnext.core.failure import WatchedFailure
-from runnext.core.process import PROCESS, is_busy
+from runnext.core.process import PROCESS
+from runnext.core.scheduler import Scheduler
 from runnext.race import device_probes, instrumenting, probes, tasks  # noqa: F401
 from runnext.race.actors import Actor
 from runnext.race.baton import Dismissed, Member, calling
@@ -24,10 +27,8 @@ from runnext.race.watchdog import WATCHDOG
 from runnext.race.world import World
 from runnext_devices.callbacks import logger
 
-if TYPE_CHECKING:
-    from runnext.race.scheduler import RaceScheduler
-
 _GRACE = 0.25
+_ignores_limits = ContextVar("runnext_ignores_limits", default=False)
 
 
 class Run(World):
@@ -37,14 +38,16 @@ class Run(World):
         self, recipe: Recipe, timeout: float, *, is_explored: bool, veiled: Suspicion | None = None
     ) -> None:
         super().__init__(recipe, timeout, is_explored=is_explored)
-        self.schedulers: list[RaceScheduler] = []
+        self.schedulers: list[Scheduler] = []
+        self.is_limited = False  # some executor has a `memory_limit` that it heeds
+        self._ignores_limits = _ignores_limits.get()
         self.has_ended = False
         self.default_executor: Any = None  # stands in for the process's, while exploring
         self.final_error: RaceError | None = None  # for waits that come after it was given up
         self.detector.veil = None if veiled is None else Veil(veiled)
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self._undo = ExitStack()
-        self.expects_outsiders = any(map(is_busy, PROCESS.schedulers.members()))
+        self.expects_outsiders = any(each.load.is_busy() for each in PROCESS.schedulers.members())
         if is_explored:
             self.grace = min(timeout, _GRACE)
             GOVERNOR.take(claim := Claim(1))
@@ -58,6 +61,11 @@ class Run(World):
                 self._undo.callback(gc.enable)
         instrumenting.install(self)
         WATCHDOG.watch(self)
+
+    def heeded(self, limits: tuple[AdmissionPolicy, ...]) -> tuple[AdmissionPolicy, ...]:
+        limits = () if self._ignores_limits else limits
+        self.is_limited |= bool(limits)
+        return limits
 
     def note_failure(self, actor: Actor | None, failure: WatchedFailure) -> None:
         if self.is_dismissed:
@@ -133,7 +141,7 @@ class Run(World):
     def _error(self, finding: Finding) -> RaceError:
         workers = self.schedulers[0].settings.workers
         marks = mark("", self.opening), mark(*finding.signature)
-        token = str(Token(self.recipe, False, workers, *marks))
+        token = str(Token(self.recipe, False, workers, *marks, is_limited=self.is_limited))
         return finding.as_error(token, f"Replay token: {token}")
 
 
@@ -157,6 +165,16 @@ def joining(seed: int) -> Iterator[Run]:
         run.end()
         raise
     _open_runs.add(run)
+
+
+@contextmanager
+def as_recorded(token: Token) -> Iterator[None]:
+    """Runs made in the block heed `memory_limit` only if the token's own run did."""
+    before = _ignores_limits.set(not token.is_limited)
+    try:
+        yield
+    finally:
+        _ignores_limits.reset(before)
 
 
 def _finish_at_exit() -> None:

@@ -8,6 +8,7 @@ from runnext.race.actors import STREAM_AGE
 from runnext.race.attempts import Attempt
 from runnext.race.findings import Finding, RaceError, Trouble
 from runnext.race.judging import Attempter, Judge
+from runnext.race.run import as_recorded
 from runnext.race.shrinking import blame, shrink
 from runnext.race.strategies import PLAIN, Kind, Recipe, holding, portfolio
 from runnext.race.tokens import Token, mark, parse
@@ -51,9 +52,10 @@ class Search:
         token = parse(text)
         if token.is_of_nondeterminism:
             return self.explore(2, 0)
-        judge = Judge(self._attempt) if token.compares else None
-        attempt = self._attempt(token.recipe, None)
-        finding = attempt.finding if judge is None else judge.verdict(token.recipe, attempt)
+        with as_recorded(token):
+            judge = Judge(self._attempt) if token.compares else None
+            attempt = self._attempt(token.recipe, None)
+            finding = attempt.finding if judge is None else judge.verdict(token.recipe, attempt)
         if finding is None or mark(*finding.signature) != token.failure:
             self._require_fit(token, attempt)
             token = token._replace(early=0, late=0)  # this is not the failure that they explain
@@ -130,4 +132,10 @@ class Search:
 
     def _token(self, judge: Judge, recipe: Recipe, finding: Finding) -> Token:
         marks = mark(self._name, judge.plain.opening), mark(*finding.signature)
-        return Token(recipe, finding.trouble in _COMPARED, self._workers, *marks)
+        return Token(
+            recipe,
+            finding.trouble in _COMPARED,
+            self._workers,
+            *marks,
+            is_limited=judge.plain.is_limited,
+        )

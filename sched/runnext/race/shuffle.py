@@ -84,8 +84,7 @@ class _Jostler:
         pass
 
     def start(self, task: Task[Any], worker: int) -> None:
-        if (pool := task._scheduler.pool).has_work():
-            pool.notify(urgent=True)  # or cheap tasks would stay on one worker, in order
+        task._scheduler.wake_worker()  # or cheap tasks would stay on one worker, in order
         self._platform.jitter()
 
     def finish(self, task: Task[Any]) -> None:

@@ -1,9 +1,10 @@
 """Replay tokens: "rn", the format's version, a dash, and base 32 of numbers and their checksum.
 
-Version 1 has these numbers, each in LEB128: the recipe's kind, whether the failure is a
-difference from the plain schedule, `max_workers` (0 for the default), a mark of the program,
-a mark of the failure, the places in the run of the two steps to blame (equal if there are none),
-and then the recipe's own. Three bytes of CRC-32 follow.
+Version 1 has these numbers, each in LEB128: the recipe's kind, flags, `max_workers` (0 for the
+default), a mark of the program, a mark of the failure, the places in the run of the two steps to
+blame (equal if there are none), and then the recipe's own. Three bytes of CRC-32 follow.
+The flags are 1 if the failure is a difference from the plain schedule, and 2 if the run heeded
+a `memory_limit`.
 """
 
 import re
@@ -29,13 +30,15 @@ class Token(NamedTuple):
     failure: int
     early: int = 0
     late: int = 0
+    is_limited: bool = False
 
     @property
     def is_of_nondeterminism(self) -> bool:
         return self.failure == mark(*Finding(Trouble.NONDETERMINISM, "").signature)
 
     def __str__(self) -> str:
-        numbers = (self.recipe.kind, *self[1:], *self.recipe.numbers)
+        flags = self.compares | self.is_limited << 1
+        numbers = (self.recipe.kind, flags, *self[2:-1], *self.recipe.numbers)
         body = b"".join(map(_leb128, numbers))
         body += crc32(body).to_bytes(4, "little")[:_CHECK_BYTES]
         return f"rn{VERSION}-{b32encode(body).decode().rstrip('=').lower()}"
@@ -58,9 +61,9 @@ def parse(given: str) -> Token:
         )
     try:
         body = b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))[:-_CHECK_BYTES]
-        kind, compares, workers, program, failure, early, late, *rest = _numbers(body)
+        kind, flags, workers, program, failure, early, late, *rest = _numbers(body)
         recipe = Recipe(Kind(kind), tuple(rest))
-        token = Token(recipe, bool(compares), workers, program, failure, early, late)
+        token = Token(recipe, bool(flags & 1), workers, program, failure, early, late, flags > 1)
         if str(token) == text:
             return token
     except ValueError:

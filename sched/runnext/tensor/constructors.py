@@ -14,6 +14,7 @@ from runnext.core.costs import Cost
 from runnext.core.future import Future
 from runnext.core.scope import scope_for_op
 from runnext.core.submitter import adopt
+from runnext.core.task import OpTask
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
@@ -162,10 +163,10 @@ def _from_future(
         except Exception:
             pass  # the task fails alike, and the error comes at the read as it always does
     cost = Cost(_UNKNOWN_SECONDS, may_use_blas=False)
-    task = op_tasks.prepare(dispatcher.scheduler, "tensor", fill, cost, [source])
+    task = OpTask(dispatcher.scheduler, "tensor", fill, cost, [source])
     # Recorded first, as a borrowed storage may change histories once the task has run.
     tensor._storage.history.add_write(Work(task, task, HOST))
-    op_tasks.submit(dispatcher.scheduler, task, scope_for_op(dispatcher.scheduler))
+    dispatcher.scheduler.submit_op(task, scope_for_op(dispatcher.scheduler))
     if not copy:
         _borrowed[future] = tensor
     return tensor

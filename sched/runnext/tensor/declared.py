@@ -1,6 +1,5 @@
 """`reads` and `writes`: arguments that say how a task uses an array or a tensor."""
 
-from contextvars import Context
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -95,8 +94,7 @@ class Declared(Declaration):
             elif isinstance(argument, Deferred):
                 argument = argument._bind(task, needs)
             bound.append(argument)
-        context = task._context = task._context or Context()
-        context.run(current_grant.set, grant)
+        task._own_context().run(current_grant.set, grant)
         granted = [argument for argument in bound if isinstance(argument, Granted)]
         with ORDERING_LOCK:
             accesses = [access for argument in granted for access in argument.accesses()]

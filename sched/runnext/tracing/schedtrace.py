@@ -38,7 +38,7 @@ def _is_over(scheduler: Scheduler) -> bool:
 
 
 def _state_of(scheduler: Scheduler) -> str:
-    pool, stats = scheduler.pool, snapshot(scheduler.pool)
+    pool, stats = scheduler.pool, snapshot(scheduler)
     counts = {
         "executor": printable(scheduler.settings.thread_name_prefix),
         "workers": len(pool.workers),

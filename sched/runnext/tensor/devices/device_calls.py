@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runnext.admission.device_gate import GatedCall
 from runnext.core.current import blocking, current
 from runnext.core.future import DONE, Declaration, Deferred, Future
 from runnext.core.text import label_of
@@ -17,7 +18,6 @@ from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import note_export
-from runnext.tensor.devices.device_gate import GatedCall
 from runnext.tensor.devices.interchange import native_copy
 from runnext.tensor.devices.transfers import operand_on
 from runnext.tensor.impl import TensorImpl

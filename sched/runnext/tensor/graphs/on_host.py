@@ -115,7 +115,7 @@ class HostGraph(PendingGraph):
                 if self._is_ready_to_seal() or self._is_queued():
                     pop_into(owned, self._ticket)
                 if owned:
-                    scheduler.blocked[self] = None  # so that shutdown waits for it
+                    scheduler.block(self)
                     self._leave()
             if not owned:
                 if tracer is None:
@@ -137,7 +137,7 @@ class HostGraph(PendingGraph):
                     tracer.park(self, ())
                 self._leave()
                 self._exception = None
-                self._ticket.append(self)
+                self._unclaim()
                 self._become_ready()
                 scheduler.repeat_wake_ups()
             raise

@@ -18,7 +18,6 @@ from runnext.tensor.graphs.entries import Form
 from runnext.tensor.impl import Maker, TensorImpl
 from runnext.tensor.runtime.backpressure import HostOp
 from runnext.tensor.runtime.hazards import Hazards
-from runnext.tensor.runtime.op_tasks import next_rank
 from runnext_devices.cpu import HOST
 
 # What is waited for, and whether its failure is shared.
@@ -57,9 +56,7 @@ class PendingGraph(HostOp, Maker):
         cost: Cost,
         scope: Scope | None,
     ) -> None:
-        super().__init__(scheduler, run, (), None, cost)
-        self._rank = next_rank()
-        self._name = NAME
+        super().__init__(scheduler, NAME, run, cost)
         self.scope = self._scope = scope
         self.budget = float("inf")  # bytes that it can take without asking whether there is room
         self.due = 0  # the number of ops at which to ask whether it is full
@@ -145,13 +142,15 @@ class PendingGraph(HostOp, Maker):
 
     def _submit_once(self) -> None:
         with self.lock:
-            if self._stage == _STARTED or not self._ticket:
+            if self._stage == _STARTED:
                 pass
+            elif not self._ticket:  # Ctrl-C may have come just after it was queued
+                self._scheduler.unblock(self)
             elif self._stage == OPEN:
                 self._seal()
                 self._scheduler.submit(self, True)
             else:
-                self._scheduler.blocked[self] = None
+                self._scheduler.block(self)
                 self._on_done_again(DONE)
             self._leave()
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from runnext.core.current import current
 from runnext.core.scheduler import Scheduler
-from runnext.core.task import RankedTask
+from runnext.core.task import OpTask
 from runnext_devices.awaiting import in_event_loop
 
 # Tasks that may wait for their inputs before the next single op, or the next graph, pauses.
@@ -15,7 +15,7 @@ GRAPH_WINDOW = ContextVar("graph_window", default=8)
 _MAX_WAITS = 4
 
 
-class HostOp(RankedTask[object]):
+class HostOp(OpTask[object]):
     """Once running it waits for nothing of the user's, so it is safe to wait for."""
 
     __slots__ = ()
@@ -34,7 +34,7 @@ def running_ahead() -> Iterator[None]:
 def throttle(scheduler: Scheduler, window: int) -> None:
     """It waits for more than one op, to make up for the calls that found none running."""
     for _ in range(_MAX_WAITS):
-        if len(scheduler.blocked) <= window or in_event_loop():
+        if scheduler.load.blocked() <= window or in_event_loop():
             return
         if (task := _running_op(scheduler)) is None:
             return
@@ -42,7 +42,8 @@ def throttle(scheduler: Scheduler, window: int) -> None:
 
 
 def _running_op(scheduler: Scheduler) -> HostOp | None:
-    for runner in scheduler.pool.active_runners():
-        if isinstance(task := runner.task, HostOp) and runner is not current.runner:
+    own = current.runner and current.runner.task
+    for task in scheduler.load.running():
+        if isinstance(task, HostOp) and task is not own:
             return task
     return None

@@ -55,8 +55,8 @@ def schedule(
     scope = scope_for_op(scheduler) if scheduler.scopes else None
     try:
         if device is HOST:
-            task = op_tasks.prepare(scheduler, name, start, cost, needs, follows, HostOp)
-            op_tasks.submit(scheduler, task, scope)
+            task = HostOp(scheduler, name, start, cost, needs, follows)
+            scheduler.submit_op(task, scope)
             work = Work(task, task, HOST)
         else:
             follow = None

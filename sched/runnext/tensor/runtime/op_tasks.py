@@ -1,52 +1,19 @@
 """Starting work on a device once what it needs is there."""
 
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any
 
 from runnext.core.costs import Cost
 from runnext.core.future import DONE, Future
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
-from runnext.core.task import RankedTask, Task
+from runnext.core.task import InternalTask
 from runnext.memory.history import Work
 from runnext.tensor.runtime.device_work import DeviceOp, Transfer
 from runnext_devices.device import Device
 from runnext_devices.event import Event
 
-next_rank = count(1).__next__
 _LAUNCH_COST = Cost(0.0, may_use_blas=False)
-
-
-def prepare(
-    scheduler: Scheduler,
-    name: str,
-    start: Callable[[], object],
-    cost: Cost,
-    needs: list[Future[Any]],
-    follows: Sequence[Future[Any]] = (),
-    kind: type[RankedTask[Any]] = RankedTask,
-) -> Task[Any]:
-    """A task that calls `start` after `needs` have succeeded and `follows` have ended."""
-    task: Task[Any] = kind(scheduler, start, (), None, cost)
-    task._rank = next_rank()
-    task._name = name
-    task._depend_on((*needs, *follows), len(needs))
-    return task
-
-
-def submit(scheduler: Scheduler, task: Task[Any], scope: Scope | None = None) -> None:
-    try:
-        if scope is not None:
-            task._scope = scope
-            scope.watch(task)
-        # Tensors outlive their executor, and a value on a device must still be able to come home.
-        scheduler.submit(task, True)
-        if scope is not None:
-            scope.confirm(task)
-    except BaseException:
-        scheduler.retract(task)
-        raise
 
 
 def start_on(
@@ -66,9 +33,8 @@ def start_on(
         if not future._done and (start_deferred := scheduler.deferred.get(future)):
             start_deferred()
         if not future._done or future._exception is not None or (scope and scope.cancelled):
-            launched = task = prepare(scheduler, name, start, _LAUNCH_COST, needs, follows)
-            task._is_plumbing = True
-            submit(scheduler, task, scope)
+            launched = task = InternalTask(scheduler, name, start, _LAUNCH_COST, needs, follows)
+            scheduler.submit_op(task, scope)
             break
     else:
         try:

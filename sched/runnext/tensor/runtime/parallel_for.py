@@ -12,9 +12,8 @@ from runnext.core.costs import Cost
 from runnext.core.current import current
 from runnext.core.hooks import Tracer
 from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
+from runnext.core.task import OpTask, Task
 from runnext.ops.pieces import Piece, run_serially
-from runnext.tensor.runtime import op_tasks
 
 T = TypeVar("T")
 
@@ -44,10 +43,10 @@ def parallel_for(
     try:
         if not scheduler.closed or current.runner is not None:
             for _ in range(min(len(pieces), scheduler.settings.workers) - 1):
-                helpers.append(op_tasks.prepare(scheduler, name, drain, _HELPER_COST, []))
+                helpers.append(OpTask(scheduler, name, drain, _HELPER_COST))
                 if tracer is not None:
                     tracer.recruit(helpers[-1])
-                op_tasks.submit(scheduler, helpers[-1])
+                scheduler.submit_op(helpers[-1])
         drain()
         _dismiss(helpers)
     except BaseException:

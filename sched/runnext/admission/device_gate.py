@@ -8,16 +8,17 @@ evicted, is consumed before many more are made.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from heapq import heappop, heappush
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from runnext.core.admission import AdmissionPolicy
 from runnext.core.future import DONE, Future
-from runnext.core.hooks import Gate
+from runnext.core.run_queue import Ticket
+from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
 from runnext_devices.device import Device
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import Platform
 
 
 class GatedCall:
@@ -37,24 +38,20 @@ class _Line:
     last_to_return: Future[None] = DONE  # done when that function's task is
 
 
-class DeviceGate:
-    def __init__(self, platform: Platform, other_tasks: Gate | None) -> None:
-        self._other_tasks = other_tasks
-        self.lock = platform.reentrant_lock()
+class DeviceGate(AdmissionPolicy):
+    def attach(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.lock = scheduler.platform.reentrant_lock()
         # Weak, as a failed device holds its errors, whose frames may hold the executor.
         self._lines: WeakKeyDictionary[Device, _Line] = WeakKeyDictionary()
-        HEIRLOOMS.add(self)
 
-    def _after_fork(self) -> None:
-        self._lines.clear()
-
-    def admit(self, task: Task[Any], release: Callable[[Task[Any]], None]) -> bool:
-        call = task._fn
+    def admit(self, task: Task[Any], ticket: Ticket) -> bool | None:
+        call, *_ = task._call()
         if not isinstance(call, GatedCall):
-            return self._other_tasks is None or self._other_tasks.admit(task, release)
+            return None
         with self.lock:
             line = self._lines.setdefault(call.device, _Line())
-            turn = call.turn = Turn(self, line, lambda: release(task))
+            turn = call.turn = Turn(self, line, partial(self._scheduler.release, task, ticket))
             is_first = line.holder is None
             if is_first:
                 line.holder = turn

@@ -1,0 +1,1 @@
+"""Reasons to hold a ready task: `memory_limit`, and one function at a time on a device."""

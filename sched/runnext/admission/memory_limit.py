@@ -1,0 +1,188 @@
+"""`memory_limit`. Tasks are held as they would start, since most are queued early."""
+
+from collections import deque
+from functools import partial
+from typing import Any
+
+from runnext.admission.accounting import Meter
+from runnext.admission.forced_progress import ForcedProgress
+from runnext.core.admission import AdmissionPolicy, NextTask
+from runnext.core.current import current
+from runnext.core.external import External
+from runnext.core.future import Future
+from runnext.core.run_queue import Ticket
+from runnext.core.runner import Runner
+from runnext.core.scheduler import Scheduler
+from runnext.core.task import Task
+from runnext.core.worker import Worker
+from runnext.memory.sizing import SIZEABLE, size_of
+
+_MANY_READERS = 32  # of one result, each of which is then unlikely to free it
+
+
+class MemoryLimit(AdmissionPolicy):
+    """Holds back *roots*: users' tasks that free no result by ending.
+
+    A held task is back in its ticket, so it can be cancelled, or run for a task that waits for it.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def attach(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.meter = Meter(self._limit, scheduler.platform)
+        self.headroom = 0  # below these live bytes, a root may start alone; anyone writes it
+        self._forced_progress = ForcedProgress(self)
+        # Stands among the blocked tasks while any is held, so that shutdown waits.
+        self._placeholder = External(scheduler, "memory_limit")
+        # Guarded by the transition lock, which a cancel takes too:
+        self.is_holding = False  # also while a permit is out
+        self.starts = 0  # of tasks that were held
+        self._continuations: deque[Ticket] = deque()  # they go on with work that has begun
+        self._roots: deque[Ticket] = deque()
+        self._permit: Ticket = []  # of the one that the monitor has queued again
+        self._permit_is_free = False  # it needs no room
+
+    def on_submit(self, task: Task[Any]) -> None:
+        if not task._is_users():
+            return
+        task._listen(self.meter)
+        if (runner := current.runner) is not None and runner.task is not None:
+            vars(task)["_is_child"] = True
+        for source in task._inputs:  # a lost update only delays the verdict
+            vars(source)["_reader_count"] = vars(source).get("_reader_count", 0) + 1
+        for value in _arguments_of(task):
+            self.meter.note_reader(value)
+
+    def guard(self, next_task: NextTask) -> NextTask:
+        return partial(self._next_task, next_task)
+
+    def held(self) -> list[Task[Any]]:
+        tickets = (*self._continuations.copy(), *self._roots.copy())
+        return [task for ticket in tickets for task in [*ticket]]
+
+    def review(self) -> bool:
+        """Memory may be freed by any thread, so the monitor looks."""
+        if not self.is_holding:
+            return False
+        with self.scheduler.transition_lock:
+            if self._first_held() is None and not self._permit:
+                return False
+            if self.meter.has_room() and not self._permit:
+                self._forced_progress.note_room()
+                self.requeue_first(needs_no_room=False)
+                return True
+        return self._forced_progress.review()
+
+    def _next_task(self, next_task: NextTask, runner: Runner, worker: Worker) -> Task[Any] | None:
+        if not self.is_holding and self.meter.has_room():
+            self.headroom = 0
+            return next_task(runner, worker)
+        while True:
+            with self.scheduler.transition_lock:
+                task = next_task(runner, worker)
+                if task is None:
+                    if runner.worker is None or runner.stepping_down or worker.is_restricted:
+                        return None
+                    return self._claim_held() if self._may_start_root() else None
+                if not self._hold(task, worker):
+                    return task
+                earlier = self._claim_held() if self.meter.has_room() else None
+            if self.scheduler.cancelling:  # which may have missed it
+                task.cancel()
+            if earlier is not None:
+                return earlier
+
+    # The transition lock is held for the rest.
+
+    def has_permit_out(self) -> bool:
+        return bool(self._permit)
+
+    def requeue_first(self, *, needs_no_room: bool) -> Task[Any] | None:
+        """Queue the first held task, or the one with the permit again."""
+        if not self._permit:
+            if (ticket := self._first_held()) is None:
+                return None
+            self._permit = ticket
+            (self._continuations or self._roots).popleft()
+        self._permit_is_free = needs_no_room
+        task: Task[Any] | None = next(iter([*self._permit]), None)
+        self.scheduler.requeue(self._permit, may_lend=needs_no_room)
+        return task
+
+    def _first_held(self) -> Ticket | None:
+        for queue in (self._continuations, self._roots):
+            while queue:
+                if queue[0]:
+                    return queue[0]
+                queue.popleft()
+        if self.is_holding and not self._permit:
+            self.is_holding = False
+            self.scheduler.unblock(self._placeholder)
+        return None
+
+    def _may_start_root(self) -> bool:
+        if self.meter.has_room():
+            self.headroom = 0
+            return True
+        load = self.scheduler.load
+        return self.meter.live_bytes() < self.headroom and load.is_at_rest(others_awake=1)
+
+    def _claim_held(self) -> Task[Any] | None:
+        while (ticket := self._first_held()) is not None:
+            try:
+                task: Task[Any] = ticket.pop()
+            except IndexError:  # a task that waits for it was quicker
+                continue
+            self.starts += 1
+            self._first_held()
+            return task
+        return None
+
+    def _hold(self, task: Task[Any], worker: Worker) -> bool:
+        had_permit = task._ready_ticket() is self._permit
+        has_room = self.meter.has_room()
+        if had_permit:
+            self._permit = []
+            if has_room or self._permit_is_free:
+                self.starts += 1
+                return False
+        if (has_room and not self.is_holding) or not self._is_root(task):
+            return False
+        if worker.demand is not None and worker.demand.is_for(task):
+            return False  # it takes its waiter's place
+        self.is_holding = True
+        self.scheduler.block(self._placeholder)
+        if not self.scheduler.start_reviews():
+            self._first_held()
+            return False
+        ticket = task._unclaim()
+        if had_permit:
+            self._continuations.appendleft(ticket)
+        elif task._inputs or vars(task).get("_is_child"):
+            self._continuations.append(ticket)
+        else:
+            self._roots.append(ticket)
+        return True
+
+    def _is_root(self, task: Task[Any]) -> bool:
+        if not task._is_users() or task._device is not None or task._has_started():
+            return False
+        for source in task._inputs:
+            if source._exception is not None:
+                return False
+            is_hub = vars(source).get("_reader_count", 0) > _MANY_READERS
+            if not is_hub and size_of(source._result) >= SIZEABLE:
+                return False
+        values = [value for value in _arguments_of(task) if not isinstance(value, Future)]
+        return not any(0 < self.meter.readers_of(value) <= _MANY_READERS for value in values)
+
+
+def meter_of(scheduler: Scheduler) -> Meter | None:
+    return next((x.meter for x in scheduler.policies if isinstance(x, MemoryLimit)), None)
+
+
+def _arguments_of(task: Task[Any]) -> tuple[Any, ...]:
+    _, args, kwargs = task._call()
+    return (*args, *kwargs.values())

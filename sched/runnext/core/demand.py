@@ -1,0 +1,96 @@
+"""The queued tasks that one wait needs. The waiter's worker runs them before any other.
+
+So a lock that the waiter holds cannot stop that worker, and nested waits go depth first.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from runnext.core.current import current
+from runnext.core.run_queue import Ticket
+from runnext.core.waitable import Waitable
+from runnext_devices.waiting import Latch
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+    from runnext.core.task import Task
+
+
+class Demand:
+    """A lazy depth-first walk, which marks what it passes and hears when that becomes ready.
+
+    A marker writes the mark and then looks for a ticket. Whoever readies a task queues it and
+    then reads the mark. So one of them sees the other. A repeated wait goes on with the walk.
+    """
+
+    __slots__ = ("_scheduler", "_stack", "_subject", "is_elsewhere", "latch")
+
+    def __init__(self, scheduler: "Scheduler", subject: int, futures: Iterable[Waitable]) -> None:
+        self._scheduler = scheduler
+        self._subject = subject  # the id of what is waited on
+        self.latch: Latch | None = None  # the waiter sets it for as long as it waits
+        self.is_elsewhere = True  # all the futures are other executors'
+        # Anyone pushes and pops. Weak, to keep no result alive.
+        self._stack: list[Ticket | ref[Waitable]] = []
+        for future in reversed([*futures]):
+            if (owner := future._scheduler) is scheduler:
+                self._stack.append(ref(future))
+            if owner is scheduler or owner is None:
+                self.is_elsewhere = False
+
+    def can_be_reused(self, scheduler: "Scheduler", subject: int) -> bool:
+        return self._scheduler is scheduler and self._subject == subject and self.latch is None
+
+    def has_ready_task(self) -> bool:
+        if (ticket := self._next_ticket()) is not None:
+            self._stack.append(ticket)
+        return ticket is not None
+
+    def claim(self) -> "Task[Any] | None":
+        while (ticket := self._next_ticket()) is not None:
+            try:
+                task: Task[Any] = ticket.pop()
+            except IndexError:
+                continue
+            return task
+        return None
+
+    def is_for(self, task: "Task[Any]") -> bool:
+        """Whether the waiter waits for this very task."""
+        return self._subject == id(task)
+
+    def is_open(self) -> bool:
+        return (latch := self.latch) is not None and not latch.is_set
+
+    def add(self, future: Waitable) -> None:
+        """It needs this as well, or again. A worker that is between two tasks takes it up."""
+        self._stack.append(ref(future))
+        runner = current.runner
+        if runner is not None and runner.scheduler is self._scheduler and runner.task is None:
+            worker = runner.worker
+            if worker is not None and worker.demand is None and self.is_open():
+                worker.demand = self
+
+    def _next_ticket(self) -> Ticket | None:
+        stack = self._stack
+        while self.is_open():
+            try:
+                entry = stack.pop()
+            except IndexError:
+                break
+            if ticket := entry if isinstance(entry, list) else self._visit(entry()):
+                return ticket
+        return None
+
+    def _visit(self, node: Waitable | None) -> Ticket | None:
+        if node is None or node._done or node._scheduler is not self._scheduler:
+            return None
+        is_new = (other := node._demand) is None or not other.is_open()
+        if is_new:
+            node._demand = self
+        if ticket := node._ready_ticket():
+            return ticket
+        if is_new:
+            self._stack += map(ref, reversed([*node._prerequisites()]))
+        return None

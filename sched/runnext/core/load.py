@@ -1,0 +1,63 @@
+"""How busy a scheduler is. Nothing here takes a lock, so answers are rough while tasks move."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.task import Task
+from runnext.core.waitable import Waitable
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+
+class Load:
+    __slots__ = ("_pool", "_scheduler")
+
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
+
+    def idle_workers(self) -> int:
+        return len(self._pool.idle)
+
+    def tasks_run(self) -> int:
+        return sum(worker.tasks_run for worker in self._pool.workers)
+
+    def running(self) -> list[Task[Any]]:
+        tasks = [runner.task for runner in self._pool.active_runners()]
+        return [task for task in tasks if task is not None]
+
+    def blocked(self) -> int:
+        """Tasks behind their inputs or a policy, and work on devices."""
+        return len(self._scheduler.blocked)
+
+    def counts(self) -> dict[str, int]:
+        """How many tasks are in each state."""
+        pool = self._pool
+        queues = (pool.global_queue, *pool.local_queues)
+        return {
+            "running": len(self.running()),
+            "queued": sum(sum(map(bool, queue.copy())) for queue in queues),
+            "waiting": self.blocked() + len(pool.suspended),
+        }
+
+    def is_busy(self) -> bool:
+        scheduler, pool = self._scheduler, self._pool
+        is_asleep = len(pool.parked) == len(pool.runners) and len(pool.idle) >= len(pool.workers)
+        return bool(not is_asleep or scheduler.blocked or scheduler.waits or pool.has_work())
+
+    def is_at_rest(self, others_awake: int = 0) -> bool:
+        """Whether every task that has begun waits for another of the same scheduler."""
+        pool = self._pool
+        if len(pool.idle) + others_awake < len(pool.workers) + len(pool.loans):
+            return False
+        waits = [runner.suspender.wait for runner in pool.suspended.copy()]
+        waits += [*self._scheduler.waits]
+        return all(wait is not None and self._are_ours(wait.futures) for wait in waits)
+
+    def _are_ours(self, futures: Collection[Waitable]) -> bool:
+        try:
+            first = next(iter(futures), None)
+        except RuntimeError:  # the wait is ending
+            return False
+        return first is not None and first._scheduler is self._scheduler

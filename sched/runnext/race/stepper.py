@@ -1,0 +1,167 @@
+"""The admission policy that holds each ready task until its world chooses it."""
+
+from dataclasses import replace
+from functools import partial
+from heapq import heappop
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.admission import AdmissionPolicy, NextTask
+from runnext.core.blas import GOVERNOR
+from runnext.core.current import current
+from runnext.core.process import PROCESS
+from runnext.core.run_queue import Ticket
+from runnext.core.runner import Runner
+from runnext.core.scheduler import Scheduler
+from runnext.core.settings import Settings
+from runnext.core.task import Task
+from runnext.core.worker import Worker
+from runnext.race.actors import Actor
+from runnext.race.casting import Cast
+from runnext.race.world import Offer
+
+if TYPE_CHECKING:
+    from runnext.race.run import Run
+
+
+def stepped_scheduler(settings: Settings, world: "Run") -> Scheduler:
+    stepper, internals = Stepper(world), settings.internals
+    policies = (*world.heeded(internals.policies), stepper)
+    internals = replace(
+        internals, platform=world, policies=policies, observer=stepper.cast, is_stepped=True
+    )
+    blas_threads = None if settings.blas_threads is None else 1
+    scheduler = Scheduler(replace(settings, blas_threads=blas_threads, internals=internals))
+    scheduler.costly_seconds = inf  # so nothing is learnt, and `tidy` alone wakes workers
+    world.parts.append(stepper)
+    world.schedulers.append(scheduler)
+    return scheduler
+
+
+class Stepper(AdmissionPolicy):
+    """The holder of the baton writes every field."""
+
+    def __init__(self, world: "Run") -> None:
+        self.world = world
+        self.cast = Cast(world)
+        self.keeps_threads = True  # while tasks are held, or each would need a new thread
+        self._chosen: set[Actor] = set()  # queued, with no further choice to be made
+        self._line: list[Offer] = []
+        self._tickets: dict[Actor, Ticket] = {}  # of those in the line
+        # On one worker, tasks from outside that need nothing start in order, and users count on it.
+        self._in_order: dict[Actor, tuple[Task[Any], Ticket]] = {}
+        self._last_in_order: Actor | None = None
+
+    @property
+    def has_given_up(self) -> bool:  # type: ignore[override]
+        return self.world.gave_up is not None
+
+    def attach(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.keeps_threads = not self.world.is_dissolved
+
+    def admit(self, task: Task[Any], ticket: Ticket) -> bool | None:
+        actor, scheduler = self.cast.actors.get(task), self._scheduler
+        if actor is None or self.world.is_dissolved:
+            return None
+        is_from_outside = current.runner is None or current.runner.scheduler is not scheduler
+        needs_nothing = not (task._inputs or task._has_started())
+        if scheduler.settings.workers == 1 and is_from_outside and needs_nothing:
+            self._in_order[actor] = task, ticket
+        else:
+            self._offer(actor, task, ticket)
+        return False
+
+    def guard(self, next_task: NextTask) -> NextTask:
+        return partial(self._next_task, next_task)
+
+    def on_end(self) -> None:
+        self.world.detector.acquire(self.world.running_actor(), self.cast.finished)
+        self.world.after_shutdown()
+
+    def tidy(self) -> None:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        while True:
+            if self._line and not self._tickets[self._line[0].step.actor]:  # cancelled
+                with self.world.mutex:
+                    del self._tickets[heappop(self._line).step.actor]
+            elif self._in_order and self._last_in_order not in self._tickets:
+                self._offer_next_in_order()
+            else:
+                break
+        if pool.idle and pool.has_work():
+            pool.wake()
+        elif (
+            scheduler.wants_to_retire
+            and not (pool.retiring or scheduler.blocked or scheduler.waits)
+            and len(pool.parked) == len(pool.runners)
+        ):
+            self._let_threads_end()
+
+    def line(self) -> list[Offer]:
+        return self._line if self._scheduler.load.idle_workers() else []
+
+    def stalls(self) -> list[str]:
+        actors, scheduler = self.cast.actors, self._scheduler
+        parked = [task for wait in scheduler.waits for task in wait.tasks if task._has_started()]
+        return [
+            *(f"{actors[task]} awaits something" for task in parked if task in actors),
+            *(f"{actors[x]} waits for its inputs" for x in scheduler.blocked if x in actors),
+        ]
+
+    def set_free(self) -> None:
+        scheduler, self.keeps_threads = self._scheduler, False
+        if self.world.gave_up is not None or self.world.is_dismissed:
+            PROCESS.schedulers.discard(scheduler)  # or the process would wait for it at exit
+        if self.world.is_dismissed:
+            scheduler.close(cancel=True)
+            for scope in [*scheduler.scopes]:
+                scope.disown()
+            for runner in scheduler.pool.runners.copy():  # a stuck one would never give it back
+                if (claim := runner.blas_claim) is not None:
+                    GOVERNOR.drop(claim)
+        with self.world.mutex:
+            offers, self._line = self._line, []
+            in_order, self._in_order = self._in_order, {}
+        for offer in offers:
+            offer.take()
+        for task, ticket in in_order.values():
+            scheduler.release(task, ticket)
+        scheduler.wake_worker()
+        self._let_threads_end()
+
+    def _let_threads_end(self) -> None:
+        self.keeps_threads = False
+        if self._scheduler.wants_to_retire:
+            self._scheduler.retire_threads()
+
+    def _offer_next_in_order(self) -> None:
+        actor = self._last_in_order = next(iter(self._in_order))
+        task, ticket = self._in_order.pop(actor)
+        self.cast.in_order.add(actor)
+        self._offer(actor, task, ticket)
+
+    def _offer(self, actor: Actor, task: Task[Any], ticket: Ticket) -> None:
+        self._tickets[actor] = ticket
+        self.world.offer(self._line, actor, partial(self._queue, actor, task))
+
+    def _queue(self, actor: Actor, task: Task[Any]) -> None:
+        self._chosen.add(actor)
+        self._scheduler.release(task, self._tickets.pop(actor), wakes=False)
+
+    def _next_task(self, next_task: NextTask, runner: Runner, worker: Worker) -> Task[Any] | None:
+        """A thread is an actor from claiming a task until it asks for the next."""
+        world = self.world
+        if (actor := world.running_actor()) is not None:
+            self.cast.leave(actor)
+            world.holder.actor = None
+        task = next_task(runner, worker)
+        if task is None or not world.holds_baton() or task not in self.cast.actors:
+            return task
+        world.holder.actor = actor = self.cast.actors[task]
+        if actor in self._chosen:
+            self._chosen.remove(actor)
+            world.detector.begin_step(actor)
+        else:  # it was never offered: its turn on a device, or after a bare yield
+            world.poll(task)
+        return task
