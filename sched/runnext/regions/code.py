@@ -19,3 +19,7 @@ class Code:
         exec(compile(text, "<runnext region>", "exec"), self.names)
         function: Callable[..., Any] = self.names.pop("region")
         return function
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

@@ -11,11 +11,14 @@ from typing import Any
 from runnext.backends import native
 from runnext.regions.lone import Lone
 from runnext.regions.options import Options
+from runnext.regions.probing import Probe
 from runnext.regions.region import TRIES, Region
-from runnext.regions.rewriting import rewrite
+from runnext.regions.residence import Residence
+from runnext.regions.rewriting import Emitter, rewrite
 from runnext.regions.source import NoSource, Source, find_source
 from runnext.regions.specializing import Scope
 from runnext.regions.statements import Statement
+from runnext.regions.staying import DeviceEmitter
 from runnext.regions.syntax import Call, Role, Syntax, package_of
 
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -41,10 +44,8 @@ class Form:
         self._functions = functions
 
     def regions(self, run: Sequence[Statement], starts: Sequence[int]) -> Sequence[object]:
-        assert self.syntax is not None
-        functions = self._functions
-        scope = Scope(self.syntax.locals, self.original.co_filename, functions.simple_body)
-        self.runs.append({at: Region(run[at:], scope, functions.options) for at in starts})
+        scope, options = self._scope(), self._functions.options
+        self.runs.append({at: Region(run[at:], scope, options) for at in starts})
         return [*self.runs[-1].values()]
 
     def route(self) -> object:
@@ -53,6 +54,13 @@ class Form:
     def lone(self, call: Call) -> object:
         self.lones.append(Lone(call.name, call.lineno, call.is_sum, self._functions.options))
         return self.lones[-1]
+
+    def probe(self, statement: Statement) -> object:
+        return Probe(statement, self._scope())
+
+    def _scope(self) -> Scope:
+        assert self.syntax is not None
+        return Scope(self.syntax.locals, self.original.co_filename, self._functions.simple_body)
 
 
 class Functions:
@@ -94,7 +102,7 @@ class Functions:
             form = self._read(fn)
             if form.source and form.syntax:
                 try:
-                    form.code = rewrite(form.source, form.syntax, form)
+                    form.code = rewrite(form.source, self._emitter(form.source, form.syntax, form))
                 except (NoSource, RecursionError, SyntaxError):
                     form.obstacle, form.runs = "it is too intricate to rewrite", []
             form.is_rewritten = True
@@ -112,6 +120,11 @@ class Functions:
         seen.add(id(fn.__code__))
         callees = [x.callee for x in syntax.calls if x.role in (Role.UNKNOWN, Role.HELPER)]
         return not form.lones and all(self.rounds_as_numpy(x, seen) for x in callees)
+
+    def _emitter(self, source: Source, syntax: Syntax, form: Form) -> Emitter:
+        if self.options.device is None:
+            return Emitter(source.code, syntax, form)
+        return DeviceEmitter(source.code, syntax, form, partial(Residence, self.options))
 
     def _read(self, fn: FunctionType, callers: tuple[CodeType, ...] = ()) -> Form:
         if (form := self.forms.get(id(fn.__code__))) is not None:

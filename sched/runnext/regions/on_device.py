@@ -1,4 +1,4 @@
-"""Running a region on a device: its arrays are sent, and what it makes or writes comes home."""
+"""Issuing a region's calls to a device, where what it makes and writes then stays."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,7 @@ import numpy as np
 
 from runnext.graph.ir import View
 from runnext.memory.layout import Array, address, extent
-from runnext.memory.plain import Span
-from runnext.regions.options import Options
-from runnext.tensor import access
+from runnext.regions.residence import Residence, owner_of
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call
 
@@ -17,40 +15,36 @@ from runnext.tensor.graphs.calls import Call
 class DeviceLauncher:
     """It takes the same blocks as a `Launcher`: those of its inputs, and then of its `results`."""
 
-    def __init__(
-        self, calls: Sequence[Call], inputs: int, results: Sequence[int], options: Options
-    ) -> None:
-        self._calls, self._results, self._options = calls, results, options
+    def __init__(self, calls: Sequence[Call], inputs: int, results: Sequence[int]) -> None:
+        self._calls, self._results = calls, results
         self._inputs = inputs
-        self._spans: dict[int, tuple[int, int]] = {}  # of the inputs that are used
+        self._spans: dict[int, tuple[int, int]] = {}  # of the inputs whose elements are used
         last_uses = {}
         for number, call in enumerate(calls):
             for buffer, layout in (x for x in (*call.inputs, *call.outputs) if type(x) is View):
-                if buffer < inputs:
+                if buffer < inputs and layout.nbytes:
                     (low, high), known = extent(layout), self._spans.get(buffer, extent(layout))
                     self._spans[buffer] = min(low, known[0]), max(high, known[1])
-                elif buffer not in results:
+                elif buffer >= inputs and buffer not in results:
                     last_uses[buffer] = number
         self._dying: dict[int, list[int]] = {}  # by call
         for buffer, number in last_uses.items():
             self._dying.setdefault(number, []).append(buffer)
-        self._written = {x: None for call in calls for x in call.outputs if x.buffer < inputs}
+        self._written = {
+            x: None for call in calls for x in call.outputs if x.buffer < inputs and x.layout.nbytes
+        }
 
-    def run(self, blocks: Sequence[Array], scalars: Sequence[Any]) -> None:
-        dispatcher = self._options.executor._dispatcher
-        device = dispatcher.devices.find(self._options.device or "")
-        memory, tensors, numbers = {}, {}, iter(scalars)
-        for buffer, (low, high) in self._spans.items():
-            start, is_written = (
-                address(blocks[buffer]),
-                any(x.buffer == buffer for x in self._written),
-            )
-            span = np.asarray(Span(blocks[: self._inputs], start + low, start + high, is_written))
-            memory[buffer] = span
-            tensors[buffer] = dispatcher.own(span.copy() if is_written else span, device)
+    def run(self, blocks: Sequence[Array], scalars: Sequence[Any], residence: Residence) -> None:
+        dispatcher = residence.begin_region()
+        tensors, shifts = self._place_inputs(blocks, residence)
+        numbers = iter(scalars)
 
         def operand(x: Any) -> Any:
-            return tensors[x.buffer]._view(self._layout(x)) if type(x) is View else next(numbers)
+            if type(x) is not View:
+                return next(numbers)
+            if x.buffer < self._inputs and not x.layout.nbytes:
+                return residence.tensor_of(np.empty(0, np.uint8))._view(x.layout._replace(offset=0))
+            return tensors[x.buffer]._view(_shifted(x, shifts.get(x.buffer, 0)))
 
         for number, call in enumerate(self._calls):
             inputs, outs = [*map(operand, call.inputs)], call.outputs * call.is_write
@@ -61,15 +55,29 @@ class DeviceLauncher:
                 tensors.update(zip([x.buffer for x in call.outputs], made, strict=True))
             for buffer in self._dying.get(number, ()):  # which the device then need not keep
                 del tensors[buffer]
-        targets = [
-            *blocks[self._inputs :],
-            *[self._layout(x).view(memory[x.buffer]) for x in self._written],
-        ]
-        sources = [*[tensors[buffer] for buffer in self._results], *map(operand, self._written)]
-        # All are read first, so that a failure of the device leaves no array half written.
-        for target, value in zip(targets, [*map(access.read_in_place, sources)], strict=True):
-            target[...] = value
+        results = [tensors[buffer] for buffer in self._results]
+        residence.adopt(zip(blocks[self._inputs :], results, strict=True))
+        # Two maps of one file share memory, though not addresses.
+        may_be_mapped = any(owner_of(blocks[x.buffer]).base is not None for x in self._written)
+        if may_be_mapped or not residence.may_stay:
+            residence.leave()
 
-    def _layout(self, view: View) -> Any:
-        low, _ = self._spans.get(view.buffer, (0, 0))
-        return view.layout._replace(offset=view.layout.offset - low)
+    def _place_inputs(
+        self, blocks: Sequence[Array], residence: Residence
+    ) -> tuple[dict[int, Any], dict[int, int]]:
+        """For each, a tensor and where in it the input starts."""
+        starts = {buffer: address(blocks[buffer]) for buffer in self._spans}
+        spans = {x: (starts[x] + low, starts[x] + high) for x, (low, high) in self._spans.items()}
+        for buffer, span in spans.items():
+            is_written = any(x.buffer == buffer for x in self._written)
+            residence.admit(blocks[buffer], *span, to_write=is_written)
+        # Only now, as one mirror may have taken the place of another.
+        mirrors: dict[int, Any] = {buffer: residence.find(*span) for buffer, span in spans.items()}
+        shifts = {buffer: starts[buffer] - mirror.low for buffer, mirror in mirrors.items()}
+        for x in self._written:
+            mirrors[x.buffer].will_write(_shifted(x, shifts[x.buffer]))
+        return {buffer: mirror.tensor for buffer, mirror in mirrors.items()}, shifts
+
+
+def _shifted(view: View, shift: int) -> Any:
+    return view.layout._replace(offset=view.layout.offset + shift)

@@ -14,6 +14,7 @@ from runnext.regions.on_device import DeviceLauncher
 from runnext.regions.operating import Selection
 from runnext.regions.options import Options
 from runnext.regions.recording import Recording
+from runnext.regions.statements import RESIDENCE
 from runnext.regions.steps import STORED, Known, Pending, Traced, Unfit, leaves, text_of
 from runnext.tensor.graphs.calls import Number
 from runnext.tensor.graphs.notes import cannot_raise
@@ -102,6 +103,8 @@ class _Writer:
             values.append(self._delivered(statement.value, statement.names, live))
             live = live.difference(statement.binds)
         start = self._start(file)
+        if self._options.device is not None and traced[-1].may_run_code:
+            start.append(f"{RESIDENCE}.leave()")
         return self._code.define(
             known, [*start, *self._code.lines, f"return [{', '.join(values)}]"]
         )
@@ -145,6 +148,8 @@ class _Writer:
                 raise Unfit("it has to copy to reshape")
             self._results[number] = step
             return f"b{number}[()]" if result._is_scalar() else f"b{number}"
+        if result._is_scalar() and self._options.device is not None:  # which is read, not viewed
+            self._code.lines.append(f"{RESIDENCE}.fetch()")
         fn = getattr(np.ndarray, step.fn) if type(step.fn) is str else step.fn
         keywords = f"{{{', '.join(self._keyword(*x) for x in step.keywords.items())}}}"
         return f"{self._code.constant(fn)}(*{text_of(step.args, self._name)}, **{keywords})"
@@ -170,7 +175,7 @@ class _Writer:
             total = sum(program.scratch) + sum(recording.sizes[x] for x in results)
             np.empty(min(total, _MOST_THAT_MALLOC_KEEPS), np.uint8)
         else:
-            launcher, constants = DeviceLauncher(calls, len(inputs), results, options), ()
+            launcher, constants = DeviceLauncher(calls, len(inputs), results), ()
         slots = sum(type(x) is Number for call in calls for x in call.inputs)
         scalars = [*recording.scalars[:slots], *constants]
         numbers = [self._name(x) if type(x) is Known else code.constant(x) for x in scalars]
@@ -183,9 +188,10 @@ class _Writer:
             made = "; ".join(f"{name} = {code.constant(make)}()" for name, make in blocks.items())
             lines += [f"try: {made}", "except MemoryError: return ()"]
         arrays = ", ".join([*recording.leaders, *blocks])
-        launch = (
-            f"{code.constant(launcher.run)}(({arrays},), ({''.join(x + ', ' for x in numbers)}))"
-        )
+        arguments = [f"({arrays},)", f"({''.join(x + ', ' for x in numbers)})"]
+        if options.device is not None:
+            arguments.append(RESIDENCE)
+        launch = f"{code.constant(launcher.run)}({', '.join(arguments)})"
         return [*lines, f"try: {launch}", "except Refused: return ()"]
 
 

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.native import kernels
+from runnext.regions.code import indented
 from runnext.regions.guards import Guards
 from runnext.regions.options import Options
 from runnext.regions.plans import SMALL, Outcome, Plan, declined, make_plan
 from runnext.regions.specializing import Scope, Specializer
-from runnext.regions.statements import Statement
+from runnext.regions.statements import RESIDENCE, Statement
 from runnext.regions.steps import STORED, Known, Span, leaves
 
 TRIES = 16  # in a loop, after which a region that has fused nothing is passed over in that call
-_MAX_VARIANTS = 32  # each for other types
+MAX_VARIANTS = 32  # each for other types
 _MAX_PLANS = 64  # of one variant
 _FREE_PLANS = 4
 _ELEMENTS_TO_PLAN = 1 << 21  # that a further form must have seen, since a plan takes about as long
@@ -28,7 +29,7 @@ def _raising() -> Context:
     return copy_context()
 
 
-_RAISING = Context().run(_raising)  # a warning would come twice, and from the wrong line
+RAISING = Context().run(_raising)  # a warning would come twice, and from the wrong line
 
 
 class Region:
@@ -51,12 +52,12 @@ class Region:
         return 0
 
     def _specialize(self, *roots: Any) -> Any:
-        if self._variants == _MAX_VARIANTS:
+        if self._variants == MAX_VARIANTS:
             self.last = Outcome(0, {}, 0, "its operands keep changing type")
             return ()
         self._variants += 1
         try:
-            found = _RAISING.copy().run(Specializer, self.statements, self.scope, roots)
+            found = RAISING.copy().run(Specializer, self.statements, self.scope, roots)
         except Exception:  # which Python will raise in its place
             return ()
         self.run = run = _Variant(self, found).write(found, self.run)
@@ -98,6 +99,8 @@ class _Variant:
         for x in leaves(tuple(statement.value for statement in self._traced)):
             if type(x) is Known and not x.is_literal:
                 names[x.name] = None
+        if self._region.options.device is not None:
+            names[RESIDENCE] = None
         self._names, self._sized = [*names], [*arrays]
         guards.forget_values()
 
@@ -114,9 +117,9 @@ class _Variant:
         lines = guards.lines
         if guards.has_numpy_scalars:
             found = guards.define(
-                [roots], ["while True:", *_indented([*lines, f"return ({given})"])]
+                [roots], ["while True:", *indented([*lines, f"return ({given})"])]
             )
-            call = f"{guards.constant(_RAISING.copy)}().run({guards.constant(found)}, {roots})"
+            call = f"{guards.constant(RAISING.copy)}().run({guards.constant(found)}, {roots})"
             lines = [f"if (found := {call}) is None: break", f"({given}) = found"]
         guards.names.update(
             other=other,
@@ -133,7 +136,7 @@ class _Variant:
             [
                 "while True:",
                 "    try:",
-                *_indented(_indented([*lines, f"form = {form}"])),
+                *indented(indented([*lines, f"form = {form}"])),
                 "    except Exception: return ()",
                 f"    if form is None: site.last = idle; return {self._nothing}",
                 "    options.sightings += 1",
@@ -166,10 +169,6 @@ class _Variant:
             self._plans.pop(old, None)
         self._plans[key] = plan
         return plan
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def _may_grow(step: Any) -> bool:

@@ -32,32 +32,36 @@ class Sites(Protocol):
 
     def lone(self, call: Call) -> object: ...
 
+    def probe(self, statement: Statement) -> object: ...
 
-def rewrite(source: Source, syntax: Syntax, sites: Sites) -> CodeType:
+
+def rewrite(source: Source, emitter: "Emitter") -> CodeType:
     """The function's own code, if there is nothing to gain."""
-    emitter = _Emitter(source.code, syntax, sites)
-    body = emitter.block(emitter.lifted)
+    body = emitter.function()
     if not emitter.constants:
         return source.code
     first = source.body[0]
-    start = [_parse(f"{flag} = {value}", first) for flag, value in emitter.flags.items()]
+    start = [parse(f"{flag} = {value}", first) for flag, value in emitter.flags.items()]
     return _with_constants(source.compile([*start, *body]), emitter.constants)
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, code: CodeType, syntax: Syntax, sites: Sites) -> None:
         self.constants: dict[str, object] = {}  # by the strings that stand for them
         self.flags: dict[str, str] = {}  # with their first values
         self._loops = 0  # around the statement at hand
         self._syntax, self._sites = syntax, sites
         self._lifter = Lifter(syntax)
-        self.lifted = self._lifter.block(syntax.body)
-        stored = {name for x in self.lifted for name in names_in(x, ast.Store)}
+        self._lifted = self._lifter.block(syntax.body)
+        stored = {name for x in self._lifted for name in names_in(x, ast.Store)}
         plain = syntax.locals.difference(code.co_cellvars)
         shared = frozenset(x for x in stored - plain if not x.startswith(TEMPORARY))
-        self._liveness = Liveness(self.lifted, syntax.locals, shared)
+        self._liveness = Liveness(self._lifted, syntax.locals, shared)
         self._numbers = count()
         self._plain: dict[ast.stmt, list[ast.stmt]] = {}
+
+    def function(self) -> list[ast.stmt]:
+        return self.block(self._lifted)
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
@@ -84,7 +88,7 @@ class _Emitter:
 
         If it gives none, the next statement's region has a try. After None, none is worth trying.
         """
-        run = [Statement(x, self._liveness.after[x], self._liveness.watched[x]) for x in body]
+        run = [*map(self._described, body)]
         starts = [at for at, is_work in enumerate(working) if is_work]
         sites = [*map(self._constant, self._sites.regions(run, starts))]
         regions = dict(zip(starts, sites, strict=True))
@@ -92,25 +96,45 @@ class _Emitter:
 
         def attempt(at: int) -> ast.stmt:
             call = f"_runnext_q = {regions[at]}.run({', '.join(roots_of(run[at:]))})"
-            guarded: ast.stmt = _parse(f"try: {call}\nexcept {sites[0]}.Unbound: pass", body[at])
+            guarded: ast.stmt = parse(f"try: {call}\nexcept {sites[0]}.Unbound: pass", body[at])
             return guarded
 
         chain: list[ast.stmt] = []
         for at, node in enumerate(body):
             if at and at in regions:
-                chain.append(_if("not _runnext_q", node, [attempt(at)]))
-            taken = [_delivery(node, sites[0]), *self._frees(node)]
+                chain.append(branch("not _runnext_q", node, [attempt(at)]))
+            taken = [*self._delivery(node, sites[0]), *self._frees(node)]
             if flag and at in regions:
-                taken.insert(0, _parse(f"{flag} = {sites[0]}.tries = {TRIES}", node))
-            chain.append(_if("_runnext_q", node, taken, self._unfused(node)))
+                taken.insert(0, parse(f"{flag} = {sites[0]}.tries = {TRIES}", node))
+            chain.append(branch("_runnext_q", node, taken, self._unfused(node)))
         if len(body) > 1:
             unfused = [x for node in body for x in self._unfused(node)]
-            chain = [_if("_runnext_q is None", first, unfused, chain)]
+            chain = [branch("_runnext_q is None", first, unfused, chain)]
         tried = attempt(0)
         if flag:
-            counted = _parse(f"{flag} = {flag} - 1 or {sites[0]}.give_up()", first)
-            tried = _if(flag, first, [counted, tried])
-        return [_parse("_runnext_q = None", first), tried, *chain]
+            counted = parse(f"{flag} = {flag} - 1 or {sites[0]}.give_up()", first)
+            tried = branch(flag, first, [counted, tried])
+        return [parse("_runnext_q = None", first), tried, *chain]
+
+    def _described(self, node: ast.stmt) -> Statement:
+        return Statement(node, self._liveness.after[node], self._liveness.watched[node])
+
+    def _delivery(self, node: Any, region: str) -> list[ast.stmt]:
+        """The statement, with its value from the region."""
+        taken = parse("_runnext_q.pop()", node)
+        if isinstance(node, ast.AugAssign):
+            new: Any = ast.copy_location(ast.Assign([node.target], taken.value), node)
+        else:
+            new = copy(node)
+            new.value = taken.value
+        store = [*self._before_store(node), new]
+        if isinstance(new, ast.Assign) and isinstance(new.targets[0], ast.Subscript):
+            return [branch(f"_runnext_q[-1] is {region}.STORED", node, [taken], store)]
+        return store
+
+    def _before_store(self, node: ast.stmt) -> list[ast.stmt]:
+        """What comes between a region and the store of one of its values."""
+        return []
 
     def _unfused(self, node: Any) -> list[ast.stmt]:
         if node not in self._plain:
@@ -148,15 +172,15 @@ class _Emitter:
         """It leaves the loop once nothing in it is tried any more, and goes on in the original."""
         number = next(self._numbers)
         left, turns = f"_runnext_left{number}", f"_runnext_turns{number}"
-        before = [_parse(f"{left} = False", loop)]
+        before = [parse(f"{left} = False", loop)]
         rest = copy(self._calls(original, is_routed=False))
         if isinstance(loop, ast.For):
-            before.append(_parse(f"{turns} = {self._constant(iter)}.__call__()", loop))
+            before.append(parse(f"{turns} = {self._constant(iter)}.__call__()", loop))
             before[-1].value.args = [loop.iter]
-            loop.iter = rest.iter = _parse(turns, loop).value
-        leave = [_parse(f"{left} = True", loop), ast.copy_location(ast.Break(), loop)]
-        loop.body = [*loop.body, _if(f"not ({' or '.join(flags)})", loop, leave)]
-        return [*before, loop, _if(left, loop, [rest])]
+            loop.iter = rest.iter = parse(turns, loop).value
+        leave = [parse(f"{left} = True", loop), ast.copy_location(ast.Break(), loop)]
+        loop.body = [*loop.body, branch(f"not ({' or '.join(flags)})", loop, leave)]
+        return [*before, loop, branch(left, loop, [rest])]
 
     def _calls(self, node: Any, *, is_routed: bool) -> Any:
         """The user's functions get their rewritten forms, and large lone ops go to the workers."""
@@ -172,7 +196,7 @@ class _Emitter:
         elif is_routed and node.role in _ROUTED:
             site, flag = self._constant(self._sites.route()), self._flag("True")
             text = f"({site}.route(), {flag} := {site}.is_wanted)[0] if {flag} else 0"
-            choice = _parse(text, node.func).value
+            choice = parse(text, node.func).value
             choice.body.value.elts[0].args, choice.orelse = [node.func], node.func
             node = copy(node)
             node.func = choice
@@ -183,12 +207,12 @@ class _Emitter:
         call, func, site = copy(call), call.func, self._constant(self._sites.lone(call))
         if call.is_method and isinstance(func, ast.Attribute):
             call.func = func = copy(func)
-            wrapped = _parse(f"{site}.receiver()", func.value).value
+            wrapped = parse(f"{site}.receiver()", func.value).value
             wrapped.args, func.value = [func.value], wrapped
         elif call.args and not isinstance(call.args[0], ast.Starred):
             callee = f"_runnext_f{next(self._numbers)}"
-            call.func = _parse(f"({callee} := 0)", func).value
-            wrapped = _parse(f"{site}.operand({callee})", call.args[0]).value
+            call.func = parse(f"({callee} := 0)", func).value
+            wrapped = parse(f"{site}.operand({callee})", call.args[0]).value
             call.func.value = func
             wrapped.args.append(call.args[0])
             call.args = [wrapped, *call.args[1:]]
@@ -196,7 +220,7 @@ class _Emitter:
 
     def _frees(self, node: ast.stmt) -> list[ast.stmt]:
         names = self._lifter.frees.get(node)
-        return [_parse(f"del {', '.join(names)}", node)] if names else []
+        return [parse(f"del {', '.join(names)}", node)] if names else []
 
     def _flag(self, value: str) -> str:
         name = f"_runnext_on{len(self.flags)}"
@@ -212,24 +236,11 @@ class _Emitter:
 def _handed_over(node: Any) -> Any:
     """NumPy computes in place in an operand that nothing else refers to, which can change bits."""
     if type(node) is ast.Name and node.id.startswith(TEMPORARY):
-        return _parse(f"({node.id}, {node.id} := None)[0]", node).value
+        return parse(f"({node.id}, {node.id} := None)[0]", node).value
     return node
 
 
-def _delivery(node: Any, region: str) -> ast.stmt:
-    """The statement, with its value from the region."""
-    taken = _parse("_runnext_q.pop()", node)
-    if isinstance(node, ast.AugAssign):
-        new: Any = ast.copy_location(ast.Assign([node.target], taken.value), node)
-    else:
-        new = copy(node)
-        new.value = taken.value
-    if isinstance(new, ast.Assign) and isinstance(new.targets[0], ast.Subscript):
-        return _if(f"_runnext_q[-1] is {region}.STORED", node, [taken], [new])
-    return new  # type: ignore[no-any-return]
-
-
-def _parse(text: str, like: Any) -> Any:
+def parse(text: str, like: Any) -> Any:
     statement = ast.parse(text).body[0]
     place = {name: getattr(like, name) for name in statement._attributes}
     for node in walk(statement):
@@ -237,8 +248,8 @@ def _parse(text: str, like: Any) -> Any:
     return statement
 
 
-def _if(test: str, like: Any, body: list[ast.stmt], orelse: Iterable[ast.stmt] = ()) -> ast.stmt:
-    return ast.copy_location(ast.If(_parse(test, like).value, body, [*orelse]), like)
+def branch(test: str, like: Any, body: list[ast.stmt], orelse: Iterable[ast.stmt] = ()) -> ast.stmt:
+    return ast.copy_location(ast.If(parse(test, like).value, body, [*orelse]), like)
 
 
 def _with_constants(code: CodeType, constants: dict[str, object]) -> CodeType:

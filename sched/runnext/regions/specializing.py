@@ -16,7 +16,7 @@ from runnext.core.text import label_of
 from runnext.regions import vocabulary as words
 from runnext.regions.guards import Guards
 from runnext.regions.lifting import TEMPORARY
-from runnext.regions.statements import Statement, roots_of
+from runnext.regions.statements import RESIDENCE, Statement, roots_of
 from runnext.regions.steps import (
     STORED,
     Known,
@@ -49,6 +49,8 @@ class Specializer:
         self.may_write = False
         self._scope = scope
         self._roots = dict(zip(roots_of(run), self.guards.roots, strict=True))
+        if residence := self._roots.get(RESIDENCE):
+            self.guards.lines.append(f"{RESIDENCE} = {residence.name}")
         self._names: dict[str, Any] = {}
         self._helper: Known | None = None
         self._depth = 0
@@ -70,7 +72,9 @@ class Specializer:
             self.may_write = bool(self._writes)
             binds = [] if self._must_end else statement.binds
             self.traced.append(
-                Traced(node.lineno, self._steps, value, names, binds, statement.live)
+                Traced(
+                    node.lineno, self._steps, value, names, binds, statement.live, self._must_end
+                )
             )
             if self._must_end or isinstance(node, ast.Return):
                 break
@@ -227,8 +231,11 @@ class Specializer:
             return None  # a constant slice costs nothing as a part of the program
         if any(type(x) is tuple for x in top):
             raise Unfit("it indexes by a sequence")
-        text = f"{array.name}[{text_of(key, _name)}]"
-        return self.guards.assign(text, array.value[build(key, _real)])
+        text, index = text_of(key, _name), build(key, _real)
+        if residence := self._roots.get(RESIDENCE):
+            part = residence.value.index(array.value, index)
+            return self.guards.assign(f"{RESIDENCE}.index({array.name}, {text})", part)
+        return self.guards.assign(f"{array.name}[{text}]", array.value[index])
 
     def _call(self, node: Any) -> Any:
         guards, func, args = self.guards, node.func, []

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from runnext.regions.syntax import names_in, walk
 
+RESIDENCE = "_runnext_residence"  # under `device=`, a variable of the function and of its regions
+
 
 class Statement:
     def __init__(self, node: ast.stmt, live: frozenset[str], watched: frozenset[str]) -> None:

@@ -60,6 +60,7 @@ class Traced(NamedTuple):
     names: Any  # the local that takes the value, or a tuple of such; None for any other target
     binds: list[str]
     live: frozenset[str]
+    may_run_code: bool  # as the function makes its store
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -1,0 +1,167 @@
+"""The arrays that one call of a function has on its device.
+
+Arrays are known by their addresses, so every view and alias of one finds the same copy. A new
+array is a real one from the start, and only its elements come later.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from runnext.memory.layout import Array, Layout, address
+from runnext.memory.plain import Span
+from runnext.regions.options import Options
+from runnext.regions.vocabulary import NUMBERS
+from runnext.tensor import access
+from runnext.tensor.devices.transfers import send_ahead
+
+_MAX_MIRRORS = 64  # as each region searches them, and a loop over rows adds one for each
+_MAX_AHEAD = 32  # regions that the device may be behind, all of which Ctrl-C has to wait for
+
+
+class Mirror:
+    """A range of host memory, and a tensor with the bytes that it should have."""
+
+    def __init__(
+        self, memory: Array, keep: Callable[[], Array | None], tensor: Any, *, is_copy: bool
+    ) -> None:
+        self.low = address(memory)
+        self.high = self.low + memory.nbytes
+        self.memory = keep  # gives None once the function has dropped a new array
+        self.tensor = tensor
+        self.is_copy = is_copy  # if not, the tensor reads that memory itself, and is never written
+        self.written: dict[Layout, None] = {}  # the parts that the host lacks
+
+    def overlaps(self, low: int, high: int) -> bool:
+        return self.low < high and low < self.high
+
+    def will_write(self, layout: Layout) -> None:
+        if not self.is_copy:
+            self.tensor, self.is_copy = self.tensor.copy(), True
+        self.written[layout] = None
+
+
+class Residence:
+    """Ctrl-C may end any method at any point, and `leave` will still bring everything home."""
+
+    Unbound = NameError
+
+    def __init__(self, options: Options) -> None:
+        self.mirrors: list[Mirror] = []  # no two of which overlap
+        self.may_stay = True
+        self._options = options
+        self._ahead = 0
+
+    def fetch(self) -> None:
+        """Bring the host up to date. The device keeps its copies."""
+        # All are read first, so that a failure of the device leaves no array half written.
+        parts = [
+            (layout.view(memory), access.read_in_place(mirror.tensor._view(layout)))
+            for mirror in self.mirrors
+            if (memory := mirror.memory()) is not None
+            for layout in mirror.written
+        ]
+        for target, value in parts:
+            target[...] = value
+        for mirror in self.mirrors:
+            mirror.written.clear()
+
+    def leave(self) -> None:
+        """Other code is about to run, and may read or write any array."""
+        if self.mirrors:
+            self.fetch()
+            self.mirrors = []
+
+    def close(self) -> None:
+        """The last try to leave. What a failed device has is given up."""
+        try:
+            self.leave()
+        finally:
+            self.mirrors = []
+
+    def drop(self, value: Any) -> None:
+        """A name is about to lose this value."""
+        if _may_have_finalizer(value):
+            self.leave()
+
+    def count_with(self, callee: Any) -> None:
+        """A loop's `range` may have become something else, whose code runs at every turn."""
+        if callee is not range:
+            self.leave()
+            self.may_stay = False
+
+    def index(self, array: Array, key: Any) -> Any:
+        """A view can be taken at any time, but an element has to be at home."""
+        if type(part := array[key]) is np.ndarray or not self.mirrors:
+            return part
+        if any(x.written and x.overlaps(*byte_bounds(array)) for x in self.mirrors):
+            self.fetch()
+        return array[key]
+
+    def begin_region(self) -> Any:
+        """Returns the dispatcher. New arrays may lie where dropped ones did, so those go first."""
+        self.mirrors = [x for x in self.mirrors if x.memory() is not None]
+        if len(self.mirrors) > _MAX_MIRRORS:
+            self.leave()
+        self._ahead = (self._ahead + 1) % _MAX_AHEAD
+        if not self._ahead:
+            for future in [y for x in self.mirrors for y in access.unfinished(x.tensor)]:
+                future.result()
+        if not self.mirrors:  # other code may have changed the default executor
+            self._dispatcher = self._options.executor._dispatcher
+            self._device = self._dispatcher.devices.find(self._options.device or "")
+        return self._dispatcher
+
+    def find(self, low: int, high: int) -> Mirror | None:
+        return next((x for x in self.mirrors if x.low <= low and high <= x.high), None)
+
+    def admit(self, array: Array, low: int, high: int, *, to_write: bool) -> None:
+        """Give this part of an array's memory a mirror, if it has none."""
+        if self.find(low, high):
+            return
+        first, last = byte_bounds(owner := owner_of(array))
+        if last - first < 2 * (high - low):  # a later region may well want its edges
+            low, high = min(low, first), max(high, last)
+        joined = [x for x in self.mirrors if x.overlaps(low, high)]
+        if any(x.written for x in joined):
+            self.fetch()
+        low, high = min([low, *[x.low for x in joined]]), max([high, *[x.high for x in joined]])
+        memory = np.asarray(Span([owner, *[x.memory() for x in joined]], low, high, True))
+        tensor = self.tensor_of(memory.copy() if to_write else memory)
+        if to_write:  # or else a write to a small part of it would be done on the host
+            send_ahead(tensor)
+        mirror = Mirror(memory, lambda: memory, tensor, is_copy=to_write)
+        self.mirrors = [*[x for x in self.mirrors if x not in joined], mirror]
+
+    def adopt(self, results: Iterable[tuple[Array, Any]]) -> None:
+        """New arrays, each with the tensor that has its elements."""
+        for array, tensor in results:
+            if not array.ndim:  # it may be about to become a scalar
+                array[...] = access.read_in_place(tensor)
+            elif array.size:
+                mirror = Mirror(array, weakref.ref(array), tensor, is_copy=True)
+                mirror.will_write(Layout.of(array))
+                self.mirrors.append(mirror)
+
+    def tensor_of(self, memory: Array) -> Any:
+        return self._dispatcher.own(memory, self._device)
+
+
+def owner_of(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _may_have_finalizer(value: Any) -> bool:
+    """Errs on the side of yes."""
+    if type(value) is tuple:
+        return any(map(_may_have_finalizer, value))
+    if type(value) is not np.ndarray:
+        return value is not None and type(value) not in NUMBERS
+    references = weakref.getweakrefs(value)
+    is_watched = any(type(x) is not weakref.ref or x.__callback__ is not None for x in references)
+    return is_watched or value.dtype.hasobject or _may_have_finalizer(value.base)

@@ -1,0 +1,170 @@
+"""The code of a function under `device=`, whose values stay there until other code could run.
+
+Whatever Python itself is to do comes after a call to `leave`, unless a probe finds it quiet. Each
+block that hands over to other code, by its end or by an exception, leaves on every way out.
+"""
+
+import ast
+from ast import copy_location as _at
+from collections.abc import Callable
+from copy import copy
+from types import CodeType
+from typing import Any
+
+from runnext.regions.rewriting import Emitter, Sites, branch, parse
+from runnext.regions.statements import RESIDENCE, Statement, roots_of
+from runnext.regions.syntax import Syntax, counts_a_range, has_stars, walk
+
+_LEAVE = f"{RESIDENCE}.leave()"
+_JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Global, ast.Nonlocal)
+
+
+class DeviceEmitter(Emitter):
+    def __init__(
+        self, code: CodeType, syntax: Syntax, sites: Sites, make_residence: Callable[[], object]
+    ) -> None:
+        super().__init__(code, syntax, sites)
+        self._make_residence = make_residence
+        self._is_at_home = False  # in code that has no regions, and comes after a `leave`
+
+    def function(self) -> list[ast.stmt]:
+        self._is_at_home = not self._has_regions(self._lifted)
+        body = super().function()
+        if self._is_at_home:
+            return body
+        start = parse(f"{RESIDENCE} = {self._constant(self._make_residence)}.__call__()", body[0])
+        return [start, *_leaving(body)]
+
+    def _described(self, node: ast.stmt) -> Statement:
+        return _with_residence(super()._described(node))
+
+    def _statement(self, node: Any) -> list[ast.stmt]:
+        if self._is_at_home or isinstance(node, _JUMPS):
+            return super()._statement(node)
+        if self._syntax.is_statement(node):
+            before = [*self._probe(node), *self._stores(node)]
+        elif isinstance(node, ast.If):
+            before = self._probe_conditions([node.test], node)
+        elif self._stays_in(node):
+            counts = [] if isinstance(node, ast.While) else node.iter.args
+            before = self._probe_conditions(counts, node)
+        else:
+            self._is_at_home = not self._has_regions([node])
+            statements = super()._statement(node)
+            self._is_at_home = False
+            return [parse(_LEAVE, node), *statements]
+        return [*_if_away(before, node), *super()._statement(node)]
+
+    def _with_blocks(self, node: Any) -> Any:
+        new = super()._with_blocks(node)
+        if self._is_at_home or isinstance(node, ast.If):
+            return new
+        if not self._stays_in(node):
+            for field in ("body", "orelse", "finalbody"):
+                if self._has_regions(getattr(node, field, [])):
+                    setattr(new, field, _leaving(getattr(new, field)))
+        elif isinstance(node, ast.While):
+            test = _at(ast.If(new.test, [_at(ast.Pass(), node)], [_at(ast.Break(), node)]), node)
+            probe = _if_away(self._probe_conditions([node.test], node), node)
+            new.test, new.body = _at(ast.Constant(True), node), [*probe, test, *new.body]
+        else:
+            name, turn = node.target.id, parse("_runnext_turn = 0", node)
+            drop = _if_away(_drops([name], node), node)
+            new.target = turn.targets[0]
+            new.body = [*drop, parse(f"{name} = _runnext_turn", node), *new.body]
+            checked = parse(f"({RESIDENCE}.count_with({node.iter.func.id}), 0)[1]", node).value
+            checked.value.elts[1], new.iter = new.iter, checked
+        return new
+
+    def _switching(self, loop: Any, original: Any, flags: list[str]) -> list[ast.stmt]:
+        statements: list[Any] = super()._switching(loop, original, flags)
+        if not self._is_at_home:
+            statements[-1].body.insert(0, parse(_LEAVE, loop))
+        return statements
+
+    def _before_store(self, node: ast.stmt) -> list[ast.stmt]:
+        before = self._stores(node)
+        if isinstance(node, ast.AugAssign):  # which on an array stores what is there already
+            old: Any = copy(node.target)
+            old.ctx = ast.Load()
+            changed: Any = branch("_runnext_q[-1] is not 0", node, before)
+            changed.test.comparators = [old]
+            before = [changed]
+        return _if_away(before, node)
+
+    def _frees(self, node: ast.stmt) -> list[ast.stmt]:
+        names = [] if self._is_at_home else self._lifter.frees.get(node, [])
+        return [*_if_away(_drops(names, node), node), *super()._frees(node)]
+
+    def _has_regions(self, body: list[ast.stmt]) -> bool:
+        statements = (x for node in body for x in walk(node) if x in self._liveness.after)
+        return any(self._syntax.is_statement(x) and self._syntax.has_work(x) for x in statements)
+
+    def _stays_in(self, node: Any) -> bool:
+        """Whether it is a loop whose turns may follow each other with no other code between."""
+        if isinstance(node, ast.For) and counts_a_range(node):
+            call: Any = node.iter
+            is_plain = type(node.target) is type(call.func) is ast.Name and not call.keywords
+            return is_plain and not has_stars(call) and self._has_regions(node.body)
+        return isinstance(node, ast.While) and not node.orelse and self._has_regions(node.body)
+
+    def _stores(self, node: ast.stmt) -> list[ast.stmt]:
+        """An array that lacks its elements is only ever in locals that nothing else can see."""
+        targets = [node.target] if isinstance(node, ast.AugAssign) else getattr(node, "targets", [])
+        if any(type(y) is not ast.Name for x in targets for y in getattr(x, "elts", [x])):
+            return [parse(_LEAVE, node)]
+        statement = self._described(node)
+        fetch = [parse(f"{RESIDENCE}.fetch()", node)] if statement.is_seen else []
+        return [*_drops(statement.binds, node), *fetch]
+
+    def _probe_conditions(self, tests: list[ast.expr], like: ast.stmt) -> list[ast.stmt]:
+        parts = [y for x in tests for y in _evaluated(x)]
+        if not parts:
+            return []
+        node = _at(ast.Expr(_at(ast.Tuple(parts, ast.Load()), like)), like)
+        return self._probe(node) if self._syntax.is_statement(node) else [parse(_LEAVE, like)]
+
+    def _probe(self, node: ast.stmt) -> list[ast.stmt]:
+        statement = _with_residence(Statement(node, frozenset(), frozenset()))
+        probe = self._constant(self._sites.probe(statement))
+        call = f"{probe}.is_quiet({', '.join(roots_of([statement]))}) or {_LEAVE}"
+        return [parse(f"try: {call}\nexcept {RESIDENCE}.Unbound: {_LEAVE}", node)]
+
+
+def _with_residence(statement: Statement) -> Statement:
+    statement.reads.append(RESIDENCE)
+    return statement
+
+
+def _evaluated(test: ast.expr) -> list[ast.expr]:
+    """Expressions that are all quiet only if taking its truth, or its value as an index, is."""
+    match test:
+        case ast.Constant():
+            return []
+        case ast.BoolOp(values=values):
+            return [y for x in values for y in _evaluated(x)]
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return _evaluated(operand)
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()], left=left, comparators=[right]):
+            return [left, right]
+    # Guards compare nothing but numbers.
+    return [_at(ast.Compare(test, [ast.Eq()], [ast.Constant(0)]), test)]
+
+
+def _drops(names: list[str], like: ast.stmt) -> list[ast.stmt]:
+    return [
+        parse(f"try: {RESIDENCE}.drop({name})\nexcept {RESIDENCE}.Unbound: pass", like)
+        for name in names
+    ]
+
+
+def _if_away(body: list[ast.stmt], like: ast.stmt) -> list[ast.stmt]:
+    return [branch(f"{RESIDENCE}.mirrors", like, body)] if body else []
+
+
+def _leaving(body: list[ast.stmt]) -> list[ast.stmt]:
+    """It leaves twice, as Ctrl-C may land in the first."""
+    for call in (_LEAVE, f"{RESIDENCE}.close()"):
+        guarded = parse(f"try: pass\nfinally: {call}", body[0])
+        guarded.body, body = body, [guarded]
+    return body
