@@ -16,6 +16,7 @@ import pytest
 from hypothesis import strategies as st
 
 import runnext
+from wrapped import is_flag
 
 from . import sources
 
@@ -106,7 +107,7 @@ def warn_alike(actual, expected):
     )
 
 
-def difference(program, decorate):
+def difference(program, decorate, *, has_flags=True):
     """The first one, in words."""
     code = sources.register(program.source())
     try:
@@ -114,6 +115,10 @@ def difference(program, decorate):
         for call, (theirs, ours) in enumerate(zip(*runs, strict=True)):
             for what, expected in theirs.items():
                 actual = ours[what]  # types and lengths come before what depends on them
+                if what == "warnings" and not has_flags:
+                    actual, expected = (
+                        [y for y in x if not is_flag(y[1:])] for x in (actual, expected)
+                    )
                 if isinstance(expected, np.ndarray):
                     if not (wrong := np.asarray(differing(actual, expected))).any():
                         continue
@@ -127,32 +132,45 @@ def difference(program, decorate):
         linecache.cache.pop(code.co_filename, None)
 
 
-def report(program, decorate, found):
+def report(program, compare, found):
     """Drops the statements that the difference does not need."""
     for number in reversed(range(len(program.statements))):
         shorter = program.without(number)
-        if not sources.Trial(shorter).exempt and (still := difference(shorter, decorate)):
+        if not sources.Trial(shorter).exempt and (still := compare(shorter)):
             program, found = shorter, still
     lines = [f"{number:3} {line}" for number, line in enumerate(program.source().splitlines(), 1)]
     calls = [f"call {number}: {inputs}" for number, inputs in enumerate(program.calls)]
     return "\n".join([found, "", *lines, "", f"warnings: {program.filter}", *calls])
 
 
-@pytest.mark.parametrize("flavour", sources.FLAVOURS)
-def test_it_behaves_the_same(ex, flavour):
-    decorate = partial(runnext.parallel, executor=ex, min_size=0)
+def check_programs(flavour, count, **options):
+    decorate = partial(runnext.parallel, min_size=0, **options)
+    compare = partial(difference, decorate=decorate, has_flags="device" not in options)
 
     # A smaller seed is no simpler a program, so `report` does the shrinking.
     @hypothesis.seed(SEED)
-    @hypothesis.settings(max_examples=max(1, int(80 * EFFORT)), phases=[hypothesis.Phase.generate])
+    @hypothesis.settings(
+        max_examples=max(1, int(count * EFFORT)), phases=[hypothesis.Phase.generate]
+    )
     @hypothesis.given(st.integers(0, 2**48))
     def check(seed):
         program = sources.program(seed + (SEED << 49), flavour)
-        if found := difference(program, decorate):
+        if found := compare(program):
             title = f"sources.program({seed + (SEED << 49)}, {flavour!r})"
-            raise AssertionError(f"{title}, {report(program, decorate, found)}")
+            raise AssertionError(f"{title}, {report(program, compare, found)}")
 
     check()
+
+
+@pytest.mark.parametrize("flavour", sources.FLAVOURS)
+def test_it_behaves_the_same(ex, flavour):
+    check_programs(flavour, 80, executor=ex)
+
+
+@pytest.mark.parametrize("flavour", ["control", "aliases", "everything"])
+def test_it_does_so_on_a_device(flavour):
+    with runnext.Executor(2, devices=[runnext.SimulatedDevice(latency=0)]) as ex:
+        check_programs(flavour, 20, executor=ex, device="sim:0")
 
 
 def test_most_programs_run_to_their_end():

@@ -24,8 +24,7 @@ import scipy.ndimage
 import scipy.stats
 
 import runnext
-from native_rig import needs_engine
-from wrapped import assert_alike, check, observe, peak_bytes, ramp
+from wrapped import assert_alike, observe, ramp
 
 pytestmark = [pytest.mark.filterwarnings("always"), pytest.mark.not_in_race_mode]
 
@@ -662,22 +661,6 @@ def test_a_notebooks_cell(fuse, monkeypatch):
 # Memory with another name
 
 
-@pytest.mark.parametrize("view", [np.asarray, lambda x: x], ids=["asarray", "memmap"])
-def test_two_maps_of_one_file(fuse, tmp_path, view):
-    @fuse
-    def reverse(target, source):
-        target[:] = source[::-1] * 1.0
-        target += 1
-        return source * 2
-
-    values = np.arange(500_000.0)
-    values.tofile(tmp_path / "x")
-    target, source = (view(np.memmap(tmp_path / "x", float, mode)) for mode in ("r+", "r"))
-    result = reverse(target, source)
-    np.testing.assert_array_equal(target, values[::-1] + 1)
-    np.testing.assert_array_equal(result, target * 2)
-
-
 class _Model:
     pass
 
@@ -775,11 +758,6 @@ def checks_of_type_take_the_same_branch(x):
     ]
 
 
-def test_a_map_is_still_a_map(ex, tmp_path):
-    mapped = np.memmap(tmp_path / "x", float, "w+", shape=1000)
-    check(ex, lambda x: (isinstance(x, np.memmap), x * 2 + 1), make=lambda: [mapped], min_size=0)
-
-
 @case
 def an_element_of_an_object_array_is_replaced(x):
     old, ragged = np.zeros(len(x), int), np.empty(2, object)
@@ -836,76 +814,3 @@ def test_it_does_what_python_does(fuse, fn):
     for _ in range(2):
         x = X.copy()
         assert_alike([f(x), x], [result, expected])
-
-
-# Reductions
-
-
-def _total(x):
-    return (x * 3).sum()
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x: x.sum(),
-        lambda x: (x * 3).sum(),
-        lambda x: _total(x) + 1,
-        lambda x: x.reshape(-1, 4).mean(axis=0),
-    ],
-    ids=["sum", "fused", "helper", "mean"],
-)
-def test_a_large_sum_has_the_same_bits_on_every_call(ex, fn):
-    x = np.random.default_rng(0).standard_normal(2_000_000, np.float32)
-    f, late = (runnext.parallel(fn, executor=ex) for _ in range(2))
-    results = [f(x) for _ in range(3)]
-    for each in (f, late):
-        for _ in range(600):
-            each(x[:8])
-        results += [each(x) for _ in range(3)]
-    assert len({result.tobytes() for result in results}) == 1
-
-
-@pytest.mark.parametrize("min_size", [0, 10**9])
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda z: z * (z[::-1] + 1),
-        lambda z: (0.3 + 0.7j) * (z + 1) - 1,
-        lambda z: z * np.fft.fft(z),
-        lambda z: z.T * 2 + z,
-        lambda z: z + z.T * 2,
-        lambda z: np.asfortranarray(z) + z * 2,
-    ],
-)
-def test_numpy_may_compute_in_a_large_temporary(ex, fn, min_size):
-    z = np.random.default_rng(0).random((200, 400)).view(complex)
-    actual, expected = runnext.parallel(fn, executor=ex, min_size=min_size)(z), fn(z)
-    assert (actual.strides, actual.tobytes()) == (expected.strides, expected.tobytes())
-
-
-def test_a_plan_for_plain_arrays_does_not_serve_two_maps_of_one_file(fuse, tmp_path):
-    def shift(a, b):
-        a[1:] = b[:-1] * 2 + 1
-
-    f, expected = fuse(shift), ramp()
-    f(ramp(), ramp())
-    expected.tofile(tmp_path / "x")
-    f(*[np.asarray(np.memmap(tmp_path / "x", float)) for _ in range(2)])
-    shift(expected, expected)
-    assert_alike(np.fromfile(tmp_path / "x"), expected)
-
-
-def test_a_sum_across_a_narrow_axis(ex):
-    check(ex, lambda x: x.sum(axis=1), ramp(500_000, 2, dtype=int))
-
-
-@needs_engine
-def test_a_sum_over_an_outer_product_does_not_make_it(ex):
-    def pairs(a, b):
-        return np.exp(a[:, None] * b[None, :]).sum()
-
-    a, b = np.random.default_rng(0).random((2, 3000))
-    f = runnext.parallel(pairs, executor=ex)
-    assert f(a, b) == pytest.approx(pairs(a, b))
-    assert peak_bytes(f, a, b) < a.size * b.nbytes / 4

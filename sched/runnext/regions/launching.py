@@ -39,9 +39,9 @@ class Launcher:
         if code.cold:
             code.count_run()
         if self._is_serial:
-            flags = kernels.run_serially(code.template, addresses, scalars, _convert)
+            flags = kernels.run_serially(code.template, addresses, scalars, convert)
         else:
-            run, stages = kernels.bind(code.template, addresses, scalars, _convert)
+            run, stages = kernels.bind(code.template, addresses, scalars, convert)
             job = Job([*zip(stages, code.tiles, self._after)], False, blocks)  # noqa: B905
             scheduler = self._options.executor._scheduler
             try:
@@ -69,7 +69,7 @@ class Launcher:
 
 
 @own_errstate
-def _convert(value: Any, dtype: DType) -> Any:
+def convert(value: Any, dtype: DType) -> Any:
     """NumPy's functions differ on a scalar that does not fit, and on how a long integer rounds."""
     if type(value) is dtype.type:
         return value

@@ -5,19 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from runnext.graph.ir import View
+from runnext.graph.ir import Scalar, View
 from runnext.memory.layout import Array, address, extent
+from runnext.regions.launching import convert
 from runnext.regions.residence import Residence, owner_of
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.calls import Call
+from runnext.tensor.graphs.calls import Call, Number
+from runnext.tensor.graphs.programs import lowered
 
 
 class DeviceLauncher:
     """It takes the same blocks as a `Launcher`: those of its inputs, and then of its `results`."""
 
-    def __init__(self, calls: Sequence[Call], inputs: int, results: Sequence[int]) -> None:
+    def __init__(
+        self, calls: Sequence[Call], sizes: Sequence[int], inputs: int, results: Sequence[int]
+    ) -> None:
         self._calls, self._results = calls, results
         self._inputs = inputs
+        self._scalars = _scalars_of(calls, sizes)
         self._spans: dict[int, tuple[int, int]] = {}  # of the inputs whose elements are used
         last_uses = {}
         for number, call in enumerate(calls):
@@ -35,6 +40,8 @@ class DeviceLauncher:
         }
 
     def run(self, blocks: Sequence[Array], scalars: Sequence[Any], residence: Residence) -> None:
+        for slot, dtype in self._scalars:  # as an op that raised would leave the region half done
+            convert(scalars[slot], dtype)
         dispatcher = residence.begin_region()
         tensors, shifts = self._place_inputs(blocks, residence)
         numbers = iter(scalars)
@@ -77,6 +84,14 @@ class DeviceLauncher:
         for x in self._written:
             mirrors[x.buffer].will_write(_shifted(x, shifts[x.buffer]))
         return {buffer: mirror.tensor for buffer, mirror in mirrors.items()}, shifts
+
+
+def _scalars_of(calls: Sequence[Call], sizes: Sequence[int]) -> set[Scalar]:
+    """The slots that are bound as it runs, with the dtypes that they have to fit."""
+    takers = [call for call in calls if Number in map(type, call.inputs)]
+    slots = sum(type(x) is Number for call in takers for x in call.inputs)
+    nodes = lowered(takers, sizes).nodes
+    return {x for node in nodes for x in node.inputs if type(x) is Scalar and x.slot < slots}
 
 
 def _shifted(view: View, shift: int) -> Any:

@@ -175,7 +175,8 @@ class _Writer:
             total = sum(program.scratch) + sum(recording.sizes[x] for x in results)
             np.empty(min(total, _MOST_THAT_MALLOC_KEEPS), np.uint8)
         else:
-            launcher, constants = DeviceLauncher(calls, len(inputs), results), ()
+            launcher = DeviceLauncher(calls, recording.sizes, len(inputs), results)
+            constants = ()
         slots = sum(type(x) is Number for call in calls for x in call.inputs)
         scalars = [*recording.scalars[:slots], *constants]
         numbers = [self._name(x) if type(x) is Known else code.constant(x) for x in scalars]

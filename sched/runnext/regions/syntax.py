@@ -85,9 +85,9 @@ class Syntax:
         fn: FunctionType,
         body: list[ast.stmt],
         is_simple: Callable[[FunctionType], bool],
-        has_products: bool,
+        on_device: bool,
     ) -> None:
-        self._fn, self._is_simple, self._has_products = fn, is_simple, has_products
+        self._fn, self._is_simple, self._on_device = fn, is_simple, on_device
         # From Python 3.12, the code also lists the variables of its comprehensions.
         nodes = (x for statement in body for x in walk(statement))
         declared = {y for x in nodes if type(x) is ast.Global for y in x.names}
@@ -108,7 +108,7 @@ class Syntax:
             case ast.Tuple(elts=items):
                 return not any(isinstance(x, ast.Starred) for x in items)
             case ast.BinOp(op=ast.MatMult()):
-                return self._has_products
+                return self._on_device
             case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.Compare(ops=[op]):
                 return type(op) in words.OPERATORS
             case Call():
@@ -142,7 +142,8 @@ class Syntax:
         """Whether it may compute an array, if only its traceable top is counted."""
         match node:
             case ast.Assign(targets=[ast.Subscript(slice=key) as target], value=value):
-                copies = self.may_be_array(value) and _has_slice(key)
+                # Even a row is worth it on a device, as the array would have to come home for it.
+                copies = self._on_device or (self.may_be_array(value) and _has_slice(key))
                 return copies or self.may_pick(target) or self.has_work(value)
             case ast.AugAssign(target=target):
                 return self.may_be_array(target)
