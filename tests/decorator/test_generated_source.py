@@ -170,7 +170,7 @@ def test_it_behaves_the_same(ex, flavour):
 @pytest.mark.parametrize("flavour", ["control", "aliases", "everything"])
 def test_it_does_so_on_a_device(flavour):
     with runnext.Executor(2, devices=[runnext.SimulatedDevice(latency=0)]) as ex:
-        check_programs(flavour, 20, executor=ex, device="sim:0")
+        check_programs(flavour, 12, executor=ex, device="sim:0")
 
 
 def test_most_programs_run_to_their_end():

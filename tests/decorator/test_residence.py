@@ -305,6 +305,14 @@ def test_a_loop_over_more_rows_than_can_stay(ex):
     transfers(ex, fn, ramp(100, 20), min_size=0)
 
 
+def test_an_op_that_the_device_lacks_warns_on_its_line_before_the_call_ends(ex):
+    def fn(u):
+        np.reciprocal(u * 0)
+
+    with pytest.warns(RuntimeWarning, match="reciprocal"):
+        runnext.parallel(fn, executor=ex, device="sim:0")(GRID.astype(int))
+
+
 # Errors
 
 

@@ -16,7 +16,7 @@ from runnext.regions.operating import MASKED_ASSIGN, perform
 from runnext.regions.steps import Known, Pending, Unfit, build
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Byte, Call, Number, number_for
-from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host
+from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host, runs_on_a_gpu
 from runnext.tensor.meta import MetaCache
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
@@ -120,6 +120,9 @@ class Recording:
             is_safe = route is Route.FUSED or is_sum or op.profile == "product"
             if not is_safe or op is MASKED_ASSIGN:
                 raise Unfit(f"{op.name} could fail on these operands")
+            # The CPU would stand in for it at some later time, and might warn then.
+            if meta.has_lowering and not runs_on_a_gpu(bound, layouts):
+                raise Unfit(f"{op.name} has no kernel on a device for these operands")
         elif is_sum and (elements < LARGE_SUM or bound.outs):
             raise Unfit(f"NumPy itself adds up fewer than {LARGE_SUM:,} floats")
         elif route is not Route.FUSED:
