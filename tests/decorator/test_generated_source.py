@@ -23,7 +23,12 @@ from . import sources
 EFFORT = float(os.environ.get("RUNNEXT_TEST_EFFORT", 1))
 SEED = int(os.environ.get("RUNNEXT_TEST_SEED", 0))
 
-pytestmark = [pytest.mark.not_in_race_mode, pytest.mark.timeout(120 * max(EFFORT, 1))]
+pytestmark = [
+    pytest.mark.not_in_race_mode,
+    pytest.mark.timeout(120 * max(EFFORT, 1)),
+    # On Python 3.15, Hypothesis gives this of a generator of its own.
+    pytest.mark.filterwarnings("ignore:It looks like `register_random` was passed"),
+]
 
 
 def leaves(path, value):

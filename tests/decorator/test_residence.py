@@ -296,6 +296,17 @@ def test_only_what_was_written_comes_home(ex):
     assert_alike([u[:, 0], u[:, 1:]], [np.full(60, -1.0), GRID[:, 1:] + 3])
 
 
+def test_a_loop_that_goes_on_in_its_original_form_finds_its_arrays_at_home(ex):
+    def fn(u):
+        v, time = u * 2 + 1, 0.0
+        for step in range(50):
+            time += 0.5
+            if step == 40:
+                return v[3, 4]
+
+    assert transfers(ex, fn, GRID) == (1, 1)
+
+
 def test_a_loop_over_more_rows_than_can_stay(ex):
     def fn(u):
         for row in range(1, len(u)):

@@ -76,8 +76,7 @@ class DeviceLauncher:
         starts = {buffer: address(blocks[buffer]) for buffer in self._spans}
         spans = {x: (starts[x] + low, starts[x] + high) for x, (low, high) in self._spans.items()}
         for buffer, span in spans.items():
-            is_written = any(x.buffer == buffer for x in self._written)
-            residence.admit(blocks[buffer], *span, to_write=is_written)
+            residence.admit(blocks[buffer], *span)
         # Only now, as one mirror may have taken the place of another.
         mirrors: dict[int, Any] = {buffer: residence.find(*span) for buffer, span in spans.items()}
         shifts = {buffer: starts[buffer] - mirror.low for buffer, mirror in mirrors.items()}

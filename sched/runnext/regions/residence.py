@@ -25,22 +25,18 @@ _MAX_AHEAD = 32  # regions that the device may be behind, all of which Ctrl-C ha
 class Mirror:
     """A range of host memory, and a tensor with the bytes that it should have."""
 
-    def __init__(
-        self, memory: Array, keep: Callable[[], Array | None], tensor: Any, *, is_copy: bool
-    ) -> None:
+    def __init__(self, memory: Array, keep: Callable[[], Array | None], tensor: Any) -> None:
         self.low = address(memory)
         self.high = self.low + memory.nbytes
         self.memory = keep  # gives None once the function has dropped a new array
         self.tensor = tensor
-        self.is_copy = is_copy  # if not, the tensor reads that memory itself, and is never written
         self.written: dict[Layout, None] = {}  # the parts that the host lacks
 
     def overlaps(self, low: int, high: int) -> bool:
         return self.low < high and low < self.high
 
     def will_write(self, layout: Layout) -> None:
-        if not self.is_copy:
-            self.tensor, self.is_copy = self.tensor.copy(), True
+        send_ahead(self.tensor)  # or else a write to a small part of it would be done on the host
         self.written[layout] = None
 
 
@@ -54,6 +50,8 @@ class Residence:
         self.may_stay = True
         self._options = options
         self._ahead = 0
+        self._dispatcher: Any = None
+        self._device: Any = None
 
     def fetch(self) -> None:
         """Bring the host up to date. The device keeps its copies."""
@@ -118,7 +116,7 @@ class Residence:
     def find(self, low: int, high: int) -> Mirror | None:
         return next((x for x in self.mirrors if x.low <= low and high <= x.high), None)
 
-    def admit(self, array: Array, low: int, high: int, *, to_write: bool) -> None:
+    def admit(self, array: Array, low: int, high: int) -> None:
         """Give this part of an array's memory a mirror, if it has none."""
         if self.find(low, high):
             return
@@ -130,10 +128,7 @@ class Residence:
             self.fetch()
         low, high = min([low, *[x.low for x in joined]]), max([high, *[x.high for x in joined]])
         memory = np.asarray(Span([owner, *[x.memory() for x in joined]], low, high, True))
-        tensor = self.tensor_of(memory.copy() if to_write else memory)
-        if to_write:  # or else a write to a small part of it would be done on the host
-            send_ahead(tensor)
-        mirror = Mirror(memory, lambda: memory, tensor, is_copy=to_write)
+        mirror = Mirror(memory, lambda: memory, self.tensor_of(memory))
         self.mirrors = [*[x for x in self.mirrors if x not in joined], mirror]
 
     def adopt(self, results: Iterable[tuple[Array, Any]]) -> None:
@@ -142,8 +137,8 @@ class Residence:
             if not array.ndim:  # it may be about to become a scalar
                 array[...] = access.read_in_place(tensor)
             elif array.size:
-                mirror = Mirror(array, weakref.ref(array), tensor, is_copy=True)
-                mirror.will_write(Layout.of(array))
+                mirror = Mirror(array, weakref.ref(array), tensor)
+                mirror.written[Layout.of(array)] = None
                 self.mirrors.append(mirror)
 
     def tensor_of(self, memory: Array) -> Any:
