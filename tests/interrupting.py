@@ -258,7 +258,7 @@ def everywhere(name):
                     break
                 scene.check()
             interrupts += 1
-            assert not GOVERNOR._claims
+            assert not GOVERNOR._requests
     return interrupts
 
 
@@ -293,7 +293,7 @@ def randomly(count):
                 interrupts += 1
             signal.setitimer(signal.ITIMER_REAL, 0)
             scene.check()
-    assert not GOVERNOR._claims
+    assert not GOVERNOR._requests
     return interrupts
 
 

@@ -47,7 +47,7 @@ class Executor(Submitter, ThreadPoolExecutor):
     `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.
     `devices` are the places for tensors besides "cpu"; None means every CUDA card.
     `placement` is "follow" or "cost". While live results exceed `memory_limit`, in bytes or
-    as "2GB", tasks that would free none wait. While it has work, it sets the process's BLAS
+    as "2GB", tasks that would free none wait. While tasks compute, it sets the process's BLAS
     threads: `blas_threads` is "auto", a number, or None to leave them alone. With
     `inline=False`, a task that waits for another never runs it on its own thread.
     `max_threads` bounds the threads, of which each suspended task holds one.

@@ -1,7 +1,8 @@
 """Holding BLAS to a number of threads while we have work, and putting it back afterwards.
 
 For most libraries the setting is process-wide, so there is one governor, and the
-lowest claim wins. MKL, and OpenBLAS on OpenMP, keep a setting for each thread.
+lowest request wins. MKL, and OpenBLAS on OpenMP, keep a setting for each thread.
+Apple's Accelerate has no setting that threadpoolctl can reach.
 """
 
 import os
@@ -13,33 +14,22 @@ from typing import Any, TypeVar
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
+from runnext.core.blas_requests import Demand, Limit, ThreadRequest
 from runnext.core.settings import usable_cpus
 from runnext_devices.forking import HEIRLOOMS
 from runnext_devices.platform import SYSTEM, Thread
 
 T = TypeVar("T")
+Claim = ThreadRequest  # race mode's name for it
 
-LARGE_SECONDS = 0.010  # a callable whose last run took this long may have more than one thread
-PROMOTION_SECONDS = 0.100  # and so may a task that has been running for this long
 _FIRST_RETRY = 0.001
 _LONGEST_RETRY = 0.1
+_UNKNOWN = Limit(0, False)  # unlike any real one
 
 _RESERVATION = getattr(OpenBLASController, "_SHARED_STATE", None)
 if _RESERVATION is not None:
     # On Python 3.14, Ctrl-C can leave threadpoolctl's plain lock held. It cannot leave ours.
     _RESERVATION.lock = SYSTEM.reentrant_lock()
-
-
-class Claim:
-    """One thread's say in the setting. With no `threads`, it asks for its share of the cores."""
-
-    __slots__ = ("rivals", "since", "thread", "threads")
-
-    def __init__(self, threads: int | None, rivals: Callable[[], int] = int) -> None:
-        self.threads = threads  # its owner writes it, and the monitor to promote it
-        self.rivals = rivals  # how many tasks are about to run at once, itself included
-        self.thread = get_ident()
-        self.since = 0.0
 
 
 class _Library:
@@ -52,20 +42,15 @@ class _Library:
         # By thread, or 0 for all: the setting that we found, and those that may be our doing.
         self.changes: dict[int, tuple[int, tuple[int, ...]]] = {}
 
-    def follow(self, claims: list[Claim], cores: int) -> None:
+    def follow(self, limit: Limit | None) -> None:
         key = get_ident() if self.is_per_thread else 0
-        busy = len({claim.thread for claim in claims})
         now = self.controller.num_threads
         found, ours = self.changes.get(key, (now, ()))
         if now not in ours:  # someone else has set it since, and that is what to go back to
             found = now
         wanted = found
-        if not key or any(claim.thread == key for claim in claims):
-            shares = [
-                claim.threads or min(found, max(1, cores // max(busy, claim.rivals())))
-                for claim in claims
-            ]
-            wanted = min(shares, default=found)
+        if limit is not None:
+            wanted = limit.threads if limit.is_exact else min(found, limit.threads)
         if wanted != now:
             self.changes[key] = (found, (now, wanted))
             self.controller.set_num_threads(wanted)
@@ -80,29 +65,36 @@ class _Governor:
     def __init__(self) -> None:
         self._lock = SYSTEM.reentrant_lock()
         # Guarded by the lock:
-        self._claims: dict[Claim, None] = {}
+        self._requests: dict[ThreadRequest, None] = {}
+        self._applied: Limit | None = None  # to the process-wide libraries
         self._libraries: dict[str, _Library] = {}
         self._modules_at_scan = self._cores = 0
         self._setter = 0  # the thread that may have reserved the setting in our name
         self._restorer: Thread | None = None
         HEIRLOOMS.add(self)
 
-    def take(self, claim: Claim) -> None:
-        """Also for a claim that has changed."""
+    def take(self, request: ThreadRequest) -> None:
+        """On the request's own thread. Also for one that has changed."""
         with self._lock:
-            self._claims[claim] = None
             if len(sys.modules) != self._modules_at_scan:  # SciPy, say, brings a BLAS of its own
                 self._scan()
+            request.start()  # after the scan, whose CPU time is not the task's
+            self._requests[request] = None
             self._apply()
 
-    def drop(self, claim: Claim) -> None:
+    def drop(self, request: ThreadRequest) -> None:
         with self._lock:
-            self._claims.pop(claim, None)
+            self._requests.pop(request, None)
             self._apply()
 
     def review(self) -> None:
+        """Calls no library unless the limit has changed, as each call gives up the GIL."""
         with self._lock:
-            self._apply()
+            if self._demand().process_limit() != self._applied:
+                self._apply()
+
+    def _demand(self) -> Demand:
+        return Demand(list(self._requests), self._cores)
 
     def _scan(self) -> None:
         modules, self._cores = len(sys.modules), usable_cpus()
@@ -113,19 +105,23 @@ class _Governor:
 
     def _apply(self) -> None:
         self._end_reservation()  # of an earlier call that Ctrl-C cut short
-        libraries = list(self._libraries.values())
-        if _is_reserved():
-            libraries = [library for library in libraries if library.is_per_thread]
+        demand, is_reserved = self._demand(), _is_reserved()
+        limit = self._applied = demand.process_limit()
+        if is_reserved:
+            self._applied = _UNKNOWN
         else:
             self._setter = get_ident()
-        for library in libraries:
-            library.follow(list(self._claims), self._cores)
+        for library in list(self._libraries.values()):
+            if library.is_per_thread:
+                library.follow(demand.thread_limit())
+            elif not is_reserved:
+                library.follow(limit)
         self._end_reservation()
         if self._owes_restoring() and not (self._restorer and self._restorer.is_alive()):
             try:
                 self._restorer = SYSTEM.start_thread(self._restore, "runnext-blas", daemon=True)
             except RuntimeError:
-                pass  # the next claim tries again
+                pass  # the next request tries again
 
     def _end_reservation(self) -> None:
         if self._setter == get_ident():
@@ -133,7 +129,7 @@ class _Governor:
             self._setter = 0
 
     def _owes_restoring(self) -> bool:
-        return not self._claims and any(0 in each.changes for each in self._libraries.values())
+        return not self._requests and any(0 in each.changes for each in self._libraries.values())
 
     def _restore(self) -> None:
         """A `threadpool_limits` that began during our work puts our number back as it ends."""
@@ -154,8 +150,8 @@ class _Governor:
         self._lock.__exit__(None, None, None)
 
     def _after_fork(self) -> None:
-        if self._claims:
-            self._claims.clear()
+        if self._requests:
+            self._requests.clear()
             self._apply()
 
 
@@ -175,13 +171,13 @@ if hasattr(os, "register_at_fork"):
 
 def on_one_thread(fn: Callable[[], T]) -> T:
     """Call `fn` with single-threaded BLAS."""
-    claim = Claim(1)
+    request = ThreadRequest(1)
     try:
-        GOVERNOR.take(claim)
+        GOVERNOR.take(request)
         return fn()
     finally:
         try:
-            GOVERNOR.drop(claim)
+            GOVERNOR.drop(request)
         except BaseException:  # Ctrl-C
-            GOVERNOR.drop(claim)
+            GOVERNOR.drop(request)
             raise

@@ -4,6 +4,8 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+from runnext.core.blas_requests import Load
+
 # Below these, a second worker loses more to wake-ups, or to passing the GIL around, than it adds.
 COSTLY_SECONDS_WITH_GIL = 30e-6
 COSTLY_SECONDS_WITHOUT_GIL = 10e-6
@@ -15,12 +17,13 @@ _MAX_CALLABLES = 4096
 class Cost:
     """A moving average. Any worker updates it; a lost update only delays learning."""
 
-    __slots__ = ("last_seconds", "may_use_blas", "seconds")
+    __slots__ = ("blas_load", "last_seconds", "may_use_blas", "seconds")
 
     def __init__(self, seconds: float, *, may_use_blas: bool = True) -> None:
         self.seconds = seconds
         self.last_seconds = 0.0
         self.may_use_blas = may_use_blas  # not so for a tensor op, which sees to that itself
+        self.blas_load: Load | None = None  # the BLAS policy's
 
     def learn(self, seconds: float, costly: float) -> None:
         self.last_seconds = seconds

@@ -100,7 +100,7 @@ class Monitor:
 
     def _is_needed(self) -> bool:
         blas = self.scheduler.blas
-        return self.waits_changed or self.pool.has_work() or bool(blas and blas.promotable())
+        return self.waits_changed or self.pool.has_work() or bool(blas and blas.needs_review())
 
     def _patrol(self) -> None:
         delay, quiet_visits = _MIN_DELAY, 0
@@ -123,8 +123,8 @@ class Monitor:
         if self.waits_changed:
             self._check_for_deadlock()
         stuck = self._find_stuck_worker()
-        if stuck and self.scheduler.blas is not None:
-            self.scheduler.blas.promote_long_runners()
+        if self.scheduler.blas is not None:
+            self.scheduler.blas.review()
         if not pool.has_work():
             self._restart_window()
             pool.withdraw_idle_loans()

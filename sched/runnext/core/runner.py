@@ -5,7 +5,7 @@ from contextvars import Context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.blas import Claim
+from runnext.core.blas_requests import ThreadRequest
 from runnext.core.contexts import adopt
 from runnext.core.coroutines import Parked, advance
 from runnext.core.current import current
@@ -60,7 +60,7 @@ class Runner:
         self.between_tasks = False
         self.stepping_down = False
         self.last_ended = 0.0  # when its last task returned
-        self.blas_claim: Claim | None = None
+        self.blas_claim: ThreadRequest | None = None
         self.owes_blas = False  # even a cheap task makes a claim
         self.variables: Context | None = None  # that its initializer has set, if any
         self._unborn = [self]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures.thread import BrokenThreadPool
 from typing import Any
 
-from runnext.core.blas_share import BlasPolicy
+from runnext.core.blas_policy import BlasPolicy
 from runnext.core.costs import (
     COSTLY_SECONDS_WITH_GIL,
     COSTLY_SECONDS_WITHOUT_GIL,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.blas import Claim
+from runnext.core.blas_requests import ThreadRequest
 from runnext.core.deadlock import Wait
 from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
@@ -28,7 +28,7 @@ class Suspender:
         self.scheduler = runner.scheduler
         self.awaited: Collection[Future[Any]] = ()  # while it sleeps; anyone may read
         self.open_blocks: set[object] = set()  # of `blocking()`; they need not nest
-        self.blas_claim: Claim | None = None  # the runner's, set aside while it has no worker
+        self.blas_claim: ThreadRequest | None = None  # the runner's, while it has no worker
 
     def suspend(
         self,

@@ -1,0 +1,97 @@
+"""When a runner asks for BLAS threads, and how many.
+
+Tasks known to be cheap ask for nothing, so the hot path never calls a library.
+"""
+
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from runnext.core.blas import GOVERNOR
+from runnext.core.blas_requests import Load, ShareRequest, ThreadRequest
+from runnext.core.costs import Cost
+
+if TYPE_CHECKING:
+    from runnext.core.runner import Runner
+    from runnext.core.scheduler import Scheduler
+
+# BLAS's threads spin after their last job, so waking them for a small task slows the next ones.
+LARGE_SECONDS = 0.010  # a callable whose last run took less has one thread
+PROMOTION_SECONDS = 0.100  # until it has been running for this long
+
+
+class BlasPolicy:
+    """One executor's `blas_threads`. A method that takes a runner runs on that runner's thread."""
+
+    __slots__ = ("_fixed", "_scheduler")
+
+    def __init__(self, scheduler: "Scheduler", fixed: int | None) -> None:
+        self._scheduler = scheduler
+        self._fixed = fixed
+
+    def on_waking(self, runner: "Runner") -> None:
+        """A second worker is up because a task outran its estimate, or soon may."""
+        pool = self._scheduler.pool
+        runner.owes_blas = self._fixed is not None or len(pool.idle) + 1 < len(pool.workers)
+
+    def claim(self, runner: "Runner", cost: Cost) -> None:
+        """Before a task. The request stays in force for the cheap tasks that follow."""
+        request = runner.blas_claim
+        if self._fixed is not None:
+            if request is None:
+                self.resume(runner, ThreadRequest(self._fixed))
+        elif cost.may_use_blas:
+            runner.owes_blas = False
+            if request is None or not runner.callers:  # run inline, it shares its waiter's
+                self._ask_for_share(runner, cost)
+        elif isinstance(request, ShareRequest) and not runner.callers:
+            request.switch_to(None)  # an op's CPU time is not the last callable's
+
+    def release(self, runner: "Runner") -> ThreadRequest | None:
+        request, runner.blas_claim = runner.blas_claim, None
+        runner.owes_blas = self._fixed is not None
+        if isinstance(request, ShareRequest):
+            request.end_run()
+        if request is not None:
+            GOVERNOR.drop(request)
+        return request
+
+    def release_if_last(self, runner: "Runner") -> None:
+        """Before a result is announced, so that its reader finds the setting restored."""
+        if not (runner.callers or self._scheduler.pool.has_work()):
+            self.release(runner)
+
+    def resume(self, runner: "Runner", request: ThreadRequest) -> None:
+        runner.blas_claim, runner.owes_blas = request, False
+        GOVERNOR.take(request)
+        if self._fixed is None:
+            self._scheduler.monitor.arm()
+
+    def needs_review(self) -> bool:
+        """A task falls asleep, wakes or turns out long without a word, so the monitor looks."""
+        runners = self._scheduler.pool.active_runners()
+        return self._fixed is None and any(runner.blas_claim for runner in runners)
+
+    def review(self) -> None:
+        if self.needs_review():
+            GOVERNOR.review()
+
+    def _ask_for_share(self, runner: "Runner", cost: Cost) -> None:
+        request, now = runner.blas_claim, perf_counter()
+        if not isinstance(request, ShareRequest):
+            request = ShareRequest(self._concurrent_tasks)
+        if cost.blas_load is None:
+            cost.blas_load = Load()
+        request.switch_to(cost.blas_load)
+        stays_small = now < request.small_until
+        is_small = 0 < cost.last_seconds < LARGE_SECONDS
+        request.small_until = now + PROMOTION_SECONDS if is_small else 0.0
+        terms = (request.is_quiet(), self._concurrent_tasks())
+        # A run of small tasks does not take the governor's lock.
+        if not (is_small and stays_small and terms == request.terms):
+            request.terms = terms
+            self.resume(runner, request)
+
+    def _concurrent_tasks(self) -> int:
+        """Those that run, or are about to."""
+        pool = self._scheduler.pool
+        return len(pool.workers) + len(pool.loans) - (0 if pool.has_work() else len(pool.idle))
