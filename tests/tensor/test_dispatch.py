@@ -125,3 +125,28 @@ def test_ways_out(either):
     assert not np.shares_memory(np.array(tensor), np.asarray(tensor))
     with pytest.raises(ValueError, match=r"out has shape \(4, 2, 3\)"):
         tensor.numpy(out=np.empty((4, 2, 3)))
+
+
+@pytest.mark.parametrize("one", [True, np.uint8(1), np.int8(1)], ids=repr)
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, one: x.sum(axis=(one,)),
+        lambda x, one: np.nansum(x, axis=(one,)),
+        lambda x, one: np.pad(x, ((one, one), (one, one))),
+        lambda x, one: np.roll(x, one, one),
+        lambda x, one: x.var(axis=0, ddof=one),
+    ],
+    ids=["sum", "nansum", "pad", "roll", "var"],
+)
+def test_a_parameter_is_not_taken_for_an_equal_one_of_another_type(ex, call, one):
+    array = np.arange(90_000.0).reshape(300, 300)
+    tensor = ex.tensor(array)
+    call(tensor, 1).numpy()
+    try:
+        expected = call(array, one)
+    except TypeError:
+        with pytest.raises(TypeError):
+            call(tensor, one)
+    else:
+        np.testing.assert_allclose(call(tensor, one).numpy(), expected, strict=True)

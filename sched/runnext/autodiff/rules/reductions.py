@@ -85,7 +85,7 @@ def _normalized(values: Any, powers: Any) -> tuple[Any, Any]:
 
 def _variance(grad: Any, a: Any, call: Call) -> Any:
     deviations = a - a.mean(_axes(call), keepdims=True)
-    return _kept(2 * grad / float(_count(call) - call.params.get("ddof", 0)), call) * deviations
+    return _kept(2 * grad / (_count(call) - float(call.params.get("ddof", 0))), call) * deviations
 
 
 def _over(grad: Any, result: Any) -> Any:

@@ -263,7 +263,9 @@ def _reduction(lower: Lowering) -> None:
         if source.dtype.kind == "c":
             twin = lower.ufunc(np.conjugate, [deviations], source.layout)
         squares = lower.ufunc(np.multiply, [deviations, twin], source.layout)
-        result = average(squares, dtype, np.maximum(count - lower.params.get("ddof", 0), 0))
+        result = average(
+            squares, dtype, np.maximum(np.intp(count) - lower.params.get("ddof", 0), 0)
+        )
         if op.name == "std":
             lower.ufunc(np.sqrt, [result], result)
     else:
@@ -298,7 +300,8 @@ def _roll(lower: Lowering) -> None:
         source, output = _reshaped(source, shape), _reshaped(output, shape)
     before = [0] * len(shape)
     for shift, along in np.broadcast(lower.params["shift"], axis):
-        before[along] = (before[along] + int(shift)) % shape[along]
+        at = int(along)
+        before[at] = (before[at] + int(shift)) % shape[at]
     lower.builder.shift(source, before, "wrap", None, output)
 
 

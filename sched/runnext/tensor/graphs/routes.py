@@ -196,7 +196,7 @@ def _warns(bound: BoundOp, forms: list[Any], results: Sequence[Any]) -> bool:
     count, given = len(bound.inputs), bound.params.get("dtype")
     if bound.op.pattern == ops.REDUCTION:
         terms, outputs = (prod(getattr(x, "shape", ())) for x in (forms[0], [*forms, *results][-1]))
-        if terms <= max(bound.params.get("ddof", 0), 0) * outputs:
+        if terms <= float(max(bound.params.get("ddof", 0), 0)) * outputs:
             return True
     targets = [*map(_dtype_of, forms[count:]), *([] if given is None else [np.dtype(given)])]
     return (  # it drops an imaginary part

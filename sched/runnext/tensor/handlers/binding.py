@@ -87,9 +87,15 @@ def as_operand(value: Any) -> Any:
 
 def _is_simple(value: Any) -> bool:
     """Whether a parameter cannot change between the call and the launch."""
-    if type(value) is tuple:
-        return all(isinstance(x, int | np.integer | tuple) and _is_simple(x) for x in value)
-    return isinstance(value, _SIMPLE_PARAMS)
+    return _are_signed(value) if type(value) is tuple else isinstance(value, _SIMPLE_PARAMS)
+
+
+def _are_signed(values: tuple[Any, ...]) -> bool:
+    """Caches take `(True,)` and `(np.uint8(1),)` for `(1,)`, but NumPy may refuse them."""
+    return all(
+        _are_signed(x) if type(x) is tuple else type(x) is int or isinstance(x, np.signedinteger)
+        for x in values
+    )
 
 
 def _shapes_agree(bound: BoundOp) -> bool:
