@@ -1,6 +1,5 @@
 """The manual's list of what runs where is the one that the op table gives."""
 
-import numpy as np
 import pytest
 
 pytest.importorskip("scipy")
@@ -8,7 +7,6 @@ pytest.importorskip("scipy")
 from device_ops_page import PAGE, up_to_date
 
 
-@pytest.mark.skipif(not hasattr(np, "matvec"), reason="the page lists ufuncs of NumPy 2.2")
 def test_the_page_is_up_to_date():
     text = PAGE.read_text("utf-8")
     assert text == up_to_date(text), "run `python tests/device_ops_page.py`, and commit the page"

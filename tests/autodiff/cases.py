@@ -56,11 +56,8 @@ EXPRESSIONS = [
     ("np.tensordot(a, b)", (2, 3, 4), (3, 4, 2)),
     ("np.tensordot(a, b, ([0, -1], [1, 0]))", (2, 3, 4), (4, 2)),
     ("np.vecdot(a, b)", (2, 3), (3,)),
-    *[
-        (f"np.{name}", (2, 3, 3), (3,))
-        for name in ("matvec(a, b)", "vecmat(b, a)")
-        if hasattr(np, "matvec")
-    ],
+    ("np.matvec(a, b)", (2, 3, 3), (3,)),
+    ("np.vecmat(b, a)", (2, 3, 3), (3,)),
     ("np.einsum('...ij,jk,l->...ki', a, b, c)", (2, 2, 3), (3, 4), (2,)),
     ("np.einsum('iij,j', a, b) + np.einsum('iij->', a)", (3, 3, 2), (2,)),
     ("np.einsum('ij,ij->i', a, b)", (3, 1), (3, 4)),

@@ -110,7 +110,6 @@ def test_the_cases_use_every_rule(shared, monkeypatch):
         (name, position)
         for name, rules in RULES.items()
         for position in range(len(rules) if isinstance(rules, tuple) else 1)
-        if hasattr(np, "matvec") or name not in ("matvec", "vecmat")
     }
     assert missing - used == set()
 

@@ -15,7 +15,6 @@ ROWS = np.arange(60.0).reshape(20, 3)
 SHUFFLES = [np.random.default_rng, np.random.RandomState, random.Random]
 
 
-@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="it asks no tensor")
 def test_a_tensor_is_a_dtype_only_where_its_value_is(ex):
     out = ex.zeros((4, 4), "i4")
     with pytest.raises(TypeError, match="not a dtype"):

@@ -50,8 +50,6 @@ def on_gpus(op: Op, gpu_kernel: Callable[..., Any], **fields: Any) -> Op:
 
 def dense(result: Any) -> Any:
     """A storage has no gaps, and some functions return a slice of their working space."""
-    if type(result) is int:  # `count_nonzero`, before NumPy 2.3
-        return np.intp(result)
     return result if result.flags.forc or Layout.of(result).is_dense() else result.copy("K")
 
 

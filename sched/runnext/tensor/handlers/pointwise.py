@@ -11,11 +11,8 @@ from runnext.tensor.handlers import statistics
 from runnext.tensor.handlers.binding import Handler, is_numeric
 from runnext.tensor.handlers.helpers import Functions, handler, issue
 from runnext.tensor.impl import TensorImpl
-from runnext.tensor.inference import dtype_of
 
 _CASTING_BY_TYPE = ("no", "equiv", "safe", "same_kind", "unsafe")
-_INTEGERS = np.zeros(1, int)
-_ROUNDING_COPIES = _INTEGERS.round() is not _INTEGERS  # since NumPy 2.4
 
 
 def _where(tensor: TensorImpl, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -41,10 +38,7 @@ def _clip_function(tensor: TensorImpl, given: dict[str, Any]) -> Any:
 
 
 def _round(tensor: TensorImpl, given: dict[str, Any]) -> Any:
-    array = given.pop("a")
-    if not _ROUNDING_COPIES and ((dtype := dtype_of(array)) is None or dtype.kind in "iu"):
-        return NOT_HANDLED
-    return issue(tensor, ROUND, [array], given)
+    return issue(tensor, ROUND, [given.pop("a")], given)
 
 
 def _astype(tensor: TensorImpl, given: dict[str, Any]) -> Any:
