@@ -96,14 +96,15 @@ def test_infinities_stay_where_they_are(put):
 
 @pytest.mark.parametrize(
     ("arguments", "bits", "scale", "zero_point"),
-    [((-1, 3), 8, 4 / 255, 64), ((-1, 3), 4, 4 / 15, 4), ((1, 4), 2, 1, 0), ((-1, 5), 2, 2, 1)],
+    [((-1, 3), 8, 4 / 255, 64), ((-1, 3), 4, 4 / 15, 4), ((1, 3), 2, 1, 0), ((-1, 5), 2, 2, 1)],
 )
 def test_known_scales(default, arguments, bits, scale, zero_point):
     assert nn.quantize([0.0], *arguments, bits=bits)[1:] == (pytest.approx(scale), zero_point)
 
 
-def test_a_range_is_shifted_to_hold_zero_and_a_tiny_one_is_centred(default):
-    assert nn.dequantize(*nn.quantize([0.2, 10.5], 10, 11)) == pytest.approx([0.2, 1])
+def test_a_range_is_widened_to_hold_zero_and_a_tiny_one_is_centred(default):
+    for x, low, high in ((10.5, 10, 11), (-10.5, -11, -10)):
+        assert nn.dequantize(*nn.quantize([x], low, high)) == pytest.approx([x], abs=11 / 255)
     assert nn.quantize(np.zeros(1), signed=True).zero_point in (-1, 0)
     assert nn.quantize([-1.0, 9.0], high=2, bits=2).values.tolist() == [0, 3]
 

@@ -30,11 +30,11 @@ def quantize(
     signed: bool = False,
     narrow_range: bool = False,
 ) -> Quantized:
-    """Round `x` to integers of 2 to 8 bits that span `high - low`, and clip what lies outside.
+    """Round `x` to integers of 2 to 8 bits that span `low` to `high`, and clip what lies outside.
 
-    The bounds broadcast to `x`, and default to its own least and greatest finite value, or 0.
-    They should include 0, since the range is shifted until 0 is one of its steps: 10 to 11
-    becomes 0 to 1. NaN becomes 0. `narrow_range` leaves out the lowest integer.
+    The bounds broadcast to `x`, and default to its own least and greatest finite value.
+    The range is widened to include 0, which is always one of its steps: 10 to 11 becomes
+    0 to 11. NaN becomes 0. `narrow_range` leaves out the lowest integer.
     Returns `(values, scale, zero_point)`, as `dequantize` takes them.
     """
     if not _LEAST_BITS <= (bits := whole("bits", bits, 0)) <= _MOST_BITS:
@@ -50,9 +50,9 @@ def quantize(
     extremes = x if x.size else np.zeros_like(x, shape=1)
     if len(bounds) < 2:
         extremes = np.where(np.isfinite(extremes), extremes, 0)
-    low = given[0] if "low" in bounds else np.minimum(extremes.min(), 0)
-    high = given[-1] if "high" in bounds else np.maximum(extremes.max(), 0)
-    low, high = low.astype(np.float64), high.astype(np.float64)
+    low = given[0] if "low" in bounds else extremes.min()
+    high = given[-1] if "high" in bounds else extremes.max()
+    low, high = np.minimum(low.astype(np.float64), 0), np.maximum(high.astype(np.float64), 0)
     width = high - low
     scale = np.maximum(width, _LEAST_RANGE) / (greatest - least)
     low = np.minimum(low, low + (width - _LEAST_RANGE) / 2)
