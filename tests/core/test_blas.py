@@ -17,9 +17,6 @@ from support import PATIENCE, all_parked, assert_same, fail, until, workers_held
 CORES = 4
 LIBRARY = next(iter(ThreadpoolController().select(user_api="blas").lib_controllers), None)
 pytestmark = pytest.mark.skipif(LIBRARY is None, reason="NumPy's BLAS cannot be controlled")
-needs_thread_clocks = pytest.mark.skipif(
-    not hasattr(time, "pthread_getcpuclockid"), reason="no thread can read another's CPU clock"
-)
 
 
 def threads():
@@ -81,12 +78,20 @@ def _four_cores(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def clocks(monkeypatch, request):
-    if "real_clocks" in request.node.name:
+    if "real_clocks" in request.fixturenames:
         return None
     clocks = Clocks()
+    # A pause between reading the two clocks must not pass for sleep.
+    monkeypatch.setattr(blas_requests, "_ASLEEP_CORES", 1e-6)
     monkeypatch.setattr(blas_requests, "thread_time", clocks.read)
     monkeypatch.setattr(blas_requests, "_cpu_clock_of_this_thread", clocks.of_this_thread)
     return clocks
+
+
+@pytest.fixture
+def real_clocks():
+    if not hasattr(time, "pthread_getcpuclockid"):
+        pytest.skip("no thread can read another's CPU clock")
 
 
 @pytest.fixture
@@ -254,9 +259,8 @@ def test_a_large_task_gets_the_cores_back_when_its_neighbour_ends(ex):
     ex.submit(make_large(ex, large)).result()
 
 
-@needs_thread_clocks
 @pytest.mark.parametrize("wait", ["event", "lock", "socket"])
-def test_by_real_clocks_tasks_that_wait_leave_the_host_its_threads(wait):
+def test_tasks_that_wait_leave_the_host_its_threads(real_clocks, wait):
     event, lock, (reader, writer) = threading.Event(), threading.Lock(), socket.socketpair()
 
     def pass_lock():
@@ -274,8 +278,7 @@ def test_by_real_clocks_tasks_that_wait_leave_the_host_its_threads(wait):
             writer.send(b"four")
 
 
-@needs_thread_clocks
-def test_by_real_clocks_a_task_is_seen_to_compute(ex, monkeypatch):
+def test_a_task_is_seen_to_compute_in_its_first_run(real_clocks, ex, monkeypatch):
     monkeypatch.setattr(blas_requests, "_ASLEEP_CORES", 0.01)  # the machine may be busy
 
     def multiply():
@@ -315,6 +318,13 @@ def test_a_task_holds_the_setting_only_while_it_computes(ex, clocks):
     ex.gather([ex.submit(task) for _ in range(2)]).result()
 
 
+def test_a_lone_long_task_lets_the_monitor_sleep(ex):
+    release = threading.Event()
+    ex.submit(make_large(ex, release.wait), PATIENCE)
+    until(lambda: blas.GOVERNOR._requests and not ex._scheduler.blas.needs_review())
+    release.set()
+
+
 def test_a_callable_is_learnt_where_no_other_thread_can_read_its_clock(single, monkeypatch):
     def compute():
         began = time.perf_counter()
@@ -327,6 +337,7 @@ def test_a_callable_is_learnt_where_no_other_thread_can_read_its_clock(single, m
 
 @pytest.mark.parametrize(("tasks", "limit"), [(2, None), (16, (1, False))])
 def test_many_tasks_that_each_compute_a_little_are_no_sleepers(monkeypatch, tasks, limit):
+    monkeypatch.setattr(blas_requests, "_ASLEEP_CORES", 0.1)
     monkeypatch.setattr(blas_requests, "_cpu_clock_of_this_thread", lambda: None)
     requests = [blas_requests.ShareRequest(lambda: tasks) for _ in range(tasks)]
     for request in requests:

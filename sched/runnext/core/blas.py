@@ -24,7 +24,7 @@ Claim = ThreadRequest  # race mode's name for it
 
 _FIRST_RETRY = 0.001
 _LONGEST_RETRY = 0.1
-_UNKNOWN = Limit(0, False)  # unlike any real one
+_UNKNOWN = Limit(0, False)  # while someone else has reserved the setting
 
 _RESERVATION = getattr(OpenBLASController, "_SHARED_STATE", None)
 if _RESERVATION is not None:
@@ -92,6 +92,11 @@ class _Governor:
         with self._lock:
             if self._demand().process_limit() != self._applied:
                 self._apply()
+
+    def has_one_request_and_no_limit(self) -> bool:
+        """A hint, read without the lock."""
+        limit = self._applied
+        return len(self._requests) == 1 and (limit is None or limit.threads >= self._cores)
 
     def _demand(self) -> Demand:
         return Demand(list(self._requests), self._cores)

@@ -22,11 +22,14 @@ PROMOTION_SECONDS = 0.100  # until it has been running for this long
 class BlasPolicy:
     """One executor's `blas_threads`. A method that takes a runner runs on that runner's thread."""
 
-    __slots__ = ("_fixed", "_scheduler")
+    __slots__ = ("_fixed", "_scheduler", "_tasks")
 
     def __init__(self, scheduler: "Scheduler", fixed: int | None) -> None:
         self._scheduler = scheduler
         self._fixed = fixed
+        # Runners and the monitor count them. If the governor did, the monitor could be asleep
+        # when a passing count lowered the limit, and nobody would raise it again.
+        self._tasks = 0
 
     def on_waking(self, runner: "Runner") -> None:
         """A second worker is up because a task outran its estimate, or soon may."""
@@ -62,18 +65,31 @@ class BlasPolicy:
 
     def resume(self, runner: "Runner", request: ThreadRequest) -> None:
         runner.blas_claim, runner.owes_blas = request, False
+        self._tasks = self._count_tasks()
         GOVERNOR.take(request)
         if self._fixed is None:
             self._scheduler.monitor.arm()
 
     def needs_review(self) -> bool:
-        """A task falls asleep, wakes or turns out long without a word, so the monitor looks."""
-        runners = self._scheduler.pool.active_runners()
-        return self._fixed is None and any(runner.blas_claim for runner in runners)
+        """A task falls asleep, wakes or turns out long without a word, so the monitor looks.
+
+        A long task that is alone has every core whatever it does, and then the monitor may sleep.
+        """
+        requests = self._share_requests()
+        return bool(requests) and (
+            self._tasks > 1
+            or perf_counter() < requests[0].small_until
+            or not GOVERNOR.has_one_request_and_no_limit()
+        )
 
     def review(self) -> None:
-        if self.needs_review():
+        if self._share_requests():
+            self._tasks = self._count_tasks()
             GOVERNOR.review()
+
+    def _share_requests(self) -> list[ShareRequest]:
+        requests = [runner.blas_claim for runner in self._scheduler.pool.active_runners()]
+        return [request for request in requests if isinstance(request, ShareRequest)]
 
     def _ask_for_share(self, runner: "Runner", cost: Cost) -> None:
         request, now = runner.blas_claim, perf_counter()
@@ -85,13 +101,16 @@ class BlasPolicy:
         stays_small = now < request.small_until
         is_small = 0 < cost.last_seconds < LARGE_SECONDS
         request.small_until = now + PROMOTION_SECONDS if is_small else 0.0
-        terms = (request.is_quiet(), self._concurrent_tasks())
+        terms = (request.is_quiet(), self._count_tasks())
         # A run of small tasks does not take the governor's lock.
         if not (is_small and stays_small and terms == request.terms):
             request.terms = terms
             self.resume(runner, request)
 
     def _concurrent_tasks(self) -> int:
+        return self._tasks
+
+    def _count_tasks(self) -> int:
         """Those that run, or are about to."""
         pool = self._scheduler.pool
         return len(pool.workers) + len(pool.loans) - (0 if pool.has_work() else len(pool.idle))

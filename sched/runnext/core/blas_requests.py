@@ -81,6 +81,9 @@ class ShareRequest(ThreadRequest):
 
     def switch_to(self, callable_load: Load | None) -> None:
         """Its thread begins another task. An unknown callable is taken to be like the last."""
+        is_same = callable_load is self._callable_load
+        if is_same and perf_counter() - self._began[1] < _SAMPLE_SECONDS:
+            return  # short runs are measured together, as reading the clock is a system call
         self.end_run()
         self._callable_load = callable_load
         if callable_load is not None and callable_load.cores is not None:
