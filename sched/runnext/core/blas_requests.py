@@ -5,7 +5,6 @@ Guessing would not do: a product of the host's keeps the threads that it began w
 """
 
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 from threading import get_ident
@@ -129,7 +128,7 @@ class Demand:
         for request in self._shares:
             request.measure()
         self._asleep = {request for request in self._shares if request.is_quiet()}
-        if sum(request.load.cores or 0.0 for request in self._asleep) >= _CROWD_CORES:
+        if sum([request.load.cores or 0.0 for request in self._asleep]) >= _CROWD_CORES:
             self._asleep.clear()
 
     def process_limit(self) -> Limit | None:
@@ -142,8 +141,8 @@ class Demand:
         ]
         if computing:
             now = perf_counter()
-            numbers += [request.threads for request in computing if now < request.small_until]
-            numbers.append(self._share(self._asleep))
+            small = [request.threads for request in computing if now < request.small_until]
+            numbers += small or [self._share(self._asleep)]
         return Limit(min(numbers), not computing) if numbers else None
 
     def thread_limit(self) -> Limit | None:
@@ -162,9 +161,9 @@ class Demand:
 
     def _share(self, asleep: Collection[ShareRequest]) -> int:
         threads = {request.thread for request in self._requests if request not in asleep}
-        sleepers = Counter(request.concurrent_tasks for request in asleep)
+        sleepers = [request.concurrent_tasks for request in asleep]
         counters = {request.concurrent_tasks for request in self._shares if request not in asleep}
-        tasks = max([1, len(threads), *(count() - sleepers[count] for count in counters)])
+        tasks = max([1, len(threads), *(count() - sleepers.count(count) for count in counters)])
         return max(1, self._cores // tasks)
 
 
