@@ -13,6 +13,12 @@ from runnext_devices.platform import Platform
 from support import PATIENCE, executor, run_child, until, workers_held
 
 
+@pytest.fixture
+def inlining():
+    with runnext.Executor(1, inline=True) as ex:
+        yield ex
+
+
 def under_blocking(ex):
     child = ex.submit(abs, -7)
     with runnext.blocking(), runnext.blocking():
@@ -72,38 +78,38 @@ def test_only_an_untimed_wait_runs_the_child_itself(inline, timeout, same):
         assert ex.submit(parent).result() is same
 
 
-def test_a_waiter_never_runs_an_unrelated_task(single):
+def test_a_waiter_never_runs_an_unrelated_task(inlining):
     def parent():
         signal = runnext.Future()
-        unrelated = single.submit(lambda: signal.set_result(threading.get_ident()))
+        unrelated = inlining.submit(lambda: signal.set_result(threading.get_ident()))
         return signal.result() != threading.get_ident() and unrelated.result() is None
 
-    assert single.submit(parent).result()
+    assert inlining.submit(parent).result()
 
 
-def test_nothing_runs_inline_under_an_event_loop(single):
+def test_nothing_runs_inline_under_an_event_loop(inlining):
     async def inside():
-        return single.submit(threading.get_ident).result() != threading.get_ident()
+        return inlining.submit(threading.get_ident).result() != threading.get_ident()
 
-    assert single.submit(trio.run, inside).result()
-    assert single.submit(lambda: asyncio.run(inside())).result()
+    assert inlining.submit(trio.run, inside).result()
+    assert inlining.submit(lambda: asyncio.run(inside())).result()
 
 
-def test_an_inlined_task_keeps_most_of_the_recursion_limit(single):
+def test_an_inlined_task_keeps_most_of_the_recursion_limit(inlining):
     def recurse(depth, then):
         return recurse(depth - 1, then) if depth else then()
 
     deep = sys.getrecursionlimit() * 2 // 3
-    child = lambda: single.submit(recurse, deep, lambda: "bottom").result()  # noqa: E731
+    child = lambda: inlining.submit(recurse, deep, lambda: "bottom").result()  # noqa: E731
     for caller_depth in (0, 200, deep):
-        assert single.submit(recurse, caller_depth, child).result() == "bottom"
+        assert inlining.submit(recurse, caller_depth, child).result() == "bottom"
 
 
 def test_nested_waits_fit_small_thread_stacks():
     child = run_child("""
         import runnext, threading
         threading.stack_size(192 * 1024)
-        ex = runnext.Executor(2)
+        ex = runnext.Executor(2, inline=True)
         nest = lambda depth: depth and 1 + ex.submit(nest, depth - 1).result()
         print(ex.submit(nest, 500).result())
     """)
@@ -159,7 +165,7 @@ CHAIN = """
     import runnext
     def parent(depth):
         return ex.submit(parent, depth - 1).result() + 1 if depth else 0
-    with runnext.Executor(2, max_threads={cap}) as ex:
+    with runnext.Executor(2, inline={inline}, max_threads={cap}) as ex:
         try:
             print(ex.submit(parent, 5000).result())
         except RuntimeError as error:
@@ -168,12 +174,13 @@ CHAIN = """
 """
 
 
-def test_a_chain_of_5000_waiting_parents_finishes():
-    assert run_child(CHAIN.format(cap=1000)).stdout.split() == ["5000", "1", "True"]
+@pytest.mark.parametrize(("inline", "cap"), [(True, 1000), (False, 10_000)])
+def test_a_chain_of_5000_waiting_parents_finishes(inline, cap):
+    assert run_child(CHAIN.format(cap=cap, inline=inline)).stdout.split() == ["5000", "1", "True"]
 
 
 def test_past_max_threads_a_wait_fails_clearly_and_the_executor_goes_on():
-    message, after = run_child(CHAIN.format(cap=10)).stdout.splitlines()
+    message, after = run_child(CHAIN.format(cap=10, inline=False)).stdout.splitlines()
     assert "max_threads=10" in message
     assert after == "1 True"
 
@@ -240,11 +247,11 @@ def test_a_block_left_open_by_a_generator_ends_with_its_task(single):
     assert single.submit(lambda: single.submit(abs, -7).result(PATIENCE)).result() == 7
 
 
-def test_a_waiters_exception_is_not_the_context_of_the_task_it_waits_for(single):
+def test_a_waiters_exception_is_not_the_context_of_the_task_it_waits_for(inlining):
     def parent():
         try:
             raise KeyError
         except KeyError:
-            return single.submit(int, "x").exception()
+            return inlining.submit(int, "x").exception()
 
-    assert single.submit(parent).result().__context__ is None
+    assert inlining.submit(parent).result().__context__ is None

@@ -104,7 +104,7 @@ class Monitor:
         if self.scheduler.is_holding():
             return True
         blas = self.scheduler.blas
-        return self.waits_changed or self.pool.has_work() or bool(blas and blas.promotable())
+        return self.waits_changed or self.pool.has_work() or bool(blas and blas.needs_review())
 
     def _patrol(self) -> None:
         delay, quiet_visits = _MIN_DELAY, 0
@@ -133,8 +133,8 @@ class Monitor:
         if self.waits_changed:
             self._search(self._break_deadlocks)
         stuck = self._find_stuck_worker()
-        if stuck and self.scheduler.blas is not None:
-            self.scheduler.blas.promote_long_runners()
+        if self.scheduler.blas is not None:
+            self.scheduler.blas.review()
         if not pool.has_work():
             self._restart_window()
             pool.withdraw_idle_loans()

@@ -5,7 +5,7 @@ from concurrent.futures.thread import BrokenThreadPool
 from typing import Any, final
 
 from runnext.core.admission import AdmissionPolicy, NextTask
-from runnext.core.blas_share import BlasPolicy
+from runnext.core.blas_policy import BlasPolicy
 from runnext.core.costs import (
     COSTLY_SECONDS_WITH_GIL,
     COSTLY_SECONDS_WITHOUT_GIL,

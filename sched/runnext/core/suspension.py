@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.blas import Claim
+from runnext.core.blas_requests import ThreadRequest
 from runnext.core.demand import Demand
 from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
@@ -33,7 +33,7 @@ class Suspender:
         self.wait: Wait | None = None  # while it sleeps, or is in a block; anyone may read
         self.open_blocks: set[object] = set()  # of `blocking()`; they need not nest
         # These two are the runner's, set aside while it has no worker.
-        self.blas_claim: Claim | None = None
+        self.blas_claim: ThreadRequest | None = None
         self._outer_demand: Demand | None = None
 
     def suspend(

@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from runnext.core.admission import AdmissionPolicy
-from runnext.core.blas import GOVERNOR, Claim
+from runnext.core.blas import GOVERNOR
+from runnext.core.blas_requests import ThreadRequest
 from runnext.core.failure import WatchedFailure
 from runnext.core.process import PROCESS
 from runnext.core.scheduler import Scheduler
@@ -50,7 +51,7 @@ class Run(World):
         self.expects_outsiders = any(each.load.is_busy() for each in PROCESS.schedulers.members())
         if is_explored:
             self.grace = min(timeout, _GRACE)
-            GOVERNOR.take(claim := Claim(1))
+            GOVERNOR.take(claim := ThreadRequest(1))
             self._undo.callback(GOVERNOR.drop, claim)
             # trio shuffles its tasks with this generator, which it offers to testing tools.
             if (trio_random := getattr(sys.modules.get("trio._core._run"), "_r", None)) is not None:
