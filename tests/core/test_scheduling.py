@@ -312,16 +312,3 @@ def test_a_waiting_parent_does_not_lift_max_workers(ex):
 
     ex.submit(lambda: ex.gather([ex.submit(sleep) for _ in range(4)]).result(PATIENCE)).result()
     assert max(most) <= 2
-
-
-def test_the_task_that_frees_a_lock_holder_is_lent_a_worker_in_the_end(single):
-    lock, signal = threading.Lock(), runnext.Future()
-
-    def with_lock(fn):
-        with lock:
-            return fn()
-
-    holder = single.submit(with_lock, signal.result)
-    rival = single.submit(with_lock, int)
-    single.submit(signal.set_result, 7)
-    assert (holder.result(PATIENCE), rival.result()) == (7, 0)

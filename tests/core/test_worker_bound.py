@@ -171,13 +171,13 @@ def test_tensor_ops_go_on_while_every_worker_waits_for_their_issuers_lock():
     def job():
         with lock:
             tensor = ex.tensor(np.ones(4), device=device)
-            return (tensor.to("cpu") + 1).to(device).to("cpu").sum().numpy()
+            return ((tensor + 1).to("cpu") + 1).to(device).sum().numpy()
 
     with runnext.Executor(1, devices=[device]) as ex:
         jobs = [ex.submit(job) for _ in range(2)]
         until(jobs[1].running)
         device.running.set()
-        assert [each.result(PATIENCE) for each in jobs] == [8, 8]
+        assert [each.result(PATIENCE) for each in jobs] == [12, 12]
     device.close()
 
 

@@ -16,7 +16,7 @@ from runnext_devices.simulated.timeline import Stream
 _CONSTRUCTORS = {"__init__", "_begin", "_after_fork"}
 # Statistics, on which nothing depends, and fields that only one thread both reads and writes.
 _COUNTERS = {"handoffs", "overflows", "parks", "peak_threads", "slot_hits", "steals", "tasks_run"}
-_UNSHARED = {"between_tasks", "blas_claim", "host", "last_ended", "runner", "slice_end", "task"}
+_UNSHARED = {"between_tasks", "blas_request", "host", "last_ended", "runner", "slice_end", "task"}
 _PURE = {"Context", "clock", "id", "int", "isinstance", "max", "min", "partial", "range", "type"}
 # A call by one of these names may reach code that has no points of its own.
 _OPAQUE = {name for kind in (list, deque, dict, set, _thread.RLock, Stream) for name in dir(kind)}

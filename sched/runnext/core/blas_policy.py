@@ -38,7 +38,7 @@ class BlasPolicy:
 
     def claim(self, runner: "Runner", cost: Cost) -> None:
         """Before a task. The request stays in force for the cheap tasks that follow."""
-        request = runner.blas_claim
+        request = runner.blas_request
         if self._fixed is not None:
             if request is None:
                 self.resume(runner, ThreadRequest(self._fixed))
@@ -50,7 +50,7 @@ class BlasPolicy:
             request.switch_to(None)  # an op's CPU time is not the last callable's
 
     def release(self, runner: "Runner") -> ThreadRequest | None:
-        request, runner.blas_claim = runner.blas_claim, None
+        request, runner.blas_request = runner.blas_request, None
         runner.owes_blas = self._fixed is not None
         if isinstance(request, ShareRequest):
             request.end_run()
@@ -64,7 +64,7 @@ class BlasPolicy:
             self.release(runner)
 
     def resume(self, runner: "Runner", request: ThreadRequest) -> None:
-        runner.blas_claim, runner.owes_blas = request, False
+        runner.blas_request, runner.owes_blas = request, False
         self._tasks = self._count_tasks()
         GOVERNOR.take(request)
         if self._fixed is None:
@@ -88,11 +88,11 @@ class BlasPolicy:
             GOVERNOR.review()
 
     def _share_requests(self) -> list[ShareRequest]:
-        requests = [runner.blas_claim for runner in self._scheduler.pool.active_runners()]
+        requests = [runner.blas_request for runner in self._scheduler.pool.active_runners()]
         return [request for request in requests if isinstance(request, ShareRequest)]
 
     def _ask_for_share(self, runner: "Runner", cost: Cost) -> None:
-        request, now = runner.blas_claim, perf_counter()
+        request, now = runner.blas_request, perf_counter()
         if not isinstance(request, ShareRequest):
             request = ShareRequest(self._concurrent_tasks)
         if cost.blas_load is None:

@@ -71,9 +71,7 @@ class ShareRequest(ThreadRequest):
         self.small_until = 0.0  # until then it asks for `threads`, and not for its share
         self.terms: object = None  # what the policy saw when it last told the governor
         self.load = CpuUsage()  # of its thread, lately
-        self._callable_load: CpuUsage | None = (
-            None  # of the present task's callable, over whole runs
-        )
+        self._callable_load: CpuUsage | None = None  # of its task's callable, over whole runs
         self._cpu_clock = _cpu_clock_of_this_thread()
         self._began = self._sample = (0.0, 0.0)  # CPU time and wall time
 

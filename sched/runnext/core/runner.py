@@ -31,7 +31,7 @@ class Runner:
         "_unborn",
         "bell",
         "between_tasks",
-        "blas_claim",
+        "blas_request",
         "callers",
         "last_ended",
         "owes_blas",
@@ -60,7 +60,7 @@ class Runner:
         self.between_tasks = False
         self.stepping_down = False
         self.last_ended = 0.0  # when its last task returned
-        self.blas_claim: ThreadRequest | None = None
+        self.blas_request: ThreadRequest | None = None
         self.owes_blas = False  # even a cheap task makes a claim
         self.variables: Context | None = None  # that its initializer has set, if any
         self._unborn = [self]
@@ -146,7 +146,7 @@ class Runner:
             execute(task, self.worker)
             task = None  # whatever comes next, keep no result alive
             task = next_task(self, self.worker)
-        if self.blas_claim is not None and scheduler.blas is not None:
+        if self.blas_request is not None and scheduler.blas is not None:
             scheduler.blas.release(self)
 
     def _execute(self, task: Task[Any], worker: Worker) -> None:
@@ -203,7 +203,7 @@ class Runner:
             del result
             self.worker.tasks_run += 1  # type: ignore[union-attr]
 
-        if self.blas_claim is not None and not (scheduler.blocked or scheduler.pool.global_queue):
+        if self.blas_request is not None and not (scheduler.blocked or scheduler.pool.global_queue):
             assert scheduler.blas is not None
             scheduler.blas.release_if_last(self)
         task._fn = task._kwargs = task._context = None

@@ -25,7 +25,7 @@ _NO_THREAD = "cannot wait: the system will not start another thread to run tasks
 class Suspender:
     """The waiting side of one runner. Used on that runner's thread only."""
 
-    __slots__ = ("_outer_demand", "blas_claim", "open_blocks", "runner", "scheduler", "wait")
+    __slots__ = ("_outer_demand", "blas_request", "open_blocks", "runner", "scheduler", "wait")
 
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
@@ -33,7 +33,7 @@ class Suspender:
         self.wait: Wait | None = None  # while it sleeps, or is in a block; anyone may read
         self.open_blocks: set[object] = set()  # of `blocking()`; they need not nest
         # These two are the runner's, set aside while it has no worker.
-        self.blas_claim: ThreadRequest | None = None
+        self.blas_request: ThreadRequest | None = None
         self._outer_demand: Demand | None = None
 
     def suspend(
@@ -174,8 +174,8 @@ class Suspender:
                 "Raise max_threads, pass the future as an argument, or await it in an async task"
             )
         worker.handoffs += 1
-        if runner.blas_claim is not None and self.scheduler.blas is not None:
-            self.blas_claim = self.scheduler.blas.release(runner)
+        if runner.blas_request is not None and self.scheduler.blas is not None:
+            self.blas_request = self.scheduler.blas.release(runner)
         if len(pool.suspended) == 1:
             self.scheduler.finder.restart_fair_turns()
         self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
@@ -221,7 +221,7 @@ class Suspender:
             runner.resume_bell.wait()
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
-        claim, self.blas_claim = self.blas_claim, None
+        claim, self.blas_request = self.blas_request, None
         if claim is not None and self.scheduler.blas is not None:
             self.scheduler.blas.resume(runner, claim)
 

@@ -118,7 +118,7 @@ class Stepper(AdmissionPolicy):
             for scope in [*scheduler.scopes]:
                 scope.disown()
             for runner in scheduler.pool.runners.copy():  # a stuck one would never give it back
-                if (claim := runner.blas_claim) is not None:
+                if (claim := runner.blas_request) is not None:
                     GOVERNOR.drop(claim)
         with self.world.mutex:
             offers, self._line = self._line, []
