@@ -33,8 +33,10 @@ class BlasPolicy:
 
     def on_waking(self, runner: "Runner") -> None:
         """A second worker is up because a task outran its estimate, or soon may."""
-        pool = self._scheduler.pool
-        runner.owes_blas = self._fixed is not None or len(pool.idle) + 1 < len(pool.workers)
+        pool, worker = self._scheduler.pool, runner.worker
+        is_for_waiter = worker is not None and worker.demand is not None
+        is_second = not is_for_waiter and len(pool.idle) + 1 < len(pool.workers)
+        runner.owes_blas = self._fixed is not None or is_second
 
     def claim(self, runner: "Runner", cost: Cost) -> None:
         """Before a task. The request stays in force for the cheap tasks that follow."""

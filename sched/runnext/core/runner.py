@@ -42,6 +42,7 @@ class Runner:
         "suspender",
         "task",
         "variables",
+        "waited",
         "worker",
     )
 
@@ -59,6 +60,7 @@ class Runner:
         # task that this readies will be its next, so nobody else need be woken.
         self.between_tasks = False
         self.stepping_down = False
+        self.waited = 0.0  # seconds in runnext's waits, which are no part of a task's cost
         self.last_ended = 0.0  # when its last task returned
         self.blas_request: ThreadRequest | None = None
         self.owes_blas = False  # even a cheap task makes a claim
@@ -195,7 +197,8 @@ class Runner:
             seconds = ended - started
             # Cheap runs of a cheap callable write nothing, which spares other cores' caches.
             if seconds > costly or cost.seconds > costly / 4:
-                cost.learn(seconds, costly)
+                cost.learn(max(seconds - self.waited, 0.0), costly)
+                self.waited = 0.0
             if type(result) is Parked:
                 result.commit()
                 return

@@ -53,6 +53,7 @@ class Suspender:
         if latch.is_set or (timeout is not None and timeout <= 0):
             return
         scheduler, outer = self.scheduler, self.wait
+        began = scheduler.clock()
         wait = Wait(self._tasks(), futures, needs_all, latch)
         can_deadlock = timeout is None and sees_all and futures and wait.tasks
         try:
@@ -66,6 +67,7 @@ class Suspender:
         finally:
             self.wait = outer
             scheduler.end_wait(wait)
+            self.runner.waited += scheduler.clock() - began
         if wait.error is not None:
             raise wait.error
 
