@@ -120,7 +120,7 @@ class ForcedProgress:
             f"{self._limit.meter.limit:,}, and no task frees any, so tasks start one at a time. "
             "Drop futures and results once used, and give map a buffersize"
         )
-        code, offset = task._submit_site()
+        code, offset = task._code, task._offset
         line = line_at(code, offset)
         context = task._own_context().copy()  # where a Python may keep the user's filters
         try:

@@ -48,9 +48,8 @@ class _ClusterSubmitter(Submitter):
         future = ClusterFuture(self._place.device, call.courier, call.value, launcher, ended)
         try:
             for task in (launcher, future):
-                task._code, task._offset = caller.f_code, caller.f_lasti
                 scope = self._mark(task)
-                task._name, task._is_plumbing = label, True
+                task._stand_for(label, caller)
             self._link(launcher, args, kwargs)
             if (tracer := scheduler.tracer) is not None:
                 tracer.issue(f"{self._place.device} compute", label, 0, [launcher])(ended)

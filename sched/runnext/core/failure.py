@@ -32,12 +32,12 @@ class Failure:
 class WatchedFailure(Failure):
     """Logs its error if it is dropped, or the process ends, with nobody having read it."""
 
-    __slots__ = ("_error", "_label")
+    __slots__ = ("_error", "label")
 
     def __init__(self, error: BaseException, label: str) -> None:
         super().__init__(error.__traceback__)
         self._error = error
-        self._label = label
+        self.label = label
         _watched.add(self)
         HEIRLOOMS.add(self)
 
@@ -45,7 +45,7 @@ class WatchedFailure(Failure):
         if not getattr(self, "is_read", True):  # Ctrl-C may have cut `__init__` short
             self.is_read = True
             details = (type(self._error), self._error, self.traceback)
-            logger.error("%r failed, and nobody read its error", self._label, exc_info=details)
+            logger.error("%r failed, and nobody read its error", self.label, exc_info=details)
 
     __del__ = log_if_unread
 

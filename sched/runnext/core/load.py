@@ -20,6 +20,12 @@ class Load:
     def idle_workers(self) -> int:
         return len(self._pool.idle)
 
+    def idle_threads(self) -> int:
+        return len(self._pool.parked)
+
+    def suspended(self) -> int:
+        return len(self._pool.suspended)
+
     def tasks_run(self) -> int:
         return sum(worker.tasks_run for worker in self._pool.workers)
 
@@ -38,13 +44,17 @@ class Load:
         return {
             "running": len(self.running()),
             "queued": sum(sum(map(bool, queue.copy())) for queue in queues),
-            "waiting": self.blocked() + len(pool.suspended),
+            "waiting": self.blocked() + self.suspended(),
         }
 
     def is_busy(self) -> bool:
         scheduler, pool = self._scheduler, self._pool
         is_asleep = len(pool.parked) == len(pool.runners) and len(pool.idle) >= len(pool.workers)
         return bool(not is_asleep or scheduler.blocked or scheduler.waits or pool.has_work())
+
+    def is_over(self) -> bool:
+        """Whether it has been shut down or dropped, and has nothing left to do."""
+        return self._pool.retiring and not (self._pool.runners or self._scheduler.blocked)
 
     def is_at_rest(self, others_awake: int = 0) -> bool:
         """Whether every task that has begun waits for another of the same scheduler."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import InvalidStateError
 from contextvars import Context, copy_context
 from itertools import count
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runnext.core.contexts import unshared
@@ -116,8 +116,10 @@ class Task(Future[T]):
         self._ticket.append(self)
         return self._ticket
 
-    def _submit_site(self) -> tuple[CodeType, int]:
-        return self._code, self._offset
+    def _stand_for(self, name: str, caller: FrameType) -> None:
+        """Make it a part of a user's call that runs elsewhere."""
+        self._code, self._offset = caller.f_code, caller.f_lasti
+        self._name, self._is_plumbing = name, True
 
     def _own_context(self) -> Context:
         """That in which it will run."""

@@ -22,7 +22,7 @@ def report_every(scheduler: Scheduler, milliseconds: int) -> None:
 
 def _report(reference: weakref.ref[Scheduler], seconds: float) -> None:
     began = time.monotonic()
-    while (scheduler := reference()) is not None and not _is_over(scheduler):
+    while (scheduler := reference()) is not None and not scheduler.load.is_over():
         line = f"SCHED {(time.monotonic() - began) * 1000:.0f}ms: {_state_of(scheduler)}\n"
         del scheduler
         try:
@@ -33,20 +33,16 @@ def _report(reference: weakref.ref[Scheduler], seconds: float) -> None:
         time.sleep(min(seconds, _LONGEST_SLEEP))
 
 
-def _is_over(scheduler: Scheduler) -> bool:
-    return scheduler.pool.retiring and not (scheduler.pool.runners or scheduler.blocked)
-
-
 def _state_of(scheduler: Scheduler) -> str:
-    pool, stats = scheduler.pool, snapshot(scheduler)
+    load, stats = scheduler.load, snapshot(scheduler)
     counts = {
         "executor": printable(scheduler.settings.thread_name_prefix),
-        "workers": len(pool.workers),
-        "idleworkers": len(pool.idle),
+        "workers": len(stats.workers),
+        "idleworkers": load.idle_workers(),
         "threads": stats.threads,
-        "idlethreads": len(pool.parked),
-        "suspended": len(pool.suspended),
-        "blocked": len(scheduler.blocked),
+        "idlethreads": load.idle_threads(),
+        "suspended": load.suspended(),
+        "blocked": load.blocked(),
         "done": stats.tasks_run,
         "runqueue": stats.global_queue_length,
     }

@@ -55,7 +55,7 @@ class DeviceOp(Transfer):
     def _report(self, error: BaseException) -> _Report:
         report = super()._report(error)
         if not hasattr(report, "has_failed_an_op"):
-            report._label, report.has_failed_an_op = self._label(), True
+            report.label, report.has_failed_an_op = self._label(), True
         return report
 
 

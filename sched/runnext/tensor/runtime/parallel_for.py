@@ -61,7 +61,7 @@ def run_in_parallel(
     scheduler: Scheduler, name: str, pieces: Iterable[Piece], *, calls_blas: bool
 ) -> None:
     def work(taken: Iterator[Piece]) -> None:
-        if calls_blas and scheduler.blas is not None:
+        if calls_blas and scheduler.settings.blas_threads is not None:
             on_one_thread(lambda: run_serially(taken))
         else:
             run_serially(taken)

@@ -89,7 +89,7 @@ def _piece_count(a: Array, b: Array) -> int:
 
 
 def _pinned(scheduler: Scheduler, fn: Callable[[], Any]) -> Any:
-    return fn() if scheduler.blas is None else on_one_thread(fn)
+    return fn() if scheduler.settings.blas_threads is None else on_one_thread(fn)
 
 
 @own_errstate
