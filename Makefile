@@ -53,6 +53,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python lint_core_api.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench

@@ -30,7 +30,9 @@ def private_members(trees: Iterable[ast.AST]) -> set[str]:
                 if isinstance(member, ast.FunctionDef):
                     names.add(member.name)
                 elif isinstance(member, ast.AnnAssign | ast.Assign):
-                    names |= {x.id for x in ast.walk(member) if _is_set(x) and isinstance(x, ast.Name)}
+                    names |= {
+                        x.id for x in ast.walk(member) if _is_set(x) and isinstance(x, ast.Name)
+                    }
             names |= {x.attr for x in _attributes(kind) if _is_set(x) and _is_own(x)}
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import numpy as np
 
 import host_cuda
-from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.driver import SimulatedDriver
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import SimulatedFault, Timeline
+from runnext_devices.sync.platform import SYSTEM
 
 __version__ = "mock"
 

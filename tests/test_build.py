@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runnext.core.native import IS_COMPILED
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 from support import run_child
 
 ROOT = Path(__file__).parents[1]

@@ -7,7 +7,7 @@ import pytest
 
 import interrupting
 import runnext
-from runnext_devices import waiting
+from runnext_devices.sync import waiting
 from support import until
 
 

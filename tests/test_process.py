@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 from support import run_child
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from runnext_devices.device import Device
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array, as_words, require_plain_elements
 from runnext_devices.registry import device_of, open_device
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray, holds
+from runnext_devices.sync.event import Event
 
 
 class _Context:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 # A device's handle on a block of its memory. Only that device looks inside.
 Buffer: TypeAlias = Any
@@ -96,7 +96,7 @@ class Device(ABC):
         return None
 
     def _own_place(self) -> Any:
-        """For a device with its own way to run users' functions: the scheduler's `Place`."""
+        """For a device with its own way to run users' functions: the scheduler's `DeviceTarget`."""
         return None
 
     def __str__(self) -> str:

@@ -4,15 +4,15 @@ import re
 import sys
 from collections.abc import Iterable
 
-from runnext_devices import forking
 from runnext_devices.cpu import HOST
 from runnext_devices.cuda.cards import cuda_device, survey
 from runnext_devices.device import Device, DeviceError
-from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.device import SimulatedDevice
 from runnext_devices.streams.device import StreamDevice
-from runnext_devices.waiting import this_thread
+from runnext_devices.sync import forking
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import this_thread
 
 _NUMBERED = re.compile(r"(cpu|cuda|sim)(?:\s*:\s*([0-9]{1,9}))?")
 

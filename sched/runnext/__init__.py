@@ -5,10 +5,7 @@ The public API is the names in `__all__`, `runnext.dask.get` and `runnext.cluste
 
 from runnext import nn
 from runnext.autodiff.tape import Tape
-from runnext.core.current import blocking
-from runnext.core.deadlock import DeadlockError
-from runnext.core.future import Future
-from runnext.core.scope import check_cancelled
+from runnext.core.lowlevel import DeadlockError, Future, blocking, check_cancelled
 from runnext.decorator import parallel
 from runnext.defaults import default_executor, set_default_executor
 from runnext.executor import Executor
@@ -19,8 +16,8 @@ from runnext.tensor.declared import reads, writes
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext, SendContext
 from runnext_devices.device import Device, DeviceError
-from runnext_devices.event import Event
 from runnext_devices.simulated.device import SimulatedDevice
+from runnext_devices.sync.event import Event
 
 __all__ = [
     "DeadlockError",

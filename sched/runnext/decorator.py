@@ -9,7 +9,7 @@ from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from runnext.core.text import label_of, printable
+from runnext.core.lowlevel import label_of, printable
 from runnext.executor import Executor
 from runnext.regions.explaining import explain
 from runnext.regions.functions import Form, Functions

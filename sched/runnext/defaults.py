@@ -6,7 +6,7 @@ from typing import Any
 from runnext.executor import Executor
 from runnext.race.baton import calling
 from runnext.race.modes import is_being_explored
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 _process = SimpleNamespace(default_executor=None)
 _lock = SYSTEM.reentrant_lock()  # guards each holder's `default_executor`

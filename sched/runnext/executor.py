@@ -15,13 +15,22 @@ from numpy.typing import DTypeLike
 
 from runnext.admission.device_gate import DeviceGate
 from runnext.admission.memory_limit import MemoryLimit
-from runnext.core.group import GroupBlock
-from runnext.core.leaving import await_out, is_loop_cancellation
-from runnext.core.scheduler import Scheduler
-from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
-from runnext.core.stats import Stats, snapshot
-from runnext.core.submitter import Place, Submitter
-from runnext.memory.plain import SMALL_BYTES
+from runnext.core.lowlevel import (
+    DEFAULT_MAX_THREADS,
+    DeviceTarget,
+    GroupBlock,
+    Internals,
+    Scheduler,
+    Settings,
+    Stats,
+    Submitter,
+    is_loop_cancellation,
+    positive,
+    shielded_wait,
+    snapshot,
+    usable_cpus,
+)
+from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.ops.spec import TensorSpec
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.constructors import blank, make_tensor
@@ -202,7 +211,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         cancelled_by = None if isinstance(error, Exception) else error
         scheduler.close(cancel=cancelled_by is not None)
         cancel = partial(scheduler.close, cancel=True)
-        interruption = await await_out(scheduler.next_to_await, cancel, cancelled_by)
+        interruption = await shielded_wait(scheduler.next_to_await, cancel, cancelled_by)
         if interruption is not None and (error is None or not is_loop_cancellation(interruption)):
             raise interruption
 
@@ -237,16 +246,18 @@ def _assemble(
     return Dispatcher(Scheduler(settings), registry, by_cost)
 
 
-def _find_place(scheduler: Scheduler, devices: DeviceRegistry, name: Device | str) -> Place | None:
+def _find_place(
+    scheduler: Scheduler, devices: DeviceRegistry, name: Device | str
+) -> DeviceTarget | None:
     device = devices.find(name)
     if device is HOST:
         return None
-    if isinstance(place := device._own_place(), Place):
+    if isinstance(place := device._own_place(), DeviceTarget):
         return place
     if not isinstance(device, StreamDevice):
         raise DeviceError(f"functions run on the CPU and on GPUs; {device.name!r} takes tensor ops")
     scheduler.add_policy(DeviceGate)  # only now, as a policy slows every task
-    return Place(device, partial(place_call, device))
+    return DeviceTarget(device, partial(place_call, device))
 
 
 def _blas_threads(value: int | str | None) -> int | Literal["auto"] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runnext.core.text import label_of
+from runnext.core.lowlevel import label_of
 from runnext.defaults import set_default_executor
 from runnext.executor import Executor
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.native import extension
-from runnext.core.native import IS_COMPILED
-from runnext.core.settings import usable_cpus
+from runnext.core.lowlevel import IS_COMPILED, usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 
 def rows() -> list[tuple[str, str]]:

@@ -115,8 +115,8 @@ def output_of(source):
 
 def test_nothing_is_imported_or_started_before_a_request_and_the_thread_ends():
     assert output_of("""
-        import runnext_devices.servant
-        runnext_devices.servant._LINGER = 0.01
+        import runnext_devices.sync.service_thread
+        runnext_devices.sync.service_thread._LINGER = 0.01
         jit.is_available()
         print(jit.can_compile(chain(1).nodes[0]), "llvmlite" in sys.modules)
         print(threading.active_count())

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import runnext
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE, all_parked, fail, until, workers_held
 
 

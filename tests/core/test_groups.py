@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.waiting import Latch
 from support import PATIENCE, fail, interrupted_in, until, until_cancelled, workers_held
 
 

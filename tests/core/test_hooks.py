@@ -3,7 +3,7 @@
 import threading
 
 from runnext.core.admission import AdmissionPolicy
-from runnext_devices.platform import Platform
+from runnext_devices.sync.platform import Platform
 from support import PATIENCE, executor, until, workers_held
 
 

@@ -138,7 +138,7 @@ def test_a_task_is_not_stuck_behind_a_helpers_tile(workers):
         job = Job([meeting(2, stay)])
         running = ex.submit(run_job, ex._scheduler, job)
         until(lambda: has_met.is_set() and len(parked) >= workers - 1)
-        parked.sort(key=Runner.is_helping)  # the last is the one that is rung
+        parked.sort(key=Runner.is_helping)  # the last is the one that is notified
         ex.submit(has_run.set)
         running.result()
 

@@ -10,7 +10,7 @@ import runnext
 from runnext.core.finder import REVIEW_TICKS, SLICE_SECONDS
 from runnext.core.monitor import Monitor
 from runnext.core.pool import Pool
-from runnext_devices.platform import Platform
+from runnext_devices.sync.platform import Platform
 from support import PATIENCE, all_parked, executor, make_cheap, until, workers_held
 
 
@@ -112,7 +112,7 @@ def test_a_task_in_the_slot_is_stolen_from_a_parent_that_never_yields(ex):
 
 
 def test_a_cheap_task_leaves_a_second_worker_asleep_and_a_costly_one_wakes_it(ex, monkeypatch):
-    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
+    monkeypatch.setattr(Monitor, "start", lambda self: None)
     started, release = threading.Event(), threading.Event()
     ex.submit(lambda: (started.set(), release.wait(PATIENCE)))
     started.wait()
@@ -159,8 +159,8 @@ def test_under_the_gil_a_second_worker_with_cheap_tasks_steps_down(ex):
 
 
 def test_a_task_submitted_just_before_the_worker_goes_idle_is_not_lost(single, monkeypatch):
-    """The producer sees no idle worker and rings nobody, so the last look must find it."""
-    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
+    """The producer sees no idle worker and unparks nobody, so the last look must find it."""
+    monkeypatch.setattr(Monitor, "start", lambda self: None)
     release, about_to_idle, submitted = Pool.release, threading.Event(), threading.Event()
 
     def late_release(pool, runner):
@@ -177,8 +177,8 @@ def test_a_task_submitted_just_before_the_worker_goes_idle_is_not_lost(single, m
 
 
 def test_a_task_submitted_just_after_the_last_look_is_not_lost(single, monkeypatch):
-    """The ring comes before the sleep, and must be kept."""
-    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
+    """The unpark comes before the sleep, and must be kept."""
+    monkeypatch.setattr(Monitor, "start", lambda self: None)
     about_to_sleep, submitted = threading.Event(), threading.Event()
     is_surplus = Pool._is_surplus
 
@@ -196,7 +196,7 @@ def test_a_task_submitted_just_after_the_last_look_is_not_lost(single, monkeypat
 
 
 def test_many_submitters_lose_no_wakeup_even_with_no_monitor(ex, eager_switching, monkeypatch):
-    monkeypatch.setattr(Monitor, "rouse", lambda self: None)
+    monkeypatch.setattr(Monitor, "start", lambda self: None)
     totals = []
 
     def submit_one_at_a_time():

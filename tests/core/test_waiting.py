@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import runnext
-from runnext_devices.platform import Platform
+from runnext_devices.sync.platform import Platform
 from support import PATIENCE, executor, run_child, until, workers_held
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import runnext
 from rigs import ALL_KINDS, open_rig
-from runnext_devices import servant
 from runnext_devices.cuda.driver import CudaDriver
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync import service_thread
 from support import PATIENCE, until
 
 
@@ -59,7 +59,7 @@ def test_a_cards_feeder_lives_as_long_as_the_device(rig, monkeypatch):
     def threads():
         return {x.name.rpartition("-")[2] for x in threading.enumerate() if "brief" in x.name}
 
-    monkeypatch.setattr(servant, "_LINGER", 0.001)
+    monkeypatch.setattr(service_thread, "_LINGER", 0.001)
     device = StreamDevice("brief", CudaDriver(rig.driver.cupy, rig.driver.index))
     first = issuing_thread(device)
     for _ in range(3):
@@ -71,7 +71,7 @@ def test_a_cards_feeder_lives_as_long_as_the_device(rig, monkeypatch):
 
 
 def test_idle_threads_keep_no_simulated_device_alive(monkeypatch):
-    monkeypatch.setattr(servant, "_LINGER", 2 * PATIENCE)
+    monkeypatch.setattr(service_thread, "_LINGER", 2 * PATIENCE)
     device = runnext.SimulatedDevice()
     issuing_thread(device)
     dropped = weakref.ref(device)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext_devices import servant
-from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated import timeline
 from runnext_devices.streams import external
 from runnext_devices.streams.completion import CompletionThread
+from runnext_devices.sync import service_thread
+from runnext_devices.sync.platform import SYSTEM
 from support import assert_same, run_child, until
 
 X = np.arange(24.0).reshape(4, 6)
@@ -152,7 +152,7 @@ def test_it_is_never_chosen_unasked(ex):
 
 
 def test_a_devices_threads_end_when_it_is_idle_and_come_back(monkeypatch):
-    monkeypatch.setattr(servant, "_LINGER", 0.001)
+    monkeypatch.setattr(service_thread, "_LINGER", 0.001)
     device = runnext.SimulatedDevice(77)
     for _ in range(2):
         assert_same(runnext.ReceiveContext(runnext.SendContext(X, device).result()).result(), X)

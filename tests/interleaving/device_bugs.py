@@ -2,13 +2,13 @@
 
 from interleaving import device_cases
 from interleaving.planting import Bug
-from runnext_devices.event import Event
-from runnext_devices.servant import Servant
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.compute import Launch
 from runnext_devices.streams.feeder import Feeder
 from runnext_devices.streams.staging import Downloader, _Slot
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.service_thread import ServiceThread
+from runnext_devices.sync.waiting import Latch
 
 BUGS = {
     "a latch sleeps without a second look": Bug(
@@ -28,27 +28,27 @@ BUGS = {
         device_cases.settle_and_wait,
         "settle() said [True, True]",
     ),
-    "a servant is rung before its job is published": Bug(
-        Servant.call,
+    "a service thread is notified before its job is published": Bug(
+        ServiceThread.call,
         {
             "self._jobs.append(job)": "pass",
-            "self._bell.ring()": "self._bell.ring(); self._jobs.append(job)",
+            "self._parker.unpark()": "self._parker.unpark(); self._jobs.append(job)",
         },
-        device_cases.servant_call_and_sleep,
+        device_cases.service_thread_call_and_sleep,
         "every thread is asleep",
     ),
-    "a servant leaves without a second look": Bug(
-        Servant._serve,
+    "a service thread leaves without a second look": Bug(
+        ServiceThread._serve,
         {"if not (self._jobs and pop_into([], self._vacancy)):": "if True:"},
-        device_cases.servant_call_and_leave,
+        device_cases.service_thread_call_and_leave,
         "every thread is asleep",
     ),
     "the feeder is called before its job is in the backlog": Bug(
         Feeder.queue,
         {
             "self._backlog.append(job)": "pass",
-            "self._servant.call(self._serve)\n        except": (
-                "self._servant.call(self._serve); self._backlog.append(job)\n        except"
+            "self._service_thread.call(self._serve)\n        except": (
+                "self._service_thread.call(self._serve); self._backlog.append(job)\n        except"
             ),
         },
         device_cases.two_callers_and_the_feeder,
@@ -58,8 +58,8 @@ BUGS = {
         CompletionThread.watch,
         {
             "self.in_flight.append(": "is_busy = bool(self.in_flight); self.in_flight.append(",
-            "self._servant.call(self._serve)\n        except": (
-                "is_busy or self._servant.call(self._serve)\n        except"
+            "self._service_thread.call(self._serve)\n        except": (
+                "is_busy or self._service_thread.call(self._serve)\n        except"
             ),
         },
         device_cases.watch_and_drain,

@@ -8,12 +8,12 @@ from math import inf
 
 import numpy as np
 
-from runnext_devices import servant
-from runnext_devices.event import Event
 from runnext_devices.simulated.driver import SimulatedDriver
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Timeline
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync import service_thread
+from runnext_devices.sync.event import Event
 
 X = (np.arange(512) % 251).astype(np.uint8)  # one of the pool's grains, and two unlike chunks
 
@@ -72,8 +72,13 @@ def settle_and_wait(stage):
     assert sorted(winners) == [False, True], f"settle() said {winners}"
 
 
-def _call_servant(stage, callers, idle_seconds):
-    worker, work, done, serving = servant.Servant(stage, "servant", lambda: None), [], [], []
+def _call_service_thread(stage, callers, idle_seconds):
+    worker, work, done, serving = (
+        service_thread.ServiceThread(stage, "service_thread", lambda: None),
+        [],
+        [],
+        [],
+    )
 
     def job():
         serving.append(True)
@@ -97,12 +102,12 @@ def _call_servant(stage, callers, idle_seconds):
     assert sorted(done) == [*callers, "first"], f"every thread is asleep, with {work} not done"
 
 
-def servant_call_and_sleep(stage):
-    _call_servant(stage, "ab", idle_seconds=0)
+def service_thread_call_and_sleep(stage):
+    _call_service_thread(stage, "ab", idle_seconds=0)
 
 
-def servant_call_and_leave(stage):
-    _call_servant(stage, "ab", idle_seconds=servant._LINGER)
+def service_thread_call_and_leave(stage):
+    _call_service_thread(stage, "ab", idle_seconds=service_thread._LINGER)
 
 
 def two_callers_and_the_feeder(stage):
@@ -184,8 +189,8 @@ def evict_and_restore(stage):
 
 CASES = [
     settle_and_wait,
-    servant_call_and_sleep,
-    servant_call_and_leave,
+    service_thread_call_and_sleep,
+    service_thread_call_and_leave,
     two_callers_and_the_feeder,
     watch_and_drain,
     send_launch_receive,

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from interleaving.workshop import Workshop
 from runnext.core import monitor
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.waiting import Latch
 from support import make_cheap
 
 
@@ -18,7 +18,7 @@ def push_and_park(stage):
 
 
 def cheap_push_and_park(stage):
-    """The producer skips the ring while it sees a worker awake."""
+    """The producer skips the unpark while it sees a worker awake."""
     shop = Workshop(stage, 2)
     shop.warm_up()
     with stage.exploring():
@@ -75,7 +75,7 @@ def _stalled_parent(stage, workers, capacity, children, last_child):
 def _steal_first(stage, workers, names):
     shop, go_on = _stalled_parent(stage, workers, 4, names[:-1], names[-1])
     with stage.exploring():
-        shop.pool.ring_parked()
+        shop.pool.unpark_all()
         go_on.set()
         stage.settle()
     shop.finish(names)
@@ -93,7 +93,7 @@ def overflow_and_steal(stage):
     shop, go_on = _stalled_parent(stage, 2, 2, "abc", "d")
     with stage.exploring():
         go_on.set()
-        shop.pool.ring_parked()
+        shop.pool.unpark_all()
         stage.settle()
     shop.finish("abcd")
 
@@ -119,7 +119,7 @@ def step_down(stage):
     first.next_review = 102  # after one task, by when the second worker is up
     for name in "ab":
         shop.ex.submit(shop.cheap, name)
-    shop.pool.ring_parked()
+    shop.pool.unpark_all()
     with stage.exploring():
         stage.settle()
     shop.finish("ab")

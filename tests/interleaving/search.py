@@ -19,10 +19,10 @@ from interleaving.strategies import Departures, bounded_runs, departures_of, ran
 from interleaving.tracing import Tracing
 from runnext.core.process import PROCESS
 from runnext.race.baton import calling
-from runnext_devices import servant
-from runnext_devices.callbacks import logger
-from runnext_devices.roster import Roster
 from runnext_devices.streams import compute, staging
+from runnext_devices.sync import service_thread
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.weak_registry import WeakRegistry
 
 EFFORT = float(os.environ.get("RUNNEXT_TEST_EFFORT", "1"))
 _MAX_DEPARTURES = 2
@@ -32,13 +32,13 @@ _BRIEF_RUNS = 12
 _RUNS_PER_COLLECTION = 300
 
 _CORE = """coroutines deadlock finder future group monitor pool run_queue runner scheduler
-    scope standard_wait suspension task"""
+    scope futures_compat suspension task"""
 _STREAMS = "completion compute device eviction feeder staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [
     *[import_module(f"runnext.core.{name}") for name in _CORE.split()],
     *[import_module(f"runnext_devices.streams.{name}") for name in _STREAMS.split()],
-    *[import_module(f"runnext_devices.{name}") for name in ("event", "servant", "waiting")],
+    *[import_module(f"runnext_devices.{name}") for name in ("event", "service_thread", "waiting")],
 ]
 
 
@@ -94,8 +94,8 @@ def runs_of(case, has_gil, modules=PREEMPTED):
 def _isolated():
     with pytest.MonkeyPatch.context() as patch:
         # At exit, the process would wait for the threads of a run that was given up.
-        patch.setattr(PROCESS, "schedulers", Roster())
-        patch.setattr(servant, "_servants", Roster())
+        patch.setattr(PROCESS, "schedulers", WeakRegistry())
+        patch.setattr(service_thread, "_service_threads", WeakRegistry())
         # So that three launches overfill the window, and one transfer reuses a pinned buffer.
         patch.setattr(compute, "WINDOW", 2)
         patch.setattr(staging, "SLOTS", 1)

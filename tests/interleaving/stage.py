@@ -15,11 +15,11 @@ from typing import NamedTuple
 from runnext.core.future import _BARE_FUTURES_LOCK
 from runnext.race import baton
 from runnext.race.baton import Baton, BatonLock, Dismissed, calling
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.waiting import Parker
 from support import PATIENCE
 
 _MAX_STEPS = 50_000
-_PLUMBING = {__file__, baton.__file__}
+_INTERNAL = {__file__, baton.__file__}
 
 
 class Choice(NamedTuple):
@@ -93,7 +93,7 @@ class Stage(Baton):
 
     def sleep(self, seconds):
         """Time passes while the case's own thread waits with a timeout."""
-        Bell(self).wait(seconds)
+        Parker(self).wait(seconds)
 
     def perform(self, case):
         try:
@@ -192,7 +192,7 @@ class Stage(Baton):
             calls = [
                 f"{Path(frame.f_code.co_filename).name}:{line}"
                 for frame, line in traceback.walk_stack(frames[member.thread.ident])
-                if frame.f_code.co_filename not in _PLUMBING
+                if frame.f_code.co_filename not in _INTERNAL
             ]
             lines.append(f"  {member.name} at {' < '.join(calls[:5])}")
         return "\n".join(lines)

@@ -9,7 +9,7 @@ from interleaving.planting import planted
 from interleaving.search import runs_of, search
 from interleaving.strategies import Coin, Departures, bounded_runs, departures_of
 from runnext.core.pool import Pool
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.waiting import Parker
 from support import run_child
 
 HERE = [sys.modules[__name__]]
@@ -68,7 +68,7 @@ def test_the_bounded_search_finds_every_order_within_its_bound_and_no_other(boun
 
 def test_a_timer_does_not_hide_a_lost_wake_up():
     def case(stage):
-        stage.spawn(Bell(stage).wait, 0.001).join()
+        stage.spawn(Parker(stage).wait, 0.001).join()
 
     assert "every thread is asleep" in search(case, True).failure
 

@@ -10,7 +10,7 @@ import pytest
 from interleaving import device_bugs, device_cases, queue_cases, scheduler_bugs, waiting_cases
 from interleaving.planting import planted
 from interleaving.search import EFFORT, replay, search
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE
 
 SCHEDULER_CASES = [*queue_cases.CASES, *waiting_cases.CASES]

@@ -10,7 +10,7 @@ import pytest
 import runnext
 from runnext import reads, writes
 from runnext.core.task import Task
-from runnext.memory.realm import current_grant
+from runnext.memory.domains import current_grant
 from support import AWKWARD, PATIENCE, assert_same, awkward, fail, until, workers_held
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runnext.memory.domains import footprint_of
 from runnext.memory.footprint import Footprint
 from runnext.memory.index import Index
-from runnext.memory.realm import footprint_of
 
 BLOCK = np.zeros(720)
 SHAPES = [(720,), (24, 30), (30, 24), (8, 9, 10), (6, 120), (2, 3, 4, 30)]

@@ -13,7 +13,7 @@ import pytest
 
 import runnext
 from runnext.admission import forced_progress
-from runnext.memory.sizing import size_of
+from runnext.memory.sizeof import size_of
 from support import PATIENCE, fail, run_child, until
 
 MEGABYTE = 1_000_000

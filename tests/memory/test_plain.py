@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import runnext
+from runnext.memory.domains import PROCESS_DOMAIN
 from runnext.memory.layout import Layout
-from runnext.memory.plain import borrow, hand_out, is_frozen
-from runnext.memory.realm import PROCESS_REALM
-from runnext.memory.storage import Claim, Storage
+from runnext.memory.ndarrays import borrow, hand_out, is_frozen
+from runnext.memory.storage import Export, Storage
 from runnext_devices.cpu import HOST
 from support import PATIENCE
 
@@ -25,14 +25,14 @@ def test_borrowers_share_a_history_once_they_overlap():
     assert len({left.history, right.history, apart.history}) == 3
     bridge = borrowed(array[12:7:-1])
     assert left.history is bridge.history is right.history is not apart.history
-    assert PROCESS_REALM.addresses.histories_of(array) == [left.history, apart.history]
-    assert PROCESS_REALM.addresses.histories_of(array[20:25]) == []
+    assert PROCESS_DOMAIN.addresses.histories_of(array) == [left.history, apart.history]
+    assert PROCESS_DOMAIN.addresses.histories_of(array[20:25]) == []
 
 
 def test_a_dropped_borrower_is_forgotten():
     array = np.zeros(3)
     borrowed(array)
-    assert PROCESS_REALM.addresses.histories_of(array) == []
+    assert PROCESS_DOMAIN.addresses.histories_of(array) == []
 
 
 def test_a_storage_is_exposed_while_any_view_of_what_was_handed_out_lives():
@@ -64,13 +64,13 @@ def test_a_task_that_ends_during_the_check_does_not_expose_its_tensor(ex, monkey
     tensor, started, release = ex.tensor(np.zeros(4)), threading.Event(), threading.Event()
     task = ex.submit(lambda _: started.set() or release.wait(PATIENCE), runnext.writes(tensor))
     started.wait(PATIENCE)
-    is_loose = Claim.is_loose
+    is_loose = Export.has_escaped
 
     def after_the_task(claim):
         release.set()
         task.result()
         return is_loose(claim)
 
-    monkeypatch.setattr(Claim, "is_loose", after_the_task)
+    monkeypatch.setattr(Export, "is_loose", after_the_task)
     assert not tensor._storage.is_exposed()
     assert task.done()

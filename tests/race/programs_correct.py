@@ -64,7 +64,7 @@ def awaiting(ex, data):
 
 
 @handover
-def standard_wait(ex, data):
+def futures_compat(ex, data):
     concurrent.futures.wait([ex.submit(bump, half) for half in np.split(data, 2)])
 
 

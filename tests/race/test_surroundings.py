@@ -15,7 +15,7 @@ import trio
 
 import runnext
 from runnext.race import run as race_run
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE, fail
 
 

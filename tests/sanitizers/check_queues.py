@@ -71,7 +71,7 @@ BUGS = {
     "a spinner that finds work wakes nobody": Bug(
         "helper.c", "review(engine); /* several", "/* several", HANG
     ),
-    "a ring does not wake a sleeper": Bug(
+    "an unpark does not wake a sleeper": Bug(
         "helper.c", "condition_wake_all(&helper->condition);", "{}", HANG
     ),
     "a job is dropped while a helper is inside a tile": Bug(

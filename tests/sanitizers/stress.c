@@ -22,7 +22,7 @@
 #define MAX_INPUTS 3
 #define MAX_CALLERS 3
 #define JOBS_PER_CLIENT 12
-#define RINGS 20
+#define UNPARKS 20
 
 #define ADD(counter, n) atomic_fetch_add_explicit(&(counter), n, memory_order_relaxed)
 #define GET(counter) atomic_load_explicit(&(counter), memory_order_relaxed)
@@ -270,7 +270,7 @@ static void run_meetings(Round *round, void *most)
     }
 }
 
-/* As a runner does, it takes a worker whenever it is rung. It may never come back to help. */
+/* As a runner does, it takes a worker whenever it is notified. It may never come back to help. */
 static void park(Round *round, void *helper)
 {
     is_helper = true;
@@ -287,12 +287,12 @@ static void park(Round *round, void *helper)
     }
 }
 
-/* Only for a while, since every ring makes up for a wake-up that was lost. */
-static void ring(Round *round, void *unused)
+/* Only for a while, since every unpark makes up for a wake-up that was lost. */
+static void unpark(Round *round, void *unused)
 {
-    for (uint32_t rings = below(RINGS); rings; rings--) {
+    for (uint32_t unparks = below(UNPARKS); unparks; unparks--) {
         nap(below(100));
-        helper_ring(&round->helpers[below(round->threads)]);
+        helper_unpark(&round->helpers[below(round->threads)]);
     }
     (void)unused;
 }
@@ -311,12 +311,12 @@ static void play_round(void)
     uint32_t most = workers < clients ? 1 : workers / clients;
     for (int i = 0; i < clients; i++)
         start(&actors[i], has_meetings ? run_meetings : run_random_jobs, &round, &most);
-    start(&actors[clients], ring, &round, NULL);
+    start(&actors[clients], unpark, &round, NULL);
     join(actors, clients + 1);
 
     round.is_over = true;
     for (int i = 0; i < round.threads; i++)
-        helper_ring(&round.helpers[i]);
+        helper_unpark(&round.helpers[i]);
     join(parked, round.threads);
     Engine *engine = round.engine;
     check(engine->vacancies == workers && !engine->spinners, "a count has drifted");

@@ -13,7 +13,7 @@ from runnext.core.future import Future
 from runnext.core.group import Group
 from runnext.core.scope import Scope
 from runnext.core.task import Task
-from runnext.memory.ledger import Ledger
+from runnext.memory.region_tracker import RegionTracker
 from runnext.tensor.runtime import hazards
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
@@ -159,7 +159,7 @@ def test_a_task_told_to_stop_outside_any_cancelled_group():
 
 
 def test_declared_writes_out_of_order(monkeypatch):
-    monkeypatch.setattr(Ledger, "conflicts", lambda *args: ([], []))
+    monkeypatch.setattr(RegionTracker, "conflicts", lambda *args: ([], []))
     write, late = Access(EVERYTHING, to_write=True), runnext.Future()
     nodes = [Node(0), Node(1, inputs=(0,), access=write), Node(2, access=write)]
     grid, record = task_graphs.new_grid(), task_runs.Record({0: late}, started=[0])
@@ -194,11 +194,11 @@ def test_a_device_fault_that_is_hushed_up(monkeypatch):
 
 
 def test_a_device_that_fails_by_itself(monkeypatch):
-    def failing(context, job, servant=DeviceContext.servant):
+    def failing(context, job, service_thread=DeviceContext.service_thread):
         context.retire(RuntimeError("planted"))
-        return servant(context, job)
+        return service_thread(context, job)
 
-    monkeypatch.setattr(DeviceContext, "servant", failing)
+    monkeypatch.setattr(DeviceContext, "service_thread", failing)
     assert finds("no fault was injected", device="sim:0")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.memory.plain import SMALL_BYTES
+from runnext.memory.ndarrays import SMALL_BYTES
 from runnext_devices.cpu import HOST
 from runnext_stress.stress import tensor_graphs
 from support import PATIENCE, assert_same, until, workers_held

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from runnext_devices.device import Buffer, Device, Kernel
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 _DONE = Event()
 _DONE.settle()

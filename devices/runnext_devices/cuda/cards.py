@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from runnext_devices.cuda.driver import CudaDriver
 from runnext_devices.device import DeviceError
-from runnext_devices.platform import SYSTEM
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.platform import SYSTEM
 
 _NO_DEVICE = 100  # cudaErrorNoDevice
 

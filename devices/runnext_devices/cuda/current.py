@@ -9,10 +9,10 @@ from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, TypeVar
 
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import SYSTEM
-from runnext_devices.servant import Servant
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.service_thread import ServiceThread
+from runnext_devices.sync.waiting import Parker
 
 T = TypeVar("T")
 
@@ -26,9 +26,9 @@ class CardScope:
         self._opened = opened
         self._card = cupy.cuda.Device(index)
         self.use: Callable[[], None] = self._card.use
-        self._proxy = Servant(SYSTEM, f"runnext-cuda:{index}-proxy", self.use)
+        self._proxy = ServiceThread(SYSTEM, f"runnext-cuda:{index}-proxy", self.use)
         self._calls: deque[Callable[[], None]] = deque()  # anyone appends; the proxy removes
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def __enter__(self) -> None:
         if self._cannot_go_back():
@@ -47,10 +47,10 @@ class CardScope:
                 return fn()
         results: list[T] = []
         errors: list[Exception] = []
-        done = Bell(SYSTEM)
+        done = Parker(SYSTEM)
         self._calls.append(partial(self._answer, fn, results, errors, done))
         self._proxy.call(self._serve)
-        done.wait()
+        done.park()
         if errors:
             raise errors.pop()
         return results.pop()
@@ -64,14 +64,14 @@ class CardScope:
         )
 
     def _answer(
-        self, fn: Callable[[], T], results: list[T], errors: list[Exception], done: Bell
+        self, fn: Callable[[], T], results: list[T], errors: list[Exception], done: Parker
     ) -> None:
         try:
             with self:
                 results.append(fn())
         except Exception as error:
             errors.append(error)
-        done.ring()
+        done.unpark()
 
     def _serve(self) -> None:
         while self._calls:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runnext_devices.device import Rates
-from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.driver import SimulatedDriver
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Timeline
 from runnext_devices.sizes import parse_size
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.platform import SYSTEM
 
 # What placement is told. Its kernels are NumPy's, so measuring would never favour it.
 _NOMINAL_LAUNCH = 20e-6

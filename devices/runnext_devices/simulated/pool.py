@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 
 from runnext_devices.host_arrays import Array
-from runnext_devices.platform import Platform
+from runnext_devices.sync.platform import Platform
 
 _GRAIN = 512
 _JUNK = 0xA5

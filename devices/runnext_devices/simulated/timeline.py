@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext_devices.host_arrays import Array
-from runnext_devices.platform import Platform
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.platform import Platform
+from runnext_devices.sync.waiting import Parker
 
 
 class SimulatedFault(RuntimeError):
@@ -131,7 +131,7 @@ class Timeline:
         self._random = None if seed is None else random.Random(seed)
         self._fault: str | None = None
         self._work_before_fault: int | None = None
-        self._sleepers: list[Bell] = []
+        self._sleepers: list[Parker] = []
 
     def new_stream(self) -> Stream:
         self.streams.append(stream := Stream(self))
@@ -164,16 +164,16 @@ class Timeline:
                 self._break("an injected fault")
 
     def run_until(self, stream_event: StreamEvent) -> None:
-        bell = Bell(self.platform)
+        parker = Parker(self.platform)
         if (delay := stream_event.due - self.platform.clock()) > 0:
-            bell.wait(delay)
+            parker.park(delay)
         while not stream_event.reached:
             with self._lock:
                 self.check()
                 if stream_event.reached or self._take_step():
                     continue
-                self._sleepers.append(bell)
-            bell.wait()
+                self._sleepers.append(parker)
+            parker.park()
 
     def _take_step(self) -> bool:
         heads = [stream.steps[0] for stream in [*self.streams] if stream.steps]
@@ -205,4 +205,4 @@ class Timeline:
 
     def _wake_sleepers(self) -> None:
         while self._sleepers:
-            self._sleepers.pop().ring()
+            self._sleepers.pop().unpark()

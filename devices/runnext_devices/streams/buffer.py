@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.driver import DeviceArray, StreamEvent
+from runnext_devices.sync.event import Event
 
 
 class StreamBuffer:

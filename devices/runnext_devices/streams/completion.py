@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from runnext_devices.event import Event
-from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import StreamEvent
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
 
 
 class InFlight:
@@ -29,9 +29,9 @@ class InFlight:
 class CompletionThread:
     def __init__(self, context: DeviceContext, name: str) -> None:
         self._context = context
-        self._servant = context.servant(name)
+        self._service_thread = context.service_thread(name)
         self.in_flight: deque[InFlight] = deque()  # anyone appends; only its thread removes
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def watch(
         self,
@@ -44,9 +44,9 @@ class CompletionThread:
         """Keep `held` alive until `stream_event` is reached, and then settle `event`."""
         try:
             self.in_flight.append(InFlight(stream_event, event, held, error, tally))
-            self._servant.call(self._serve)
+            self._service_thread.call(self._serve)
         except BaseException:  # Ctrl-C
-            self._servant.call(self._serve)
+            self._service_thread.call(self._serve)
             raise
 
     def drain(self) -> None:
@@ -57,7 +57,7 @@ class CompletionThread:
             pass
 
     def _after_fork(self) -> None:
-        KEPT_FOR_EVER.append(self.in_flight)
+        LEAKED_AFTER_FORK.append(self.in_flight)
         self.in_flight = deque()
 
     def _serve(self) -> None:

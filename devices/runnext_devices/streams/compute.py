@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from runnext_devices.device import DeviceError, Kernel
-from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream
 from runnext_devices.streams.eviction import Evictor
 from runnext_devices.streams.staging import Uploader
+from runnext_devices.sync.event import Event
 
 WINDOW = 128  # launches in flight; well below the depth at which CUDA blocks the caller
 # Work in flight holds its buffers, so its results may fill only this much of the memory.

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from runnext_devices.device import DeviceError, DeviceStats
-from runnext_devices.event import Event
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import Platform
-from runnext_devices.servant import Servant
 from runnext_devices.streams.driver import Driver, Stream
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.platform import Platform
+from runnext_devices.sync.service_thread import ServiceThread
 
 T = TypeVar("T")
 
@@ -22,14 +22,16 @@ class DeviceContext:
         self.platform = platform
         self.stats = DeviceStats()  # written by the feeder
         self.faults: list[BaseException] = []  # anyone appends; the first one retires the card
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def event(self) -> Event:
         return Event(_platform=self.platform)
 
-    def servant(self, job: str) -> Servant:
+    def service_thread(self, job: str) -> ServiceThread:
         driver = weakref.proxy(self.driver)  # an idle thread keeps no device alive
-        return Servant(self.platform, f"runnext-{self.name}-{job}", lambda: driver.bind_thread())
+        return ServiceThread(
+            self.platform, f"runnext-{self.name}-{job}", lambda: driver.bind_thread()
+        )
 
     def retire(self, cause: BaseException) -> DeviceError:
         if not self.faults:

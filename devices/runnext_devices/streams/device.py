@@ -7,9 +7,7 @@ from functools import partial
 import numpy as np
 
 from runnext_devices.device import Device, DeviceStats, Kernel, Request
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
-from runnext_devices.platform import SYSTEM, Platform
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.compute import Compute, Launch
@@ -22,6 +20,8 @@ from runnext_devices.streams.feeder import Feeder
 from runnext_devices.streams.gather import Gather
 from runnext_devices.streams.peers import Loan, Peers
 from runnext_devices.streams.staging import Downloader, Uploader
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.platform import SYSTEM, Platform
 
 
 class Parts:

@@ -14,7 +14,7 @@ from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream, allocate
 from runnext_devices.streams.feeder import Feeder, Job
 from runnext_devices.streams.staging import Downloader
-from runnext_devices.waiting import Bell, this_thread
+from runnext_devices.sync.waiting import Parker, this_thread
 
 T = TypeVar("T")
 
@@ -46,10 +46,10 @@ class Evictor:
         self.clock = 0  # counts uses
         # Anyone adds or removes. In order, so that ties do not go by address.
         self._buffers: dict[weakref.ref[StreamBuffer], None] = {}
-        # Users' functions that hold memory and are not waiting. Each removes itself, then rings.
+        # Users' functions that hold memory and are not waiting. Each removes itself, then unparks.
         self.functions: set[object] = set()
         self._room_requests: deque[Job] = deque()  # anyone appends, and the feeder removes
-        self._bell = Bell(context.platform)
+        self._parker = Parker(context.platform)
 
     def track(self, buffer: StreamBuffer) -> None:
         """From any thread."""
@@ -59,7 +59,7 @@ class Evictor:
     def dismiss(self, function: object) -> None:
         """From any thread."""
         self.functions.discard(function)
-        self._bell.ring()
+        self._parker.unpark()
 
     def require_fit(self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int]) -> None:
         sizes, capacity = [x.nbytes for x in dict.fromkeys(inputs)], self._context.driver.capacity()
@@ -159,7 +159,7 @@ class Evictor:
 
         # The feeder may be waiting for this very function, so this also goes round the backlog.
         self._room_requests.append(make_room)
-        self._bell.ring()
+        self._parker.unpark()
         self._feeder.queue(self._serve_room_requests)
         on_block, this_thread.on_block = this_thread.on_block, None
         try:
@@ -191,7 +191,7 @@ class Evictor:
                 break
             while self.functions:
                 self._serve_room_requests()
-                self._bell.wait()
+                self._parker.park()
         # An input may be a small piece of a large cached block, which the pool cannot release.
         self._drain()
         if self._move_out(

@@ -3,12 +3,12 @@
 import sys
 from functools import partial
 
-from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import DeviceArray, Stream
 from runnext_devices.streams.eviction import Evictor
+from runnext_devices.sync.event import Event
 
 
 class ExternalArrays:

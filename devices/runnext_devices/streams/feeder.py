@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
-from runnext_devices.platform import SYSTEM
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream
-from runnext_devices.waiting import Bell, this_thread
+from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import Parker, this_thread
 
 Job = Callable[[], None]
 
@@ -30,21 +30,21 @@ class Feeder:
         self._context = context
         self._stream = stream
         self._backlog: deque[Job] = deque()  # anyone appends; only its thread removes
-        self._servant = context.servant("feeder")
-        self._caught_up = Bell(context.platform)
+        self._service_thread = context.service_thread("feeder")
+        self._caught_up = Parker(context.platform)
         self._since_pause = 0  # a lost update only puts the next pause off
         if context.driver.has_thread_state:
-            self._servant.stays = True
-            weakref.finalize(self, self._servant.let_go).atexit = False
-        HEIRLOOMS.add(self)
+            self._service_thread.stays = True
+            weakref.finalize(self, self._service_thread.let_go).atexit = False
+        FORK_HANDLERS.add(self)
 
     def queue(self, job: Job) -> None:
         """Run `job` on the feeder's thread. It may wait, and must not raise."""
         try:
             self._backlog.append(job)
-            self._servant.call(self._serve)
+            self._service_thread.call(self._serve)
         except BaseException:  # Ctrl-C
-            self._servant.call(self._serve)
+            self._service_thread.call(self._serve)
             raise
 
     def queue_with(self, job: Job, other: "Feeder", others_job: Job) -> None:
@@ -52,11 +52,11 @@ class Feeder:
         try:
             with _PAIRING:
                 [*map(deque.append, (self._backlog, other._backlog), (job, others_job))]
-            self._servant.call(self._serve)
-            other._servant.call(other._serve)
+            self._service_thread.call(self._serve)
+            other._service_thread.call(other._serve)
         except BaseException:  # Ctrl-C
-            self._servant.call(self._serve)
-            other._servant.call(other._serve)
+            self._service_thread.call(self._serve)
+            other._service_thread.call(other._serve)
             raise
 
     def throttle(self) -> None:
@@ -66,12 +66,12 @@ class Feeder:
             return
         if this_thread.host is None and not this_thread.serves_device:
             self._since_pause = 0
-            self._caught_up.wait(0)  # forget an earlier ring
+            self._caught_up.park(0)  # forget an earlier unpark
             if self._backlog:
-                self._caught_up.wait(_PAUSE)
+                self._caught_up.park(_PAUSE)
 
     def _after_fork(self) -> None:
-        KEPT_FOR_EVER.append(self._backlog)
+        LEAKED_AFTER_FORK.append(self._backlog)
         self._backlog = deque()
 
     def _serve(self) -> None:
@@ -85,4 +85,4 @@ class Feeder:
                 self._context.retire(error)  # and so each job fails its own events
             while backlog:
                 backlog.popleft()()
-        self._caught_up.ring()
+        self._caught_up.unpark()

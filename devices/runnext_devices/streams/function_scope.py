@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from runnext_devices.event import Event
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray
 from runnext_devices.streams.eviction import DeviceMemoryError
-from runnext_devices.waiting import this_thread
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.waiting import this_thread
 
 
 class FunctionScope:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.compute import Compute, Launch
 from runnext_devices.streams.driver import DeviceArray
 from runnext_devices.streams.staging import Downloader
+from runnext_devices.sync.event import Event
 
 
 class Gather:

@@ -8,12 +8,12 @@ The target waits on the host for the source's last write, which callers have nor
 finish. A wait on the stream would let it go on with rubbish if the source faulted.
 """
 
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import DeviceArray, StreamEvent, allocate
+from runnext_devices.sync.event import Event
 
 
 class Loan:

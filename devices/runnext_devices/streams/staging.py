@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runnext_devices.event import Event
-from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
 from runnext_devices.host_arrays import Array, pieces
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import DeviceArray, StreamEvent, allocate
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
 
 CHUNK_BYTES = 8 << 20  # takes the host about a millisecond, so the calls per chunk hardly count
 SLOTS = 4
@@ -86,13 +86,13 @@ class Downloader:
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
         self._stream = context.driver.stream()
-        self._servant = context.servant("download")
+        self._service_thread = context.service_thread("download")
         self._waiting: deque[_Receive] = deque()  # the feeder appends; the thread removes
         self._latest: Event | None = None  # the feeder's; receives settle in order
         # The thread's own. An entry with no slot marks the end of its receive.
         self._free = [_Slot(context) for _ in range(SLOTS)]
         self._copying: deque[tuple[_Receive, _Slot | None, Array | None]] = deque()
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def download(
         self, buffer: StreamBuffer, destination: Array, event: Event, offset: int = 0
@@ -101,14 +101,14 @@ class Downloader:
         self._waiting.append(_Receive(buffer.block, buffer.last_write, targets, event, offset))
         self._latest = event
         buffer.note_copy_out(event)
-        self._servant.call(self._serve)
+        self._service_thread.call(self._serve)
 
     def drain(self) -> None:
         if self._latest is not None:
             self._latest._wait()
 
     def _after_fork(self) -> None:
-        KEPT_FOR_EVER.append((self._waiting, self._copying))
+        LEAKED_AFTER_FORK.append((self._waiting, self._copying))
         self._waiting, self._copying = deque(), deque()
         self._free = [_Slot(self._context) for _ in range(SLOTS)]
 

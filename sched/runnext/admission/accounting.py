@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from runnext.core.future import Future
-from runnext.memory.sizing import TINY_TYPES, weigh
-from runnext_devices.platform import Platform
+from runnext.core.lowlevel import Future
+from runnext.memory.sizeof import TINY_TYPES, weigh
+from runnext_devices.sync.platform import Platform
 
 _LEAST_BYTES = 256  # a future takes more than this itself
 

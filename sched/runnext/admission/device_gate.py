@@ -13,11 +13,7 @@ from heapq import heappop, heappush
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from runnext.core.admission import AdmissionPolicy
-from runnext.core.future import DONE, Future
-from runnext.core.run_queue import Ticket
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
+from runnext.core.lowlevel import DONE, AdmissionPolicy, Future, Scheduler, Task, Ticket
 from runnext_devices.device import Device
 
 

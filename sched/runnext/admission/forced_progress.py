@@ -4,10 +4,8 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.failure import line_at
-from runnext.core.monitor import STILL_CORES
-from runnext.core.task import Task
-from runnext_devices.callbacks import logger
+from runnext.core.lowlevel import STILL_CORES, Task, line_at
+from runnext_devices.sync.callbacks import logger
 
 if TYPE_CHECKING:
     from runnext.admission.memory_limit import MemoryLimit

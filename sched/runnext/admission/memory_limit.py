@@ -6,16 +6,19 @@ from typing import Any
 
 from runnext.admission.accounting import Meter
 from runnext.admission.forced_progress import ForcedProgress
-from runnext.core.admission import AdmissionPolicy, NextTask
-from runnext.core.current import current
-from runnext.core.external import External
-from runnext.core.future import Future
-from runnext.core.run_queue import Ticket
-from runnext.core.runner import Runner
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
-from runnext.core.worker import Worker
-from runnext.memory.sizing import SIZEABLE, size_of
+from runnext.core.lowlevel import (
+    AdmissionPolicy,
+    EventFuture,
+    Future,
+    NextTask,
+    Runner,
+    Scheduler,
+    Task,
+    Ticket,
+    Worker,
+    current,
+)
+from runnext.memory.sizeof import SIZEABLE, size_of
 
 _MANY_READERS = 32  # of one result, each of which is then unlikely to free it
 
@@ -35,7 +38,7 @@ class MemoryLimit(AdmissionPolicy):
         self.headroom = 0  # below these live bytes, a root may start alone; anyone writes it
         self._forced_progress = ForcedProgress(self)
         # Stands among the blocked tasks while any is held, so that shutdown waits.
-        self._placeholder = External(scheduler, "memory_limit")
+        self._placeholder = EventFuture(scheduler, "memory_limit")
         # Guarded by the transition lock, which a cancel takes too:
         self.is_holding = False  # also while a permit is out
         self.starts = 0  # of tasks that were held

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from runnext.core.text import line_text
+from runnext.core.lowlevel import line_text
 from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Layout
 from runnext.ops.shapes import Params

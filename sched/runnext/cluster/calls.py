@@ -16,24 +16,29 @@ from runnext.cluster.courier import Courier
 from runnext.cluster.errands import RemoteValue
 from runnext.cluster.future import ClusterFuture
 from runnext.cluster.packing import pack
-from runnext.core.costs import Cost
-from runnext.core.external import External
-from runnext.core.future import Declaration, Deferred, Future
-from runnext.core.submitter import Place, Submitter
-from runnext.core.task import Task
-from runnext.core.text import label_of
+from runnext.core.lowlevel import (
+    AccessDeclaration,
+    Cost,
+    Dependency,
+    DeviceTarget,
+    EventFuture,
+    Future,
+    Submitter,
+    Task,
+    label_of,
+)
 from runnext.memory.layout import Layout
 from runnext.tensor.call_site import user_frame
 from runnext.tensor.devices.device_calls import bind_tensor
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.device import Device
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 _PICKLING = Cost(0.0, may_use_blas=False)
 
 
-def place_on(device: Device, courier: Courier) -> Place:
-    return Place(device, partial(_rewrite, device, courier), _ClusterSubmitter)
+def place_on(device: Device, courier: Courier) -> DeviceTarget:
+    return DeviceTarget(device, partial(_rewrite, device, courier), _ClusterSubmitter)
 
 
 class _ClusterSubmitter(Submitter):
@@ -44,7 +49,7 @@ class _ClusterSubmitter(Submitter):
         label = label_of(fn) if self._name is None else self._name
         call.value.name = label
         launcher: Task[Any] = Task(scheduler, call, args, kwargs or None, _PICKLING)
-        ended = External(scheduler, label)
+        ended = EventFuture(scheduler, label)
         future = ClusterFuture(self._place.device, call.courier, call.value, launcher, ended)
         try:
             for task in (launcher, future):
@@ -75,7 +80,7 @@ def _rewrite(
         raise TypeError("an async function cannot run on the cluster")
 
     def bind(argument: Any) -> Any:
-        if isinstance(argument, Declaration):
+        if isinstance(argument, AccessDeclaration):
             raise TypeError("reads() and writes() order host memory; a device works on copies")
         if isinstance(argument, TensorImpl):
             return _TensorArgument(argument, device)
@@ -98,7 +103,7 @@ class _Resident(NamedTuple):
     is_packed: bool = False
 
 
-class _TensorArgument(Deferred):
+class _TensorArgument(Dependency):
     __slots__ = ("device", "layout", "replica", "tensor")
 
     def __init__(self, tensor: TensorImpl, device: Device) -> None:
@@ -106,7 +111,7 @@ class _TensorArgument(Deferred):
         self.tensor = tensor
         self.device = device
 
-    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Dependency:
         self.replica, self.layout = bind_tensor(self.device, self.tensor, reader, inputs)
         return self
 
@@ -114,13 +119,13 @@ class _TensorArgument(Deferred):
         return _Resident(self.replica.buffer.value, self.layout)
 
 
-class _ResultArgument(Deferred):
+class _ResultArgument(Dependency):
     __slots__ = ("future",)
 
     def __init__(self, future: ClusterFuture) -> None:
         self.future = future
 
-    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Dependency:
         inputs.append(self.future)
         return self
 

@@ -18,12 +18,12 @@ from runnext.cluster import steps
 from runnext.cluster.errands import Download, Errand, RemoteValue, Upload
 from runnext.cluster.lineage import Lineage
 from runnext.cluster.packing import PackedError
-from runnext.core.text import printable
-from runnext_devices import forking
+from runnext.core.lowlevel import printable
 from runnext_devices.device import DeviceError, DeviceStats
-from runnext_devices.platform import SYSTEM
-from runnext_devices.servant import Servant
-from runnext_devices.waiting import Bell
+from runnext_devices.sync import forking
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.service_thread import ServiceThread
+from runnext_devices.sync.waiting import Parker
 
 E = TypeVar("E", bound=Errand)
 
@@ -40,9 +40,9 @@ class Courier:
         self.client: Any = client
         self.stats = DeviceStats()  # written by the courier
         self._generation = forking.generation
-        self._servant = Servant(SYSTEM, "runnext-cluster", lambda: None)
-        self._bell = Bell(SYSTEM)
-        # Any thread appends to these two and then rings.
+        self._service_thread = ServiceThread(SYSTEM, "runnext-cluster", lambda: None)
+        self._parker = Parker(SYSTEM)
+        # Any thread appends to these two and then unparks.
         self._outbox: deque[Errand] = deque()
         self._news: deque[Callable[[], None]] = deque()
         self._pending: dict[Errand, None] = {}  # started and not ended; the courier's own
@@ -72,8 +72,8 @@ class Courier:
             self._wake()
 
     def _wake(self) -> None:
-        self._bell.ring()
-        self._servant.call(self._work)
+        self._parker.unpark()
+        self._service_thread.call(self._work)
 
     def _work(self) -> None:
         while True:
@@ -86,7 +86,7 @@ class Courier:
             elif self.obstacle() is not None:
                 self._give_up()
             else:
-                self._bell.wait(_CLOSE_POLL)
+                self._parker.park(_CLOSE_POLL)
 
     def _start(self, errand: Errand) -> None:
         if (error := _failed_input(errand)) is None:
@@ -184,7 +184,7 @@ class Courier:
         if errand in self._pending:  # and then the courier has a thread
             outcome = (None, CancelledError()) if task.cancelled() else task.result()
             self._news.append(partial(self._conclude, errand, *outcome))
-            self._bell.ring()
+            self._parker.unpark()
 
     def _conclude(self, errand: Errand, result: Any, error: Exception | None) -> None:
         if errand not in self._pending:

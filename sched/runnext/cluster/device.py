@@ -14,11 +14,11 @@ from runnext.cluster.courier import Courier
 from runnext.cluster.errands import Buffer, Download, RemoteValue, Upload
 from runnext.cluster.kernels import PortableLaunch
 from runnext.cluster.packing import pack
-from runnext.core.submitter import Place
+from runnext.core.lowlevel import DeviceTarget
 from runnext.memory.layout import Array
 from runnext.tensor.runtime.launch import Launch
 from runnext_devices.device import Device, DeviceStats, Kernel, Rates, Request
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 
 class ClusterDevice(Device):
@@ -85,7 +85,7 @@ class ClusterDevice(Device):
     def _stats(self) -> DeviceStats:
         return replace(self._courier.stats)
 
-    def _own_place(self) -> Place:
+    def _own_place(self) -> DeviceTarget:
         return place_on(self, self._courier)
 
 

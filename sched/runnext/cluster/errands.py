@@ -8,7 +8,7 @@ import distributed
 
 from runnext.cluster import steps
 from runnext.cluster.lineage import Lineage
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 
 class Errand:

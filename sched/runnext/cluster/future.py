@@ -12,20 +12,24 @@ from runnext.cluster import steps
 from runnext.cluster.courier import Courier
 from runnext.cluster.errands import Buffer, Download, RemoteValue
 from runnext.cluster.packing import unpack
-from runnext.core.costs import Cost
-from runnext.core.future import Deferred, Future
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import scope_for_op
-from runnext.core.task import InternalTask, Task
+from runnext.core.lowlevel import (
+    Cost,
+    Dependency,
+    Future,
+    InternalTask,
+    Scheduler,
+    Task,
+    scope_for_op,
+)
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.tensor.devices.remote_result import RemoteResult
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.runtime.device_work import Transfer, take_over
-from runnext_devices.awaiting import until_done
-from runnext_devices.callbacks import run_callback
 from runnext_devices.device import Device
-from runnext_devices.event import Event
+from runnext_devices.sync.awaiting import until_done
+from runnext_devices.sync.callbacks import run_callback
+from runnext_devices.sync.event import Event
 
 _FREE = Cost(0.0, may_use_blas=False)
 _UNPICKLING = Cost(0.0, may_use_blas=False)
@@ -85,7 +89,7 @@ class ClusterFuture(RemoteResult):
     def set_result(self, result: Any) -> None:
         raise InvalidStateError("the result of a function on the cluster comes from there")
 
-    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Dependency:
         inputs.append(fetch := self._fetched())
         return fetch
 

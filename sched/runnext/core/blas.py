@@ -16,8 +16,8 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from runnext.core.blas_requests import Limit, RequestSet, ThreadRequest
 from runnext.core.settings import usable_cpus
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import SYSTEM, Thread
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.platform import SYSTEM, Thread
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class _Governor:
         self._modules_at_scan = self._cores = 0
         self._setter = 0  # the thread that may have reserved the setting in our name
         self._restorer: Thread | None = None
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def take(self, request: ThreadRequest) -> None:
         """On the request's own thread. Also for one that has changed."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait
-from runnext_devices.awaiting import Completion, Park
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.awaiting import Completion, Park
+from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.runner import Runner

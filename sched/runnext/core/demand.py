@@ -10,7 +10,7 @@ from weakref import ref
 from runnext.core.current import current
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Waitable
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler

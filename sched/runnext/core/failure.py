@@ -10,9 +10,9 @@ from types import CodeType, TracebackType
 from typing import Any, TypeVar, cast
 
 from runnext.core.text import line_text
-from runnext_devices.callbacks import logger
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.roster import Roster
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.weak_registry import WeakRegistry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,7 +39,7 @@ class WatchedFailure(Failure):
         self._error = error
         self.label = label
         _watched.add(self)
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def log_if_unread(self) -> None:
         if not getattr(self, "is_read", True):  # Ctrl-C may have cut `__init__` short
@@ -96,7 +96,7 @@ def _log_the_rest() -> None:
         failure.log_if_unread()
 
 
-_watched: Roster[WatchedFailure] = Roster()
+_watched: WeakRegistry[WatchedFailure] = WeakRegistry()
 
 
 def safe_to_raise(error: BaseException) -> BaseException:

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
-from runnext.core import standard_wait
+from runnext.core import futures_compat
 from runnext.core.current import current
 from runnext.core.failure import Failure, safe_to_raise
-from runnext_devices.awaiting import until_done
-from runnext_devices.callbacks import run_callback
-from runnext_devices.interrupts import pop_into, withdraw
-from runnext_devices.platform import SYSTEM, Platform
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.awaiting import until_done
+from runnext_devices.sync.callbacks import run_callback
+from runnext_devices.sync.interrupts import pop_into, withdraw
+from runnext_devices.sync.platform import SYSTEM, Platform
+from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.demand import Demand
@@ -45,12 +45,12 @@ class Listener(Protocol):
     def _on_done(self, future: "Future[Any]", /) -> None: ...
 
 
-class Deferred:
+class Dependency:
     """An argument that a task receives as a value, once that exists."""
 
     __slots__ = ()
 
-    def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> "Deferred":
+    def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> "Dependency":
         """Add what `reader` must wait for to `inputs`, and return what to ask for the value."""
         raise NotImplementedError
 
@@ -63,7 +63,7 @@ class Deferred:
         raise NotImplementedError
 
 
-class Declaration(Deferred):
+class AccessDeclaration(Dependency):
     """An argument that orders its task against others, which takes all the arguments at once."""
 
     __slots__ = ()
@@ -79,7 +79,7 @@ class Declaration(Deferred):
         raise NotImplementedError
 
 
-class Future(concurrent.futures.Future[T], Deferred):
+class Future(concurrent.futures.Future[T], Dependency):
     """The result of a task. Also awaitable, and a dependency when passed as an argument."""
 
     __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
@@ -164,9 +164,9 @@ class Future(concurrent.futures.Future[T], Deferred):
         return f"<Future at {id(self):#x} {self._describe_state()}>"
 
     # What `concurrent.futures.wait` and `as_completed` reach for.
-    _condition = property(standard_wait.Condition)
-    _state = property(standard_wait.state)
-    _waiters = property(standard_wait.Waiters)
+    _condition = property(futures_compat.Condition)
+    _state = property(futures_compat.state)
+    _waiters = property(futures_compat.Waiters)
 
     def _get_snapshot(self) -> tuple[bool, bool, T | None, BaseException | None]:
         """What asyncio reads from Python 3.15: done, cancelled, the result and the error."""
@@ -177,7 +177,7 @@ class Future(concurrent.futures.Future[T], Deferred):
         error = self.exception()
         return True, False, self.result() if error is None else None, error
 
-    def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> Deferred:
+    def _bind(self, reader: "Future[Any]", inputs: "list[Future[Any]]") -> Dependency:
         inputs.append(self)
         return self
 

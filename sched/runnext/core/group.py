@@ -5,13 +5,13 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 
+from runnext.core.async_exit import is_loop_cancellation, shielded_wait
 from runnext.core.failure import without_cancellations
-from runnext.core.leaving import await_out, is_loop_cancellation
 from runnext.core.progress import ShownScope, title_of
 from runnext.core.scope import Scope
 from runnext.core.submitter import Submitter
-from runnext_devices.awaiting import running_loop
 from runnext_devices.device import DeviceError
+from runnext_devices.sync.awaiting import running_loop
 
 
 class Group(Submitter):
@@ -100,7 +100,7 @@ class GroupBlock:
         try:
             if (own_error := _own(own_error, scope)) is not None:
                 scope.cancel()
-            interruption = await await_out(scope.next_to_await, scope.cancel, own_error)
+            interruption = await shielded_wait(scope.next_to_await, scope.cancel, own_error)
         finally:
             scope.close()
         if own_error is None or not (interruption is None or is_loop_cancellation(interruption)):

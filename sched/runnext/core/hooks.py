@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from runnext.core.future import Future
 from runnext.core.task import Task
-from runnext_devices.awaiting import Completion
+from runnext_devices.sync.awaiting import Completion
 
 SourceLine: TypeAlias = tuple[str, int]
 

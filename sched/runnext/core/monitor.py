@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 from runnext.core.cross_waits import leads_back
 from runnext.core.deadlock import break_deadlocks
 from runnext.core.worker import Loan, Worker
-from runnext_devices.interrupts import pop_into
-from runnext_devices.platform import Thread
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.interrupts import pop_into
+from runnext_devices.sync.platform import Thread
+from runnext_devices.sync.waiting import Parker
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _MIN_DELAY = 0.001
 _MAX_DELAY = 0.010
-_LINGER_VISITS = 8  # before it sleeps; arming it again costs the producer a system call
+_LINGER_TICKS = 8  # before it sleeps; arming it again costs the producer a system call
 
 STILL_CORES = 0.25  # a process that uses less is waiting for something
 _SATURATED_CORES = 0.9
@@ -35,7 +35,7 @@ class Monitor:
         "_ticks",
         "_window",
         "armed",
-        "bell",
+        "parker",
         "pool",
         "running",
         "scheduler",
@@ -46,8 +46,8 @@ class Monitor:
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
         self.pool = scheduler.pool
-        self.bell = Bell(scheduler.platform)
-        self.armed = False  # whoever raises it then rings; the monitor lowers it
+        self.parker = Parker(scheduler.platform)
+        self.armed = False  # whoever raises it then unparks; the monitor lowers it
         self.waits_changed = False  # likewise
         self.running = False  # guarded by the pool's lock, as is `thread`
         self.thread: Thread | None = None
@@ -58,14 +58,14 @@ class Monitor:
 
     def arm(self) -> None:
         if not self.armed:
-            self.rouse()
+            self.start()
 
-    def rouse(self) -> None:
+    def start(self) -> None:
         unborn = [True]  # after Ctrl-C the thread may or may not exist, and this settles which
         starts_it = False
         try:
             self.armed = True
-            self.bell.ring()
+            self.parker.unpark()
             with self.pool.lock:
                 if not self.running:
                     starts_it = self.running = True
@@ -76,7 +76,7 @@ class Monitor:
             if starts_it and pop_into([], unborn):
                 self.running = False
             self.armed = False  # so the next producer tries again
-            self.bell.ring()
+            self.parker.unpark()
             if not isinstance(error, RuntimeError):  # which means no thread is to be had
                 raise
 
@@ -89,7 +89,7 @@ class Monitor:
             return
         pool = self.pool
         while True:
-            self._patrol()
+            self._loop()
             self.armed = False
             if self._is_needed():
                 self.armed = True
@@ -98,7 +98,7 @@ class Monitor:
                 if pool.retiring and not pool.runners and not self.armed:
                     self.running = False
                     return
-            self.bell.wait()
+            self.parker.park()
 
     def _is_needed(self) -> bool:
         if self.scheduler.is_holding():
@@ -106,24 +106,24 @@ class Monitor:
         blas = self.scheduler.blas
         return self.waits_changed or self.pool.has_work() or bool(blas and blas.needs_review())
 
-    def _patrol(self) -> None:
-        delay, quiet_visits = _MIN_DELAY, 0
+    def _loop(self) -> None:
+        delay, quiet_ticks = _MIN_DELAY, 0
         self._restart_window()
         self._find_stuck_worker()
-        while self.armed and quiet_visits < _LINGER_VISITS:
+        while self.armed and quiet_ticks < _LINGER_TICKS:
             if self._is_needed():
-                quiet_visits = 0
+                quiet_ticks = 0
             elif self.pool.retiring and not self.pool.runners:
                 return
             else:
-                quiet_visits += 1
-            rung = self.bell.wait(delay)
-            if rung:
+                quiet_ticks += 1
+            notified = self.parker.park(delay)
+            if notified:
                 self._release_kept_workers()
             else:
-                delay = _MIN_DELAY if self._visit() else min(2 * delay, _MAX_DELAY)
+                delay = _MIN_DELAY if self._tick() else min(2 * delay, _MAX_DELAY)
 
-    def _visit(self) -> bool:
+    def _tick(self) -> bool:
         """Returns True if it had to step in."""
         reviews = [policy.review() for policy in self.scheduler.policies]
         return self._review_workers() or any(reviews)
@@ -184,7 +184,7 @@ class Monitor:
         for wait, runner in {**self.pool.keeping}.items():
             if (needed := leads_back(wait, self.scheduler)) is not None:
                 wait.leads_back, has_found = needed, True
-                runner.resume_bell.ring()
+                runner.resume_parker.unpark()
         return has_found
 
     def _has_internal_task(self) -> bool:

@@ -3,20 +3,20 @@
 Why no wake-up is lost
 ----------------------
 A producer (1) puts a ticket in a queue, then (2) looks for an idle worker and
-rings the last parked runner, or starts one. A runner that found nothing
+unparks the last parked runner, or starts one. A runner that found nothing
 (a) joins `parked`, (b) puts its worker in `idle`, (c) looks at every queue again,
 and only then sleeps. If (c) missed the ticket, then (b) came before (1), so (2)
 sees the idle worker and the runner. Moving tickets between queues counts as (1).
 
 The producer takes nothing: the woken runner takes a worker and leaves `parked`
-by itself, and searches after that. So a ring on a runner that is just waking is
+by itself, and searches after that. So an unpark on a runner that is just waking is
 not wasted, many producers cause one wake-up, and a wake-up that Ctrl-C cut short
 can simply be repeated. A runner about to run a costly task wakes the next if
 work remains, which brings up the other workers. Nobody spins.
 
-A producer may skip the ring if its task is cheap and some worker is awake, since
+A producer may skip the unpark if its task is cheap and some worker is awake, since
 that worker will pass through (c). Its current task may never end, though, so
-whoever skips the ring arms the monitor, which stays awake while anything is queued.
+whoever skips the unpark arms the monitor, which stays awake while anything is queued.
 
 A waiter that has work for its own worker puts that in `reserved`, and then does (2). A runner
 takes such a worker before an idle one, and looks for one at (c) too.
@@ -25,8 +25,8 @@ A producer that finds nobody parked starts a thread only if there are fewer
 unsuspended threads than workers. Otherwise one of those holds no worker, and is on
 its way to (c), or is leaving and looks at the queues after it has left `runners`.
 
-A parked runner may be helping with a native job, and hears no ring while it is inside
-a tile. Then the producer rings another too, and if there is none, arms the monitor.
+A parked runner may be helping with a native job, and hears no unpark while it is inside
+a tile. Then the producer unparks another too, and if there is none, arms the monitor.
 """
 
 from collections import deque
@@ -37,7 +37,7 @@ from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.waitable import Wait
 from runnext.core.worker import Loan, RestrictedLoan, Worker
-from runnext_devices.platform import Thread
+from runnext_devices.sync.platform import Thread
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -118,14 +118,14 @@ class Pool:
             runner = self.parked[-1]
         except IndexError:
             return self.start_runner()
-        if not runner.rung:
+        if not runner.notified:
             try:
-                runner.rung = True
-                runner.bell.ring()
+                runner.notified = True
+                runner.parker.unpark()
                 if runner.is_helping():
                     self._wake_another(runner)
-            except BaseException:  # Ctrl-C; other producers count on this ring by now
-                runner.bell.ring()
+            except BaseException:  # Ctrl-C; other producers count on this unpark by now
+                runner.parker.unpark()
                 if runner.is_helping():
                     self._wake_another(runner)
                 raise
@@ -138,7 +138,7 @@ class Pool:
             self.start_runner()
 
     def has_only_helpers(self) -> bool:
-        """Whether runners are parked, but none would hear a ring."""
+        """Whether runners are parked, but none would hear an unpark."""
         parked = [*self.parked]
         return bool(parked) and all(map(Runner.is_helping, parked))
 
@@ -164,15 +164,15 @@ class Pool:
         self.global_queue.appendleft(ticket)
         self.notify(urgent=False)
 
-    def ring_parked(self) -> None:
+    def unpark_all(self) -> None:
         for runner in [*self.parked]:
-            runner.bell.ring()
+            runner.parker.unpark()
 
     def park(self, runner: Runner) -> bool:
         """Put down `runner`'s worker and sleep until it has one again. False: end the thread."""
         stepping_down, runner.stepping_down = runner.stepping_down, False
         while True:
-            runner.rung = False
+            runner.notified = False
             self.parked.append(runner)
             if runner.worker is not None:
                 runner.worker.parks += 1
@@ -182,20 +182,20 @@ class Pool:
                 pass
             elif work and stepping_down and len(self.idle) < len(self.workers):
                 self.scheduler.monitor.arm()
-                runner.bell.wait()
+                runner.parker.park()
             elif not (work and self.idle):
                 if work:
                     self.scheduler.monitor.arm()
                 if self._is_surplus():
                     self.parked.remove(runner)
                     return False
-                while not runner.bell.wait(self._nap):
+                while not runner.parker.park(self._nap):
                     pass
             stepping_down = False
-            if self.unpark(runner):
+            if self.take_worker(runner):
                 return True
 
-    def unpark(self, runner: Runner) -> bool:
+    def take_worker(self, runner: Runner) -> bool:
         try:
             runner.worker = self.reserved.pop() if self.reserved else None
         except IndexError:
@@ -251,11 +251,11 @@ class Pool:
         if (successor := self.claim_resuming()) is None:
             return False
         successor.worker, runner.worker = runner.worker, None
-        successor.resume_bell.ring()
+        successor.resume_parker.unpark()
         return True
 
     def claim_resuming(self) -> Runner | None:
-        """The caller must give it a worker, and then ring it."""
+        """The caller must give it a worker, and then unpark it."""
         while self.resuming:
             try:
                 runner: Runner = self.resuming.popleft().pop()
@@ -304,7 +304,7 @@ class Pool:
             self.threads_started += 1
             runner = Runner(self.scheduler)
             try:
-                # Born parked and rung, so that other producers leave it to this thread.
+                # Born parked and notified, so that other producers leave it to this thread.
                 self.runners.add(runner)
                 self.parked.append(runner)
                 thread = self.scheduler.platform.start_thread(runner.main, name, daemon=False)
@@ -341,9 +341,9 @@ class Pool:
         return self.retiring and len(self.idle) >= len(self.workers) and not self.suspended
 
     def _wake_another(self, helper: Runner) -> None:
-        helper.rung = False  # so that no producer counts on it
+        helper.notified = False  # so that no producer counts on it
         for runner in reversed([*self.parked]):
-            runner.bell.ring()
+            runner.parker.unpark()
             if not runner.is_helping():
                 return
         self.scheduler.monitor.arm()

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from runnext.core.current import current
 from runnext.core.future import EMPTY
 from runnext.core.task import Task
-from runnext_devices.callbacks import logger
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.roster import Roster
-from runnext_devices.servant import any_device_is_busy
-from runnext_devices.waiting import this_thread
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.service_thread import any_device_is_busy
+from runnext_devices.sync.waiting import this_thread
+from runnext_devices.sync.weak_registry import WeakRegistry
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -23,10 +23,10 @@ _MAX_NAMES = 8
 
 class _Process:
     def __init__(self) -> None:
-        # A scheduler joins and then reads the flag; the exit raises it and then reads the roster.
-        self.schedulers: Roster[Scheduler] = Roster()
+        # A scheduler joins and then reads the flag; the exit raises it and then reads the registry.
+        self.schedulers: WeakRegistry[Scheduler] = WeakRegistry()
         self.is_exiting = False
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def finish_work(self) -> None:
         """Python would join our threads next, but could not say what it is waiting for."""

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.future import Deferred, Future
+from runnext.core.future import Dependency, Future
 from runnext.core.process import PROCESS
 from runnext.core.scope import Scope
 from runnext.core.text import printable
-from runnext_devices.platform import SYSTEM
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import Parker
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -38,13 +38,13 @@ class Bar:
         self.added: deque[None] = deque()
         self.ended: deque[None] = deque()
         self._is_closed = False  # only ever raised
-        self._wake, self._drawn = Bell(SYSTEM), Bell(SYSTEM)
+        self._wake, self._drawn = Parker(SYSTEM), Parker(SYSTEM)
 
     def show(self, items: Iterable[Any] = ()) -> None:
         kind = _own_tqdm()
         for item in items:
             self.added.append(None)
-            futures = item._unfinished() if isinstance(item, Deferred) else ()
+            futures = item._unfinished() if isinstance(item, Dependency) else ()
             if not (futures and futures[-1]._listen(self)):
                 self.ended.append(None)
         # No daemon, which could hold the stream's lock as Python exits.
@@ -60,9 +60,9 @@ class Bar:
     def close(self) -> None:
         """Returns once it is drawn for the last time, so that later output comes below it."""
         was_closed, self._is_closed = self._is_closed, True
-        self._wake.ring()
+        self._wake.unpark()
         if not was_closed:
-            self._drawn.wait(_PATIENCE)
+            self._drawn.park(_PATIENCE)
 
     def _on_done(self, future: Future[Any]) -> None:
         self.ended.append(None)
@@ -72,7 +72,7 @@ class Bar:
             total, is_last = _take_all(self.added), False
             with tqdm(desc=self._title, total=total, unit="task", miniters=0, file=stream) as bar:
                 while not is_last:
-                    self._wake.wait(_REDRAW_SECONDS)
+                    self._wake.park(_REDRAW_SECONDS)
                     is_last = self._is_closed or PROCESS.is_exiting
                     ended = _take_all(self.ended)
                     bar.total += _take_all(self.added)
@@ -80,7 +80,7 @@ class Bar:
         except (OSError, ValueError):  # the stream is closed
             pass
         finally:
-            self._drawn.ring()
+            self._drawn.unpark()
 
 
 class ShownScope(Scope):

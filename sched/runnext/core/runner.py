@@ -14,8 +14,8 @@ from runnext.core.future import CANCELLED, EMPTY, Future
 from runnext.core.suspension import Suspender
 from runnext.core.task import Task
 from runnext.core.worker import Worker
-from runnext_devices.awaiting import in_event_loop
-from runnext_devices.waiting import Bell, this_thread
+from runnext_devices.sync.awaiting import in_event_loop
+from runnext_devices.sync.waiting import Parker, this_thread
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -29,14 +29,14 @@ class Runner:
 
     __slots__ = (
         "_unborn",
-        "bell",
         "between_tasks",
         "blas_request",
         "callers",
         "last_ended",
+        "notified",
         "owes_blas",
-        "resume_bell",
-        "rung",
+        "parker",
+        "resume_parker",
         "scheduler",
         "stepping_down",
         "suspender",
@@ -49,10 +49,10 @@ class Runner:
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
         self.suspender = Suspender(self)
-        self.resume_bell = Bell(scheduler.platform)  # on which it sleeps while suspended
+        self.resume_parker = Parker(scheduler.platform)  # on which it sleeps while suspended
         engine = scheduler.pool.engine
-        self.bell = self.resume_bell if engine is None else engine.bell()  # and while parked
-        self.rung = True  # raised by producers, each of whom then rings
+        self.parker = self.resume_parker if engine is None else engine.parker()  # and while parked
+        self.notified = True  # raised by producers, each of whom then unparks
         self.worker: Worker | None = None  # while suspended, written by whoever hands one over
         self.task: Task[Any] | None = None
         self.callers: list[Task[Any]] = []  # further up this stack, each waiting for the next
@@ -76,7 +76,7 @@ class Runner:
 
     def is_helping(self) -> bool:
         """Whether it is parked, but running tiles. Any thread may ask."""
-        return not isinstance(self.bell, Bell) and self.bell.is_working()
+        return not isinstance(self.parker, Parker) and self.parker.is_working()
 
     def main(self) -> None:
         if not self.claim_birth():
@@ -85,7 +85,7 @@ class Runner:
         this_thread.host = self.suspender
         pool = self.scheduler.pool
         try:
-            if pool.unpark(self) or pool.park(self):
+            if pool.take_worker(self) or pool.park(self):
                 self._initialize()
                 self._work()
                 while pool.park(self):

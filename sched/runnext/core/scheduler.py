@@ -26,9 +26,9 @@ from runnext.core.scope import Scope
 from runnext.core.settings import Settings
 from runnext.core.task import Task
 from runnext.core.waitable import Wait
-from runnext_devices.callbacks import logger
-from runnext_devices.event import Event
-from runnext_devices.interrupts import is_inside
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.interrupts import is_inside
 
 _NO_THREAD = "cannot run the task: the system will not start a thread"
 
@@ -192,8 +192,8 @@ class Scheduler:
     def repeat_wake_ups(self) -> None:
         """Ctrl-C may have cut one short, which other tasks count on too."""
         if self.pool.has_work():
-            self.pool.ring_parked()
-            self.monitor.rouse()
+            self.pool.unpark_all()
+            self.monitor.start()
 
     def is_between_tasks(self) -> bool:
         runner = current.runner
@@ -231,7 +231,7 @@ class Scheduler:
         """For a policy that has begun to hold. False if there is no thread to review it."""
         monitor = self.monitor
         if not (monitor.armed and monitor.running):
-            monitor.rouse()
+            monitor.start()
         return monitor.running
 
     def wake_worker(self) -> None:
@@ -262,7 +262,9 @@ class Scheduler:
             pool.global_queue.append(ticket)
         if urgent or len(pool.idle) >= self._worker_count:
             try:
-                if pool.parked[-1].rung and pool.idle:  # as `notify` would find, two calls later
+                if (
+                    pool.parked[-1].notified and pool.idle
+                ):  # as `notify` would find, two calls later
                     return
             except IndexError:
                 pass
@@ -337,15 +339,15 @@ class Scheduler:
         if any(policy.keeps_threads for policy in self.policies):
             return
         self.pool.retiring = True
-        self.pool.ring_parked()
-        self.monitor.bell.ring()
+        self.pool.unpark_all()
+        self.monitor.parker.unpark()
 
     def recheck_end(self) -> None:
         """A retiring thread has left: the next may follow, and the last ends `join`."""
         for runner in self.pool.parked[-1:]:
-            runner.bell.ring()
+            runner.parker.unpark()
         if not self.pool.runners:
-            self.monitor.bell.ring()
+            self.monitor.parker.unpark()
             self._tell_joiners()
 
     def join(self) -> None:
@@ -388,7 +390,7 @@ class Scheduler:
                 return change
             self.has_ended = True
         self.joiners.pop(change, None)
-        self.monitor.bell.ring()
+        self.monitor.parker.unpark()
         return None
 
     def unstarted(self) -> list[Task[Any]]:
@@ -442,4 +444,4 @@ class Scheduler:
             task._settle_unstarted(error)
 
 
-_SUBMITTING = [x.__code__ for x in (Scheduler.submit, Pool.start_runner, Monitor.rouse)]
+_SUBMITTING = [x.__code__ for x in (Scheduler.submit, Pool.start_runner, Monitor.start)]

@@ -10,7 +10,7 @@ from typing import Literal
 from runnext.core.admission import AdmissionPolicy
 from runnext.core.hooks import Observer
 from runnext.core.run_queue import RunQueue
-from runnext_devices.platform import SYSTEM, Platform
+from runnext_devices.sync.platform import SYSTEM, Platform
 
 DEFAULT_MAX_THREADS = 10_000
 

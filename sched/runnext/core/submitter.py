@@ -8,13 +8,13 @@ from sys import _getframe
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
-from runnext.core.future import Declaration, Deferred, Future
+from runnext.core.future import AccessDeclaration, Dependency, Future
 from runnext.core.progress import Bar, title_of
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_task
 from runnext.core.task import Task
 from runnext_devices.device import Device
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _allocate, _initialize = object.__new__, Task.__init__
 _OUR_GLOBALS = globals()
 
 
-class Place(NamedTuple):
+class DeviceTarget(NamedTuple):
     """A device other than the CPU, and how to rewrite `(fn, args, kwargs)` to run there."""
 
     device: Device
@@ -48,10 +48,10 @@ class Submitter:
     def __init__(
         self,
         scheduler: Scheduler,
-        find_place: Callable[[Device | str], Place | None],
+        find_place: Callable[[Device | str], DeviceTarget | None],
         name: str | None = None,
-        after: tuple[Deferred, ...] = (),
-        place: Place | None = None,
+        after: tuple[Dependency, ...] = (),
+        place: DeviceTarget | None = None,
         scope: Scope | None = None,
     ) -> None:
         self._scheduler = scheduler
@@ -93,7 +93,7 @@ class Submitter:
             for argument in args:
                 if type(argument) is not Task:
                     for argument in args:
-                        if isinstance(argument, Deferred):
+                        if isinstance(argument, Dependency):
                             must_link = True
                             break
                     break
@@ -166,11 +166,11 @@ class Submitter:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         place = self._place if device is None else self._find_place(device)
-        if isinstance(after, Deferred | Event | concurrent.futures.Future):
+        if isinstance(after, Dependency | Event | concurrent.futures.Future):
             after = [after]
         earlier = [adopt(item) for item in after]
         for item in earlier:
-            if not isinstance(item, Deferred) or isinstance(item, Declaration):
+            if not isinstance(item, Dependency) or isinstance(item, AccessDeclaration):
                 raise TypeError(
                     f"after= takes futures, tensors and events, not {type(item).__name__}"
                 )
@@ -197,10 +197,10 @@ class Submitter:
         follows: list[Future[Any]] = []
         values = [*args, *kwargs.values()]
         for value in values:
-            if isinstance(value, Declaration):
+            if isinstance(value, AccessDeclaration):
                 break
         else:
-            values = [v._bind(task, needs) if isinstance(v, Deferred) else v for v in values]
+            values = [v._bind(task, needs) if isinstance(v, Dependency) else v for v in values]
             value = None
         for earlier in self._after:
             needs += earlier._unfinished()
@@ -247,7 +247,7 @@ def gather(*values: Any) -> list[Any]:
 
 def adopt(item: Any) -> Any:
     """Turn an event or a future of another kind into one of ours."""
-    if isinstance(item, Deferred) or not isinstance(item, Event | concurrent.futures.Future):
+    if isinstance(item, Dependency) or not isinstance(item, Event | concurrent.futures.Future):
         return item
     ours: Future[Any] = Future()
 

@@ -11,12 +11,12 @@ from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait
 from runnext.core.worker import Worker
-from runnext_devices.interrupts import pop_into, withdraw
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.interrupts import pop_into, withdraw
+from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
+    from runnext.core.futures_compat import WaiterLatch
     from runnext.core.runner import Runner
-    from runnext.core.standard_wait import WaiterLatch
     from runnext.core.task import Task
 
 _NO_THREAD = "cannot wait: the system will not start another thread to run tasks"
@@ -140,7 +140,7 @@ class Suspender:
 
     def _sleep_until(self, deadline: float | None) -> bool:
         left = None if deadline is None else deadline - self.scheduler.clock()
-        return self.runner.resume_bell.wait(left)
+        return self.runner.resume_parker.park(left)
 
     def _demand_of(self, subject: "Future[Any] | WaiterLatch", wait: Wait) -> Demand | None:
         scheduler, demand = self.scheduler, subject._demand
@@ -155,7 +155,7 @@ class Suspender:
     def _keep_worker(self, wait: Wait, deadline: float | None) -> None:
         """As in `ThreadPoolExecutor`, so that the jobs of one worker stay in turn on one thread."""
         runner, keeping = self.runner, self.scheduler.pool.keeping
-        wait.latch.wake = runner.resume_bell.ring
+        wait.latch.wake = runner.resume_parker.unpark
         try:
             keeping[wait] = runner
             while not wait.latch.is_set and wait.leads_back is None:
@@ -195,7 +195,7 @@ class Suspender:
             and (successor := pool.claim_resuming()) is not None
         ):
             successor.worker = worker
-            successor.resume_bell.ring()
+            successor.resume_parker.unpark()
         else:
             pool.put_down(worker)
         if not pool.has_work():
@@ -220,7 +220,7 @@ class Suspender:
         if ticket:
             self.scheduler.resume(ticket)
         while runner.worker is None:
-            runner.resume_bell.wait()
+            runner.resume_parker.park()
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
         claim, self.blas_request = self.blas_request, None
@@ -237,4 +237,4 @@ def _alert_owner(wait: Wait) -> None:
     """This wait may be what leads one of that executor's own back to it."""
     for future in wait.futures if type(wait.futures) is tuple else ():
         if (owner := future._scheduler) is not None and owner.pool.keeping:
-            owner.monitor.bell.ring()
+            owner.monitor.parker.unpark()

@@ -11,7 +11,7 @@ from runnext.core.contexts import unshared
 from runnext.core.coroutines import Parked
 from runnext.core.costs import Cost
 from runnext.core.failure import WatchedFailure, note_task, safe_to_raise, without_cancellations
-from runnext.core.future import CANCELLED, EMPTY, Deferred, Future
+from runnext.core.future import CANCELLED, EMPTY, Dependency, Future
 from runnext.core.run_queue import Ticket
 from runnext.core.text import label_of
 from runnext.core.waitable import Waitable
@@ -50,7 +50,7 @@ class Task(Future[T]):
     _offset: int
     _unchecked: Iterable[Future[Any]]  # the inputs not yet listened to; set only if there are any
     _device: Device | None = None  # set only if it runs on one other than the CPU
-    _is_plumbing = False  # set if it only starts or ends work elsewhere, whose name it bears
+    _is_internal = False  # set if it only starts or ends work elsewhere, whose name it bears
     _rank = 0  # none; see `OpTask`
 
     def __init__(
@@ -97,7 +97,7 @@ class Task(Future[T]):
 
     def _runs_users_code(self) -> bool:
         """If so, it counts towards `max_workers`, and runs on no other task's thread."""
-        return self._is_users() and not self._is_plumbing
+        return self._is_users() and not self._is_internal
 
     def _prerequisites(self) -> Iterable[Waitable]:
         return fn.wait.futures if type(fn := self._fn) is Parked else self._inputs
@@ -119,7 +119,7 @@ class Task(Future[T]):
     def _stand_for(self, name: str, caller: FrameType) -> None:
         """Make it a part of a user's call that runs elsewhere."""
         self._code, self._offset = caller.f_code, caller.f_lasti
-        self._name, self._is_plumbing = name, True
+        self._name, self._is_internal = name, True
 
     def _own_context(self) -> Context:
         """That in which it will run."""
@@ -198,7 +198,7 @@ class Task(Future[T]):
 
     def _on_done_again(self, source: Future[Any]) -> None:
         """Ctrl-C may have cut `_on_done` short. If it did not, the task is queued twice."""
-        _SecondLook(self)._on_done(source)
+        _InputRecheck(self)._on_done(source)
 
     def _become_ready(self) -> None:
         self._unchecked = ()
@@ -224,17 +224,19 @@ class Task(Future[T]):
         if not self._args and not self._kwargs:
             return True
         try:
-            self._args = tuple([a._value() if isinstance(a, Deferred) else a for a in self._args])
+            self._args = tuple([a._value() if isinstance(a, Dependency) else a for a in self._args])
             if kwargs := self._kwargs:
                 for key, argument in kwargs.items():
-                    kwargs[key] = argument._value() if isinstance(argument, Deferred) else argument
+                    kwargs[key] = (
+                        argument._value() if isinstance(argument, Dependency) else argument
+                    )
         except BaseException as error:
             self._raised(error.with_traceback(None))
             return False
         return True
 
 
-class _SecondLook:
+class _InputRecheck:
     """Goes through a task's inputs by itself, since the task's own place in them may be lost."""
 
     __slots__ = ("_task", "_unchecked")
@@ -285,4 +287,4 @@ class InternalTask(OpTask[T]):
 
     __slots__ = ()
 
-    _is_plumbing = True
+    _is_internal = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from runnext.core.run_queue import Ticket
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.demand import Demand

@@ -6,9 +6,7 @@ To have them run in turn, they are passed off as cheap. So the monitor still wak
 if one of them blocks.
 """
 
-from runnext.core.costs import UNKNOWN_SECONDS, Cost
-from runnext.core.current import current
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import UNKNOWN_SECONDS, Cost, Scheduler, current
 
 _TRIAL_TASKS = 64
 _LONG_SECONDS = 1e-3  # on average; the hand-overs of such tasks cost little

@@ -5,7 +5,7 @@ from typing import Any
 
 from dask.utils import key_split
 
-from runnext.core.future import Future
+from runnext.core.lowlevel import Future
 from runnext.dask.evaluation import evaluate, references
 from runnext.dask.graph import Graph
 from runnext.dask.guarding import Guard

@@ -4,7 +4,7 @@ from collections.abc import Iterable, MutableMapping, Sequence
 from threading import get_ident
 from typing import Any
 
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Callback, Key, Nodes

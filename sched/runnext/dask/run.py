@@ -7,18 +7,21 @@ from itertools import count
 from typing import Any
 
 from runnext.admission.memory_limit import meter_of
-from runnext.core.contexts import unshared
-from runnext.core.costs import UNKNOWN_SECONDS, Cost
-from runnext.core.future import CANCELLED
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import scope_for_op
+from runnext.core.lowlevel import (
+    CANCELLED,
+    UNKNOWN_SECONDS,
+    Cost,
+    Scheduler,
+    scope_for_op,
+    unshared,
+)
 from runnext.dask.backlog import Backlog
 from runnext.dask.crowding import Crowding, Kind
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Key
 from runnext.dask.steps import KICK_OFF, NOBODY, Ending, Step
-from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
+from runnext.memory.sizeof import SIZEABLE, TINY_TYPES, size_of
 
 _FREE = Cost(0.0, may_use_blas=False)
 _MANY_TASKS = 500

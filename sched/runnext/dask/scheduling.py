@@ -6,7 +6,7 @@ from typing import Any
 
 import dask.config
 
-from runnext.core.settings import positive
+from runnext.core.lowlevel import positive
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph, flatten, pick
 from runnext.dask.internals import Callback, Key, Nodes, as_nodes, borrow_callbacks, raise_for_cycle

@@ -4,9 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask.utils import key_split
 
-from runnext.core.future import EMPTY, Future
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
+from runnext.core.lowlevel import EMPTY, Future, Scheduler, Task
 
 if TYPE_CHECKING:
     from runnext.dask.run import Run

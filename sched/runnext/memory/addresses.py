@@ -13,21 +13,21 @@ from numpy.lib.array_utils import byte_bounds
 from runnext.memory.files import shift_of
 from runnext.memory.history import History
 from runnext.memory.layout import Array
-from runnext.memory.storage import Claim, Storage
-from runnext_devices.platform import SYSTEM
+from runnext.memory.storage import Export, Storage
+from runnext_devices.sync.platform import SYSTEM
 
 
 @dataclass(slots=True)
 class _Region:
-    """Storages that overlap, and so share a history. Void once its claims are gone."""
+    """Storages that overlap, and so share a history. Void once its exports are gone."""
 
     start: int
     end: int
-    claims: weakref.WeakSet[Claim] = field(default_factory=weakref.WeakSet)
+    exports: weakref.WeakSet[Export] = field(default_factory=weakref.WeakSet)
     history: weakref.ref[History] | None = None
 
     def live_history(self) -> History | None:
-        return self.history() if self.claims and self.history is not None else None
+        return self.history() if self.exports and self.history is not None else None
 
 
 class AddressMap:
@@ -36,7 +36,7 @@ class AddressMap:
         # Guarded by the lock:
         self._regions: list[_Region] = []  # disjoint, in order
         self._sweep_at = 0
-        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self._claims: weakref.WeakSet[Export] = weakref.WeakSet()
 
     def histories_of(self, array: Array) -> list[History]:
         if not self._claims or not array.size:
@@ -46,38 +46,38 @@ class AddressMap:
             found = [region.live_history() for region in self._regions[self._span(start, end)]]
         return [history for history in found if history is not None]
 
-    def register(self, array: Array, storage: Storage, claim: Claim) -> None:
+    def register(self, array: Array, storage: Storage, export: Export) -> None:
         """Give `storage`, which lies in `array`, one history with everything it overlaps."""
         if not array.size:
             return
         start, end = _bounds(array)
         with self._lock:
-            self._merge(start, end, storage, claim)
+            self._merge(start, end, storage, export)
 
-    def _merge(self, start: int, end: int, storage: Storage, claim: Claim) -> None:
+    def _merge(self, start: int, end: int, storage: Storage, export: Export) -> None:
         """The caller holds the lock. Written inside its `with`, these loops could leave it held."""
         if len(self._regions) > self._sweep_at:
-            self._regions = [region for region in self._regions if region.claims]
+            self._regions = [region for region in self._regions if region.exports]
             self._sweep_at = 2 * len(self._regions) + 16
         span = self._span(start, end)
-        overlapped = [region for region in self._regions[span] if region.claims]
-        # The largest takes in the others, so that no claim is moved often.
-        merged = max(overlapped, key=lambda r: len(r.claims), default=_Region(start, end))
+        overlapped = [region for region in self._regions[span] if region.exports]
+        # The largest takes in the others, so that no export is moved often.
+        merged = max(overlapped, key=lambda r: len(r.exports), default=_Region(start, end))
         history = merged.live_history() or storage.history
         merged.history = weakref.ref(history)
         merged.start = min([start, *(region.start for region in overlapped)])
         merged.end = max([end, *(region.end for region in overlapped)])
-        newcomers = [c for region in overlapped if region is not merged for c in region.claims]
+        newcomers = [c for region in overlapped if region is not merged for c in region.exports]
         absorbed = {history}
-        for newcomer in (*newcomers, claim):
-            merged.claims.add(newcomer)
+        for newcomer in (*newcomers, export):
+            merged.exports.add(newcomer)
             if (owner := newcomer.storage()) is not None:
                 if owner.history not in absorbed:
                     absorbed.add(owner.history)
                     history.absorb(owner.history)
                 owner.history = history
         self._regions[span] = [merged]
-        self._claims.add(claim)
+        self._claims.add(export)
 
     def _span(self, start: int, end: int) -> slice:
         return slice(

@@ -45,7 +45,7 @@ class Footprint(NamedTuple):
     def moved(self, distance: int) -> "Footprint":
         return self._replace(start=self.start + distance, end=self.end + distance)
 
-    def shadow(self, modulus: int) -> tuple[int, int]:
+    def projection(self, modulus: int) -> tuple[int, int]:
         """The start and length of a range that holds every address modulo `modulus`, if not 0.
 
         Modulo the stride of a matrix's rows, that is the range of its columns.
@@ -63,7 +63,10 @@ class Footprint(NamedTuple):
         if self._covers(other) or other._covers(self):
             return True
         for modulus, _ in self.axes:
-            (ours, our_length), (theirs, their_length) = self.shadow(modulus), other.shadow(modulus)
+            (ours, our_length), (theirs, their_length) = (
+                self.projection(modulus),
+                other.projection(modulus),
+            )
             if our_length <= (theirs - ours) % modulus <= modulus - their_length:
                 return False
         try:

@@ -8,7 +8,7 @@ supersedes are dropped, so another thread always sees one or the other.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.future import Future
+from runnext.core.lowlevel import Future
 from runnext_devices.device import Device
 
 if TYPE_CHECKING:
@@ -76,12 +76,12 @@ def enter(
         for earlier in supersedes:
             history.reads.pop(earlier, None)
             history.writes.pop(earlier, None)
-    entry = Listing(work, read, written)
+    entry = RemovalCallback(work, read, written)
     if not work.done._listen(entry):
         entry._on_done(work.done)
 
 
-class Listing:
+class RemovalCallback:
     """Strikes work off when it is done, so that a history keeps no result alive."""
 
     __slots__ = ("read", "work", "written")

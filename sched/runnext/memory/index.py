@@ -21,7 +21,7 @@ class Index:
     def add(self, footprint: Footprint) -> None:
         node = self
         for modulus in (0, *[stride for stride, _ in footprint.axes]):
-            start, length = footprint.shadow(modulus)
+            start, length = footprint.projection(modulus)
             if not modulus or length < modulus:
                 shift = (length - 1).bit_length()
                 cells = node._grids.setdefault((modulus, shift), {})
@@ -35,7 +35,7 @@ class Index:
             if node._footprints:
                 found += filter(footprint.overlaps, node._footprints)
             for (modulus, shift), cells in node._grids.items():
-                nodes += _near(cells, shift, modulus, *footprint.shadow(modulus))
+                nodes += _near(cells, shift, modulus, *footprint.projection(modulus))
         return found
 
 

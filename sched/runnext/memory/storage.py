@@ -4,14 +4,14 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.future import Future
+from runnext.core.lowlevel import Future
 from runnext.memory.history import History, Work
 from runnext.memory.layout import Layout
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Buffer, Device
 
 if TYPE_CHECKING:
-    from runnext.memory.realm import Realm
+    from runnext.memory.domains import OrderingDomain
 
 
 class Replica:
@@ -28,7 +28,7 @@ class Replica:
         return self.arrival is not None and self.arrival.done._exception is not None
 
 
-class Excerpts:
+class ViewCopies:
     """Dense copies on devices of a host storage's small views, kept while a view holds them."""
 
     __slots__ = ("by_place", "recent")
@@ -52,22 +52,22 @@ class Storage:
     __slots__ = (
         "__weakref__",
         "borrowed",
-        "claims",
-        "excerpts",
+        "exports",
         "history",
         "layout",
         "read_in_parts",
         "replicas",
         "tapes",
+        "view_copies",
     )
 
     def __init__(self, device: Device, buffer: Buffer, layout: Layout | None) -> None:
         self.history = History()
         self.replicas = {device: Replica(buffer)}
         self.layout = layout  # of the whole buffer; if None, the producer writes it
-        self.borrowed: Claim | None = None
-        self.claims: set[weakref.ref[Claim]] | None = None  # of arrays handed out
-        self.excerpts: Excerpts | None = None
+        self.borrowed: Export | None = None
+        self.exports: set[weakref.ref[Export]] | None = None  # of arrays handed out
+        self.view_copies: ViewCopies | None = None
         self.read_in_parts = 0  # what small receives have cost since the last write, in bytes
         self.tapes: dict[weakref.ref[Any], None] | None = None  # the gradient tapes that hold it
 
@@ -95,35 +95,37 @@ class Storage:
     def note_write(self, device: Device, replica: Replica) -> None:
         self.history.version = replica.version = self.history.version + 1
         self.replicas = {device: replica}
-        self.excerpts, self.read_in_parts = None, 0
+        self.view_copies, self.read_in_parts = None, 0
 
     def is_exposed(self) -> bool:
         """Whether the user holds a plain array over this memory, and may use it at any time."""
-        if not self.claims:
+        if not self.exports:
             return False
-        # Asked twice: a task may end, and drop its array, while the first question holds the claim.
-        return any(_is_loose(ref) and ref() is not None for ref in self.claims.copy())
+        # Asked twice: a task may end, and drop its array, while the first ask holds the export.
+        return any(_has_escaped(ref) and ref() is not None for ref in self.exports.copy())
 
 
-class Claim:
+class Export:
     """Ties a range of host addresses to a storage, for as long as it lives."""
 
-    __slots__ = ("__weakref__", "is_users", "reader", "realm", "shift", "storage")
+    __slots__ = ("__weakref__", "domain", "is_users", "reader", "shift", "storage")
 
-    def __init__(self, storage: Storage, realm: "Realm", reader: Future[Any] | None = None) -> None:
-        self.realm = realm
+    def __init__(
+        self, storage: Storage, domain: "OrderingDomain", reader: Future[Any] | None = None
+    ) -> None:
+        self.domain = domain
         self.shift = 0  # of borrowed memory: not 0 if it maps a file, and the same within one map
         self.is_users = True  # not so for the result of a function with no op
-        # Both weak: a borrowed storage holds its claim, and a task's result may hold one too.
+        # Both weak: a borrowed storage holds its export, and a task's result may hold one too.
         self.storage = weakref.ref(storage)
         self.reader = None if reader is None else weakref.ref(reader)
 
-    def is_loose(self) -> bool:
+    def has_escaped(self) -> bool:
         """An array given to a task is accounted for until that task ends."""
         reader = None if self.reader is None else self.reader()
         return reader is None or reader._done
 
 
-def _is_loose(reference: "weakref.ref[Claim]") -> bool:
-    claim = reference()
-    return claim is not None and claim.is_loose()
+def _has_escaped(reference: "weakref.ref[Export]") -> bool:
+    export = reference()
+    return export is not None and export.has_escaped()

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.defaults import default_executor
-from runnext.memory.plain import is_frozen
+from runnext.memory.ndarrays import is_frozen
 from runnext.tensor import access
 from runnext.tensor.constructors import make_tensor
 from runnext.tensor.impl import TensorImpl

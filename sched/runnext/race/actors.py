@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from runnext.core.packages import OUR_PACKAGES
-from runnext.core.text import line_text
+from runnext.core.lowlevel import OUR_PACKAGES, line_text
 
 if TYPE_CHECKING:
     from runnext.race.watching import Watch
 
 STREAM_AGE = 1 << 60  # and up, so that in the plain schedule a kernel runs as late as it can
-_PLUMBING = frozenset({*OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}
+_INTERNAL = frozenset({*OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}
 
 
 class Actor:
@@ -64,7 +63,7 @@ def is_ours(frame: FrameType) -> bool:
 
 def user_line(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, at or above `frame`."""
-    while frame is not None and _package(frame) in _PLUMBING:
+    while frame is not None and _package(frame) in _INTERNAL:
         frame = frame.f_back
     return "" if frame is None else line_text(frame.f_code.co_filename, frame.f_lineno)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.text import printable
+from runnext.core.lowlevel import printable
 from runnext.race.accesses import Access, race_between
 from runnext.race.actors import Step
 from runnext.race.baton import Dismissed, OwnThread

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from runnext_devices.platform import SYSTEM, Platform, Thread
-from runnext_devices.waiting import this_thread
+from runnext_devices.sync.platform import SYSTEM, Platform, Thread
+from runnext_devices.sync.waiting import this_thread
 
 _DISMISSAL_CHECK = 0.02
 
@@ -87,7 +87,7 @@ class Baton(Platform):
         self.clock = self.cpu_clock = self._read_clock
         self.now = 0.0  # written by the holder
         self.is_dissolved = self.is_dismissed = False  # only ever raised, under the mutex
-        self.mutex = threading.Condition(threading.RLock())  # a finalizer may ring under it
+        self.mutex = threading.Condition(threading.RLock())  # a finalizer may unpark under it
         # Guarded by the mutex:
         self.waiting: dict[Member, tuple[BatonLock, float | None]] = {}  # and until when
         self.first = self.holder = Member(self, "the submitting code", None)

@@ -5,11 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runnext.core.failure import WatchedFailure
-from runnext.core.future import Future
-from runnext.core.join import Join
-from runnext.core.task import Task
-from runnext.core.text import label_of
+from runnext.core.lowlevel import Future, Task, WatchedFailure, WhenAll, label_of
 from runnext.memory.layout import Array
 from runnext.race.actors import Actor, user_line
 from runnext.race.reach import call_roots
@@ -37,7 +33,7 @@ class Cast:
 
     def submit(self, task: Task[Any]) -> None:
         world = self.world
-        if isinstance(task, Join) or world.is_dissolved:
+        if isinstance(task, WhenAll) or world.is_dissolved:
             return
         declared = {
             place: argument

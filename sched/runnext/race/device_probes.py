@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.external import External
+from runnext.core.lowlevel import EventFuture
 from runnext.race.accesses import How
 from runnext.race.actors import is_ours, user_line
 from runnext.race.instrumenting import Method, around
@@ -18,7 +18,7 @@ from runnext_devices.simulated.device import SimulatedDevice
 from runnext_devices.streams.device import StreamDevice
 
 
-@around(External, "follow")
+@around(EventFuture, "follow")
 def _follow_device(world: World, call: Method, *args: Any) -> None:
     world.detector.backstage |= world.detector.release(world.running_actor())
     call()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.memory.layout import Array
 from runnext.race.streams import enlist
 from runnext.race.world import World

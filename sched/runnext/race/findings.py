@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from runnext.core.deadlock import DeadlockError
+from runnext.core.lowlevel import DeadlockError
 
 
 class RaceError(RuntimeError):

@@ -9,7 +9,7 @@ from typing import Any
 
 from runnext.race.baton import calling
 from runnext.race.world import World
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 Method = Callable[..., Any]
 

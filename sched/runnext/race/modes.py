@@ -7,10 +7,10 @@ import operator
 import os
 from typing import NamedTuple
 
-from runnext.core.settings import Internals
+from runnext.core.lowlevel import Internals
 from runnext.race.baton import calling
 from runnext_devices.environment import is_switched_off
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 DEFAULT_WORKERS = 8  # whatever the machine, so that a token means the same on all of them
 DEFAULT_TIMEOUT = 5.0

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.future import Future
-from runnext.core.packages import OUR_PACKAGES
+from runnext.core.lowlevel import OUR_PACKAGES, Future
 from runnext.tensor.tensor import Tensor
 from runnext_devices.registry import device_of
 

@@ -11,22 +11,22 @@ from typing import Any
 
 from runnext.core import submitter
 from runnext.core.future import DONE, Future
-from runnext.core.join import Join
+from runnext.core.futures_compat import WaiterLatch
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, check_cancelled
-from runnext.core.standard_wait import WaiterLatch
 from runnext.core.task import Task
-from runnext.memory import history, ledger
+from runnext.core.when_all import WhenAll
+from runnext.memory import history, region_tracker
 from runnext.memory.addresses import AddressMap
 from runnext.memory.history import History
-from runnext.memory.storage import Claim
+from runnext.memory.storage import Export
 from runnext.race.actors import is_ours
 from runnext.race.instrumenting import Method, around, calling_world, swap
 from runnext.race.reach import is_plain_data
 from runnext.race.world import World
 from runnext.tensor.declared import _GrantedArray
-from runnext_devices.awaiting import until_done
-from runnext_devices.event import Event
+from runnext_devices.sync.awaiting import until_done
+from runnext_devices.sync.event import Event
 
 
 def _codes(*functions: Any) -> frozenset[CodeType]:
@@ -36,9 +36,9 @@ def _codes(*functions: Any) -> frozenset[CodeType]:
 
 # These only keep books: what they see lets the calling code assume nothing.
 _CLERKS = _codes(
-    *(Task._on_done, Join._on_done, Future._listen, Future.__repr__, Future._describe_state),
-    *(ledger._unfinished, history.enter, history.Listing._on_done),
-    *(Claim.is_loose, _GrantedArray.accesses),
+    *(Task._on_done, WhenAll._on_done, Future._listen, Future.__repr__, Future._describe_state),
+    *(region_tracker._unfinished, history.enter, history.RemovalCallback._on_done),
+    *(Export.has_escaped, _GrantedArray.accesses),
 )
 
 
@@ -99,7 +99,7 @@ _field(History, "reads", partial(_saw_history, "reads"))
 _field(History, "writes", partial(_saw_history, "writes"))
 
 
-@around(history.Listing, "_on_done")
+@around(history.RemovalCallback, "_on_done")
 def _strike_off(world: World, call: Method, entry: Any, future: Future[Any]) -> None:
     for topic, histories in (("reads", entry.read), ("writes", entry.written)):
         for each in histories:
@@ -117,7 +117,7 @@ def _absorb(world: World, call: Method, taker: History, other: History) -> None:
 @around(Task, "_take_inputs")
 def _take_inputs(world: World, call: Method, task: Task[Any]) -> Any:
     for source in task._inputs:
-        if isinstance(task, Join):
+        if isinstance(task, WhenAll):
             world.detector.publish(task, _clock_of(world, source))
         else:
             _acquire_from(world, source)

@@ -24,8 +24,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from runnext.core.future import Deferred
-from runnext.core.packages import OUR_PACKAGES
+from runnext.core.lowlevel import OUR_PACKAGES, Dependency
 from runnext.memory.layout import Array
 
 MAX_OBJECTS = 2000
@@ -57,7 +56,7 @@ def explore_from(roots: Named) -> Reach:
     while frontier:
         name, item = frontier.popleft()
         kind = type(item)
-        if kind in _ATOMS or issubclass(kind, Deferred) or id(item) in reach.seen:
+        if kind in _ATOMS or issubclass(kind, Dependency) or id(item) in reach.seen:
             continue
         reach.seen[id(item)] = item
         if issubclass(kind, np.ndarray):

@@ -9,12 +9,14 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from runnext.core.admission import AdmissionPolicy
-from runnext.core.blas import GOVERNOR
-from runnext.core.blas_requests import ThreadRequest
-from runnext.core.failure import WatchedFailure
-from runnext.core.process import PROCESS
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import (
+    GOVERNOR,
+    PROCESS,
+    AdmissionPolicy,
+    Scheduler,
+    ThreadRequest,
+    WatchedFailure,
+)
 from runnext.race import device_probes, instrumenting, probes, tasks  # noqa: F401
 from runnext.race.actors import Actor
 from runnext.race.baton import Dismissed, Member, calling
@@ -26,7 +28,7 @@ from runnext.race.tokens import Token, mark
 from runnext.race.veil import Suspicion, Veil
 from runnext.race.watchdog import WATCHDOG
 from runnext.race.world import World
-from runnext_devices.callbacks import logger
+from runnext_devices.sync.callbacks import logger
 
 _GRACE = 0.25
 _ignores_limits = ContextVar("runnext_ignores_limits", default=False)

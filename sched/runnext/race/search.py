@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import islice
 
-from runnext.core.blas import on_one_thread
+from runnext.core.lowlevel import on_one_thread
 from runnext.race.actors import STREAM_AGE
 from runnext.race.attempts import Attempt
 from runnext.race.findings import Finding, RaceError, Trouble

@@ -8,11 +8,11 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from runnext.core.external import External
+from runnext.core.event_future import EventFuture
 from runnext.core.run_queue import RunQueue, Ticket
 from runnext.core.settings import Internals
 from runnext.core.task import Task
-from runnext_devices.platform import Platform
+from runnext_devices.sync.platform import Platform
 
 _JITTER_CHANCE = 1 / 8
 _LONGEST_JITTER = 200e-6
@@ -88,7 +88,7 @@ class _Jostler:
         self._platform.jitter()
 
     def finish(self, task: Task[Any]) -> None:
-        if isinstance(task, External):
+        if isinstance(task, EventFuture):
             self._platform.jitter()
 
     def steal(self, thief: int, victim: int, count: int) -> None:

@@ -15,10 +15,10 @@ from runnext.race.reach import is_plain_data
 from runnext.race.world import Offer, World
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.platform import SYSTEM
 from runnext_devices.simulated.device import SimulatedDevice
 from runnext_devices.simulated.timeline import Stream, StreamEvent, Timeline, Touch
-from runnext_devices.waiting import Bell
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import Parker
 
 
 def enlist(world: World, device: Device) -> None:
@@ -103,7 +103,7 @@ class _SteppedTimeline(Timeline):
         self.device = device
         self.host_clock: int = max((x.host_clock for x in _timelines(world)), default=0)
         self._line: list[Offer] = []
-        self._awaited: list[tuple[StreamEvent, Bell]] = []
+        self._awaited: list[tuple[StreamEvent, Parker]] = []
         super().__init__(world, old.latency, old.bandwidth, None)
         is_rerun = isinstance(old, _SteppedTimeline) and old.world.is_explored
         self.planned_fault: int | None = getattr(
@@ -122,8 +122,8 @@ class _SteppedTimeline(Timeline):
     def run_until(self, stream_event: StreamEvent) -> None:
         while not stream_event.reached and self.world.holds_baton():
             self.check()
-            self._awaited.append((stream_event, bell := Bell(self.world)))
-            bell.wait()
+            self._awaited.append((stream_event, parker := Parker(self.world)))
+            parker.park()
         if not stream_event.reached:
             super().run_until(stream_event)
         for timeline in (self, *_timelines(self.world)):
@@ -133,7 +133,7 @@ class _SteppedTimeline(Timeline):
         with self._lock:
             while any(map(self._run_to_work, self.streams)):
                 pass
-            self._ring(lambda stream_event: stream_event.reached or self._fault is not None)
+            self._unpark(lambda stream_event: stream_event.reached or self._fault is not None)
 
     def line(self) -> list[Offer]:
         return self._line
@@ -142,7 +142,7 @@ class _SteppedTimeline(Timeline):
         return [f"{self.device.name} is paused"] if any(x.steps for x in self.streams) else []
 
     def set_free(self) -> None:
-        self._ring(lambda stream_event: True)
+        self._unpark(lambda stream_event: True)
         if self.world.is_dismissed and not self.world.is_explored:  # its threads are gone
             fresh = Timeline(SYSTEM, self.latency, self.bandwidth, None)
             self.device._build(self.device.name, fresh, self.device._pool.capacity)
@@ -164,7 +164,7 @@ class _SteppedTimeline(Timeline):
             if stream.steps and stream.steps[0].is_work:  # a fault drops them
                 self._perform(stream.steps.popleft())
 
-    def _ring(self, is_due: Callable[[StreamEvent], bool]) -> None:
+    def _unpark(self, is_due: Callable[[StreamEvent], bool]) -> None:
         for entry in [entry for entry in self._awaited if is_due(entry[0])]:
             self._awaited.remove(entry)
-            entry[1].ring()
+            entry[1].unpark()

@@ -7,9 +7,9 @@ from traceback import walk_stack
 from runnext.race.baton import OwnThread
 from runnext.race.findings import Finding, Trouble
 from runnext.race.world import World
-from runnext_devices.callbacks import logger
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.platform import SYSTEM
 
 _INTERVAL = 0.05
 _STILL_CORES = 0.5
@@ -23,7 +23,7 @@ class _Watchdog:
         # Guarded by the lock. For each world: its progress, and the wall and CPU time it was seen.
         self._seen: dict[World, tuple[int, float, float]] = {}
         self._is_running = False
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def watch(self, world: World) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterator
 
-from runnext.core.text import line_text, printable
+from runnext.core.lowlevel import line_text, printable
 from runnext.regions.functions import Form, Functions
 from runnext.regions.syntax import Role, library_of
 

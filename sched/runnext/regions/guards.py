@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.text import label_of
+from runnext.core.lowlevel import label_of
 from runnext.regions.code import Code
 from runnext.regions.steps import Known, Span, Unfit
 from runnext.regions.vocabulary import NUMBERS

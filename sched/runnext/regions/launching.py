@@ -8,7 +8,7 @@ import numpy as np
 
 from runnext.backends.host import compile_program
 from runnext.backends.native import kernels
-from runnext.core.native import Job, run_job
+from runnext.core.lowlevel import Job, run_job
 from runnext.graph.ir import DType
 from runnext.graph.program import Program
 from runnext.ops.float_errors import own_errstate

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext import ops
-from runnext.core.text import name_of
+from runnext.core.lowlevel import name_of
 from runnext.memory import views as layouts
 from runnext.ops.pointwise import WHERE
 from runnext.regions import vocabulary as words

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from runnext import ops
-from runnext.core.text import name_of
+from runnext.core.lowlevel import name_of
 from runnext.graph.ir import View
 from runnext.memory.layout import Array, Layout, address, extent
 from runnext.memory.storage import Storage

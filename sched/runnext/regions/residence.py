@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from runnext.memory.layout import Array, Layout, address
-from runnext.memory.plain import Span
+from runnext.memory.ndarrays import Span
 from runnext.regions.options import Options
 from runnext.regions.vocabulary import NUMBERS
 from runnext.tensor import access

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runnext.core.text import label_of
+from runnext.core.lowlevel import label_of
 from runnext.regions import vocabulary as words
 from runnext.regions.guards import Guards
 from runnext.regions.lifting import TEMPORARY

@@ -7,23 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runnext.core.current import current
-from runnext.core.failure import Failure
-from runnext.core.future import DONE, Deferred, Future
-from runnext.core.join import Join
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import DONE, Dependency, Failure, Future, Scheduler, WhenAll, current
+from runnext.memory.domains import domain_of
 from runnext.memory.history import History, Work
 from runnext.memory.layout import Array
-from runnext.memory.ordering import Hold, declared_conflicts
-from runnext.memory.plain import hand_out
-from runnext.memory.realm import realm_of
+from runnext.memory.ndarrays import hand_out
+from runnext.memory.ordering import ReleaseToken, declared_conflicts
 from runnext.memory.storage import Replica
 from runnext.tensor.autograd_hooks import LISTENERS, is_held, note_export, note_number
 from runnext.tensor.devices.transfers import replica_for, replica_to_read
 from runnext.tensor.impl import TensorImpl
-from runnext_devices.awaiting import until_done
 from runnext_devices.cpu import HOST
-from runnext_devices.event import Event
+from runnext_devices.sync.awaiting import until_done
+from runnext_devices.sync.event import Event
 
 
 def host_replica(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
@@ -84,11 +80,11 @@ def convert(tensor: TensorImpl, dtype: DTypeLike | None, copy: bool | None) -> A
 
 def synchronize_array(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
     """Wait for the tasks that declared this array's memory, and for ops on tensors over it."""
-    realm = realm_of(array)
-    for holds in declared_conflicts(scheduler, realm, array, to_write=to_write):
+    domain = domain_of(array)
+    for holds in declared_conflicts(scheduler, domain, array, to_write=to_write):
         for hold in holds:
             hold.result()
-    for history in realm.addresses.histories_of(array):
+    for history in domain.addresses.histories_of(array):
         for work in [*history.writes]:
             work.done.result()
         if to_write:
@@ -130,7 +126,7 @@ def unfinished(tensor: TensorImpl) -> list[Future[Any]]:
 def completion_event(tensor: TensorImpl) -> Event:
     scheduler, pending = tensor._dispatcher.scheduler, unfinished(tensor)
     event = _WritesEvent(_platform=scheduler.platform)
-    source = Join(scheduler, "(writes)", pending) if len(pending) > 1 else (*pending, DONE)[0]
+    source = WhenAll(scheduler, "(writes)", pending) if len(pending) > 1 else (*pending, DONE)[0]
     source._subscribe(partial(event.settle_as, source))
     return event
 
@@ -153,7 +149,7 @@ class _WritesEvent(Event):
         return super()._error()
 
 
-class TaskArgument(Deferred):
+class TaskArgument(Dependency):
     """A tensor as it is when a task is submitted. Later writes wait for that task."""
 
     __slots__ = ("is_copy", "reader", "replica", "tensor")
@@ -186,4 +182,4 @@ def _other_readers(history: History) -> list[Future[Any]]:
     if runner is None:
         return readers
     own = {runner.task, *runner.callers}
-    return [x for x in readers if (x.task if isinstance(x, Hold) else x) not in own]
+    return [x for x in readers if (x.task if isinstance(x, ReleaseToken) else x) not in own]

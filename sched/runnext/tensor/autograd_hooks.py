@@ -11,7 +11,7 @@ from runnext.memory.storage import Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import user_frame
 from runnext.tensor.impl import TensorImpl
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 # Keys of tapes, and not the tapes: a task keeps its context for as long as it is pending.
 OPEN_HERE: ContextVar[tuple[object, ...]] = ContextVar("runnext open tapes", default=())
@@ -71,7 +71,7 @@ def is_held(tensor: TensorImpl) -> bool:
     storage = tensor._storage
     if storage.tapes and listeners_of([tensor]):
         return True
-    may_share = storage.claims or (storage.borrowed is not None and storage.borrowed.is_users)
+    may_share = storage.exports or (storage.borrowed is not None and storage.borrowed.is_users)
     return bool(may_share and held_with([storage.history]))
 
 

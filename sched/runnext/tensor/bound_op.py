@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runnext.core.text import line_text
+from runnext.core.lowlevel import line_text
 from runnext.ops.op import Op
 from runnext.ops.shapes import Params
 

@@ -4,7 +4,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
-from runnext.core.failure import line_at
+from runnext.core.lowlevel import line_at
 
 _LIBRARIES = ("runnext.", "numpy.")
 

@@ -10,11 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from runnext import ops
-from runnext.core.costs import Cost
-from runnext.core.future import Future
-from runnext.core.scope import scope_for_op
-from runnext.core.submitter import adopt
-from runnext.core.task import OpTask
+from runnext.core.lowlevel import Cost, Future, OpTask, adopt, scope_for_op
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
 from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
@@ -32,10 +28,10 @@ from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import as_words, require_plain_elements
 from runnext_devices.registry import device_of
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.event import Event
 
 _UNKNOWN_SECONDS = 1e-3
 

@@ -4,25 +4,24 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from runnext.core.future import DONE, Declaration, Deferred, Future
-from runnext.core.task import Task
+from runnext.core.lowlevel import DONE, AccessDeclaration, Dependency, Future, Task
+from runnext.memory.domains import (
+    ORDERING_LOCK,
+    PROCESS_DOMAIN,
+    Grant,
+    OrderingDomain,
+    current_grant,
+    domain_of,
+    footprint_of,
+)
 from runnext.memory.files import common_address
 from runnext.memory.footprint import EVERYTHING, Footprint
 from runnext.memory.history import History
 from runnext.memory.layout import Array
-from runnext.memory.ledger import Futures
 from runnext.memory.masks import with_mask
+from runnext.memory.ndarrays import hand_out
 from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, Access, place_in_order
-from runnext.memory.plain import hand_out
-from runnext.memory.realm import (
-    ORDERING_LOCK,
-    PROCESS_REALM,
-    Grant,
-    Realm,
-    current_grant,
-    footprint_of,
-    realm_of,
-)
+from runnext.memory.region_tracker import Futures
 from runnext.memory.storage import Replica
 from runnext.tensor.access import host_replica, value_in
 from runnext.tensor.autograd_hooks import note_export
@@ -46,7 +45,7 @@ def writes(x: Any, /) -> Any:
     return Declared(x, to_write=True)
 
 
-class Declared(Declaration):
+class Declared(AccessDeclaration):
     __slots__ = ("subject", "to_write")
 
     def __init__(self, subject: Array | TensorImpl, *, to_write: bool) -> None:
@@ -91,7 +90,7 @@ class Declared(Declaration):
                     argument = _as_part_of_caller(argument, argument.subject, task, grant)
                 kind = _GrantedTensor if isinstance(argument.subject, TensorImpl) else _GrantedArray
                 argument = kind(argument, task, grant, needs)
-            elif isinstance(argument, Deferred):
+            elif isinstance(argument, Dependency):
                 argument = argument._bind(task, needs)
             bound.append(argument)
         task._own_context().run(current_grant.set, grant)
@@ -109,18 +108,18 @@ def _as_part_of_caller(
 ) -> Declared:
     """Memory that the submitting task holds is passed on as an array, in that task's order."""
     storage, layout = tensor._storage, tensor._layout_now()
-    home = PROCESS_REALM if storage.borrowed is None else storage.borrowed.realm
+    home = PROCESS_DOMAIN if storage.borrowed is None else storage.borrowed.domain
     block = grant.block_of(storage) if storage.borrowed is None else storage.replicas[HOST].buffer
     if block is None or layout is None or layout.scalar:
         return declared
-    if realm_of(layout.view(block)) in (home, PROCESS_REALM):
+    if domain_of(layout.view(block)) in (home, PROCESS_DOMAIN):
         return declared
     grant.blocks[storage] = block
     array = hand_out(storage, block, layout._replace(writeable=declared.to_write), task)
     return Declared(array, to_write=declared.to_write)
 
 
-class Granted(Deferred):
+class Granted(Dependency):
     """One declared argument of one task."""
 
     __slots__ = ("grant", "subject", "to_write")
@@ -145,11 +144,13 @@ class _GrantedArray(Granted):
         self.parts: list[tuple[Footprint, bool]] = []
         accesses = []
         for array in with_mask(self.subject):
-            footprint, realm = footprint_of(array), realm_of(array, to_write=self.to_write)
-            histories = realm.addresses.histories_of(array)
+            footprint, domain = footprint_of(array), domain_of(array, to_write=self.to_write)
+            histories = domain.addresses.histories_of(array)
             self.histories += histories
             self.parts.append((footprint, self.to_write))
-            places: list[Realm | History] = [realm, *histories] if footprint.volume else []
+            places: list[OrderingDomain | History] = (
+                [domain, *histories] if footprint.volume else []
+            )
             accesses += [Access(place, footprint, self.to_write) for place in places]
         return accesses
 
@@ -184,7 +185,7 @@ class _GrantedTensor(Granted):
                 frame, base = ADDRESSES_AS_THEY_ARE, common_address(self.replica.buffer)
             start = base + layout.offset
             footprint = Footprint.of(start, layout.shape, layout.strides, layout.dtype.itemsize)
-        return [Access(storage.history, footprint, self.to_write, frame, spoils=self.to_write)]
+        return [Access(storage.history, footprint, self.to_write, frame, poisons=self.to_write)]
 
     def invalidate_copies(self) -> None:
         if self.to_write:

@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from runnext import ops
-from runnext.core.failure import WatchedFailure
-from runnext.core.future import Future, settled
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import scope_for_op
-from runnext.core.text import name_of
+from runnext.core.lowlevel import Future, Scheduler, WatchedFailure, name_of, scope_for_op, settled
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import SMALL_BYTES, is_frozen
+from runnext.memory.ndarrays import SMALL_BYTES, is_frozen
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.tensor import access
@@ -38,11 +34,11 @@ from runnext.tensor.meta import MetaCache, OpMeta
 from runnext.tensor.runtime import backpressure, launch
 from runnext.tensor.runtime.cpu_kernels import run_on_host
 from runnext.tensor.tensor import Tensor
-from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.registry import DeviceRegistry
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.awaiting import in_event_loop
 
 INLINE_SECONDS = 25e-6  # about what it costs to schedule an op
 _BUSY = 8
@@ -116,7 +112,7 @@ class Dispatcher:
             failure = error.with_traceback(None)
         else:
             return target
-        self._spoil([target], _failed(failure, op))
+        self._poison([target], _failed(failure, op))
         return target
 
     def dispatch(self, bound: BoundOp) -> Any:
@@ -134,7 +130,7 @@ class Dispatcher:
                 if x._device is not HOST:
                     all_on_host = False
                 storage = x._storage
-                if storage.claims and storage.is_exposed():
+                if storage.exports and storage.is_exposed():
                     touches_plain = True
                 if storage.tapes:
                     is_taped = True
@@ -335,10 +331,10 @@ class Dispatcher:
         if any(map(is_plain, bound.outs)):
             failed.result()
         results = [self.pending(known, HOST) for known in meta.results(bound)]
-        self._spoil([*bound.outs, *results], failed)
+        self._poison([*bound.outs, *results], failed)
         return results
 
-    def _spoil(self, tensors: list[TensorImpl], failed: Future[Any]) -> None:
+    def _poison(self, tensors: list[TensorImpl], failed: Future[Any]) -> None:
         if (scope := scope_for_op(self.scheduler)) is not None:
             scope.watch(failed)
         for tensor in tensors:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from runnext.core.future import Deferred
+from runnext.core.lowlevel import Dependency
 from runnext.memory.layout import Array, Layout, address
 from runnext.memory.storage import Replica, Storage
 from runnext.ops.spec import Shape, TensorSpec, is_known
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
@@ -25,7 +25,7 @@ class Maker:
         raise NotImplementedError
 
 
-class TensorImpl(Deferred):
+class TensorImpl(Dependency):
     __slots__ = (
         "__weakref__",
         "_cached",

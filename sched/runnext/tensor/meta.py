@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.costs import Cost
+from runnext.core.lowlevel import Cost
 from runnext.memory.layout import Layout
 from runnext.ops import shapes
 from runnext.ops.spec import Shape, TensorSpec, describe_shape, is_known

@@ -182,7 +182,7 @@ def _begin_write(tensor: TensorImpl) -> bool:
     if replica is LAZY_STORAGE:
         return True
     storage, layout = tensor._storage, tensor._layout
-    if storage.history.reads or storage.claims or replica is None or layout is None:
+    if storage.history.reads or storage.exports or replica is None or layout is None:
         return False
     if not layout.writeable:
         return False

@@ -12,8 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from runnext import ops
-from runnext.core.failure import without_cycle
-from runnext.core.future import Deferred, Future
+from runnext.core.lowlevel import Dependency, Future, without_cycle
 from runnext.ops.spec import TensorSpec, is_known
 from runnext.tensor import access, shortcuts, shuffling
 from runnext.tensor.bound_op import NOT_HANDLED
@@ -27,7 +26,7 @@ from runnext.tensor.handlers.table import FUNCTIONS, METHODS
 from runnext.tensor.handlers.views import component
 from runnext.tensor.impl import STORED_FIELDS, Maker, TensorImpl
 from runnext_devices.device import Device
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 # They return Python values, so they only read, and nothing in the result is to be wrapped.
 _READING_METHODS = frozenset({"item", "tolist", "tobytes", "tofile", "dump", "dumps"})
@@ -428,7 +427,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
             state = "failed" if any(future._exception is not None for future in writes) else "ready"
         return f"<Tensor {self.spec} on {self._device.name}, {state}>"
 
-    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Dependency:
         return access.TaskArgument(self, reader, inputs)
 
     def _unfinished(self) -> list[Future[Any]]:

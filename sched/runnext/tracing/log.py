@@ -14,8 +14,7 @@ from math import inf
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
-from runnext.core.failure import line_at
-from runnext.core.hooks import SourceLine
+from runnext.core.lowlevel import SourceLine, line_at
 
 Event: TypeAlias = tuple[Any, ...]
 

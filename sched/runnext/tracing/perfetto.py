@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TextIO
 
-from runnext.core.hooks import SourceLine
+from runnext.core.lowlevel import SourceLine
 from runnext.tracing.timeline import Span, Timeline, Track
 
 FORMAT_VERSION = 1

@@ -10,18 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.current import current
-from runnext.core.future import DONE, Future
-from runnext.core.hooks import Observer, Share, SourceLine, TimedNode
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
+from runnext.core.lowlevel import (
+    DONE,
+    Future,
+    Observer,
+    Scheduler,
+    Share,
+    SourceLine,
+    Task,
+    TimedNode,
+    current,
+)
 from runnext.tensor.call_site import user_frame
 from runnext.tracing import log
 from runnext.tracing.log import FINISH, START, SUBMIT, Event, Log, clock
-from runnext_devices.awaiting import Completion
+from runnext_devices.sync.awaiting import Completion
 
 _MAX_SERIALS = 16  # in one event; a wait for more counts as one for everything
-_PLUMBING = "(scheduling)"
+_INTERNAL = "(scheduling)"
 _next_serial = count(1).__next__
 _WITH_BYTES = np.ndarray, tuple  # not a list, as `gather` makes nothing
 
@@ -243,7 +249,7 @@ def _write_to_each(logs: list[Log], event: Event) -> None:
 
 def _name(task: Task[Any]) -> str:
     try:
-        return _PLUMBING if task._is_plumbing else task._label()
+        return _INTERNAL if task._is_internal else task._label()
     except Exception:  # from a callable's own `__getattr__`
         return type(task._fn).__name__
 

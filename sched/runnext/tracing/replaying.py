@@ -10,7 +10,7 @@ from inspect import signature
 from operator import itemgetter
 from types import CodeType
 
-from runnext.core.hooks import Share, SourceLine
+from runnext.core.lowlevel import Share, SourceLine
 from runnext.tracing import log
 from runnext.tracing.log import Recording
 from runnext.tracing.seating import seat_helpers

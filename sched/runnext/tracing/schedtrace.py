@@ -5,10 +5,8 @@ import time
 import weakref
 from functools import partial
 
-from runnext.core.scheduler import Scheduler
-from runnext.core.stats import snapshot
-from runnext.core.text import printable
-from runnext_devices.platform import SYSTEM
+from runnext.core.lowlevel import Scheduler, printable, snapshot
+from runnext_devices.sync.platform import SYSTEM
 
 _LONGEST_SLEEP = 1e6  # seconds; the system refuses some that are longer
 

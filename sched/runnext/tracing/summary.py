@@ -8,8 +8,7 @@ from math import inf
 from statistics import fmean
 from typing import NamedTuple
 
-from runnext.core.hooks import Share, SourceLine
-from runnext.core.text import aligned, printable
+from runnext.core.lowlevel import Share, SourceLine, aligned, printable
 from runnext.tracing.limits import critical_path, demand_for_workers, seconds_on
 from runnext.tracing.timeline import OWN_CODE, Activity, Fallback, Timeline
 from runnext_devices.sizes import format_size

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from runnext.core.hooks import Share, SourceLine
+from runnext.core.lowlevel import Share, SourceLine
 
 OWN_CODE = "(own code)"
 

@@ -3,7 +3,7 @@
 import os
 from typing import Self
 
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.tracing import perfetto
 from runnext.tracing.log import WIDTH, Log, Recording
 from runnext.tracing.recorder import attach, detach

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple
 
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.tracing.log import PAUSE, RESUME, Log, Recording
 from runnext.tracing.recorder import attach
 

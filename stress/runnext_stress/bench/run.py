@@ -9,7 +9,7 @@ from rich.table import Table
 from threadpoolctl import threadpool_limits
 
 from runnext.backends import jit
-from runnext.core.settings import usable_cpus
+from runnext.core.lowlevel import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
 from runnext_stress.bench.cases import CASES

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runnext.core.settings import usable_cpus
+from runnext.core.lowlevel import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
 

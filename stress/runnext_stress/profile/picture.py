@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from runnext.core.text import printable
+from runnext.core.lowlevel import printable
 from runnext.tracing.timeline import OWN_CODE, Timeline, Track
 from runnext_stress.plotting import new_figure
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from runnext.core.settings import usable_cpus
+from runnext.core.lowlevel import usable_cpus
 from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_devices.sizes import parse_size

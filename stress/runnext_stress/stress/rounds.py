@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import runnext
-from runnext.core.native import IS_COMPILED
-from runnext.core.settings import Internals
+from runnext.core.lowlevel import IS_COMPILED, Internals
 from runnext_devices.registry import open_device
 from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
 from runnext_stress.stress.plan import Fault, Mode, Round

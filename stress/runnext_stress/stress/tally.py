@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from runnext.core.settings import usable_cpus
+from runnext.core.lowlevel import usable_cpus
 from runnext_stress import inventory
 from runnext_stress.stress import memory, saved
 from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round

@@ -11,10 +11,10 @@ from typing import TypeAlias
 from runnext.backends.jit.machine import Code, compile_for_host
 from runnext.backends.jit.structure import Structure, structure_of
 from runnext.graph.ir import Map, Operand, View
-from runnext_devices.callbacks import logger
 from runnext_devices.environment import is_switched_off
-from runnext_devices.platform import SYSTEM
-from runnext_devices.servant import Servant
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.service_thread import ServiceThread
 
 Done: TypeAlias = Callable[[int, object], None]
 
@@ -22,13 +22,13 @@ LLVM = "llvmlite.binding"
 MAX_CACHED = 512
 MAX_QUEUED = 256
 
-# Any thread appends, and the servant pops. A child keeps them, for its next request or wait.
+# Any thread appends, and the service thread pops. A child keeps them, for its next request or wait.
 _jobs: deque[Callable[[], None]] = deque()
-# Only the servant writes these. None stands for a run that could not be compiled.
+# Only the service thread writes these. None stands for a run that could not be compiled.
 _cache: dict[Structure, Code | None] = {}
 _has_failed = False
 
-_servant = Servant(SYSTEM, "runnext-jit", lambda: None)
+_service_thread = ServiceThread(SYSTEM, "runnext-jit", lambda: None)
 
 
 def is_available() -> bool:
@@ -67,7 +67,7 @@ def request(
         return
     if len(_jobs) < MAX_QUEUED:
         _jobs.append(partial(_answer, run, done))
-    _servant.call(_serve)
+    _service_thread.call(_serve)
 
 
 def wait() -> None:
@@ -75,7 +75,7 @@ def wait() -> None:
     reached = allocate_lock()
     reached.acquire()
     _jobs.append(reached.release)
-    _servant.call(_serve)
+    _service_thread.call(_serve)
     reached.acquire()
 
 

@@ -14,13 +14,13 @@ class Job:
         """Once a timed job has ended: a thread's id, and from when to when it ran tiles."""
 
 @final
-class Bell:
-    """The bell of a parked thread, which helps with jobs while it waits."""
+class Parker:
+    """The parker of a parked thread, which helps with jobs while it waits."""
 
-    def ring(self) -> None: ...
-    def wait(self, timeout: float | None = None, /) -> bool: ...
+    def unpark(self) -> None: ...
+    def park(self, timeout: float | None = None, /) -> bool: ...
     def is_working(self) -> bool:
-        """False after a ring means that the thread hears it before any further tile."""
+        """False after an unpark means that the thread hears it before any further tile."""
 
 @final
 class Engine:
@@ -28,7 +28,7 @@ class Engine:
     def occupy(self) -> None:
         """A worker is no longer idle, so one thread fewer may help."""
     def vacate(self) -> None: ...
-    def bell(self) -> Bell: ...
+    def parker(self) -> Parker: ...
     def run(self, job: Job, is_guest: bool, is_main: bool, /) -> bool:
         """False if the job was cancelled. A guest holds none of this engine's workers."""
     def counts(self) -> tuple[int, int, int, int]:

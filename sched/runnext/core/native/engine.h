@@ -1,5 +1,5 @@
 /* Matching threads with jobs. A *caller* works on its own job until that ends. A *helper* is one of
- * the executor's parked threads, and works on any job until Python rings its bell.
+ * the executor's parked threads, and works on any job until Python unparks its parker.
  *
  * Why no wake-up is lost
  * ----------------------
@@ -19,9 +19,9 @@
  * stopped spinning, a helper after it has joined the sleepers, and anyone after making a vacancy.
  * A helper that is woken counts as spinning, so one wake-up leads to the next.
  *
- * A ringer raises `is_rung` and then reads `is_working`. A helper raises `is_working` and then,
- * before every tile, reads `is_rung`. So either the helper leaves at once, or the ringer sees
- * that it may be inside a tile, and rings another.
+ * A ringer raises `is_notified` and then reads `is_working`. A helper raises `is_working` and then,
+ * before every tile, reads `is_notified`. So either the helper leaves at once, or the ringer sees
+ * that it may be inside a tile, and unparks another.
  *
  * A helper's mutex is taken after the engine's, and that after a job's.
  */
@@ -40,7 +40,7 @@ typedef struct Helper Helper;
 struct Helper {
     Engine *engine;
     Condition condition;
-    atomic_bool is_rung;    /* anyone raises it, and its thread lowers it */
+    atomic_bool is_notified;    /* anyone raises it, and its thread lowers it */
     atomic_bool is_working; /* written by its thread */
     /* Under the engine's mutex: */
     atomic_bool is_recruited; /* it was taken off the sleepers, with a vacancy, as a spinner */
@@ -98,7 +98,7 @@ void wake_callers(Job *job);
 
 void helper_init(Helper *helper, Engine *engine);
 void helper_destroy(Helper *helper);
-/* A ring that comes early is kept. */
-void helper_ring(Helper *helper);
-/* Sleeps and helps until it is rung. False if the deadline found it asleep. */
+/* An unpark that comes early is kept. */
+void helper_unpark(Helper *helper);
+/* Sleeps and helps until it is notified. False if the deadline found it asleep. */
 bool helper_wait(Helper *helper, int64_t deadline);

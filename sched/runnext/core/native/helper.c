@@ -1,4 +1,4 @@
-/* What a parked thread does until Python rings for it. */
+/* What a parked thread does until Python unparks it. */
 
 #include "engine.h"
 
@@ -14,9 +14,9 @@ void helper_destroy(Helper *helper)
         condition_destroy(&helper->condition);
 }
 
-void helper_ring(Helper *helper)
+void helper_unpark(Helper *helper)
 {
-    if (!atomic_exchange(&helper->is_rung, true) && !engine_is_inherited(helper->engine))
+    if (!atomic_exchange(&helper->is_notified, true) && !engine_is_inherited(helper->engine))
         condition_wake_all(&helper->condition);
 }
 
@@ -45,7 +45,7 @@ static bool must_leave(Helper *helper)
     while (vacancies < 0 && helper->fills_vacancy)
         if (atomic_compare_exchange_weak(&engine->vacancies, &vacancies, vacancies + 1))
             helper->fills_vacancy = false;
-    return helper->is_rung || !helper->fills_vacancy;
+    return helper->is_notified || !helper->fills_vacancy;
 }
 
 static bool must_stop(void *thread)
@@ -108,7 +108,7 @@ static bool help(Helper *helper)
 static void sleep_until(Helper *helper, int64_t deadline)
 {
     pthread_mutex_lock(&helper->condition.mutex);
-    while (!helper->is_rung && !helper->is_recruited && clock_now() < deadline)
+    while (!helper->is_notified && !helper->is_recruited && clock_now() < deadline)
         condition_wait(&helper->condition, deadline);
     pthread_mutex_unlock(&helper->condition.mutex);
 }
@@ -118,7 +118,7 @@ bool helper_wait(Helper *helper, int64_t deadline)
     Engine *engine = helper->engine;
     if (engine_is_inherited(engine))
         return true;
-    while (!helper->is_rung) {
+    while (!helper->is_notified) {
         engine_add_sleeper(engine, helper);
         review(engine); /* it may well recruit this very thread */
         sleep_until(helper, deadline);
@@ -128,5 +128,5 @@ bool helper_wait(Helper *helper, int64_t deadline)
             return true;
     }
     review(engine); /* another may take its place */
-    return atomic_exchange(&helper->is_rung, false);
+    return atomic_exchange(&helper->is_notified, false);
 }

@@ -1,15 +1,15 @@
-/* The module, and its types Engine and Bell. `_queues.pyi` says what they do. */
+/* The module, and its types Engine and Parker. `_queues.pyi` says what they do. */
 
 #include "module.h"
 
 #define ENGINE(object) (((EngineObject *)(object))->engine)
-#define HELPER(object) (&((BellObject *)(object))->helper)
+#define HELPER(object) (&((ParkerObject *)(object))->helper)
 
 typedef struct {
     PyObject_HEAD
     PyObject *engine;
     Helper helper;
-} BellObject;
+} ParkerObject;
 
 static PyObject *Engine_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
 {
@@ -55,14 +55,14 @@ static PyObject *Engine_counts(PyObject *self, PyObject *Py_UNUSED(none))
     return Py_BuildValue("KKKK", jobs, tiles, steals, slot_hits);
 }
 
-static PyObject *Engine_bell(PyObject *self, PyObject *Py_UNUSED(none))
+static PyObject *Engine_parker(PyObject *self, PyObject *Py_UNUSED(none))
 {
-    BellObject *bell = PyObject_New(BellObject, &BellType);
-    if (bell) {
-        bell->engine = Py_NewRef(self);
-        helper_init(&bell->helper, ENGINE(self));
+    ParkerObject *parker = PyObject_New(ParkerObject, &ParkerType);
+    if (parker) {
+        parker->engine = Py_NewRef(self);
+        helper_init(&parker->helper, ENGINE(self));
     }
-    return (PyObject *)bell;
+    return (PyObject *)parker;
 }
 
 PyTypeObject EngineType = {
@@ -76,31 +76,31 @@ PyTypeObject EngineType = {
         {"occupy", Engine_occupy, METH_NOARGS, NULL},
         {"vacate", Engine_vacate, METH_NOARGS, NULL},
         {"counts", Engine_counts, METH_NOARGS, NULL},
-        {"bell", Engine_bell, METH_NOARGS, NULL},
+        {"parker", Engine_parker, METH_NOARGS, NULL},
         {"run", (PyCFunction)(void (*)(void))run_job, METH_FASTCALL, NULL},
         {0},
     },
 };
 
-static void Bell_dealloc(PyObject *self)
+static void Parker_dealloc(PyObject *self)
 {
     helper_destroy(HELPER(self));
-    Py_DECREF(((BellObject *)self)->engine);
+    Py_DECREF(((ParkerObject *)self)->engine);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *Bell_ring(PyObject *self, PyObject *Py_UNUSED(none))
+static PyObject *Parker_unpark(PyObject *self, PyObject *Py_UNUSED(none))
 {
-    helper_ring(HELPER(self));
+    helper_unpark(HELPER(self));
     Py_RETURN_NONE;
 }
 
-static PyObject *Bell_is_working(PyObject *self, PyObject *Py_UNUSED(none))
+static PyObject *Parker_is_working(PyObject *self, PyObject *Py_UNUSED(none))
 {
     return PyBool_FromLong(HELPER(self)->is_working);
 }
 
-static PyObject *Bell_wait(PyObject *self, PyObject *const *arguments, Py_ssize_t count)
+static PyObject *Parker_park(PyObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
     int64_t deadline = NEVER;
     if (count && arguments[0] != Py_None) {
@@ -111,21 +111,21 @@ static PyObject *Bell_wait(PyObject *self, PyObject *const *arguments, Py_ssize_
             deadline = clock_now() + (seconds > 0 ? (int64_t)(seconds * 1e9) : 0);
     }
     PyThreadState *thread = PyEval_SaveThread();
-    bool is_rung = helper_wait(HELPER(self), deadline);
+    bool is_notified = helper_wait(HELPER(self), deadline);
     PyEval_RestoreThread(thread);
-    return PyBool_FromLong(is_rung);
+    return PyBool_FromLong(is_notified);
 }
 
-PyTypeObject BellType = {
+PyTypeObject ParkerType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "runnext.core.native._queues.Bell",
-    .tp_basicsize = sizeof(BellObject),
+    .tp_name = "runnext.core.native._queues.Parker",
+    .tp_basicsize = sizeof(ParkerObject),
     .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_dealloc = Bell_dealloc,
+    .tp_dealloc = Parker_dealloc,
     .tp_methods = (PyMethodDef[]){
-        {"ring", Bell_ring, METH_NOARGS, NULL},
-        {"is_working", Bell_is_working, METH_NOARGS, NULL},
-        {"wait", (PyCFunction)(void (*)(void))Bell_wait, METH_FASTCALL, NULL},
+        {"unpark", Parker_unpark, METH_NOARGS, NULL},
+        {"is_working", Parker_is_working, METH_NOARGS, NULL},
+        {"park", (PyCFunction)(void (*)(void))Parker_park, METH_FASTCALL, NULL},
         {0},
     },
 };
@@ -133,7 +133,7 @@ PyTypeObject BellType = {
 static int add_types(PyObject *module)
 {
     bool has_failed = PyModule_AddType(module, &EngineType) ||
-                      PyModule_AddType(module, &BellType) || PyModule_AddType(module, &JobType);
+                      PyModule_AddType(module, &ParkerType) || PyModule_AddType(module, &JobType);
     return has_failed ? -1 : 0;
 }
 

@@ -11,7 +11,7 @@ typedef struct {
     Engine *engine;
 } EngineObject;
 
-extern PyTypeObject EngineType, BellType, JobType;
+extern PyTypeObject EngineType, ParkerType, JobType;
 
 /* `Engine.run`, which lives with the job. */
 PyObject *run_job(PyObject *engine, PyObject *const *arguments, Py_ssize_t count);

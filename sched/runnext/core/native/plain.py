@@ -13,7 +13,7 @@ from runnext.core.current import current
 from runnext.core.hooks import Tracer
 from runnext.core.settings import Settings
 from runnext.core.task import Task
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler

@@ -4,8 +4,7 @@ from collections import defaultdict
 from math import inf
 from typing import Any
 
-from runnext.core.future import Future
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Future, Scheduler
 from runnext.memory.layout import Layout
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.devices.calibration import rates_of

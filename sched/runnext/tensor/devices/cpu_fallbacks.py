@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.memory.storage import Storage
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.cpu import HOST

@@ -10,9 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.admission.device_gate import GatedCall
-from runnext.core.current import blocking, current
-from runnext.core.future import DONE, Declaration, Deferred, Future
-from runnext.core.text import label_of
+from runnext.core.lowlevel import (
+    DONE,
+    AccessDeclaration,
+    Dependency,
+    Future,
+    blocking,
+    current,
+    label_of,
+)
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
@@ -26,13 +32,13 @@ from runnext.tensor.runtime.launch import view_on
 from runnext_devices.contexts import ReceiveContext, admit_in_c_order, for_a_device
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import as_words
 from runnext_devices.registry import device_of
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import holds
 from runnext_devices.streams.function_scope import FunctionScope
+from runnext_devices.sync.event import Event
 
 _ranks = count()
 _MAX_NESTING = 8  # of the containers in a result that are searched for arrays
@@ -53,7 +59,7 @@ def place_call(
         raise TypeError("an async function cannot run on a device: its stream belongs to a thread")
 
     def bind(argument: Any) -> Any:
-        if isinstance(argument, Declaration):
+        if isinstance(argument, AccessDeclaration):
             raise TypeError("reads() and writes() order host memory; a device works on copies")
         if isinstance(argument, TensorImpl):
             return _TensorArgument(argument, device)
@@ -75,7 +81,7 @@ def bind_tensor(
     return place
 
 
-class _TensorArgument(Deferred):
+class _TensorArgument(Dependency):
     __slots__ = ("device", "layout", "replica", "tensor")
 
     def __init__(self, tensor: TensorImpl, device: StreamDevice) -> None:
@@ -84,7 +90,7 @@ class _TensorArgument(Deferred):
         self.tensor = tensor if usable else native_copy(tensor)
         self.device = device
 
-    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Deferred:
+    def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Dependency:
         self.replica, self.layout = bind_tensor(self.device, self.tensor, reader, inputs)
         return self
 

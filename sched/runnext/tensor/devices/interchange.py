@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.future import DONE, Future
+from runnext.core.lowlevel import DONE, Future
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
@@ -13,9 +13,9 @@ from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import DeviceOp, take_over
 from runnext.tensor.runtime.launch import view_on
 from runnext_devices.cuda.cards import CudaDevice
-from runnext_devices.event import Event
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray, Stream, holds
+from runnext_devices.sync.event import Event
 
 if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher

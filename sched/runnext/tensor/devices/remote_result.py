@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.future import Future
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import Task
+from runnext.core.lowlevel import Future, Scheduler, Task
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext_devices.device import Device

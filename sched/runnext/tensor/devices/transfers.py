@@ -6,21 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.future import Future
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Future, Scheduler
 from runnext.memory import views
 from runnext.memory.history import History
 from runnext.memory.layout import Layout, axis_order
 from runnext.memory.ordering import condense_writes
-from runnext.memory.storage import Excerpts, Replica, Storage
+from runnext.memory.storage import Replica, Storage, ViewCopies
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import Transfer
 from runnext.tensor.runtime.op_tasks import start_on
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.event import Event
 from runnext_devices.host_arrays import as_words
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.event import Event
 
 _MANY_WRITES = 32  # only declared ones pile up
 _KEPT_SHARE = 1 / 64  # of a device's memory, for an excerpt that no tensor holds
@@ -107,7 +106,7 @@ def bytes_to_move(tensor: TensorImpl, device: Device) -> int:
     if device is HOST or not travels_alone(tensor, device):
         return storage.nbytes()
     key = device, _in_memory_order(layout)
-    return 0 if storage.excerpts and storage.excerpts.find(key, storage) else layout.nbytes
+    return 0 if storage.view_copies and storage.view_copies.find(key, storage) else layout.nbytes
 
 
 def send_ahead(tensor: TensorImpl) -> None:
@@ -125,13 +124,13 @@ def _excerpt(
     device: Device, tensor: TensorImpl, layout: Layout, needs: list[Future[Any]]
 ) -> tuple[Replica, Layout]:
     storage, part = tensor._storage, _in_memory_order(layout)
-    excerpts = storage.excerpts = storage.excerpts or Excerpts()
-    replica = excerpts.find((device, part), storage)
+    view_copies = storage.view_copies = storage.view_copies or ViewCopies()
+    replica = view_copies.find((device, part), storage)
     if replica is None:
         replica = _send(tensor._dispatcher.scheduler, storage, device, part)
-        excerpts.by_place[device, part] = replica
+        view_copies.by_place[device, part] = replica
         if tensor._device is not device and layout.nbytes <= device._capacity() * _KEPT_SHARE:
-            excerpts.recent.append(replica)  # as in a loop over `x @ weights[0]`
+            view_copies.recent.append(replica)  # as in a loop over `x @ weights[0]`
     tensor._excerpt = replica
     assert replica.arrival is not None
     needs.append(replica.arrival.launched)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from runnext.backends.host import HostRun
-from runnext.core.hooks import Share, TimedNode, Tracer
-from runnext.core.native import Job
+from runnext.core.lowlevel import Job, Share, TimedNode, Tracer
 from runnext.tensor.graphs.entries import Entry, Row
 
 

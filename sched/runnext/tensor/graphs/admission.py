@@ -7,8 +7,7 @@ are an op's tensors, its target last. In the place of one with no storage is its
 from typing import Any
 from weakref import ref
 
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope
+from runnext.core.lowlevel import Scheduler, Scope
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge
@@ -35,7 +34,7 @@ def outlook(
             needs_graph = True
             continue
         storage = x._storage
-        if storage.tapes or x._device is not device or (storage.claims and storage.is_exposed()):
+        if storage.tapes or x._device is not device or (storage.exports and storage.is_exposed()):
             return None
         if (replica := storage.replica_on(device)) is None:
             return None

@@ -10,13 +10,10 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.host import HostRun
-from runnext.core.failure import WatchedFailure
-from runnext.core.hooks import Share
-from runnext.core.native import Job, run_job
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Job, Scheduler, Share, WatchedFailure, run_job
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
-from runnext.memory.plain import Span
+from runnext.memory.ndarrays import Span
 from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.graphs.accounts import account

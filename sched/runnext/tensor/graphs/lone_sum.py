@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.graph.ir import View
 from runnext.memory.layout import Array, Layout
-from runnext.memory.plain import spanning
+from runnext.memory.ndarrays import spanning
 from runnext.memory.storage import Replica
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call

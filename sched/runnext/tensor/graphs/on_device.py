@@ -7,9 +7,7 @@ import numpy as np
 
 from runnext.backends import reference
 from runnext.backends.cuda import launching
-from runnext.core.costs import Cost
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope
+from runnext.core.lowlevel import Cost, Scheduler, Scope
 from runnext.memory.history import Work
 from runnext.tensor.bound_op import note_origin
 from runnext.tensor.call_site import CallSite, user_frame
@@ -19,9 +17,9 @@ from runnext.tensor.graphs.pending import NAME, Follower, PendingGraph
 from runnext.tensor.runtime.device_work import DeviceOp
 from runnext.tensor.runtime.hazards import SMALL_SHARE, Hazards
 from runnext_devices.cuda.cards import CudaDevice
-from runnext_devices.event import Event
-from runnext_devices.interrupts import pop_into
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.event import Event
+from runnext_devices.sync.interrupts import pop_into
 
 _COST = Cost(0.0, may_use_blas=False)
 
@@ -38,7 +36,7 @@ class DeviceGraph(PendingGraph):
     def __init__(self, scheduler: Scheduler, device: StreamDevice, scope: Scope | None) -> None:
         submission = Submission(device)
         super().__init__(scheduler, submission.draft, submission.launch, _COST, scope)
-        self._is_plumbing = True
+        self._is_internal = True
         self._producers: list[Any] | None = []  # for a trace: what the stream will wait for
         self.budget = device._capacity() * SMALL_SHARE
         end = _End(scheduler, NAME)

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from runnext.core.costs import Cost
-from runnext.core.future import Future
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope
+from runnext.core.lowlevel import Cost, Future, Scheduler, Scope
 from runnext.memory.history import Work
 from runnext.memory.storage import Storage
 from runnext.tensor.graphs.draft import Draft
@@ -13,9 +10,9 @@ from runnext.tensor.graphs.execution import Execution
 from runnext.tensor.graphs.notes import Note
 from runnext.tensor.graphs.pending import NAME, Awaited, Follower, PendingGraph
 from runnext.tensor.runtime.hazards import Hazards
-from runnext_devices.awaiting import in_event_loop
 from runnext_devices.cpu import HOST
-from runnext_devices.interrupts import pop_into
+from runnext_devices.sync.awaiting import in_event_loop
+from runnext_devices.sync.interrupts import pop_into
 
 _COST_SECONDS = 1e-3
 _FRAMES_TO_RUN = 60  # about twice what planning and running a graph take

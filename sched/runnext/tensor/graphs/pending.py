@@ -5,12 +5,8 @@ from operator import call
 from typing import Any, TypeAlias
 from weakref import ref
 
-from runnext.core.costs import Cost
-from runnext.core.external import External
-from runnext.core.future import DONE, Future, Listener
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope
-from runnext.memory.history import History, Listing, Work
+from runnext.core.lowlevel import DONE, Cost, EventFuture, Future, Listener, Scheduler, Scope
+from runnext.memory.history import History, RemovalCallback, Work
 from runnext.memory.storage import Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.draft import Draft
@@ -73,7 +69,7 @@ class PendingGraph(HostOp, Maker):
 
     def list_as(self, work: Work) -> None:
         self.work = work
-        work.done._listen(Listing(work, self._read, self._written))
+        work.done._listen(RemovalCallback(work, self._read, self._written))
 
     def owns(self, future: Future[Any]) -> bool:
         return future is self or (isinstance(future, Follower) and self in future._inputs)
@@ -206,7 +202,9 @@ class PendingGraph(HostOp, Maker):
         self._leave()
 
     def _listen(self, listener: Listener) -> bool:
-        if not isinstance(listener, (Listing, Scope, Follower)):  # which only keep track of it
+        if not isinstance(
+            listener, (RemovalCallback, Scope, Follower)
+        ):  # which only keep track of it
             self.start()
         return super()._listen(listener)
 
@@ -218,13 +216,13 @@ class PendingGraph(HostOp, Maker):
             del self  # if it ran inline and failed, its traceback reaches this frame
 
 
-class Follower(External):
+class Follower(EventFuture):
     """A future that a graph's result settles. To need it is to need the graph."""
 
     __slots__ = ()
 
     def _listen(self, listener: Listener) -> bool:
-        if not isinstance(listener, (Listing, Scope)):
+        if not isinstance(listener, (RemovalCallback, Scope)):
             for graph in self._inputs:
                 assert isinstance(graph, PendingGraph)
                 graph.start()

@@ -8,8 +8,7 @@ from weakref import ref
 
 import numpy as np
 
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope, scope_for_op
+from runnext.core.lowlevel import Scheduler, Scope, scope_for_op
 from runnext.graph.ir import View
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.admission import admit, outlook
@@ -301,8 +300,8 @@ def _can_join(graph: PendingGraph, hazards: Hazards, outside: Awaited) -> bool:
     if (draft := graph.draft) is None:
         return False
     if draft.borrowers and (hazards.outs or draft.written):
-        claims = [x.borrowed for x in (*draft.borrowers, *hazards.storages())]
-        if len({x.shift for x in claims if x is not None and x.shift}) > 1:
+        exports = [x.borrowed for x in (*draft.borrowers, *hazards.storages())]
+        if len({x.shift for x in exports if x is not None and x.shift}) > 1:
             return False  # two maps may be of one file, which their addresses do not show
     own = [x for x in hazards.needs if graph.owns(x)]
     if not hazards.new and any(isinstance(x, Outcome) for x in own):

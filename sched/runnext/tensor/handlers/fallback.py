@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runnext.memory.layout import Array, Layout, address
-from runnext.memory.plain import SMALL_BYTES
+from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import FallbackCall, Listener, listeners_of
 from runnext.tensor.devices.placement import follow

@@ -26,7 +26,7 @@ from runnext.tensor.handlers.binding import Handler, as_operand, is_numeric
 from runnext.tensor.handlers.helpers import Functions, handler, is_for_a_gpu, issue
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.inference import dtype_of, shape_of
-from runnext_devices.awaiting import in_event_loop
+from runnext_devices.sync.awaiting import in_event_loop
 
 
 def split_key(parts: Key) -> tuple[Key, list[Any]] | None:
@@ -138,7 +138,7 @@ def _picks_one(key: Key, shape: Shape) -> bool:
 
 
 def _would_fail(shape: Dims, key: Key, arrays: list[Any], value: Any) -> bool:
-    """A write that fails later spoils its tensor, so a plain index is looked at now."""
+    """A write that fails later poisons its tensor, so a plain index is looked at now."""
     dims: list[Any] = list(map(shape_of, arrays))
     remaining, counts = iter(arrays), []
     for part, sizes, _ in walk(shape, key, dims):

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from runnext.core.current import current
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import OpTask
-from runnext_devices.awaiting import in_event_loop
+from runnext.core.lowlevel import OpTask, Scheduler, current
+from runnext_devices.sync.awaiting import in_event_loop
 
 # Tasks that may wait for their inputs before the next single op, or the next graph, pauses.
 OP_WINDOW = 4096

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from runnext import ops
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler
 from runnext.ops.op import run_kernel
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import CallSite, user_frame

@@ -8,8 +8,7 @@ import traceback
 from concurrent.futures import CancelledError
 from typing import Any
 
-from runnext.core.external import External
-from runnext.core.failure import WatchedFailure, safe_to_raise
+from runnext.core.lowlevel import EventFuture, WatchedFailure, safe_to_raise
 from runnext_devices.device import DeviceError
 
 _KEY = "_runnext_report"
@@ -33,7 +32,7 @@ class _Report(WatchedFailure):
         return type(None), ()
 
 
-class Transfer(External):
+class Transfer(EventFuture):
     """Its own failure is not logged: it is tried again, or it fails whatever needed it."""
 
     __slots__ = ()

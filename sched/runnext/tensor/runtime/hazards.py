@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runnext.core.future import Future
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Future, Scheduler
 from runnext.memory.history import Work, enter
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage

@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.costs import Cost
-from runnext.core.future import settled
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import scope_for_op
+from runnext.core.lowlevel import Cost, Scheduler, scope_for_op, settled
 from runnext.memory.history import Work, enter
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
@@ -29,8 +26,8 @@ from runnext.tensor.runtime.hazards import Hazards
 from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.event import Event
 from runnext_devices.streams.device import StreamDevice
+from runnext_devices.sync.event import Event
 
 
 def schedule(

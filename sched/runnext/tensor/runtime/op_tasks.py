@@ -3,15 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from runnext.core.costs import Cost
-from runnext.core.future import DONE, Future
-from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope
-from runnext.core.task import InternalTask
+from runnext.core.lowlevel import DONE, Cost, Future, InternalTask, Scheduler, Scope
 from runnext.memory.history import Work
 from runnext.tensor.runtime.device_work import DeviceOp, Transfer
 from runnext_devices.device import Device
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 _LAUNCH_COST = Cost(0.0, may_use_blas=False)
 

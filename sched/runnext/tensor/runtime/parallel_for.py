@@ -7,12 +7,7 @@ from itertools import count
 from time import perf_counter
 from typing import Any, TypeVar
 
-from runnext.core.blas import on_one_thread
-from runnext.core.costs import Cost
-from runnext.core.current import current
-from runnext.core.hooks import Tracer
-from runnext.core.scheduler import Scheduler
-from runnext.core.task import OpTask, Task
+from runnext.core.lowlevel import Cost, OpTask, Scheduler, Task, Tracer, current, on_one_thread
 from runnext.ops.pieces import Piece, run_serially
 
 T = TypeVar("T")

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.blas import on_one_thread
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Scheduler, on_one_thread
 from runnext.memory.layout import Array, address
 from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import run_kernel

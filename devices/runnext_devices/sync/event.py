@@ -4,12 +4,12 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
-from runnext_devices import forking
-from runnext_devices.awaiting import until_done
-from runnext_devices.callbacks import run_callback
-from runnext_devices.interrupts import withdraw
-from runnext_devices.platform import SYSTEM, Platform
-from runnext_devices.waiting import Latch, this_thread
+from runnext_devices.sync import forking
+from runnext_devices.sync.awaiting import until_done
+from runnext_devices.sync.callbacks import run_callback
+from runnext_devices.sync.interrupts import withdraw
+from runnext_devices.sync.platform import SYSTEM, Platform
+from runnext_devices.sync.waiting import Latch, this_thread
 
 
 class Event:

@@ -7,36 +7,36 @@ declaring parts for further tasks or by borrowing it, must not queue up behind t
 from contextvars import ContextVar
 from typing import Any
 
-from runnext.core.future import Future
+from runnext.core.lowlevel import Future
 from runnext.memory.addresses import AddressMap
 from runnext.memory.files import common_address
 from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Array
-from runnext.memory.ledger import Ledger
+from runnext.memory.region_tracker import RegionTracker
 from runnext.memory.storage import Storage
-from runnext_devices.forking import HEIRLOOMS
-from runnext_devices.platform import SYSTEM
+from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.platform import SYSTEM
 
-# Guards every ledger and epoch, and each grant's `realm`, `heirs` and `is_open`.
+# Guards every tracker and epoch, and each grant's `domain`, `child_accesses` and `is_open`.
 ORDERING_LOCK = SYSTEM.reentrant_lock()
 
 current_grant: ContextVar["Grant | None"] = ContextVar("runnext_grant", default=None)
 
 
-class Realm:
+class OrderingDomain:
     def __init__(self, grant: "Grant | None") -> None:
-        self.heirs = None if grant is None else grant.heirs
-        self.ledger = Ledger()  # of declared access to plain arrays, by address
+        self.child_accesses = None if grant is None else grant.child_accesses
+        self.tracker = RegionTracker()  # of declared access to plain arrays, by address
         self.addresses = AddressMap()
 
     def _after_fork(self) -> None:
-        self.ledger = Ledger()
+        self.tracker = RegionTracker()
 
 
 class Grant:
     """The memory that one task declared. The task, and those it submits, find it in context."""
 
-    __slots__ = ("blocks", "heirs", "is_open", "parent", "parts", "realm")
+    __slots__ = ("blocks", "child_accesses", "domain", "is_open", "parent", "parts")
 
     def __init__(self) -> None:
         self.parent: Grant | None = _first_open(current_grant.get())
@@ -44,12 +44,14 @@ class Grant:
             self.parent.parent = _first_open(self.parent.parent)
         self.blocks: dict[Storage, Array] = {}  # the host memory of the tensors among its parts
         self.parts: list[tuple[Footprint, bool]] = []  # and whether to write; filled as it starts
-        self.realm: Realm | None = None
-        self.heirs: list[Future[Any]] = []  # later accesses wait for these as well as for the task
+        self.domain: OrderingDomain | None = None
+        self.child_accesses: list[
+            Future[Any]
+        ] = []  # later accesses wait for these as well as for the task
         self.is_open: bool = True
 
     def close(self) -> None:
-        self.is_open, self.realm, self.blocks = False, None, {}
+        self.is_open, self.domain, self.blocks = False, None, {}
 
     def block_of(self, storage: Storage) -> Array | None:
         """Where an enclosing task has it. Ops issued since then may have moved it."""
@@ -71,20 +73,20 @@ def footprint_of(array: Array) -> Footprint:
     return Footprint.of(common_address(array), array.shape, array.strides, array.itemsize)
 
 
-def realm_of(array: Array, *, to_write: bool = False) -> Realm:
+def domain_of(array: Array, *, to_write: bool = False) -> OrderingDomain:
     grant = current_grant.get()
     if grant is None:
-        return PROCESS_REALM
+        return PROCESS_DOMAIN
     footprint = footprint_of(array)
     with ORDERING_LOCK:
         while grant is not None:
             met = _parts_met(grant, footprint)
             if met:
                 _require_within(footprint, to_write, met)
-                grant.realm = grant.realm or Realm(grant)
-                return grant.realm
+                grant.domain = grant.domain or OrderingDomain(grant)
+                return grant.domain
             grant = grant.parent
-    return PROCESS_REALM
+    return PROCESS_DOMAIN
 
 
 def _parts_met(grant: Grant, footprint: Footprint) -> list[tuple[Footprint, bool]]:
@@ -101,5 +103,5 @@ def _require_within(
         raise ValueError("a task that declared part of an array cannot pass on more than that part")
 
 
-PROCESS_REALM = Realm(None)
-HEIRLOOMS.add(PROCESS_REALM)
+PROCESS_DOMAIN = OrderingDomain(None)
+FORK_HANDLERS.add(PROCESS_DOMAIN)

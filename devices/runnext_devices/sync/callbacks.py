@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from runnext_devices.waiting import this_thread
+from runnext_devices.sync.waiting import this_thread
 
 T = TypeVar("T")
 

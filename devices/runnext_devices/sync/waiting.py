@@ -5,16 +5,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from runnext_devices import forking
-from runnext_devices.platform import SYSTEM, Platform
+from runnext_devices.sync import forking
+from runnext_devices.sync.platform import SYSTEM, Platform
 
 # Without the GIL a lock spins before it sleeps, and a signal in that time does not wake it.
 _SIGNAL_CHECK = 0.1
 _HAS_GIL = SYSTEM.has_gil
 
 
-class Bell:
-    """Wakes one sleeper. A ring that comes early is kept; several count as one."""
+class Parker:
+    """Wakes one sleeper. An unpark that comes early is kept; several count as one."""
 
     __slots__ = ("_lock",)
 
@@ -22,13 +22,13 @@ class Bell:
         self._lock = platform.lock()
         self._lock.acquire()
 
-    def ring(self) -> None:
+    def unpark(self) -> None:
         try:
             self._lock.release()
-        except RuntimeError:  # rung already
+        except RuntimeError:  # notified already
             pass
 
-    def wait(self, timeout: float | None = None) -> bool:
+    def park(self, timeout: float | None = None) -> bool:
         if timeout is None:
             return self._lock.acquire()
         return self._lock.acquire(True, min(max(timeout, 0), threading.TIMEOUT_MAX))
@@ -68,23 +68,23 @@ class Latch:
         if (on_block := this_thread.on_block) is not None:
             on_block()
         own_platform = this_thread.platform
-        bell = Bell(own_platform or self.platform)
-        self.wake = bell.ring
+        parker = Parker(own_platform or self.platform)
+        self.wake = parker.unpark
         if self.is_set:
             return
         if _HAS_GIL or own_platform or threading.get_ident() != threading.main_thread().ident:
-            bell.wait(timeout)
+            parker.park(timeout)
         elif timeout is None:
-            while not bell.wait(_SIGNAL_CHECK):
+            while not parker.park(_SIGNAL_CHECK):
                 pass
         else:
             clock = self.platform.clock
             deadline = clock() + timeout
-            while not bell.wait(min(timeout, _SIGNAL_CHECK)) and timeout > _SIGNAL_CHECK:
+            while not parker.park(min(timeout, _SIGNAL_CHECK)) and timeout > _SIGNAL_CHECK:
                 timeout = deadline - clock()
 
 
-class Host(Protocol):
+class BlockingHandler(Protocol):
     """What a scheduler offers to the waits that happen on one of its threads."""
 
     def suspend(self, latch: Latch, timeout: float | None) -> None: ...
@@ -92,7 +92,7 @@ class Host(Protocol):
 
 
 class _ThisThread(threading.local):
-    host: Host | None = None
+    host: BlockingHandler | None = None
     platform: Platform | None = None  # set while a substitute says when this thread may run
     on_block: Callable[[], None] | None = None  # set while it runs a user's function on a device
     serves_device = False  # every wait on that device may depend on this thread

@@ -11,7 +11,7 @@ adds order, or removes what an access that is already listed waits for.
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from runnext.core.future import Future
+from runnext.core.lowlevel import Future
 from runnext.memory.footprint import Footprint
 from runnext.memory.index import Index
 
@@ -33,7 +33,7 @@ class _Region:
         self.larger: list[_Region] = []
 
 
-class Ledger:
+class RegionTracker:
     """A future is listed until it has succeeded. It must end after all that it had to wait for."""
 
     __slots__ = ("_index", "_regions", "_until_sweep")

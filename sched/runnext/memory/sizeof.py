@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.core.future import Deferred
+from runnext.core.lowlevel import Dependency
 from runnext.memory.layout import Array
 
 SIZEABLE = 4096  # bytes; a smaller result is not worth following
@@ -27,7 +27,7 @@ TINY_TYPES = frozenset({type(None), bool, int, float, complex, np.float64, np.fl
 
 _FLAT_TYPES = frozenset({str, bytes, bytearray})
 # These are shared with the rest of the program, and lead into it.
-_NOT_DATA = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, FrameType, Deferred)
+_NOT_DATA = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, FrameType, Dependency)
 _base_of, _nbytes_of = (vars(np.ndarray)[name].__get__ for name in ("base", "nbytes"))
 _MAX_OBJECTS = 300
 _MANY_REFERENCES = 16  # to a part, which then belongs to the program, as a client or a logger does

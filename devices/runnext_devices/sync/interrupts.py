@@ -19,7 +19,7 @@ from traceback import walk_stack
 from types import CodeType
 from typing import Any
 
-from runnext_devices.forking import HEIRLOOMS
+from runnext_devices.sync.forking import FORK_HANDLERS
 
 
 def pop_into(taken: list[Any], ticket: list[Any]) -> bool:
@@ -44,7 +44,7 @@ class ReentrantLock(_thread.RLock):  # type: ignore[misc]
     """Never left held by Ctrl-C or by fork. On Python 3.14, `with` a plain lock can be."""
 
     def __init__(self) -> None:
-        HEIRLOOMS.add(self)
+        FORK_HANDLERS.add(self)
 
     def __enter__(self) -> bool:  # type: ignore[override]
         taken: list[bool] = []
@@ -70,14 +70,14 @@ def start(thread: threading.Thread) -> None:
     started = threading.Lock()
     started.acquire()
 
-    def midwife() -> None:
+    def starter() -> None:
         try:
             thread.start()
         except BaseException as error:
             errors.append(error)
         started.release()
 
-    _thread.start_new_thread(midwife, ())
+    _thread.start_new_thread(starter, ())
     started.acquire()
     if errors:
         raise errors.pop()

@@ -3,18 +3,18 @@
 import os
 from typing import Protocol
 
-from runnext_devices.roster import Roster
+from runnext_devices.sync.weak_registry import WeakRegistry
 
 
-class Heirloom(Protocol):
+class ForkHandler(Protocol):
     def _after_fork(self) -> None:
         """Called in the child, in the order of registration. Must take no lock and not wait."""
 
 
-HEIRLOOMS: Roster[Heirloom] = Roster()
+FORK_HANDLERS: WeakRegistry[ForkHandler] = WeakRegistry()
 
 # The parent's work in progress. Its finalizers would call a driver that the child cannot use.
-KEPT_FOR_EVER: list[object] = []
+LEAKED_AFTER_FORK: list[object] = []
 
 generation = 0  # how many forks lie between this process and the import
 
@@ -22,8 +22,8 @@ generation = 0  # how many forks lie between this process and the import
 def _in_child() -> None:
     global generation
     generation += 1
-    for heirloom in HEIRLOOMS.members():
-        heirloom._after_fork()
+    for handler in FORK_HANDLERS.members():
+        handler._after_fork()
 
 
 if hasattr(os, "register_at_fork"):

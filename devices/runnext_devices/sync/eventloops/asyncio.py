@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
-from runnext_devices.loops.mailbox import Mailbox
+from runnext_devices.sync.eventloops.mailbox import Mailbox
 
 if TYPE_CHECKING:
-    from runnext_devices.awaiting import Completion
+    from runnext_devices.sync.awaiting import Completion
 
 Cancelled = asyncio.CancelledError
 

@@ -4,17 +4,17 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from runnext_devices.callbacks import logger
-from runnext_devices.forking import HEIRLOOMS, KEPT_FOR_EVER
-from runnext_devices.interrupts import pop_into
-from runnext_devices.platform import Platform
-from runnext_devices.roster import Roster
-from runnext_devices.waiting import Bell, this_thread
+from runnext_devices.sync.callbacks import logger
+from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
+from runnext_devices.sync.interrupts import pop_into
+from runnext_devices.sync.platform import Platform
+from runnext_devices.sync.waiting import Parker, this_thread
+from runnext_devices.sync.weak_registry import WeakRegistry
 
 _LINGER = 2.0
 
 
-class Servant:
+class ServiceThread:
     """Runs one job at a time. A caller publishes its work, then the job, then looks for a thread;
     a leaving thread publishes the vacancy, then looks for a job. So one sees the other.
     """
@@ -25,15 +25,15 @@ class Servant:
         self._prepare = prepare
         self.stays = False  # if its owner raises this, the thread outlasts any idle time
         self._begin()
-        _servants.add(self)
-        HEIRLOOMS.add(self)
+        _service_threads.add(self)
+        FORK_HANDLERS.add(self)
 
     def call(self, job: Callable[[], None]) -> None:
         """Have `job` start after this moment. Calls that come before it starts count as one."""
         post: list[bool] = []  # the new thread takes it from here, unless we take it back
         try:
             self._jobs.append(job)
-            self._bell.ring()
+            self._parker.unpark()
             if self._vacancy and pop_into(post, self._vacancy):
                 self._platform.start_thread(partial(self._main, post), self._name, daemon=True)
         except RuntimeError:  # no thread to be had, and blocking is better than hanging
@@ -46,17 +46,17 @@ class Servant:
     def let_go(self) -> None:
         """Let a thread that stays end as any other does."""
         self.stays = False
-        self._bell.ring()
+        self._parker.unpark()
 
     def _begin(self) -> None:
-        self._bell = Bell(self._platform)
+        self._parker = Parker(self._platform)
         # Held only while due, so that an idle thread keeps no device alive.
         self._jobs: deque[Callable[[], None]] = deque(maxlen=1)
         self._vacancy = [True]  # whoever pops it serves
         self._is_working = False  # written by whoever serves
 
     def _after_fork(self) -> None:
-        KEPT_FOR_EVER.append(self._jobs)
+        LEAKED_AFTER_FORK.append(self._jobs)
         self._begin()
 
     def _main(self, post: list[bool]) -> None:
@@ -78,14 +78,17 @@ class Servant:
                 except Exception:
                     logger.exception("internal error on thread %s", self._name)
             self._is_working = False
-            if not self._bell.wait(None if linger and self.stays else linger):
+            if not self._parker.park(None if linger and self.stays else linger):
                 self._vacancy.append(True)
                 if not (self._jobs and pop_into([], self._vacancy)):
                     return
 
 
 def any_device_is_busy() -> bool:
-    return any(servant._jobs or servant._is_working for servant in _servants.members())
+    return any(
+        service_thread._jobs or service_thread._is_working
+        for service_thread in _service_threads.members()
+    )
 
 
-_servants: Roster[Servant] = Roster()
+_service_threads: WeakRegistry[ServiceThread] = WeakRegistry()

@@ -5,10 +5,10 @@ from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from typing import Any
 
-from runnext_devices.awaiting import Completion, running_loop, until_done
+from runnext_devices.sync.awaiting import Completion, running_loop, until_done
 
 
-async def await_out(
+async def shielded_wait(
     next_to_await: Callable[[], Completion | None],
     cancel: Callable[[], None],
     cancelled_by: BaseException | None,

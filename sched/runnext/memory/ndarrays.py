@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from runnext.core.future import Future
-from runnext.core.scheduler import Scheduler
+from runnext.core.lowlevel import Future, Scheduler
+from runnext.memory.domains import PROCESS_DOMAIN, domain_of
 from runnext.memory.files import shift_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ordering import declared_conflicts
-from runnext.memory.realm import PROCESS_REALM, realm_of
-from runnext.memory.storage import Claim, Storage
+from runnext.memory.storage import Export, Storage
 from runnext_devices.cpu import HOST
 
 SMALL_BYTES = 256 * 1024  # an operand up to this size is copied, for about the cost of scheduling
@@ -23,11 +22,11 @@ SMALL_BYTES = 256 * 1024  # an operand up to this size is copied, for about the 
 def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     """Point a new host storage at the memory of any array, and return that array's layout."""
     storage.replicas[HOST].buffer, layout = spanning(array)
-    realm = realm_of(array)
-    storage.borrowed = Claim(storage, realm)
+    domain = domain_of(array)
+    storage.borrowed = Export(storage, domain)
     storage.borrowed.shift = shift_of(array)
-    realm.addresses.register(array, storage, storage.borrowed)
-    writers, readers = declared_conflicts(scheduler, realm, array, to_write=True)
+    domain.addresses.register(array, storage, storage.borrowed)
+    writers, readers = declared_conflicts(scheduler, domain, array, to_write=True)
     for hold in writers:
         storage.history.add_write(Work(hold, hold, HOST))
     for hold in readers:
@@ -48,21 +47,21 @@ def hand_out(
     storage: Storage, block: Array, layout: Layout, reader: Future[Any] | None = None
 ) -> Array:
     """A plain array over the storage, which counts as exposed while it or a view of it lives."""
-    realm = PROCESS_REALM if storage.borrowed is None else storage.borrowed.realm
-    claim = Claim(storage, realm, reader)
+    domain = PROCESS_DOMAIN if storage.borrowed is None else storage.borrowed.domain
+    export = Export(storage, domain, reader)
     # A view's `base` skips ahead to the owner of the memory, but never past a change
     # of type. Two steps of another type therefore stay in the chain of every later view.
     marker = layout.view(block).view(_Marker).view(_Marker)
-    marker.claim = claim
+    marker.export = export
     array = marker.view(np.ndarray)
     if layout.writeable:
         storage.history.version += 1  # replicas elsewhere can no longer be trusted
     else:
         array.flags.writeable = False
-    if storage.claims is None:
-        storage.claims = set()
-    storage.claims.add(weakref.ref(claim, storage.claims.discard))
-    realm.addresses.register(block, storage, claim)
+    if storage.exports is None:
+        storage.exports = set()
+    storage.exports.add(weakref.ref(export, storage.exports.discard))
+    domain.addresses.register(block, storage, export)
     return array
 
 
@@ -77,7 +76,7 @@ def is_frozen(array: Array) -> bool:
 
 
 class _Marker(np.ndarray[Any, np.dtype[Any]]):
-    claim: Claim
+    export: Export
 
 
 class Span:

@@ -5,10 +5,10 @@ from typing import Any
 from runnext.core.future import EMPTY, Future
 from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
-from runnext_devices.event import Event
+from runnext_devices.sync.event import Event
 
 
-class External(Task[None]):
+class EventFuture(Task[None]):
     """Never queued and never cancelled. It is a task so that the search for deadlock sees it."""
 
     __slots__ = ("_event", "_index")

@@ -10,7 +10,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
-from runnext_devices.waiting import this_thread
+from runnext_devices.sync.waiting import this_thread
 
 
 class Completion(Protocol):
@@ -23,7 +23,7 @@ class Completion(Protocol):
 
 
 class Loop(Protocol):
-    """A module of `loops`."""
+    """A module of `eventloops`."""
 
     Cancelled: type[BaseException]
 
@@ -55,8 +55,8 @@ def in_event_loop() -> bool:
 def running_loop() -> Loop | None:
     """What drives the calling coroutine. None means runnext itself."""
     if _trio_says("in_trio_task"):
-        return _load("under_trio")
-    return _load("under_asyncio") if _in_asyncio() else None
+        return _load("trio")
+    return _load("asyncio") if _in_asyncio() else None
 
 
 def until_done(completion: Completion) -> Generator[Any, None, None]:
@@ -78,7 +78,7 @@ def until_done(completion: Completion) -> Generator[Any, None, None]:
 
 @cache
 def _load(name: str) -> Loop:
-    return cast("Loop", import_module(f"runnext_devices.loops.{name}"))
+    return cast("Loop", import_module(f"runnext_devices.sync.eventloops.{name}"))
 
 
 def _trio_says(question: str) -> bool:

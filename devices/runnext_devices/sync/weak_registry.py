@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Roster(Generic[T]):
+class WeakRegistry(Generic[T]):
     """A weak set that takes no lock, and can be listed while other threads add to it."""
 
     def __init__(self) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import trio
 from trio import lowlevel
 
-from runnext_devices.loops.mailbox import Mailbox
+from runnext_devices.sync.eventloops.mailbox import Mailbox
 
 if TYPE_CHECKING:
-    from runnext_devices.awaiting import Completion
+    from runnext_devices.sync.awaiting import Completion
 
 Cancelled = trio.Cancelled
 checkpoint = pass_turn = lowlevel.checkpoint

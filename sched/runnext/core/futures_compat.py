@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.current import current
-from runnext_devices.waiting import Latch
+from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.demand import Demand

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
-from runnext_devices import interrupts
+from runnext_devices.sync import interrupts
 
 if TYPE_CHECKING:
     from runnext_devices.device import Device

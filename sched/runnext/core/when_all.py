@@ -7,7 +7,7 @@ from runnext.core.costs import Cost
 from runnext.core.future import DONE, EMPTY, Future
 from runnext.core.run_queue import Ticket
 from runnext.core.task import Task
-from runnext_devices.interrupts import pop_into
+from runnext_devices.sync.interrupts import pop_into
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FREE = Cost(0.0, may_use_blas=False)
 
 
-class Join(Task[None]):
+class WhenAll(Task[None]):
     """Done when `needs` and `follows` all are, with the first failure among `needs`.
 
     Nothing can cancel it, and it keeps no result alive. It is a task so that the search for
@@ -55,7 +55,7 @@ class Join(Task[None]):
     def _finish(self, last: Future[Any] | None) -> None:
         # On the spot only if nobody listens yet, or on a worker, which Ctrl-C cannot reach.
         scheduler = self._scheduler
-        if last is DONE or (scheduler.is_between_tasks() and not isinstance(last, Join)):
+        if last is DONE or (scheduler.is_between_tasks() and not isinstance(last, WhenAll)):
             if pop_into([], self._last_step):
                 self._take_inputs()
                 self._done = True
