@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+JOBS ?= auto
+PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal
 TASKS ?= 10000000
 GROWTH ?= 64MiB
 SEEDS ?= 1 2 3
@@ -11,10 +13,13 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures gro
 	$(patsubst %,tests/tensor/test_%.py,dispatch input order products) \
 	tests/memory/test_declared.py tests/memory/test_plain.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
+DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_command.py \
+	$(patsubst %,tests/core/test_%.py,blas event_loops) tests/tracing/test_watching.py \
+	tests/backends/test_jit_operations.py tests/tensor/test_libraries.py
 
 ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
 
-.PHONY: demo compile test test-all sanitize fuzz lint bench soak gpu-check dask-check
+.PHONY: demo compile test test-all test-oldest sanitize fuzz lint bench soak gpu-check dask-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -24,25 +29,32 @@ demo: $(VENV)/.has-demo
 compile: $(VENV)/.has-test
 	$(BIN)/python build_engine.py
 
-# About ten minutes on two cores.
+# About five minutes on two cores. JOBS=0 runs it in one process.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -m "not slow" $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
 # With the long sweeps, the builds and the cluster tests.
 test-all: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+
+# The parts that lean on dependencies, with the lowest version of each that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	grep -E '^(dependencies|jit|dask|bench|plot) =' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+' \
+		| sed 's/>=/==/' > .venv-oldest/bounds.txt
+	PIP_CONSTRAINT=.venv-oldest/bounds.txt $(MAKE) test VENV=.venv-oldest PYTEST_ARGS="$(DEPENDENT)"
 
 # The engine's C under gcc's thread, address and undefined-behaviour sanitizers.
 sanitize: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q tests/sanitizers/check_*.py
+	$(PYTEST) tests/sanitizers/check_*.py
 
 # The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
 fuzz: $(VENV)/.has-test
-	RUNNEXT_SHUFFLE=$(firstword $(SEEDS)) $(BIN)/python -m pytest -q $(BEHAVIOUR)
+	RUNNEXT_SHUFFLE=$(firstword $(SEEDS)) $(PYTEST) $(BEHAVIOUR)
 	for seed in $(SEEDS); do \
-		RUNNEXT_RACE=$$seed $(BIN)/python -m pytest -q -m "not gpu" -k "not mock" $(BEHAVIOUR) || exit; \
+		RUNNEXT_RACE=$$seed $(PYTEST) -m "not gpu" -k "not mock" $(BEHAVIOUR) || exit; \
 	done
-	RUNNEXT_TEST_EFFORT=$(EFFORT) $(BIN)/python -m pytest -q tests/race/test_programs.py tests/race/test_random_graphs.py
+	RUNNEXT_TEST_EFFORT=$(EFFORT) $(PYTEST) tests/race/test_programs.py tests/race/test_random_graphs.py
 
 # The installed Dask's own tests, on our scheduler. QUICK=1 runs a part of them.
 dask-check: $(VENV)/.has-test
