@@ -7,12 +7,14 @@ import pytest
 
 import runnext
 from deferring import X, deferring, is_deferring, warnings_caught
+from runnext.core.scheduler import Scheduler
 from runnext.tensor.graphs import execution
 from support import (
     PATIENCE,
     assert_same,
     fail,
     programs_seen,
+    until,
     workers_held,
 )
 
@@ -144,3 +146,28 @@ def test_a_worker_takes_over_a_graph_from_an_interrupted_waiter(ex, monkeypatch,
     else:
         assert x.event.wait(PATIENCE)
         assert_same(x, X + 1)
+
+
+def test_ctrl_c_just_after_a_graph_is_queued_leaves_shutdown_nothing_to_wait_for(ex, monkeypatch):
+    source, submit, enqueue = runnext.Future(), Scheduler.submit, Scheduler.enqueue
+    result = ex.tensor(source, spec=runnext.TensorSpec(X.shape, X.dtype)) + 1
+
+    def submit_once_ready(scheduler, graph, *rest):
+        source.set_result(X)
+        until(lambda: all(each.done() for each in graph._inputs))
+        monkeypatch.setattr(Scheduler, "enqueue", interrupted_enqueue)
+        submit(scheduler, graph, *rest)
+
+    def interrupted_enqueue(scheduler, ticket, *rest):
+        monkeypatch.undo()
+        enqueue(scheduler, ticket, *rest)
+        until(lambda: not ticket)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Scheduler, "submit", submit_once_ready)
+    with pytest.raises(KeyboardInterrupt):
+        ex._dispatcher.start_deferred()
+    is_left = bool(ex._scheduler.blocked)
+    ex._scheduler.blocked.clear()  # so that a failure is no hang
+    assert not is_left
+    assert_same(result, X + 1)
