@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 import runnext
-from runnext.core import leaving, task
+from runnext.core import async_exit, task
 from support import PATIENCE, until
 
 pytestmark = pytest.mark.not_in_race_mode
@@ -53,8 +53,8 @@ def test_a_signal_handler_may_shut_down_at_any_point_of_a_submit(cancel, has_inp
 
 
 def test_a_group_that_anyio_cancels_waits_without_spinning(ex, monkeypatch):
-    started, may_end, waits, wait = threading.Event(), threading.Event(), [], leaving._until
-    monkeypatch.setattr(leaving, "_until", lambda x: waits.append(x) or wait(x))
+    started, may_end, waits, wait = threading.Event(), threading.Event(), [], async_exit._until
+    monkeypatch.setattr(async_exit, "_until", lambda x: waits.append(x) or wait(x))
 
     async def end_later():
         for _ in range(100):

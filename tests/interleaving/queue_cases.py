@@ -132,7 +132,7 @@ def monitor_dozes_off(stage):
     release = Latch(stage)
     shop.ex.submit(make_cheap(shop.ex, release.block), None)
     shop.scheduler.monitor.arm()
-    for _ in range(monitor._LINGER_VISITS - 2):
+    for _ in range(monitor._LINGER_TICKS - 2):
         stage.settle()
         stage.advance(monitor._MAX_DELAY)
     stage.settle()

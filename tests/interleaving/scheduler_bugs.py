@@ -73,7 +73,7 @@ BUGS = {
         "the tasks that ran",
     ),
     "shutdown looks before it listens": Bug(
-        Scheduler.next_to_await,
+        Scheduler._next_change,
         {
             "self.joiners[change] = None": "pass",
             "        return change": "        self.joiners[change] = None; return change",
@@ -110,6 +110,12 @@ BUGS = {
         Suspender._sleep,
         {"if latch.is_set and pop_into([], ticket):": "if False:", "not latch.is_set": "ticket"},
         waiting_cases.suspend_and_resume,
+        "every thread is asleep",
+    ),
+    "a waiter whose wait has just ended gives up its worker": Bug(
+        Suspender._sleep,
+        {"if latch.is_set and pop_into([], ticket):": "if False:"},
+        waiting_cases.hand_back_past_blockers,
         "every thread is asleep",
     ),
     "a group closes without a second look": Bug(

@@ -31,14 +31,17 @@ _RANDOM_RUNS = 32
 _BRIEF_RUNS = 12
 _RUNS_PER_COLLECTION = 300
 
-_CORE = """coroutines deadlock finder future group monitor pool run_queue runner scheduler
+_CORE = """coroutines deadlock demand finder future group monitor pool run_queue runner scheduler
     scope futures_compat suspension task"""
 _STREAMS = "completion compute device eviction feeder staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [
     *[import_module(f"runnext.core.{name}") for name in _CORE.split()],
     *[import_module(f"runnext_devices.streams.{name}") for name in _STREAMS.split()],
-    *[import_module(f"runnext_devices.{name}") for name in ("event", "service_thread", "waiting")],
+    *[
+        import_module(f"runnext_devices.sync.{name}")
+        for name in ("event", "service_thread", "waiting")
+    ],
 ]
 
 

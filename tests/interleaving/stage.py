@@ -93,7 +93,7 @@ class Stage(Baton):
 
     def sleep(self, seconds):
         """Time passes while the case's own thread waits with a timeout."""
-        Parker(self).wait(seconds)
+        Parker(self).park(seconds)
 
     def perform(self, case):
         try:

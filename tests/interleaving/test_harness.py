@@ -68,7 +68,7 @@ def test_the_bounded_search_finds_every_order_within_its_bound_and_no_other(boun
 
 def test_a_timer_does_not_hide_a_lost_wake_up():
     def case(stage):
-        stage.spawn(Parker(stage).wait, 0.001).join()
+        stage.spawn(Parker(stage).park, 0.001).join()
 
     assert "every thread is asleep" in search(case, True).failure
 

@@ -5,6 +5,7 @@ import concurrent.futures
 import runnext
 from interleaving.workshop import Workshop
 from runnext.core.finder import SLICE_SECONDS
+from runnext_devices.sync.waiting import Parker
 from support import fail
 
 
@@ -95,6 +96,27 @@ def hand_off_and_back(stage):
 
 def inline_and_steal(stage):
     _wait_for_child(stage, 2, runnext.Future.result, inline=True)
+
+
+def hand_back_past_blockers(stage):
+    """The parent holds a lock that two queued tasks want, so it must never lose its worker."""
+    shop = Workshop(stage, 2)
+    shop.warm_up(arm_monitor=True)
+    locks = [Parker(stage), Parker(stage)]
+
+    def parent():
+        child = shop.ex.submit(shop.costly, "child")
+        for lock in locks:
+            shop.ex.submit(lock.park)
+        shop.costly("parent", child.result())
+        for lock in locks:
+            lock.unpark()
+
+    future = shop.ex.submit(parent)
+    with stage.exploring():
+        future.result()
+    assert not shop.pool.loans_made, "it took an extra worker"
+    shop.finish(["child", "parent"])
 
 
 def resume_from_outside(stage):
@@ -202,6 +224,7 @@ CASES = [
     two_cancels_and_start,
     suspend_and_resume,
     hand_off_and_back,
+    hand_back_past_blockers,
     inline_and_steal,
     resume_from_outside,
     timeout_and_resume,

@@ -64,13 +64,13 @@ def test_a_task_that_ends_during_the_check_does_not_expose_its_tensor(ex, monkey
     tensor, started, release = ex.tensor(np.zeros(4)), threading.Event(), threading.Event()
     task = ex.submit(lambda _: started.set() or release.wait(PATIENCE), runnext.writes(tensor))
     started.wait(PATIENCE)
-    is_loose = Export.has_escaped
+    has_escaped = Export.has_escaped
 
     def after_the_task(claim):
         release.set()
         task.result()
-        return is_loose(claim)
+        return has_escaped(claim)
 
-    monkeypatch.setattr(Export, "is_loose", after_the_task)
+    monkeypatch.setattr(Export, "has_escaped", after_the_task)
     assert not tensor._storage.is_exposed()
     assert task.done()

@@ -33,11 +33,12 @@ def test_a_dropped_value_is_kept_for_a_later_graph(ex):
 
 
 def test_a_backlog_shrinks_back_to_its_window(monkeypatch):
-    scheduler = SimpleNamespace(blocked=[None] * 11)
-    op = SimpleNamespace(_wait=lambda timeout: scheduler.blocked.pop())
+    blocked = [None] * 11
+    scheduler = SimpleNamespace(load=SimpleNamespace(blocked=blocked.__len__))
+    op = SimpleNamespace(_wait=lambda timeout: blocked.pop())
     monkeypatch.setattr(backpressure, "_running_op", lambda _: op)
     backpressure.throttle(scheduler, 8)
-    assert len(scheduler.blocked) == 8
+    assert len(blocked) == 8
 
 
 def test_an_operand_whose_shape_arrives_while_the_op_is_planned(ex, monkeypatch):
