@@ -40,8 +40,8 @@ test-all: $(VENV)/.has-test
 # The parts that lean on dependencies, with the lowest version of each that pyproject.toml allows.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	grep -E '^(dependencies|jit|dask|bench|plot) =' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+' \
-		| sed 's/>=/==/' > .venv-oldest/bounds.txt
+	sed -nE '/^.project.scripts/q; /^(dependencies|jit|dask|bench|plot) =/p' pyproject.toml \
+		| grep -oE '[a-z]+>=[0-9.]+' | sed 's/>=/==/' > .venv-oldest/bounds.txt
 	PIP_CONSTRAINT=.venv-oldest/bounds.txt $(MAKE) test VENV=.venv-oldest PYTEST_ARGS="$(DEPENDENT)"
 
 # The engine's C under gcc's thread, address and undefined-behaviour sanitizers.
