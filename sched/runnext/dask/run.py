@@ -11,12 +11,12 @@ from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.future import CANCELLED
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import scope_for_op
-from runnext.dask.backlog import Backlog
-from runnext.dask.crowding import Crowding, Kind
+from runnext.dask.backpressure import Backpressure
 from runnext.dask.evaluation import evaluate
+from runnext.dask.gil_contention import GilContention, GroupCost
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Key
-from runnext.dask.steps import KICK_OFF, NOBODY, Ending, Step
+from runnext.dask.tasks import DUMMY_LISTENERS, START_NODE, CompletionFuture, NodeTask
 from runnext.memory.limit import LimitedScheduler
 from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
 
@@ -27,10 +27,12 @@ _allocate = object.__new__
 _run_numbers = count()
 
 
-class Run:
-    """Keeps up to `width` steps in the queues: the ready tasks that are first in the plan."""
+class GraphRun:
+    """Keeps up to `width` steps in the queues: the ready tasks that are first in the order."""
 
-    def __init__(self, scheduler: Scheduler, graph: Graph, plan: Sequence[int], width: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, graph: Graph, order: Sequence[int], width: int
+    ) -> None:
         self.graph = graph
         self.values: MutableMapping[Key, Any] = dict(graph.literals)  # each step adds its own
         self.errors: list[BaseException] = []  # anyone adds; the first counts
@@ -42,12 +44,12 @@ class Run:
         self._scope = scope_for_op(scheduler)
         self._context = copy_context() or None
         self._width = width
-        is_worth_trials = scheduler.has_gil and width > 1 and len(plan) >= _MANY_TASKS
-        self._crowding = Crowding(scheduler, width) if is_worth_trials else None
-        self._plan = plan
-        self._places = places = [0] * len(plan)
-        for place, task in enumerate(plan):
-            places[task] = place
+        is_worth_trials = scheduler.has_gil and width > 1 and len(order) >= _MANY_TASKS
+        self._contention = GilContention(scheduler, width) if is_worth_trials else None
+        self._order = order
+        self._ranks = ranks = [0] * len(order)
+        for rank, task in enumerate(order):
+            ranks[task] = rank
         self._sizes: dict[int, int] = {}  # each step adds its own, and takes it as it ends
 
         # Only workers take it, as Ctrl-C cannot reach them.
@@ -56,22 +58,22 @@ class Run:
         self._missing = missing = list(map(len, graph.inputs))
         self._unread = list(map(len, graph.readers))
         self._unread[: graph.wanted_count] = [NEVER] * graph.wanted_count
-        self._ready = [place for place, task in enumerate(plan) if not missing[task]]  # a heap
-        self._steps: set[Step] = set()
-        self._backlog = Backlog(width)
+        self._ready = [rank for rank, task in enumerate(order) if not missing[task]]  # a heap
+        self._steps: set[NodeTask] = set()
+        self._backpressure = Backpressure(width)
         self._costs: dict[object, Cost] = {}
-        self._ending = Ending(scheduler, self._steps)
+        self._completion = CompletionFuture(scheduler, self._steps)
 
     def compute(self) -> None:
         """Return when the wanted values are there or a task has failed; others may run on."""
         scheduler = self._scheduler
-        first = self._make_step(KICK_OFF, _FREE)
+        first = self._make_step(START_NODE, _FREE)
         first._fn, first._args = bool, ()
         try:
             self._steps.add(first)
             self._link(first, ())
             scheduler.submit(first)
-            self._ending._wait(None)
+            self._completion._wait(None)
         except BaseException:
             self.is_over = True
             scheduler.retract(first)
@@ -82,7 +84,7 @@ class Run:
         if error is not None and not self.is_over:
             self.errors.append(error)
         self.is_over = True
-        self._ending.arrive()
+        self._completion.arrive()
 
     def let_go(self) -> None:
         """An error's traceback reaches this run, and must keep no results alive."""
@@ -91,7 +93,7 @@ class Run:
         self.errors.clear()
         self.rerun = None
 
-    def go_on_after(self, step: Step) -> None:
+    def go_on_after(self, step: NodeTask) -> None:
         if step._exception is not None:  # it never started, and this may be any thread
             self.end(step._error())
             return
@@ -129,29 +131,29 @@ class Run:
         self.end(error)
 
     def _advance(self, ended: int) -> None:
-        graph, ready, steps, backlog = self.graph, self._ready, self._steps, self._backlog
-        if ended != KICK_OFF:
+        graph, ready, steps, backpressure = self.graph, self._ready, self._steps, self._backpressure
+        if ended != START_NODE:
             unread = self._unread
             for source in graph.inputs[ended]:
                 unread[source] -= 1
                 if not unread[source]:
                     del self.values[graph.keys[source]]
             if readers := graph.readers[ended]:
-                missing, places = self._missing, self._places
+                missing, ranks = self._missing, self._ranks
                 for reader in readers:
                     missing[reader] -= 1
                     if not missing[reader]:
-                        heappush(ready, places[reader])
+                        heappush(ready, ranks[reader])
                 if ended in self._sizes:
-                    last_place = max(map(places.__getitem__, readers))
-                    backlog.add(ended, self._sizes.pop(ended), len(readers), last_place)
+                    last_rank = max(map(ranks.__getitem__, readers))
+                    backpressure.add(ended, self._sizes.pop(ended), len(readers), last_rank)
         scheduler = self._scheduler
         while ready and len(steps) < self._width:
-            if steps and (backlog.bytes or self._meter) and self._must_hold(ready[0]):
+            if steps and (backpressure.bytes or self._meter) and self._must_hold(ready[0]):
                 return
-            task = self._plan[heappop(ready)]
-            if backlog.bytes:
-                backlog.note_read(graph.inputs[task])
+            task = self._order[heappop(ready)]
+            if backpressure.bytes:
+                backpressure.note_read(graph.inputs[task])
             # Chunks of one array share the first part of their key, and often only that.
             key = graph.keys[task]
             if type(key) is tuple and key:
@@ -163,38 +165,40 @@ class Run:
             if scheduler.observer is None:
                 scheduler.enqueue(step._ticket, cost, True)
             else:
-                self._link(step, graph.inputs[task] or [KICK_OFF])
+                self._link(step, graph.inputs[task] or [START_NODE])
                 scheduler.submit(step, True)
             if scheduler.cancelling:
                 step._settle_unstarted(CANCELLED)
         if not steps:
             self.end(None)
 
-    def _link(self, step: Step, inputs: Sequence[int]) -> None:
+    def _link(self, step: NodeTask, inputs: Sequence[int]) -> None:
         if (tracer := self._scheduler.tracer) is not None:
             serials = [(self._number, source) for source in inputs]
             tracer.link(step, (self._number, step._task), serials)
 
-    def _must_hold(self, place: int) -> bool:
-        if self._backlog.is_too_long_at(place):
+    def _must_hold(self, rank: int) -> bool:
+        if self._backpressure.is_too_long_at(rank):
             return True
-        if self._meter is None or self._meter.has_room(self._backlog.bytes):
+        if self._meter is None or self._meter.has_room(self._backpressure.bytes):
             return False
-        results = self._backlog.results
-        inputs = self.graph.inputs[self._plan[place]]
+        results = self._backpressure.results
+        inputs = self.graph.inputs[self._order[rank]]
         return not any(source in results and results[source][0] == 1 for source in inputs)
 
     def _new_cost(self, name: object) -> Cost:
-        crowding = self._crowding
-        cost = self._costs[name] = Cost(UNKNOWN_SECONDS) if crowding is None else Kind(crowding)
+        contention = self._contention
+        cost = self._costs[name] = (
+            Cost(UNKNOWN_SECONDS) if contention is None else GroupCost(contention)
+        )
         return cost
 
-    def _make_step(self, task: int, cost: Cost) -> Step:
+    def _make_step(self, task: int, cost: Cost) -> NodeTask:
         """Sets only the fields that a worker reads."""
-        step = _allocate(Step)
+        step = _allocate(NodeTask)
         step._run, step._task = self, task
         step._ticket = [step]
-        step._listeners = NOBODY
+        step._listeners = DUMMY_LISTENERS
         step._result = step._exception = step._kwargs = None
         step._done = False
         step._scheduler = self._scheduler

@@ -7,12 +7,12 @@ from typing import Any
 import dask.config
 
 from runnext.core.settings import positive
+from runnext.dask.callbacks import CallbackRun, CallbackState
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph, flatten, pick
 from runnext.dask.internals import Callback, Key, Nodes, as_nodes, borrow_callbacks, raise_for_cycle
-from runnext.dask.planning import plan
-from runnext.dask.reporting import ReportedRun, Reporter
-from runnext.dask.run import Run
+from runnext.dask.order import initial_order
+from runnext.dask.run import GraphRun
 from runnext.defaults import default_executor
 from runnext.executor import Executor
 
@@ -50,7 +50,7 @@ def get(
     with borrow_callbacks(callbacks) as active, _wide_enough(executor, width) as (executor, width):
         if not active and store is None:
             return _compute(executor, width, nodes, keys, None, bool(rerun_exceptions_locally))
-        reporter = Reporter(active, nodes, {} if store is None else store)
+        reporter = CallbackState(active, nodes, {} if store is None else store)
         has_failed = True
         try:
             reporter.start()
@@ -80,21 +80,26 @@ def _wide_enough(given: Executor | None, width: int | None) -> Iterator[tuple[Ex
 
 
 def _compute(
-    executor: Executor, width: int, nodes: Nodes, keys: Any, reporter: Reporter | None, reruns: bool
+    executor: Executor,
+    width: int,
+    nodes: Nodes,
+    keys: Any,
+    reporter: CallbackState | None,
+    reruns: bool,
 ) -> Any:
     wanted = flatten(keys)
     graph = Graph(nodes, wanted, {} if reporter is None else reporter.store)
-    order = _plan_or_raise(graph, nodes)
+    order = _order_or_raise(graph, nodes)
     if reporter is not None:
         reporter.start_state(graph, order, wanted)
     if executor._dispatcher.is_watched:
-        from runnext.dask.raced import run_raced
+        from runnext.dask.race_mode import run_in_race_mode
 
-        return pick(keys, run_raced(executor, graph, reporter))
+        return pick(keys, run_in_race_mode(executor, graph, reporter))
     if reporter is None:
-        run = Run(executor._scheduler, graph, order, width)
+        run = GraphRun(executor._scheduler, graph, order, width)
     else:
-        run = ReportedRun(executor._scheduler, graph, order, width, reporter)
+        run = CallbackRun(executor._scheduler, graph, order, width, reporter)
     try:
         run.compute()
         if run.errors:
@@ -106,8 +111,8 @@ def _compute(
         run.let_go()
 
 
-def _plan_or_raise(graph: Graph, nodes: dict[Key, Any]) -> Sequence[int]:
-    order = plan(graph)
+def _order_or_raise(graph: Graph, nodes: dict[Key, Any]) -> Sequence[int]:
+    order = initial_order(graph)
     if len(order) < len(graph.keys):
         raise_for_cycle(nodes)
     return order

@@ -8,10 +8,10 @@ from runnext.core.scheduler import Scheduler
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Callback, Key, Nodes
-from runnext.dask.run import NEVER, Run
+from runnext.dask.run import NEVER, GraphRun
 
 
-class Reporter:
+class CallbackState:
     """Keeps the state as Dask's own schedulers do. Its methods are called one at a time."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Reporter:
                 callback[0](self._nodes)
             self._started.append(callback)
 
-    def start_state(self, graph: Graph, plan: Sequence[int], wanted: Iterable[Key]) -> None:
+    def start_state(self, graph: Graph, order: Sequence[int], wanted: Iterable[Key]) -> None:
         self._wanted = set(wanted)
         self.store.update(graph.literals)
         dependencies: dict[Key, set[Key]] = {key: set() for key in graph.literals}
@@ -44,7 +44,7 @@ class Reporter:
                 dependents[source].add(key)
             if inputs:
                 waiting[key] = {graph.keys[source] for source in inputs}
-        ready = [graph.keys[task] for task in reversed(plan) if not graph.inputs[task]]
+        ready = [graph.keys[task] for task in reversed(order) if not graph.inputs[task]]
         self._ready_at = {key: at for at, key in enumerate(ready)}
         self._state.update(
             dependencies=dependencies,
@@ -97,19 +97,19 @@ class Reporter:
                 callback[which](*arguments)
 
 
-class ReportedRun(Run):
+class CallbackRun(GraphRun):
     """Its values are in the reporter's store, which need not be safe for threads."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         graph: Graph,
-        plan: Sequence[int],
+        order: Sequence[int],
         width: int,
-        reporter: Reporter,
+        reporter: CallbackState,
     ) -> None:
-        super().__init__(scheduler, graph, plan, width)
-        self._unread = [NEVER] * len(plan)  # the reporter frees values
+        super().__init__(scheduler, graph, order, width)
+        self._unread = [NEVER] * len(order)  # the reporter frees values
         self._reporter = reporter
         self._reporting = scheduler.platform.reentrant_lock()  # guards the reporter and its store
 

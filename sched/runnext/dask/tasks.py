@@ -9,41 +9,41 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.task import Task
 
 if TYPE_CHECKING:
-    from runnext.dask.run import Run
+    from runnext.dask.run import GraphRun
 
-KICK_OFF = -1  # stands for a task, in the step that launches the first ones
+START_NODE = -1  # stands for a task, in the step that launches the first ones
 
 
-class _Nobody:
+class _DummyListener:
     def _on_done(self, future: Future[Any]) -> None:
         pass
 
 
-NOBODY: list[Any] = [_Nobody()]  # a worker announces only a task that has listeners
+DUMMY_LISTENERS: list[Any] = [_DummyListener()]  # a worker announces only a task that has listeners
 
 
-class Step(Task[None]):
+class NodeTask(Task[None]):
     """Runs one task of a graph. Its run makes it, and is the only one to hear of its end."""
 
     __slots__ = ("_run", "_task")
 
-    _run: "Run"
+    _run: "GraphRun"
     _task: int
     _name = None
 
     def _label(self) -> str:
-        return "get" if self._task == KICK_OFF else key_split(self._run.graph.keys[self._task])
+        return "get" if self._task == START_NODE else key_split(self._run.graph.keys[self._task])
 
     def _announce(self) -> None:
         self._run.go_on_after(self)
 
 
-class Ending(Task[None]):
+class CompletionFuture(Task[None]):
     """What the caller waits for. It is a task so that the search for deadlock sees through it."""
 
     __slots__ = ("_steps",)
 
-    def __init__(self, scheduler: Scheduler, steps: set[Step]) -> None:
+    def __init__(self, scheduler: Scheduler, steps: set[NodeTask]) -> None:
         self._ticket = EMPTY
         self._listeners = []
         self._result = self._exception = self._fn = self._scope = None
@@ -53,7 +53,7 @@ class Ending(Task[None]):
         self._steps = steps
 
     @property
-    def _inputs(self) -> set[Step]:  # type: ignore[override]
+    def _inputs(self) -> set[NodeTask]:  # type: ignore[override]
         return self._steps.copy()
 
     def arrive(self) -> None:

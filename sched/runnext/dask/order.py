@@ -19,7 +19,7 @@ _PULL_DOUBT = 2  # what it keeps instead of shared results is the hardest to siz
 _PULL_BIAS = 4  # toward the tasks that hold a shared result
 
 
-def plan(graph: Graph) -> Sequence[int]:
+def initial_order(graph: Graph) -> Sequence[int]:
     """Every task once, each after its inputs. If there is a cycle, some are left out."""
     inputs = graph.inputs
     if not any(inputs):

@@ -3,21 +3,20 @@ import threading
 import pytest
 from dask.task_spec import Task
 
-from runnext.dask import crowding
-from runnext.dask.crowding import Crowding, Kind
+from runnext.dask.gil_contention import GilContention, GroupCost
 from support import PATIENCE
 
 
 def share_in_turn(ex, alone, together):
     """Of 5,000 tasks that take these times."""
     scheduler = ex._scheduler
-    trials = Crowding(scheduler, 2)
-    kind, in_turn = Kind(trials), 0
+    trials = GilContention(scheduler, 2)
+    cost, in_turn = GroupCost(trials), 0
     for _ in range(5000):
         in_turn += trials.is_in_turn
-        kind.learn(alone if trials.is_in_turn else together, scheduler.costly_seconds)
+        cost.learn(alone if trials.is_in_turn else together, scheduler.costly_seconds)
         assert (
-            not trials.is_in_turn or trials._count == 0 or kind.seconds < scheduler.costly_seconds
+            not trials.is_in_turn or trials._count == 0 or cost.seconds < scheduler.costly_seconds
         )
     return in_turn / 5000
 
@@ -31,10 +30,10 @@ def test_short_tasks_run_in_turn_only_if_that_is_faster(ex, alone, together, lea
 
 
 def test_tasks_that_run_in_turn_can_still_meet(get, monkeypatch):
-    def always_in_turn(self, kind, seconds, assumed_alone):
-        self._note_in_turn(kind, seconds)
+    def always_in_turn(self, cost, seconds, assumed_alone):
+        self._note_in_turn(cost, seconds)
 
-    monkeypatch.setattr(crowding.Crowding, "note", always_in_turn)
+    monkeypatch.setattr(GilContention, "note", always_in_turn)
     barrier = threading.Barrier(2)
     graph = {("x", i): Task(("x", i), int) for i in range(600)}
     graph |= {("x", i): Task(("x", i), barrier.wait, PATIENCE) for i in (600, 601)}

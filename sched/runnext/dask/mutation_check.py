@@ -18,7 +18,7 @@ from runnext.race.run import current_run
 _IN_GRAPH = "an array in the graph"
 
 
-class Guard:
+class MutationCheck:
     """Knows the memory that more than one task can see. Used by the holder of the baton alone."""
 
     def __init__(self, literals: Iterable[Any]) -> None:

@@ -7,25 +7,25 @@ _ALLOWANCE = 16 << 20
 _RESULTS_PER_WORKER = 4
 
 
-class Backlog:
+class Backpressure:
     """The sizeable results that still have a reader to start. Guarded by its run's lock.
 
-    A result is *overdue* at a place in the plan if all its readers come earlier.
-    One worker, going by the plan, would have freed it by then.
+    A result is *overdue* at a rank in the order if all its readers come earlier.
+    One worker, going by the order, would have freed it by then.
     """
 
     def __init__(self, workers: int) -> None:
         self.bytes = 0
-        self.results: dict[int, list[int]] = {}  # by task: readers to start, and the last's place
+        self.results: dict[int, list[int]] = {}  # by task: readers to start, and the last's rank
         self._most_results = _RESULTS_PER_WORKER * workers
-        self._deadlines: list[tuple[int, int]] = []  # sorted: that place, and the task
+        self._deadlines: list[tuple[int, int]] = []  # sorted: that rank, and the task
         self._sizes: list[int] = []  # in the same order
 
-    def add(self, task: int, size: int, readers: int, last_place: int) -> None:
+    def add(self, task: int, size: int, readers: int, last_rank: int) -> None:
         self.bytes += size
-        self.results[task] = [readers, last_place]
-        at = bisect_left(self._deadlines, (last_place, task))
-        self._deadlines.insert(at, (last_place, task))
+        self.results[task] = [readers, last_rank]
+        at = bisect_left(self._deadlines, (last_rank, task))
+        self._deadlines.insert(at, (last_rank, task))
         self._sizes.insert(at, size)
 
     def note_read(self, tasks: Sequence[int]) -> None:
@@ -39,9 +39,9 @@ class Backlog:
                     del self._deadlines[at]
                     self.bytes -= self._sizes.pop(at)
 
-    def is_too_long_at(self, place: int) -> bool:
+    def is_too_long_at(self, rank: int) -> bool:
         if self.bytes <= _ALLOWANCE:
             return False
-        overdue = self._sizes[: bisect_left(self._deadlines, (place,))]
+        overdue = self._sizes[: bisect_left(self._deadlines, (rank,))]
         total = sum(overdue)
         return total > _ALLOWANCE and total >= self._most_results * max(overdue)

@@ -6,28 +6,30 @@ from typing import Any
 from dask.utils import key_split
 
 from runnext.core.future import Future
+from runnext.dask.callbacks import CallbackState
 from runnext.dask.evaluation import evaluate, references
 from runnext.dask.graph import Graph
-from runnext.dask.guarding import Guard
 from runnext.dask.internals import Key
-from runnext.dask.planning import depth_first
-from runnext.dask.reporting import Reporter
+from runnext.dask.mutation_check import MutationCheck
+from runnext.dask.order import depth_first
 from runnext.executor import Executor
 
 # Values travel in lists of one, so that a future or a coroutine among them stays as it is.
 Box = list[Any]
 
 
-def run_raced(executor: Executor, graph: Graph, reporter: Reporter | None) -> dict[Key, Any]:
+def run_in_race_mode(
+    executor: Executor, graph: Graph, reporter: CallbackState | None
+) -> dict[Key, Any]:
     """Keeps every value. Callbacks hear of each task afterwards, from the calling thread."""
     boxes: dict[Key, Box | Future[Box]] = {key: [value] for key, value in graph.literals.items()}
-    guard = Guard(graph.literals.values())
+    check = MutationCheck(graph.literals.values())
     counts: Counter[str] = Counter()
     futures = []
     for task in _in_fixed_order(graph):
         key, is_shared = graph.keys[task], task < graph.wanted_count or len(graph.readers[task]) > 1
         name = _name(key, counts)
-        call = _Call(name, graph.nodes[task], is_shared, guard)
+        call = _Call(name, graph.nodes[task], is_shared, check)
         inputs = [boxes[source] for source in call.sources]
         boxes[key] = future = executor.options(name=name).submit(call, *inputs)
         futures.append((key, future))
@@ -43,7 +45,7 @@ def run_raced(executor: Executor, graph: Graph, reporter: Reporter | None) -> di
     return values
 
 
-def _await(key: Key, future: Future[Box], reporter: Reporter | None) -> Any:
+def _await(key: Key, future: Future[Box], reporter: CallbackState | None) -> Any:
     if reporter is not None:
         reporter.before(key)
     (value,) = future.result()
@@ -53,16 +55,16 @@ def _await(key: Key, future: Future[Box], reporter: Reporter | None) -> Any:
 
 
 class _Call:
-    def __init__(self, name: str, node: Any, is_shared: bool, guard: Guard) -> None:
+    def __init__(self, name: str, node: Any, is_shared: bool, check: MutationCheck) -> None:
         self.sources = list(dict.fromkeys(references(node)))
-        self._name, self._node, self._is_shared, self._guard = name, node, is_shared, guard
+        self._name, self._node, self._is_shared, self._check = name, node, is_shared, check
 
     def __call__(self, *boxes: Box) -> Box:
         values = {key: box[0] for key, box in zip(self.sources, boxes, strict=True)}
-        with self._guard.watching(self._name, self._node, values.values()):
+        with self._check.watching(self._name, self._node, values.values()):
             result = evaluate(self._node, values)
         if self._is_shared:
-            self._guard.share(result, f"the result of {self._name!r}")
+            self._check.share(result, f"the result of {self._name!r}")
         return [result]
 
 

@@ -16,23 +16,23 @@ _BREAK_EVEN = 0.9  # of the width, as the work between tasks is slowed too
 _FIRST_STAY, _LONGEST_STAY = 8, 64  # in turn, in lengths of a trial
 
 
-class Kind(Cost):
+class GroupCost(Cost):
     """Of the tasks that make the chunks of one array."""
 
-    __slots__ = ("_crowding", "seconds_alone")
+    __slots__ = ("_contention", "seconds_alone")
 
-    def __init__(self, crowding: "Crowding") -> None:
+    def __init__(self, contention: "GilContention") -> None:
         super().__init__(UNKNOWN_SECONDS)
         self.seconds_alone = 0.0  # not known
-        self._crowding = crowding
+        self._contention = contention
 
     def learn(self, seconds: float, costly: float) -> None:
         was_cheap = self.seconds <= costly / 4
         super().learn(seconds, costly)
-        self._crowding.note(self, seconds, costly / 4 if was_cheap else 0.0)
+        self._contention.note(self, seconds, costly / 4 if was_cheap else 0.0)
 
 
-class Crowding:
+class GilContention:
     """Any worker updates it, under the GIL; a lost update only blurs a trial."""
 
     def __init__(self, scheduler: Scheduler, width: int) -> None:
@@ -43,27 +43,27 @@ class Crowding:
         self._stay = _FIRST_STAY
         self._begin(_TRIAL_TASKS)
 
-    def note(self, kind: Kind, seconds: float, assumed_alone: float) -> None:
+    def note(self, cost: GroupCost, seconds: float, assumed_alone: float) -> None:
         self._count += 1
         self._seconds += seconds
         if self.is_in_turn:
-            self._note_in_turn(kind, seconds)
+            self._note_in_turn(cost, seconds)
             if self._count >= self._length or self._seconds > _LONG_SECONDS * (self._count + 4):
                 self.is_in_turn = False
                 self._begin(_TRIAL_TASKS)
             return
-        if alone := kind.seconds_alone or assumed_alone:
+        if alone := cost.seconds_alone or assumed_alone:
             self._compared += seconds
             self._alone += alone
         if self._count >= self._length:
             self._decide()
 
-    def _note_in_turn(self, kind: Kind, seconds: float) -> None:
-        kind.seconds = min(kind.seconds, self._cheap_seconds)
+    def _note_in_turn(self, cost: GroupCost, seconds: float) -> None:
+        cost.seconds = min(cost.seconds, self._cheap_seconds)
         pool, runner = self._pool, current.runner
         if len(pool.idle) + 1 >= len(pool.workers):
-            known = kind.seconds_alone
-            kind.seconds_alone = known + (min(seconds, 2 * known) - known) / 4 if known else seconds
+            known = cost.seconds_alone
+            cost.seconds_alone = known + (min(seconds, 2 * known) - known) / 4 if known else seconds
         elif runner is not None and runner.worker is not None:
             runner.worker.next_review = 0  # at which it may step down
 
