@@ -1,7 +1,10 @@
 """Keeps the other workers from piling up results while one is slow."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Sequence
+
+from runnext.dask.sizes import MeasuredSizes
 
 _ALLOWANCE = 16 << 20
 _RESULTS_PER_WORKER = 4
@@ -10,38 +13,57 @@ _RESULTS_PER_WORKER = 4
 class Backpressure:
     """The sizeable results that still have a reader to start. Guarded by its run's lock.
 
-    A result is *overdue* at a rank in the order if all its readers come earlier.
-    One worker, going by the order, would have freed it by then.
+    The readers of a view count as those of its owner. A result is *overdue* at a rank if all its
+    readers come earlier. One worker, going by the order, would have freed it by then.
     """
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, measured: MeasuredSizes) -> None:
         self.bytes = 0
-        self.results: dict[int, list[int]] = {}  # by task: readers to start, and the last's rank
+        self._bytes_of, self._owners = measured.bytes, measured.owners
         self._most_results = _RESULTS_PER_WORKER * workers
-        self._deadlines: list[tuple[int, int]] = []  # sorted: that rank, and the task
-        self._sizes: list[int] = []  # in the same order
+        self._results: dict[int, list[int]] = {}  # by owner: readers to start, and the last's rank
+        self._deadlines: list[tuple[int, int]] = []  # sorted: that rank, and the owner
 
-    def add(self, task: int, size: int, readers: int, last_rank: int) -> None:
-        self.bytes += size
-        self.results[task] = [readers, last_rank]
-        at = bisect_left(self._deadlines, (last_rank, task))
-        self._deadlines.insert(at, (last_rank, task))
-        self._sizes.insert(at, size)
+    def add(self, task: int, readers: Sequence[int], ranks: Sequence[int]) -> None:
+        """The task is finished, and these of its readers have not started."""
+        owner = self._owners.get(task, task)
+        if owner not in self._bytes_of:
+            return
+        count, last_rank = len(readers), max(map(ranks.__getitem__, readers))
+        if (result := self._results.get(owner)) is not None:
+            result[0] += count
+            if last_rank <= result[1]:
+                return
+            count = result[0]
+            self._remove(owner)
+        self.bytes += self._bytes_of[owner]
+        self._results[owner] = [count, last_rank]
+        insort(self._deadlines, (last_rank, owner))
 
     def note_read(self, tasks: Sequence[int]) -> None:
         """A reader of these results starts."""
         for task in tasks:
-            if (result := self.results.get(task)) is not None:
+            owner = self._owners.get(task, task)
+            if (result := self._results.get(owner)) is not None:
                 result[0] -= 1
                 if not result[0]:
-                    del self.results[task]
-                    at = bisect_left(self._deadlines, (result[1], task))
-                    del self._deadlines[at]
-                    self.bytes -= self._sizes.pop(at)
+                    self._remove(owner)
+
+    def would_free_any(self, tasks: Sequence[int]) -> bool:
+        """Whether a reader of these results would be the last of some memory."""
+        reads = Counter(self._owners.get(task, task) for task in tasks)
+        results = self._results
+        return any(owner in results and results[owner][0] == reads[owner] for owner in reads)
 
     def is_too_long_at(self, rank: int) -> bool:
         if self.bytes <= _ALLOWANCE:
             return False
-        overdue = self._sizes[: bisect_left(self._deadlines, (rank,))]
+        deadlines = self._deadlines[: bisect_left(self._deadlines, (rank,))]
+        overdue = [self._bytes_of[owner] for _, owner in deadlines]
         total = sum(overdue)
         return total > _ALLOWANCE and total >= self._most_results * max(overdue)
+
+    def _remove(self, owner: int) -> None:
+        _, last_rank = self._results.pop(owner)
+        del self._deadlines[bisect_left(self._deadlines, (last_rank, owner))]
+        self.bytes -= self._bytes_of[owner]

@@ -9,6 +9,7 @@ from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Callback, Key, Nodes
 from runnext.dask.run import NEVER, GraphRun
+from runnext.memory.sizing import TINY_TYPES
 
 
 class CallbackState:
@@ -128,8 +129,9 @@ class CallbackRun(GraphRun):
                 reporter.before(key)
                 inputs = {source: reporter.store[source] for source in node.dependencies}
             value = evaluate(node, inputs)
+            if type(value) not in TINY_TYPES:
+                self._sizes.measure(task, value, inputs)
             inputs = None
-            self._weigh(task, value)
             with self._reporting:
                 if not self.is_over:
                     reporter.after(key, value)

@@ -36,6 +36,11 @@ def borrow_callbacks(given: Iterable[Callback] | None) -> AbstractContextManager
     return borrowed
 
 
+def dask_priorities(tasks: Nodes, literals: Iterable[Key]) -> Mapping[Key, int]:
+    """The lowest comes first."""
+    return order(tasks | {key: DataNode(key, None) for key in literals})
+
+
 def raise_for_cycle(nodes: Nodes) -> None:
     order(nodes)
     raise RuntimeError("Cycle detected in the graph")

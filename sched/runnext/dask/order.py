@@ -1,22 +1,15 @@
-"""An order for a graph's tasks in which few results are alive at once.
+"""Serial orders that follow from a graph's shape alone.
 
-Each task follows its last input at once, so a shared input meets all its readers before the
-next is made. What is left to choose is the order of the *sources*, the tasks that free
-nothing. No one rule suits every graph, so where the first leaves many shared results
-alive, others are tried and the best is taken.
+In a *cascade* each task follows its last input at once, so a shared input meets all its readers
+before the next is made. What is left to choose is the order of the sources.
 """
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from runnext.dask.graph import Graph
+from runnext.dask.internals import dask_priorities
 
 _FEW = 8  # sources, or readers of one result
-_SHARED_WEIGHT = 2  # results with one reader are more often partial sums, which are small
-_GOOD_ENOUGH = 16  # shared results alive at once
-_MAX_DESCENT = 32
-_PULL_DOUBT = 2  # what it keeps instead of shared results is the hardest to size
-_PULL_BIAS = 4  # toward the tasks that hold a shared result
 
 
 def initial_order(graph: Graph) -> Sequence[int]:
@@ -25,43 +18,36 @@ def initial_order(graph: Graph) -> Sequence[int]:
     if not any(inputs):
         return range(len(inputs))
     roots = [task for task, sources in enumerate(inputs) if not sources]
-    widest = max(map(len, graph.readers))
-    hubs = _hubs(graph) if widest > _FEW else set()
-    held = {task for hub in hubs for task in graph.readers[hub]}
-    held = {task for task in held if hubs.issuperset(inputs[task])}
-    order = _Cascade(graph, set()).through(roots)
-    if len(order) < len(inputs) or len(roots) + len(held) <= _FEW:
+    loaders = find_loaders(graph)
+    order = _cascade(inputs, graph.readers, roots)
+    if len(order) < len(inputs) or len(roots) + len(loaders) <= _FEW:
         return order
-    postorder = _postorder(graph, order)
-    if widest <= 1:
-        return postorder
-    order = _Cascade(graph, held).through(postorder)
-    if _peak(graph, order, [len(found) > 1 for found in graph.readers]) <= _GOOD_ENOUGH:
+    order = depth_first(deepest_last(graph, order), graph.wanted_count)
+    if max(map(len, graph.readers)) <= 1:
         return order
-    sizes = _guess_sizes(graph, order, held)
-    pulled = _Pull(graph, held, hubs).through(postorder)
-    choices = (order, 1), (postorder, 1), (pulled, _PULL_DOUBT)
-    return min(choices, key=lambda choice: choice[1] * _peak(graph, choice[0], sizes))[0]
+    return _cascade(inputs, graph.readers, order, loaders)
 
 
-class _Cascade:
-    """Takes sources as given. `held` are the sources that have inputs."""
+def dasks_order(graph: Graph) -> list[int]:
+    """As one worker of Dask's goes: what became ready last, and among those by priority."""
+    priorities = dask_priorities(dict(zip(graph.keys, graph.nodes, strict=True)), graph.literals)
+    priority_of = [priorities[key] for key in graph.keys].__getitem__
+    readers = [sorted(found, key=priority_of) for found in graph.readers]
+    return _cascade(graph.inputs, readers, sorted(range(len(readers)), key=priority_of))
 
-    def __init__(self, graph: Graph, held: set[int]) -> None:
-        self.graph = graph
-        self.held = held
-        self.missing = list(map(len, graph.inputs))  # -1 once the task is in the order
-        self.order: list[int] = []
 
-    def through(self, tasks: Sequence[int]) -> list[int]:
-        missing = self.missing
-        for task in tasks:
-            if not missing[task]:
-                self.add(task)
-        return self.order
-
-    def add(self, source: int) -> None:
-        readers, missing, held, order = self.graph.readers, self.missing, self.held, self.order
+def _cascade(
+    inputs: Sequence[Sequence[int]],
+    readers: Sequence[Sequence[int]],
+    sources: Iterable[int],
+    loaders: Container[int] = (),
+) -> list[int]:
+    """Passes over any of `sources` that is not ready. Loaders wait for their turn among them."""
+    order = []
+    missing = list(map(len, inputs))  # -1 once the task is in the order
+    for source in sources:
+        if missing[source]:
+            continue
         ready = [source]
         while ready:
             task = ready.pop()
@@ -69,80 +55,32 @@ class _Cascade:
             missing[task] = -1
             for reader in reversed(readers[task]):
                 missing[reader] -= 1
-                if not missing[reader] and (reader not in held or self._is_awaited(reader)):
+                if not missing[reader] and reader not in loaders:
                     ready.append(reader)
-
-    def _is_awaited(self, source: int) -> bool:
-        """Whether it is all that a task lacks to free another result."""
-        inputs, readers = self.graph.inputs, self.graph.readers
-        for reader in readers[source]:
-            if self.missing[reader] == 1:
-                for other in inputs[reader]:
-                    if other != source and len(readers[other]) <= _FEW:
-                        return True
-        return False
+    return order
 
 
-class _Pull(_Cascade):
-    """Prefers a source that is missed by the task which has held its other inputs longest."""
+def find_loaders(graph: Graph) -> set[int]:
+    """The tasks that read only *hubs*, and so are sources though they have inputs.
 
-    def __init__(self, graph: Graph, held: set[int], hubs: set[int]) -> None:
-        super().__init__(graph, held)
-        self._hubs = hubs  # no one reader frees these
-        self._unmet = list(map(list, graph.inputs))
-
-    def through(self, tasks: Sequence[int]) -> list[int]:
-        readers, missing, order = self.graph.readers, self.missing, self.order
-        sharing: OrderedDict[int, None] = OrderedDict()  # begun tasks that hold a shared result
-        others: OrderedDict[int, None] = OrderedDict()
-        upcoming = iter(tasks)
-        while len(order) < len(missing):
-            is_sharings_turn = sharing and _PULL_BIAS * (len(sharing) + _FEW) >= len(others)
-            begun = sharing if is_sharings_turn else others
-            source = self._source_for(next(iter(begun))) if begun else None
-            if source is None:
-                source = next(task for task in upcoming if not missing[task])
-            start = len(order)
-            self.add(source)
-            for task in order[start:]:
-                sharing.pop(task, None)
-                others.pop(task, None)
-                for reader in () if task in self._hubs else readers[task]:
-                    if missing[reader] <= 0 or reader in sharing:
-                        continue
-                    if len(readers[task]) > 1:
-                        others.pop(reader, None)
-                        sharing[reader] = None
-                    else:
-                        others[reader] = None
-        return order
-
-    def _source_for(self, task: int) -> int | None:
-        missing = self.missing
-        for _ in range(_MAX_DESCENT):
-            if not missing[task]:
-                return task
-            unmet = self._unmet[task]
-            while missing[unmet[-1]] < 0:
-                unmet.pop()
-            task = unmet[-1]
-        return None
-
-
-def _hubs(graph: Graph) -> set[int]:
-    """A *hub*, such as an open file, has far more readers than there are results like it."""
+    A hub, such as an open file, has far more readers than there are results like it.
+    """
+    if max(map(len, graph.readers)) <= _FEW:
+        return set()
     counts = {task: len(found) for task, found in enumerate(graph.readers) if len(found) > _FEW}
     descending = sorted(counts.values(), reverse=True)
     # It has f readers, and fewer than f / 2 results have as many as f / 2.
-    return {
+    hubs = {
         task
         for task, count in counts.items()
         if count // 2 > len(descending) or 2 * descending[count // 2 - 1] < count
     }
+    readers = {task for hub in hubs for task in graph.readers[hub]}
+    return {task for task in readers if hubs.issuperset(graph.inputs[task])}
 
 
-def _postorder(graph: Graph, topological: list[int]) -> list[int]:
-    """Depth first from the wanted tasks: the deepest input first, and equals by their keys."""
+def deepest_last(graph: Graph, topological: Sequence[int]) -> list[Sequence[int]]:
+    """Each task's inputs, from the shallowest to the deepest, and equals by falling keys."""
     inputs, key_of = graph.inputs, graph.keys.__getitem__
     heights = [0] * len(inputs)
     height_of = heights.__getitem__
@@ -158,7 +96,7 @@ def _postorder(graph: Graph, topological: list[int]) -> list[int]:
             ranked.sort(key=height_of)
             heights[task] = heights[ranked[-1]] + 1
             last_first[task] = tuple(ranked)
-    return depth_first(last_first, graph.wanted_count)
+    return last_first
 
 
 def depth_first(last_first: Sequence[Sequence[int]], wanted_count: int) -> list[int]:
@@ -178,35 +116,3 @@ def depth_first(last_first: Sequence[Sequence[int]], wanted_count: int) -> list[
             else:
                 order.append(task)
     return order
-
-
-def _guess_sizes(graph: Graph, topological: list[int], held: set[int]) -> list[float]:
-    """A source makes one chunk. Tasks with one input split it, and others keep the size."""
-    readers = graph.readers
-    sizes = [1.0] * len(readers)
-    for task in topological:
-        if not (sources := graph.inputs[task]) or task in held:
-            continue
-        if len(sources) == 1:
-            sizes[task] = sizes[sources[0]] / len(readers[sources[0]])
-        else:
-            sizes[task] = max([sizes[source] for source in sources])
-    return [
-        size * (_SHARED_WEIGHT if len(found) > 1 else len(found))
-        for size, found in zip(sizes, readers, strict=True)
-    ]
-
-
-def _peak(graph: Graph, order: Sequence[int], sizes: Sequence[float]) -> float:
-    """The greatest size of the results that wait for a reader at one time."""
-    inputs, unread = graph.inputs, list(map(len, graph.readers))
-    alive = peak = 0.0
-    for task in order:
-        alive += sizes[task]
-        if alive > peak:
-            peak = alive
-        for source in inputs[task]:
-            unread[source] -= 1
-            if not unread[source]:
-                alive -= sizes[source]
-    return peak

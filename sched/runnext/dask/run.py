@@ -6,6 +6,8 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from runnext.core.contexts import unshared
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.future import CANCELLED
@@ -16,9 +18,11 @@ from runnext.dask.evaluation import evaluate
 from runnext.dask.gil_contention import GilContention, GroupCost
 from runnext.dask.graph import Graph
 from runnext.dask.internals import Key
+from runnext.dask.reorder import Reorderer, first_review
+from runnext.dask.sizes import MeasuredSizes
 from runnext.dask.tasks import DUMMY_LISTENERS, START_NODE, CompletionFuture, NodeTask
 from runnext.memory.limit import LimitedScheduler
-from runnext.memory.sizing import SIZEABLE, TINY_TYPES, size_of
+from runnext.memory.sizing import TINY_TYPES
 
 _FREE = Cost(0.0, may_use_blas=False)
 _MANY_TASKS = 500
@@ -46,21 +50,18 @@ class GraphRun:
         self._width = width
         is_worth_trials = scheduler.has_gil and width > 1 and len(order) >= _MANY_TASKS
         self._contention = GilContention(scheduler, width) if is_worth_trials else None
-        self._order = order
-        self._ranks = ranks = [0] * len(order)
-        for rank, task in enumerate(order):
-            ranks[task] = rank
-        self._sizes: dict[int, int] = {}  # each step adds its own, and takes it as it ends
+        self._sizes = MeasuredSizes(graph)
 
         # Only workers take it, as Ctrl-C cannot reach them.
         self._lock = scheduler.platform.lock()
         # Guarded by `_lock`:
-        self._missing = missing = list(map(len, graph.inputs))
+        self._missing = list(map(len, graph.inputs))
         self._unread = list(map(len, graph.readers))
         self._unread[: graph.wanted_count] = [NEVER] * graph.wanted_count
-        self._ready = [rank for rank, task in enumerate(order) if not missing[task]]  # a heap
+        self._follow(order, [task for task in order if not graph.inputs[task]])
         self._steps: set[NodeTask] = set()
-        self._backpressure = Backpressure(width)
+        self._reorderer: Reorderer | None = None
+        self._next_review = first_review(graph)
         self._costs: dict[object, Cost] = {}
         self._completion = CompletionFuture(scheduler, self._steps)
 
@@ -114,15 +115,15 @@ class GraphRun:
         try:
             values[graph.keys[task]] = value = evaluate(graph.nodes[task], values)
             if type(value) not in TINY_TYPES:
-                self._weigh(task, value)
+                self._measure(task, value)
         except BaseException as error:
             self._fail(task, error)
 
-    def _weigh(self, task: int, value: Any) -> None:
+    def _measure(self, task: int, value: Any) -> None:
         if self.is_over:
             self.values.pop(self.graph.keys[task], None)
-        elif self.graph.readers[task] and (size := size_of(value)) >= SIZEABLE:
-            self._sizes[task] = size
+        else:
+            self._sizes.measure(task, value, self.values)
 
     def _fail(self, task: int, error: BaseException) -> None:
         if not self.is_over:
@@ -144,9 +145,11 @@ class GraphRun:
                     missing[reader] -= 1
                     if not missing[reader]:
                         heappush(ready, ranks[reader])
-                if ended in self._sizes:
-                    last_rank = max(map(ranks.__getitem__, readers))
-                    backpressure.add(ended, self._sizes.pop(ended), len(readers), last_rank)
+                if self._sizes.bytes:
+                    backpressure.add(ended, readers, ranks)
+                    if backpressure.bytes >= self._next_review:
+                        self._review()
+                        ready, backpressure = self._ready, self._backpressure
         scheduler = self._scheduler
         while ready and len(steps) < self._width:
             if steps and (backpressure.bytes or self._meter) and self._must_hold(ready[0]):
@@ -172,6 +175,29 @@ class GraphRun:
         if not steps:
             self.end(None)
 
+    def _follow(self, order: Sequence[int], ready: list[int]) -> None:
+        self._order = order
+        self._ranks = ranks = [0] * len(order)
+        for rank, task in enumerate(order):
+            ranks[task] = rank
+        self._ready = sorted(map(ranks.__getitem__, ready))  # a heap
+        self._backpressure = Backpressure(self._width, self._sizes)
+
+    def _review(self) -> None:
+        reorderer = self._reorderer = self._reorderer or Reorderer(self.graph, self._order)
+        ready = [self._order[rank] for rank in self._ready]
+        running = [step._task for step in self._steps]
+        is_started = np.array(self._missing) == 0
+        is_started[ready] = False
+        order = reorderer.review(self._backpressure.bytes, self._sizes, is_started, running)
+        self._next_review = reorderer.next_review
+        if order is None:
+            return
+        self._follow(order, ready)
+        for task in set(np.flatnonzero(is_started).tolist()).difference(running):
+            if readers := [reader for reader in self.graph.readers[task] if not is_started[reader]]:
+                self._backpressure.add(task, readers, self._ranks)
+
     def _link(self, step: NodeTask, inputs: Sequence[int]) -> None:
         if (tracer := self._scheduler.tracer) is not None:
             serials = [(self._number, source) for source in inputs]
@@ -182,9 +208,7 @@ class GraphRun:
             return True
         if self._meter is None or self._meter.has_room(self._backpressure.bytes):
             return False
-        results = self._backpressure.results
-        inputs = self.graph.inputs[self._order[rank]]
-        return not any(source in results and results[source][0] == 1 for source in inputs)
+        return not self._backpressure.would_free_any(self.graph.inputs[self._order[rank]])
 
     def _new_cost(self, name: object) -> Cost:
         contention = self._contention

@@ -7,6 +7,7 @@ from typing import Any
 import dask.config
 
 from runnext.core.settings import positive
+from runnext.dask.allocator import keep_freed_chunks
 from runnext.dask.callbacks import CallbackRun, CallbackState
 from runnext.dask.evaluation import evaluate
 from runnext.dask.graph import Graph, flatten, pick
@@ -96,6 +97,7 @@ def _compute(
         from runnext.dask.race_mode import run_in_race_mode
 
         return pick(keys, run_in_race_mode(executor, graph, reporter))
+    keep_freed_chunks()
     if reporter is None:
         run = GraphRun(executor._scheduler, graph, order, width)
     else:
