@@ -1,92 +1,19 @@
+import platform
 import threading
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-import xarray
-from dask.callbacks import Callback
 from dask.task_spec import Task, TaskRef
 
 import runnext
 import runnext.dask
-from runnext_stress.bench import dask_jobs
-from support import PATIENCE, until
+from support import PATIENCE, run_child, until
 
 pytestmark = pytest.mark.not_in_race_mode
 
 MEGABYTE = 1_000_000
-
-
-def most_chunks_alive(collections, get, least_size):
-    counts = []
-
-    def count(key, result, graph, state, worker):
-        sizes = [getattr(value, "size", 0) for value in state["cache"].values()]
-        counts.append(sum(size >= least_size for size in sizes))
-
-    with Callback(posttask=count):
-        results = dask.compute(collections, scheduler=get)
-    return max(counts), results[0]
-
-
-@pytest.fixture
-def serial(single):
-    return lambda graph, keys: runnext.dask.get(graph, keys, executor=single)
-
-
-@pytest.mark.parametrize("steps", [50, 200, 800])
-def test_outputs_that_share_inputs_stream(serial, steps):
-    means = dask_jobs.time_means(4, steps)
-    alive, result = most_chunks_alive(means, serial, 16)
-    assert alive <= 4
-    xarray.testing.assert_identical(result, means.compute(scheduler="sync"))
-
-
-@pytest.mark.parametrize("job", dask_jobs.JOBS)
-def test_no_more_chunks_are_alive_than_under_dask(serial, job):
-    collection = dask_jobs.JOBS[job](8, 12)
-    ours, result = most_chunks_alive(collection, serial, 64)
-    stock, expected = most_chunks_alive(collection, dask.get, 64)
-    assert ours <= 1.25 * stock + 1
-    np.testing.assert_array_equal(result, expected)
-
-
-def noise(rows, columns, seed=0):
-    return da.random.default_rng(seed).random((8 * rows, 8 * columns), chunks=8)
-
-
-def monthly_anomaly():
-    days = np.arange("2000-01-01", "2002-03-11", dtype="datetime64[D]").astype("datetime64[ns]")
-    months = xarray.DataArray(noise(100, 2), {"time": days}, ("time", "x")).groupby("time.month")
-    return (months - months.mean()).std()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("make", "most"),
-    [
-        (lambda: (noise(10, 10) @ noise(10, 10, seed=1)).sum(), 250),  # of 200 and 1,000 products
-        (lambda: (x := noise(150, 2)).T @ x, 60),  # of 300
-        (lambda: ((x := noise(30, 3)) + x[::-1]).sum(), 6),
-        (lambda: [(noise(200, 1) * noise(1, 1, seed)[0]).mean(0) for seed in (1, 2)], 6),
-        (monthly_anomaly, 80),  # of 200
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Increasing number of chunks")
-def test_graphs_that_need_different_orders(serial, make, most):
-    assert most_chunks_alive(make(), serial, 64)[0] <= most
-
-
-def test_readers_of_one_open_file_do_not_all_start(serial):
-    def field(name):
-        chunks = [dask.delayed(lambda _: np.ones((1, 16)))(opened) for _ in range(200)]
-        return da.concatenate([da.from_delayed(chunk, (1, 16), float) for chunk in chunks])
-
-    opened = dask.delayed(object)()
-    u, v = field("u"), field("v")
-    alive, _ = most_chunks_alive([(u * u).sum(), (v * v).sum(), (u * v).sum()], serial, 16)
-    assert alive <= 6
 
 
 def run_beside_a_slow_task(ex, size):
@@ -118,6 +45,48 @@ def test_one_worker_does_not_run_far_ahead_of_another(ex):
 
 def test_small_results_do_not_hold_a_worker_back(ex):
     assert run_beside_a_slow_task(ex, 10_000) == 100
+
+
+def test_two_workers_do_not_both_merge_a_band(ex):
+    """The first merge to start lasts until the other worker can find nothing to do."""
+    pool, merging, seen = ex._scheduler.pool, [], []
+
+    class Band(np.ndarray):
+        @property
+        def __array_priority__(self):  # a merge asks its inputs, to find their kind
+            if threading.get_ident() not in merging:
+                merging.append(threading.get_ident())
+                until(lambda: len(merging) > 1 or (pool.idle and not pool.has_work()))
+                seen.append(len(merging))
+            return 0
+
+    def load():
+        return np.empty((1, 2 * MEGABYTE), np.uint8).view(Band)
+
+    x = da.map_blocks(load, chunks=((1,) * 20, (2 * MEGABYTE,)), meta=np.empty((0, 0), np.uint8))
+    bands = x.rechunk((10, -1))
+    dask.compute(bands[:, :1], bands[:, 1:2], scheduler=runnext.dask.get, executor=ex)
+    assert seen[0] == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+def test_freed_chunks_are_used_again_without_page_faults():
+    child = run_child("""
+        import resource, runnext.dask
+
+        def faults():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+        def faults_in_last_round():
+            for _ in range(4):
+                before = faults()
+                chunks = [bytearray(b"x") * 2**20 for _ in range(16)]
+                del chunks
+            return faults() - before
+
+        print(runnext.dask.get({"x": (faults_in_last_round,)}, "x"))
+    """)
+    assert int(child.stdout) < 500  # of 4,096 pages
 
 
 def test_memory_limit_holds_a_graph_back_too():

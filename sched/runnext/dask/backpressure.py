@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from runnext.dask.sizes import MeasuredSizes
 
@@ -59,9 +59,13 @@ class Backpressure:
         if self.bytes <= _ALLOWANCE:
             return False
         deadlines = self._deadlines[: bisect_left(self._deadlines, (rank,))]
-        overdue = [self._bytes_of[owner] for _, owner in deadlines]
-        total = sum(overdue)
-        return total > _ALLOWANCE and total >= self._most_results * max(overdue)
+        return self.are_too_many(owner for _, owner in deadlines)
+
+    def are_too_many(self, tasks: Iterable[int]) -> bool:
+        """Whether these results are more than the workers may run ahead by."""
+        sizes = [self._bytes_of.get(task, 0) for task in tasks]
+        total = sum(sizes)
+        return total > _ALLOWANCE and total >= self._most_results * max(sizes)
 
     def _remove(self, owner: int) -> None:
         _, last_rank = self._results.pop(owner)

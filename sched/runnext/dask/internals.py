@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any, TypeAlias
 
 from dask._task_spec import _execute_subgraph, convert_legacy_graph
@@ -18,6 +19,7 @@ Callback: TypeAlias = tuple[Any, ...]  # start, start_state, pretask, posttask a
 run_fused: Callable[..., Any] = _execute_subgraph
 
 STORING = ("dask.array.core", "load_store_chunk")  # the function that writes a target by design
+_CONCATENATING = {("dask.array.core", name) for name in ("concatenate3", "concatenate_shaped")}
 
 
 def as_nodes(graph: Any) -> Nodes:
@@ -28,6 +30,15 @@ def as_nodes(graph: Any) -> Nodes:
         return graph.copy()
     nodes: Nodes = convert_legacy_graph(graph)
     return nodes
+
+
+def is_concatenation(node: Any) -> bool:
+    """Whether it only copies its inputs into one array, as the merge of a rechunk does."""
+    function = getattr(node, "func", None)
+    return (
+        type(function) is FunctionType
+        and (function.__module__, function.__name__) in _CONCATENATING
+    )
 
 
 def borrow_callbacks(given: Iterable[Callback] | None) -> AbstractContextManager[Any]:

@@ -18,9 +18,9 @@ from runnext.dask.order import dasks_order
 from runnext.dask.sizes import Estimate, MeasuredSizes, SizeEstimator
 from runnext.memory.layout import Array
 
-_DASK_BYTES_PER_TASK = 1024  # less than its order and its state take
+_DASK_BYTES_PER_TASK = 1750  # about the least that its order and its state take
 _LEAST_BYTES = 1 << 20
-_OWN_ORDERS_FROM = 0.25  # of the bytes at which Dask's is tried, as they are cheaper
+_OWN_ORDERS_FROM = 0.75  # of the bytes at which Dask's is tried, as they are cheaper
 _GROWTH = 1.2  # from one review to the next
 _GREEDY_GROWTH = 2  # from one greedy search to the next, as it costs more than a review
 _LEAST_GAIN = 1.03

@@ -17,7 +17,7 @@ from runnext.dask.backpressure import Backpressure
 from runnext.dask.evaluation import evaluate
 from runnext.dask.gil_contention import GilContention, GroupCost
 from runnext.dask.graph import Graph
-from runnext.dask.internals import Key
+from runnext.dask.internals import Key, is_concatenation
 from runnext.dask.reorder import Reorderer, first_review
 from runnext.dask.sizes import MeasuredSizes
 from runnext.dask.tasks import DUMMY_LISTENERS, START_NODE, CompletionFuture, NodeTask
@@ -206,9 +206,22 @@ class GraphRun:
     def _must_hold(self, rank: int) -> bool:
         if self._backpressure.is_too_long_at(rank):
             return True
+        # Each doubles its inputs, and is bound by memory, so more of them at once gain little.
+        if self._is_large_copy(self._order[rank]):
+            copies = sum(self._is_large_copy(step._task) for step in self._steps)
+            if 2 * copies >= self._width:
+                return True
         if self._meter is None or self._meter.has_room(self._backpressure.bytes):
             return False
         return not self._backpressure.would_free_any(self.graph.inputs[self._order[rank]])
+
+    def _is_large_copy(self, task: int) -> bool:
+        inputs = self.graph.inputs[task]
+        return (
+            len(inputs) > self._width
+            and is_concatenation(self.graph.nodes[task])
+            and self._backpressure.are_too_many(inputs)
+        )
 
     def _new_cost(self, name: object) -> Cost:
         contention = self._contention
