@@ -4,7 +4,7 @@ The graph alone does not say which results are large, and Dask's order costs sev
 much as running an empty task. So a run starts in a cheap order, and reviews it each time the
 memory that it holds reaches a new height. Dask's own order is a candidate from the point where
 that memory exceeds what Dask would have spent on its bookkeeping. To go on in that order
-takes at most its peak and what is held by then, and any other must do better to be chosen.
+takes at most its peak plus what is held by then.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ _LEAST_BYTES = 1 << 20
 _OWN_ORDERS_FROM = 0.75  # of the bytes at which Dask's is tried, as they are cheaper
 _GROWTH = 1.2  # from one review to the next
 _GREEDY_GROWTH = 2  # from one greedy search to the next, as it costs more than a review
+_MOST_LARGE_GROUPS = 6  # to call for a review, as each input file may be a group
 _LEAST_GAIN = 1.03
 _ROUNDING = 1.01
 _MEAN_WEIGHT = 0.1  # of the mean beside the peak, to tell apart orders that share a peak
@@ -41,33 +42,45 @@ class Reorderer:
     """Guarded by its run's lock."""
 
     def __init__(self, graph: Graph, order: Sequence[int]) -> None:
-        self.next_review = 0.0  # in bytes held
+        self._next_review = 0.0  # in bytes held
+        self._bookkeeping = _bookkeeping(graph)
         self._graph = graph
         self._estimator = SizeEstimator(graph, order)
         self._current = _inverse(order)
         self._greedy = GreedyOrder(graph, order, self._estimator.group_of)
         # Orders are kept as the rank of each task.
         self._candidates = {"initial": self._current, "postorder": _inverse(self._greedy.postorder)}
-        self._greedy_at = (0, 0)  # the bytes held and the groups measured when it was last made
+        self._greedy_from = 0  # in bytes held
+        self._greedy_groups = 0  # how many were measured at the last search
+        self._large_groups: set[int] = set()
         # The two ends of each edge.
         self._sources = np.fromiter(chain.from_iterable(graph.inputs), np.intp)
         self._readers = np.repeat(np.arange(len(order)), list(map(len, graph.inputs)))
+
+    def is_due(self, held: int, finished: int, size: int) -> bool:
+        """At a new height, or when a group gives its first large result, which may change much."""
+        group, seen = self._estimator.group_of[finished], self._large_groups
+        if size >= self._bookkeeping and group not in seen and len(seen) < _MOST_LARGE_GROUPS:
+            seen.add(group)
+            self._greedy_from = 0
+            return True
+        return held >= self._next_review
 
     def review(
         self, held: int, measured: MeasuredSizes, is_started: Array, running: list[int]
     ) -> list[int] | None:
         """A better order, if there is one. It has every task, started or not."""
-        self.next_review = _GROWTH * held
-        if held < (bookkeeping := _bookkeeping(self._graph)):
-            self.next_review = min(self.next_review, bookkeeping)
+        self._next_review = max(self._next_review, _GROWTH * held)
+        if held < self._bookkeeping:
+            self._next_review = min(self._next_review, self._bookkeeping)
         elif "dask" not in self._candidates:
             self._candidates["dask"] = _inverse(dasks_order(self._graph))
         is_finished = is_started.copy()
         is_finished[running] = False
         estimate = self._estimator.estimate(measured, is_finished)
-        last_held, last_measured = self._greedy_at
-        if held >= _GREEDY_GROWTH * last_held and estimate.measured_groups > last_measured:
-            self._greedy_at = held, estimate.measured_groups
+        if held >= self._greedy_from and estimate.measured_groups > self._greedy_groups:
+            self._greedy_from = _GREEDY_GROWTH * held
+            self._greedy_groups = estimate.measured_groups
             self._search_greedily(estimate, is_started)
         best = self._choose(estimate, is_started)
         if best is self._current:

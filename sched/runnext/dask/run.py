@@ -61,7 +61,7 @@ class GraphRun:
         self._follow(order, [task for task in order if not graph.inputs[task]])
         self._steps: set[NodeTask] = set()
         self._reorderer: Reorderer | None = None
-        self._next_review = first_review(graph)
+        self._first_review = first_review(graph)
         self._costs: dict[object, Cost] = {}
         self._completion = CompletionFuture(scheduler, self._steps)
 
@@ -147,7 +147,7 @@ class GraphRun:
                         heappush(ready, ranks[reader])
                 if self._sizes.bytes:
                     backpressure.add(ended, readers, ranks)
-                    if backpressure.bytes >= self._next_review:
+                    if self._is_review_due(ended):
                         self._review()
                         ready, backpressure = self._ready, self._backpressure
         scheduler = self._scheduler
@@ -183,6 +183,12 @@ class GraphRun:
         self._ready = sorted(map(ranks.__getitem__, ready))  # a heap
         self._backpressure = Backpressure(self._width, self._sizes)
 
+    def _is_review_due(self, ended: int) -> bool:
+        held = self._backpressure.bytes
+        if self._reorderer is None:
+            return held >= self._first_review
+        return self._reorderer.is_due(held, ended, self._sizes.bytes.get(ended, 0))
+
     def _review(self) -> None:
         reorderer = self._reorderer = self._reorderer or Reorderer(self.graph, self._order)
         ready = [self._order[rank] for rank in self._ready]
@@ -190,7 +196,6 @@ class GraphRun:
         is_started = np.array(self._missing) == 0
         is_started[ready] = False
         order = reorderer.review(self._backpressure.bytes, self._sizes, is_started, running)
-        self._next_review = reorderer.next_review
         if order is None:
             return
         self._follow(order, ready)
