@@ -18,7 +18,6 @@ from runnext.core.failure import Failure, WatchedFailure, line_at, safe_to_raise
 from runnext.core.future import (
     CANCELLED,
     DONE,
-    EMPTY,
     AccessDeclaration,
     Dependency,
     Future,
@@ -48,7 +47,6 @@ __all__ = [
     "CANCELLED",
     "DEFAULT_MAX_THREADS",
     "DONE",
-    "EMPTY",
     "GOVERNOR",
     "IS_COMPILED",
     "OUR_PACKAGES",

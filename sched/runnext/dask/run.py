@@ -6,6 +6,8 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from runnext.admission.memory_limit import meter_of
 from runnext.core.lowlevel import (
     CANCELLED,
@@ -13,68 +15,66 @@ from runnext.core.lowlevel import (
     Cost,
     Scheduler,
     scope_for_op,
-    unshared,
 )
-from runnext.dask.backlog import Backlog
-from runnext.dask.crowding import Crowding, Kind
+from runnext.dask.backpressure import Backpressure
 from runnext.dask.evaluation import evaluate
+from runnext.dask.gil_contention import GilContention, GroupCost
 from runnext.dask.graph import Graph
-from runnext.dask.internals import Key
-from runnext.dask.steps import KICK_OFF, NOBODY, Ending, Step
-from runnext.memory.sizeof import SIZEABLE, TINY_TYPES, size_of
+from runnext.dask.internals import Key, is_concatenation
+from runnext.dask.reorder import Reorderer, first_review
+from runnext.dask.sizes import MeasuredSizes
+from runnext.dask.tasks import START_NODE, CompletionFuture, NodeTask
+from runnext.memory.sizeof import TINY_TYPES
 
 _FREE = Cost(0.0, may_use_blas=False)
 _MANY_TASKS = 500
 NEVER = -1  # a count of readers that does not come down to 0
-_allocate = object.__new__
 _run_numbers = count()
 
 
-class Run:
-    """Keeps up to `width` steps in the queues: the ready tasks that are first in the plan."""
+class GraphRun:
+    """Keeps up to `width` steps in the queues: the ready tasks that are first in the order."""
 
-    def __init__(self, scheduler: Scheduler, graph: Graph, plan: Sequence[int], width: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, graph: Graph, order: Sequence[int], width: int
+    ) -> None:
         self.graph = graph
         self.values: MutableMapping[Key, Any] = dict(graph.literals)  # each step adds its own
         self.errors: list[BaseException] = []  # anyone adds; the first counts
         self.rerun: tuple[Any, dict[Key, Any]] | None = None  # a failed node and its inputs
         self.is_over = False  # only ever raised
         self._number = next(_run_numbers)
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._meter = meter_of(scheduler)
-        self._scope = scope_for_op(scheduler)
-        self._context = copy_context() or None
+        self.scope = scope_for_op(scheduler)
+        self.context = copy_context() or None
         self._width = width
-        is_worth_trials = scheduler.has_gil and width > 1 and len(plan) >= _MANY_TASKS
-        self._crowding = Crowding(scheduler, width) if is_worth_trials else None
-        self._plan = plan
-        self._places = places = [0] * len(plan)
-        for place, task in enumerate(plan):
-            places[task] = place
-        self._sizes: dict[int, int] = {}  # each step adds its own, and takes it as it ends
+        is_worth_trials = scheduler.has_gil and width > 1 and len(order) >= _MANY_TASKS
+        self._contention = GilContention(scheduler, width) if is_worth_trials else None
+        self._sizes = MeasuredSizes(graph)
 
         # Only workers take it, as Ctrl-C cannot reach them.
         self._lock = scheduler.platform.lock()
         # Guarded by `_lock`:
-        self._missing = missing = list(map(len, graph.inputs))
+        self._missing = list(map(len, graph.inputs))
         self._unread = list(map(len, graph.readers))
         self._unread[: graph.wanted_count] = [NEVER] * graph.wanted_count
-        self._ready = [place for place, task in enumerate(plan) if not missing[task]]  # a heap
-        self._steps: set[Step] = set()
-        self._backlog = Backlog(width)
+        self._follow(order, [task for task in order if not graph.inputs[task]])
+        self._steps: set[NodeTask] = set()
+        self._reorderer: Reorderer | None = None
+        self._first_review = first_review(graph)
         self._costs: dict[object, Cost] = {}
-        self._ending = Ending(scheduler, self._steps)
+        self._completion = CompletionFuture(scheduler, self._steps)
 
     def compute(self) -> None:
         """Return when the wanted values are there or a task has failed; others may run on."""
-        scheduler = self._scheduler
-        first = self._make_step(KICK_OFF, _FREE)
-        first._fn, first._args = bool, ()
+        scheduler = self.scheduler
+        first = NodeTask(self, bool, START_NODE, _FREE)
         try:
             self._steps.add(first)
             self._link(first, ())
             scheduler.submit(first)
-            self._ending._wait(None)
+            self._completion._wait(None)
         except BaseException:
             self.is_over = True
             scheduler.retract(first)
@@ -85,7 +85,7 @@ class Run:
         if error is not None and not self.is_over:
             self.errors.append(error)
         self.is_over = True
-        self._ending.arrive()
+        self._completion.arrive()
 
     def let_go(self) -> None:
         """An error's traceback reaches this run, and must keep no results alive."""
@@ -94,7 +94,7 @@ class Run:
         self.errors.clear()
         self.rerun = None
 
-    def go_on_after(self, step: Step) -> None:
+    def go_on_after(self, step: NodeTask) -> None:
         if step._exception is not None:  # it never started, and this may be any thread
             self.end(step._error())
             return
@@ -115,15 +115,15 @@ class Run:
         try:
             values[graph.keys[task]] = value = evaluate(graph.nodes[task], values)
             if type(value) not in TINY_TYPES:
-                self._weigh(task, value)
+                self._measure(task, value)
         except BaseException as error:
             self._fail(task, error)
 
-    def _weigh(self, task: int, value: Any) -> None:
+    def _measure(self, task: int, value: Any) -> None:
         if self.is_over:
             self.values.pop(self.graph.keys[task], None)
-        elif self.graph.readers[task] and (size := size_of(value)) >= SIZEABLE:
-            self._sizes[task] = size
+        else:
+            self._sizes.measure(task, value, self.values)
 
     def _fail(self, task: int, error: BaseException) -> None:
         if not self.is_over:
@@ -132,79 +132,104 @@ class Run:
         self.end(error)
 
     def _advance(self, ended: int) -> None:
-        graph, ready, steps, backlog = self.graph, self._ready, self._steps, self._backlog
-        if ended != KICK_OFF:
+        graph, ready, steps, backpressure = self.graph, self._ready, self._steps, self._backpressure
+        if ended != START_NODE:
             unread = self._unread
             for source in graph.inputs[ended]:
                 unread[source] -= 1
                 if not unread[source]:
                     del self.values[graph.keys[source]]
             if readers := graph.readers[ended]:
-                missing, places = self._missing, self._places
+                missing, ranks = self._missing, self._ranks
                 for reader in readers:
                     missing[reader] -= 1
                     if not missing[reader]:
-                        heappush(ready, places[reader])
-                if ended in self._sizes:
-                    last_place = max(map(places.__getitem__, readers))
-                    backlog.add(ended, self._sizes.pop(ended), len(readers), last_place)
-        scheduler = self._scheduler
+                        heappush(ready, ranks[reader])
+                if self._sizes.bytes:
+                    backpressure.add(ended, readers, ranks)
+                    if self._is_review_due(ended):
+                        self._review()
+                        ready, backpressure = self._ready, self._backpressure
+        scheduler = self.scheduler
         while ready and len(steps) < self._width:
-            if steps and (backlog.bytes or self._meter) and self._must_hold(ready[0]):
+            if steps and (backpressure.bytes or self._meter) and self._must_hold(ready[0]):
                 return
-            task = self._plan[heappop(ready)]
-            if backlog.bytes:
-                backlog.note_read(graph.inputs[task])
+            task = self._order[heappop(ready)]
+            if backpressure.bytes:
+                backpressure.note_read(graph.inputs[task])
             # Chunks of one array share the first part of their key, and often only that.
             key = graph.keys[task]
             if type(key) is tuple and key:
                 cost = self._costs.get(key[0]) or self._new_cost(key[0])
             else:
                 cost = scheduler.costs.of(getattr(graph.nodes[task], "func", None))
-            step = self._make_step(task, cost)
+            step = NodeTask(self, self._perform, task, cost)
             steps.add(step)
-            if scheduler.observer is None:
-                scheduler.enqueue(step._ticket, cost, True)
-            else:
-                self._link(step, graph.inputs[task] or [KICK_OFF])
-                scheduler.submit(step, True)
+            if scheduler.tracer is not None:
+                self._link(step, graph.inputs[task] or [START_NODE])
+            scheduler.submit(step, True)
+            self._completion.need(step)
             if scheduler.cancelling:
                 step._settle_unstarted(CANCELLED)
         if not steps:
             self.end(None)
 
-    def _link(self, step: Step, inputs: Sequence[int]) -> None:
-        if (tracer := self._scheduler.tracer) is not None:
+    def _follow(self, order: Sequence[int], ready: list[int]) -> None:
+        self._order = order
+        self._ranks = ranks = [0] * len(order)
+        for rank, task in enumerate(order):
+            ranks[task] = rank
+        self._ready = sorted(map(ranks.__getitem__, ready))  # a heap
+        self._backpressure = Backpressure(self._width, self._sizes)
+
+    def _is_review_due(self, ended: int) -> bool:
+        held = self._backpressure.bytes
+        if self._reorderer is None:
+            return held >= self._first_review
+        return self._reorderer.is_due(held, ended, self._sizes.bytes.get(ended, 0))
+
+    def _review(self) -> None:
+        reorderer = self._reorderer = self._reorderer or Reorderer(self.graph, self._order)
+        ready = [self._order[rank] for rank in self._ready]
+        running = [step._task for step in self._steps]
+        is_started = np.array(self._missing) == 0
+        is_started[ready] = False
+        order = reorderer.review(self._backpressure.bytes, self._sizes, is_started, running)
+        if order is None:
+            return
+        self._follow(order, ready)
+        for task in set(np.flatnonzero(is_started).tolist()).difference(running):
+            if readers := [reader for reader in self.graph.readers[task] if not is_started[reader]]:
+                self._backpressure.add(task, readers, self._ranks)
+
+    def _link(self, step: NodeTask, inputs: Sequence[int]) -> None:
+        if (tracer := self.scheduler.tracer) is not None:
             serials = [(self._number, source) for source in inputs]
             tracer.link(step, (self._number, step._task), serials)
 
-    def _must_hold(self, place: int) -> bool:
-        if self._backlog.is_too_long_at(place):
+    def _must_hold(self, rank: int) -> bool:
+        if self._backpressure.is_too_long_at(rank):
             return True
-        if self._meter is None or self._meter.has_room(self._backlog.bytes):
+        # Each doubles its inputs, and is bound by memory, so more of them at once gain little.
+        if self._is_large_copy(self._order[rank]):
+            copies = sum(self._is_large_copy(step._task) for step in self._steps)
+            if 2 * copies >= self._width:
+                return True
+        if self._meter is None or self._meter.has_room(self._backpressure.bytes):
             return False
-        results = self._backlog.results
-        inputs = self.graph.inputs[self._plan[place]]
-        return not any(source in results and results[source][0] == 1 for source in inputs)
+        return not self._backpressure.would_free_any(self.graph.inputs[self._order[rank]])
+
+    def _is_large_copy(self, task: int) -> bool:
+        inputs = self.graph.inputs[task]
+        return (
+            len(inputs) > self._width
+            and is_concatenation(self.graph.nodes[task])
+            and self._backpressure.are_too_many(inputs)
+        )
 
     def _new_cost(self, name: object) -> Cost:
-        crowding = self._crowding
-        cost = self._costs[name] = Cost(UNKNOWN_SECONDS) if crowding is None else Kind(crowding)
+        contention = self._contention
+        cost = self._costs[name] = (
+            Cost(UNKNOWN_SECONDS) if contention is None else GroupCost(contention)
+        )
         return cost
-
-    def _make_step(self, task: int, cost: Cost) -> Step:
-        """Sets only the fields that a worker reads."""
-        step = _allocate(Step)
-        step._run, step._task = self, task
-        step._ticket = [step]
-        step._listeners = NOBODY
-        step._result = step._exception = step._kwargs = None
-        step._done = False
-        step._scheduler = self._scheduler
-        step._scope = self._scope
-        step._cost = cost
-        step._fn = self._perform
-        step._args = (task,)
-        step._inputs = ()
-        step._context = None if self._context is None else unshared(self._context.copy())
-        return step
