@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import mmap
 import sys
 import traceback
 import weakref
+from concurrent.futures import CancelledError
 from types import SimpleNamespace
 
 import numpy as np
@@ -143,6 +145,49 @@ def test_a_test_of_convergence_brings_home_only_its_scalar(ex):
     assert ex.stats().devices["sim:0"].bytes_received == GRID.nbytes + 4 * 8
 
 
+def test_the_part_of_a_condition_that_python_passes_over_is_not_evaluated(ex):
+    def fn(u, log=None):
+        for step in range(10):
+            u *= 2
+            if log is not None and log(u):
+                break
+            if not (step < 99 or u[3, 4] > 0):
+                break
+
+    assert transfers(ex, fn, GRID) == (1, 1)
+
+
+def test_a_deeply_nested_tuple_can_be_dropped(ex):
+    def fn(u, chain):
+        for step in range(2):
+            u *= 2
+            chain = chain, step
+        return u
+
+    chain = ()
+    for _ in range(2 * sys.getrecursionlimit()):
+        chain = (chain,)
+    assert_alike(runnext.parallel(fn, executor=ex, device="sim:0")(GRID.copy(), chain), GRID * 4)
+
+
+def overlapping_chunks(u):
+    for row in range(0, 59, 3):
+        u[row : row + 4] *= 2
+
+
+def most_rows(u):
+    u[:31] += 1
+
+
+@pytest.mark.parametrize("fn", [overlapping_chunks, most_rows])
+def test_parts_that_fit_the_device_run_though_their_array_does_not(fn):
+    u = ramp(60, 500)
+    device = runnext.SimulatedDevice(latency=0, memory=u.nbytes * 3 // 4)
+    with runnext.Executor(2, devices=[device]) as ex:
+        assert transfers(ex, fn, u, min_size=100)[0]
+        assert ex.stats().devices["sim:0"].bytes_sent < 3 * u.nbytes
+
+
 def test_aliases_share_one_copy(ex):
     def mix(a, b, c):
         for step in range(10):
@@ -203,6 +248,9 @@ LINES = [
     "try: u += 1; continue\n        finally: spy()",
     "x = u[3, 4]; u += x",
     "if u[3, 4] > 30: break",
+    "if not (step == 1 or spy.value > 5) or step and spy: u += 1",
+    "x = u[:, (0, 2)]; seen.append(x)",
+    "v = u * 2\n        if step >= 0: x = v[(0, 1), :]; seen.append(x)",
     "v = u * 2; x = v[3, 4]; u += x",
     "v = u * 2; x = lambda: v; v = v + 1; seen.append(x().copy())",
 ]
@@ -273,6 +321,15 @@ def test_a_write_to_one_map_of_a_file_shows_in_another(ex, tmp_path):
         return [np.asarray(np.memmap(path, float)) for _ in range(2)]
 
     transfers(ex, fn, make=make)
+
+
+def test_work_whose_result_was_dropped_lets_go_of_its_input(ex):
+    def fn(u):
+        v = u * 2  # noqa: F841
+
+    with mmap.mmap(-1, GRID.nbytes) as memory:  # which cannot close while an array is on it
+        runnext.parallel(fn, executor=ex, device="sim:0")(np.frombuffer(memory))
+    assert ex.stats().devices["sim:0"].sends == 1
 
 
 def test_only_what_was_written_comes_home(ex):
@@ -374,6 +431,18 @@ def test_a_failed_device_raises_and_shows_no_array_without_its_elements(ex, devi
     with pytest.raises(runnext.DeviceError, match="it is gone"):
         runnext.parallel(in_place, executor=ex, device="sim:0")(u)
     assert_alike(u, GRID)
+
+
+def test_a_cancelled_group_raises_and_leaves_an_array_as_it_last_came_home(ex):
+    def fn(u, group):
+        u += 1
+        group.cancel()
+        u += 1
+
+    u = GRID.copy()
+    with ex.group() as group, pytest.raises(CancelledError):
+        runnext.parallel(fn, executor=ex, device="sim:0")(u, group)
+    assert_alike(u, GRID + 1)
 
 
 def test_ctrl_c_anywhere_leaves_the_steps_before_it_at_home(ex, monkeypatch):

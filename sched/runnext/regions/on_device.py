@@ -75,9 +75,7 @@ class DeviceLauncher:
         """For each, a tensor and where in it the input starts."""
         starts = {buffer: address(blocks[buffer]) for buffer in self._spans}
         spans = {x: (starts[x] + low, starts[x] + high) for x, (low, high) in self._spans.items()}
-        for buffer, span in spans.items():
-            residence.admit(blocks[buffer], *span)
-        # Only now, as one mirror may have taken the place of another.
+        residence.admit([(blocks[buffer], *span) for buffer, span in spans.items()])
         mirrors: dict[int, Any] = {buffer: residence.find(*span) for buffer, span in spans.items()}
         shifts = {buffer: starts[buffer] - mirror.low for buffer, mirror in mirrors.items()}
         for x in self._written:

@@ -45,7 +45,10 @@ def _is_view(step: Pending) -> bool:
     """Whether it is a constant slice, which guards leave to a program."""
     if step.fn is not operator.getitem or type(step.args[0]) is not Known:
         return False
+    key = step.args[1]
+    if type(key) is tuple and tuple in map(type, key):  # a sequence of indices, which copies
+        return False
     return all(
         type(x) is Known and x.is_literal and type(x.value) in (int, type(None), type(...))
-        for x in leaves(step.args[1])
+        for x in leaves(key)
     )

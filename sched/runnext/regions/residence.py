@@ -5,7 +5,7 @@ array is a real one from the start, and only its elements come later.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,14 @@ class Mirror:
 
     def overlaps(self, low: int, high: int) -> bool:
         return self.low < high and low < self.high
+
+    def covers(self, low: int, high: int) -> bool:
+        return self.low <= low and high <= self.high
+
+    def is_in_the_way_of(self, low: int, high: int) -> bool:
+        """If such a one were joined, a window that slides over an array would gather all of it."""
+        is_larger = self.high - self.low > 2 * (high - low)
+        return is_larger and self.overlaps(low, high) and not self.covers(low, high)
 
     def will_write(self, layout: Layout) -> None:
         send_ahead(self.tensor)  # or else a write to a small part of it would be done on the host
@@ -70,8 +78,7 @@ class Residence:
     def leave(self) -> None:
         """Other code is about to run, and may read or write any array."""
         if self.mirrors:
-            self.fetch()
-            self.mirrors = []
+            self._give_up(self.mirrors)
 
     def close(self) -> None:
         """The last try to leave. What a failed device has is given up."""
@@ -114,22 +121,16 @@ class Residence:
         return self._dispatcher
 
     def find(self, low: int, high: int) -> Mirror | None:
-        return next((x for x in self.mirrors if x.low <= low and high <= x.high), None)
+        return next((x for x in self.mirrors if x.covers(low, high)), None)
 
-    def admit(self, array: Array, low: int, high: int) -> None:
-        """Give this part of an array's memory a mirror, if it has none."""
-        if self.find(low, high):
-            return
-        first, last = byte_bounds(owner := owner_of(array))
-        if last - first < 2 * (high - low):  # a later region may well want its edges
-            low, high = min(low, first), max(high, last)
-        joined = [x for x in self.mirrors if x.overlaps(low, high)]
-        if any(x.written for x in joined):
-            self.fetch()
-        low, high = min([low, *[x.low for x in joined]]), max([high, *[x.high for x in joined]])
-        memory = np.asarray(Span([owner, *[x.memory() for x in joined]], low, high, True))
-        mirror = Mirror(memory, lambda: memory, self.tensor_of(memory))
-        self.mirrors = [*[x for x in self.mirrors if x not in joined], mirror]
+    def admit(self, parts: Sequence[tuple[Array, int, int]]) -> None:
+        """Give each of these ranges of an array's memory a mirror, if it has none."""
+        lacking = [(low, high) for _, low, high in parts if not self.find(low, high)]
+        if lacking:
+            self._give_up([x for x in self.mirrors if any(x.is_in_the_way_of(*y) for y in lacking)])
+            for array, low, high in parts:
+                if not self.find(low, high):
+                    self._add(owner_of(array), low, high)
 
     def adopt(self, results: Iterable[tuple[Array, Any]]) -> None:
         """New arrays, each with the tensor that has its elements."""
@@ -144,6 +145,24 @@ class Residence:
     def tensor_of(self, memory: Array) -> Any:
         return self._dispatcher.own(memory, self._device)
 
+    def _add(self, owner: Array, low: int, high: int) -> None:
+        first, last = byte_bounds(owner)
+        # A later region may well want its edges.
+        if last - first < min(2 * (high - low), self._device._capacity() / 2):
+            low, high = min(low, first), max(high, last)
+        joined = [x for x in self.mirrors if x.overlaps(low, high)]
+        low, high = min([low, *[x.low for x in joined]]), max([high, *[x.high for x in joined]])
+        memory = np.asarray(Span([owner, *[x.memory() for x in joined]], low, high, True))
+        self._give_up(joined)
+        self.mirrors.append(Mirror(memory, lambda: memory, self.tensor_of(memory)))
+
+    def _give_up(self, mirrors: list[Mirror]) -> None:
+        if any(x.written for x in mirrors):
+            self.fetch()
+        for mirror in mirrors:  # even work whose result was dropped holds the memory, and reads it
+            access.wait_for_readers(mirror.tensor._storage.history)
+        self.mirrors = [x for x in self.mirrors if x not in mirrors]
+
 
 def owner_of(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
@@ -153,8 +172,8 @@ def owner_of(array: Array) -> Array:
 
 def _may_have_finalizer(value: Any) -> bool:
     """Errs on the side of yes."""
-    if type(value) is tuple:
-        return any(map(_may_have_finalizer, value))
+    if type(value) is tuple:  # which may be nested to any depth
+        return any(type(x) is tuple or _may_have_finalizer(x) for x in value)
     if type(value) is not np.ndarray:
         return value is not None and type(value) not in NUMBERS
     references = weakref.getweakrefs(value)

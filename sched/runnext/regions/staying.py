@@ -6,7 +6,7 @@ block that hands over to other code, by its end or by an exception, leaves on ev
 
 import ast
 from ast import copy_location as _at
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from types import CodeType
 from typing import Any
@@ -16,6 +16,7 @@ from runnext.regions.statements import RESIDENCE, Statement, roots_of
 from runnext.regions.syntax import Syntax, counts_a_range, has_stars, walk
 
 _LEAVE = f"{RESIDENCE}.leave()"
+_TRUTH = "_runnext_truth"
 _JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Global, ast.Nonlocal)
 
 
@@ -44,10 +45,12 @@ class DeviceEmitter(Emitter):
         if self._syntax.is_statement(node):
             before = [*self._probe(node), *self._stores(node)]
         elif isinstance(node, ast.If):
-            before = self._probe_conditions([node.test], node)
+            new: Any = super()._statement(node)[0]
+            before, new.test = self._truth(node.test, new.test, node), parse(_TRUTH, node).value
+            return [*before, new]
         elif self._stays_in(node):
             counts = [] if isinstance(node, ast.While) else node.iter.args
-            before = self._probe_conditions(counts, node)
+            before = self._probe_values(map(_as_number, counts), node)
         else:
             self._is_at_home = not self._has_regions([node])
             statements = super()._statement(node)
@@ -64,9 +67,9 @@ class DeviceEmitter(Emitter):
                 if self._has_regions(getattr(node, field, [])):
                     setattr(new, field, _leaving(getattr(new, field)))
         elif isinstance(node, ast.While):
-            test = _at(ast.If(new.test, [_at(ast.Pass(), node)], [_at(ast.Break(), node)]), node)
-            probe = _if_away(self._probe_conditions([node.test], node), node)
-            new.test, new.body = _at(ast.Constant(True), node), [*probe, test, *new.body]
+            truth = self._truth(node.test, new.test, node)
+            end = branch(f"not {_TRUTH}", node, [_at(ast.Break(), node)])
+            new.test, new.body = _at(ast.Constant(True), node), [*truth, end, *new.body]
         else:
             name, turn = node.target.id, parse("_runnext_turn = 0", node)
             drop = _if_away(_drops([name], node), node)
@@ -117,8 +120,27 @@ class DeviceEmitter(Emitter):
         fetch = [parse(f"{RESIDENCE}.fetch()", node)] if statement.is_seen else []
         return [*_drops(statement.binds, node), *fetch]
 
-    def _probe_conditions(self, tests: list[ast.expr], like: ast.stmt) -> list[ast.stmt]:
-        parts = [y for x in tests for y in _evaluated(x)]
+    def _truth(self, test: ast.expr, emitted: Any, like: ast.stmt) -> list[ast.stmt]:
+        """Code that sets `_TRUTH`. A part is probed only once Python has come to it."""
+        match test:
+            case ast.BoolOp(op=op, values=values):
+                pairs = zip(values, emitted.values, strict=True)
+                first, *others = [self._truth(*pair, like) for pair in pairs]
+                goes_on = _TRUTH if type(op) is ast.And else f"not {_TRUTH}"
+                return [*first, *[branch(goes_on, like, x) for x in others]]
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                negated = parse(f"{_TRUTH} = not {_TRUTH}", like)
+                return [*self._truth(operand, emitted.operand, like), negated]
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()], left=left, comparators=[right]):
+                probe = self._probe_values([left, right], like)
+            case _:
+                probe = self._probe_values([_as_number(test)], like)
+        taken = parse(f"{_TRUTH} = True if 0 else False", like)
+        taken.value.test = emitted
+        return [*_if_away(probe, like), taken]
+
+    def _probe_values(self, values: Iterable[ast.expr], like: ast.stmt) -> list[ast.stmt]:
+        parts: list[ast.expr] = [x for x in values if type(x) is not ast.Constant]
         if not parts:
             return []
         node = _at(ast.Expr(_at(ast.Tuple(parts, ast.Load()), like)), like)
@@ -136,19 +158,11 @@ def _with_residence(statement: Statement) -> Statement:
     return statement
 
 
-def _evaluated(test: ast.expr) -> list[ast.expr]:
-    """Expressions that are all quiet only if taking its truth, or its value as an index, is."""
-    match test:
-        case ast.Constant():
-            return []
-        case ast.BoolOp(values=values):
-            return [y for x in values for y in _evaluated(x)]
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
-            return _evaluated(operand)
-        case ast.Compare(ops=[ast.Is() | ast.IsNot()], left=left, comparators=[right]):
-            return [left, right]
-    # Guards compare nothing but numbers.
-    return [_at(ast.Compare(test, [ast.Eq()], [ast.Constant(0)]), test)]
+def _as_number(value: ast.expr) -> ast.expr:
+    """What is quiet only if taking its truth or its index is, as guards compare only numbers."""
+    if type(value) is ast.Constant:
+        return value
+    return _at(ast.Compare(value, [ast.Eq()], [ast.Constant(0)]), value)
 
 
 def _drops(names: list[str], like: ast.stmt) -> list[ast.stmt]:
