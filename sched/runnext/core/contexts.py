@@ -1,15 +1,20 @@
 """The context variables that a task runs with."""
 
 import decimal
-from contextvars import Context, copy_context
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from typing import Any
 
 
-def _with_decimal() -> Context:
-    decimal.getcontext()
-    return copy_context()
+def variable_set_by(action: Callable[[], object]) -> ContextVar[Any]:
+    """A library's private context variable: the only one that `action` sets."""
+    context = Context()
+    context.run(action)
+    (variable,) = context
+    return variable
 
 
-(_DECIMAL,) = Context().run(_with_decimal)
+_DECIMAL = variable_set_by(decimal.getcontext)
 
 
 def unshared(context: Context) -> Context:

@@ -9,7 +9,7 @@ from runnext.core.admission import AdmissionPolicy, NextTask
 from runnext.core.async_exit import is_loop_cancellation, shielded_wait
 from runnext.core.blas import GOVERNOR, on_one_thread
 from runnext.core.blas_requests import ThreadRequest
-from runnext.core.contexts import unshared
+from runnext.core.contexts import unshared, variable_set_by
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.current import blocking, current
 from runnext.core.deadlock import DeadlockError
@@ -110,6 +110,7 @@ __all__ = [
     "snapshot",
     "unshared",
     "usable_cpus",
+    "variable_set_by",
     "without_cycle",
 ]
 

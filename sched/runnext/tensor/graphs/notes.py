@@ -3,13 +3,14 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context
 from functools import lru_cache
 from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from runnext.core.lowlevel import variable_set_by
 from runnext.ops.float_errors import KINDS, ErrorLog, own_errstate
 from runnext.tensor.call_site import CallSite, user_frame
 
@@ -83,13 +84,7 @@ class Note:
             warnings.showwarning(warning, RuntimeWarning, file, line)
 
 
-def _variable_of_errstate() -> ContextVar[Any]:
-    with np.errstate(all="ignore"):
-        (variable,) = copy_context()
-    return variable
-
-
-_ERRSTATE = Context().run(_variable_of_errstate)
+_ERRSTATE = variable_set_by(lambda: np.seterr(all="ignore"))
 
 
 @lru_cache(maxsize=16)
