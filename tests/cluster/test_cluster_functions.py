@@ -133,8 +133,12 @@ def test_what_cannot_go_there_is_refused(client, there):
 
 def test_a_function_cannot_change_what_others_read(put, there):
     made, tensor = there.submit(np.zeros, 3), put(np.zeros(3))
-    for _ in range(4):
-        assert_same(there.submit(lambda x: np.add(x, 1, out=x), made).result(), np.ones(3))
+    for argument in (made, np.zeros(3)):
+        with pytest.raises(ValueError, match="wrote to its argument 1"):
+            there.submit(lambda x: np.add(x, 1, out=x), argument).result()
+    with pytest.raises(ValueError, match="wrote to its argument 'x'"):
+        there.submit(lambda x: x["rows"][0].fill(1), x={"rows": [np.zeros(3)]}).result()
+    assert_same(there.submit(np.add, made, runnext.reads(tensor)).result(), np.zeros(3))
     with pytest.raises(ValueError, match="read-only"):
         there.submit(lambda x: x.fill(1), tensor).result()
 

@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -222,3 +223,65 @@ def test_a_dropped_failure_pins_no_argument(there):
         until(lambda: alive() is None)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", ["array", "tensor", "future", "elsewhere"])
+def test_a_write_to_an_argument_fails_and_changes_nothing(ex, rig, put, there, kind):
+    array = X.copy()
+    argument = {
+        "array": lambda: array,
+        "tensor": lambda: put(array) + 0,
+        "future": lambda: ex.submit(lambda: array),
+        "elsewhere": lambda: runnext.SendContext(array, rig.other).result(),
+    }[kind]()
+    with pytest.raises(ValueError, match="wrote to its argument 2"):
+        there.submit(lambda _, x: x.fill(1), X, argument).result()
+    with pytest.raises(ValueError, match="wrote to its argument 'out'"):
+        there.submit(np.negative, X, out=argument).result()
+    assert_same(there.submit(np.copy, argument).result().get(), X)
+    assert_same(array, X)
+
+
+@pytest.mark.parametrize("dtype", ["?", "f2", "c16"])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.T, lambda x: x[::-1, 1::2], lambda x: np.broadcast_to(x[1, :0:-1], (3, 5))],
+)
+def test_a_working_copy_is_compared_by_its_bits(put, there, dtype, view):
+    values = np.where(X % 5, X, np.nan).astype(dtype)
+    values[1, 1] = values[1, 5] = values[0, 5] = values[3, 5] = 0
+    tensor = put(values).copy()
+    assert_same(there.submit(lambda x: x, view(tensor)).result().get(), view(values))
+
+    def write(x):
+        x[-1, -1] = {"?": True, "f2": -0.0, "c16": 1j}[dtype]
+
+    with pytest.raises(ValueError, match="wrote to"):
+        there.submit(write, view(tensor)).result()
+
+
+def test_a_write_to_the_devices_own_array_lands(rig, there):
+    array = rig.array(X)
+    there.submit(lambda x: x.fill(1), array).result()
+    assert_same(array.get(), np.ones_like(X))
+
+
+def test_a_view_of_a_tensor_argument_follows_no_later_write(put, there):
+    tensor, kept = put(X) + 0, []
+    future = there.submit(lambda x: kept.append(x) or SimpleNamespace(rows=x[:2]), tensor)
+    tensor += 1
+    assert_same(tensor, X + 1)
+    assert_same([future.result().rows.get(), kept[0].get()], [X[:2], X])
+
+
+def test_a_tensor_in_reads_needs_no_room_for_a_copy(put, there):
+    tensor = put(np.ones(MEMORY // 8 * 5 // 8))
+    with pytest.raises(MemoryError) as caught:
+        there.submit(len, tensor).result()
+    assert "runnext.reads()" in "".join(caught.value.__notes__)
+    future = there.submit(lambda x: x[:2], runnext.reads(tensor))
+    tensor[:2] = 5
+    tensor.event.wait()
+    assert_same(future.result().get(), np.ones(2))
+    with pytest.raises(TypeError, match="order host memory"):
+        there.submit(len, runnext.reads(X))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from runnext_devices.host_arrays import Array
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray
@@ -55,6 +56,13 @@ class FunctionScope:
             raise DeviceMemoryError(f"{parts.context.name} has no room left: {error}") from error
         finally:
             this_thread.on_block = before
+
+    def fetch(self, array: DeviceArray) -> Array:
+        """Inside `running`: the bytes of a small dense array, valid after the event of `leave`."""
+        pinned = self._parts.context.driver.pinned(array.nbytes)
+        self.blocks = (*self.blocks, array, pinned)
+        self._parts.compute.stream.copy_out(array, 0, pinned)
+        return pinned
 
     def leave(self) -> Event:
         """Keeps the blocks until the event, when the function's kernels are done."""

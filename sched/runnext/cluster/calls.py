@@ -17,7 +17,6 @@ from runnext.cluster.errands import RemoteValue
 from runnext.cluster.future import ClusterFuture
 from runnext.cluster.packing import pack
 from runnext.core.lowlevel import (
-    AccessDeclaration,
     Cost,
     Dependency,
     DeviceTarget,
@@ -29,7 +28,8 @@ from runnext.core.lowlevel import (
 )
 from runnext.memory.layout import Layout
 from runnext.tensor.call_site import user_frame
-from runnext.tensor.devices.device_calls import bind_tensor
+from runnext.tensor.declared import Declared
+from runnext.tensor.devices.device_calls import bind_tensor, tensor_read_by
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.device import Device
 from runnext_devices.sync.event import Event
@@ -80,8 +80,8 @@ def _rewrite(
         raise TypeError("an async function cannot run on the cluster")
 
     def bind(argument: Any) -> Any:
-        if isinstance(argument, AccessDeclaration):
-            raise TypeError("reads() and writes() order host memory; a device works on copies")
+        if isinstance(argument, Declared):
+            argument = tensor_read_by(argument)
         if isinstance(argument, TensorImpl):
             return _TensorArgument(argument, device)
         if isinstance(argument, ClusterFuture) and argument._device is device:

@@ -7,14 +7,17 @@ tensor's storage in the order of their addresses, or else a function's pickled r
 
 import pickle
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runnext.cluster.packing import PackedError, pack, unpack
 from runnext.memory.layout import Array, Layout
+from runnext.memory.masks import with_mask
 from runnext.ops.spec import check_against
 from runnext.tensor.constructors import plain_array
+from runnext.tensor.devices.device_calls import lost_write
 from runnext.tensor.runtime.launch import view_on
 
 Step = Callable[..., Any]
@@ -76,8 +79,17 @@ def call(payload: bytes, *inputs: Any) -> bytes:
         return values[argument]
 
     args, kwargs = list(map(value_of, args)), {k: value_of(v) for k, v in kwargs.items()}
+    # Not made read-only, since much compiled code refuses such arrays even to read them.
+    watched = [
+        (key, array, _digest(array))
+        for key, argument in (*enumerate(args), *kwargs.items())
+        for array in _writable_arrays_in(argument)
+    ]
     with np.errstate(**errstate):
         result = fn(*args, **kwargs)
+    for key, array, before in watched:
+        if _digest(array) != before:
+            raise lost_write(label, key)
     return pack(result, f"the result of {label!r}")
 
 
@@ -99,6 +111,24 @@ def _opened(argument: Input, value: Any) -> Any:
     if argument.layout is not None:
         return view_on(np, _readable(value), argument.layout)
     return unpack(value, "a task's result") if argument.is_packed else value
+
+
+def _writable_arrays_in(argument: Any) -> list[Array]:
+    """Itself, or those in its tuples, lists and dicts."""
+    arrays, seen, stack = [], set(), [argument]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, (np.ndarray, tuple, list, dict)) and id(item) not in seen:
+            seen.add(id(item))
+            if not isinstance(item, np.ndarray):
+                stack += item.values() if isinstance(item, dict) else item
+            elif item.flags.writeable:
+                arrays.append(item)
+    return arrays
+
+
+def _digest(array: Array) -> list[bytes]:
+    return [sha256(np.asarray(part).tobytes("A")).digest() for part in with_mask(array)]
 
 
 def _block_of(dense: Array) -> Array:

@@ -1,6 +1,7 @@
 """`options(device=...).submit`: a user's function on a GPU, with its array arguments there."""
 
 import inspect
+import traceback
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -10,29 +11,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.admission.device_gate import GatedCall
-from runnext.core.lowlevel import (
-    DONE,
-    AccessDeclaration,
-    Dependency,
-    Future,
-    blocking,
-    current,
-    label_of,
-)
+from runnext.core.lowlevel import DONE, Dependency, Future, blocking, current, label_of
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import note_export
+from runnext.tensor.declared import Declared
 from runnext.tensor.devices.interchange import native_copy
 from runnext.tensor.devices.transfers import operand_on
+from runnext.tensor.devices.working_copy import WorkingCopy
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import take_over
 from runnext.tensor.runtime.launch import view_on
 from runnext_devices.contexts import ReceiveContext, admit_in_c_order, for_a_device
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
-from runnext_devices.host_arrays import as_words
+from runnext_devices.host_arrays import Array, as_words
 from runnext_devices.registry import device_of
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.device import StreamDevice
@@ -50,6 +45,7 @@ class _Resident(NamedTuple):
     buffer: StreamBuffer
     layout: Layout | None
     is_tensor: bool = False
+    is_declared: bool = False  # by `reads`, so it needs no working copy
 
 
 def place_call(
@@ -59,13 +55,30 @@ def place_call(
         raise TypeError("an async function cannot run on a device: its stream belongs to a thread")
 
     def bind(argument: Any) -> Any:
-        if isinstance(argument, AccessDeclaration):
-            raise TypeError("reads() and writes() order host memory; a device works on copies")
+        if isinstance(argument, Declared):
+            return _TensorArgument(tensor_read_by(argument), device, is_declared=True)
         if isinstance(argument, TensorImpl):
             return _TensorArgument(argument, device)
         return _from_any_device(argument, device)  # here, to follow the submitter's stream
 
     return DeviceCall(fn, device), tuple(map(bind, args)), {k: bind(v) for k, v in kwargs.items()}
+
+
+def tensor_read_by(declared: Declared) -> TensorImpl:
+    if declared.to_write or not isinstance(declared.subject, TensorImpl):
+        raise TypeError(
+            "writes(), and reads() of a plain array, order host memory; a device works on copies"
+        )
+    return declared.subject
+
+
+def lost_write(label: str, argument: int | str) -> ValueError:
+    """`argument` is a keyword, or a position from 0."""
+    which = repr(argument) if isinstance(argument, str) else argument + 1
+    return ValueError(
+        f"{label!r} wrote to its argument {which}, but a device works on copies, so the write "
+        "would be lost; return a new array, or begin with `x = x.copy()`"
+    )
 
 
 def bind_tensor(
@@ -82,20 +95,21 @@ def bind_tensor(
 
 
 class _TensorArgument(Dependency):
-    __slots__ = ("device", "layout", "replica", "tensor")
+    __slots__ = ("device", "is_declared", "layout", "replica", "tensor")
 
-    def __init__(self, tensor: TensorImpl, device: StreamDevice) -> None:
+    def __init__(self, tensor: TensorImpl, device: StreamDevice, is_declared: bool = False) -> None:
         _, dtype, strides, _, _, offset = tensor._final_layout()
         usable = holds(dtype) and not any(step % dtype.itemsize for step in (*strides, offset))
         self.tensor = tensor if usable else native_copy(tensor)
         self.device = device
+        self.is_declared = is_declared
 
     def _bind(self, reader: Future[Any], inputs: list[Future[Any]]) -> Dependency:
         self.replica, self.layout = bind_tensor(self.device, self.tensor, reader, inputs)
         return self
 
     def _value(self) -> _Resident:
-        return _Resident(self.replica.buffer, self.layout, is_tensor=True)
+        return _Resident(self.replica.buffer, self.layout, True, self.is_declared)
 
 
 def _from_any_device(value: Any, device: StreamDevice) -> Any:
@@ -107,6 +121,14 @@ def _from_any_device(value: Any, device: StreamDevice) -> Any:
     if device._reaches(home):
         return _OnPeer(home, *admit_in_c_order(value, home), Layout.dense(value.shape, value.dtype))
     return _InTransit(ReceiveContext(value))
+
+
+def _working_copy(xp: Any, block: Any, layout: Layout) -> WorkingCopy:
+    try:
+        return WorkingCopy(xp, block, layout)
+    except MemoryError as error:
+        error.add_note("while copying an argument; a tensor in runnext.reads() needs no copy")
+        raise
 
 
 class _OnPeer(NamedTuple):
@@ -152,13 +174,19 @@ class DeviceCall(GatedCall):
         follow = self._issue("compute", f"kernels of {label_of(self.func)}", 0)
         try:
             with blocking(), scope.running(self.turn.end):
-                result = self._call(values, names, scope)
+                result, changed = self._call(values, names, scope)
+        except MemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # which hold the memory that a retry needs
+            raise
         finally:
             finished = scope.leave()
             if follow is not None:
                 follow(finished)
             await self.turn.pass_on()
             await finished
+        for argument, flag in changed.items():
+            if flag[0]:
+                raise lost_write(label_of(self.func), argument)
         release = partial(self.device._parts.external.release, asker=self._submitters_stream)
         own = {id(x.buffer.block) for x in residents if x.layout is None}
         return self._map_arrays(lambda x: x if id(x) in own else release(x), result)
@@ -191,24 +219,40 @@ class DeviceCall(GatedCall):
         tracer = current.runner.scheduler.tracer
         return None if tracer is None else tracer.issue(f"{self.device} {stream}", name, nbytes)
 
-    def _call(self, values: list[Any], names: list[str], scope: FunctionScope) -> Any:
+    def _call(
+        self, values: list[Any], names: list[str], scope: FunctionScope
+    ) -> tuple[Any, dict[int | str, Array]]:
+        """The result, and flags that will tell which arguments it has changed."""
         xp, blocks = self.device._parts.context.driver.namespace, iter(scope.blocks)
+        split = len(values) - len(names)
+        keys: list[int | str] = [*range(split), *names]
+        copies: dict[tuple[StreamBuffer, Layout], tuple[int | str, WorkingCopy]] = {}
         arguments, tensors = [], []
-        for value in values:
-            if type(value) is _Resident:
-                block = next(blocks)
-                if value.is_tensor:
-                    tensors.append(block)
-                value = block if value.layout is None else view_on(xp, block, value.layout)
-            arguments.append(value)
-        split = len(arguments) - len(names)
+        for key, value in zip(keys, values, strict=True):
+            if type(value) is not _Resident:
+                arguments.append(value)
+                continue
+            block, layout = next(blocks), value.layout
+            if layout is None:
+                arguments.append(block)
+            elif value.is_declared or not layout.nbytes:
+                arguments.append(view_on(xp, block, layout))
+            else:
+                if (place := (value.buffer, layout)) not in copies:
+                    copies[place] = key, _working_copy(xp, block, layout)
+                _, copy = copies[place]
+                block = copy.block
+                arguments.append(copy.array)
+            if value.is_tensor:
+                tensors.append(block)
         result = self.func(*arguments[:split], **dict(zip(names, arguments[split:], strict=True)))
+        changed = {key: scope.fetch(copy.has_changed()) for key, copy in copies.values()}
 
         def detached(array: Any) -> Any:
-            """Later ops may write to a tensor, so a result must not share its memory."""
+            """A view would follow later writes to a tensor, or hold all of its working copy."""
             return array.copy() if any(xp.may_share_memory(array, x) for x in tensors) else array
 
-        return self._map_arrays(detached, result) if tensors else result
+        return self._map_arrays(detached, result) if tensors else result, changed
 
     def _map_arrays(self, fn: Callable[[Any], Any], item: Any, depth: int = 0) -> Any:
         """The device's arrays in a result, also inside tuples, lists and dicts."""
