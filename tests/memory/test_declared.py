@@ -288,3 +288,47 @@ def test_a_task_that_resubmits_itself_forgets_its_ancestors(single):
     last = runnext.Future()
     single.submit(step, writes(np.zeros(1)), 100)
     assert last.result(PATIENCE).parent.parent is None
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_later_tasks_wait_for_the_ops_on_what_a_task_borrowed(ex, wrap, is_gated):
+    gate = runnext.Future()
+
+    def add(array):
+        tensor = ex.tensor(array, copy=False)
+        tensor += ex.tensor(gate, spec=runnext.TensorSpec((), float)) if is_gated else 1
+
+    x = wrap(np.zeros(200_000))
+    writer, reader = ex.submit(add, writes(x)), ex.submit(np.min, reads(x))
+    writer.result(PATIENCE)
+    gate.set_result(1.0)
+    assert reader.result(PATIENCE) == 1
+
+
+def test_a_later_write_waits_for_the_ops_that_read_what_a_task_borrowed(ex, wrap):
+    x, gate = wrap(np.zeros(4)), runnext.Future()
+    total = ex.submit(lambda array: ex.tensor(array, copy=False) + ex.tensor(gate), reads(x))
+    writer = ex.submit(fill, writes(x), 5)
+    total.result(PATIENCE)
+    ex.submit(int).result(PATIENCE)
+    assert not writer.done()
+    gate.set_result(1.0)
+    writer.result(PATIENCE)
+    assert_same(total.result(), np.ones(4))
+
+
+def test_a_borrower_that_outlives_its_task_stays_in_order(ex, wrap):
+    x, gate = wrap(np.zeros(4)), runnext.Future()
+    tensor = ex.submit(lambda array: ex.tensor(array, copy=False), writes(x)).result(PATIENCE)
+    ex.submit(len, writes(x)).result(PATIENCE)
+    behind(ex, gate).submit(fill, writes(x), 1)
+    tensor *= 3
+    gate.set_result(None)
+    assert ex.submit(np.min, reads(x)).result(PATIENCE) == 3
+
+
+def test_a_task_is_not_held_up_by_its_ops_that_come_after_it(ex):
+    whole = ex.tensor(np.ones(4))
+    both = ex.submit(lambda array: (ex.tensor(array, copy=False) + whole) * 2, writes(whole))
+    assert both.result(PATIENCE).event.wait(PATIENCE)
+    assert_same(both.result(), np.full(4, 4.0))

@@ -1,4 +1,3 @@
-import mmap
 import threading
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 import runnext
 from runnext.memory.domains import PROCESS_DOMAIN
 from runnext.memory.layout import Layout
-from runnext.memory.ndarrays import borrow, hand_out, is_frozen
+from runnext.memory.ndarrays import borrow, hand_out
 from runnext.memory.storage import Export, Storage
 from runnext_devices.cpu import HOST
 from support import PATIENCE
@@ -44,33 +43,18 @@ def test_a_storage_is_exposed_while_any_view_of_what_was_handed_out_lives():
     assert not storage.is_exposed()
 
 
-def test_frozen_means_that_nobody_can_write(tmp_path):
-    owner = np.zeros(3)
-    view = owner[:]
-    view.flags.writeable = False
-    assert not is_frozen(view)
-    owner.flags.writeable = False
-    assert is_frozen(view)
-    assert is_frozen(np.frombuffer(b"12345678"))
-    np.save(tmp_path / "x.npy", owner)
-    assert is_frozen(np.load(tmp_path / "x.npy", mmap_mode="r"))
-    shared = np.frombuffer(mmap.mmap(-1, 8))
-    shared.flags.writeable = False
-    assert not is_frozen(shared)
-
-
 @pytest.mark.not_in_race_mode
 def test_a_task_that_ends_during_the_check_does_not_expose_its_tensor(ex, monkeypatch):
     tensor, started, release = ex.tensor(np.zeros(4)), threading.Event(), threading.Event()
     task = ex.submit(lambda _: started.set() or release.wait(PATIENCE), runnext.writes(tensor))
     started.wait(PATIENCE)
-    is_loose = Export.has_escaped
+    has_escaped = Export.has_escaped
 
     def after_the_task(claim):
         release.set()
         task.result()
-        return is_loose(claim)
+        return has_escaped(claim)
 
-    monkeypatch.setattr(Export, "is_loose", after_the_task)
+    monkeypatch.setattr(Export, "has_escaped", after_the_task)
     assert not tensor._storage.is_exposed()
     assert task.done()

@@ -1,14 +1,17 @@
 """Views alias, and reads and writes happen in program order however late they run."""
 
 import gc
+import pickle
 import random
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 
 import runnext
+import runnext.nn
 from runnext.memory.ndarrays import SMALL_BYTES
 from runnext_devices.cpu import HOST
 from runnext_stress.stress import tensor_graphs
@@ -249,3 +252,51 @@ def test_a_finished_future_is_copied_at_once(ex):
         tensor = ex.tensor(future)
         array[:] = 7
     assert_same(tensor, np.zeros(3))
+
+
+@pytest.fixture(params=["map", "flag", "bytes"])
+def read_only(request, tmp_path):
+    """Large read-only zeros, and another way to write to them."""
+    if request.param == "map":
+        writable = np.memmap(tmp_path / "x", float, "w+", shape=LARGE)
+        return np.memmap(tmp_path / "x", float, "r"), writable
+    array = np.zeros(LARGE)
+    if request.param == "bytes":  # an array from such a pickle lies in a `bytes`
+        array = pickle.loads(pickle.dumps(array, 4))
+    writable = array[:]
+    array.flags.writeable = False
+    return array, writable
+
+
+USES = {
+    "ufunc": lambda t, array: t + array,
+    "nn": lambda t, array: runnext.nn.conv2d(
+        np.broadcast_to(t, (1, 1, 1, LARGE)), array.reshape(1, 1, LARGE, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("is_pending", [False, True])
+@pytest.mark.parametrize("use", USES)
+def test_a_read_only_operand_is_read_as_of_the_call(ex, read_only, use, is_pending):
+    (array, writable), gate = read_only, runnext.Future()
+    if not is_pending:
+        gate.set_result(np.ones(LARGE))
+    result = USES[use](ex.tensor(gate, spec=runnext.TensorSpec((LARGE,), float)) * 2, array)
+    writable[:] = 1
+    if is_pending:
+        gate.set_result(np.ones(LARGE))
+    assert float(result.max()) == {"ufunc": 2, "nn": 0}[use]
+
+
+@pytest.mark.not_in_race_mode
+def test_a_large_read_only_operand_is_not_copied(ex, read_only):
+    weights = read_only[0].reshape(-1, 4)
+    row = ex.tensor(np.ones(len(weights))) * 2
+    tracemalloc.start()
+    try:
+        assert_same(row @ weights, np.zeros(4))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < weights.nbytes * 0.75

@@ -11,7 +11,6 @@ from runnext.autodiff.rules import RULES
 from runnext.autodiff.rules.rule import Call, as_array, widened
 from runnext.autodiff.tally import Tally
 from runnext.memory.layout import Layout
-from runnext.tensor.borrowing import is_written_since
 from runnext.tensor.impl import TensorImpl
 
 
@@ -129,7 +128,7 @@ def _check_reading(reader: object, layout: Layout, node: Node) -> None:
 
 
 def _check_saved(node: Node, saved: Any, writer_of: Callable[[TensorImpl], object]) -> None:
-    if isinstance(saved, Saved) and is_written_since(saved.tensor._storage, saved.version):
+    if isinstance(saved, Saved) and saved.tensor._storage.write_count() != saved.version:
         writer = writer_of(saved.tensor)
         raise RuntimeError(
             f"{node.origin} saved a value for its gradient, whose memory was then written in place "

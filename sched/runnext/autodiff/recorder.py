@@ -17,7 +17,6 @@ from runnext.memory.layout import Layout
 from runnext.memory.storage import Storage
 from runnext.nn.quantizing import QUANTIZE
 from runnext.tensor.autograd_hooks import OPEN_HERE, FallbackCall, mark
-from runnext.tensor.borrowing import is_written_since
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import user_frame
 from runnext.tensor.handlers.views import copied
@@ -36,7 +35,7 @@ class Entry:
 
     def __init__(self) -> None:
         self.node: Node | None = None  # None if it depends on nothing that is watched
-        self.version = 0  # of the storage, when it was as `node` says
+        self.version = 0  # the storage's `write_count` when it was as `node` says
         self.watched: dict[Layout | None, Node] = {}  # by the view; None if not known yet
         self.writer: tuple[int, Origin | str] = 0, _UNSEEN_WRITER  # the last, and its version
 
@@ -60,7 +59,7 @@ class Recorder:
         entry = self.entries.get(operand._storage) if isinstance(operand, TensorImpl) else None
         if entry is None or entry.node is None:
             return None
-        if is_written_since(operand._storage, entry.version):
+        if operand._storage.write_count() != entry.version:
             writer = self.writer_of(operand)
             origin = f"the write by {writer}, which the tape did not record,"
             self._set(operand, _blocked(origin, operand, [entry.node]))
@@ -68,7 +67,7 @@ class Recorder:
 
     def writer_of(self, tensor: TensorImpl) -> Origin | str:
         version, writer = self._entry(tensor).writer
-        return _UNSEEN_WRITER if is_written_since(tensor._storage, version) else writer
+        return writer if tensor._storage.write_count() == version else _UNSEEN_WRITER
 
     @contextmanager
     def rewinding(self, *, records_it: bool) -> Iterator[None]:
@@ -190,7 +189,7 @@ class Recorder:
         elif _may_change(operand, () if reader is None else reader.outs):
             operand = copied(operand, "K")
         self._entry(operand)
-        return Saved(operand, operand._storage.history.version)
+        return Saved(operand, operand._storage.write_count())
 
     def _note_writes(self, origin: Origin, outs: Sequence[Any]) -> None:
         for out in outs:
@@ -198,7 +197,7 @@ class Recorder:
                 isinstance(out, TensorImpl)
                 and (entry := self.entries.get(out._storage)) is not None
             ):
-                entry.writer = out._storage.history.version, origin
+                entry.writer = out._storage.write_count(), origin
 
     def _entry(self, tensor: TensorImpl) -> Entry:
         if (entry := self.entries.get(tensor._storage)) is None:
@@ -208,7 +207,7 @@ class Recorder:
 
     def _set(self, tensor: TensorImpl, node: Node) -> Entry:
         entry = self._entry(tensor)
-        entry.node, entry.version = node, tensor._storage.history.version
+        entry.node, entry.version = node, tensor._storage.write_count()
         return entry
 
 

@@ -75,7 +75,8 @@ class AddressMap:
                 if owner.history not in absorbed:
                     absorbed.add(owner.history)
                     history.absorb(owner.history)
-                owner.history = history
+                if owner.history is not history:
+                    owner.join(history)
         self._regions[span] = [merged]
         self._claims.add(export)
 

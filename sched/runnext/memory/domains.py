@@ -6,18 +6,20 @@ declaring parts for further tasks or by borrowing it, must not queue up behind t
 
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from runnext.core.lowlevel import Future
 from runnext.memory.addresses import AddressMap
 from runnext.memory.files import common_address
 from runnext.memory.footprint import Footprint
+from runnext.memory.history import History
 from runnext.memory.layout import Array
 from runnext.memory.region_tracker import RegionTracker
 from runnext.memory.storage import Storage
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.platform import SYSTEM
 
-# Guards every tracker and epoch, and each grant's `domain`, `child_accesses` and `is_open`.
+# Guards every tracker and epoch, and each grant's `domain`, `child_accesses`, `is_open` and loans.
 ORDERING_LOCK = SYSTEM.reentrant_lock()
 
 current_grant: ContextVar["Grant | None"] = ContextVar("runnext_grant", default=None)
@@ -26,6 +28,7 @@ current_grant: ContextVar["Grant | None"] = ContextVar("runnext_grant", default=
 class OrderingDomain:
     def __init__(self, grant: "Grant | None") -> None:
         self.child_accesses = None if grant is None else grant.child_accesses
+        self.loans = None if grant is None else grant.loans
         self.tracker = RegionTracker()  # of declared access to plain arrays, by address
         self.addresses = AddressMap()
 
@@ -33,10 +36,21 @@ class OrderingDomain:
         self.tracker = RegionTracker()
 
 
+class Loans:
+    """What has been borrowed of a task's memory. A history outlasts its storages while in use."""
+
+    def __init__(self) -> None:
+        self.storages: WeakSet[Storage] = WeakSet()
+        self.histories: WeakSet[History] = WeakSet()
+
+    def accesses(self) -> list[Future[Any]]:
+        return [work.done for x in self.histories for work in (*x.reads, *x.writes)]
+
+
 class Grant:
     """The memory that one task declared. The task, and those it submits, find it in context."""
 
-    __slots__ = ("blocks", "child_accesses", "domain", "is_open", "parent", "parts")
+    __slots__ = ("blocks", "child_accesses", "domain", "is_open", "loans", "parent", "parts")
 
     def __init__(self) -> None:
         self.parent: Grant | None = _first_open(current_grant.get())
@@ -48,6 +62,7 @@ class Grant:
         self.child_accesses: list[
             Future[Any]
         ] = []  # later accesses wait for these as well as for the task
+        self.loans: Loans | None = None  # made with the domain, which it outlasts
         self.is_open: bool = True
 
     def close(self) -> None:
@@ -74,7 +89,10 @@ def footprint_of(array: Array) -> Footprint:
 
 
 def domain_of(array: Array, *, to_write: bool = False) -> OrderingDomain:
-    grant = current_grant.get()
+    return domain_under(current_grant.get(), array, to_write=to_write)
+
+
+def domain_under(grant: Grant | None, array: Array, *, to_write: bool = False) -> OrderingDomain:
     if grant is None:
         return PROCESS_DOMAIN
     footprint = footprint_of(array)
@@ -83,7 +101,9 @@ def domain_of(array: Array, *, to_write: bool = False) -> OrderingDomain:
             met = _parts_met(grant, footprint)
             if met:
                 _require_within(footprint, to_write, met)
-                grant.domain = grant.domain or OrderingDomain(grant)
+                if grant.domain is None:
+                    grant.loans = Loans()
+                    grant.domain = OrderingDomain(grant)
                 return grant.domain
             grant = grant.parent
     return PROCESS_DOMAIN

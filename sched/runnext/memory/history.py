@@ -32,13 +32,14 @@ class Work:
 
 
 class History:
-    __slots__ = ("__weakref__", "epoch", "reads", "version", "writes")
+    __slots__ = ("__weakref__", "epoch", "reads", "skipped", "version", "writes")
 
     def __init__(self) -> None:
         # Dicts as ordered sets. A write that failed stays, so that every later read fails too.
         self.reads: dict[Work, None] = {}
         self.writes: dict[Work, None] = {}
-        self.version = 0  # counts the writes issued
+        self.version = 0  # rises with each write issued; a replica of another one is stale
+        self.skipped = 0  # how much of that rise came from joins, which write nothing
         self.epoch: Epoch | None = None  # of the declared accesses since any other kind
 
     def add_read(self, work: Work) -> None:
@@ -53,7 +54,9 @@ class History:
         for work in [*other.writes]:
             self.add_write(work)
         if other.version or other.writes:  # a new borrower has changed nothing
-            self.version = max(self.version, other.version) + 1
+            rise = max(other.version - self.version, 0) + 1  # past the replicas of both
+            self.version += rise
+            self.skipped += rise
 
 
 def enter(

@@ -1,6 +1,5 @@
 """The border between storages and plain NumPy arrays."""
 
-import mmap
 import weakref
 from typing import Any
 
@@ -9,10 +8,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from runnext.core.lowlevel import Future, Scheduler
 from runnext.memory.domains import PROCESS_DOMAIN, domain_of
-from runnext.memory.files import shift_of
-from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout, address
-from runnext.memory.ordering import declared_conflicts
+from runnext.memory.ordering import enter_domain
 from runnext.memory.storage import Export, Storage
 from runnext_devices.cpu import HOST
 
@@ -22,15 +19,10 @@ SMALL_BYTES = 256 * 1024  # an operand up to this size is copied, for about the 
 def borrow(scheduler: Scheduler, array: Array, storage: Storage) -> Layout:
     """Point a new host storage at the memory of any array, and return that array's layout."""
     storage.replicas[HOST].buffer, layout = spanning(array)
-    domain = domain_of(array)
-    storage.borrowed = Export(storage, domain)
-    storage.borrowed.shift = shift_of(array)
-    domain.addresses.register(array, storage, storage.borrowed)
-    writers, readers = declared_conflicts(scheduler, domain, array, to_write=True)
-    for hold in writers:
-        storage.history.add_write(Work(hold, hold, HOST))
-    for hold in readers:
-        storage.history.add_read(Work(hold, hold, HOST))
+    own = storage.history
+    enter_domain(scheduler, domain_of(array), array, storage)
+    if storage.history is not own and own.version:  # a future's borrower, written ahead of time
+        storage.history.version += 1
     storage.layout = layout
     return layout
 
@@ -63,16 +55,6 @@ def hand_out(
     storage.exports.add(weakref.ref(export, storage.exports.discard))
     domain.addresses.register(block, storage, export)
     return array
-
-
-def is_frozen(array: Array) -> bool:
-    """Whether nobody can write to this memory. A read-only view of a writable array is not."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray):
-        if owner.flags.writeable:
-            return False
-        owner = owner.base
-    return owner is None or (isinstance(owner, bytes | mmap.mmap) and memoryview(owner).readonly)
 
 
 class _Marker(np.ndarray[Any, np.dtype[Any]]):

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from runnext.core.lowlevel import DONE, Future, Scheduler, Task, WhenAll
-from runnext.memory.domains import ORDERING_LOCK, Grant, OrderingDomain, footprint_of
+from runnext.memory.domains import ORDERING_LOCK, Grant, OrderingDomain, domain_under, footprint_of
+from runnext.memory.files import shift_of
 from runnext.memory.footprint import Footprint
 from runnext.memory.history import History, Work, enter
 from runnext.memory.layout import Array
 from runnext.memory.region_tracker import LONG_LIST, Futures, RegionTracker
+from runnext.memory.storage import Export, Storage
 from runnext_devices.cpu import HOST
 
 ADDRESSES_AS_THEY_ARE = 0
@@ -48,7 +50,7 @@ class Epoch:
 
 
 class ReleaseToken(WhenAll):
-    """Ends after a task, what it waited for, and those it passed its memory on to.
+    """Ends after a task, what it waited for, and the tasks and ops it passed its memory on to.
 
     The task alone would not do, since a cancelled one ends before those it was waiting for.
     """
@@ -65,12 +67,79 @@ class ReleaseToken(WhenAll):
         grant, self.task = self._grant, None
         with ORDERING_LOCK:
             grant.close()
-        if child_accesses := [access for access in grant.child_accesses if not access._done]:
+        child_accesses = [access for access in grant.child_accesses if not access._done]
+        if child_accesses := child_accesses or self._unfinished_loans():
             self._depend_on((*self._inputs, *child_accesses), self._required)
             self._on_done(last)
         else:
             grant.child_accesses.clear()
             super()._finish(last)
+
+    def _unfinished_loans(self) -> Futures:
+        """The work on what was borrowed. If there is none, the loans end in the same step."""
+        later: set[Future[Any]] = set()
+        while (loans := self._grant.loans) is not None:
+            with ORDERING_LOCK:
+                pending = [x for x in loans.accesses() if not x._done and x not in later]
+                if not pending:
+                    self._hand_over_loans()
+            later |= _waiting_for(self._grant, pending)
+            if pending := [x for x in pending if x not in later]:
+                return pending
+        return []
+
+    def _hand_over_loans(self) -> None:
+        """A borrower that outlives the task goes on in the order outside it."""
+        loans, self._grant.loans = self._grant.loans, None
+        for storage in [] if loans is None else [*loans.storages]:
+            if storage.layout is not None:
+                array = storage.layout.view(storage.replicas[HOST].buffer)
+                try:
+                    domain = domain_under(self._grant.parent, array)
+                except ValueError:  # more than the enclosing task holds
+                    domain = domain_under(None, array)
+                enter_domain(self._scheduler, domain, array, storage)
+
+
+def _waiting_for(grant: Grant, futures: Futures) -> set[Future[Any]]:
+    """Those that come after the grant's task, as an op on a tensor that it declared does."""
+    dependants: dict[Future[Any], Futures] = {future: [] for future in futures}
+    stack = [*dependants]
+    found: Futures = []
+    while stack:
+        future = stack.pop()
+        if isinstance(future, ReleaseToken) and future._grant is grant:
+            found.append(future)
+        elif isinstance(future, Task) and not future._done:
+            if start := future._scheduler.deferred.get(future):
+                start()  # a graph has no inputs until then
+            for source in future._inputs:
+                if source not in dependants:
+                    stack.append(source)
+                dependants.setdefault(source, []).append(future)
+    for future in found:
+        found += dependants.pop(future, ())
+    return set(found)
+
+
+def enter_domain(
+    scheduler: Scheduler, domain: OrderingDomain, array: Array, storage: Storage
+) -> None:
+    """Put a storage that borrows `array` in order with all else that uses its memory."""
+    export = Export(storage, domain)
+    export.shift = shift_of(array)
+    export.is_users = storage.borrowed is None or storage.borrowed.is_users
+    storage.borrowed = export
+    domain.addresses.register(array, storage, export)
+    if domain.loans is not None:
+        with ORDERING_LOCK:
+            domain.loans.storages.add(storage)
+            domain.loans.histories.add(storage.history)
+    writers, readers = declared_conflicts(scheduler, domain, array, to_write=True)
+    for hold in writers:
+        storage.history.add_write(Work(hold, hold, HOST))
+    for hold in readers:
+        storage.history.add_read(Work(hold, hold, HOST))
 
 
 def place_in_order(

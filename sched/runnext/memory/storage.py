@@ -59,10 +59,12 @@ class Storage:
         "replicas",
         "tapes",
         "view_copies",
+        "writes_before",
     )
 
     def __init__(self, device: Device, buffer: Buffer, layout: Layout | None) -> None:
         self.history = History()
+        self.writes_before = 0  # keeps `write_count` as it is when the history is replaced
         self.replicas = {device: Replica(buffer)}
         self.layout = layout  # of the whole buffer; if None, the producer writes it
         self.borrowed: Export | None = None
@@ -96,6 +98,15 @@ class Storage:
         self.history.version = replica.version = self.history.version + 1
         self.replicas = {device: replica}
         self.view_copies, self.read_in_parts = None, 0
+
+    def write_count(self) -> int:
+        """It changes when its memory may have been written, and at no other time."""
+        return self.writes_before + self.history.version - self.history.skipped
+
+    def join(self, history: History) -> None:
+        """Change to a history that has absorbed its own."""
+        before, self.history = self.write_count(), history
+        self.writes_before += before - self.write_count()
 
     def is_exposed(self) -> bool:
         """Whether the user holds a plain array over this memory, and may use it at any time."""

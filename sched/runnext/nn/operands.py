@@ -6,11 +6,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.defaults import default_executor
-from runnext.memory.ndarrays import is_frozen
+from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.tensor import access
 from runnext.tensor.constructors import make_tensor
+from runnext.tensor.dispatch import waits_only_for_ops
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.tensor import Tensor
+from runnext_devices.cpu import HOST
+from runnext_devices.sync.awaiting import in_event_loop
 
 Pair: TypeAlias = tuple[int, int]
 
@@ -23,7 +26,8 @@ class Operands:
     def __init__(self, op_name: str, **named: Any) -> None:
         self.op_name = op_name
         ours = [x for x in named.values() if type(x) is Tensor]
-        self._are_plain = not ours
+        self._ours, self._are_plain = ours, not ours
+        self._must_finish = False  # since it borrows an array, which may change after the call
         self._dispatcher = ours[0]._dispatcher if ours else default_executor()._dispatcher
         self.tensors: list[Any] = [self._tensor_of(x) for x in named.values()]
         self._names = list(named)
@@ -50,7 +54,12 @@ class Operands:
         return [tensor.astype(dtype, copy=False) for tensor in self.tensors]
 
     def deliver(self, result: Any) -> Any:
-        return access.read_in_place(result) if self._are_plain else result
+        if self._are_plain:
+            return access.read_in_place(result)
+        for future in access.unfinished(result) if self._must_finish else ():
+            if not future._done:
+                future._wait(None)
+        return result
 
     def deliver_float(self, result: Any) -> Any:
         return self.deliver(result.astype(self.float_type(), copy=False))
@@ -60,8 +69,19 @@ class Operands:
             return value
         if isinstance(value, TensorImpl):
             value = np.asarray(value)
-        borrows = isinstance(value, np.ndarray) and (self._are_plain or is_frozen(value))
+        borrows = isinstance(value, np.ndarray) and (self._are_plain or self._waits_for(value))
+        self._must_finish |= borrows
         return make_tensor(self._dispatcher, value, None, not borrows, None)
+
+    def _waits_for(self, array: Any) -> bool:
+        """As any op does, rather than copy a large read-only array."""
+        return (
+            array.nbytes > SMALL_BYTES
+            and not array.flags.writeable
+            and not in_event_loop()
+            and all(tensor._device is HOST for tensor in self._ours)
+            and waits_only_for_ops(self._ours)
+        )
 
 
 class ImageLayout:

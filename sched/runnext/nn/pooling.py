@@ -45,7 +45,7 @@ def avg_pool(
         for slide, length in zip(window, images.shape[1:3], strict=True)
     )
     counts = np.outer(down, across)[..., None].astype(images.dtype)
-    counts.flags.writeable = False
+    counts = images._dispatcher.own(counts)
     return operands.deliver_float(order.from_rows(issue(AVG_POOL, images, counts, window=window)))
 
 

@@ -45,8 +45,8 @@ def stretched(images: Any, stretch: Stretch) -> Any:
     if stretch.backwards:
         cells, weights = _transposed(cells, weights, stretch.old)
     weights = weights.reshape(*cells.shape, *[1] * (3 - stretch.axis)).astype(images.dtype)
-    cells.flags.writeable = weights.flags.writeable = False
-    return issue(RESIZE, images, cells, weights, stretch=stretch)
+    own = images._dispatcher.own
+    return issue(RESIZE, images, own(cells), own(weights), stretch=stretch)
 
 
 def _table(stretch: Stretch) -> tuple[Array, Array]:

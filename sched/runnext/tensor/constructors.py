@@ -13,9 +13,9 @@ from runnext import ops
 from runnext.core.lowlevel import Cost, Future, OpTask, adopt, scope_for_op
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
+from runnext.memory.ndarrays import borrow
 from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
 from runnext.tensor.autograd_hooks import OPEN_HERE
-from runnext.tensor.borrowing import borrow
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.devices.interchange import admit, from_device_array
 from runnext.tensor.devices.remote_result import RemoteResult

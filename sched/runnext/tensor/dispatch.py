@@ -1,27 +1,35 @@
 """The one way in for ops: place each, then run it inline or schedule it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from typing import Any
 
 import numpy as np
 
 from runnext import ops
-from runnext.core.lowlevel import Future, Scheduler, WatchedFailure, name_of, scope_for_op, settled
+from runnext.core.lowlevel import (
+    Future,
+    Scheduler,
+    Task,
+    WatchedFailure,
+    name_of,
+    scope_for_op,
+    settled,
+)
 from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
-from runnext.memory.ndarrays import SMALL_BYTES, is_frozen
+from runnext.memory.ndarrays import SMALL_BYTES, borrow
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import listeners_of
-from runnext.tensor.borrowing import borrow
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
 from runnext.tensor.devices import placement
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.devices.cpu_fallbacks import CpuFallbacks
 from runnext.tensor.graphs.notes import Note, note_for
+from runnext.tensor.graphs.pending import PendingGraph
 from runnext.tensor.graphs.recorder import RUN_SHARE, Recorder, details_of
 from runnext.tensor.graphs.routes import (
     Route,
@@ -348,8 +356,6 @@ class Dispatcher:
         """Replace an operand that the user could change by a tensor that they cannot."""
         if isinstance(operand, np.ndarray):
             self.synchronize(operand, to_write=False)
-            if operand.nbytes > SMALL_BYTES and is_frozen(operand):
-                return self.borrow(operand)
             return self.own(operand.copy("K"))
         if is_plain(operand):
             return self.own(access.read_in_place(operand).copy("K"))
@@ -399,15 +405,42 @@ def _all_succeeded(listing: dict[Work, None]) -> bool:
 
 
 def _must_finish(bound: BoundOp) -> bool:
-    """Plain memory can change behind our back, so an op on much of it ends before it returns."""
+    """Plain memory can change behind our back, so an op on much of it ends before it returns.
+
+    So can a read-only array, through another view or map. But an op on one never waits for a
+    future or a task of the user's, and takes a copy instead.
+    """
     if any(map(is_plain, bound.outs)):
         return True
     if in_event_loop():  # which a copy holds up for less time than the op and its inputs would
         return False
+    reads_much = False
     for operand in filter(is_plain, bound.inputs):
         if isinstance(operand, TensorImpl):
             if operand._final_layout().nbytes > SMALL_BYTES:
                 return True
-        elif operand.nbytes > SMALL_BYTES and not is_frozen(operand):
-            return True
-    return False
+        elif operand.nbytes > SMALL_BYTES:
+            if operand.flags.writeable:
+                return True
+            reads_much = True
+    return reads_much and waits_only_for_ops(bound.inputs, bound.outs)
+
+
+def waits_only_for_ops(inputs: Sequence[Any], outs: Sequence[Any] = ()) -> bool:
+    """Whether an op on these would end with nothing more from the user's code."""
+    works = [w for x in outs if isinstance(x, TensorImpl) for w in [*x._storage.history.reads]]
+    stack = [work.done for work in works]
+    for x in (*inputs, *outs):
+        if isinstance(x, TensorImpl):
+            stack += access.unfinished(x)
+    seen = set()
+    while stack:
+        if (future := stack.pop())._done or future in seen:
+            continue
+        if not isinstance(future, Task) or future._is_users():
+            return False
+        seen.add(future)
+        if isinstance(future, PendingGraph):  # first, as sealing moves these to its inputs
+            stack += [*future.awaited]
+        stack += future._inputs
+    return True
