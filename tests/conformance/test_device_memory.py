@@ -97,7 +97,7 @@ def test_an_op_waits_for_the_function_that_holds_its_room(rig, put, there):
         go.wait(PATIENCE)
         return float((x[: len(x) // 5] + 1).max())
 
-    future = there.submit(hold, chunk(1, 5))
+    future = there.submit(hold, runnext.reads(put(chunk(1, 5))))
     holding.wait(PATIENCE)
     total = put(chunk(3, 5)).max()
     until(lambda: rig.stats().evictions)
@@ -106,7 +106,8 @@ def test_an_op_waits_for_the_function_that_holds_its_room(rig, put, there):
 
 
 def test_a_function_that_waits_for_an_op_with_no_room_gets_an_error(put, there):
-    future = there.submit(lambda x: float(put(chunk(3, 5)).max()), chunk(1, 5))
+    held = runnext.reads(put(chunk(1, 5)))
+    future = there.submit(lambda x: float(put(chunk(3, 5)).max()), held)
     with pytest.raises(MemoryError, match="does not fit"):
         future.result(PATIENCE)
 

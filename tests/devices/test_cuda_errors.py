@@ -110,7 +110,8 @@ def test_with_the_pool_off_a_full_card_evicts(small, ex, monkeypatch):
     monkeypatch.setattr(small.simulator.pool, "allocate", unpooled)
     halves = [ex.tensor(np.tile(EIGHTH, 3), device=small.device) for _ in range(4)]
     assert [float(x.max()) for x in halves] == [1] * 4
-    doubled = ex.options(device=small.device).submit(lambda x: float((x * 2).max()), halves[0])
+    there = ex.options(device=small.device)
+    doubled = there.submit(lambda x: float((x * 2).max()), runnext.reads(halves[0]))
     assert doubled.result(PATIENCE) == 2
 
 

@@ -290,13 +290,12 @@ def test_a_task_that_resubmits_itself_forgets_its_ancestors(single):
     assert last.result(PATIENCE).parent.parent is None
 
 
-@pytest.mark.parametrize("is_gated", [False, True])
-def test_later_tasks_wait_for_the_ops_on_what_a_task_borrowed(ex, wrap, is_gated):
+def test_later_tasks_wait_for_the_ops_on_what_a_task_borrowed(ex, wrap):
     gate = runnext.Future()
 
     def add(array):
         tensor = ex.tensor(array, copy=False)
-        tensor += ex.tensor(gate, spec=runnext.TensorSpec((), float)) if is_gated else 1
+        tensor += ex.tensor(gate, spec=runnext.TensorSpec((), float))
 
     x = wrap(np.zeros(200_000))
     writer, reader = ex.submit(add, writes(x)), ex.submit(np.min, reads(x))

@@ -123,14 +123,6 @@ def _from_any_device(value: Any, device: StreamDevice) -> Any:
     return _InTransit(ReceiveContext(value))
 
 
-def _working_copy(xp: Any, block: Any, layout: Layout) -> WorkingCopy:
-    try:
-        return WorkingCopy(xp, block, layout)
-    except MemoryError as error:
-        error.add_note("while copying an argument; a tensor in runnext.reads() needs no copy")
-        raise
-
-
 class _OnPeer(NamedTuple):
     home: StreamDevice
     buffer: StreamBuffer
@@ -177,6 +169,10 @@ class DeviceCall(GatedCall):
                 result, changed = self._call(values, names, scope)
         except MemoryError as error:
             traceback.clear_frames(error.__traceback__)  # which hold the memory that a retry needs
+            if any(x.layout is not None and not x.is_declared for x in residents):
+                error.add_note(
+                    "arguments are copied on the device, except tensors in runnext.reads()"
+                )
             raise
         finally:
             finished = scope.leave()
@@ -239,7 +235,7 @@ class DeviceCall(GatedCall):
                 arguments.append(view_on(xp, block, layout))
             else:
                 if (place := (value.buffer, layout)) not in copies:
-                    copies[place] = key, _working_copy(xp, block, layout)
+                    copies[place] = key, WorkingCopy(xp, block, layout)
                 _, copy = copies[place]
                 block = copy.block
                 arguments.append(copy.array)
