@@ -38,13 +38,18 @@ def peaks(single, large):
 
 
 def assert_no_worse(ours, dasks):
-    # The first chunk is loaded before any size is known, and may not be the one Dask starts with.
+    # The first chunk is loaded before any size is known, and Dask may start with another.
     assert ours <= 1.25 * dasks + 1
 
 
 @pytest.mark.parametrize("seed", range(3 * len(STEPS)))
 def test_generated_jobs_hold_no_more_than_under_dask(peaks, seed):
     assert_no_worse(*peaks(generate(seed, most_chunks=40)))
+
+
+@pytest.mark.parametrize(("seed", "most_chunks"), [(98, 200), (127, 100)])
+def test_dasks_order_is_taken_where_it_is_the_best(peaks, seed, most_chunks):
+    assert_no_worse(*peaks(generate(seed, most_chunks)))
 
 
 @pytest.mark.slow
