@@ -70,7 +70,8 @@ def test_two_workers_do_not_both_merge_a_band(ex):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
-def test_freed_chunks_are_used_again_without_page_faults():
+def test_freed_chunks_are_used_again_without_page_faults(monkeypatch):
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)  # a Dask cluster leaves it set
     child = run_child("""
         import resource, runnext.dask
 
