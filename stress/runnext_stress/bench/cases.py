@@ -24,6 +24,7 @@ def _graph_case(
     graph: graphs.Graph,
     check: Callable[[Any], bool] | None = None,
     ours: Callable[[runnext.Executor], Any] | None = None,
+    inline: bool = False,
 ) -> Iterator[Case]:
     def way_on(executor: runnext.Executor) -> Way:
         return partial(ours or partial(drivers.on_runnext, graph=graph), executor)
@@ -46,7 +47,7 @@ def _pattern(make: Callable[[int], graphs.Graph], tasks: int) -> Builder:
     return lambda setup: _graph_case(setup, make(setup.scaled(tasks)))
 
 
-def _nested_fib(setup: Setup) -> AbstractContextManager[Case]:
+def _nested_fib(setup: Setup, inline: bool = False) -> AbstractContextManager[Case]:
     n = max(2, 20 + round(math.log(setup.scale, 1.618)))
 
     def ours(executor: runnext.Executor) -> list[int]:
@@ -58,7 +59,7 @@ def _nested_fib(setup: Setup) -> AbstractContextManager[Case]:
 
         return [executor.submit(fib, n).result()]
 
-    return _graph_case(setup, graphs.fib(n), ours=ours)
+    return _graph_case(setup, graphs.fib(n), ours=ours, inline=inline)
 
 
 def _cholesky(setup: Setup) -> AbstractContextManager[Case]:
@@ -182,6 +183,7 @@ CASES: dict[str, Builder] = {
     "tree": _pattern(graphs.tree, 10_000),
     "butterfly": _pattern(graphs.butterfly, 10_000),
     "fib": _nested_fib,
+    "fib-inline": partial(_nested_fib, inline=True),
     "cholesky": _cholesky,
     "sin-chains": _sin_chains,
     "tenfold-independent": partial(_tenfold, graphs.independent),
