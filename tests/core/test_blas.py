@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,7 +85,9 @@ def clocks(monkeypatch, request):
     # A pause between reading the two clocks must not pass for sleep.
     monkeypatch.setattr(blas_requests, "_ASLEEP_CORES", 1e-6)
     monkeypatch.setattr(blas_requests, "thread_time", clocks.read)
-    monkeypatch.setattr(blas_requests, "_cpu_clock_of_this_thread", clocks.of_this_thread)
+    monkeypatch.setattr(
+        blas_requests, "SYSTEM", SimpleNamespace(thread_clock=clocks.of_this_thread)
+    )
     return clocks
 
 
@@ -331,14 +334,14 @@ def test_a_callable_is_learnt_where_no_other_thread_can_read_its_clock(single, m
         until(lambda: time.perf_counter() > began + 0.003)
         return threads()
 
-    monkeypatch.setattr(blas_requests, "_cpu_clock_of_this_thread", lambda: None)
+    monkeypatch.setattr(blas_requests, "SYSTEM", SimpleNamespace(thread_clock=lambda: None))
     assert [single.submit(compute).result() for _ in range(2)] == [CORES, 1]
 
 
 @pytest.mark.parametrize(("tasks", "limit"), [(2, None), (16, (1, False))])
 def test_many_tasks_that_each_compute_a_little_are_no_sleepers(monkeypatch, tasks, limit):
     monkeypatch.setattr(blas_requests, "_ASLEEP_CORES", 0.1)
-    monkeypatch.setattr(blas_requests, "_cpu_clock_of_this_thread", lambda: None)
+    monkeypatch.setattr(blas_requests, "SYSTEM", SimpleNamespace(thread_clock=lambda: None))
     requests = [blas_requests.ShareRequest(lambda: tasks) for _ in range(tasks)]
     for request in requests:
         request.switch_to(blas_requests.CpuUsage(0.05))

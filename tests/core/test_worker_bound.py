@@ -1,5 +1,6 @@
 """Where a waiter's worker goes, and what an explicit `max_workers` bounds."""
 
+import asyncio
 import concurrent.futures as cf
 import sqlite3
 import threading
@@ -10,6 +11,7 @@ import pytest
 import runnext
 from runnext.core import monitor
 from runnext.core.monitor import Monitor
+from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE, LateDevice, until, workers_held
 
 
@@ -58,6 +60,24 @@ async def awaiting_twice(ex):
     return await ex.submit(abs, -3) + await ex.submit(abs, ex.submit(int, "-4"))
 
 
+async def yielding():
+    for _ in range(100):
+        await asyncio.sleep(0)
+    return 7
+
+
+def in_own_pool():
+    with runnext.Executor() as inner:
+        return inner.submit(abs, -7).result()
+
+
+def called_back_twice(ex):
+    with runnext.Executor(1) as other:
+        return other.submit(
+            lambda: ex.submit(abs, -3).result() + ex.submit(abs, 4).result()
+        ).result()
+
+
 def in_group(ex):
     with ex.group() as group:
         parts = [group.submit(abs, n) for n in (-3, -4)]
@@ -91,6 +111,9 @@ NESTED_WAITS = {
     "wait": lambda ex: sum(future.result() for future in cf.wait(many(ex)).done),
     "as_completed": lambda ex: sum(future.result() for future in cf.as_completed(many(ex))),
     "async def": lambda ex: ex.submit(awaiting_twice, ex).result(),
+    "bare yield": lambda ex: ex.submit(yielding).result(),
+    "own pool": lambda ex: ex.submit(in_own_pool).result() - ex.submit(int).result(),
+    "called back twice": called_back_twice,
     "group": in_group,
     "declared": declared,
     "dask": through_dask,
@@ -130,7 +153,8 @@ def test_no_task_starts_beyond_the_bound_while_others_sleep(single, visits):
     assert queued.result(PATIENCE) == 0
 
 
-def test_a_task_that_resumed_beyond_the_bound_starts_no_child_there(single, visits):
+def test_a_task_that_resumed_beyond_the_bound_starts_no_child_there(single, visits, monkeypatch):
+    monkeypatch.setattr(monitor, "_LOCK_STALL", 10 * PATIENCE)
     gate, release, children = runnext.Future(), threading.Event(), []
 
     def parent():
@@ -146,6 +170,96 @@ def test_a_task_that_resumed_beyond_the_bound_starts_no_child_there(single, visi
     assert not children[0].done()
     release.set()
     assert waiter.result(PATIENCE) == 7
+
+
+def test_unless_it_would_otherwise_hang(single, visits):
+    lock, gate = threading.Lock(), runnext.Future()
+
+    def job():
+        assert lock.acquire(timeout=PATIENCE)
+        try:
+            return gate.result() + single.submit(abs, -3).result()
+        finally:
+            lock.release()
+
+    jobs = [single.submit(job) for _ in range(2)]
+    until(jobs[1].running)
+    gate.set_result(4)
+    assert [each.result() for each in jobs] == [7, 7]
+
+
+def test_a_waiters_worker_pauses_too_while_a_resumed_task_runs(single, visits, monkeypatch):
+    monkeypatch.setattr(monitor, "_LOCK_STALL", 10 * PATIENCE)
+    gate, children = runnext.Future(), []
+    started, resumed, release = threading.Event(), threading.Event(), threading.Event()
+
+    def parent():
+        children.append(single.submit(lambda: started.set() or resumed.wait(PATIENCE)))
+        children.append(single.submit(int))
+        return single.gather(children).result()
+
+    single.submit(lambda: (gate.result(), resumed.set(), release.wait(PATIENCE)))
+    waiter = single.submit(parent)
+    assert started.wait(PATIENCE)
+    gate.set_result(None)
+    until(lambda: single._scheduler.pool.withheld)
+    visits()
+    assert not children[1].done()
+    release.set()
+    assert waiter.result(PATIENCE) == [True, 0]
+
+
+@pytest.mark.parametrize("workers", [1, None])
+def test_a_timeout_fires_while_every_worker_computes(monkeypatch, workers):
+    monkeypatch.setattr("runnext.executor.usable_cpus", lambda: 1)
+    monkeypatch.setattr(monitor, "STILL_CORES", 0)  # so the process never seems to sleep
+    stop = threading.Event()
+
+    def watchdog():
+        with pytest.raises(TimeoutError):
+            ex.submit(stop.wait, PATIENCE).result(0.001)
+        stop.set()
+
+    with runnext.Executor(workers) as ex:
+        ex.submit(watchdog).result(PATIENCE / 2)
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_jobs_that_wait_for_one_slow_task_do_not_take_a_thread_each(monkeypatch, visits, is_own):
+    monkeypatch.setattr("runnext.core.suspension._CROWD", 2)
+    monkeypatch.setattr("runnext.executor.usable_cpus", lambda: 2)
+    monkeypatch.setattr(monitor, "_LOCK_STALL", 10 * PATIENCE)
+    release = threading.Event()
+    with runnext.Executor(1) as other, runnext.Executor(2 if is_own else None) as ex:
+        slow = (ex if is_own else other).submit(release.wait, PATIENCE)
+        until(slow.running)
+        jobs = [ex.submit(slow.result) for _ in range(100)]
+        visits()
+        release.set()
+        assert all(job.result() for job in jobs)
+        assert ex.stats().peak_threads < 20
+
+
+def test_a_crowd_of_waiters_gives_way_to_what_the_slow_task_comes_to_need(monkeypatch):
+    monkeypatch.setattr("runnext.core.suspension._CROWD", 2)
+    gate = runnext.Future()
+    with runnext.Executor(2) as ex:
+        slow = ex.submit(abs, ex.submit(int, gate))
+        jobs = [ex.submit(slow.result) for _ in range(20)]
+        ex.submit(gate.set_result, "-7")
+        assert [job.result(PATIENCE) for job in jobs] == [7] * 20
+
+
+@pytest.mark.skipif(not SYSTEM.has_thread_clocks, reason="only the process has a CPU clock")
+def test_sleepers_get_more_threads_while_the_host_computes(monkeypatch):
+    monkeypatch.delenv("RUNNEXT_WORKERS", raising=False)
+    monkeypatch.setattr("runnext.executor.usable_cpus", lambda: 1)
+    barrier = threading.Barrier(3)
+    with runnext.Executor() as ex:
+        futures = [ex.submit(barrier.wait, PATIENCE) for _ in range(3)]
+        while not all(future.done() for future in futures):
+            np.sin(np.ones(10_000))
+    assert sorted(future.result() for future in futures) == [0, 1, 2]
 
 
 def test_a_worker_starts_nothing_while_a_resumed_task_runs_in_its_place(single, visits):
@@ -194,11 +308,25 @@ def test_with_max_workers_unset_a_stall_still_gets_another_worker(monkeypatch, v
         waiter.result()
 
 
+def through_standard_future(future):
+    standard = cf.Future()
+    future.add_done_callback(lambda _: standard.set_result(None))
+    with runnext.Executor(1) as inner:
+        inner.gather([standard]).result()
+
+
+def behind_own_pool(future):
+    with runnext.Executor(1) as inner:
+        inner.submit(future.result)
+
+
 FOREIGN_WAITS = {
     "result": lambda future: future.result(),
     "timed": lambda future: future.result(PATIENCE),
     "wait": lambda future: cf.wait([future]),
     "as_completed": lambda future: list(cf.as_completed([future])),
+    "adopted": through_standard_future,
+    "shutdown": behind_own_pool,
     "with another kind": lambda future: cf.wait([future, cf.Future()], None, cf.FIRST_COMPLETED),
 }
 
@@ -288,6 +416,27 @@ def test_a_wait_that_leads_back_gives_up_its_worker(way):
     with runnext.Executor(1) as other, runnext.Executor(1) as home:
         assert home.submit(lambda: way(home, other).result()).result(PATIENCE) == 7
         assert home.stats().loans == 0
+
+
+def test_a_shutdown_that_leads_back_gives_up_its_worker(single):
+    def job():
+        with runnext.Executor(1) as inner:
+            future = inner.submit(lambda: single.submit(abs, -7).result())
+        return future.result(0)
+
+    assert single.submit(job).result(PATIENCE) == 7
+
+
+def test_the_monitor_ticks_however_often_it_is_unparked(single, monkeypatch):
+    ticks, tick = [], Monitor._tick
+    monkeypatch.setattr(Monitor, "_tick", lambda self: ticks.append(0) or tick(self))
+    parker = single._scheduler.monitor.parker
+    park = type(parker).park
+    monkeypatch.setattr(type(parker), "park", lambda self, *x: park(self, *x) or self is parker)
+    with workers_held(single):
+        single.submit(int)
+        ticks.clear()
+        until(lambda: len(ticks) > 2)
 
 
 def test_polling_a_large_graph_walks_it_once(single, monkeypatch):

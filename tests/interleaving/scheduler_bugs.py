@@ -107,13 +107,13 @@ BUGS = {
         "but cancel() said",
     ),
     "a task suspends without a second look": Bug(
-        Suspender._sleep,
+        Suspender._sleep_aside,
         {"if latch.is_set and pop_into([], ticket):": "if False:", "not latch.is_set": "ticket"},
         waiting_cases.suspend_and_resume,
         "every thread is asleep",
     ),
     "a waiter whose wait has just ended gives up its worker": Bug(
-        Suspender._sleep,
+        Suspender._sleep_aside,
         {"if latch.is_set and pop_into([], ticket):": "if False:"},
         waiting_cases.hand_back_past_blockers,
         "every thread is asleep",

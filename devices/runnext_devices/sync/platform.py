@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from runnext_devices.sync import interrupts
@@ -43,6 +44,17 @@ class Platform:
     @property
     def has_gil(self) -> bool:
         return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+    @property
+    def has_thread_clocks(self) -> bool:
+        """macOS and Windows have none, and nor has a substitute with a clock of its own."""
+        return self.cpu_clock is time.process_time and hasattr(time, "pthread_getcpuclockid")
+
+    def thread_clock(self) -> Callable[[], float] | None:
+        """The calling thread's CPU time, for any thread to read. OSError once it has ended."""
+        if not self.has_thread_clocks:
+            return None
+        return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
 
     def random_below(self, bound: int) -> int:
         return int(_private_random.random() * bound)

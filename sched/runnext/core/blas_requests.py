@@ -4,12 +4,12 @@ A task lowers a process-wide setting only once it, or its callable, has been see
 Guessing would not do: a product of the host's keeps the threads that it began with.
 """
 
-import time
 from collections.abc import Callable, Collection
-from functools import partial
 from threading import get_ident
 from time import perf_counter, thread_time
 from typing import NamedTuple
+
+from runnext_devices.sync.platform import SYSTEM
 
 _ASLEEP_CORES = 0.1  # a thread that uses less is asleep
 _CROWD_CORES = 0.5  # unless such threads use this much together: then they queue for the GIL
@@ -72,7 +72,7 @@ class ShareRequest(ThreadRequest):
         self.terms: object = None  # what the policy saw when it last told the governor
         self.load = CpuUsage()  # of its thread, lately
         self._callable_load: CpuUsage | None = None  # of its task's callable, over whole runs
-        self._cpu_clock = _cpu_clock_of_this_thread()
+        self._cpu_clock = SYSTEM.thread_clock()
         self._began = self._sample = (0.0, 0.0)  # CPU time and wall time
 
     def start(self) -> None:
@@ -165,10 +165,3 @@ class RequestSet:
         counters = {request.concurrent_tasks for request in self._shares if request not in asleep}
         tasks = max([1, len(threads), *(count() - sleepers.count(count) for count in counters)])
         return max(1, self._cores // tasks)
-
-
-def _cpu_clock_of_this_thread() -> Callable[[], float] | None:
-    """One that other threads can read. macOS and Windows have none."""
-    if not hasattr(time, "pthread_getcpuclockid"):
-        return None
-    return partial(time.clock_gettime, time.pthread_getcpuclockid(get_ident()))

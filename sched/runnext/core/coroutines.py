@@ -62,8 +62,11 @@ class Parked:
             tracer.park(task, [self.until] if isinstance(self.until, Future) else ())
         task._fn, task._args, task._kwargs = self, (), None
         if self.until is None:
+            latch.set()
             scheduler.pool.global_queue.append(self.ticket)
             scheduler.pool.notify(urgent=False)
+            if (demand := task._demand) is not None:
+                demand.add(task)
             return
         latch.wake = partial(scheduler.queue_step, task, self.ticket)
         scheduler.begin_wait(self.wait)

@@ -1,4 +1,4 @@
-"""Whether a wait for another executor leads back to the waiter's own, and so needs its worker."""
+"""Whether a wait that has kept its worker leads back to its own executor, and so needs it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +24,10 @@ def leads_back(wait: Wait, home: "Scheduler") -> list[Waitable] | None:
         if node._done or node in seen:
             continue
         seen.add(node)
-        if (owner := node._scheduler) is home:
+        if (owner := node._scheduler) is None:
+            is_unknown |= node._is_bare
+        elif owner is home and (wait.is_elsewhere or node._ready_ticket()):
             found.append(node)
-        elif owner is None:
-            is_unknown = True
         else:
             if owner not in waits:
                 waits[owner] = _waits_by_task(owner)
@@ -36,7 +36,9 @@ def leads_back(wait: Wait, home: "Scheduler") -> list[Waitable] | None:
                 is_unknown |= not inner.futures and inner.tasks[-1]._runs_users_code()
                 continue
             frontier += node._prerequisites()
-            if owner not in needed:  # it takes one of that executor's workers
+            if owner is home:
+                is_unknown |= inner is not None  # it is ready to resume
+            elif owner not in needed:  # it takes one of that executor's workers
                 needed.add(owner)
                 frontier += _awaited_by_every_worker(owner)
     return found if found or is_unknown else None

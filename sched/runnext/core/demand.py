@@ -24,20 +24,31 @@ class Demand:
     then reads the mark. So one of them sees the other. A repeated wait goes on with the walk.
     """
 
-    __slots__ = ("_scheduler", "_stack", "_subject", "is_elsewhere", "latch")
+    __slots__ = (
+        "_scheduler",
+        "_stack",
+        "_subject",
+        "has_unknown",
+        "is_elsewhere",
+        "is_timed",
+        "latch",
+    )
 
     def __init__(self, scheduler: "Scheduler", subject: int, futures: Iterable[Waitable]) -> None:
         self._scheduler = scheduler
         self._subject = subject  # the id of what is waited on
         self.latch: Latch | None = None  # the waiter sets it for as long as it waits
+        self.is_timed = False  # likewise
+        self.has_unknown = False  # one of the futures is bare
         self.is_elsewhere = True  # all the futures are other executors'
         # Anyone pushes and pops. Weak, to keep no result alive.
         self._stack: list[Ticket | ref[Waitable]] = []
         for future in reversed([*futures]):
             if (owner := future._scheduler) is scheduler:
                 self._stack.append(ref(future))
-            if owner is scheduler or owner is None:
                 self.is_elsewhere = False
+            elif owner is None:
+                self.is_elsewhere, self.has_unknown = False, True
 
     def can_be_reused(self, scheduler: "Scheduler", subject: int) -> bool:
         return self._scheduler is scheduler and self._subject == subject and self.latch is None
@@ -46,6 +57,13 @@ class Demand:
         if (ticket := self._next_ticket()) is not None:
             self._stack.append(ticket)
         return ticket is not None
+
+    def needs_users_task(self) -> bool:
+        """Whether the next that it would start is one."""
+        if (ticket := self._next_ticket()) is None:
+            return False
+        self._stack.append(ticket)
+        return any(task._runs_users_code() for task in [*ticket])
 
     def claim(self) -> "Task[Any] | None":
         while (ticket := self._next_ticket()) is not None:

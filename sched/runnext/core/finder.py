@@ -32,7 +32,9 @@ class Finder:
         global_queue = self.global_queue
         while True:
             worker.ticks = ticks = worker.ticks + 1
-            if (demand := worker.demand) is not None and not worker.is_restricted:
+            if (demand := worker.demand) is not None and worker.serves_demands:
+                if pool.loans and demand.is_open() and self._is_withheld(runner, worker):
+                    return None
                 if (needed := demand.claim()) is not None:
                     queue.drop_spent_tail()
                     return needed
@@ -46,10 +48,8 @@ class Finder:
                 if self._should_step_down(worker):
                     runner.stepping_down = True
                     return None
-                if pool.loans and self.scheduler.settings.is_bounded:
-                    worker.next_review = 0
-                    if pool.withhold(runner):
-                        return None
+                if pool.loans and self._is_withheld(runner, worker):
+                    return None
                 poll_global = True
             # What frees a suspended thread goes first, or threads would pile up.
             if pool.resuming:
@@ -129,7 +129,15 @@ class Finder:
                     return ticket
         return None
 
+    def _is_withheld(self, runner: "Runner", worker: Worker) -> bool:
+        if worker.is_restricted or not self.scheduler.settings.is_bounded:
+            return False
+        worker.next_review = 0  # so that it asks before each task while a loan is out
+        return self.pool.withhold(runner)
+
     def _next_restricted(self, runner: "Runner", loan: Worker) -> Task[Any] | None:
+        if loan.demand is not None and loan.demand.needs_users_task():
+            return None  # which ends the loan, and notes the demand
         while not self.pool.hand_over(runner) and not self.pool.withheld:
             if (ticket := self.internal_ticket()) is None:
                 break

@@ -87,6 +87,7 @@ class Future(concurrent.futures.Future[T], Dependency):
     _serial: Hashable = 0  # set only by a trace, which knows it by that
     _scheduler: "Scheduler | None" = None
     _demand: "Demand | None" = None
+    _is_bare = True
 
     def __init__(self) -> None:
         # Full until the future is started, cancelled or set. Its owner writes
@@ -321,7 +322,7 @@ class Future(concurrent.futures.Future[T], Dependency):
         if runner is not None and timeout is None and runner.run_inline(self) and self._done:
             del self  # if it failed, its traceback reaches this frame
             return
-        latch = _DoneLatch(self._platform())
+        latch = DoneLatch(self._platform())
         if not self._listen(latch):
             return
         try:
@@ -345,7 +346,7 @@ def settled(error: BaseException | None = None) -> Future[None]:
     return future
 
 
-class _DoneLatch(Latch):
+class DoneLatch(Latch):
     __slots__ = ()
 
     def _on_done(self, future: Future[Any]) -> None:

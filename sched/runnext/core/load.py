@@ -33,6 +33,15 @@ class Load:
         tasks = [runner.task for runner in self._pool.active_runners()]
         return [task for task in tasks if task is not None]
 
+    def started(self) -> list[Task[Any]]:
+        """Those that have a thread, whether they run or wait."""
+        stacks = [(*runner.callers, runner.task) for runner in self._pool.runners.copy()]
+        return [task for stack in stacks for task in stack if task is not None]
+
+    def unfinished(self) -> list[Task[Any]]:
+        parked = [wait.tasks[-1] for wait in [*self._scheduler.waits]]
+        return [*self._scheduler.unstarted(), *self.started(), *parked]
+
     def blocked(self) -> int:
         """Tasks behind their inputs or a policy, and work on devices."""
         return len(self._scheduler.blocked)

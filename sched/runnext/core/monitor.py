@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from runnext.core.cross_waits import leads_back
 from runnext.core.deadlock import break_deadlocks
-from runnext.core.worker import Loan, Worker
+from runnext.core.worker import DemandLoan, Loan, RestrictedLoan, Worker
 from runnext_devices.sync.interrupts import pop_into
 from runnext_devices.sync.platform import Thread
 from runnext_devices.sync.waiting import Parker
@@ -31,6 +31,7 @@ class Monitor:
     """Arming follows the pool's argument: it lowers `armed`, looks again, and then sleeps."""
 
     __slots__ = (
+        "_cpu",
         "_next_search",
         "_ticks",
         "_window",
@@ -53,6 +54,7 @@ class Monitor:
         self.thread: Thread | None = None
         # The rest belongs to the monitor's thread.
         self._ticks: dict[Worker, int] = {}
+        self._cpu = 0.0
         self._next_search: dict[str, float] = {}
         self._window = (0.0, 0.0, 0)  # wall time, CPU time and ticks when it began
 
@@ -107,7 +109,8 @@ class Monitor:
         return self.waits_changed or self.pool.has_work() or bool(blas and blas.needs_review())
 
     def _loop(self) -> None:
-        delay, quiet_ticks = _MIN_DELAY, 0
+        clock, delay, quiet_ticks = self.scheduler.clock, _MIN_DELAY, 0
+        due = clock() + delay
         self._restart_window()
         self._find_stuck_worker()
         while self.armed and quiet_ticks < _LINGER_TICKS:
@@ -117,11 +120,12 @@ class Monitor:
                 return
             else:
                 quiet_ticks += 1
-            notified = self.parker.park(delay)
-            if notified:
+            if self.parker.park(due - clock()):
                 self._release_kept_workers()
-            else:
-                delay = _MIN_DELAY if self._tick() else min(2 * delay, _MAX_DELAY)
+                if clock() < due:
+                    continue
+            delay = _MIN_DELAY if self._tick() else min(2 * delay, _MAX_DELAY)
+            due = clock() + delay
 
     def _tick(self) -> bool:
         """Returns True if it had to step in."""
@@ -213,25 +217,30 @@ class Monitor:
                 self._restart_window()
             return False
         if len(pool.workers) + len(pool.loans) < settings.io_workers:
-            pool.lend(single_use=False)
+            loan: Loan | None = Loan(pool.global_queue, single_use=False)
         elif not pool.suspended or ticks != ticks_before:
             self._restart_window()
             return False
-        elif self._has_stalled(elapsed):
-            pool.lend(single_use=True)  # the suspended task may hold a lock that the rest want
         else:
-            return False
-        self._restart_window()
-        return True
+            loan = self._loan_for_stall(elapsed)
+        if loan is not None:
+            pool.lend(loan)
+            self._restart_window()
+        return loan is not None
 
-    def _has_stalled(self, seconds: float) -> bool:
+    def _loan_for_stall(self, seconds: float) -> Loan | None:
+        """A suspended task may hold a lock that the running ones want."""
+        pool, is_bounded = self.pool, self.scheduler.settings.is_bounded
         if seconds < _RESUME_STALL:
-            return False
-        if self.pool.resuming:
-            return True
-        if self.scheduler.settings.is_bounded:
-            return self._search(self._has_internal_task)
-        return seconds >= _LOCK_STALL * (1 + len(self.pool.loans))
+            return None
+        if pool.resuming or (is_bounded and self._search(self._has_internal_task)):
+            return RestrictedLoan(pool.global_queue)
+        if seconds < _LOCK_STALL * (1 + len(pool.loans)):
+            return None
+        if (demand := pool.take_starved()) is not None:
+            (loan := DemandLoan(pool.global_queue)).demand = demand
+            return loan
+        return None if is_bounded else Loan(pool.global_queue)
 
     def _recall_one(self) -> None:
         for loan in self.pool.loans.copy():
@@ -240,8 +249,17 @@ class Monitor:
                 return
 
     def _readings(self) -> tuple[float, float, int]:
+        ticks = sum(worker.ticks for worker in self.pool.workers)
+        return self.scheduler.clock(), self._cpu_seconds(), ticks
+
+    def _cpu_seconds(self) -> float:
+        """Of our own threads where the system tells, as the host's work says nothing of them."""
         platform = self.scheduler.platform
-        return platform.clock(), platform.cpu_clock(), sum(w.ticks for w in self.pool.workers)
+        if not platform.has_thread_clocks:
+            return platform.cpu_clock()
+        for runner in self.pool.active_runners():
+            self._cpu += runner.cpu_since_asked()
+        return self._cpu
 
     def _restart_window(self) -> None:
         self._window = self._readings()

@@ -32,11 +32,12 @@ a tile. Then the producer unparks another too, and if there is none, arms the mo
 from collections import deque
 from typing import TYPE_CHECKING
 
+from runnext.core.demand import Demand
 from runnext.core.native import engine_for
 from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.waitable import Wait
-from runnext.core.worker import Loan, RestrictedLoan, Worker
+from runnext.core.worker import Loan, Worker
 from runnext_devices.sync.platform import Thread
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Pool:
         "retiring",
         "runners",
         "scheduler",
+        "starved",
         "suspended",
         "tasks_run_on_loan",
         "threads",
@@ -100,6 +102,7 @@ class Pool:
         self.threads_started = 0
         self.peak_threads = 0
         self.withheld: list[Worker] = []  # each makes up for a restricted loan until it ends
+        self.starved: dict[Demand, None] = {}  # they lost their workers to the bound
         self.loans_made = 0
         self.tasks_run_on_loan = 0
 
@@ -241,6 +244,7 @@ class Pool:
             if len(self.withheld) >= len(self.loans):
                 return False
             worker.queue.spill()
+            self._note_starved(worker)
             self.withheld.append(worker)
             runner.worker = None
         self.scheduler.monitor.arm()
@@ -264,16 +268,27 @@ class Pool:
             return runner
         return None
 
-    def lend(self, *, single_use: bool) -> None:
-        is_bounded = self.scheduler.settings.is_bounded
-        loan = (RestrictedLoan if is_bounded else Loan)(self.global_queue, single_use=single_use)
+    def lend(self, loan: Loan) -> None:
+        """Add a worker, for any thread to take."""
+        self.open_loan(loan)
+        (self.idle if loan.demand is None else self.reserved).append(loan)
+        self.wake()
+
+    def open_loan(self, loan: Loan) -> Loan:
         with self.lock:
             self.loans.add(loan)
             self.loans_made += 1
-        for worker in self.workers if is_bounded else ():
+        for worker in self.workers if self.scheduler.settings.is_bounded else ():
             worker.next_review = 0  # at which it may be withheld
-        self.idle.append(loan)
-        self.wake()
+        return loan
+
+    def take_starved(self) -> Demand | None:
+        with self.lock:
+            while self.starved:
+                demand, _ = self.starved.popitem()
+                if demand.has_ready_task():
+                    return demand
+        return None
 
     def withdraw_idle_loans(self) -> None:
         for loan in self.loans.copy():
@@ -327,13 +342,21 @@ class Pool:
         with self.lock:
             self.loans.remove(loan)
             self.tasks_run_on_loan += loan.tasks_run
+            self._note_starved(loan)
             if len(self.withheld) <= len(self.loans):
                 return
             worker = self.withheld.pop()
-        worker.demand = loan.demand
+        worker.demand = self.take_starved()
         self.reserved.append(worker)
         if not self.wake():
             self.scheduler.monitor.arm()
+
+    def _note_starved(self, worker: Worker) -> None:
+        """Under the lock. A wait with a timeout ends by itself."""
+        demand, worker.demand = worker.demand, None
+        if demand is not None and demand.is_open() and not demand.is_timed:
+            self.starved = dict.fromkeys(filter(Demand.is_open, self.starved))
+            self.starved[demand] = None
 
     def _is_surplus(self) -> bool:
         if len(self.parked) > len(self.workers) + _SPARE_THREADS:

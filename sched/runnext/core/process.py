@@ -39,7 +39,7 @@ class _Process:
             while _will_move(schedulers) or _will_move(schedulers):
                 time.sleep(_EXIT_POLL)
         except KeyboardInterrupt:
-            names = [repr(task._label()) for each in schedulers for task in _running(each)]
+            names = [repr(task._label()) for each in schedulers for task in each.load.started()]
             if len(names) > _MAX_NAMES:
                 names[_MAX_NAMES:] = [f"{len(names) - _MAX_NAMES} more"]
             if names:
@@ -55,7 +55,8 @@ class _Process:
         if any(each.load.is_busy() for each in schedulers):
             # Only the collector can find a task that a thread was just moving.
             found = [task for task in gc.get_referrers(*schedulers) if isinstance(task, Task)]
-            for task in (*found, *[task for each in schedulers for task in _listed(each)]):
+            # The lists have those that `gc.freeze` hides from it.
+            for task in (*found, *[x for each in schedulers for x in each.load.unfinished()]):
                 _disown(task)
         for scheduler in schedulers:
             scheduler.start_afresh()
@@ -69,17 +70,6 @@ def _will_move(schedulers: "list[Scheduler]") -> bool:
         or ((each.blocked or each.waits) and any_device_is_busy())
         for each in schedulers
     )
-
-
-def _running(scheduler: "Scheduler") -> list[Task[Any]]:
-    stacks = [(*runner.callers, runner.task) for runner in scheduler.pool.runners.copy()]
-    return [task for stack in stacks for task in stack if task is not None]
-
-
-def _listed(scheduler: "Scheduler") -> list[Task[Any]]:
-    """These include the tasks that `gc.freeze` hides from the collector."""
-    parked = [wait.tasks[-1] for wait in scheduler.waits]
-    return [*scheduler.unstarted(), *_running(scheduler), *parked]
 
 
 def _disown(task: Task[Any]) -> None:

@@ -1,6 +1,7 @@
 """A thread that runs tasks while it holds a worker."""
 
 import sys
+from collections.abc import Callable
 from contextvars import Context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,8 @@ class Runner:
     """Its own thread writes every field, except where a comment says otherwise."""
 
     __slots__ = (
+        "_cpu_clock",
+        "_cpu_seen",
         "_unborn",
         "between_tasks",
         "blas_request",
@@ -66,6 +69,8 @@ class Runner:
         self.owes_blas = False  # even a cheap task makes a claim
         self.variables: Context | None = None  # that its initializer has set, if any
         self._unborn = [self]
+        self._cpu_clock: Callable[[], float] | None = None
+        self._cpu_seen = 0.0  # the monitor writes it
 
     def claim_birth(self) -> bool:
         try:
@@ -78,10 +83,20 @@ class Runner:
         """Whether it is parked, but running tiles. Any thread may ask."""
         return not isinstance(self.parker, Parker) and self.parker.is_working()
 
+    def cpu_since_asked(self) -> float:
+        """For the monitor."""
+        before = self._cpu_seen
+        try:
+            self._cpu_seen = before if self._cpu_clock is None else self._cpu_clock()
+        except OSError:
+            pass
+        return self._cpu_seen - before
+
     def main(self) -> None:
         if not self.claim_birth():
             return
         current.runner = self
+        self._cpu_clock = self.scheduler.platform.thread_clock()
         this_thread.host = self.suspender
         pool = self.scheduler.pool
         try:

@@ -15,7 +15,7 @@ from runnext.core.costs import (
 from runnext.core.current import current
 from runnext.core.demand import Demand
 from runnext.core.finder import Finder
-from runnext.core.future import CANCELLED
+from runnext.core.future import CANCELLED, Future
 from runnext.core.hooks import Tracer
 from runnext.core.load import Load
 from runnext.core.monitor import Monitor
@@ -26,9 +26,11 @@ from runnext.core.scope import Scope
 from runnext.core.settings import Settings
 from runnext.core.task import Task
 from runnext.core.waitable import Wait
+from runnext.core.worker import Loan
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.event import Event
 from runnext_devices.sync.interrupts import is_inside
+from runnext_devices.sync.waiting import Latch
 
 _NO_THREAD = "cannot run the task: the system will not start a thread"
 
@@ -225,7 +227,7 @@ class Scheduler:
         self.pool.global_queue.appendleft(ticket)
         self.pool.notify(urgent=True)
         if needs_worker:
-            self.pool.lend(single_use=True)
+            self.pool.lend(Loan(self.pool.global_queue))
 
     def start_reviews(self) -> bool:
         """For a policy that has begun to hold. False if there is no thread to review it."""
@@ -356,9 +358,9 @@ class Scheduler:
             return
         while (change := self.next_to_await()) is not None:
             if (tracer := self.tracer) is None:
-                change.wait()
+                self._await(change)
             else:
-                tracer.wait((), change.wait)
+                tracer.wait((), self._await, change)
         if self._has_given_up():
             return
         with self.pool.lock:
@@ -374,6 +376,14 @@ class Scheduler:
         for policy in self.policies:
             policy.on_end()
         return None
+
+    def _await(self, change: Event) -> None:
+        if (runner := current.runner) is None or runner.scheduler.is_stepped:
+            change.wait()
+            return
+        latch, end = Latch(self.platform), _End(self)
+        change._subscribe(latch.set)
+        runner.suspender.suspend(latch, None, (end,), end)
 
     def _has_given_up(self) -> bool:
         return any(policy.has_given_up for policy in self.policies)
@@ -442,6 +452,20 @@ class Scheduler:
     def _fail_unstarted(self, error: BaseException) -> None:
         for task in self.unstarted():
             task._settle_unstarted(error)
+
+
+class _End(Future[None]):
+    """Tells another executor's task, which waits for a shutdown, what that depends on."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self._scheduler = scheduler
+
+    def _label(self) -> str:
+        return "shutdown"
+
+    def _prerequisites(self) -> list[Task[Any]]:
+        return [] if self._scheduler is None else self._scheduler.load.unfinished()
 
 
 _SUBMITTING = [x.__code__ for x in (Scheduler.submit, Pool.start_runner, Monitor.start)]

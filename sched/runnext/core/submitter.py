@@ -250,6 +250,7 @@ def adopt(item: Any) -> Any:
     if isinstance(item, Dependency) or not isinstance(item, Event | concurrent.futures.Future):
         return item
     ours: Future[Any] = Future()
+    ours._is_bare = isinstance(item, Event)
 
     def relay(source: Event | concurrent.futures.Future[Any]) -> None:
         if isinstance(source, Event):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from runnext.core.blas_requests import ThreadRequest
 from runnext.core.demand import Demand
-from runnext.core.future import Future
+from runnext.core.future import DoneLatch, Future
 from runnext.core.run_queue import Ticket
-from runnext.core.waitable import Wait
-from runnext.core.worker import Worker
+from runnext.core.waitable import Wait, Waitable
+from runnext.core.worker import RestrictedLoan, Worker
 from runnext_devices.sync.interrupts import pop_into, withdraw
 from runnext_devices.sync.waiting import Latch
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from runnext.core.runner import Runner
     from runnext.core.task import Task
 
+_CROWD = 32  # suspended threads for each worker, past which a wait keeps its worker if it can
+_OVERDUE = 0.050  # seconds after its timeout that a wait gives the workers to come free
 _NO_THREAD = "cannot wait: the system will not start another thread to run tasks"
 
 
@@ -115,28 +117,54 @@ class Suspender:
             latch.block(timeout)
             return
         if demand is not None and demand.is_elsewhere and scheduler.settings.is_bounded:
-            self._keep_worker(wait, deadline)
-            if wait.leads_back is None:
+            wait.is_elsewhere = True
+            while needed := self._keep_worker(wait, deadline):
+                self._lend_worker(needed, latch, deadline)
+            if needed is None:
                 return
-            demand = Demand(scheduler, 0, wait.leads_back)
-        worker = self._step_aside()
+        elif self._is_one_too_many(demand, latch) and self._keep_worker(wait, deadline) is None:
+            return
+        self._sleep_aside(latch, deadline, demand)
+
+    def _is_one_too_many(self, demand: Demand | None, latch: Latch) -> bool:
+        """Jobs that all wait for one slow task must not take a thread each."""
+        settings, suspended = self.scheduler.settings, len(self.scheduler.pool.suspended)
+        if demand is None or suspended < min(_CROWD * settings.workers, settings.max_threads // 2):
+            return False
+        demand.latch = latch
+        has_use_for_worker = demand.has_unknown or demand.has_ready_task()
+        demand.latch = None
+        return not has_use_for_worker
+
+    def _lend_worker(self, needed: list[Waitable], latch: Latch, deadline: float | None) -> None:
+        """Until the first of these has finished, or the whole wait has."""
+        either, first = DoneLatch(self.scheduler.platform), needed[0]
+        latch.wake = either.set
+        if not latch.is_set and first._listen(either):
+            try:
+                self._sleep_aside(either, deadline, Demand(self.scheduler, id(first), needed))
+            finally:
+                first._unlisten(either)
+
+    def _sleep_aside(self, latch: Latch, deadline: float | None, demand: Demand | None) -> None:
+        runner, worker = self.runner, self._step_aside()
         # From here on, a task that sets the latch gives its own worker to this one.
         ticket: Ticket = [runner]
-        latch.wake = partial(scheduler.resume, ticket, demand)
+        latch.wake = partial(self.scheduler.resume, ticket, demand)
         if latch.is_set and pop_into([], ticket):
             runner.worker = worker
             self._rejoin(ticket)
             return
         try:
             if demand is not None:
-                demand.latch = latch
+                demand.latch, demand.is_timed = latch, deadline is not None
             self._pass_on(worker, ticket, demand)
             while not latch.is_set and self._sleep_until(deadline):
                 pass
         finally:
             if demand is not None:
                 demand.latch = None
-        self._rejoin(ticket)
+        self._rejoin(ticket, is_overdue=not (latch.is_set or self.scheduler.is_stepped))
 
     def _sleep_until(self, deadline: float | None) -> bool:
         left = None if deadline is None else deadline - self.scheduler.clock()
@@ -152,17 +180,30 @@ class Suspender:
                 subject._demand = demand
         return demand
 
-    def _keep_worker(self, wait: Wait, deadline: float | None) -> None:
-        """As in `ThreadPoolExecutor`, so that the jobs of one worker stay in turn on one thread."""
-        runner, keeping = self.runner, self.scheduler.pool.keeping
-        wait.latch.wake = runner.resume_parker.unpark
+    def _keep_worker(self, wait: Wait, deadline: float | None) -> list[Waitable] | None:
+        """As in `ThreadPoolExecutor`. None once the wait is over, or else how it leads back."""
+        runner, scheduler = self.runner, self.scheduler
+        wait.latch.wake, wait.leads_back = runner.resume_parker.unpark, None
+        self._release_blas()
         try:
-            keeping[wait] = runner
+            scheduler.pool.keeping[wait] = runner
             while not wait.latch.is_set and wait.leads_back is None:
                 if not self._sleep_until(deadline):
-                    break
+                    return None
         finally:
-            del keeping[wait]
+            del scheduler.pool.keeping[wait]
+            self._resume_blas()
+        is_late = deadline is not None and scheduler.clock() >= deadline
+        return None if wait.latch.is_set or is_late else wait.leads_back
+
+    def _release_blas(self) -> None:
+        if self.runner.blas_request is not None and self.scheduler.blas is not None:
+            self.blas_request = self.scheduler.blas.release(self.runner)
+
+    def _resume_blas(self) -> None:
+        request, self.blas_request = self.blas_request, None
+        if request is not None and self.scheduler.blas is not None:
+            self.scheduler.blas.resume(self.runner, request)
 
     def _step_aside(self) -> Worker:
         runner, pool = self.runner, self.scheduler.pool
@@ -176,8 +217,7 @@ class Suspender:
                 "Raise max_threads, pass the future as an argument, or await it in an async task"
             )
         worker.handoffs += 1
-        if runner.blas_request is not None and self.scheduler.blas is not None:
-            self.blas_request = self.scheduler.blas.release(runner)
+        self._release_blas()
         if len(pool.suspended) == 1:
             self.scheduler.finder.restart_fair_turns()
         self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
@@ -207,7 +247,7 @@ class Suspender:
             self._rejoin(ticket)
             raise RuntimeError(_NO_THREAD)
 
-    def _rejoin(self, ticket: Ticket) -> None:
+    def _rejoin(self, ticket: Ticket, *, is_overdue: bool = False) -> None:
         """Get a worker back. Whoever empties `ticket` provides it."""
         runner, pool = self.runner, self.scheduler.pool
         if ticket and not self._gives_way() and (worker := pool.take_idle()) is not None:
@@ -220,12 +260,13 @@ class Suspender:
         if ticket:
             self.scheduler.resume(ticket)
         while runner.worker is None:
-            runner.resume_parker.park()
+            if not runner.resume_parker.park(_OVERDUE if is_overdue else None):
+                is_overdue = False  # the running tasks may go on until this one stops them
+                if pop_into([], ticket):
+                    runner.worker = pool.open_loan(RestrictedLoan(pool.global_queue))
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
-        claim, self.blas_request = self.blas_request, None
-        if claim is not None and self.scheduler.blas is not None:
-            self.scheduler.blas.resume(runner, claim)
+        self._resume_blas()
 
     def _gives_way(self) -> bool:
         """A thread that was woken for the queues' fair turn must get to the worker first."""
@@ -237,4 +278,5 @@ def _alert_owner(wait: Wait) -> None:
     """This wait may be what leads one of that executor's own back to it."""
     for future in wait.futures if type(wait.futures) is tuple else ():
         if (owner := future._scheduler) is not None and owner.pool.keeping:
+            owner.wake_worker()  # it may have counted on one that is kept
             owner.monitor.parker.unpark()

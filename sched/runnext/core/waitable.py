@@ -9,6 +9,7 @@ from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
     from runnext.core.demand import Demand
+    from runnext.core.future import Listener
     from runnext.core.scheduler import Scheduler
     from runnext.core.task import Task
 
@@ -20,6 +21,7 @@ class Waitable(Protocol):
     """
 
     _done: bool
+    _is_bare: bool  # if it has no scheduler: whether any task might be what sets it
     _demand: "Demand | None"  # of a wait that needs it; that wait's worker writes it
 
     @property
@@ -33,6 +35,8 @@ class Waitable(Protocol):
         """The queued ticket that would move it on, if there is one."""
 
     def _label(self) -> str: ...
+    def _listen(self, listener: "Listener") -> bool: ...
+    def _unlisten(self, listener: "Listener") -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -41,5 +45,6 @@ class Wait:
     futures: Collection[Waitable]  # none if it could be waiting for anything
     needs_all: bool
     latch: Latch
+    is_elsewhere: bool = False  # all the futures are other executors'
     error: BaseException | None = None  # the monitor writes it, then sets the latch
     leads_back: list[Waitable] | None = None  # the monitor writes it, then wakes the waiter

@@ -29,6 +29,7 @@ class Worker:
     )
 
     is_restricted = False
+    serves_demands = True
 
     def __init__(self, index: int, queue: RunQueue) -> None:
         self.index = index
@@ -51,18 +52,27 @@ class Loan(Worker):
 
     __slots__ = ("recalled", "single_use")
 
-    def __init__(self, overflow: deque[Ticket], *, single_use: bool) -> None:
+    def __init__(self, overflow: deque[Ticket], *, single_use: bool = True) -> None:
         super().__init__(-1, _PassThrough(0, overflow))
         self.single_use = single_use
         self.recalled = False  # the monitor may write this too
 
 
 class RestrictedLoan(Loan):
-    """Beyond a `max_workers` that the user has set, and so it starts none of the user's tasks."""
+    """It resumes tasks and runs runnext's own, but starts none of the user's."""
 
     __slots__ = ()
 
     is_restricted = True
+    serves_demands = False
+
+
+class DemandLoan(RestrictedLoan):
+    """It also starts what its waiter needs. The last resort against a hang."""
+
+    __slots__ = ()
+
+    serves_demands = True
 
 
 class _PassThrough(RunQueue):

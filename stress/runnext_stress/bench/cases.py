@@ -30,7 +30,8 @@ def _graph_case(
         return partial(ours or partial(drivers.on_runnext, graph=graph), executor)
 
     serial = partial(drivers.serially, graph)
-    with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
+    executor = runnext.Executor(setup.workers, inline=inline)
+    with executor, ThreadPoolExecutor(setup.workers) as pool:
         contenders: dict[str, Sequence[Way]] = {
             "runnext": [way_on(executor)],
             "serial": [serial],
