@@ -78,9 +78,9 @@ class SizeEstimator:
     def estimate(self, measured: MeasuredSizes, is_finished: Array) -> Estimate:
         groups, tasks = self._groups, np.arange(len(self._groups))
         sizes, is_view = np.zeros(len(tasks)), np.zeros(len(tasks), bool)
-        known = measured.bytes.copy()
+        known = {**measured.bytes}
         sizes[list(known)] = list(known.values())
-        is_view[list(measured.owners.copy())] = True
+        is_view[[*measured.owners]] = True
 
         finished = np.bincount(groups, is_finished)
         views = np.bincount(groups, is_finished & is_view)
