@@ -26,8 +26,6 @@ SEED = int(os.environ.get("RUNNEXT_TEST_SEED", 0))
 pytestmark = [
     pytest.mark.not_in_race_mode,
     pytest.mark.timeout(120 * max(EFFORT, 1)),
-    # On Python 3.15, Hypothesis gives this of a generator of its own.
-    pytest.mark.filterwarnings("ignore:It looks like `register_random` was passed"),
 ]
 
 

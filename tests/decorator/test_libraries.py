@@ -1,7 +1,6 @@
 """SciPy's and scikit-image's public functions see no difference in values that were just fused."""
 
 import functools
-import importlib
 import inspect
 import itertools
 import warnings
@@ -177,7 +176,7 @@ def test_its_functions_see_no_difference(ex, name):
     pytest.importorskip(name.partition(".")[0])
     state, swept, different = np.random.get_state(), set(), []
     decorated = functools.cache(functools.partial(runnext.parallel, executor=ex, min_size=0))
-    for label, function in functions_of(importlib.import_module(name)):
+    for label, function in functions_of(pytest.importorskip(name)):
         parameters, calls = usage_of(function)
         options = dict.fromkeys(sorted(parameters & {"rng", "seed", "random_state"})[:1], 0)
         found = [*accepted(function, calls, options)]

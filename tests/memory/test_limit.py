@@ -312,7 +312,7 @@ def looped():
         lambda: np.broadcast_to(np.ones(MEGABYTE, bool), (50, MEGABYTE)),
         lambda: np.ma.masked_array(np.ones(MEGABYTE, bool)),
         lambda: np.array([bytes(10_000) for _ in range(100)], object),
-        lambda: [bytearray(1000) for _ in range(1000)],
+        lambda: [bytearray(5000) for _ in range(200)],
         lambda: {index: np.ones(125) for index in range(1000)},
         lambda: Record((1, {"x": np.ones(MEGABYTE // 8)})),
         lambda: pd.DataFrame({"a": np.ones(MEGABYTE // 16), "b": np.ones(MEGABYTE // 16, int)}),
