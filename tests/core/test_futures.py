@@ -206,6 +206,8 @@ def test_the_scheduler_keeps_no_result_alive(single, no_collector):
         children = [single.submit(make) for _ in range(300)]
         while children:
             children.pop(0).result()
+        if not SYSTEM.has_gil:  # the last is freed when the thread that made it next runs
+            until(lambda: not alive)
         return len(alive)  # their tickets are still queued
 
     assert single.submit(parent).result() == 0

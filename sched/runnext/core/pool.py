@@ -283,12 +283,11 @@ class Pool:
         return loan
 
     def take_starved(self) -> Demand | None:
-        with self.lock:
-            while self.starved:
-                demand, _ = self.starved.popitem()
-                if demand.has_ready_task():
-                    return demand
-        return None
+        while True:
+            with self.lock:
+                demand = self.starved.popitem()[0] if self.starved else None
+            if demand is None or demand.has_ready_task():
+                return demand
 
     def withdraw_idle_loans(self) -> None:
         for loan in self.loans.copy():

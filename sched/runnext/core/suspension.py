@@ -187,13 +187,13 @@ class Suspender:
         self._release_blas()
         try:
             scheduler.pool.keeping[wait] = runner
-            while not wait.latch.is_set and wait.leads_back is None:
-                if not self._sleep_until(deadline):
-                    return None
+            is_late = False
+            while not (is_late or wait.latch.is_set) and wait.leads_back is None:
+                is_late = not self._sleep_until(deadline)
         finally:
             del scheduler.pool.keeping[wait]
             self._resume_blas()
-        is_late = deadline is not None and scheduler.clock() >= deadline
+        is_late |= deadline is not None and scheduler.clock() >= deadline
         return None if wait.latch.is_set or is_late else wait.leads_back
 
     def _release_blas(self) -> None:

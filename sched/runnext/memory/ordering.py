@@ -4,7 +4,7 @@ Ops treat a storage as a unit. Between two ops, declared accesses to it form an 
 a tracker orders them by their footprints.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,7 +80,7 @@ class ReleaseToken(WhenAll):
         later: set[Future[Any]] = set()
         while (loans := self._grant.loans) is not None:
             with ORDERING_LOCK:
-                pending = [x for x in loans.accesses() if not x._done and x not in later]
+                pending = _unfinished(loans.accesses(), later)
                 if not pending:
                     self._hand_over_loans()
             later |= _waiting_for(self._grant, pending)
@@ -221,3 +221,7 @@ def _poisoners_last(entry: tuple[RegionTracker, Footprint, bool, bool]) -> bool:
 
 def _futures(listing: dict[Work, None]) -> Futures:
     return [work.done for work in [*listing]]
+
+
+def _unfinished(futures: Iterable[Future[Any]], left_out: set[Future[Any]]) -> Futures:
+    return [future for future in futures if not future._done and future not in left_out]

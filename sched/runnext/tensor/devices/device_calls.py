@@ -163,13 +163,14 @@ class DeviceCall(GatedCall):
         except Exception as error:
             take_over(error)
             raise
+        has_copies = any(x.layout is not None and not x.is_declared for x in residents)
         follow = self._issue("compute", f"kernels of {label_of(self.func)}", 0)
         try:
             with blocking(), scope.running(self.turn.end):
                 result, changed = self._call(values, names, scope)
         except MemoryError as error:
             traceback.clear_frames(error.__traceback__)  # which hold the memory that a retry needs
-            if any(x.layout is not None and not x.is_declared for x in residents):
+            if has_copies:
                 error.add_note(
                     "arguments are copied on the device, except tensors in runnext.reads()"
                 )
