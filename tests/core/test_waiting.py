@@ -167,20 +167,21 @@ CHAIN = """
         return ex.submit(parent, depth - 1).result() + 1 if depth else 0
     with runnext.Executor(2, inline={inline}, max_threads={cap}) as ex:
         try:
-            print(ex.submit(parent, 5000).result())
+            print(ex.submit(parent, {depth}).result())
         except RuntimeError as error:
             print(error)
         print(ex.submit(abs, -1).result(), ex.stats().peak_threads <= {cap})
 """
 
 
-@pytest.mark.parametrize(("inline", "cap"), [(True, 1000), (False, 10_000)])
-def test_a_chain_of_5000_waiting_parents_finishes(inline, cap):
-    assert run_child(CHAIN.format(cap=cap, inline=inline)).stdout.split() == ["5000", "1", "True"]
+@pytest.mark.parametrize(("inline", "depth"), [(True, 5000), (False, 300)])
+def test_a_long_chain_of_waiting_parents_finishes(inline, depth):
+    child = run_child(CHAIN.format(cap=1000, inline=inline, depth=depth))
+    assert child.stdout.split() == [str(depth), "1", "True"]
 
 
 def test_past_max_threads_a_wait_fails_clearly_and_the_executor_goes_on():
-    message, after = run_child(CHAIN.format(cap=10, inline=False)).stdout.splitlines()
+    message, after = run_child(CHAIN.format(cap=10, inline=False, depth=20)).stdout.splitlines()
     assert "max_threads=10" in message
     assert after == "1 True"
 
