@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from runnext.backends import host
-from runnext.tensor.graphs import routes
+from support import sum_as_numpy_up_to
 
 TILE = 16
 X = np.arange(1.0, 201).reshape(10, 20)
@@ -17,7 +17,7 @@ X = np.arange(1.0, 201).reshape(10, 20)
 def deferring(ex, monkeypatch):
     ex._dispatcher.inline_seconds = -1
     monkeypatch.setattr(host, "REFERENCE_TILE", TILE)
-    monkeypatch.setattr(routes, "MAX_NUMPY_TERMS", TILE)
+    sum_as_numpy_up_to(monkeypatch, TILE)
     with np.errstate(all="ignore"):  # or a warning would be an error, and nothing be deferred
         yield
 

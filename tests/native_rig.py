@@ -105,7 +105,7 @@ def compile_for(kernel, arrays, *, compiled=False):
 
 
 def run_stages(bound, seed=0):
-    for capsule, count in bound.stages:
+    for capsule, count in zip(bound.stages, bound.program.tiles, strict=True):
         for tile in random.Random(seed).sample(range(count), count):
             kernels.run_tile(capsule, tile)
     return bound.errors()

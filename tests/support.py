@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import pytest
 import runnext
 from runnext.core.settings import Internals
 from runnext.race.run import current_run
-from runnext.tensor.graphs import execution
+from runnext.tensor.graphs import entries, execution, lowering, programs
 
 PATIENCE = 60  # seconds; reached only by a test that is failing
 
@@ -251,3 +252,14 @@ def programs_seen():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(execution, "HostRun", lambda *x: seen.append(x[0]) or run(*x))
         yield seen
+
+
+def sum_as_numpy_up_to(monkeypatch, terms):
+    """Programs that were made under another limit must not be found, now or later."""
+    monkeypatch.setattr(lowering, "MAX_NUMPY_TERMS", terms)
+    program_for = lru_cache(programs.program_for.__wrapped__)
+    program_of = lru_cache(entries.program_of.__wrapped__)
+    for module in (programs, entries, execution):
+        monkeypatch.setattr(module, "program_for", program_for)
+    for module in (entries, execution):
+        monkeypatch.setattr(module, "program_of", program_of)

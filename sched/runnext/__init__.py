@@ -12,6 +12,8 @@ from runnext.executor import Executor
 from runnext.exploring import explore, replay
 from runnext.ops.spec import TensorSpec
 from runnext.race.findings import RaceError
+from runnext.tensor.capture.graph import Graph
+from runnext.tensor.capture_hooks import CaptureError
 from runnext.tensor.declared import reads, writes
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import ReceiveContext, SendContext
@@ -20,12 +22,14 @@ from runnext_devices.simulated.device import SimulatedDevice
 from runnext_devices.sync.event import Event
 
 __all__ = [
+    "CaptureError",
     "DeadlockError",
     "Device",
     "DeviceError",
     "Event",
     "Executor",
     "Future",
+    "Graph",
     "RaceError",
     "ReceiveContext",
     "SendContext",

@@ -33,6 +33,7 @@ from runnext.core.lowlevel import (
 from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.ops.spec import TensorSpec
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
+from runnext.tensor.capture.graph import Graph
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.devices.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
@@ -178,6 +179,14 @@ class Executor(Submitter, ThreadPoolExecutor):
         return blank(
             self._dispatcher, np.zeros, shape, dtype, self._dispatcher.devices.find(device)
         )
+
+    def capture(self, fn: Callable[..., Any], /, *examples: Any, **named: Any) -> Graph:
+        """Record the ops of `fn` on tensors like the examples, to replay without its Python.
+
+        It calls `fn` twice, and runs no op. It raises `CaptureError` if a replay could not do
+        what `fn` does: if that asks for a value, or differs from one call to the next.
+        """
+        return Graph(self._dispatcher, fn, examples, named)
 
     def stats(self) -> Stats:
         """The scheduler's counters, per worker and in all. Printing it gives a table."""

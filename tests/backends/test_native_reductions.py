@@ -132,7 +132,7 @@ def test_partial_results_are_small(name, dtype, shape):
 def test_a_large_sum_has_tiles_for_many_threads(axes):
     sketch, x = Sketch(), np.empty((6000, 6000))
     sketch.reduce("add", sketch.put(x), axes)
-    [(kernel, scalars, arrays)] = sketch.steps()
-    made, addresses = compile_for(kernel, arrays)
-    tiles = made.bind(addresses, scalars).stages[0][1]
+    [(kernel, _, arrays)] = sketch.steps()
+    made, _ = compile_for(kernel, arrays)
+    tiles = made.tiles[0]
     assert 64 <= tiles <= math.prod(x.shape) // 20_000

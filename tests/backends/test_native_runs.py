@@ -93,7 +93,7 @@ def test_the_kernels_that_tensors_make(monkeypatch, case, argument):
 )
 def test_tiles_follow_from_size_and_cost(size, ops, fewest, most):
     x = np.empty(size)
-    [(_, tiles)] = bound(*chain(x, ops, np.empty(size))).stages
+    [tiles] = bound(*chain(x, ops, np.empty(size))).program.tiles
     assert fewest <= tiles <= most
 
 
@@ -105,7 +105,7 @@ def test_a_long_chain_reuses_its_registers():
 
 def test_a_capsule_outlives_its_kernel_and_begins_with_its_function():
     kernel, scalars, arrays = chain(np.arange(100.0), 2)
-    [(capsule, _)] = bound(kernel, scalars, arrays).stages
+    [capsule] = bound(kernel, scalars, arrays).stages
     gc.collect()
     others = [bound(kernel, [5, 5], arrays) for _ in range(20)]  # would take over freed memory
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
@@ -114,7 +114,7 @@ def test_a_capsule_outlives_its_kernel_and_begins_with_its_function():
     assert run(tiles, 0) == 0
     assert_same_bits(arrays[1], np.arange(100.0) + 2)
     with pytest.raises(IndexError):
-        kernels.run_tile(others[0].stages[0][0], 1)
+        kernels.run_tile(others[0].stages[0], 1)
 
 
 def test_threads_with_small_stacks_share_a_kernel_while_it_is_swapped():
@@ -171,7 +171,7 @@ def test_flags_of_the_thread_are_neither_reported_nor_left():
     libm = ctypes.CDLL(None)
     step = chain(np.zeros(10), 1)
     clean = bound(*step)
-    [(capsule, _)] = clean.stages
+    [capsule] = clean.stages
     large = 1e308
     assert large * 10 == np.inf
     overflow = libm.fetestexcept(-1)
@@ -180,7 +180,7 @@ def test_flags_of_the_thread_are_neither_reported_nor_left():
 
     kernel, _, arrays = chain(np.full(10, 1e308), 1)
     noisy = bound(kernel, [1e308], arrays)
-    kernels.run_tile(noisy.stages[0][0], 0)
+    kernels.run_tile(noisy.stages[0], 0)
     assert libm.fetestexcept(-1) != overflow
     assert noisy.errors() == [(0, OVERFLOW)]
 
@@ -246,7 +246,7 @@ def test_only_a_hot_kernel_is_compiled_and_it_is_swapped_in_mid_run(
     )
     for _ in range(int(work / made.nanoseconds) - 2):
         early = made.bind(addresses, scalars)
-    [(capsule, tiles)] = early.stages
+    [capsule], [tiles] = early.stages, early.program.tiles
     jit.wait()
     kernels.run_tile(capsule, 0)
     assert not compiled_calls

@@ -12,8 +12,8 @@ import runnext
 from programs import generate, programs
 from runnext.backends import host, native
 from runnext.memory.layout import Layout
-from runnext.tensor.graphs import recorder, routes
-from support import programs_seen
+from runnext.tensor.graphs import recorder
+from support import programs_seen, sum_as_numpy_up_to
 
 pytestmark = pytest.mark.not_in_race_mode  # which defers nothing
 
@@ -149,7 +149,7 @@ def _small_tiles(request, monkeypatch):
     elif not native.is_available():
         pytest.skip("the native engine is not in use")
     monkeypatch.setattr(host, "REFERENCE_TILE", 16)
-    monkeypatch.setattr(routes, "MAX_NUMPY_TERMS", 16)
+    sum_as_numpy_up_to(monkeypatch, 16)
     monkeypatch.setattr(recorder, "MAX_OPS", recorder.MAX_OPS)
 
 

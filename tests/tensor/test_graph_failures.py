@@ -8,7 +8,7 @@ import pytest
 import runnext
 from deferring import X, deferring, is_deferring, warnings_caught
 from runnext.core.scheduler import Scheduler
-from runnext.tensor.graphs import execution
+from runnext.tensor.graphs import execution, jobs
 from support import (
     PATIENCE,
     assert_same,
@@ -126,14 +126,14 @@ def test_a_node_that_fails_fails_its_group(ex):
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_a_worker_takes_over_a_graph_from_an_interrupted_waiter(ex, monkeypatch, is_cancelled):
-    run_job, x = execution.run_job, ex.tensor(X)
+    run_job, x = jobs.run_job, ex.tensor(X)
 
     def interrupted(*args):
-        monkeypatch.setattr(execution, "run_job", run_job)
+        monkeypatch.setattr(jobs, "run_job", run_job)
         run_job(*args)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(execution, "run_job", interrupted)
+    monkeypatch.setattr(jobs, "run_job", interrupted)
     with workers_held(ex):
         x += 1
         with pytest.raises(KeyboardInterrupt):

@@ -16,7 +16,7 @@ import runnext
 from runnext.backends.host import HostRun
 from runnext.core.native import run_job
 from runnext.core.native.plain import PlainJob
-from runnext.tensor.graphs import execution, routes
+from runnext.tensor.graphs import execution, jobs, routes
 from support import PATIENCE, interrupted_in, programs_seen, run_child, until, workers_held
 
 pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.not_in_race_mode]
@@ -30,16 +30,17 @@ def _nothing_inline(ex):
 @pytest.fixture
 def in_calls(monkeypatch):
     """Give it a function, which each of a graph's calls to NumPy then calls first."""
-    run_unshared = execution.run_unshared
+    run_unshared = jobs.run_unshared
 
     def install(first):
-        monkeypatch.setattr(execution, "run_unshared", lambda *x: (first(), run_unshared(*x))[1])
+        monkeypatch.setattr(jobs, "run_unshared", lambda *x: (first(), run_unshared(*x))[1])
 
     return install
 
 
 def two_products(ex):
-    square = ex.tensor(2 * np.eye(2))
+    """Of integers, which are left to NumPy."""
+    square = ex.tensor(2 * np.eye(2, dtype=int))
     return square @ square @ square
 
 
@@ -71,7 +72,7 @@ def test_ctrl_c_leaves_a_long_graph_to_be_finished_once(ex, ctrl_c, in_calls):
     for each in (values, expected):
         for _ in range(40):
             each += np.sin(each[::-1]) + 2
-    last = values[:2] @ values[:2]
+    last = np.vecdot(values[:2], values[:2])
     with interrupted_in(runnext.Tensor.numpy, when=lambda: array[0] != 1):
         last.numpy()
     is_raised.set()
@@ -80,7 +81,7 @@ def test_ctrl_c_leaves_a_long_graph_to_be_finished_once(ex, ctrl_c, in_calls):
 
 def test_a_call_that_is_run_again_does_not_read_what_it_stored(single, monkeypatch):
     single._dispatcher.inline_seconds = -1
-    run, calls, run_unshared = execution._LibraryCalls.run, [], execution.run_unshared
+    run, calls, run_unshared = execution._LibraryCalls.run, [], jobs.run_unshared
     interrupts = [KeyboardInterrupt]
 
     def interrupted(*arguments):
@@ -89,7 +90,7 @@ def test_a_call_that_is_run_again_does_not_read_what_it_stored(single, monkeypat
             raise interrupts.pop()
 
     monkeypatch.setattr(execution._LibraryCalls, "run", interrupted)
-    monkeypatch.setattr(execution, "run_unshared", lambda *x: calls.append(1) or run_unshared(*x))
+    monkeypatch.setattr(jobs, "run_unshared", lambda *x: calls.append(1) or run_unshared(*x))
     result = two_products(single)
     with pytest.raises(KeyboardInterrupt):
         result.numpy()
@@ -97,12 +98,12 @@ def test_a_call_that_is_run_again_does_not_read_what_it_stored(single, monkeypat
 
 
 def test_a_job_holds_the_memory_of_its_tiles(ex, monkeypatch, no_collector):
-    jobs, runs, nodes = [], [], HostRun.nodes
+    seen, runs, nodes = [], [], HostRun.nodes
     monkeypatch.setattr(HostRun, "nodes", lambda *x: runs.append(weakref.ref(x[0])) or nodes(*x))
-    monkeypatch.setattr(execution, "run_job", lambda *x: jobs.append(x[1]) or run_job(*x))
+    monkeypatch.setattr(jobs, "run_job", lambda *x: seen.append(x[1]) or run_job(*x))
     (ex.tensor(np.ones(3)) + 1).numpy()
     assert runs[0]() is not None
-    jobs.clear()
+    seen.clear()
     assert runs[0]() is None
 
 
@@ -134,7 +135,7 @@ def test_a_finished_graph_keeps_nothing_alive(ex, no_collector, runner, fails):
 @pytest.mark.parametrize("runner", ["worker", "waiter"])
 @pytest.mark.parametrize("what", ["node", "graph"])
 def test_an_unread_failure_is_logged_once(ex, caplog, in_calls, what, runner):
-    zeros = ex.tensor(np.zeros((2, 2)))
+    zeros = ex.tensor(np.zeros((2, 2), int))
     if what == "graph":
         in_calls(lambda: 1 / 0)
     result = (np.linalg.inv(zeros) if what == "node" else zeros @ zeros) + 1
@@ -197,18 +198,18 @@ def test_a_loops_thread_runs_no_graph(ex, in_calls, run):
 def test_a_forked_child_never_waits_for_its_parents_graph(stage):
     child = run_child(f"""
         import os, signal, threading, warnings, numpy as np, runnext
-        from runnext.tensor.graphs import execution
+        from runnext.tensor.graphs import jobs
         warnings.simplefilter("ignore")
         stage, ex = {stage!r}, runnext.Executor(1)
         ex._dispatcher.inline_seconds = -1
-        inside, go, run_unshared = threading.Event(), threading.Event(), execution.run_unshared
+        inside, go, run_unshared = threading.Event(), threading.Event(), jobs.run_unshared
         hold = lambda: (inside.set(), go.wait())
         if stage == "running":
-            execution.run_unshared = lambda *x: (hold(), run_unshared(*x))[1]
+            jobs.run_unshared = lambda *x: (hold(), run_unshared(*x))[1]
         elif stage == "queued":
             ex.submit(hold)
             inside.wait()
-        square = ex.tensor(2 * np.eye(2))
+        square = ex.tensor(2 * np.eye(2, dtype="e"))
         result = square @ square + 1
         if stage != "open":
             result.event

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import runnext
+from runnext.ops import products as cutting
 from runnext.tensor import shortcuts
 from runnext.tensor.runtime import parallel_for, products
 from support import assert_same
@@ -15,8 +16,9 @@ RNG = np.random.default_rng(0)
 def pieces(monkeypatch):
     """Split even small products."""
     counts, run = [], parallel_for.parallel_for
-    monkeypatch.setattr(products, "_GRAIN", 16)
-    monkeypatch.setattr(products, "_SMALL_OPERAND", 0)
+    monkeypatch.setattr(cutting, "GRAIN", 16)
+    monkeypatch.setattr(cutting, "_cut", cutting._cut.__wrapped__)
+    monkeypatch.setattr(cutting, "SMALL_OPERAND", 0)
     monkeypatch.setattr(shortcuts, "SMALL_PRODUCT", 0)
     monkeypatch.setattr(
         parallel_for, "parallel_for", lambda *args: counts.append(len(args[2])) or run(*args)

@@ -10,12 +10,13 @@ import pytest
 import runnext
 from deferring import X, deferring, is_deferring
 from runnext.tensor.dispatch import INLINE_SECONDS
-from runnext.tensor.graphs import pending, recorder, routes
+from runnext.tensor.graphs import pending, recorder
 from runnext.tensor.runtime import backpressure
 from support import (
     PATIENCE,
     assert_same,
     programs_seen,
+    sum_as_numpy_up_to,
     workers_held,
 )
 
@@ -178,7 +179,7 @@ def _step(u, x):
 
 
 def test_a_loop_works_out_hazards_only_in_its_first_step(ex, monkeypatch):
-    monkeypatch.setattr(routes, "MAX_NUMPY_TERMS", X.size)
+    sum_as_numpy_up_to(monkeypatch, X.size)
     u, x, plain_u, plain_x = ex.tensor(X), ex.tensor(X), X.copy(), X
     for _ in range(50):
         x, plain_x = _step(u, x), _step(plain_u, plain_x)

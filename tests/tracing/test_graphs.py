@@ -8,7 +8,7 @@ import pytest
 
 from runnext.core import native
 from runnext.core.hooks import Share
-from runnext.tensor.graphs import execution
+from runnext.tensor.graphs import jobs
 from runnext.tracing import log
 from runnext.tracing.replaying import replay
 from runnext.tracing.summary import summarize
@@ -81,15 +81,15 @@ def test_a_helper_is_not_shown_on_a_worker_that_has_a_task():
 @pytest.mark.skipif(not native.IS_COMPILED, reason="needs the native engine")
 def test_a_helpers_stretch_is_on_a_workers_track(ex, monkeypatch):
     ex._dispatcher.inline_seconds = -1
-    barrier, run_unshared, inside = threading.Barrier(2), execution.run_unshared, []
+    barrier, run_unshared, inside = threading.Barrier(2), jobs.run_unshared, []
 
     def meet(*arguments):
         barrier.wait(PATIENCE)
         inside.append(log.clock())
         return run_unshared(*arguments)
 
-    monkeypatch.setattr(execution, "run_unshared", meet)
-    square = ex.tensor(np.eye(3))
+    monkeypatch.setattr(jobs, "run_unshared", meet)
+    square = ex.tensor(np.eye(3, dtype=int))  # which is left to NumPy
     with ex.trace() as trace:
         products = [square @ square for _ in range(2)]
         products[0].numpy()

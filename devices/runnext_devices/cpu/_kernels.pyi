@@ -47,3 +47,6 @@ def read_call_info(capsule: object, /) -> tuple[int, int, int, int, int]:
 
 def find_loop(name: str, /) -> int:
     """The address of one of the extension's own loops, or 0."""
+
+def find_routine(name: str, /) -> int:
+    """Its address."""

@@ -92,7 +92,9 @@ static int join_all(const Fold *fold, char **slots, Terms terms, char *totals, b
         word stride = has_identity ? 0 : terms.total_stride;
         copy_box(1, &terms.width, fold->size, totals, &fold->size, start, &stride);
     }
-    if (fold->is_ordered)
+    if (fold->order == AS_NUMPY)
+        return (terms.term_stride == fold->size ? join_along : join_across)(fold, terms, totals);
+    if (fold->order == IN_TURN)
         return (terms.depth >= terms.width ? join_along : join_across)(fold, terms, totals);
     if (terms.term_stride == fold->size)
         return (terms.depth >= LONG_ROW ? join_along : join_across)(fold, terms, totals);

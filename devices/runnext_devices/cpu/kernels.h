@@ -34,15 +34,22 @@ typedef struct {
 /* Each ends with a null name. */
 extern const NamedLoop cast_loops[], half_loops[], move_loops[], search_loops[];
 
-static inline int call_loop(const Loop *loop, char *const *args, word count, const word *strides)
+/* A loop over matrices has more sizes than its count. */
+static inline int call_sized(const Loop *loop, char *const *args, const word *sizes,
+                             const word *strides)
 {
     LoopFunction *function = (LoopFunction *)loop->function;
-    return function((void *)loop->context, args, &count, strides, (void *)loop->data);
+    return function((void *)loop->context, args, sizes, strides, (void *)loop->data);
+}
+
+static inline int call_loop(const Loop *loop, char *const *args, word count, const word *strides)
+{
+    return call_sized(loop, args, &count, strides);
 }
 
 /* Steps. */
 
-enum { END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE };
+enum { END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE, ROUTINE };
 enum { NO_NODE = -1, NO_SLOT = -1 };
 
 typedef struct {
@@ -91,6 +98,9 @@ typedef struct {
     } axes[];
 } Shift;
 
+/* How terms are joined: as is quickest, strictly one after another, or as NumPy's iterator does. */
+enum { ANY_ORDER, IN_TURN, AS_NUMPY };
+
 /* Joins a block's terms into `totals`, which has one element for each that the block keeps. */
 typedef struct {
     Step step;
@@ -100,8 +110,15 @@ typedef struct {
     word arranged, halves, extremes; /* registers to work in */
     word identity; /* with none, joining a term twice must do no harm */
     word size;     /* of a term */
-    word is_ordered; /* terms are joined strictly one after another */
+    word order;
 } Fold;
+
+/* A stage with one of these has no other step. See routines.h. */
+typedef struct {
+    Step step;
+    word function, loop_count;
+    Loop loops[]; /* its words follow */
+} Routine;
 
 typedef struct {
     word slots, registers, register_bytes;

@@ -1,5 +1,6 @@
 /* What Python calls. Every object is a capsule, whose context is what it keeps alive. */
 #include "module.h"
+#include "routines.h"
 
 static const char CODE[] = "runnext.code";
 
@@ -109,6 +110,19 @@ static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
     return PyLong_FromLong(0);
 }
 
+static PyObject *find_routine(PyObject *Py_UNUSED(module), PyObject *text)
+{
+    const NamedRoutine *tables[] = {product_routines, softmax_routines};
+    const char *name = PyUnicode_AsUTF8(text);
+    if (!name)
+        return NULL;
+    for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
+        for (const NamedRoutine *routine = tables[i]; routine->name; routine++)
+            if (!strcmp(routine->name, name))
+                return PyLong_FromSsize_t((Py_ssize_t)routine->function);
+    return PyErr_Format(PyExc_KeyError, "there is no routine %R", text);
+}
+
 static PyMethodDef methods[] = {
     {"make_code", make_code, METH_VARARGS, NULL},
     {"make_stage", make_stage, METH_VARARGS, NULL},
@@ -122,6 +136,7 @@ static PyMethodDef methods[] = {
     {"form_of", (PyCFunction)(void (*)(void))form_of, METH_FASTCALL, NULL},
     {"read_call_info", read_call_info, METH_O, NULL},
     {"find_loop", find_loop, METH_O, NULL},
+    {"find_routine", find_routine, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -2,7 +2,7 @@
 #include <fenv.h>
 #include <stdlib.h>
 
-#include "kernels.h"
+#include "routines.h"
 
 enum { ALIGNMENT = 64, PAUSE_TILES = 16 };
 enum { REPORTED = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID };
@@ -41,6 +41,15 @@ static void record_flags(Tiles *tiles, word node)
     /* Reading first keeps the cache line shared. */
     if (raised & ~atomic_load_explicit(&tiles->flags[node], memory_order_relaxed))
         atomic_fetch_or_explicit(&tiles->flags[node], raised, memory_order_relaxed);
+}
+
+void note_flags(const Piece *piece, word loop) { record_flags(piece->tiles, loop); }
+
+static int call_routine(const Routine *call, const Walk *walk)
+{
+    Piece piece = {&walk->block, walk->tiles, call->loops,
+                   (const word *)(call->loops + call->loop_count)};
+    return ((RoutineFunction *)call->function)(&piece);
 }
 
 static int call(const Call *call, const Block *block)
@@ -104,6 +113,8 @@ static Outcome run_steps(const word *next, const Walk *walk)
         case SHIFT:
             load_shifted((const Shift *)step, &walk->block);
             break;
+        case ROUTINE:
+            return call_routine((const Routine *)step, walk) ? FAILED : DONE;
         default:
             return DONE;
         }

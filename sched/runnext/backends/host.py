@@ -1,8 +1,7 @@
 """A program on the CPU, as the nodes of a job: on the native engine, or else in NumPy's calls."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
-from itertools import islice
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,104 +13,164 @@ from runnext.graph.ir import LibraryCall, Map, Node, Reduce, Scalar, View
 from runnext.graph.memory_plan import dependencies
 from runnext.graph.program import Program
 from runnext.memory.layout import Array, axis_order
-from runnext.ops.float_errors import OVERFLOW, ErrorLog
+from runnext.ops.float_errors import ALL_FLAGS, OVERFLOW, ErrorLog
 
 # A few tiles of doubles stay in cache, and each call is long beside a handover of the GIL.
 REFERENCE_TILE = 1 << 16
 
 
-class Compiled(NamedTuple):
-    kernels: list[Kernel]  # each node's `origin` is now its place in `nodes`
-    native: native.NativeProgram | None  # of the kernels that are not library calls
-    stages: list[int]  # how many each kernel has there
-    origins: list[set[int]]  # of each kernel
-    after: list[tuple[int, ...]]
-    nodes: list[Node]
-    alignments: list[tuple[int, int, int]]  # a block, an offset into it, and what must divide both
-    narrowed: list[tuple[Scalar, int]]  # those that may overflow their dtype, with their origins
+class Schedule(NamedTuple):
+    """For each node of a job."""
 
-    def link(self, counts: Sequence[int]) -> list[tuple[int, ...]]:
-        """What each node of a job comes after, if the kernels have so many nodes each."""
-        earlier: list[tuple[int, ...]] = []
-        ends: list[int] = []  # each kernel's last node
-        for count, after in zip(counts, self.after, strict=True):
-            first = len(earlier)
-            earlier.append(tuple([ends[x] for x in after]))
-            earlier += [(x,) for x in range(first, first + count - 1)]
-            ends.append(len(earlier) - 1)
-        return earlier
+    kernels: list[int]  # the one that it belongs to
+    in_python: list[Kernel | None]  # None for the next native stage
+    tiles: list[int]
+    after: list[tuple[int, ...]]
+
+
+class Compiled:
+    """With `scalars`, every run has those. Any number of threads and runs may share it."""
+
+    def __init__(
+        self, program: Program, is_native: bool, scalars: Sequence[Any] | None = None
+    ) -> None:
+        self.program = program
+        self.kernels: list[Kernel] = []  # each node's `origin` is now its place in `_sources`
+        # Of floating-point flags: an op's number, NumPy's name for the step, and which count.
+        self._sources: list[tuple[int, str, int]] = []
+        self.natives = [self._compile(kernel, is_native) for kernel in program.kernels]
+        own = [x for x in self.natives if x]
+        self.native = native.NativeProgram(own, scalars) if is_native else None
+        self.needs_one_blas_thread = any(
+            code and x.library_call and x.library_call.routine.needs_one_blas_thread  # type: ignore[union-attr]
+            for x, code in zip(self.kernels, self.natives, strict=True)
+        )
+        # A block, an offset into it, and what must divide their sum. Scratch itself is aligned.
+        self._alignments = {
+            (block if block < program.given else 0, at % size, size, block < program.given)
+            for kernel, code in zip(self.kernels, self.natives, strict=True)
+            for buffer, layout in ({*kernel.loads, *kernel.stores} if code else ())
+            for block, size in [(program.blocks[buffer], layout.dtype.alignment)]
+            for at in (layout.offset, *[layout.offset + step for step in layout.strides])
+            if block < program.given or at % size
+        }
+        self._narrowed = [  # those that may overflow their dtype
+            (x, node.origin)
+            for kernel in program.kernels
+            for node in kernel.nodes
+            for x in node.inputs
+            if isinstance(x, Scalar) and x.dtype.char in "efF"
+        ]
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self._schedule(self.natives)
+
+    @cached_property
+    def schedule_in_numpy(self) -> Schedule:
+        return self._schedule([None] * len(self.kernels))
+
+    def can_bind(self, addresses: Sequence[int]) -> bool:
+        """Inner loops assume alignment."""
+        for block, at, size, is_given in self._alignments:
+            if (addresses[block] * is_given + at) % size:
+                return False
+        return True
+
+    def origins(self, kernel: int) -> set[int]:
+        own = self.program.kernels[kernel]
+        return {own.library_call.origin} if own.library_call else {x.origin for x in own.nodes}
 
     def named(self, errors: Iterable[tuple[int, int]]) -> Iterator[tuple[int, str, int]]:
-        """For each node's place and flags: its op's number, NumPy's name for it, and the flags."""
+        """For each place and its flags: an op's number, NumPy's name for it, and the flags."""
         for place, flags in sorted(errors):
-            node = self.nodes[place]
-            yield node.origin, _name_in_warnings(node), flags
+            origin, name, reported = self._sources[place]
+            if flags & reported:
+                yield origin, name, flags & reported
+
+    def overflows(self, scalars: Sequence[Any]) -> list[tuple[int, str, int]]:
+        """Likewise, for the scalars that do not fit."""
+        narrowed = self._narrowed
+        return [
+            (at, "cast", OVERFLOW) for x, at in narrowed if _overflows(scalars[x.slot], x.dtype)
+        ]
+
+    def _compile(self, kernel: Kernel, is_native: bool) -> native.Code | None:
+        first, call, blocks = len(self._sources), kernel.library_call, self.program.blocks
+        numbered = [x._replace(origin=at) for at, x in enumerate(kernel.nodes, first)]
+        self.kernels.append(kernel._replace(nodes=tuple(numbered)))
+        self._sources += [(x.origin, _name_in_warnings(x), ALL_FLAGS) for x in kernel.nodes]
+        if call is None:
+            return native.NativeKernel(self.kernels[-1], blocks) if is_native else None
+        if not (is_native and call.routine and native.can_run(call.routine)):
+            return None
+        self._sources += [(call.origin, x.name, x.reported) for x in call.routine.loops]
+        return native.NativeRoutine(call, blocks, first)
+
+    def _schedule(self, natives: Sequence[native.Code | None]) -> Schedule:
+        made = Schedule([], [], [], [])
+        ends: list[int] = []  # each kernel's last node
+        earlier = dependencies(self.kernels, self.program.blocks)
+        for number, (kernel, code) in enumerate(zip(self.kernels, natives, strict=True)):
+            after = tuple([ends[x] for x in earlier[number]])
+            for tiles in [x for _, x in code.stages] if code else [_cut_for_numpy(kernel)[2]]:
+                made.kernels.append(number)
+                made.in_python.append(None if code else kernel)
+                made.tiles.append(tiles)
+                made.after.append(after)
+                after = (len(made.after) - 1,)
+            ends += after
+        return made
 
 
 class HostRun:
     """`blocks` are dense arrays, in the program's order."""
 
-    def __init__(self, program: Program, blocks: Sequence[Array], scalars: Sequence[Any]) -> None:
-        self.origins: list[set[int]] = []  # of each node of the job
-        self.shapes: list[tuple[int, tuple[int, ...]]] = []  # likewise: tiles, and earlier nodes
-        self._program = program
-        self._compiled = compile_program(program, native.is_available())
+    def __init__(
+        self,
+        program: Program | Compiled,
+        blocks: Sequence[Array],
+        scalars: Sequence[Any],
+        addresses: Sequence[int] | None = None,
+    ) -> None:
+        is_native = native.is_available()
+        self.compiled = (
+            program if isinstance(program, Compiled) else compile_program(program, is_native)
+        )
         self._blocks = blocks
         self._scalars = scalars
         self._bound: native.Bound | None = None
         self._flags: list[tuple[int, int]] = []  # from NumPy's calls; any thread appends
+        if (code := self.compiled.native) is not None:
+            addresses = addresses or native.kernels.addresses_of(*blocks)
+            if self.compiled.can_bind(addresses):
+                self._bound = code.bind(addresses, scalars)
+        self.schedule = self.compiled.schedule if self._bound else self.compiled.schedule_in_numpy
 
     def array(self, view: View) -> Array:
-        return view.layout.view(self._blocks[self._program.blocks[view.buffer]])
+        return view.layout.view(self._blocks[self.compiled.program.blocks[view.buffer]])
 
     def value(self, view: View) -> Any:
-        return view.layout.value(self._blocks[self._program.blocks[view.buffer]])
+        return view.layout.value(self._blocks[self.compiled.program.blocks[view.buffer]])
 
     def nodes(self, call: Callable[[LibraryCall], None]) -> list[tuple[Any, int, tuple[int, ...]]]:
-        """`call` runs a library call."""
-        compiled, natives = self._compiled, iter(self._bind())
-        stages: list[tuple[Any, int]] = []
-        counts = []
-        for kernel, count, origins in zip(
-            compiled.kernels, compiled.stages, compiled.origins, strict=True
-        ):
-            own: list[tuple[Any, int]]
-            if (node := kernel.library_call) is not None:
-                own = [(partial(_call_once, call, node), 1)]
-            else:
-                own = [*islice(natives, count)] or [self._in_numpy(kernel)]
-            stages += own
-            counts.append(len(own))
-            self.origins += [origins] * len(own)
-        nodes = [(*x, after) for x, after in zip(stages, compiled.link(counts), strict=True)]
-        self.shapes = [node[1:] for node in nodes]
-        return nodes
-
-    def _bind(self) -> list[tuple[object, int]]:
-        """The native stages, or none if NumPy has to run all."""
-        if (code := self._compiled.native) is None:
-            return []
-        addresses = native.kernels.addresses_of(*self._blocks)
-        if any((addresses[x] + at) % size for x, at, size in self._compiled.alignments):
-            return []
-        self._bound = code.bind(addresses, self._scalars)
-        return self._bound.stages
+        """`call` runs a library call. It is called once for each of that one's tiles."""
+        stages, (_, in_python, tiles, after) = self._bound and self._bound.stages, self.schedule
+        natives = iter(stages or ())
+        works = [next(natives) if x is None else self._in_python(x, call) for x in in_python]
+        return [*zip(works, tiles, after, strict=True)]
 
     def errors(self) -> Iterator[tuple[int, str, int]]:
         """Once it has run: an op's number, NumPy's name for the step, and floating-point flags."""
-        for scalar, origin in self._compiled.narrowed:
-            if _overflows(self._scalars[scalar.slot], scalar.dtype):
-                yield origin, "cast", OVERFLOW
-        yield from self._compiled.named(self._flags + (self._bound.errors() if self._bound else []))
+        return self.compiled.named(self._flags + (self._bound.errors() if self._bound else []))
 
-    def _in_numpy(self, kernel: Kernel) -> tuple[Callable[[int], None], int]:
-        """Elementwise work is cut into tiles along its slowest axis."""
+    def _in_python(
+        self, kernel: Kernel, call: Callable[[LibraryCall], None]
+    ) -> Callable[[int], None]:
+        if kernel.library_call is not None:
+            return partial(_call, call, kernel.library_call)
         arrays = [*map(self.array, (*kernel.loads, *kernel.stores))]
-        axis, rows, tiles = 0, 0, 1
-        if prod(kernel.shape) > REFERENCE_TILE and all(type(x) is Map for x in kernel.nodes):
-            axis = axis_order(kernel.nodes[-1].output.layout.strides)[0]
-            rows = max(1, REFERENCE_TILE * kernel.shape[axis] // prod(kernel.shape))
-            tiles = -(-kernel.shape[axis] // rows)
+        axis, rows, _ = _cut_for_numpy(kernel)
         # After Ctrl-C a tile is run again, and must not read what it has stored.
         unstored: dict[int, list[Array]] = {}
 
@@ -124,7 +183,7 @@ class HostRun:
                 reference.store(parts[len(kernel.loads) :], values)
                 unstored[tile] = []
 
-        return run_tile, tiles
+        return run_tile
 
     def _compute(self, kernel: Kernel, arrays: Sequence[Array]) -> list[Array]:
         log = ErrorLog()
@@ -137,40 +196,21 @@ class HostRun:
             return reference.compute(kernel, self._scalars, arrays, note)
 
 
-@lru_cache(maxsize=256)
-def compile_program(program: Program, is_native: bool) -> Compiled:
-    nodes: list[Node] = []
-    kernels = []
-    for kernel in program.kernels:
-        numbered = [x._replace(origin=at) for at, x in enumerate(kernel.nodes, len(nodes))]
-        kernels.append(kernel._replace(nodes=tuple(numbered)))
-        nodes += kernel.nodes
-    natives = [
-        native.NativeKernel(x, program.blocks) if is_native and x.nodes else None for x in kernels
-    ]
-    code = native.NativeProgram([x for x in natives if x]) if is_native else None
-    stages = [len(x.stages) if x else 0 for x in natives]
-    origins = [
-        {x.library_call.origin} if x.library_call else {node.origin for node in x.nodes}
-        for x in program.kernels
-    ]
-    views = {view for x in kernels if x.nodes for view in (*x.loads, *x.stores)}
-    alignments = set()
-    for buffer, layout in views:
-        size = layout.dtype.alignment
-        for step in (0, *layout.strides):
-            alignments.add((program.blocks[buffer], (layout.offset + step) % size, size))
-    narrowed = [
-        (x, node.origin)
-        for node in nodes
-        for x in node.inputs
-        if isinstance(x, Scalar) and x.dtype.char in "efF"
-    ]
-    after = dependencies(kernels, program.blocks)
-    return Compiled(kernels, code, stages, origins, after, nodes, [*alignments], narrowed)
+compile_program = lru_cache(maxsize=256)(Compiled)
 
 
-def _call_once(call: Callable[[LibraryCall], None], node: LibraryCall, tile: int) -> None:
+def _cut_for_numpy(kernel: Kernel) -> tuple[int, int, int]:
+    """Elementwise work is cut along its slowest axis. Gives that, the rows a tile, the tiles."""
+    if kernel.library_call is not None:
+        return 0, 0, kernel.library_call.tiles
+    if prod(kernel.shape) <= REFERENCE_TILE or any(type(x) is not Map for x in kernel.nodes):
+        return 0, 0, 1
+    axis = axis_order(kernel.nodes[-1].output.layout.strides)[0]
+    rows = max(1, REFERENCE_TILE * kernel.shape[axis] // prod(kernel.shape))
+    return axis, rows, -(-kernel.shape[axis] // rows)
+
+
+def _call(call: Callable[[LibraryCall], None], node: LibraryCall, tile: int) -> None:
     call(node)
 
 

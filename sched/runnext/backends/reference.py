@@ -65,6 +65,10 @@ def _apply(node: Node, inputs: list[Array]) -> Any:
         return node.function.call(*map(_converted, inputs, node.types))
     whole = np.broadcast_to(inputs[0], views_read(node)[0].layout.shape)
     if isinstance(node, Reduce):
+        if node.in_numpys_order:  # which goes by the operand's memory
+            terms = node.inputs[0].layout._replace(offset=0)
+            whole, given = terms.view(np.empty(terms.nbytes, np.uint8)), whole
+            whole[...] = given
         return node.function.call(_converted(whole, node.dtype), node.axes)
     source, fill = whole, inputs[1:]
     mode: Any = node.mode

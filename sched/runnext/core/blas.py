@@ -92,6 +92,13 @@ class _Governor:
             if self._demand().process_limit() != self._applied:
                 self._apply()
 
+    def is_per_thread(self) -> bool:
+        """Whether any library keeps a setting for each thread."""
+        with self._lock:
+            if len(sys.modules) != self._modules_at_scan:
+                self._scan()
+            return any(x.is_per_thread for x in [*self._libraries.values()])
+
     def has_one_request_and_no_limit(self) -> bool:
         """A hint, read without the lock."""
         limit = self._applied

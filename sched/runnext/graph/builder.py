@@ -21,8 +21,10 @@ class Builder:
         self._scalars = scalars
         self.constants: list[Any] = []
 
-    def finish(self, inputs: Sequence[int], results: Sequence[int] = ()) -> Program:
-        return make_program(self.nodes, inputs, results, self.sizes, self.constants)
+    def finish(
+        self, inputs: Sequence[int], results: Sequence[int] = (), *, keeps_branches: bool = False
+    ) -> Program:
+        return make_program(self.nodes, inputs, results, self.sizes, self.constants, keeps_branches)
 
     def constant(self, value: Any, dtype: DType) -> Scalar:
         self.constants.append(value)
@@ -49,7 +51,14 @@ class Builder:
         return output
 
     def reduce(
-        self, function: Function, source: View, dtype: DType, axes: Sequence[int], output: View
+        self,
+        function: Function,
+        source: View,
+        dtype: DType,
+        axes: Sequence[int],
+        output: View,
+        *,
+        in_numpys_order: bool = False,
     ) -> View:
         """`output` is a buffer of its own, and has a single element along `axes`."""
         shape = source.layout.shape
@@ -59,7 +68,9 @@ class Builder:
         else:
             gone = tuple(at for at, axis in enumerate(_long_axes(shape)) if axis in axes)
             inputs, target = (_in_loop(source, shape),), _in_loop(output, shape)
-            self.nodes.append(Reduce(function, inputs, dtype, gone, target, self.origin))
+            self.nodes.append(
+                Reduce(function, inputs, dtype, gone, target, self.origin, in_numpys_order)
+            )
         return output
 
     def shift(

@@ -8,12 +8,16 @@ each as late as it can go, so a value is made where it is used.
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 from runnext.graph.ir import LibraryCall, Node, Reduce, Shift, View, views_read
+from runnext.memory.layout import axis_order, extent
 
 # A kernel's addresses, strides and scalars have to fit in the 4 KiB that CUDA has for them.
 _MAX_WORDS = 400
+_MAX_USES = 64  # of one buffer; more count as one that spans them, which keeps planning linear
+_SHORT_SUM = 1024  # elements
 
 
 class Kernel(NamedTuple):
@@ -43,6 +47,8 @@ class _Group:
         reduces = isinstance(node, Reduce)
         if self.library_call or node.output.layout.shape != self.shape:
             return False
+        if self.nodes and (_is_serial(node) or _is_serial(self.nodes[0])):
+            return False
         more = {key: count for key, count in _words(node).items() if key not in self.arguments}
         words = self.words + sum(more.values())
         if (reduces and self.reduces) or (self.nodes and words > _MAX_WORDS):
@@ -54,9 +60,33 @@ class _Group:
 
 
 class _Use(NamedTuple):
-    view: View
-    is_write: bool
-    is_local: bool  # each turn of the loop touches only its own element
+    low: int  # the bytes that it spans
+    high: int
+    local: View | None  # its view, if each turn of the loop touches only its own element
+
+
+class _Uses:
+    """Of each buffer: its reads and its writes, each with the first group in which it comes."""
+
+    def __init__(self) -> None:
+        self._listed: defaultdict[tuple[int, bool], dict[_Use, int]] = defaultdict(dict)
+
+    def conflicts(self, buffer: int, is_write: bool, use: _Use) -> list[tuple[int, bool]]:
+        """Their groups, and whether each could share one with this use."""
+        low, high, local = use
+        return [
+            (position, local is not None and local == other)
+            for kind in (True, False)[: 1 + is_write]
+            for (start, end, other), position in self._listed[buffer, kind].items()
+            if start < high and low < end
+        ]
+
+    def add(self, buffer: int, is_write: bool, use: _Use, position: int) -> None:
+        listed = self._listed[buffer, is_write]
+        if use not in listed and len(listed) >= _MAX_USES:
+            span = _Use(min(x.low for x in listed), max(x.high for x in listed), None)
+            listed = self._listed[buffer, is_write] = {span: max(listed.values())}
+        listed[use] = max(position, listed.get(use, 0))
 
 
 def fuse(
@@ -64,25 +94,17 @@ def fuse(
 ) -> list[Kernel]:
     """`kept` are the buffers that outlive the program. If `in_order`, no node passes another."""
     groups: list[_Group] = []  # the last first
-    # For each buffer, the first group in which each use comes.
-    uses: defaultdict[int, dict[_Use, int]] = defaultdict(dict)
+    uses = _Uses()
     for node in reversed(nodes):
         own = _uses(node)
         if isinstance(node, LibraryCall):
             position = len(groups)
             groups.append(_Group((), library_call=node))
         else:
-            conflicts = [
-                (position, use.is_local and later.is_local and use.view == later.view)
-                for use in own
-                for later, position in uses[use.view.buffer].items()
-                if (use.is_write or later.is_write)
-                and (use.view == later.view or use.view.may_overlap(later.view))
-            ]
+            conflicts = [x for use in own for x in uses.conflicts(*use)]
             position = _place(node, conflicts, groups, in_order)
         for use in own:
-            listed = uses[use.view.buffer]
-            listed[use] = max(position, listed.get(use, 0))
+            uses.add(*use, position)
     groups.reverse()
     loads = [x.library_call.inputs if x.library_call else _loads(x.nodes[::-1]) for x in groups]
     in_memory = {view.buffer for views in loads for view in views}.union(kept)
@@ -105,12 +127,29 @@ def without_dead_nodes(nodes: Sequence[Node], kept: Collection[int]) -> list[Nod
     return live[::-1]
 
 
-def _uses(node: Node | LibraryCall) -> list[_Use]:
+def _uses(node: Node | LibraryCall) -> list[tuple[int, bool, _Use]]:
+    """Each with its buffer, and whether it is a write."""
     if isinstance(node, LibraryCall):
-        return [_Use(x, x in node.outputs, False) for x in (*node.inputs, *node.outputs)]
-    shifted = node.inputs[0] if isinstance(node, Shift) else None
-    reads = [_Use(view, False, view != shifted) for view in views_read(node)]
-    return [_Use(node.output, True, not isinstance(node, Reduce)), *reads]
+        views = [(x, False, False) for x in node.inputs] + [(x, True, False) for x in node.outputs]
+    else:
+        shifted = node.inputs[0] if isinstance(node, Shift) else None
+        views = [(x, False, x != shifted) for x in views_read(node)]
+        views.append((node.output, True, not isinstance(node, Reduce)))
+    return [
+        (x.buffer, is_write, _Use(*extent(x.layout), x if is_local else None))
+        for x, is_write, is_local in views
+    ]
+
+
+def _is_serial(node: Node) -> bool:
+    """Whether it is a sum whose order would keep much other work to one thread."""
+    if not (isinstance(node, Reduce) and node.in_numpys_order):
+        return False
+    shape, _, strides, *_ = node.inputs[0].layout
+    if prod(shape) <= 8 * _SHORT_SUM:
+        return False
+    is_of_rows = {*axis_order(strides)[len(shape) - len(node.axes) :]} == {*node.axes}
+    return not is_of_rows or prod(shape[x] for x in node.axes) > _SHORT_SUM
 
 
 def _place(

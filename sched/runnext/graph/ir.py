@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from runnext.memory.layout import Layout, extent
+from runnext.ops.routines import Routine
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -80,6 +81,7 @@ class Reduce(NamedTuple):
     axes: tuple[int, ...]
     output: View
     origin: int = 0
+    in_numpys_order: bool = False  # for a sum of a dense operand, which then has NumPy's bits
 
 
 class Shift(NamedTuple):
@@ -99,8 +101,10 @@ class LibraryCall(NamedTuple):
     """An op that is left to NumPy as a whole. Its views keep the layouts that they were given."""
 
     inputs: tuple[View, ...]
-    outputs: tuple[View, ...]  # buffers of their own
+    outputs: tuple[View, ...]  # buffers of their own, unless they are the last inputs too
     origin: int = 0
+    routine: Routine | None = None  # which the engine may run in its place
+    tiles: int = 1  # the threads that may share its pieces
 
 
 Node: TypeAlias = Map | Reduce | Shift  # what a kernel's loop can compute

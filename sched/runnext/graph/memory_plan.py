@@ -5,7 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from runnext.graph.fuse import Kernel
-from runnext.graph.ir import LibraryCall, Node, Reduce, Shift, View
+from runnext.graph.ir import Node, Reduce, Shift, View
+
+_RECENT = 16  # spare blocks of each size that are looked at, which keeps planning linear
+# Branches keep blocks of their own up to this size and number. Larger kernels fill the cores alone.
+_BRANCH_BYTES, _BRANCHES = 1 << 20, 8
+_HORIZON = 1024  # kernels; those further apart count as ordered anyway
 
 
 def update_in_place(
@@ -29,26 +34,42 @@ def update_in_place(
 
 
 def assign_blocks(
-    kernels: Sequence[Kernel], inputs: Collection[int], given: Sequence[int], sizes: Sequence[int]
+    kernels: Sequence[Kernel],
+    inputs: Collection[int],
+    given: Sequence[int],
+    sizes: Sequence[int],
+    keeps_branches: bool = False,
 ) -> tuple[dict[int, int], list[int]]:
     """Each buffer's block, and the bytes of the blocks that follow those of the given buffers.
 
     It goes from last to first, so a result's block serves temporaries until the result is made.
+    Kernels that share a block run in turn. With `keeps_branches`, independent ones seldom do.
     """
     first, _ = _lives(kernels)
     blocks = {buffer: index for index, buffer in enumerate(given)}
     room = [sizes[buffer] for buffer in given]  # of each block
-    spare: list[int] = []
+    # By the bit length of their room: blocks, each with the kernel that next uses it.
+    spare: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    followers = _followers(kernels, first) if keeps_branches else None
 
-    def take(size: int) -> int:
+    def take(size: int, index: int) -> int:
         """A spare block of about that size, or else a new one. Only scratch can grow."""
-        near = [x for x in reversed(spare) if room[x] <= 2 * size and size <= 2 * room[x]]
-        usable = [x for x in near if size <= room[x] or x >= len(given)]
+        usable = [
+            (x, user)
+            for bits in range(size.bit_length() - 1, size.bit_length() + 2)
+            for x, user in reversed(spare[bits][-_RECENT:])
+            if room[x] <= 2 * size <= 4 * room[x] and (size <= room[x] or x >= len(given))
+        ]
+        if followers and size <= _BRANCH_BYTES:
+            own = followers[index]
+            free = [x for x in usable if x[1] - index >= _HORIZON or own >> x[1] - index & 1]
+            usable = free or usable[_BRANCHES - 1 :][-1:]
         if not usable:
             room.append(size)
             return len(room) - 1
-        block = min(usable, key=lambda x: (room[x] < size, abs(room[x] - size)))
-        spare.remove(block)
+        block, user = min(usable, key=lambda x: (room[x[0]] < size, abs(room[x[0]] - size), x[1]))
+        listed = spare[room[block].bit_length()]
+        del listed[listed.index((block, user), -_RECENT)]
         room[block] = max(room[block], size)
         return block
 
@@ -56,11 +77,22 @@ def assign_blocks(
         buffers = _buffers(kernels[index])
         for buffer in buffers:
             if buffer not in blocks:
-                blocks[buffer] = take(sizes[buffer])
+                blocks[buffer] = take(sizes[buffer], index)
         for buffer in buffers:
             if first[buffer] == index and buffer not in inputs:
-                spare.append(blocks[buffer])
+                spare[room[blocks[buffer]].bit_length()].append((blocks[buffer], index))
     return blocks, room[len(given) :]
+
+
+def _followers(kernels: Sequence[Kernel], buffers: Collection[int]) -> list[int]:
+    """For each kernel, a bit for each later one that waits for it, by its distance."""
+    masks, within = [1] * len(kernels), (1 << _HORIZON) - 1
+    after = dependencies(kernels, {x: x for x in buffers})
+    for index in reversed(range(len(kernels))):
+        for earlier in after[index]:
+            if index - earlier < _HORIZON:
+                masks[earlier] |= masks[index] << index - earlier & within
+    return masks
 
 
 def dependencies(kernels: Sequence[Kernel], blocks: Mapping[int, int]) -> list[tuple[int, ...]]:
@@ -118,6 +150,6 @@ def _renamed(kernel: Kernel, names: Mapping[int, int]) -> Kernel:
         return x._replace(inputs=views(x.inputs), output=view(x.output))
 
     if (call := kernel.library_call) is not None:
-        call = LibraryCall(views(call.inputs), views(call.outputs), call.origin)
+        call = call._replace(inputs=views(call.inputs), outputs=views(call.outputs))
     nodes = tuple(map(node, kernel.nodes))
     return Kernel(kernel.shape, nodes, views(kernel.loads), views(kernel.stores), call)

@@ -15,6 +15,7 @@ class Program:
 
     kernels: tuple[Kernel, ...]
     blocks: Mapping[int, int]  # by buffer; one that lives only in registers has none
+    given: int  # how many blocks it is given
     scratch: tuple[int, ...]  # the bytes of each such block
     constants: tuple[Any, ...]  # the scalars that follow those that it is given
 
@@ -25,14 +26,15 @@ def make_program(
     results: Sequence[int],
     sizes: Sequence[int],
     constants: Sequence[Any],
+    keeps_branches: bool = False,
 ) -> Program:
     """It is given its inputs and then its results. Other buffers are temporaries."""
     given = (*inputs, *results)
 
     def plan(in_order: bool) -> Program:
         kernels = update_in_place(fuse(nodes, given, in_order), {*inputs}, {*given}, sizes)
-        blocks, scratch = assign_blocks(kernels, {*inputs}, given, sizes)
-        return Program(tuple(kernels), blocks, tuple(scratch), tuple(constants))
+        blocks, scratch = assign_blocks(kernels, {*inputs}, given, sizes, keeps_branches)
+        return Program(tuple(kernels), blocks, len(given), tuple(scratch), tuple(constants))
 
     # A node that is put off keeps its inputs alive: a running total would keep every term.
     late = plan(in_order=False)

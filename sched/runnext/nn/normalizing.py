@@ -1,19 +1,25 @@
 """`softmax` and `log_softmax`."""
 
+from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runnext.memory.layout import axis_order
+from runnext.memory.layout import Layout, axis_order
 from runnext.nn.definitions import along, issue, nn_op, slabs
 from runnext.nn.operands import Operands
 from runnext.ops import shapes
 from runnext.ops.costs import per_element
-from runnext.ops.float_errors import own_errstate
+from runnext.ops.float_errors import ALL_FLAGS, OVERFLOW, own_errstate
 from runnext.ops.op import Op
 from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.routines import LoopUse, Routine
+from runnext.ops.shapes import Params
+
+_BLOCK = 2048  # elements, which stay in the first-level cache
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
@@ -60,9 +66,29 @@ def _normalize(
     return result
 
 
+def _routine(as_log: bool, layouts: Sequence[Layout], params: Params) -> Routine | None:
+    x = layouts[0]
+    if params["axis"] != len(x.shape) - 1 or not x.is_c_contiguous() or x.dtype.char not in "fd":
+        return None
+    length, size = x.shape[-1], x.dtype.itemsize
+    rows = prod(x.shape[:-1])
+    loops = (
+        LoopUse(np.maximum, "reduce", 0),
+        LoopUse(np.subtract, "subtract", ALL_FLAGS - OVERFLOW),
+        LoopUse(np.exp, "exp"),
+        LoopUse(np.add, "reduce"),
+        LoopUse(np.subtract, "subtract") if as_log else LoopUse(np.divide, "divide"),
+        LoopUse(np.log, "log"),
+    )
+    block, strides = min(rows, max(_BLOCK // length, 1)), ((length * size,),) * 2
+    nanoseconds, words = rows * (100 + length * size / 2), (length, size, as_log)
+    return Routine("softmax", (rows,), (block,), strides, x.dtype, loops, words, nanoseconds)
+
+
 def _op(name: str, as_log: bool) -> Op:
     kernel = partial(_normalize, as_log=as_log)
-    return nn_op(name, shapes.unchanged, per_element(8), kernel, profile="transcendental")
+    fields = {"profile": "transcendental", "routine": partial(_routine, as_log)}
+    return nn_op(name, shapes.unchanged, per_element(8), kernel, 0, **fields)
 
 
 SOFTMAX = _op("softmax", as_log=False)

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod, sqrt
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from runnext.ops import shapes
+from runnext.ops import products, shapes
 from runnext.ops.builders import host_op, on_gpus
 from runnext.ops.costs import per_element, product_cost
 from runnext.ops.gpu.arrays import as_array
@@ -80,7 +80,7 @@ def _outer_on_gpu(xp: Any, *operands: Any) -> Any:
 
 
 DOT = on_gpus(host_op(np.dot, _dot_shape, _contraction_cost, profile="product"), _dot_on_gpu)
-MATRIX_DOT = replace(DOT, cost=product_cost)
+MATRIX_DOT = replace(DOT, cost=product_cost, routine=partial(products.routine, "dot"))
 
 
 @lru_cache(maxsize=1024)

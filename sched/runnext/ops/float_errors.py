@@ -14,7 +14,7 @@ KINDS = {
     4: ("underflow", "under"),
     8: ("invalid value", "invalid"),
 }
-OVERFLOW = 2
+OVERFLOW, ALL_FLAGS = 2, sum(KINDS)
 _BITS = {text: bit for bit, (text, _) in KINDS.items()}
 
 

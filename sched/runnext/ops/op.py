@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from runnext.ops.routines import RoutineRule
 from runnext.ops.shapes import Params
 from runnext.ops.spec import Shape
 
@@ -52,6 +53,7 @@ class Op:
     minds_overlap: bool = False  # on a device too, its inputs may overlap the `out` that it fills
     # The kernel takes `run_pieces`, and gives it independent pieces; see `pieces`.
     has_pieces: bool = False
+    routine: RoutineRule | None = None  # what a graph on the host runs in place of the kernel
 
 
 def run_kernel(op: Op, xp: Any, inputs: Sequence[Any], params: Params, outs: Sequence[Any]) -> Any:

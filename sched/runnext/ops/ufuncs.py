@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.ops import shapes
+from runnext.ops import products, shapes
 from runnext.ops.costs import (
     ARITHMETIC_SECONDS,
     REDUCTION_SECONDS,
@@ -59,7 +59,9 @@ def ufunc_op(ufunc: np.ufunc, method: str = "__call__") -> Op | None:
 
     if ufunc.signature is not None:
         if method == "__call__" and name in _PRODUCT_SHAPES and in_numpy:
-            return Op(name, _PRODUCT_SHAPES[name], product_cost, call, keywords, profile="product")
+            routine = partial(products.routine, name) if name == "matmul" else None
+            shape = _PRODUCT_SHAPES[name]
+            return Op(name, shape, product_cost, call, keywords, profile="product", routine=routine)
     elif method == "__call__":
         cost = per_result(rate)
         return define(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.host import compile_program
+from runnext.backends.host import Compiled
 from runnext.backends.native import kernels
 from runnext.core.lowlevel import Job, run_job
 from runnext.graph.ir import DType
@@ -27,17 +27,16 @@ class Launcher:
     def __init__(
         self, program: Program, options: Options, file: str, lines: Sequence[int], *, writes: bool
     ) -> None:
-        self._compiled = compiled = compile_program.__wrapped__(program, True)
+        self._compiled = compiled = Compiled(program, True)
         assert compiled.native is not None
         self._code = compiled.native
         self._is_serial = self._code.nanoseconds < _SERIAL_NANOSECONDS
-        self._after = compiled.link(compiled.stages)
+        self._after = compiled.schedule.after
         self._options, self._file, self._lines, self._writes = options, file, lines, writes
 
     def run(self, blocks: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
         code, addresses = self._code, kernels.addresses_of(*blocks)
-        if code.cold:
-            code.count_run()
+        code.count_run()
         if self._is_serial:
             flags = kernels.run_serially(code.template, addresses, scalars, convert)
         else:

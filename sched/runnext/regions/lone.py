@@ -12,8 +12,9 @@ from runnext.memory.storage import Storage
 from runnext.ops.splitting import is_large
 from runnext.regions import vocabulary as words
 from runnext.regions.options import Options
-from runnext.regions.recording import LARGE_SUM, SUMS
+from runnext.regions.recording import LARGE_SUM
 from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.graphs.lowering import SUMS
 from runnext.tensor.graphs.notes import cannot_raise
 from runnext.tensor.handlers.binding import try_op
 from runnext.tensor.handlers.table import FUNCTIONS, METHODS

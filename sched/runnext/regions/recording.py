@@ -16,6 +16,7 @@ from runnext.regions.operating import MASKED_ASSIGN, perform
 from runnext.regions.steps import Known, Pending, Unfit, build
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Byte, Call, Number, number_for
+from runnext.tensor.graphs.lowering import SUMS
 from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host, runs_on_a_gpu
 from runnext.tensor.meta import MetaCache
 from runnext.tensor.tensor import Tensor
@@ -24,7 +25,6 @@ from runnext_devices.cpu import HOST
 # A sum of fewer floats is NumPy's own. Planning one has to pay for itself in a single run, since
 # its rounding must be the same in all.
 LARGE_SUM = 1 << 19
-SUMS = frozenset({"sum", "add.reduce", "mean", "var", "std"})
 
 _METAS = MetaCache()
 

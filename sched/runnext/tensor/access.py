@@ -13,13 +13,37 @@ from runnext.memory.history import History, Work
 from runnext.memory.layout import Array
 from runnext.memory.ndarrays import hand_out
 from runnext.memory.ordering import ReleaseToken, declared_conflicts
-from runnext.memory.storage import Replica
+from runnext.memory.storage import Replica, Storage
 from runnext.tensor.autograd_hooks import LISTENERS, is_held, note_export, note_number
 from runnext.tensor.devices.transfers import replica_for, replica_to_read
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.cpu import HOST
 from runnext_devices.sync.awaiting import until_done
 from runnext_devices.sync.event import Event
+
+_BUSY = 8
+
+
+def settled_replica(storage: Storage) -> Replica | None:
+    """Its replica on the host, if a reader would have nothing to wait for."""
+    replica, writes = storage.replicas.get(HOST), storage.history.writes
+    if replica is None or (writes and not _all_succeeded(writes)):
+        return None
+    return replica if replica.arrival is None or _all_succeeded({replica.arrival: None}) else None
+
+
+def has_no_readers(storage: Storage) -> bool:
+    return not (reads := storage.history.reads) or _all_succeeded(reads)
+
+
+def _all_succeeded(listing: dict[Work, None]) -> bool:
+    """Work stays listed for a moment after it is done, so a long list is a busy one."""
+    if len(listing) > _BUSY:
+        return False
+    for work in [*listing]:  # noqa: SIM110 (a generator would double the cost)
+        if not work.done._done or work.done._exception is not None:
+            return False
+    return True
 
 
 def host_replica(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:

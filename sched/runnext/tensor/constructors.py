@@ -17,6 +17,7 @@ from runnext.memory.ndarrays import borrow
 from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, merge_specs
 from runnext.tensor.autograd_hooks import OPEN_HERE
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.devices.interchange import admit, from_device_array
 from runnext.tensor.devices.remote_result import RemoteResult
 from runnext.tensor.dispatch import Dispatcher
@@ -52,6 +53,10 @@ def make_tensor(
         raise TypeError(f"spec must be a TensorSpec, not {type(spec).__name__}")
     target = None if dtype is None else np.dtype(dtype)
     _check_dtype(target)
+    if RECORDINGS and (recording := recording_here()):
+        is_foreign = isinstance(source, concurrent.futures.Future) or device_of(source) is not None
+        if is_foreign:
+            recording.refuse(f"makes a tensor of a {type(source).__name__}; do that beforehand")
     tensor: Tensor
     if isinstance(source, concurrent.futures.Future):
         return _from_future(dispatcher, source, target, copy, spec or TensorSpec())
@@ -108,14 +113,15 @@ def blank(
     dispatcher: Dispatcher, make: Callable[..., Array], shape: Any, dtype: Any, device: Device
 ) -> Tensor:
     """`make` is `np.empty` or `np.zeros`."""
-    if device is HOST:
+    is_recorded = RECORDINGS and recording_here() and is_numeric(np.dtype(dtype))
+    if device is HOST and not is_recorded:
         array = make(shape, dtype)
         _check_dtype(array.dtype)
         return cast("Tensor", dispatcher.own(array))
     # One zero travels, and is spread out there.
     zeros = np.broadcast_to(np.zeros((), dtype), np.empty(shape, np.dtype([])).shape)
     _check_dtype(zeros.dtype)
-    if not is_numeric(zeros.dtype) or dispatcher.cost_placement is not None:
+    if not is_recorded and (not is_numeric(zeros.dtype) or dispatcher.cost_placement is not None):
         return blank(dispatcher, make, shape, dtype, HOST).to(device)
     one: Tensor = dispatcher.own(np.zeros((), zeros.dtype)).to(device)
     return cast("Tensor", one._view(Layout(zeros.shape, zeros.dtype, zeros.strides)).copy())

@@ -25,6 +25,7 @@ from runnext.tensor import access
 from runnext.tensor.autograd_hooks import listeners_of
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.devices import placement
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.devices.cpu_fallbacks import CpuFallbacks
@@ -49,7 +50,6 @@ from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.awaiting import in_event_loop
 
 INLINE_SECONDS = 25e-6  # about what it costs to schedule an op
-_BUSY = 8
 
 
 class Dispatcher:
@@ -68,11 +68,15 @@ class Dispatcher:
 
     def own(self, value: Array | np.generic, device: Device = HOST) -> Any:
         """A tensor of a scalar, or of a fresh dense array that nobody else holds."""
+        if RECORDINGS and (recording := recording_here()):
+            return recording.tensor_of(value, device)
         block = np.asarray(value)
         layout = Layout.of(block, scalar=block is not value)
         return Tensor(self, Storage(HOST, block, layout), device, layout)
 
     def borrow(self, array: Array, device: Device = HOST) -> Any:
+        if RECORDINGS and (recording := recording_here()):
+            return recording.tensor_of(array, device, is_borrowed=True)
         self.note_shared(array)
         storage = Storage(HOST, None, None)
         return Tensor(self, storage, device, borrow(self.scheduler, array, storage))
@@ -87,6 +91,8 @@ class Dispatcher:
 
     def synchronize(self, array: Array, *, to_write: bool) -> None:
         """Wait for what must come before this use of a plain array."""
+        if RECORDINGS and (recording := recording_here()):
+            recording.note_plain(array)
         access.synchronize_array(self.scheduler, array, to_write=to_write)
 
     def start_deferred(self) -> None:
@@ -120,7 +126,7 @@ class Dispatcher:
             failure = error.with_traceback(None)
         else:
             return target
-        self._poison([target], _failed(failure, op))
+        self.poison([target._storage], _failed(failure, op))
         return target
 
     def dispatch(self, bound: BoundOp) -> Any:
@@ -146,7 +152,7 @@ class Dispatcher:
                 touches_plain = True
         if is_taped:
             results = self._on_tape(bound, touches_plain)
-        elif all_on_host:
+        elif all_on_host and not RECORDINGS:
             results = self._on_host(bound, self._meta_cache.look_up(bound), touches_plain)
         else:
             results = self._place(bound, touches_plain)
@@ -209,6 +215,8 @@ class Dispatcher:
 
     def _place(self, bound: BoundOp, touches_plain: bool) -> list[Any]:
         """A write runs where its target is. Results stay there even if the CPU stands in."""
+        if RECORDINGS and (recording := recording_here()):
+            return recording.add(bound)
         device = placement.follow(bound.outs or bound.inputs)
         if device is not HOST:
             for x in bound.operands:  # a device is told what it will produce
@@ -339,14 +347,15 @@ class Dispatcher:
         if any(map(is_plain, bound.outs)):
             failed.result()
         results = [self.pending(known, HOST) for known in meta.results(bound)]
-        self._poison([*bound.outs, *results], failed)
+        self.poison([x._storage for x in (*bound.outs, *results)], failed)
         return results
 
-    def _poison(self, tensors: list[TensorImpl], failed: Future[Any]) -> None:
+    def poison(self, storages: list[Storage], failed: Future[Any]) -> None:
+        """Make every later read of them fail."""
         if (scope := scope_for_op(self.scheduler)) is not None:
             scope.watch(failed)
-        for tensor in tensors:
-            tensor._storage.history.add_write(Work(failed, failed, HOST))
+        for storage in storages:
+            storage.history.add_write(Work(failed, failed, HOST))
 
     def _detached(self, bound: BoundOp) -> BoundOp:
         inputs = [self.detach(operand) for operand in bound.inputs]
@@ -380,28 +389,14 @@ def _values_now(bound: BoundOp) -> list[Any] | None:
     values = []
     for x in bound.operands:
         if isinstance(x, TensorImpl):
-            storage = x._storage
-            replica, writes = storage.replicas.get(HOST), storage.history.writes
-            if replica is None or (writes and not _all_succeeded(writes)):
-                return None
-            if replica.arrival is not None and not _all_succeeded({replica.arrival: None}):
+            if (replica := access.settled_replica(x._storage)) is None:
                 return None
             x = access.value_in(x, replica.buffer)
         values.append(x)
     for out in bound.outs:
-        if isinstance(out, TensorImpl) and not _all_succeeded(out._storage.history.reads):
+        if isinstance(out, TensorImpl) and not access.has_no_readers(out._storage):
             return None
     return values
-
-
-def _all_succeeded(listing: dict[Work, None]) -> bool:
-    """Work stays listed for a moment after it is done, so a long list is a busy one."""
-    if len(listing) > _BUSY:
-        return False
-    for work in [*listing]:  # noqa: SIM110 (a generator would double the cost)
-        if not work.done._done or work.done._exception is not None:
-            return False
-    return True
 
 
 def _must_finish(bound: BoundOp) -> bool:

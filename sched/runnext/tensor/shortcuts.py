@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from runnext import ops
+from runnext.ops.products import SMALL_PRODUCT
 from runnext.tensor import access
 from runnext.tensor.bound_op import NOT_HANDLED
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.impl import LAZY_STORAGE, Maker, TensorImpl
-from runnext.tensor.runtime.products import SMALL_PRODUCT
 from runnext_devices.cpu import HOST
 
 _SMALL = 4096  # elements, which even a transcendental function gets through in `INLINE_SECONDS`
@@ -34,6 +35,8 @@ _SECONDS_EACH = {x: op.cost((), ()) for x in _UFUNCS if (op := ops.ufunc_op(x))}
 
 def ready(tensor: TensorImpl) -> Any:
     """Its value, if that is on the host and nothing is about to change or record it."""
+    if RECORDINGS and recording_here():
+        return None
     cached_in = tensor._cached_in
     if cached_in is LAZY_STORAGE:
         return tensor._cached

@@ -6,6 +6,17 @@ A kernel is compiled to stages of independent tiles, which any thread may run wi
 from runnext.backends.native.extension import is_available, kernels
 from runnext.backends.native.kernel import NativeKernel
 from runnext.backends.native.loops import has_loop
-from runnext.backends.native.program import Bound, NativeProgram
+from runnext.backends.native.program import Bound, Code, NativeProgram
+from runnext.backends.native.routine import NativeRoutine, can_run
 
-__all__ = ["Bound", "NativeKernel", "NativeProgram", "has_loop", "is_available", "kernels"]
+__all__ = [
+    "Bound",
+    "Code",
+    "NativeKernel",
+    "NativeProgram",
+    "NativeRoutine",
+    "can_run",
+    "has_loop",
+    "is_available",
+    "kernels",
+]

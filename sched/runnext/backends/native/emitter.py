@@ -177,7 +177,7 @@ class _Emitter:
         loop = joining.loop if reduction.search else joining.pair_loop or joining.loop
         identity = NO_SLOT if joining.identity is None else self._frame.identity_slot
         words: list[int | Value] = [*loop.words, reduction.search, terms, totals, *spares]
-        words += identity, terms.dtype.itemsize, joining.is_ordered
+        words += identity, terms.dtype.itemsize, reduction.order
         code.add(FOLD, words, [terms], spares, NO_NODE if joining.search else number)
         code.nanoseconds += 2 * loop.nanoseconds
         return totals

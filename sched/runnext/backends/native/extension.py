@@ -13,7 +13,8 @@ else:
 
 __all__ = ["is_available", "kernels"]
 
-END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE = range(8)
+END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE, ROUTINE = range(9)
+ANY_ORDER, IN_TURN, AS_NUMPY = range(3)
 NO_NODE = NO_SLOT = -1
 IN_SCALARS, IN_PARTIALS = -1, -2
 SHIFT_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

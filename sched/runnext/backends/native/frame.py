@@ -6,7 +6,14 @@ from typing import Any
 
 from runnext.backends import jit
 from runnext.backends.native import grid as grids
-from runnext.backends.native.extension import IN_PARTIALS, IN_SCALARS, SCALAR_BYTES
+from runnext.backends.native.extension import (
+    ANY_ORDER,
+    AS_NUMPY,
+    IN_PARTIALS,
+    IN_SCALARS,
+    IN_TURN,
+    SCALAR_BYTES,
+)
 from runnext.backends.native.loops import joining_for
 from runnext.graph.fuse import Kernel
 from runnext.graph.ir import Map, Operand, Reduce, Scalar, Shift, View
@@ -24,13 +31,17 @@ class Reduction:
         self.node, self.number, self.terms, self.joining = node, number, terms, joining
         is_first = terms.buffer != PARTIALS
         self.search = joining.search if is_first else 0
-        self.grid = grids.for_reduction(
-            terms.layout,
-            axes,
-            joining.total.itemsize,
-            is_search=bool(self.search),
-            is_ordered=joining.is_ordered,
-        )
+        if node.in_numpys_order:
+            self.order, self.grid = AS_NUMPY, grids.in_numpys_order(terms.layout, axes)
+        else:
+            self.order = IN_TURN if joining.is_ordered else ANY_ORDER
+            self.grid = grids.for_reduction(
+                terms.layout,
+                axes,
+                joining.total.itemsize,
+                is_search=bool(self.search),
+                is_ordered=joining.is_ordered,
+            )
         # Every stage keeps the same axes, in the same order.
         kept = [axis for axis in range(len(terms.layout.shape)) if axis not in axes]
         output = node.output.layout

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from math import prod, sqrt
 from typing import NamedTuple
 
@@ -166,3 +167,16 @@ def for_reduction(
     wanted = max(_ceiling(span, _MAX_CHUNK_BLOCKS), _ceiling(_ENOUGH_CHUNKS, spans))
     chunks = 1 if is_ordered else min(wanted, most_chunks)
     return grid._replace(chunk_blocks=_ceiling(span, chunks))
+
+
+def in_numpys_order(operand: Layout, reduced: Collection[int]) -> Grid:
+    """For a sum of a dense operand. NumPy goes through its memory once, and calls its loop on each
+    run of the fastest axes that are all summed or all kept.
+    """
+    axes = axis_order(operand.strides)
+    shape = [operand.shape[axis] for axis in axes]
+    runs = [len([*run]) for _, run in groupby(reversed(axes), reduced.__contains__)]
+    inner, outer = len(axes) - sum(runs[:1]), len(axes) - sum(runs[:2])
+    room = max(BLOCK, prod(shape[inner:])) if axes and axes[-1] in reduced else BLOCK
+    grid = Grid(tuple(axes), tuple(shape), (*[1] * outer, *_cut(shape[outer:], room)), reduced)
+    return grid._replace(chunk_blocks=grid.blocks_along(reduced=True))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from math import inf
 
 from runnext.backends import jit
 from runnext.backends.native.emitter import CompiledRun, Item, emit
@@ -15,20 +16,23 @@ FIRST_NANOSECONDS = 60e6  # likewise for the first in a process, which has to lo
 
 
 class Promotion:
-    """Of one kernel. Threads may race to count its runs, which at worst delays it."""
+    """Of one kernel."""
 
     def __init__(self, frame: Frame, stage: "kernels.Stage", nanoseconds: float) -> None:
         self._stage = stage
         self._nanoseconds = nanoseconds
-        self._spent = 0.0
         self._unclaimed = [frame]  # whoever pops it makes the requests
 
-    def count_run(self) -> bool:
-        """Returns whether it wants to hear of more."""
-        self._spent += self._nanoseconds
-        if self._spent >= HOT_NANOSECONDS and (self._spent >= FIRST_NANOSECONDS or jit.is_loaded()):
+    def review(self, runs: int) -> float:
+        """Hears how often it has run. Returns the number of runs at which to ask it again."""
+        spent = runs * self._nanoseconds
+        if spent >= HOT_NANOSECONDS and (spent >= FIRST_NANOSECONDS or jit.is_loaded()):
             self.request(shortest=2)  # for one node, NumPy's loop is as good
-        return bool(self._unclaimed)
+        if not self._unclaimed or not self._nanoseconds:
+            return inf
+        if spent < HOT_NANOSECONDS:
+            return HOT_NANOSECONDS / self._nanoseconds
+        return min(runs * 1.125, FIRST_NANOSECONDS / self._nanoseconds)  # another may load LLVM
 
     def request(self, shortest: int = 1) -> None:
         """Asks for the runs of at least so many nodes, hot or not. `jit.wait` waits for them."""

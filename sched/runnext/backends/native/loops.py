@@ -88,6 +88,10 @@ def loop_for(node: Map) -> Loop | None:
     return _ufunc_loop(ufunc, types, result_index(function))
 
 
+def loop_of(ufunc: np.ufunc, dtype: DType) -> Loop | None:
+    return _ufunc_loop(ufunc, (dtype,) * ufunc.nargs, 0)
+
+
 def result_index(function: Function) -> int:
     has_several = function.ufunc is not None and function.ufunc.nout > 1
     return int(function.name.rpartition(".")[2]) if has_several else 0

@@ -12,6 +12,7 @@ from runnext.memory.history import History
 from runnext.memory.layout import Layout, axis_order
 from runnext.memory.ordering import condense_writes
 from runnext.memory.storage import Replica, Storage, ViewCopies
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import Transfer
 from runnext.tensor.runtime.op_tasks import start_on
@@ -30,6 +31,11 @@ def replica_for(
     scheduler: Scheduler, storage: Storage, device: Device, needs: list[Future[Any]]
 ) -> Replica:
     """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
+    if RECORDINGS and (recording := recording_here()):
+        recording.refuse(
+            "asks for a tensor's value, as `if`, `float`, `print`, `.numpy()` or a task does; "
+            "return the tensor, or choose with `np.where`"
+        )
     replica = storage.replica_on(device) or _transfer(scheduler, storage, device)
     _wait_for(scheduler, storage, replica, device, needs)
     return replica
@@ -112,6 +118,8 @@ def bytes_to_move(tensor: TensorImpl, device: Device) -> int:
 def send_ahead(tensor: TensorImpl) -> None:
     """Start bringing it to its own device, unless only parts of it can ever be there."""
     storage, device = tensor._storage, tensor._device
+    if RECORDINGS and recording_here():
+        return
     if storage.is_exposed():  # the copy could go stale with no write that we see
         return
     if device is not HOST and travels_alone(tensor, device):

@@ -5,24 +5,24 @@ from time import perf_counter
 
 from runnext.backends.host import HostRun
 from runnext.core.lowlevel import Job, Share, TimedNode, Tracer
-from runnext.tensor.graphs.entries import Entry, Row
+from runnext.tensor.call_site import CallSite
+from runnext.tensor.graphs.calls import Call
 
 
-def account(tracer: Tracer, rows: Sequence[Row], run: HostRun, job: Job) -> list[Share]:
+def share_of(call: Call, site: CallSite, seconds: float) -> Share:
+    return Share(call.op.name, site.place, seconds, sum(x.layout.nbytes for x in call.outputs))
+
+
+def account(tracer: Tracer, estimates: Sequence[Share], run: HostRun, job: Job) -> list[Share]:
     """Returns each op's share. A node's time is divided among its ops by their estimated costs."""
-    entries = [*map(Entry.of, rows)]
-    shares = [
-        Share(call.op.name, note.site.place, 0.0, sum(x.layout.nbytes for x in call.outputs))
-        for call, _, note in entries
-    ]
-    totals, nodes = [0.0] * len(entries), []
-    for origins, shape, seconds in zip(run.origins, run.shapes, job.seconds(), strict=True):
-        weights = {origin: entries[origin].note.seconds + 1e-9 for origin in origins}
+    totals, nodes = [0.0] * len(estimates), []
+    for kernel, _, tiles, after, seconds in zip(*run.schedule, job.seconds(), strict=True):
+        weights = {x: estimates[x].seconds + 1e-9 for x in run.compiled.origins(kernel)}
         scale, parts = seconds / sum(weights.values()), []
         for origin, weight in weights.items():
             totals[origin] += weight * scale
-            parts.append(shares[origin]._replace(seconds=weight * scale))
-        nodes.append(TimedNode(seconds, *shape, parts))
+            parts.append(estimates[origin]._replace(seconds=weight * scale))
+        nodes.append(TimedNode(seconds, tiles, after, parts))
     if stretches := job.stretches(perf_counter):
         tracer.ran_job(nodes, stretches)
-    return [share._replace(seconds=total) for share, total in zip(shares, totals, strict=True)]
+    return [share._replace(seconds=total) for share, total in zip(estimates, totals, strict=True)]

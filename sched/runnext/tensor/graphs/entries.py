@@ -1,6 +1,6 @@
 """What a graph keeps of each op. A loop's graphs are alike, so little is made for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -71,5 +71,9 @@ def program_of(
 
 
 def name_of(rows: Sequence[Row]) -> str:
-    names = [*{row[0].call.op.name: None for row in rows}]
+    return listed(row[0].call.op.name for row in rows)
+
+
+def listed(ops: Iterable[str]) -> str:
+    names = [*dict.fromkeys(ops)]
     return ", ".join(names if len(names) <= _NAMED_OPS else [*names[:_NAMED_OPS], "..."])

@@ -12,12 +12,11 @@ from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import form_of
 from runnext.tensor.graphs.execution import Execution
+from runnext.tensor.graphs.lowering import SUMS
 from runnext.tensor.graphs.notes import Note, can_report
 from runnext.tensor.graphs.routes import Route, route_on_host
 from runnext.tensor.inference import infer
 from runnext_devices.cpu import HOST
-
-_SUMS = frozenset({"sum", "add.reduce", "mean", "var", "std"})
 
 
 def sum_alone(
@@ -25,7 +24,7 @@ def sum_alone(
 ) -> tuple[Any] | None:
     """As `run_kernel` does, or None if NumPy's own call gives what a graph would."""
     op, modes = bound.op, frozenset(note.errstate.values())
-    if op.name not in _SUMS or bound.outs or not can_report(modes):
+    if op.name not in SUMS or bound.outs or not can_report(modes):
         return None
     if getattr(getattr(bound.inputs[0], "_dispatcher", None), "is_watched", False):
         return None  # race mode has no graphs

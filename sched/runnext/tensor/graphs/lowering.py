@@ -17,6 +17,10 @@ from runnext.memory.layout import Layout
 from runnext.ops.float_errors import own_errstate
 from runnext.tensor.graphs.calls import COMPARISONS, Byte, Call, Number, Unsigned
 
+# On the host a sum of up to this many floats has NumPy's bits, in a graph as it has inline.
+MAX_NUMPY_TERMS = 1 << 16
+SUMS = frozenset({"sum", "add.reduce", "mean", "var", "std"})
+
 _BOOL, _INTP = np.dtype(bool), np.dtype(np.intp)
 _INTEGERS = {int: np.int64, Unsigned: np.uint64, Byte: np.uint8}
 _LOGICAL = frozenset({np.logical_and, np.logical_or, np.logical_xor, np.logical_not})
@@ -44,10 +48,11 @@ class Given(NamedTuple):
 class Lowering:
     """Of one call, whose scalars are in the slots from `first_slot` on."""
 
-    def __init__(self, builder: Builder, call: Call, first_slot: int) -> None:
+    def __init__(self, builder: Builder, call: Call, first_slot: int, on_host: bool) -> None:
         slots = iter(range(first_slot, first_slot + len(call.inputs)))
         self.builder = builder
         self.call = call
+        self.on_host = on_host
         self.inputs: list[Any] = [
             Given(next(slots), x) if isinstance(x, Number) else x for x in call.inputs
         ]
@@ -244,7 +249,9 @@ def _reduction(lower: Lowering) -> None:
         result = _INTP if function.name.startswith("arg") else joined_as
         is_last = not lower.call.is_write and op.name not in ("mean", "var", "std")
         into = output if is_last else builder.temporary(output.layout, result)
-        return builder.reduce(function, terms, joined_as, axes, into)
+        is_sum = function.name == "add" and joined_as.kind in "fc"
+        is_numpys = is_sum and lower.on_host and prod(shape) <= MAX_NUMPY_TERMS
+        return builder.reduce(function, terms, joined_as, axes, into, in_numpys_order=is_numpys)
 
     def average(terms: View, summed_as: DType, divisor: Any) -> View:
         total = reduce(_joining(np.add), terms, summed_as)
@@ -259,10 +266,12 @@ def _reduction(lower: Lowering) -> None:
         if given is not None and (source.dtype.kind == "c" or dtype.kind != "f"):
             raise NoLowering
         mean = average(source, source.dtype if source.dtype.kind == "c" else dtype, count)
-        deviations = twin = lower.ufunc(np.subtract, [source, mean], source.layout)
+        deviations = lower.ufunc(np.subtract, [source, mean], source.layout)
         if source.dtype.kind == "c":
             twin = lower.ufunc(np.conjugate, [deviations], source.layout)
-        squares = lower.ufunc(np.multiply, [deviations, twin], source.layout)
+            squares = lower.ufunc(np.multiply, [deviations, twin], source.layout)
+        else:
+            squares = lower.ufunc(np.square, [deviations], source.layout)
         result = average(
             squares, dtype, np.maximum(np.intp(count) - lower.params.get("ddof", 0), 0)
         )

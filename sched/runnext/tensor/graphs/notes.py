@@ -72,7 +72,7 @@ class Note:
             ):
                 if action == "ignore":
                     return
-                if action == "error":  # no op joins a graph under such a filter
+                if action == "error":
                     raise RuntimeWarning(message)
                 break
         registry = site.globals.setdefault("__warningregistry__", {})
@@ -111,7 +111,7 @@ def note_for(seconds: float, own_frames: int) -> Note | None:
 
 def note_for_task(site: CallSite) -> Note:
     """For the op that is being issued, which fails alone and so may have any settings."""
-    return Note(site, current_errstate()[0], 0.0, [*_current_filters()])
+    return Note(site, current_errstate()[0], 0.0, [*current_filters()])
 
 
 def note_from(origin: Origin, seconds: float) -> Note:
@@ -123,12 +123,12 @@ def origin_now(own_frames: int) -> Origin | None:
     """As `note_for`, at a third of the cost."""
     global _harmless
     frame, settings = user_frame(own_frames + 1), _harmless
-    if _ERRSTATE.get() is not settings[0] or _current_filters() != settings[1]:
+    if _ERRSTATE.get() is not settings[0] or current_filters() != settings[1]:
         errstate, modes = current_errstate()
-        settings = _ERRSTATE.get(), [*_current_filters()], errstate
-        if not _may_raise(modes, None):
+        settings = _ERRSTATE.get(), [*current_filters()], errstate
+        if not may_raise(modes):
             _harmless = settings
-        elif _may_raise(modes, CallSite(frame).module_name):
+        elif may_raise(modes, CallSite(frame).module_name):
             return None
     return frame.f_code, frame.f_lasti, frame.f_globals, settings
 
@@ -136,19 +136,19 @@ def origin_now(own_frames: int) -> Origin | None:
 def cannot_raise() -> bool:
     """Whether a floating-point error in the user's code would at most warn."""
     token, filters, _ = _harmless
-    return (_ERRSTATE.get() is token and _current_filters() == filters) or bool(origin_now(1))
+    return (_ERRSTATE.get() is token and current_filters() == filters) or bool(origin_now(1))
 
 
 # The last settings under which no op could raise. Any thread sets it.
 _harmless: _Settings = None, [], {}
 
 
-def _may_raise(modes: frozenset[str], module_name: str | None) -> bool:
+def may_raise(modes: frozenset[str], module_name: str | None = None) -> bool:
     """Whether an error could be an exception, or call the user's code: in that module, or any."""
     if not modes <= _QUIET:
         return True
     if "warn" in modes:
-        for action, message, category, module, line in _current_filters():
+        for action, message, category, module, line in current_filters():
             if not issubclass(RuntimeWarning, category):
                 continue
             if module_name is None or _matches(module, module_name):
@@ -164,7 +164,7 @@ def _filters() -> Sequence[Any]:
 
 
 # From Python 3.14, `catch_warnings` may keep them in a context variable.
-_current_filters = getattr(warnings, "_get_filters", _filters)
+current_filters = getattr(warnings, "_get_filters", _filters)
 
 
 def _matches(wanted: re.Pattern[str] | str | None, text: str) -> bool:

@@ -6,7 +6,7 @@ from runnext.core.lowlevel import Cost, Future, Scheduler, Scope
 from runnext.memory.history import Work
 from runnext.memory.storage import Storage
 from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.execution import Execution
+from runnext.tensor.graphs.jobs import JobRunner
 from runnext.tensor.graphs.notes import Note
 from runnext.tensor.graphs.pending import NAME, Awaited, Follower, PendingGraph
 from runnext.tensor.runtime.hazards import Hazards
@@ -22,15 +22,16 @@ _unstarted_writers: set["HostGraph"] = set()
 
 
 class HostGraph(PendingGraph):
-    """Its result has the failure of each op that has failed by itself, by that op's number."""
+    """Its result has the failures that are not of the whole, by the numbers that are at risk."""
 
     __slots__ = ("_execution", "_outcomes")
 
-    def __init__(self, scheduler: Scheduler, scope: Scope | None) -> None:
-        draft = Draft(HOST)
-        self._execution: Execution | None = Execution(scheduler, draft)  # dropped as it ends
+    def __init__(
+        self, scheduler: Scheduler, scope: Scope | None, draft: Draft, execution: JobRunner
+    ) -> None:
+        self._execution: JobRunner | None = execution  # dropped as it ends
         cost = Cost(_COST_SECONDS, may_use_blas=False)
-        super().__init__(scheduler, draft, self._execution.run, cost, scope)
+        super().__init__(scheduler, draft, execution.run, cost, scope)
         self._outcomes: dict[frozenset[int], Work] = {}  # guarded by the lock
         self.list_as(Work(self, self, HOST))
 
@@ -60,6 +61,9 @@ class HostGraph(PendingGraph):
         if not risks:
             return super()._work_for(hazards, note)
         note.risks = risks
+        return self.work_at_risk(risks)
+
+    def work_at_risk(self, risks: frozenset[int]) -> Work:
         if (work := self._outcomes.get(risks)) is None:
             outcome = Outcome(self._scheduler, NAME)
             outcome.risks = risks
@@ -104,7 +108,7 @@ class HostGraph(PendingGraph):
         """If its inputs have succeeded: run it, or else help the thread that does."""
         owned: list[Any] = []
         execution, scheduler, tracer = self._execution, self._scheduler, self._scheduler.tracer
-        if execution is None:
+        if execution is None or not execution.suits_this_thread():
             return
         try:
             with self.lock:
@@ -180,7 +184,7 @@ def _has_stack(frames: int) -> bool:
 
 
 class Outcome(Follower):
-    """Of the ops of a graph that fail if any of those numbered `risks` does."""
+    """Of a part of a graph, which fails if any of those numbered `risks` does."""
 
     __slots__ = ("risks",)
 

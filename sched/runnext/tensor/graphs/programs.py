@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from runnext.graph.builder import Builder
 from runnext.graph.fuse import without_dead_nodes
 from runnext.graph.ir import LibraryCall, View
 from runnext.graph.program import Program
+from runnext.ops.routines import Routine
 from runnext.tensor.graphs.calls import Call, Number
 from runnext.tensor.graphs.lowering import Lowering, rule_for
 
@@ -17,23 +19,37 @@ def program_for(
     sizes: tuple[int, ...],
     inputs: tuple[int, ...],
     results: tuple[int, ...],
-    gives_warnings: bool,
+    on_host: bool,
 ) -> Program:
     """`sizes` has the bytes of each buffer. Only `inputs` and `results` outlive the program."""
-    builder = lowered(calls, sizes)
-    if not gives_warnings:
+    builder = lowered(calls, sizes, on_host=on_host)
+    if not on_host:
         builder.nodes = without_dead_nodes(builder.nodes, (*inputs, *results))
     return builder.finish(inputs, results)
 
 
-def lowered(calls: Sequence[Call], sizes: Sequence[int]) -> Builder:
+def lowered(calls: Sequence[Call], sizes: Sequence[int], *, on_host: bool = True) -> Builder:
     counts = [sum(type(x) is Number for x in call.inputs) for call in calls]
     builder, slot = Builder(sizes, sum(counts)), 0
     for builder.origin, (call, scalars) in enumerate(zip(calls, counts, strict=True)):
         if call.is_fused and (rule := rule_for(call.op)) is not None:
-            rule(Lowering(builder, call, slot))
+            rule(Lowering(builder, call, slot, on_host))
         else:
-            views = tuple(x for x in call.inputs if isinstance(x, View))
-            builder.nodes.append(LibraryCall(views, call.outputs, builder.origin))
+            builder.nodes.append(_library_call(call, builder.origin))
         slot += scalars
     return builder
+
+
+def routine_for(call: Call) -> Routine | None:
+    views: Any = (*call.inputs, *call.outputs)
+    if call.op.routine is None or call.is_write:
+        return None
+    if not all(type(x) is View and x.layout.nbytes and x.dtype.isnative for x in views):
+        return None
+    return call.op.routine([x.layout for x in views], dict(call.params))
+
+
+def _library_call(call: Call, origin: int) -> LibraryCall:
+    views = [x for x in call.inputs if isinstance(x, View)]
+    inputs = (*views, *call.outputs) if call.is_write else tuple(views)
+    return LibraryCall(inputs, call.outputs, origin, routine_for(call))

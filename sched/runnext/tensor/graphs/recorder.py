@@ -11,8 +11,11 @@ import numpy as np
 from runnext.core.lowlevel import Scheduler, Scope, scope_for_op
 from runnext.graph.ir import View
 from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.graphs.admission import admit, outlook
+from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import Form, Row, note_of
+from runnext.tensor.graphs.execution import Execution
 from runnext.tensor.graphs.notes import note_from, origin_now
 from runnext.tensor.graphs.on_device import DeviceGraph
 from runnext.tensor.graphs.on_host import HostGraph, Outcome
@@ -63,12 +66,12 @@ class Recorder:
             graph = None
         hazards = Hazards(scheduler, bound, device, results)
         while True:
-            awaited, outside = self._awaited(hazards, graph, scope)
+            awaited, outside = awaited_by(hazards, graph, scheduler, scope)
             if graph is None or not _can_join(graph, hazards, outside):
                 self.flush(device)
                 if device is not HOST and not hazards.fit_easily():
                     return None
-                awaited, outside = self._awaited(hazards, None, scope)
+                awaited, outside = awaited_by(hazards, None, scheduler, scope)
                 graph = self._begin(device, scope, outside)
             if (form := graph.extend(bound, hazards, awaited, note)) is not None:
                 self._start_if_due(graph, device, scope)
@@ -100,6 +103,8 @@ class Recorder:
 
         `tensor` is among the operands. It is one function, as each call costs a tenth of the whole.
         """
+        if RECORDINGS and recording_here():
+            return None
         device, scheduler, cls = tensor._device, self._scheduler, type(tensor)
         graph = self.open.get((get_ident(), device))
         key = [op, device, details]
@@ -220,34 +225,6 @@ class Recorder:
             return None, {}
         return graph or self._begin(device, scope, {}), awaited
 
-    def _awaited(
-        self, hazards: Hazards, graph: PendingGraph | None, scope: Scope | None
-    ) -> tuple[Awaited, Awaited]:
-        """What the op waits for besides `graph`, and the outside work that this comes down to.
-
-        Other graphs end unless their own outside work holds them up. They are started here, so
-        that two open ones never wait for each other.
-        """
-        awaited: Awaited = {}
-        for futures, is_needed in ((hazards.needs, True), (hazards.follows, False)):
-            others = [x for x in futures if graph is None or not graph.owns(x)]
-            for future in others:
-                for other in future._inputs if isinstance(future, Outcome) else (future,):
-                    if isinstance(other, PendingGraph):
-                        other.start()
-            merge(awaited, [(future, is_needed) for future in others])
-        outside: Awaited = {}
-        for future, is_needed in awaited.items():
-            if (
-                isinstance(future, PendingGraph)
-                and not future._done
-                and (future._scheduler, future.scope) == (self._scheduler, scope)
-            ):
-                merge(outside, [(x, y and is_needed) for x, y in future.outside.items()])
-            else:
-                merge(outside, [(future, is_needed)])
-        return awaited, outside
-
     def _begin(self, device: Device, scope: Scope | None, outside: Awaited) -> PendingGraph:
         if len(self.open) > _MAX_OPEN:  # of threads that may have ended
             for key, stale in {**self.open}.items():
@@ -258,7 +235,8 @@ class Recorder:
         if isinstance(device, StreamDevice):
             graph = DeviceGraph(scheduler, device, scope)
         else:
-            graph = HostGraph(scheduler, scope)
+            draft = Draft(HOST)
+            graph = HostGraph(scheduler, scope, draft, Execution(scheduler, draft))
         graph.outside, work = outside, graph.work
         scheduler.deferred[graph] = graph.start
         self.open[get_ident(), device] = graph
@@ -267,6 +245,35 @@ class Recorder:
             if work.done is not graph:
                 scope.watch(work.done)
         return graph
+
+
+def awaited_by(
+    hazards: Hazards, graph: PendingGraph | None, scheduler: Scheduler, scope: Scope | None
+) -> tuple[Awaited, Awaited]:
+    """What the op waits for besides `graph`, and the outside work that this comes down to.
+
+    Other graphs end unless their own outside work holds them up. They are started here, so
+    that two open ones never wait for each other.
+    """
+    awaited: Awaited = {}
+    for futures, is_needed in ((hazards.needs, True), (hazards.follows, False)):
+        others = [x for x in futures if graph is None or not graph.owns(x)]
+        for future in others:
+            for other in future._inputs if isinstance(future, Outcome) else (future,):
+                if isinstance(other, PendingGraph):
+                    other.start()
+        merge(awaited, [(future, is_needed) for future in others])
+    outside: Awaited = {}
+    for future, is_needed in awaited.items():
+        if (
+            isinstance(future, PendingGraph)
+            and not future._done
+            and (future._scheduler, future.scope) == (scheduler, scope)
+        ):
+            merge(outside, [(x, y and is_needed) for x, y in future.outside.items()])
+        else:
+            merge(outside, [(future, is_needed)])
+    return awaited, outside
 
 
 def details_of(bound: BoundOp) -> Hashable:

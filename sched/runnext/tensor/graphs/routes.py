@@ -17,6 +17,7 @@ from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View, views_
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.graphs import lowering
 from runnext.tensor.graphs.calls import Call, Number, number_for
 from runnext.tensor.graphs.lowering import NoLowering, rule_for
 from runnext.tensor.graphs.programs import lowered
@@ -24,8 +25,6 @@ from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext_devices.streams.driver import holds
 
-# A sum of up to this many floats is NumPy's own, so that it rounds alike in a graph and inline.
-MAX_NUMPY_TERMS = 1 << 16
 # By the op table. A longer call is a task, which starts at once and can be split over the workers.
 _MAX_LIBRARY_SECONDS = 1e-3
 try:
@@ -174,13 +173,19 @@ def _gives_numpys_bits(node: Node) -> bool:
     elif isinstance(node, Reduce) and node.dtype.kind in "fc":
         if node.function.name == "multiply":  # the order decides what overflows
             return False
-        if node.function.name == "add" and prod(node.inputs[0].layout.shape) <= MAX_NUMPY_TERMS:
+        # NumPy takes the terms of any other through its buffers.
+        terms = node.inputs[0].layout
+        is_plain = terms.dtype == node.dtype and terms.dtype.char in "fd" and terms.is_dense()
+        if node.in_numpys_order and not (is_plain and native.is_available()):
             return False
     return not native.is_available() or native.has_loop(node)
 
 
 def _is_odd(bound: BoundOp, results: Sequence[Layout]) -> bool:
-    """Whether NumPy treats a scalar in a way of its own here, which may give other bits."""
+    """Whether NumPy treats a scalar or an `out` in a way of its own, which may give other bits."""
+    if bound.outs and bound.op.pattern == ops.REDUCTION and _dtype_of(bound.outs[0]).kind in "fc":
+        is_small = prod(getattr(bound.inputs[0], "shape", ())) <= lowering.MAX_NUMPY_TERMS
+        return is_small and bound.op.name in lowering.SUMS
     if bound.op.name == "power" and bound.op.ufunc is None:  # the operator calls C's `pow`
         return any(x.scalar and x.dtype.kind in "fc" for x in results)
     # These round an integer once, where a ufunc first makes a double of it.

@@ -13,6 +13,7 @@ from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import FallbackCall, Listener, listeners_of
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.devices.placement import follow
 from runnext.tensor.impl import TensorImpl
 from runnext_devices.cpu import HOST
@@ -36,6 +37,8 @@ def call_fallback(
     A string names a method of the first argument.
     """
     name = name or (fn if isinstance(fn, str) else fn.__name__)
+    if RECORDINGS and (recording := recording_here()):
+        return recording.add_call(name, fn, args, kwargs or {})
     call = _Call(dispatcher, may_write)
     nbytes = dispatcher.cpu_fallbacks.bytes_to_fetch((*args, *kwargs.values()) if kwargs else args)
     args = call.unwrap(args)

@@ -18,7 +18,7 @@ SMALL_SHARE = 1 / 64
 
 
 class Hazards:
-    """Making it sends for the operands. `new` are the op's results, unless it has `outs`."""
+    """Making it sends for the operands. `new` are the results that the op makes."""
 
     __slots__ = (
         "_superseded",
@@ -40,7 +40,7 @@ class Hazards:
         self.new = new
         self.needs: list[Future[Any]] = []  # whose failure is the op's own
         self.follows: list[Future[Any]] = []
-        self.written = [tensor._storage.history for tensor in bound.outs or new]
+        self.written = [tensor._storage.history for tensor in (*bound.outs, *new)]
         self.outs = bound.outs
         self._superseded: list[Work] = []
         if bound.outs:

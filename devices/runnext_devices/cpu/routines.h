@@ -1,0 +1,35 @@
+/* A routine computes one block of an op that cannot be fused. `runnext.ops.routines` describes it.
+ *
+ * The block's slots point to its first element in each operand, and then in each result. */
+#pragma once
+
+#include "kernels.h"
+
+typedef struct {
+    const Block *block;
+    Tiles *tiles;
+    const Loop *loops;
+    const word *words; /* each routine says what its own mean */
+} Piece;
+
+/* Returns 0, unless memory ran out. */
+typedef int RoutineFunction(const Piece *piece);
+
+typedef struct {
+    const char *name;
+    RoutineFunction *function;
+} NamedRoutine;
+
+/* Each ends with a null name. */
+extern const NamedRoutine product_routines[], softmax_routines[];
+
+/* Puts the floating-point flags that have been raised since the last call down to that loop. */
+void note_flags(const Piece *piece, word loop);
+
+typedef struct {
+    char *first;
+    word down, across; /* strides */
+} Matrix;
+
+/* `c` becomes the product of `a`, which is `m` by `k`, and `b`. `loop` is that of `matmul`. */
+int multiply(const Piece *piece, word loop, Matrix a, Matrix b, Matrix c, word m, word k, word n);

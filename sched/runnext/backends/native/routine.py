@@ -1,0 +1,45 @@
+"""A library call that has a routine, compiled to one stage."""
+
+from collections.abc import Mapping
+from math import prod
+
+from runnext.backends.native.extension import END, NO_NODE, ROUTINE, is_available, kernels
+from runnext.backends.native.grid import Grid
+from runnext.backends.native.loops import loop_of
+from runnext.core.lowlevel import GOVERNOR
+from runnext.graph.ir import LibraryCall, Scalar
+from runnext.ops.routines import Routine
+
+
+def can_run(routine: Routine | None) -> bool:
+    """A helper joins a job in C, where it cannot change a BLAS setting that is its own."""
+    return (
+        routine is not None
+        and is_available()
+        and all(loop_of(x.ufunc, routine.dtype) for x in routine.loops)
+        and not (routine.needs_one_blas_thread and GOVERNOR.is_per_thread())
+    )
+
+
+class NativeRoutine:
+    """It stands where a `NativeKernel` does. Its loops' origins count from `first`."""
+
+    identity = b""
+    scalars: tuple[Scalar, ...] = ()
+    partial_bytes = 0
+    promotion = None
+
+    def __init__(self, call: LibraryCall, blocks: Mapping[int, int], first: int) -> None:
+        routine, views = call.routine, (*call.inputs, *call.outputs)
+        assert routine is not None
+        self.origins = [*range(first, first + len(routine.loops))]
+        self.nanoseconds = routine.nanoseconds
+        grid = Grid(tuple(range(len(routine.shape))), routine.shape, routine.block)
+        words, tiles = grid.encode(len(views), len(views), self.nanoseconds / prod(routine.shape))
+        for (buffer, layout), strides in zip(views, routine.strides, strict=True):
+            words += blocks[buffer], layout.offset, *strides
+        loops = [loop_of(x.ufunc, routine.dtype) for x in routine.loops]
+        own = [kernels.find_routine(routine.name), len(loops)]
+        own += [word for loop in loops if loop for word in loop.words] + [*routine.words]
+        code = len(views), 0, 0, 0, 0, ROUTINE, 3 + len(own), NO_NODE, *own, END, 3, NO_NODE
+        self.stages = [(kernels.make_stage(tuple(words), kernels.make_code(code, None)), tiles)]

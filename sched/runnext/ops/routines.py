@@ -1,0 +1,36 @@
+"""How an op that cannot be fused still runs without the GIL: as a C function of the engine's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from runnext.memory.layout import Layout
+from runnext.ops.float_errors import ALL_FLAGS
+from runnext.ops.shapes import Params
+
+
+class LoopUse(NamedTuple):
+    """One of NumPy's inner loops, for the routine to call."""
+
+    ufunc: np.ufunc
+    name: str  # in warnings
+    reported: int = ALL_FLAGS  # the floating-point flags that count
+
+
+class Routine(NamedTuple):
+    """It is called once for each block of a grid, on any thread, and gives its op's own bits."""
+
+    name: str  # of the function, which `routines.h` lists
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]  # along the grid, of each operand and then each result
+    dtype: np.dtype[Any]  # of the loops
+    loops: tuple[LoopUse, ...]
+    words: tuple[int, ...]
+    nanoseconds: float  # a rough guess at all of it, on one thread
+    needs_one_blas_thread: bool = False
+
+
+# Takes the layouts of the operands and then the results, none of them empty.
+RoutineRule: TypeAlias = Callable[[Sequence[Layout], Params], Routine | None]

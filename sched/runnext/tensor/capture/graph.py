@@ -1,0 +1,100 @@
+"""`Graph`: the public face."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from runnext.core.lowlevel import label_of, printable
+from runnext.tensor.autograd_hooks import LISTENERS, listeners_of
+from runnext.tensor.capture import explaining
+from runnext.tensor.capture.arguments import Arguments, Signature, share_memory
+from runnext.tensor.capture.issuing import Issuer
+from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.record import record
+from runnext.tensor.capture.stepwise import Stepwise
+from runnext.tensor.capture.structure import put_together
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
+from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.tensor import Tensor
+
+
+class Graph:
+    """The ops of a function, recorded once. Call it as you would the function.
+
+    Make one with `Executor.capture`.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        fn: Callable[..., Any],
+        examples: tuple[Any, ...],
+        named: Mapping[str, Any],
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"capture takes a function, not {type(fn).__name__}")
+        self._dispatcher = dispatcher
+        self.__name__ = self.__qualname__ = label_of(fn)
+        self._signature = Signature(fn, examples, named)
+        self._recorded = recorded = record(dispatcher, fn, self._signature)
+        self._reached = [*recorded.reached.values()]
+        self._written = frozenset(x for x in recorded.written if x not in recorded.reached)
+        self._plan: Plan | None = None
+        self._issuer: Issuer | None = None
+        if recorded.is_on_host and dispatcher.recorder is not None:
+            self._plan = Plan(recorded, dispatcher.scheduler.settings.workers)
+            self._issuer = Issuer(dispatcher, recorded, self._plan)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Issue all of its ops, and return tensors in the structure of the function's result."""
+        recorded, outputs = self._recorded, None
+        arrays = self._signature.arrays_in(args, kwargs)
+        arguments = Arguments(self._dispatcher, recorded.parameters, arrays, self._written)
+        tensors = arguments.tensors + self._reached
+        has_aliases = bool(recorded.written) and self._has_aliases(arguments)
+        # A tape, or the recording of another graph, has to see each op.
+        is_watched = (LISTENERS and listeners_of(tensors)) or (RECORDINGS and recording_here())
+        if self._issuer is not None and not has_aliases and not is_watched:
+            outputs = self._issuer.issue(tensors)
+        if outputs is None:
+            outputs = self._stepwise.issue(arguments.tensors)
+        arguments.finish()
+        return put_together(recorded.result, outputs)
+
+    def explain(self) -> str:
+        """A table of its kernels, with the ops in each and their lines."""
+        if self._plan is not None:
+            lines = explaining.kernels_of(self._plan)
+        elif self._recorded.is_on_host:
+            lines = explaining.ops_of(self._recorded, 'in race mode, or under placement="cost"')
+        else:
+            lines = explaining.ops_of(self._recorded, "to their devices, which fuse them")
+        ops = len(self._recorded.steps)
+        return "\n".join([f"{printable(self.__name__)}: {ops:,} ops, {lines[0]}", *lines[1:]])
+
+    def __repr__(self) -> str:
+        return f"<Graph of {printable(self.__name__)}, {len(self._recorded.steps):,} ops>"
+
+    @cached_property
+    def _stepwise(self) -> Stepwise:
+        return Stepwise(self._dispatcher, self._recorded)
+
+    def _has_aliases(self, arguments: Arguments) -> bool:
+        """Whether it writes to memory that it also has as another buffer, which no plan expects."""
+        tensors: Sequence[Tensor] = arguments.originals + self._reached
+        if len({x._storage.history for x in tensors}) == len(tensors):
+            return False
+        recorded = self._recorded
+        buffers = [*range(len(recorded.parameters)), *recorded.reached]
+        pairs = [
+            (at, other)
+            for at, buffer in enumerate(buffers)
+            for other in (range(len(tensors)) if buffer in recorded.written else ())
+            if other != at and share_memory(tensors[at], tensors[other])
+        ]
+        for number in (x for pair in pairs for x in pair if arguments.is_copied(x)):
+            raise ValueError(
+                f"the argument {recorded.parameters[number].name} shares memory that the graph "
+                "writes, so it must be contiguous, in the order of its example; pass a copy"
+            )
+        return bool(pairs)

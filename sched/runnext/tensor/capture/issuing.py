@@ -1,0 +1,182 @@
+"""Giving a replay its place in the order of reads and writes: now, or as one task."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runnext import ops
+from runnext.core.lowlevel import Failure, Scope, scope_for_op, settled
+from runnext.memory.storage import Replica, Storage
+from runnext.tensor import access
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.replay import ANY, Replay
+from runnext.tensor.capture.steps import Recorded
+from runnext.tensor.dispatch import Dispatcher, waits_only_for_ops
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.jobs import Failures
+from runnext.tensor.graphs.notes import can_report, current_errstate, may_raise
+from runnext.tensor.graphs.on_host import HostGraph
+from runnext.tensor.graphs.recorder import awaited_by
+from runnext.tensor.graphs.routes import loud_special_functions
+from runnext.tensor.runtime import backpressure
+from runnext.tensor.runtime.hazards import Hazards
+from runnext.tensor.tensor import Tensor
+from runnext_devices.cpu import HOST
+from runnext_devices.sync.awaiting import in_event_loop
+
+# A shorter replay whose inputs are ready runs on its caller: a task would add a tenth or more.
+INLINE_SECONDS = 1e-3
+
+
+class Issuer:
+    """Of one plan. `issue` returns None, with nothing done, if the ops have to go one by one."""
+
+    def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: Plan) -> None:
+        self._dispatcher, self._scheduler, self._plan = dispatcher, dispatcher.scheduler, plan
+        self._arguments = len(recorded.parameters)
+        self._written = [at for at, x in enumerate(plan.inputs) if x in recorded.written]
+        places = {buffer: at for at, buffer in enumerate(plan.results)}
+        self._outputs = [(places[x.view.buffer], x.view.layout) for x in recorded.outputs]
+        # Replays that write take turns to be issued, or one could lose another's update.
+        self._lock = self._scheduler.platform.reentrant_lock()
+
+    def issue(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """`tensors` are the plan's inputs."""
+        plan, scheduler = self._plan, self._scheduler
+        errstate, modes = current_errstate()
+        modes |= plan.modes
+        if not can_report(modes) or (plan.calls_scipy and loud_special_functions()):
+            return None
+        written = [tensors[at] for at in self._written]
+        # A failed tensor hides what was written to it, but an array over its memory would not.
+        is_visible = any(x._storage.borrowed or x._storage.exports for x in written)
+        if is_visible and (plan.may_fail or may_raise(modes)):
+            return None
+        scope = scope_for_op(scheduler) if scheduler.scopes else None
+        storages = [Storage(HOST, None, layout) for layout in plan.layouts]
+        outputs = [Tensor(self._dispatcher, storages[at], HOST, x) for at, x in self._outputs]
+        if self._may_run_here(scope):
+            if not written:
+                has_run = self._run_here(tensors, storages, errstate)
+            else:
+                with self._lock:
+                    has_run = self._run_here(tensors, storages, errstate)
+            if has_run:
+                return outputs
+        is_exposed = any(x._storage.is_exposed() for x in tensors)
+        if scheduler.closed or (
+            is_exposed and (in_event_loop() or not waits_only_for_ops(tensors, written))
+        ):
+            return None
+        self._dispatcher.start_deferred()
+        with self._lock:
+            graph = self._launch(tensors, storages, scope, is_visible)
+        if graph is None:
+            return None
+        if is_exposed:  # plain memory can change behind our back
+            graph._wait(None)
+        backpressure.throttle(scheduler, backpressure.GRAPH_WINDOW.get())
+        return outputs
+
+    def _may_run_here(self, scope: Scope | None) -> bool:
+        plan, scheduler, usual = self._plan, self._scheduler, self._dispatcher.inline_seconds
+        if scheduler.tracer is not None or usual < 0 or (scope is not None and scope.cancelled):
+            return False
+        is_short = plan.seconds <= INLINE_SECONDS or scheduler.closed
+        return plan.suits_main_thread and (
+            plan.seconds <= usual or (is_short and not in_event_loop())
+        )
+
+    def _run_here(self, tensors: Sequence[Tensor], storages: list[Storage], errstate: Any) -> bool:
+        """It ends before the next op is issued, so no history lists it."""
+        replicas: Any = [access.settled_replica(x._storage) for x in tensors]
+        if None in replicas:
+            return False
+        for at in self._written:
+            if not access.has_no_readers(tensors[at]._storage):
+                return False
+        for at in self._written:
+            tensors[at]._storage.note_write(HOST, replicas[at])
+        replay = self._replay(tensors, replicas, storages, errstate)
+        try:
+            if not self._plan.is_serial or replay.run_serially() is None:
+                replay.run_to_end()
+        except Exception as error:
+            if replay.has_begun and replay.failures is None:  # it may have written a part
+                whole = Failure(None), error
+                replay.failures = {self._plan.inputs[at]: whole for at in self._written}
+            raise
+        finally:
+            if replay.failures:
+                held = {self._plan.inputs[at]: tensors[at]._storage for at in self._written}
+                held.update(zip(self._plan.results, storages, strict=True))
+                self._poison(held, replay.failures)
+            replay.release()
+        return True
+
+    def _poison(self, held: dict[int, Storage], failures: Failures) -> None:
+        for buffer in (ANY, *held):
+            if buffer in failures:
+                failure, error = failures[buffer]
+                failed = settled(error)
+                failed._result = failure
+                self._dispatcher.poison([held[buffer]] if buffer in held else [], failed)
+
+    def _replay(
+        self,
+        tensors: Sequence[Tensor],
+        replicas: Sequence[Replica],
+        storages: list[Storage],
+        errstate: Any,
+    ) -> Replay:
+        inputs: list[Any] = [(x, None) for x in replicas]
+        for at in range(self._arguments):
+            if (layout := tensors[at]._final_layout()).offset:
+                inputs[at] = replicas[at], layout
+        results = [x.replicas[HOST] for x in storages]
+        return Replay(self._scheduler, self._plan, inputs, results, errstate)
+
+    def _launch(
+        self,
+        tensors: Sequence[Tensor],
+        storages: list[Storage],
+        scope: Scope | None,
+        is_visible: bool,
+    ) -> HostGraph | None:
+        plan, scheduler, (errstate, modes) = self._plan, self._scheduler, current_errstate()
+        written = [tensors[at] for at in self._written]
+        new = [
+            Tensor(self._dispatcher, x, HOST, y)
+            for x, y in zip(storages, plan.layouts, strict=True)
+        ]
+        hazards = Hazards(scheduler, BoundOp(ops.COPY, tensors, {}, written), HOST, new)
+        awaited, outside = awaited_by(hazards, None, scheduler, scope)
+        if is_visible and any(outside.values()):
+            return None
+        replay = self._replay(tensors, hazards.replicas[: len(tensors)], storages, errstate)
+        graph = HostGraph(scheduler, scope, Draft(HOST), replay)
+        work, outcomes = graph.work, []
+        assert work is not None
+        if plan.may_fail or any(outside.values()) or may_raise(modes | plan.modes):
+            # Each tensor then fails alone, with the op or the input that it is made from.
+            replay.expect_failures([access.unfinished(x) for x in tensors])
+            awaited, outside = dict.fromkeys(awaited, False), dict.fromkeys(outside, False)
+            buffers = [*[plan.inputs[at] for at in self._written], *plan.results]
+            outcomes = [graph.work_at_risk(frozenset([x])) for x in buffers]
+            graph.work_at_risk(frozenset([ANY]))
+        graph.awaited, graph.outside = awaited, outside
+
+        def enter() -> None:
+            for history, outcome in zip(hazards.written, outcomes, strict=False):
+                history.add_write(outcome)
+            hazards.enter(work)
+            if scope is not None:
+                scope.watch(graph)
+            graph.start()
+
+        try:
+            enter()
+        except BaseException:  # Ctrl-C must not leave it listed for only some of its tensors
+            enter()
+            raise
+        return graph

@@ -1,0 +1,143 @@
+"""Running a program's job on the CPU: for a thread's graph, or for the replay of a capture."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from runnext.backends.host import HostRun
+from runnext.core.lowlevel import Failure, Job, Scheduler, Share, run_job
+from runnext.graph.ir import LibraryCall, View
+from runnext.ops.float_errors import ErrorLog, own_errstate
+from runnext.ops.pieces import RunPieces
+from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.graphs.accounts import account
+from runnext.tensor.graphs.calls import Call
+from runnext.tensor.graphs.entries import listed
+from runnext.tensor.graphs.routes import loud_special_functions
+from runnext.tensor.runtime.products import pinned, run_unshared, run_with
+
+Failures: TypeAlias = dict[int, tuple[Failure, BaseException]]
+
+
+class JobRunner:
+    """One thread at a time calls `run`, which may be repeated after Ctrl-C. Any may `help`."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._prepared: tuple[HostRun, Job] | None = None
+        self._calls_scipy = False
+        self._process = 0  # in which it was prepared
+        self._is_cancelled = False  # raised before `_prepared` is read, and read after that is set
+
+    @own_errstate
+    def run(self, is_nested: bool = False) -> Failures:
+        """`is_nested` if it is a part of an op that a trace has heard of already."""
+        tracer = self._scheduler.tracer
+        if self._prepared is None:
+            self._process = os.getpid()
+            self._prepared = self._prepare(is_timed=tracer is not None)
+        run, job = self._prepared
+        if self._is_cancelled:
+            job.cancel()
+        if tracer is None or not (estimates := self._shares()):
+            self._take_part(run, job)
+        elif is_nested:
+            self._take_part(run, job)
+            account(tracer, estimates, run, job)
+        else:
+            shares: Sequence[Share] = ()
+            try:
+                tracer.enter(listed(x.name for x in estimates), estimates[-1].place)
+                self._take_part(run, job)
+                shares = account(tracer, estimates, run, job)
+            finally:
+                tracer.leave(shares=shares)
+        return self._finish(run)
+
+    @own_errstate
+    def help(self) -> None:
+        """Its errors are for `run` to raise. A forked child lacks the threads that were in it."""
+        if (prepared := self._prepared) is not None and self._process == os.getpid():
+            with suppress(Exception):
+                self._take_part(*prepared)
+
+    def cancel(self) -> None:
+        """Skip the tiles that have not begun."""
+        self._is_cancelled = True
+        if (prepared := self._prepared) is not None:
+            prepared[1].cancel()
+
+    def stop(self) -> None:
+        """Also wait for those that have."""
+        self.cancel()
+        self.help()
+
+    def release(self) -> None:
+        """Once it has ended, on the thread that ran it.
+
+        Without the GIL, what another thread drops is freed only when its maker next wakes.
+        """
+        self._prepared = None
+
+    def suits_this_thread(self) -> bool:
+        return True
+
+    def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
+        raise NotImplementedError
+
+    def _shares(self) -> list[Share]:
+        """For each op of the program, with its seconds by the op table."""
+        raise NotImplementedError
+
+    def _finish(self, run: HostRun) -> Failures:
+        raise NotImplementedError
+
+    def _take_part(self, run: HostRun, job: Job) -> None:
+        with _quiet_special_functions() if self._calls_scipy else nullcontext():
+            if run.compiled.needs_one_blas_thread:
+                pinned(self._scheduler, partial(run_job, self._scheduler, job))
+            else:
+                run_job(self._scheduler, job)
+
+
+def call_numpy(
+    scheduler: Scheduler,
+    run: HostRun,
+    node: LibraryCall,
+    call: Call,
+    scalars: Sequence[Any],
+    errors: list[tuple[int, str, int]],
+    run_pieces: RunPieces | None = None,
+) -> Any:
+    """Returns the node's results, and adds its floating-point errors to `errors`."""
+    views, numbers, log = iter(node.inputs), iter(scalars), ErrorLog()
+    inputs = [run.value(next(views)) if type(x) is View else next(numbers) for x in call.inputs]
+    bound = BoundOp(call.op, inputs, dict(call.params), [*map(run.array, views)])
+    with np.errstate(all="log", call=log):
+        if run_pieces is None:
+            results = run_unshared(scheduler, bound, bound.operands)
+        else:
+            results = run_with(scheduler, bound, bound.operands, run_pieces)
+    errors += [(node.origin, function, bit) for bit, function in log.take()]
+    return results
+
+
+def store_results(run: HostRun, node: LibraryCall, unstored: dict[int, Any]) -> None:
+    """After Ctrl-C a node is run again, and must not read what it has stored."""
+    if results := unstored[node.origin]:
+        for view, result in zip(node.outputs, results, strict=True):
+            run.array(view)[...] = result
+        unstored[node.origin] = ()
+
+
+def _quiet_special_functions() -> AbstractContextManager[object]:
+    """They were quiet when they were issued, whatever this thread's setting is now."""
+    if not (loud := loud_special_functions()):
+        return nullcontext()
+    from scipy.special import errstate
+
+    return errstate(**dict.fromkeys(loud, "ignore"))  # type: ignore[no-any-return]
