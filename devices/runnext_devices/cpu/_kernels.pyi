@@ -50,3 +50,6 @@ def find_loop(name: str, /) -> int:
 
 def find_routine(name: str, /) -> int:
     """Its address."""
+
+def stream_product(a: object, b: object, result: object, /) -> bool:
+    """Of matrices of float32 that fit. False if it declines; `routines.h` says when."""

@@ -99,7 +99,7 @@ static PyObject *read_call_info(PyObject *Py_UNUSED(module), PyObject *capsule)
 
 static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
 {
-    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops};
+    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops, erf_loops};
     const char *name = PyUnicode_AsUTF8(text);
     if (!name)
         return NULL;
@@ -123,6 +123,29 @@ static PyObject *find_routine(PyObject *Py_UNUSED(module), PyObject *text)
     return PyErr_Format(PyExc_KeyError, "there is no routine %R", text);
 }
 
+static PyObject *stream_arrays(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *arrays[3];
+    if (!PyArg_UnpackTuple(args, "stream_product", 3, 3, arrays, arrays + 1, arrays + 2))
+        return NULL;
+    Py_buffer views[3];
+    Matrix x[3];
+    int held = 0;
+    for (; held < 3 && PyObject_GetBuffer(arrays[held], views + held, PyBUF_STRIDES) == 0; held++)
+        x[held] = (Matrix){views[held].buf, views[held].strides[0], views[held].strides[1]};
+    PyObject *answer = NULL;
+    if (held == 3) {
+        word m = views[0].shape[0], k = views[0].shape[1], n = views[1].shape[1];
+        PyThreadState *state = PyEval_SaveThread();
+        Attempt attempt = stream_product(x[0], x[1], x[2], m, k, n);
+        PyEval_RestoreThread(state);
+        answer = attempt == OUT_OF_MEMORY ? PyErr_NoMemory() : PyBool_FromLong(attempt != DECLINED);
+    }
+    while (held)
+        PyBuffer_Release(views + --held);
+    return answer;
+}
+
 static PyMethodDef methods[] = {
     {"make_code", make_code, METH_VARARGS, NULL},
     {"make_stage", make_stage, METH_VARARGS, NULL},
@@ -137,6 +160,7 @@ static PyMethodDef methods[] = {
     {"read_call_info", read_call_info, METH_O, NULL},
     {"find_loop", find_loop, METH_O, NULL},
     {"find_routine", find_routine, METH_O, NULL},
+    {"stream_product", stream_arrays, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

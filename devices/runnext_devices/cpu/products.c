@@ -1,4 +1,4 @@
-/* One block of a matrix product, by NumPy's own loop, which calls BLAS. */
+/* One block of a matrix product: streamed, or else by NumPy's own loop, which calls BLAS. */
 #include "routines.h"
 
 int multiply(const Piece *piece, word loop, Matrix a, Matrix b, Matrix c, word m, word k, word n)
@@ -14,7 +14,8 @@ int multiply(const Piece *piece, word loop, Matrix a, Matrix b, Matrix c, word m
                       (word[]){1, m, k, n}, strides);
 }
 
-/* The grid is the result. The words are the inner axis: its size, and its stride in each factor. */
+/* The grid is the result. The words are the inner axis's size and its stride in each factor, and
+ * whether the product may stream. */
 static int product(const Piece *piece)
 {
     const Block *block = piece->block;
@@ -23,15 +24,18 @@ static int product(const Piece *piece)
     for (word i = 0; i < 3; i++)
         strides[i] = operand_of(block->grid, i)->strides;
     word m = block->extent[rows], n = block->extent[columns];
+    bool may_stream = piece->words[3];
     int status = 0;
     for (word matrix = 0; !status && matrix < block->count / (m * n); matrix++) {
         char *at[] = {block->slots[0], block->slots[1], block->slots[2]};
         for (word axis = rows - 1, rest = matrix; axis >= 0; rest /= block->extent[axis--])
             for (word i = 0; i < 3; i++)
                 at[i] += rest % block->extent[axis] * strides[i][axis];
-        status = multiply(piece, 0, (Matrix){at[0], strides[0][rows], inner[1]},
-                          (Matrix){at[1], inner[2], strides[1][columns]},
-                          (Matrix){at[2], strides[2][rows], strides[2][columns]}, m, inner[0], n);
+        Matrix a = {at[0], strides[0][rows], inner[1]}, b = {at[1], inner[2], strides[1][columns]};
+        Matrix c = {at[2], strides[2][rows], strides[2][columns]};
+        Attempt attempt = may_stream ? stream_product(a, b, c, m, inner[0], n) : DECLINED;
+        status = attempt == DECLINED ? multiply(piece, 0, a, b, c, m, inner[0], n)
+                                     : attempt == OUT_OF_MEMORY;
     }
     note_flags(piece, 0);
     return status;

@@ -33,3 +33,10 @@ typedef struct {
 
 /* `c` becomes the product of `a`, which is `m` by `k`, and `b`. `loop` is that of `matmul`. */
 int multiply(const Piece *piece, word loop, Matrix a, Matrix b, Matrix c, word m, word k, word n);
+
+typedef enum { MULTIPLIED, DECLINED, OUT_OF_MEMORY } Attempt;
+
+/* Likewise for float32, faster than BLAS, and with other rounding. It declines what does not suit
+ * it, and also whatever raises a floating-point flag, so that warnings are those of BLAS. It
+ * clears this thread's flags. */
+Attempt stream_product(Matrix a, Matrix b, Matrix c, word m, word k, word n);

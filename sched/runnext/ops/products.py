@@ -34,6 +34,11 @@ class Cut(NamedTuple):
     shape: Dims  # the stack, the rows, the columns and the inner axis
     piece: Dims
     joins_rows: bool  # the stack on the left counts as one tall matrix
+    is_square: bool  # it may be `x @ x.T`, which NumPy makes exactly symmetric in half the time
+
+    def may_stream(self, dtype: np.dtype[Any]) -> bool:
+        """Whether its pieces are offered to the engine's own product before BLAS."""
+        return len(self.shape) == 3 and dtype == np.float32 and not self.is_square
 
 
 def keeps_to_one_thread(a: Array | Layout, b: Array | Layout) -> bool:
@@ -58,7 +63,6 @@ _CUT_TYPES = "?fdgFDG" + np.typecodes["AllInteger"]
 
 @lru_cache(maxsize=1024)
 def _cut(left: Dims, right: Dims, is_square: bool, joins_rows: bool) -> Cut | None:
-    """`is_square` if it may be `x @ x.T`, which NumPy makes exactly symmetric in half the time."""
     has_vector = 1 in (len(left), len(right))
     stack = () if joins_rows else np.broadcast_shapes(left[:-2], right[:-2])
     rows = prod(left[:-1] if joins_rows else left[-2:-1])
@@ -86,7 +90,7 @@ def _cut(left: Dims, right: Dims, is_square: bool, joins_rows: bool) -> Cut | No
     for axis in (-3, -2):
         if piece[axis] > 4 * _VECTOR:
             piece[axis] = min(_ceiling(piece[axis], _VECTOR) * _VECTOR, shape[axis])
-    return Cut(shape, tuple(piece), joins_rows)
+    return Cut(shape, tuple(piece), joins_rows, is_square)
 
 
 def routine(name: str, layouts: Sequence[Layout], params: Params) -> Routine | None:
@@ -108,7 +112,8 @@ def routine(name: str, layouts: Sequence[Layout], params: Params) -> Routine | N
         _NANOSECONDS_A_MULTIPLY_ADD * prod(shape) * inner
         + _NANOSECONDS_AN_ELEMENT * sum(prod(x.shape) for x in (a, b, result))
     )
-    loops, words = (LoopUse(np.matmul, name),), (inner, a.strides[-1], b.strides[-2])
+    loops = (LoopUse(np.matmul, name),)
+    words = inner, a.strides[-1], b.strides[-2], bool(cut and cut.may_stream(a.dtype))
     return Routine(
         "product", shape, block, strides, a.dtype, loops, words, nanoseconds, not is_small
     )

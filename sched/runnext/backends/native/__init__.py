@@ -8,6 +8,7 @@ from runnext.backends.native.kernel import NativeKernel
 from runnext.backends.native.loops import has_loop
 from runnext.backends.native.program import Bound, Code, NativeProgram
 from runnext.backends.native.routine import NativeRoutine, can_run
+from runnext.backends.native.streaming import stream_product
 
 __all__ = [
     "Bound",
@@ -19,4 +20,5 @@ __all__ = [
     "has_loop",
     "is_available",
     "kernels",
+    "stream_product",
 ]

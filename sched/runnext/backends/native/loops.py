@@ -7,6 +7,7 @@ import numpy as np
 
 from runnext.backends.native.extension import MAX_LOOP_ARGS, SHIFT_MODES, is_available, kernels
 from runnext.graph.ir import DType, Function, Map, Node, Reduce, Shift, View
+from runnext.memory.layout import address
 
 _HALF, _SINGLE, _BYTE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.uint8)
 _CLIP: Any = getattr(getattr(getattr(np, "_core", None), "umath", None), "clip", None)
@@ -16,6 +17,7 @@ _ON_BITS = frozenset(f"{x}_{y}" for x in ("logical", "bitwise") for y in ("and",
 
 # Rough nanoseconds for eight bytes, which decide how much work makes a tile.
 _LIGHT, _MEDIUM, _HEAVY = 0.15, 0.8, 9.0
+_ERF = 1.5  # for a float32
 _NANOSECONDS = {
     **dict.fromkeys(_ROUNDED | _IDEMPOTENT | _ON_BITS, _LIGHT),
     **dict.fromkeys(("subtract", "negative", "positive", "absolute", "square", "clip"), _LIGHT),
@@ -85,6 +87,8 @@ def loop_for(node: Map) -> Loop | None:
     # A ufunc with no name is from another library, whose loops may raise, or need the GIL.
     if ufunc is None or not function.name.partition(".")[0]:
         return None
+    if function.name == "special.erf" and types == (_SINGLE, _SINGLE):
+        return _erf_of_singles(ufunc)
     return _ufunc_loop(ufunc, types, result_index(function))
 
 
@@ -114,6 +118,17 @@ def _ufunc_loop(ufunc: Any, types: tuple[DType, ...], result: int) -> Loop | Non
     cost = _NANOSECONDS.get(ufunc.__name__, _HEAVY) * types[0].itemsize / 8
     cost *= 32 if types[0].char == "e" else 4 if types[0].char in "gFDG" else 1
     return Loop((function, context, data), found[ufunc.nin :], cost, bool(is_quiet), call_info)
+
+
+@cache
+def _erf_of_singles(erf: np.ufunc) -> Loop | None:
+    """Ours has SciPy's bits if that rounds a double. Any other way shows in a small sample."""
+    exact, sample = loop_of(erf, _SINGLE), np.linspace(-4, 4, 1024, dtype=_SINGLE)
+    if exact is None or not np.array_equal(erf(sample), erf(sample, dtype=float).astype(_SINGLE)):
+        return exact
+    data = np.array(exact.words, np.intp)
+    words = kernels.find_loop("erf f"), 0, address(data)
+    return exact._replace(words=words, nanoseconds=_ERF, call_info=(exact.call_info, data))
 
 
 def _own_loop(name: str, result: DType, nanoseconds: float = _LIGHT) -> Loop | None:

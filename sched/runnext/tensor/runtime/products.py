@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from runnext.backends.native import stream_product
 from runnext.core.lowlevel import Scheduler, on_one_thread
 from runnext.memory.layout import Array, Layout, address
 from runnext.ops.float_errors import own_errstate
@@ -87,21 +88,23 @@ def _multiply(a: Array, b: Array, cut: Cut, run_pieces: RunPieces) -> Array:
     *outer, inner = map(_slices, cut.shape, cut.piece)
     sums = [target, *[np.empty_like(target) for _ in inner[1:]]]
     pieces: list[Piece] = []
+    fill = partial(_fill, cut.may_stream(a.dtype))
     for (*at, rows, columns), (total, terms) in product(
         product(*outer), zip(sums, inner, strict=True)
     ):
         if not mirrored or rows.start <= columns.start:
             factors = left[*at, rows, terms], right[*at, terms, columns]
             twin = total[*at, columns, rows] if mirrored and rows != columns else None
-            pieces.append(partial(_fill, *factors, total[*at, rows, columns], twin))
+            pieces.append(partial(fill, *factors, total[*at, rows, columns], twin))
     run_pieces(pieces)
     for part in sums[1:]:
         target += part
     return result[..., 0] if b.ndim == 1 else result[..., 0, :] if a.ndim == 1 else result
 
 
-def _fill(left: Array, right: Array, tile: Array, image: Array | None) -> None:
-    np.matmul(left, right, out=tile)
+def _fill(may_stream: bool, left: Array, right: Array, tile: Array, image: Array | None) -> None:
+    if not (may_stream and stream_product(left, right, tile)):
+        np.matmul(left, right, out=tile)
     if image is not None:
         image[...] = tile.mT
 
