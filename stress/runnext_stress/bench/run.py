@@ -15,6 +15,7 @@ from runnext_stress import inventory
 from runnext_stress.bench.cases import CASES
 from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGES
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
+from runnext_stress.bench.encoder_cases import ENCODER_CASES
 from runnext_stress.bench.expression_cases import ARITHMETIC_CASES, EXPRESSION_CASES, PEAK_GAUGES
 from runnext_stress.bench.gauges import GAUGES
 from runnext_stress.bench.gpu import TRANSFER_CASES
@@ -47,15 +48,15 @@ _ARRAY_GAUGES |= {
 _TENSOR_CASES = _ARRAY_CASES | NETWORK_CASES
 _TASK_CASES = CASES | OVERHEAD_CASES
 _HOST_CASES = _TASK_CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
-_HOST_CASES |= SCALING_CASES
+_HOST_CASES |= SCALING_CASES | ENCODER_CASES
 _DEVICE_CASES = TRANSFER_CASES | RESIDENT_CASES
 _GAUGES = GAUGES | {"metg": metg} | _ARRAY_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
 DEVICE_NAMES = tuple(_DEVICE_CASES)
 
-_WITH_BLAS_THREADS = {*BLAS_CASES, *_ARRAY_CASES, *_ARRAY_GAUGES}
+_WITH_BLAS_THREADS = {*BLAS_CASES, *_ARRAY_CASES, *_ARRAY_GAUGES, *ENCODER_CASES}
 _STATISTICS = ("best", "median", "trimmed_mean", "worst")
-_NEEDS_SCIPY = "kernel-black-scholes"
+_NEEDS_SCIPY = ["kernel-black-scholes", *ENCODER_CASES]
 _DASK_NAMES = [name for name in NAMES if name.removeprefix("scaling-").startswith("dask-")]
 _NEEDS_XARRAY = [name for name in _DASK_NAMES if "anomaly" in name or "stream" in name]
 
@@ -75,7 +76,7 @@ def select(wanted: list[str], device: str) -> list[str]:
 
 
 def runnable(selected: list[str]) -> list[str]:
-    needs = {"scipy": [_NEEDS_SCIPY], "dask": _DASK_NAMES, "xarray": _NEEDS_XARRAY}
+    needs = {"scipy": _NEEDS_SCIPY, "dask": _DASK_NAMES, "xarray": _NEEDS_XARRAY}
     lacking = {name for package in needs if not is_installed(package) for name in needs[package]}
     return [name for name in selected if name not in lacking]
 
@@ -86,10 +87,12 @@ def omissions(selected: list[str]) -> list[str]:
         "dask": ("Dask", [*CASES, "metg", *EXPRESSION_CASES, *_DASK_NAMES]),
         "xarray": ("Each job that uses xarray", _NEEDS_XARRAY),
         "numexpr": ("numexpr", EXPRESSION_CASES | ARITHMETIC_CASES),
-        "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
+        "scipy": ("Each job that uses SciPy", _NEEDS_SCIPY),
     }
     in_no_extra = {
         "torch": ("PyTorch", ["resnet"]),
+        "onnxruntime": ("ONNX Runtime", ENCODER_CASES),
+        "onnx": ("ONNX Runtime", ENCODER_CASES),
         "numba": ("Numba", FIVE_POINT_CASES | PARALLEL_CASES),
     }
     hints = dict.fromkeys(wanted, " (the 'bench' extra has it)")
