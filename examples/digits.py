@@ -1,6 +1,7 @@
 """Train a small convolutional network on the handwritten digits that scikit-learn ships.
 
 The data are the UCI test set of optical digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).
+The training step, with its tape and its updates, is captured once and then replayed.
 The weights come out the same, bit for bit, for any number of workers and any RUNNEXT_RACE seed.
 """
 
@@ -45,17 +46,28 @@ def train(ex, images, labels, epochs, device):
     parameters = [tensor for layer in layers.values() for tensor in layer.values()]
     velocities = [np.zeros_like(tensor) for tensor in parameters]
     one_hot = np.eye(10, dtype="f4")[labels]
+
+    def step(images, one_hot, rate):
+        with runnext.Tape() as tape:
+            tape.watch(parameters)
+            loss = -(nn.log_softmax(network(layers, images)) * one_hot).sum() / BATCH
+        gradients = tape.gradient(loss, parameters)
+        for tensor, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
+            velocity *= MOMENTUM
+            velocity += gradient
+            tensor -= rate * velocity
+        return loss
+
+    def arguments(batch, epoch):
+        """The rate is among the tensors, since a number would be fixed in the graph."""
+        arrays = images[batch], one_hot[batch], RATE * (1 - epoch / epochs)
+        return [ex.tensor(array, dtype="f4", device=device) for array in arrays]
+
+    graph = ex.capture(step, *arguments(slice(BATCH), 0))
     for epoch in range(epochs):
-        for batch in np.array_split(rng.permutation(len(images)), -(-len(images) // BATCH)):
-            with runnext.Tape() as tape:
-                tape.watch(parameters)
-                scores = network(layers, ex.tensor(images[batch], device=device))
-                loss = -(nn.log_softmax(scores) * one_hot[batch]).sum() / len(batch)
-            gradients = tape.gradient(loss, parameters)
-            for tensor, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
-                velocity *= MOMENTUM
-                velocity += gradient
-                tensor -= RATE * (1 - epoch / epochs) * velocity
+        # A graph has one size of batch, so each epoch leaves out a few digits.
+        for batch in rng.permutation(len(images))[len(images) % BATCH :].reshape(-1, BATCH):
+            loss = graph(*arguments(batch, epoch))
         print(f"epoch {epoch + 1}: loss {float(loss):.4f}")
     return layers
 
