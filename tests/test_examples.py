@@ -1,6 +1,8 @@
 """The examples, and every Python block of the README and the docs, run as they stand."""
 
+import ast
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import runnext
 from support import PATIENCE, run_script
 
 ROOT = Path(__file__).parent.parent
@@ -69,3 +72,53 @@ def test_the_service_answers_others_while_one_request_runs_out_of_time():
         "many -> error: send a number of steps, from 1 to 999999999",
     ]
     assert slow == "100000000 -> error: the deadline passed"
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    """The example, its weights, and the path of the same model in ONNX."""
+    hub = pytest.importorskip("huggingface_hub", reason="needs the extra 'encoder'")
+    pytest.importorskip("tokenizers", "1", reason="needs the extra 'encoder'")
+    names = runpy.run_path(ROOT / "examples/encoder.py")
+    try:
+        exported = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        return names, names["load_weights"](), exported
+    except hub.errors.LocalEntryNotFoundError:
+        pytest.skip("the weights cannot be downloaded")
+
+
+@pytest.mark.slow
+def test_the_encoder_gives_the_references_vectors(encoder):
+    names, weights, exported = encoder
+    tokens, mask = names["tokenize"](names["SENTENCES"])
+    assert not mask.all()
+    feeds = {"input_ids": tokens, "attention_mask": mask.astype("i8"), "token_type_ids": 0 * tokens}
+    (states,) = pytest.importorskip("onnx.reference").ReferenceEvaluator(exported).run(None, feeds)
+    means = np.array([row[kept == 1].mean(axis=0) for row, kept in zip(states, mask, strict=True)])
+    expected = means / np.linalg.norm(means, axis=1, keepdims=True)
+
+    with runnext.Executor(2) as ex:
+        graph = names["captured"](ex, weights, 0 * tokens, np.ones_like(mask))
+        replayed = graph(tokens, mask).numpy()
+    for vectors in (replayed, names["encode"](weights, tokens, mask)):
+        np.testing.assert_allclose(vectors, expected, rtol=0, atol=2e-6, strict=True)
+    with runnext.Executor(1) as ex:
+        tensors = {name: ex.tensor(array, copy=False) for name, array in weights.items()}
+        eager = names["encode"](tensors, ex.tensor(tokens), ex.tensor(mask))
+        assert eager.tobytes() == replayed.tobytes()
+
+
+@pytest.mark.slow
+def test_the_encoder_ranks_by_meaning(encoder):
+    child = example("encoder", "A puppy runs.", "Shares fell sharply.", "The young dog sprints.")
+    assert child.returncode == 0, child.stderr
+    assert re.findall("puppy|Shares|dog", child.stdout) == ["puppy", "dog", "Shares"]
+
+
+def test_the_benchmark_times_the_examples_encoder():
+    def source_in(path):
+        tree = ast.parse((ROOT / path).read_bytes())
+        (encode,) = [x for x in tree.body if getattr(x, "name", "") == "encode"]
+        return re.sub(r": (str|Any|dict\[str, Any\])| -> Any", "", ast.unparse(encode))
+
+    assert source_in("stress/runnext_stress/bench/encoder.py") == source_in("examples/encoder.py")
