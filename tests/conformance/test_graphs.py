@@ -234,7 +234,9 @@ def test_nothing_is_planned_or_compiled_on_an_event_loop(put, monkeypatch):
     programs.program_for.cache_clear()
     entries.program_of.cache_clear()
     monkeypatch.setattr(
-        programs, "lowered", lambda *args: threads.append(threading.get_ident()) or lowered(*args)
+        programs,
+        "lowered",
+        lambda *x, **y: threads.append(threading.get_ident()) or lowered(*x, **y),
     )
 
     async def main():

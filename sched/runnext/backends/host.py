@@ -113,7 +113,7 @@ class Compiled:
         earlier = dependencies(self.kernels, self.program.blocks)
         for number, (kernel, code) in enumerate(zip(self.kernels, natives, strict=True)):
             after = tuple([ends[x] for x in earlier[number]])
-            for tiles in [x for _, x in code.stages] if code else [_cut_for_numpy(kernel)[2]]:
+            for tiles in [x for _, x in code.stages] if code else [_tiles_in_numpy(kernel)]:
                 made.kernels.append(number)
                 made.in_python.append(None if code else kernel)
                 made.tiles.append(tiles)
@@ -157,7 +157,10 @@ class HostRun:
         """`call` runs a library call. It is called once for each of that one's tiles."""
         stages, (_, in_python, tiles, after) = self._bound and self._bound.stages, self.schedule
         natives = iter(stages or ())
-        works = [next(natives) if x is None else self._in_python(x, call) for x in in_python]
+        works = [
+            next(natives) if kernel is None else self._in_python(kernel, count, call)
+            for kernel, count in zip(in_python, tiles, strict=True)
+        ]
         return [*zip(works, tiles, after, strict=True)]
 
     def errors(self) -> Iterator[tuple[int, str, int]]:
@@ -165,12 +168,13 @@ class HostRun:
         return self.compiled.named(self._flags + (self._bound.errors() if self._bound else []))
 
     def _in_python(
-        self, kernel: Kernel, call: Callable[[LibraryCall], None]
+        self, kernel: Kernel, tiles: int, call: Callable[[LibraryCall], None]
     ) -> Callable[[int], None]:
         if kernel.library_call is not None:
             return partial(_call, call, kernel.library_call)
         arrays = [*map(self.array, (*kernel.loads, *kernel.stores))]
-        axis, rows, _ = _cut_for_numpy(kernel)
+        axis = _slowest_axis(kernel) if tiles > 1 else 0
+        rows = -(-kernel.shape[axis] // tiles) if tiles > 1 else 0
         # After Ctrl-C a tile is run again, and must not read what it has stored.
         unstored: dict[int, list[Array]] = {}
 
@@ -199,15 +203,18 @@ class HostRun:
 compile_program = lru_cache(maxsize=256)(Compiled)
 
 
-def _cut_for_numpy(kernel: Kernel) -> tuple[int, int, int]:
-    """Elementwise work is cut along its slowest axis. Gives that, the rows a tile, the tiles."""
+def _tiles_in_numpy(kernel: Kernel) -> int:
+    """Elementwise work is cut along its slowest axis."""
     if kernel.library_call is not None:
-        return 0, 0, kernel.library_call.tiles
+        return kernel.library_call.tiles
     if prod(kernel.shape) <= REFERENCE_TILE or any(type(x) is not Map for x in kernel.nodes):
-        return 0, 0, 1
-    axis = axis_order(kernel.nodes[-1].output.layout.strides)[0]
-    rows = max(1, REFERENCE_TILE * kernel.shape[axis] // prod(kernel.shape))
-    return axis, rows, -(-kernel.shape[axis] // rows)
+        return 1
+    length = kernel.shape[_slowest_axis(kernel)]
+    return -(-length // max(1, REFERENCE_TILE * length // prod(kernel.shape)))
+
+
+def _slowest_axis(kernel: Kernel) -> int:
+    return axis_order(kernel.nodes[-1].output.layout.strides)[0]
 
 
 def _call(call: Callable[[LibraryCall], None], node: LibraryCall, tile: int) -> None:
