@@ -23,7 +23,7 @@ def kernels_of(plan: Plan) -> list[str]:
         shape = call.outputs[0].layout.shape if call else kernel.shape
         rows.append((str(number + 1), way, str(shape), *_ops_and_lines(steps), str(tiles[number])))
     scratch = sum(compiled.program.scratch)
-    summary = f"{len(rows) - 1:,} kernels, with {scratch:,} bytes for their temporaries"
+    summary = f"{counted(len(rows) - 1, 'kernel')}, {counted(scratch, 'byte')} of temporaries"
     return [summary, *aligned(rows, 5)]
 
 
@@ -32,6 +32,10 @@ def ops_of(recorded: Recorded, reason: str) -> list[str]:
     for number, step in enumerate(recorded.steps, 1):
         rows.append((str(number), str(step.call.outputs[0].layout.shape), *_ops_and_lines([step])))
     return [f"issued one by one {reason}", *aligned(rows, 4)]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _ops_and_lines(steps: list[Step]) -> tuple[str, str]:

@@ -47,19 +47,15 @@ class Graph:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Issue all of its ops, and return tensors in the structure of the function's result."""
-        recorded, outputs = self._recorded, None
-        arrays = self._signature.arrays_in(args, kwargs)
-        arguments = Arguments(self._dispatcher, recorded.parameters, arrays, self._written)
-        tensors = arguments.tensors + self._reached
-        has_aliases = bool(recorded.written) and self._has_aliases(arguments)
+        arrays, issuer = self._signature.arrays_in(args, kwargs), self._issuer
         # A tape, or the recording of another graph, has to see each op.
-        is_watched = (LISTENERS and listeners_of(tensors)) or (RECORDINGS and recording_here())
-        if self._issuer is not None and not has_aliases and not is_watched:
-            outputs = self._issuer.issue(tensors)
-        if outputs is None:
-            outputs = self._stepwise.issue(arguments.tensors)
-        arguments.finish()
-        return put_together(recorded.result, outputs)
+        if (LISTENERS and listeners_of([*arrays, *self._reached])) or (
+            RECORDINGS and recording_here()
+        ):
+            issuer = None
+        if issuer is None or (outputs := issuer.run_at_once(arrays)) is None:
+            outputs = self._issue(arrays, issuer)
+        return put_together(self._recorded.result, outputs)
 
     def explain(self) -> str:
         """A table of its kernels, with the ops in each and their lines."""
@@ -69,11 +65,25 @@ class Graph:
             lines = explaining.ops_of(self._recorded, 'in race mode, or under placement="cost"')
         else:
             lines = explaining.ops_of(self._recorded, "to their devices, which fuse them")
-        ops = len(self._recorded.steps)
-        return "\n".join([f"{printable(self.__name__)}: {ops:,} ops, {lines[0]}", *lines[1:]])
+        ops = explaining.counted(len(self._recorded.steps), "op")
+        return "\n".join([f"{printable(self.__name__)}: {ops}, {lines[0]}", *lines[1:]])
 
     def __repr__(self) -> str:
-        return f"<Graph of {printable(self.__name__)}, {len(self._recorded.steps):,} ops>"
+        ops = explaining.counted(len(self._recorded.steps), "op")
+        return f"<Graph of {printable(self.__name__)}, {ops}>"
+
+    def _issue(self, arrays: Sequence[Any], issuer: Issuer | None) -> list[Tensor]:
+        recorded, outputs = self._recorded, None
+        arguments = Arguments(self._dispatcher, recorded.parameters, arrays, self._written)
+        has_aliases = bool(recorded.written) and self._has_aliases(arguments)
+        tensors = arguments.tensors + self._reached
+        if issuer is not None and not has_aliases and not (LISTENERS and listeners_of(tensors)):
+            outputs = issuer.run_at_once(arguments.tensors)
+            outputs = issuer.issue(tensors) if outputs is None else outputs
+        if outputs is None:
+            outputs = self._stepwise.issue(arguments.tensors)
+        arguments.finish()
+        return outputs
 
     @cached_property
     def _stepwise(self) -> Stepwise:

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from runnext import ops
-from runnext.core.lowlevel import Failure, Scope, scope_for_op, settled
+from runnext.core.lowlevel import Failure, Scope, scope_for_op
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor import access
 from runnext.tensor.bound_op import BoundOp
+from runnext.tensor.capture.outcome import ANY, poison
 from runnext.tensor.capture.plan import Plan
-from runnext.tensor.capture.replay import ANY, Replay
+from runnext.tensor.capture.replay import Replay
+from runnext.tensor.capture.serial import SerialReplay
 from runnext.tensor.capture.steps import Recorded
 from runnext.tensor.dispatch import Dispatcher, waits_only_for_ops
 from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.jobs import Failures
 from runnext.tensor.graphs.notes import can_report, current_errstate, may_raise
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.recorder import awaited_by
@@ -33,12 +36,25 @@ class Issuer:
 
     def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: Plan) -> None:
         self._dispatcher, self._scheduler, self._plan = dispatcher, dispatcher.scheduler, plan
-        self._arguments = len(recorded.parameters)
-        self._written = [at for at, x in enumerate(plan.inputs) if x in recorded.written]
-        places = {buffer: at for at, buffer in enumerate(plan.results)}
-        self._outputs = [(places[x.view.buffer], x.view.layout) for x in recorded.outputs]
+        self._arguments, self._written = len(recorded.parameters), plan.written
         # Replays that write take turns to be issued, or one could lose another's update.
         self._lock = self._scheduler.platform.reentrant_lock()
+        self._serial = SerialReplay(dispatcher, recorded, plan) if plan.is_serial else None
+
+    def run_at_once(self, arrays: Sequence[Any]) -> list[Tensor] | None:
+        """As `issue`, if that takes one call to the engine. `arrays` are the caller's arguments."""
+        scheduler = self._scheduler
+        if self._serial is None or not self._may_run_here(
+            scope_for_op(scheduler) if scheduler.scopes else None
+        ):
+            return None
+        for x in arrays:  # outside the lock, as a task that writes one may replay too
+            if type(x) is np.ndarray:
+                self._dispatcher.synchronize(x, to_write=False)
+        if not self._written:
+            return self._serial.run(arrays)
+        with self._lock:
+            return self._serial.run(arrays)
 
     def issue(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """`tensors` are the plan's inputs."""
@@ -54,7 +70,7 @@ class Issuer:
             return None
         scope = scope_for_op(scheduler) if scheduler.scopes else None
         storages = [Storage(HOST, None, layout) for layout in plan.layouts]
-        outputs = [Tensor(self._dispatcher, storages[at], HOST, x) for at, x in self._outputs]
+        outputs = [Tensor(self._dispatcher, storages[at], HOST, x) for at, x in plan.outputs]
         if self._may_run_here(scope):
             if not written:
                 has_run = self._run_here(tensors, storages, errstate)
@@ -99,8 +115,7 @@ class Issuer:
             tensors[at]._storage.note_write(HOST, replicas[at])
         replay = self._replay(tensors, replicas, storages, errstate)
         try:
-            if not self._plan.is_serial or replay.run_serially() is None:
-                replay.run_to_end()
+            replay.run_to_end()
         except Exception as error:
             if replay.has_begun and replay.failures is None:  # it may have written a part
                 whole = Failure(None), error
@@ -110,17 +125,9 @@ class Issuer:
             if replay.failures:
                 held = {self._plan.inputs[at]: tensors[at]._storage for at in self._written}
                 held.update(zip(self._plan.results, storages, strict=True))
-                self._poison(held, replay.failures)
+                poison(self._dispatcher, held, replay.failures)
             replay.release()
         return True
-
-    def _poison(self, held: dict[int, Storage], failures: Failures) -> None:
-        for buffer in (ANY, *held):
-            if buffer in failures:
-                failure, error = failures[buffer]
-                failed = settled(error)
-                failed._result = failure
-                self._dispatcher.poison([held[buffer]] if buffer in held else [], failed)
 
     def _replay(
         self,

@@ -1,5 +1,6 @@
 """A recording as one program for the CPU, with all that every replay has in common."""
 
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -36,9 +37,13 @@ class Plan:
         self.results = [*{x.view.buffer: None for x in recorded.outputs}]
         made = dict(x for step in steps if not step.call.is_write for x in step.call.outputs)
         self.layouts = [made[x] for x in self.results]
+        # Which inputs it writes; and for each output, which result it is a view of.
+        self.written = [at for at, x in enumerate(self.inputs) if x in recorded.written]
+        places = {buffer: at for at, buffer in enumerate(self.results)}
+        self.outputs = [(places[x.view.buffer], x.view.layout) for x in recorded.outputs]
         self.sizes = [recorded.sizes[x] for x in self.results]
         self.constants = [x._storage.replicas[HOST].buffer for x in recorded.constants.values()]
-        self.constant_addresses = tuple(map(address, self.constants))
+        self._constant_addresses = tuple(map(address, self.constants))
         builder = lowered([x.call for x in steps], recorded.sizes)
         for at, node in enumerate(builder.nodes):
             if type(node) is LibraryCall and not native.can_run(node.routine):
@@ -69,6 +74,10 @@ class Plan:
         )
         self._most_spare = workers
         self._spare: list[Scratch] = []  # any thread takes one, or puts one back
+
+    def addresses(self, own: Sequence[Array], scratch: Scratch) -> tuple[int, ...]:
+        """Of all of a run's blocks, given its inputs and results."""
+        return self._constant_addresses + native.kernels.addresses_of(*own) + scratch.addresses
 
     def take_scratch(self) -> Scratch:
         try:
