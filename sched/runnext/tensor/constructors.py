@@ -56,7 +56,7 @@ def make_tensor(
     if RECORDINGS and (recording := recording_here()):
         is_foreign = isinstance(source, concurrent.futures.Future) or device_of(source) is not None
         if is_foreign:
-            recording.refuse(f"makes a tensor of a {type(source).__name__}; do that beforehand")
+            recording.refuse("makes a tensor of a future or a device's array; do that beforehand")
     tensor: Tensor
     if isinstance(source, concurrent.futures.Future):
         return _from_future(dispatcher, source, target, copy, spec or TensorSpec())

@@ -12,6 +12,7 @@ import numpy as np
 from runnext.memory.layout import Layout, address, axis_order, extent
 from runnext.ops.costs import per_element
 from runnext.ops.op import Dims, Op
+from runnext.tensor.autograd_hooks import FallbackCall, listeners_of
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.capture_hooks import Listener
 from runnext.tensor.handlers.binding import as_operand
@@ -33,8 +34,11 @@ _WITHOUT_VALUES = frozenset(
 _OPERANDS: dict[Any, int] = {
     **dict.fromkeys(_functions("tile repeat tril triu diag delete resize nan_to_num"), 1),
     **dict.fromkeys(_functions("sinc angle unwrap gradient partition argpartition"), 1),
-    **dict.fromkeys(_functions("reshape ravel expand_dims broadcast_to"), 1),
-    **dict.fromkeys(("repeat", "reshape", "ravel", "flatten", "argpartition", operator.getitem), 1),
+    **dict.fromkeys(("repeat", "argpartition", operator.getitem), 1),
+    # Views of an array, and copies of a scalar.
+    **dict.fromkeys(_functions("reshape ravel expand_dims broadcast_to squeeze transpose"), 1),
+    **dict.fromkeys(_functions("flip real imag"), 1),
+    **dict.fromkeys(("reshape", "ravel", "flatten", "squeeze", "transpose", getattr), 1),
     **dict.fromkeys(_functions("cross inner vdot kron convolve correlate append"), 2),
     **dict.fromkeys(_functions("isclose isin searchsorted digitize polyval"), 2),
     np.interp: 3,
@@ -102,7 +106,15 @@ def _by_its_form(name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str,
             dispatcher.synchronize(array, to_write=False)
     axes = None if isinstance(sample, np.generic) else tuple(axis_order(sample.copy("K").strides))
     params = {"form": (sample.shape, sample.dtype, axes), "call": call}
-    return dispatcher.dispatch(BoundOp(_op_named(name), operands, params))
+    # A tape takes it for the call that it stands for, which may have a gradient.
+    described = FallbackCall(
+        name, fn, (*values, *rest), kwargs, [x[::-1] for x in pairs], [], False
+    )
+    notes = [tape.before_call(described) for tape in listeners_of(operands)]
+    result = dispatcher.dispatch(BoundOp(_op_named(name), operands, params))
+    for note in notes:
+        note(result)
+    return result
 
 
 def _as_views(sample: Any, pairs: list[tuple[Any, Any]], *, is_expected: bool) -> Any:

@@ -38,13 +38,15 @@ def record(dispatcher: Dispatcher, fn: Callable[..., Any], signature: Signature)
         second.refuse(
             f"calls {step.call.op.name!r} in its first call, and not in its second", step.site
         )
+    earlier: list[Output] = []
     outputs: list[Output] = []
+    match(before.result, put_together(before.result, before.outputs), earlier)
     try:
         match(before.result, put_together(recorded.result, recorded.outputs), outputs)
     except Mismatch as error:
         path, found, expected = error.args
         second.refuse(f"returns {expected} as result{path} in one call, and {found} in the next")
-    if outputs != before.outputs:
+    if outputs != earlier:
         second.refuse("returns other tensors in its second call than in its first")
     return recorded
 
