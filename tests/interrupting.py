@@ -176,6 +176,23 @@ def wait_for_graph(scene, device, size=4):
     scene.expect(ones[:4] @ ones[:4], 16).numpy()
 
 
+def replay(scene, way):
+    def step():
+        ones[...] *= 2
+        return np.sort(ones) if way == "job" else ones + 0
+
+    watch = sys.getprofile()
+    sys.setprofile(None)  # capturing has too many points to try each; real signals land in it
+    ones = scene.counter("cpu")
+    scene.ex._dispatcher.inline_seconds = -1.0 if way == "task" else 1.0
+    graph, (_, values) = scene.ex.capture(step), scene.expected[-1]
+    sys.setprofile(watch)
+    values.append(2)
+    result = graph()
+    del values[0]
+    scene.expect(result, 2).numpy()
+
+
 def product(scene):
     square = scene.ex.tensor(np.ones((4, 4)))
     (square @ square).numpy()
@@ -214,6 +231,7 @@ ACTIONS = {
         for device in ("cpu", "sim:0")
     },
     "wait_for_tiles": partial(wait_for_graph, device="cpu", size=200_000),
+    **{f"replay-{way}": partial(replay, way=way) for way in ("serial", "job", "task")},
     "product": product,
     "dask": dask_graph,
     "dask-reported": lambda scene: dask_graph(scene, cache={}),
