@@ -21,10 +21,16 @@ typedef struct {
 } NamedRoutine;
 
 /* Each ends with a null name. */
+extern const NamedRoutine gather_routines[], join_routines[];
 extern const NamedRoutine product_routines[], softmax_routines[];
 
 /* Puts the floating-point flags that have been raised since the last call down to that loop. */
 void note_flags(const Piece *piece, word loop);
+
+/* A routine with no loops may fail on its values. Its run goes on, and Python makes the error
+ * from the report afterwards. Every block that reports must say the same. */
+void report_failure(const Piece *piece, unsigned char operand, int64_t value);
+bool has_failed(const Piece *piece);
 
 typedef struct {
     char *first;

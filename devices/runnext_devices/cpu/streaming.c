@@ -1,8 +1,8 @@
 /* Products of float32 that read one factor where it lies.
  *
  * BLAS first copies both factors into an order of its own, and with few rows on the left that takes
- * as long as the arithmetic. Here a narrow panel of one factor is copied, and the other streams past
- * it. An element's terms are summed in one order, whatever its place and the factors' layouts. */
+ * as long as the arithmetic. Here a narrow panel of one factor is copied, and the other streams
+ * past it. An element's terms are summed in one order, whatever its place and the layouts. */
 #include "routines.h"
 
 #ifdef __x86_64__
@@ -18,10 +18,12 @@
 /* A tile of the result is `ROWS` by up to `VECTORS` vectors, all in registers. */
 enum { SIZE = sizeof(float), LANES = 16, VECTORS = 3, ROWS = 8, PANEL = VECTORS * LANES };
 enum { CACHE_LINE = 64, ROWS_AHEAD = 16 };
-enum { CHAIN = 256 };          /* terms are summed apart in runs of so many, which limits rounding */
-enum { MOST_TERMS = 4096 };    /* so that a panel stays in the second-level cache */
-enum { FEW_ROWS = 2 * PANEL }; /* of the left factor, which then makes the panels */
-enum { MOST_REREAD = 1 << 20 }; /* elements; a larger factor would come from memory for each panel */
+enum {
+    CHAIN = 256,           /* terms are summed apart in runs of so many, which limits rounding */
+    MOST_TERMS = 4096,     /* so that a panel stays in the second-level cache */
+    FEW_ROWS = 2 * PANEL,  /* of the left factor, which then makes the panels */
+    MOST_REREAD = 1 << 20, /* elements; a larger factor would come from memory for each panel */
+};
 
 static word min(word a, word b) { return a < b ? a : b; }
 

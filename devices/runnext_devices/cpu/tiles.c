@@ -45,6 +45,20 @@ static void record_flags(Tiles *tiles, word node)
 
 void note_flags(const Piece *piece, word loop) { record_flags(piece->tiles, loop); }
 
+/* The report takes the place of flags: the operand's number plus one, and the value's bytes. */
+void report_failure(const Piece *piece, unsigned char operand, int64_t value)
+{
+    atomic_uchar *report = piece->tiles->flags;
+    atomic_store_explicit(report, operand + 1, memory_order_relaxed);
+    for (size_t i = 0; i < sizeof value; i++)
+        atomic_store_explicit(report + 1 + i, (uint64_t)value >> 8 * i, memory_order_relaxed);
+}
+
+bool has_failed(const Piece *piece)
+{
+    return atomic_load_explicit(piece->tiles->flags, memory_order_relaxed);
+}
+
 static int call_routine(const Routine *call, const Walk *walk)
 {
     Piece piece = {&walk->block, walk->tiles, call->loops,

@@ -29,12 +29,22 @@ class Schedule(NamedTuple):
 
 
 class Compiled:
-    """With `scalars`, every run has those. Any number of threads and runs may share it."""
+    """With `scalars`, every run has those. Any number of threads and runs may share it.
+
+    Routines that may fail are used only if the caller `reads_failures` after each run.
+    """
 
     def __init__(
-        self, program: Program, is_native: bool, scalars: Sequence[Any] | None = None
+        self,
+        program: Program,
+        is_native: bool,
+        scalars: Sequence[Any] | None = None,
+        *,
+        reads_failures: bool = False,
     ) -> None:
         self.program = program
+        self._reads_failures = reads_failures
+        self._fallible: dict[int, native.NativeRoutine] = {}  # by the number of the op
         self.kernels: list[Kernel] = []  # each node's `origin` is now its place in `_sources`
         # Of floating-point flags: an op's number, NumPy's name for the step, and which count.
         self._sources: list[tuple[int, str, int]] = []
@@ -88,6 +98,12 @@ class Compiled:
             if flags & reported:
                 yield origin, name, flags & reported
 
+    def failures(self, errors: Iterable[tuple[int, int]]) -> dict[int, Exception]:
+        """Likewise, the errors of the routines that have failed, by the numbers of their ops."""
+        flags = dict(errors)
+        found = {origin: x.failure(flags) for origin, x in self._fallible.items()} if flags else {}
+        return {origin: error for origin, error in found.items() if error is not None}
+
     def overflows(self, scalars: Sequence[Any]) -> list[tuple[int, str, int]]:
         """Likewise, for the scalars that do not fit."""
         narrowed = self._narrowed
@@ -104,8 +120,14 @@ class Compiled:
             return native.NativeKernel(self.kernels[-1], blocks) if is_native else None
         if not (is_native and call.routine and native.can_run(call.routine)):
             return None
-        self._sources += [(call.origin, x.name, x.reported) for x in call.routine.loops]
-        return native.NativeRoutine(call, blocks, first)
+        if call.routine.fail is None:
+            self._sources += [(call.origin, x.name, x.reported) for x in call.routine.loops]
+            return native.NativeRoutine(call, blocks, first)
+        if not self._reads_failures:
+            return None
+        code = self._fallible[call.origin] = native.NativeRoutine(call, blocks, first)
+        self._sources += [(call.origin, "", 0)] * len(code.origins)
+        return code
 
     def _schedule(self, natives: Sequence[native.Code | None]) -> Schedule:
         made = Schedule([], [], [], [])
@@ -166,6 +188,10 @@ class HostRun:
     def errors(self) -> Iterator[tuple[int, str, int]]:
         """Once it has run: an op's number, NumPy's name for the step, and floating-point flags."""
         return self.compiled.named(self._flags + (self._bound.errors() if self._bound else []))
+
+    def failures(self) -> dict[int, Exception]:
+        """Once it has run: those of its routines, by the numbers of their ops."""
+        return self.compiled.failures(self._bound.errors() if self._bound else ())
 
     def _in_python(
         self, kernel: Kernel, tiles: int, call: Callable[[LibraryCall], None]

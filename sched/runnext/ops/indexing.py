@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runnext.ops import shapes
+from runnext.ops import moving_routines, shapes
 from runnext.ops.builders import dense, host_op, on_gpus
 from runnext.ops.gpu import picking
 from runnext.ops.keys import MASK, Key, joined_key, selected
@@ -78,6 +78,7 @@ GATHER_ON_HOST = Op(
     lambda xp, array, *arrays, key, **_: dense(array[joined_key(key, arrays)]),
     on_devices=False,
     meta_kernel=lambda xp, array, *arrays, key, counts=(): array[_harmless(key, arrays, counts)],
+    routine=moving_routines.gather,
 )
 GATHER = on_gpus(GATHER_ON_HOST, picking.gather)
 CHECKED_GATHER = _checking(GATHER_ON_HOST, picking.gather)
@@ -111,6 +112,7 @@ _TAKE_ON_HOST = host_op(
     _reading_cost,
     "axis mode",
     meta_kernel=lambda xp, array, picks, **params: np.take(array, np.zeros_like(picks), **params),
+    routine=moving_routines.take,
 )
 TAKE = on_gpus(_TAKE_ON_HOST, picking.take)
 CHECKED_TAKE = _checking(_TAKE_ON_HOST, picking.take)

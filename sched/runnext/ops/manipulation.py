@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from runnext.ops import shapes
+from runnext.ops import moving_routines, shapes
 from runnext.ops.builders import function_op, host_op
 from runnext.ops.costs import ARITHMETIC_SECONDS, per_element, per_result
 from runnext.ops.op import Op, ShapeRule
@@ -18,9 +19,9 @@ def _join_op(name: str, shape: ShapeRule) -> Op:
     def kernel(xp: Any, *arrays: Any, **params: Any) -> Any:
         return getattr(xp, name)(arrays, **params)
 
-    return function_op(
-        name, shape, per_result(ARITHMETIC_SECONDS), kernel, "axis out", "dtype casting"
-    )
+    cost = per_result(ARITHMETIC_SECONDS)
+    op = function_op(name, shape, cost, kernel, "axis out", "dtype casting")
+    return replace(op, routine=partial(moving_routines.join, name))
 
 
 JOINS = {

@@ -30,6 +30,8 @@ class Routine(NamedTuple):
     words: tuple[int, ...]
     nanoseconds: float  # a rough guess at all of it, on one thread
     needs_one_blas_thread: bool = False
+    # If it may fail on its values: raises NumPy's error for the operand and value that it reports.
+    fail: Callable[[int, int], object] | None = None
 
 
 # Takes the layouts of the operands and then the results, none of them empty.

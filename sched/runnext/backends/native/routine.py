@@ -10,6 +10,8 @@ from runnext.core.lowlevel import GOVERNOR
 from runnext.graph.ir import LibraryCall, Scalar
 from runnext.ops.routines import Routine
 
+_REPORT_BYTES = 9  # as `report_failure` writes them
+
 
 def can_run(routine: Routine | None) -> bool:
     """A helper joins a job in C, where it cannot change a BLAS setting that is its own."""
@@ -32,7 +34,9 @@ class NativeRoutine:
     def __init__(self, call: LibraryCall, blocks: Mapping[int, int], first: int) -> None:
         routine, views = call.routine, (*call.inputs, *call.outputs)
         assert routine is not None
-        self.origins = [*range(first, first + len(routine.loops))]
+        places = _REPORT_BYTES if routine.fail else len(routine.loops)
+        self.origins = [*range(first, first + places)]
+        self._fail = routine.fail
         self.nanoseconds = routine.nanoseconds
         grid = Grid(tuple(range(len(routine.shape))), routine.shape, routine.block)
         words, tiles = grid.encode(len(views), len(views), self.nanoseconds / prod(routine.shape))
@@ -43,3 +47,13 @@ class NativeRoutine:
         own += [word for loop in loops if loop for word in loop.words] + [*routine.words]
         code = len(views), 0, 0, 0, 0, ROUTINE, 3 + len(own), NO_NODE, *own, END, 3, NO_NODE
         self.stages = [(kernels.make_stage(tuple(words), kernels.make_code(code, None)), tiles)]
+
+    def failure(self, flags: Mapping[int, int]) -> Exception | None:
+        """After a run, whose `flags` are by origin."""
+        if self._fail and self.origins[0] in flags:
+            operand, *value = [flags.get(x, 0) for x in self.origins]
+            try:
+                self._fail(operand - 1, int.from_bytes(value, "little", signed=True))
+            except Exception as error:
+                return error.with_traceback(None)
+        return None
