@@ -52,7 +52,9 @@ class Plan:
             [*recorded.constants, *self.inputs], self.results, keeps_branches=True
         )
         self.scalars = [*chain(*[x.scalars for x in steps]), *program.constants]
-        self.compiled = compiled = Compiled(program, native.is_available(), self.scalars)
+        self.compiled = compiled = Compiled(
+            program, native.is_available(), self.scalars, reads_failures=True
+        )
         self.overflows = compiled.overflows(self.scalars)
         self.modes = frozenset(y for x in steps for kind, y in x.errstate.items() if kind != "call")
         self.may_fail = any(x.may_fail for x in steps)

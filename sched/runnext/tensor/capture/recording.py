@@ -119,7 +119,7 @@ class Recording:
                 self._site(),
                 self._own_errstate(),
                 meta.seconds,
-                not is_safe and routine_for(call) is None,
+                not is_safe and ((routine := routine_for(call)) is None or bool(routine.fail)),
             )
         )
         (self.written if bound.outs else self.made).update(x.buffer for x in outputs)

@@ -121,5 +121,6 @@ class Replay(JobRunner):
             self._plan.put_back(scratch)
         if self.failures is None:
             self._outcome.errors += run.errors()
+            self._outcome.raised |= run.failures()
             self.failures = self._outcome.report()
         return self.failures

@@ -118,7 +118,9 @@ class SerialReplay:
                 return None
             # A plain argument may lie over that memory, and would not hide a write that failed.
             is_visible = storage.borrowed or storage.exports
-            if is_visible and (len(storages) < len(arrays) or may_raise(modes)):
+            if is_visible and (
+                len(storages) < len(arrays) or self._plan.may_fail or may_raise(modes)
+            ):
                 return None
         storages += self._reached
         return blocks if len({x.history for x in storages}) == len(storages) else None
@@ -136,7 +138,9 @@ class SerialReplay:
         results: list[Tensor],
     ) -> None:
         plan, outcome = self._plan, Outcome(self._plan, errstate)
-        outcome.errors += plan.compiled.named(self._code.errors(flags))
+        errors = self._code.errors(flags)
+        outcome.errors += plan.compiled.named(errors)
+        outcome.raised |= plan.compiled.failures(errors)
         if failures := outcome.report():
             held = {plan.inputs[at]: x for at, x in zip(plan.written, written, strict=True)}
             held.update(zip(plan.results, [x._storage for x in results], strict=True))
