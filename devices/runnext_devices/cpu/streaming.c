@@ -157,12 +157,22 @@ WIDE static void stream(Matrix a, Matrix b, Matrix c, word m, word k, word n, fl
     }
 }
 
+/* Whether it beats OpenBLAS, as measured on Ice Lake. `swaps` if the right factor streams. */
+static bool pays(Matrix b, word m, word k, word n, bool swaps)
+{
+    if (m < 2 || n < LANES / 2 || k < LANES || k > MOST_TERMS)
+        return false;
+    if (b.down == SIZE)
+        return swaps || m * k <= MOST_REREAD;
+    /* A panel takes a little of every row of `b`, which is slow, so more work must repay it. */
+    return m * k <= MOST_REREAD && m >= 2 * LANES && k <= min(MOST_TERMS / 2, 2 * LANES * m);
+}
+
 Attempt stream_product(Matrix a, Matrix b, Matrix c, word m, word k, word n)
 {
     bool swaps = b.down == SIZE && m <= FEW_ROWS && m < n;
     bool has_rows = a.across == SIZE && c.across == SIZE && (b.down == SIZE || b.across == SIZE);
-    bool suits = m > 1 && n > 1 && k >= LANES && k <= MOST_TERMS && (swaps || m * k <= MOST_REREAD);
-    if (!has_rows || !suits || !__builtin_cpu_supports("avx512f"))
+    if (!has_rows || !pays(b, m, k, n, swaps) || !__builtin_cpu_supports("avx512f"))
         return DECLINED;
     char *memory = malloc(k * PANEL * SIZE + CACHE_LINE);
     if (!memory)
