@@ -163,6 +163,7 @@ def test_index_arrays_vary(either):
         lambda x: np.tril(x).repeat(2, 0),
         lambda x: np.interp(x, [0, 9], [1, 2]),
         lambda x: np.take_along_axis(x, np.argsort(-x), 1),
+        lambda x: np.take_along_axis(np.arange(6), np.argsort(-x, None), None),
         lambda x: np.lib.stride_tricks.sliding_window_view(x * 2, 2, 1).sum(-1),
         lambda x: np.fft.rfft(np.cumsum(x, 1)),
         lambda x: np.linalg.solve(x @ x.T, x),

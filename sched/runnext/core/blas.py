@@ -97,7 +97,8 @@ class _Governor:
         with self._lock:
             if len(sys.modules) != self._modules_at_scan:
                 self._scan()
-            return any(x.is_per_thread for x in [*self._libraries.values()])
+            libraries = [*self._libraries.values()]
+        return any(x.is_per_thread for x in libraries)
 
     def has_one_request_and_no_limit(self) -> bool:
         """A hint, read without the lock."""

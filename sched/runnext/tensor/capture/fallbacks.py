@@ -54,8 +54,8 @@ def record(
 ) -> Any:
     """A string names a method of the first argument."""
     result = NOT_HANDLED
-    if fn is np.take_along_axis:  # which only indexes
-        result = fn._implementation(*args, **kwargs)  # type: ignore[attr-defined]
+    if fn is np.take_along_axis:
+        result = _take_along_axis(*args, **kwargs)
     elif fn == "fill" and len(args) == 2 and not np.ndim(args[1]):
         args[0][...], result = args[1], None
     elif fn is np.copyto and len(args) == 2 and not kwargs:
@@ -76,6 +76,17 @@ def stand_in(operand: Any) -> Any:
     layout = operand._final_layout()
     low, high = extent(layout) if layout.nbytes else (0, 0)
     return layout._replace(offset=layout.offset - low).value(np.zeros(high - low, np.uint8))
+
+
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    np.take_along_axis(stand_in(arr), stand_in(indices), axis)  # for its errors
+    if not isinstance(arr, TensorImpl):
+        arr = indices._dispatcher.detach(np.asarray(arr))
+    if axis is None:
+        return arr.reshape(-1)[indices]
+    key = [*np.ix_(*map(np.arange, arr.shape))]
+    key[axis] = indices
+    return arr[tuple(key)]
 
 
 def _number_or_empty(value: Any) -> Any:
