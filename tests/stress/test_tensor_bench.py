@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import runnext
 from runnext.backends import jit
-from runnext_stress.bench import expression_peers, run
+from runnext_stress.bench import expression_peers, run, training
 from runnext_stress.bench.agreement import agrees
 from runnext_stress.bench.expressions import ARITHMETIC, LONG, SHORT
 from runnext_stress.bench.model import Case, Setup, is_installed
@@ -83,6 +83,7 @@ def test_missing_packages_are_named_and_left_out(monkeypatch):
     [
         *("expr-add", "peak-sum", "kernel-adam", "axis-fft", "long-2m-norm"),
         *("graph-2048", "five-point-700", "op-size", "held-gil"),
+        *("capture-stencil-16", "capture-metg"),
     ],
 )
 def test_a_wrong_answer_is_caught(monkeypatch, name):
@@ -91,6 +92,28 @@ def test_a_wrong_answer_is_caught(monkeypatch, name):
     monkeypatch.setattr(runnext.Tensor, "numpy", lambda tensor: read(tensor) * 1.001)
     with pytest.raises(RuntimeError, match="runnext gave a wrong result"):
         bench(name)
+
+
+def test_replays_are_timed_beside_their_peers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # whose threads would outlive the test
+    ran = bench("--json", "capture-stencil-512", "capture-fixed-cost", "capture-adam")
+    assert "PyTorch is left out" in ran.stderr
+    assert [list(result["seconds"]) for result in json.loads(ran.stdout)["results"]] == [
+        ["runnext", "NumPy"],
+        ["runnext", "runnext, plain array", "NumPy"],
+        ["runnext", "runnext, uncaptured", "NumPy"],
+    ]
+
+
+def test_training_agrees_only_with_every_update_made(ex):
+    batches = training.random_batches(3)
+    expected, captured = training.ByHand().train(batches), training.Captured(ex, batches[0])
+    for _ in range(2):
+        captured.restart()
+        assert training.agrees(expected, captured.train(batches))
+    one_short = training.ByHand().train(batches[:-1])
+    assert not training.agrees(expected, one_short._replace(loss=expected.loss))
+    assert not training.agrees(expected, expected._replace(loss=expected.loss * 1.001))
 
 
 def test_the_peak_counts_temporaries_but_not_the_output():

@@ -5,7 +5,7 @@ tasks, so it includes the scheduler's cost.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -16,7 +16,7 @@ import numpy as np
 
 import runnext
 from runnext_stress.bench import drivers, graphs
-from runnext_stress.bench.model import Reading, Setup, is_installed
+from runnext_stress.bench.model import Case, Reading, Setup, is_installed
 from runnext_stress.bench.timing import Way, compare
 from runnext_stress.plotting import new_figure
 
@@ -31,10 +31,10 @@ _TURNS = 5
 
 
 def metg(setup: Setup) -> Reading:
-    runs: dict[str, list[tuple[float, float]]] = {}
     with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
-        for elements in _ELEMENTS:
-            graph = _stencil(elements, setup)
+
+        def case_of(elements: int, tasks: int) -> Case:
+            graph = _stencil(elements, tasks)
             contenders: dict[str, Sequence[Way]] = {
                 "runnext": [partial(drivers.on_runnext, executor, graph)],
                 "ThreadPoolExecutor": drivers.thread_pool_ways(pool, graph),
@@ -42,9 +42,19 @@ def metg(setup: Setup) -> Reading:
             if is_installed("dask"):
                 contenders["Dask threaded"] = drivers.dask_ways(pool, graph)
             check = partial(np.array_equal, drivers.serially(graph))
-            for who, timing in compare(contenders, check, _TURNS, math.inf).items():
-                each = timing.median / len(graph.nodes)
-                runs.setdefault(who, []).append((each * setup.workers * 1e6, elements / each))
+            return Case(len(graph.nodes), contenders, check)
+
+        return sweep(case_of, _ELEMENTS, setup)
+
+
+def sweep(case_of: Callable[[int, int], Case], sizes: Sequence[int], setup: Setup) -> Reading:
+    """`case_of` is given the elements of one task, and about how many tasks to make."""
+    runs: dict[str, list[tuple[float, float]]] = {}
+    for elements in sizes:
+        case = case_of(elements, setup.scaled(min(_MOST_TASKS, _ELEMENTS_IN_ALL // elements)))
+        for who, timing in compare(case.contenders, case.check, _TURNS, math.inf).items():
+            each = timing.median / case.tasks
+            runs.setdefault(who, []).append((each * setup.workers * 1e6, elements / each))
     peak = max(rate for points in runs.values() for _, rate in points)
     curves = {who: [(size, rate / peak) for size, rate in points] for who, points in runs.items()}
     reached = {who: size for who in curves if (size := size_at_half(curves[who])) is not None}
@@ -77,11 +87,11 @@ def draw(result: dict[str, Any], path: Path) -> None:
     figure.savefig(path)
 
 
-def _stencil(elements: int, setup: Setup) -> graphs.Graph:
+def _stencil(elements: int, tasks: int) -> graphs.Graph:
     angles = np.random.default_rng(0).random(elements)
 
     def kernel(*inputs: object) -> Any:
         return np.sin(angles)[-1]
 
-    shape = graphs.stencil(setup.scaled(min(_MOST_TASKS, _ELEMENTS_IN_ALL // elements)))
+    shape = graphs.stencil(tasks)
     return shape._replace(nodes=[(kernel, inputs) for _, inputs in shape.nodes])

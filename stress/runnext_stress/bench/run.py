@@ -12,6 +12,7 @@ from runnext.backends import jit
 from runnext.core.lowlevel import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
+from runnext_stress.bench.capture_cases import CAPTURE_CASES, CAPTURE_GAUGES
 from runnext_stress.bench.cases import CASES
 from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGES
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
@@ -37,8 +38,8 @@ from runnext_stress.bench.timing import compare
 
 FORMAT_VERSION = 1
 _ARRAY_CASES = GRAPH_CASES | FIVE_POINT_CASES | ARITHMETIC_CASES | EXPRESSION_CASES | KERNEL_CASES
-_ARRAY_CASES |= AXIS_CASES | SMALL_CASES | PARALLEL_CASES
-_ARRAY_GAUGES = PEAK_GAUGES | OP_SIZE_GAUGES | GIL_GAUGES
+_ARRAY_CASES |= AXIS_CASES | SMALL_CASES | PARALLEL_CASES | CAPTURE_CASES
+_ARRAY_GAUGES = PEAK_GAUGES | OP_SIZE_GAUGES | GIL_GAUGES | CAPTURE_GAUGES
 _ARRAY_GAUGES |= {
     "parallel-first-call": first_calls,
     "parallel-fixed-cost": fixed_cost,
@@ -89,7 +90,7 @@ def omissions(selected: list[str]) -> list[str]:
         "scipy": (_NEEDS_SCIPY, [_NEEDS_SCIPY]),
     }
     in_no_extra = {
-        "torch": ("PyTorch", ["resnet"]),
+        "torch": ("PyTorch", ["resnet", "capture-adam"]),
         "numba": ("Numba", FIVE_POINT_CASES | PARALLEL_CASES),
     }
     hints = dict.fromkeys(wanted, " (the 'bench' extra has it)")

@@ -15,29 +15,33 @@ from runnext_stress.bench.plain import numba_peer
 from runnext_stress.bench.tensors import on_tensors, warm_up
 from runnext_stress.bench.timing import Way, compare
 
-_WIDTH = 8
-_OPS_PER_STEP = 3 * _WIDTH
+WIDTH = 8
+OPS_PER_STEP = 3 * WIDTH
 _GRAPH_STEPS = 125
 _OP_SIZES = (16, 256, 2048, 16_384, 131_072)
 
 
-def _graph(steps: int, *cells: Any) -> tuple[Any, ...]:
+def stencil_graph(steps: int, *cells: Any) -> tuple[Any, ...]:
     for _ in range(steps):
         cells = tuple(
-            np.sin(cells[i - 1] + cells[i] + cells[(i + 1) % _WIDTH]) for i in range(_WIDTH)
+            np.sin(cells[i - 1] + cells[i] + cells[(i + 1) % WIDTH]) for i in range(WIDTH)
         )
     return cells
 
 
+def random_cells(elements: int) -> list[Any]:
+    rng = np.random.default_rng(0)
+    return [rng.random(elements) for _ in range(WIDTH)]
+
+
 @contextmanager
 def _graph_case(elements: int, steps: int, setup: Setup) -> Iterator[Case]:
-    rng, steps = np.random.default_rng(0), setup.scaled(steps)
-    cells = [rng.random(elements) for _ in range(_WIDTH)]
-    serial = partial(_graph, steps, *cells)
+    cells, steps = random_cells(elements), setup.scaled(steps)
+    serial = partial(stencil_graph, steps, *cells)
     with runnext.Executor(setup.workers) as executor:
-        ours = partial(on_tensors, executor, partial(_graph, steps), *cells)
+        ours = partial(on_tensors, executor, partial(stencil_graph, steps), *cells)
         contenders: dict[str, Sequence[Way]] = {"runnext": [ours], "NumPy": [serial]}
-        yield Case(steps * _OPS_PER_STEP, contenders, partial(agrees, serial()))
+        yield Case(steps * OPS_PER_STEP, contenders, partial(agrees, serial()))
 
 
 def _by_op_size(setup: Setup) -> Reading:
