@@ -156,11 +156,29 @@ def writes_an_input(a, b):
     return np.sin(a) * before
 
 
+# Functions with no op of their own. Under `capture` each is recorded as one, which has a rule.
+MOVES = [
+    ("np.tile(a, (2, 3))", (3, 4)),
+    ("np.repeat(a, [2, 0, 1], 0) + a.repeat(2, 1)[:, 3:7]", (3, 4)),
+    ("np.tril(a, -1) + 2 * np.triu(a, 1)", (3, 4)),
+    ("np.diag(a, 1)", (3,)),
+    ("np.delete(a, [0, 2], 1)", (3, 4)),
+    ("np.resize(a, (5, 3))", (3, 4)),
+    ("np.reshape(a, (2, 6), order='F')", (3, 4)),
+    ("np.ravel(a, 'F') + 2 * a.flatten('F')[::-1]", (3, 4)),
+    ("np.expand_dims(a.sum(), 0)", (3,)),
+    ("np.broadcast_to(a.sum(), (2, 3))", (3,)),
+    ("np.atleast_1d(a.sum()) + np.atleast_2d(a.max()) * np.atleast_3d(a.min())", (3,)),
+]
+
+
 def _compiled(source, count):
     names = {"np": np, "nn": nn, "special": special, "PICKS": PICKS, "MASK": MASK}
     names["sliding_window_view"] = sliding_window_view
     return eval(f"lambda {', '.join('abc'[:count])}: {source}", names)
 
+
+CAPTURED_CASES = {source: (_compiled(source, len(shapes)), shapes) for source, *shapes in MOVES}
 
 CASES = {
     **{

@@ -1,10 +1,12 @@
 """Every rule against finite differences, along random directions."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import runnext
-from autodiff.cases import CASES
+from autodiff.cases import CAPTURED_CASES, CASES
 from rigs import MOCK_KIND, open_rig
 from runnext.autodiff import recorder
 from runnext.autodiff.rules import RULES
@@ -43,7 +45,11 @@ def gradients(fn, tensors):
     return tape.gradient(loss, tensors)
 
 
-def check(fn, shapes, put, on_host):
+def replayed_gradients(executor, fn, tensors):
+    return executor.capture(partial(gradients, fn), tensors)(tensors)
+
+
+def check(fn, shapes, put, on_host, gradients=gradients):
     rng = np.random.default_rng(2)
     arrays = [rng.uniform(0.1, 0.9, shape) for shape in shapes]
     tensors = list(map(put, arrays))
@@ -83,6 +89,21 @@ def test_gradient_through_the_cuda_driver(fn, shapes, kind, monkeypatch):
         check(fn, shapes, lambda values: ex.tensor(values, device=rig.device), ex.tensor)
 
 
+@pytest.mark.parametrize(("fn", "shapes"), CAPTURED_CASES.values(), ids=CAPTURED_CASES)
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_gradient_of_a_move_under_capture(fn, shapes, device, shared):
+    put = partial(shared.tensor, device=device)
+    check(fn, shapes, put, shared.tensor, partial(replayed_gradients, shared))
+
+
+@pytest.mark.parametrize("order", "AK")
+def test_a_captured_move_in_the_order_of_memory_gets_no_wrong_gradient(order, shared):
+    with pytest.raises(RuntimeError, match="has no gradient with these arguments"):
+        replayed_gradients(
+            shared, lambda a: a.T[::2].ravel(order), [shared.tensor(np.ones((3, 4)))]
+        )
+
+
 @each_case
 def test_second_gradient(request, fn, shapes, shared):
     if "max_pool" in request.node.name:
@@ -106,6 +127,8 @@ def test_the_cases_use_every_rule(shared, monkeypatch):
         with runnext.Tape() as tape:
             tape.watch(tensors)
             slope_of(fn)(*tensors)
+    for fn, shapes in CAPTURED_CASES.values():
+        shared.capture(partial(gradients, fn), [np.ones(shape) for shape in shapes])
     missing = {
         (name, position)
         for name, rules in RULES.items()
