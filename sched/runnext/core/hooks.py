@@ -33,6 +33,7 @@ class Share(NamedTuple):
     seconds: float
     nbytes: int
     calls: int = 1  # 0 if the op goes on in a later pass
+    estimate: float = 0.0  # the seconds of one call, by the op table; 0 if it is not known
 
 
 class TimedNode(NamedTuple):
@@ -78,8 +79,14 @@ class Tracer(Protocol):
     def call(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` between `enter` and `leave`."""
 
-    def describe(self, place: SourceLine, result: object) -> None:
-        """The running task is an op from this line."""
+    def call_op(self, name: str, estimate: float, fn: Callable[..., Any], /, *args: Any) -> Any:
+        """Likewise, for an op that should take so many seconds."""
+
+    def note_replay(self, name: str) -> None:
+        """This thread's line calls a captured graph."""
+
+    def describe(self, place: SourceLine, result: object, estimate: float) -> None:
+        """The running task is an op from this line, which should take so many seconds."""
 
     def divide(self, seconds: float, pieces: int) -> None:
         """This thread has just spent that long on pieces that could all have run at once."""

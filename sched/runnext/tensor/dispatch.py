@@ -50,6 +50,7 @@ from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.awaiting import in_event_loop
 
 INLINE_SECONDS = 25e-6  # about what it costs to schedule an op
+_SMALL_SECONDS = 1e-6  # for a trace: an op that skips `dispatch` has no estimate of its own
 
 
 class Dispatcher:
@@ -106,7 +107,10 @@ class Dispatcher:
             return NOT_HANDLED
         try:
             tracer = self.scheduler.tracer
-            value = fn(*values) if tracer is None else tracer.call(name_of(fn), fn, *values)
+            if tracer is None:
+                value = fn(*values)
+            else:
+                value = tracer.call_op(name_of(fn), _SMALL_SECONDS, fn, *values)
         except Exception:
             return NOT_HANDLED
         return Tensor._fresh(self, value)
@@ -119,7 +123,7 @@ class Dispatcher:
             return NOT_HANDLED
         try:
             tracer = self.scheduler.tracer
-            fn(*values) if tracer is None else tracer.call(op.name, fn, *values)
+            fn(*values) if tracer is None else tracer.call_op(op.name, _SMALL_SECONDS, fn, *values)
         except (TypeError, ValueError, OverflowError, IndexError):  # which come before it
             return NOT_HANDLED
         except Exception as error:
@@ -292,7 +296,9 @@ class Dispatcher:
     def _launch(
         self, bound: BoundOp, meta: OpMeta, device: Device, results: list[Any], is_generated: bool
     ) -> None:
-        work = launch.schedule(self.scheduler, bound, device, meta.cost, results, is_generated)
+        work = launch.schedule(
+            self.scheduler, bound, device, meta.cost, results, is_generated, meta.seconds
+        )
         if self.cost_placement is not None:
             self.cost_placement.charge(device, bound, meta, work.done)
 
@@ -332,7 +338,9 @@ class Dispatcher:
             if (tracer := self.scheduler.tracer) is None:
                 results = run_on_host(self.scheduler, bound, values)
             else:
-                results = tracer.call(bound.op.name, run_on_host, self.scheduler, bound, values)
+                results = tracer.call_op(
+                    bound.op.name, meta.seconds, run_on_host, self.scheduler, bound, values
+                )
         except Exception as error:
             if any(map(is_plain, bound.outs)):
                 raise

@@ -47,6 +47,8 @@ class Graph:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Issue all of its ops, and return tensors in the structure of the function's result."""
+        if (tracer := self._dispatcher.scheduler.tracer) is not None:
+            tracer.note_replay(self.__name__)
         arrays, issuer = self._signature.arrays_in(args, kwargs), self._issuer
         # A tape, or the recording of another graph, has to see each op.
         if (LISTENERS and listeners_of([*arrays, *self._reached])) or (

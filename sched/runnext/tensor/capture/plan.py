@@ -1,6 +1,7 @@
 """A recording as one program for the CPU, with all that every replay has in common."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from runnext.backends.host import Compiled
 from runnext.graph.ir import LibraryCall
 from runnext.memory.layout import Array, address
 from runnext.tensor.capture.steps import Recorded, Step
+from runnext.tensor.graphs.accounts import Ledger, share_of
 from runnext.tensor.graphs.programs import lowered
 from runnext_devices.cpu import HOST
 
@@ -94,6 +96,10 @@ class Plan:
         """Only once no thread can be in a tile of the run that had it."""
         if len(self._spare) < self._most_spare:
             self._spare.append(scratch)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger([share_of(x.call, x.site, x.seconds) for x in self.steps], self.compiled)
 
     def _seconds_of(self, kernel: int) -> float:
         if (code := self.compiled.natives[kernel]) is not None:

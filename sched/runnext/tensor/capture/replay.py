@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.host import HostRun
-from runnext.core.lowlevel import Future, Job, Scheduler, Share
+from runnext.core.lowlevel import Future, Job, Scheduler
 from runnext.graph.ir import LibraryCall
 from runnext.memory.layout import Layout, extent
 from runnext.memory.storage import Replica
@@ -20,7 +20,7 @@ from runnext.tensor.bound_op import note_origin
 from runnext.tensor.capture.outcome import Outcome
 from runnext.tensor.capture.plan import Plan, Scratch
 from runnext.tensor.capture.sharing import SharedCall
-from runnext.tensor.graphs.accounts import share_of
+from runnext.tensor.graphs.accounts import Ledger
 from runnext.tensor.graphs.jobs import Failures, JobRunner, call_numpy, store_results
 from runnext.tensor.runtime.products import pinned
 
@@ -86,8 +86,8 @@ class Replay(JobRunner):
         views = [x for step in self._plan.steps for x in step.operands if x.buffer == buffer]
         return max([extent(x.layout)[1] for x in views if x.layout.nbytes], default=0)
 
-    def _shares(self) -> list[Share]:
-        return [share_of(x.call, x.site, x.seconds) for x in self._plan.steps]
+    def _ledger(self, run: HostRun) -> Ledger:
+        return self._plan.ledger
 
     def _run_tile(self, run: HostRun, node: LibraryCall) -> None:
         if node.tiles == 1:

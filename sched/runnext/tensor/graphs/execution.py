@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.host import HostRun
-from runnext.core.lowlevel import Job, Scheduler, Share, WatchedFailure
+from runnext.core.lowlevel import Job, Scheduler, WatchedFailure
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
 from runnext.memory.ndarrays import Span
 from runnext.tensor.bound_op import note_origin
-from runnext.tensor.graphs.accounts import share_of
+from runnext.tensor.graphs.accounts import Ledger, share_of
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import Entry, Row, note_of, program_of
@@ -36,9 +36,10 @@ class Execution(JobRunner):
             return {}
         return super().run(is_nested)
 
-    def _shares(self) -> list[Share]:
+    def _ledger(self, run: HostRun) -> Ledger:
         entries = map(Entry.of, self._calls.rows)
-        return [share_of(call, note.site, note.seconds) for call, _, note in entries]
+        ops = [share_of(call, note.site, note.seconds) for call, _, note in entries]
+        return Ledger(ops, run.compiled)
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
         """Without the memory, ops with huge results fail alone: first those that are held."""

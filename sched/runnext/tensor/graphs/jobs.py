@@ -14,7 +14,7 @@ from runnext.graph.ir import LibraryCall, View
 from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.ops.pieces import RunPieces
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.accounts import account
+from runnext.tensor.graphs.accounts import Ledger
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.entries import listed
 from runnext.tensor.graphs.routes import loud_special_functions
@@ -43,17 +43,17 @@ class JobRunner:
         run, job = self._prepared
         if self._is_cancelled:
             job.cancel()
-        if tracer is None or not (estimates := self._shares()):
+        if tracer is None or not (ledger := self._ledger(run)).shares:
             self._take_part(run, job)
         elif is_nested:
             self._take_part(run, job)
-            account(tracer, estimates, run, job)
+            ledger.account(tracer, run, job)
         else:
             shares: Sequence[Share] = ()
             try:
-                tracer.enter(listed(x.name for x in estimates), estimates[-1].place)
+                tracer.enter(listed(x.name for x in ledger.shares), ledger.last_place)
                 self._take_part(run, job)
-                shares = account(tracer, estimates, run, job)
+                shares = ledger.account(tracer, run, job)
             finally:
                 tracer.leave(shares=shares)
         return self._finish(run)
@@ -89,8 +89,7 @@ class JobRunner:
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
         raise NotImplementedError
 
-    def _shares(self) -> list[Share]:
-        """For each op of the program, with its seconds by the op table."""
+    def _ledger(self, run: HostRun) -> Ledger:
         raise NotImplementedError
 
     def _finish(self, run: HostRun) -> Failures:

@@ -37,6 +37,7 @@ def schedule(
     cost: Cost,
     new: Sequence[TensorImpl],
     is_generated: bool = False,
+    estimate: float = 0.0,
 ) -> Work:
     """`bound` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
     hazards = Hazards(scheduler, bound, device, new)
@@ -48,7 +49,8 @@ def schedule(
         draft.add(bound, hazards.replicas, hazards.layouts, new)
         start = submission.launch
     else:
-        start = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new).start
+        kernel = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new, estimate)
+        start = kernel.start
     scope = scope_for_op(scheduler) if scheduler.scopes else None
     try:
         if device is HOST:
@@ -103,6 +105,7 @@ class Launch:
     __slots__ = (
         "bound",
         "device",
+        "estimate",
         "layouts",
         "new",
         "note",
@@ -120,7 +123,9 @@ class Launch:
         replicas: list[Replica],
         layouts: list[Layout],
         new: Sequence[TensorImpl],
+        estimate: float,
     ) -> None:
+        self.estimate = estimate  # its seconds by the op table, for a trace
         self.scheduler = scheduler
         self.bound = bound
         self.device = device
@@ -152,7 +157,7 @@ class Launch:
                 # Each piece of a split product has its errors, where NumPy makes one call.
                 results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
                 if (tracer := self.scheduler.tracer) is not None:
-                    tracer.describe(self.site.place, results)
+                    tracer.describe(self.site.place, results, self.estimate)
             else:
                 count = len(bound.inputs)
                 results = run_kernel(bound.op, xp, values[:count], bound.params, values[count:])
