@@ -35,6 +35,17 @@ def test_it_names_each_cpu_fallback(profile):
     assert rows[at + 1 : at + 3] == [["inv", "job.py:5", "1", "800", "bytes"], []]
 
 
+def test_it_points_small_ops_to_capture(profile):
+    source = """\
+        x = runnext.Executor(1).tensor([1.0])
+        for _ in range(1000):
+            x = x + 1
+    """
+    *_, advice, heading, row = profile(source).stdout.splitlines()
+    assert "docs/capture.md" in advice
+    assert (heading.split(), row.split()) == (["line", "small", "ops"], ["job.py:4", "1,000"])
+
+
 def test_it_reports_saves_and_draws(profile, tmp_path):
     (tmp_path / "beside.py").write_text("NAME = '$\\\\frac$ [red]'")
     source = """\

@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TextIO
 
-from runnext.core.lowlevel import SourceLine
+from runnext.core.lowlevel import Share, SourceLine
 from runnext.tracing.timeline import Span, Timeline, Track
 
 FORMAT_VERSION = 1
@@ -56,6 +56,10 @@ def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
         details = {"op": name, "line": place and _line(place), "bytes": nbytes}
         ts = round(time * 1e9) / 1000
         yield {"ph": "i", "s": "g", "name": "CPU fallback", "ts": ts, "args": details}
+    for time, name, place in timeline.replays:
+        details = {"graph": name, "line": place and _line(place)}
+        ts = round(time * 1e9) / 1000
+        yield {"ph": "i", "s": "g", "name": "replay", "ts": ts, "args": details}
 
 
 def _nanoseconds(span: Span) -> tuple[int, int]:
@@ -71,14 +75,22 @@ def _middle(span: Span) -> float:
 
 def _details(span: Span) -> dict[str, Any]:
     activity = span.activity
-    ops = [f"{share.name} at {_line(share.place)}" for share in activity.shares]
+    kernels = [
+        {"ops": _ops(x.shares), "tiles": x.tiles, "us": round(x.seconds * 1e6, 3)}
+        for x in span.kernels
+    ]
     details = {
         "line": activity.place and _line(activity.place),
         "bytes": activity.nbytes,
-        "ops": ops,
+        "ops": _ops(activity.shares),
+        "kernels": kernels,
         "raised": activity.failure,
     }
     return {key: value for key, value in details.items() if value}
+
+
+def _ops(shares: Iterable[Share]) -> list[str]:
+    return [*dict.fromkeys(f"{share.name} at {_line(share.place)}" for share in shares)]
 
 
 def _line(place: SourceLine) -> str:

@@ -155,8 +155,20 @@ class Recorder:
         finally:
             self.leave(result)
 
-    def describe(self, place: SourceLine, result: object) -> None:
-        self._log(log.DESCRIBE, place, _bytes_in(result))
+    def call_op(self, name: str, estimate: float, fn: Callable[..., Any], /, *args: Any) -> Any:
+        result = None
+        try:
+            self._log(log.ENTER, name, _users_place(), estimate)
+            result = fn(*args)
+            return result
+        finally:
+            self.leave(result)
+
+    def note_replay(self, name: str) -> None:
+        self._log(log.REPLAY, name, _users_place())
+
+    def describe(self, place: SourceLine, result: object, estimate: float) -> None:
+        self._log(log.DESCRIBE, place, _bytes_in(result), estimate)
 
     def divide(self, seconds: float, pieces: int) -> None:
         self._log(log.DIVIDE, seconds, pieces)

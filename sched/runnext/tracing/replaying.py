@@ -10,7 +10,7 @@ from inspect import signature
 from operator import itemgetter
 from types import CodeType
 
-from runnext.core.lowlevel import Share, SourceLine
+from runnext.core.lowlevel import Share, SourceLine, TimedNode
 from runnext.tracing import log
 from runnext.tracing.log import Recording
 from runnext.tracing.seating import seat_helpers
@@ -18,6 +18,7 @@ from runnext.tracing.timeline import (
     OWN_CODE,
     Activity,
     Fallback,
+    GraphCall,
     Point,
     Span,
     Steal,
@@ -54,6 +55,7 @@ class _Thread:
     span: Span | None = None  # the open one
     awaited: Serials | None = None
     node_ends: dict[int, Point] = field(default_factory=dict)  # of the job that it is reporting
+    kernels: list[TimedNode] = field(default_factory=list)  # likewise
 
 
 def replay(recording: Recording) -> Timeline:
@@ -103,6 +105,7 @@ class _Replay:
             log.NODE: self._node,
             log.STRETCH: self._stretch,
             log.JOB: self._end_job,
+            log.REPLAY: self._call_graph,
         }
         timeline, began = self._timeline, self._recording.began
         if timeline.is_complete:  # or it may have been waiting
@@ -215,10 +218,12 @@ class _Replay:
         thread.worker = self._workers.get(worker)
         self._open(thread, time, ends)
 
-    def _enter(self, thread: _Thread, time: float, name: str, place: SourceLine | None) -> None:
+    def _enter(
+        self, thread: _Thread, time: float, name: str, place: SourceLine | None, estimate: float
+    ) -> None:
         point = self._now(thread, time)
         self._close(thread, time)
-        thread.stack.append(_Job(point, [], Activity(name, place)))
+        thread.stack.append(_Job(point, [], Activity(name, place, estimate=estimate)))
         self._open(thread, time)
 
     def _leave(self, thread: _Thread, time: float, nbytes: int, shares: Sequence[Share]) -> None:
@@ -232,9 +237,12 @@ class _Replay:
                 thread.stack[-1].point = job.point
             self._open(thread, time)
 
-    def _describe(self, thread: _Thread, time: float, place: SourceLine, nbytes: int) -> None:
+    def _describe(
+        self, thread: _Thread, time: float, place: SourceLine, nbytes: int, estimate: float
+    ) -> None:
         if thread.span is not None and not thread.span.activity.is_own_code:
             thread.span.activity.place, thread.span.activity.nbytes = place, nbytes
+            thread.span.activity.estimate = estimate
 
     def _divide(self, thread: _Thread, time: float, seconds: float, pieces: int) -> None:
         if thread.span is not None and pieces:
@@ -256,6 +264,7 @@ class _Replay:
             activity = Activity(span.activity.name, shares=shares)
             node = Span(activity, span.track, 0.0, seconds, point, seconds * (1 - 1 / tiles))
             self._timeline.nodes.append(node)
+            thread.kernels.append(TimedNode(seconds, tiles, (*after,), shares))
             ends[number] = node.point_at(seconds)
 
     def _stretch(
@@ -275,7 +284,9 @@ class _Replay:
 
     def _end_job(self, thread: _Thread, time: float, seconds: float, own_seconds: float) -> None:
         ends, thread.node_ends = thread.node_ends, {}
+        kernels, thread.kernels = thread.kernels, []
         if (span := thread.span) is not None:
+            span.kernels = [*span.kernels, *kernels]
             span.after = max([span.after, *ends.values()], key=_soonest)
             seconds = min(seconds, time - span.start - span.in_jobs)
             span.in_jobs += seconds
@@ -296,6 +307,11 @@ class _Replay:
         self, thread: _Thread, time: float, name: str, place: SourceLine | None, nbytes: int
     ) -> None:
         self._timeline.fallbacks.append(Fallback(time, name, place, nbytes))
+
+    def _call_graph(
+        self, thread: _Thread, time: float, name: str, place: SourceLine | None
+    ) -> None:
+        self._timeline.replays.append(GraphCall(time, name, place))
 
     def _issue(
         self,

@@ -1,8 +1,8 @@
 """A timeline's totals, as numbers and as text."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from math import inf
 from statistics import fmean
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from runnext.core.lowlevel import Share, SourceLine, aligned, printable
 from runnext.tracing.limits import critical_path, demand_for_workers, seconds_on
-from runnext.tracing.timeline import OWN_CODE, Activity, Fallback, Timeline
+from runnext.tracing.small_ops import small_ops
+from runnext.tracing.timeline import OWN_CODE, Activity, Fallback, GraphCall, Timeline
 from runnext_devices.sizes import format_size
 
 _NO_LINE = "(no line)"
@@ -32,6 +33,12 @@ class FallbackTotal(NamedTuple):
     bytes: int  # brought to the host
 
 
+class ReplayTotal(NamedTuple):
+    graph: str
+    line: str
+    calls: int
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """Printing it gives tables. Each mapping but `utilisation` has its largest entry first."""
@@ -43,6 +50,8 @@ class Summary:
     utilisation: Mapping[str, float]
     critical_path: Mapping[str, float]  # seconds, by op
     cpu_fallbacks: Sequence[FallbackTotal]  # the most bytes first
+    replays: Sequence[ReplayTotal]  # the most calls first
+    small_ops: Mapping[str, int]  # by line, if `capture` would pay
     _workers: int
     _demand: Mapping[int, float]
     _cores: float
@@ -76,9 +85,11 @@ class Summary:
                 _table(["op", "calls", "time", "bytes"], _rows(self.by_op)),
                 _table(["line", "calls", "time", "bytes"], _rows(by_line)),
                 *([_fallback_table(self.cpu_fallbacks)] if self.cpu_fallbacks else []),
+                *([_replay_table(self.replays)] if self.replays else []),
                 _table(["track", "busy"], busy, most=len(busy)),
                 _table(["critical path", _duration(path)], steps),
                 self._outlook(),
+                *([_advice(self.small_ops)] if self.small_ops else []),
             ]
         )
 
@@ -116,6 +127,8 @@ def summarize(timeline: Timeline) -> Summary:
         if busy or track.kind == "worker":
             utilisation[track.name] = utilisation.get(track.name, 0.0) + busy / timeline.seconds
     shares = [share for activity in spent for share in activity.split(spent[activity])]
+    # A replay's ops cost no dispatch, and whoever makes one needs no advice.
+    small = {} if timeline.replays else small_ops(shares)
     return Summary(
         timeline.seconds,
         timeline.is_complete,
@@ -124,6 +137,8 @@ def summarize(timeline: Timeline) -> Summary:
         utilisation,
         critical_path(timeline),
         _fallback_totals(timeline.fallbacks),
+        _replay_totals(timeline.replays),
+        {_line(place): count for place, count in small.items()},
         timeline.workers,
         demand_for_workers(timeline),
         timeline.cores,
@@ -140,6 +155,11 @@ def _fallback_totals(fallbacks: Iterable[Fallback]) -> list[FallbackTotal]:
         groups[fallback.name, _line(fallback.place)].append(fallback.nbytes)
     totals = [FallbackTotal(*key, len(sizes), sum(sizes)) for key, sizes in groups.items()]
     return sorted(totals, key=lambda total: (-total.bytes, -total.calls))
+
+
+def _replay_totals(replays: Iterable[GraphCall]) -> list[ReplayTotal]:
+    counts = Counter((x.name, _line(x.place)) for x in replays)
+    return [ReplayTotal(*key, calls) for key, calls in counts.most_common()]
 
 
 def _totals(keyed: Iterable[tuple[str, Share]]) -> dict[str, Total]:
@@ -173,10 +193,32 @@ def _fallback_table(totals: Sequence[FallbackTotal]) -> str:
     return "\n".join(aligned([["CPU fallback", "line", "calls", "fetched"], *rows], left=2))
 
 
+def _replay_table(totals: Sequence[ReplayTotal]) -> str:
+    rows = [
+        [_cut(printable(graph)), _cut(printable(_shortened(line))), f"{calls:,}"]
+        for graph, line, calls in totals[:_ROWS]
+    ]
+    return "\n".join(
+        [*aligned([["replay", "line", "calls"], *rows], left=2), *_rest(totals, _ROWS)]
+    )
+
+
+def _advice(small: Mapping[str, int]) -> str:
+    rows = [[_shortened(line), f"{count:,}"] for line, count in small.items()]
+    return (
+        f"{sum(small.values()):,} tensor ops were too small to be worth their dispatch.\n"
+        "If they repeat, record them once with `executor.capture`: see docs/capture.md.\n"
+        + _table(["line", "small ops"], rows)
+    )
+
+
 def _table(heading: list[str], rows: list[list[str]], most: int = _ROWS) -> str:
     shown = [[_cut(printable(name)), *rest] for name, *rest in rows[:most]]
-    rest = [f"({len(rows) - most:,} more)"] * (len(rows) > most)
-    return "\n".join([*aligned([heading, *shown], left=1), *rest])
+    return "\n".join([*aligned([heading, *shown], left=1), *_rest(rows, most)])
+
+
+def _rest(rows: Sized, most: int) -> list[str]:
+    return [f"({len(rows) - most:,} more)"] * (len(rows) > most)
 
 
 def _cut(name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from runnext.core.lowlevel import Share, SourceLine
+from runnext.core.lowlevel import Share, SourceLine, TimedNode
 
 OWN_CODE = "(own code)"
 
@@ -26,11 +26,12 @@ class Activity:
     shares: Sequence[Share] = ()  # the ops of a fused pass
     failure: str | None = None
     is_own_code: bool = False
+    estimate: float = 0.0  # the seconds of a lone op, by the op table
 
     def split(self, seconds: float) -> list[Share]:
         """A fused pass's time goes to its ops, in proportion to that of their kernels."""
         if not (in_kernels := sum(share.seconds for share in self.shares)):
-            return [Share(self.name, self.place or ("", 0), seconds, self.nbytes)]
+            return [Share(self.name, self.place or ("", 0), seconds, self.nbytes, 1, self.estimate)]
         return [x._replace(seconds=seconds * x.seconds / in_kernels) for x in self.shares]
 
 
@@ -53,6 +54,7 @@ class Span:
     divisible: float = 0.0  # the seconds that further workers could have taken off it
     in_jobs: float = 0.0  # the seconds that the timeline's `nodes` stand for
     idle: float = 0.0  # those of them in which it only waited for other threads' tiles
+    kernels: Sequence[TimedNode] = ()  # of the graph that it ran
 
     def point_at(self, time: float) -> Point:
         serial = time - self.start - self.divisible - self.in_jobs
@@ -75,6 +77,14 @@ class Fallback(NamedTuple):
     nbytes: int  # brought to the host for it
 
 
+class GraphCall(NamedTuple):
+    """The call of a captured graph."""
+
+    time: float
+    name: str
+    place: SourceLine | None
+
+
 @dataclass
 class Timeline:
     """Times are in seconds from its beginning."""
@@ -88,4 +98,5 @@ class Timeline:
     arrows: list[tuple[Span, Span]] = field(default_factory=list)
     steals: list[Steal] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    replays: list[GraphCall] = field(default_factory=list)
     last: Point = field(default=Point(0.0, None))  # the end of the critical path
