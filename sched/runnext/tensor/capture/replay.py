@@ -68,6 +68,8 @@ class Replay(JobRunner):
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
         plan = self._plan
+        if is_timed:  # now, or a helper could run the job before the trace hears of it
+            _ = plan.ledger
         for at, buffer in enumerate(plan.inputs if self._outcome.needs else ()):
             if self._inputs[at][0].buffer is None:  # its maker has failed
                 self._inputs[at] = Replica(np.zeros(self._bytes_used(buffer), np.uint8)), None
