@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import runnext
+from native_rig import needs_engine
 from runnext.core.hooks import Share
 from runnext.tracing.small_ops import small_ops
 
@@ -100,6 +101,7 @@ def test_replays_are_listed_with_their_ops_and_end_the_advice(device):
     assert "capture" not in str(summary)
 
 
+@needs_engine
 def test_a_replay_shows_its_kernels_and_each_line_once(ex, tmp_path):
     x = ex.tensor(np.ones(16))
     graph = ex.capture(loop, x, 10)

@@ -16,7 +16,7 @@ from runnext_stress.bench.tensors import on_tensors, warm_up
 from runnext_stress.bench.timing import Way
 
 _STENCIL_OPS = 10_000
-_METG_ELEMENTS = [round(4 * 2 ** (step / 2)) for step in range(27)]
+_METG_ELEMENTS = [2**power for power in range(2, 15)]  # few, as each takes a capture
 _CALLS = 2000
 _TRAINING_STEPS = 50
 
