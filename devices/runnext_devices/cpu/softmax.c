@@ -41,7 +41,7 @@ static int map(const Piece *piece, word loop, char *from, char *to, word count)
     return status;
 }
 
-/* The grid is the rows. The words are their length, an element's size, and whether it is the log. */
+/* The grid is the rows. The words are their length, an element's size, and if it is the log. */
 static int softmax(const Piece *piece)
 {
     word rows = piece->block->count, length = piece->words[0], size = piece->words[1];

@@ -22,10 +22,8 @@ _NANOSECONDS_A_BYTE, _NANOSECONDS_A_PART, _NANOSECONDS_A_PICK = 0.08, 30, 2
 def join(name: str, layouts: Sequence[Layout], params: Params) -> Routine | None:
     """For `concatenate`, `stack`, `hstack` and `vstack`."""
     *parts, result = layouts
-    rank, axis = (
-        len(result.shape),
-        params.get("axis", int(name == "hstack" and result.shape[1:] > ())),
-    )
+    rank = len(result.shape)
+    axis = params.get("axis", int(name == "hstack" and rank > 1))
     if axis is None or not _have_one_dtype(layouts):
         return None
     axis = normalize_axis_index(axis, rank)
@@ -53,9 +51,7 @@ def take(layouts: Sequence[Layout], params: Params) -> Routine | None:
     is_first = axis in (0, -len(shape)) or (axis is None and len(shape) == 1)
     if not (shape and is_first) or params.get("mode", "raise") != "raise":
         return None
-    return _gather(
-        layouts, (POSITIONS,), lambda arrays: hollow(shape[:1]).take(arrays[0], axis and 0)
-    )
+    return _gather(layouts, (POSITIONS,), lambda arrays: hollow(shape).take(arrays[0], axis))
 
 
 def _gather(
