@@ -156,7 +156,7 @@ def writes_an_input(a, b):
     return np.sin(a) * before
 
 
-# Functions with no op of their own. Under `capture` each is recorded as one, which has a rule.
+# Functions with no op of their own. Under `capture` each is recorded as one.
 MOVES = [
     ("np.tile(a, (2, 3))", (3, 4)),
     ("np.repeat(a, [2, 0, 1], 0) + a.repeat(2, 1)[:, 3:7]", (3, 4)),

@@ -97,11 +97,9 @@ def test_gradient_of_a_move_under_capture(fn, shapes, device, shared):
 
 
 @pytest.mark.parametrize("order", "AK")
-def test_a_captured_move_in_the_order_of_memory_gets_no_wrong_gradient(order, shared):
-    with pytest.raises(RuntimeError, match="has no gradient with these arguments"):
-        replayed_gradients(
-            shared, lambda a: a.T[::2].ravel(order), [shared.tensor(np.ones((3, 4)))]
-        )
+def test_a_captured_move_in_the_order_of_memory(order, shared):
+    fn, tensors = lambda a: a.T[::2].ravel(order), [shared.tensor(np.ones((3, 4)))]
+    assert replayed_gradients(shared, fn, tensors)[0].tolist() == gradients(fn, tensors)[0].tolist()
 
 
 @each_case
@@ -127,8 +125,6 @@ def test_the_cases_use_every_rule(shared, monkeypatch):
         with runnext.Tape() as tape:
             tape.watch(tensors)
             slope_of(fn)(*tensors)
-    for fn, shapes in CAPTURED_CASES.values():
-        shared.capture(partial(gradients, fn), [np.ones(shape) for shape in shapes])
     missing = {
         (name, position)
         for name, rules in RULES.items()

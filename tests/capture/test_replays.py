@@ -183,6 +183,17 @@ def test_awkward_arrays_as_examples_and_as_arguments(either, kind, tmp_path):
         assert_equal(either.capture(lambda x: x * 2 + x, example)(argument), clean * 3)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_powers_of_scalars_have_numpys_bits(ex, dtype):
+    def fn(x):
+        return x[0] ** 0.5, x[0] ** x[1], 0.999 ** x[1], x[0] ** -3, x[0] ** np.float64(1.7)
+
+    samples = np.random.default_rng(0).uniform(0.1, 9, (300, 2)).astype(dtype)
+    graph = ex.capture(fn, samples[0])
+    for x in samples:
+        assert [y.item() for y in graph(x)] == [y.item() for y in fn(x)]
+
+
 def trainer(ex):
     rng = np.random.default_rng(0)
     shapes = (3, 3, 1, 4), (36, 10)

@@ -32,7 +32,8 @@ typedef struct {
 } NamedLoop;
 
 /* Each ends with a null name. */
-extern const NamedLoop cast_loops[], erf_loops[], half_loops[], move_loops[], search_loops[];
+extern const NamedLoop cast_loops[], erf_loops[], half_loops[], move_loops[], power_loops[],
+    search_loops[];
 
 /* A loop over matrices has more sizes than its count. */
 static inline int call_sized(const Loop *loop, char *const *args, const word *sizes,

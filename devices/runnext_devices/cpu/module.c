@@ -99,7 +99,8 @@ static PyObject *read_call_info(PyObject *Py_UNUSED(module), PyObject *capsule)
 
 static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
 {
-    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops, erf_loops};
+    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops,
+                                 erf_loops,  power_loops};
     const char *name = PyUnicode_AsUTF8(text);
     if (!name)
         return NULL;

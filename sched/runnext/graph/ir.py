@@ -53,6 +53,8 @@ class Function(NamedTuple):
 # A `where` whose output is its last input. It stores only the elements that change, since another
 # thread may be writing the rest.
 MASKED = Function("where", partial(np.where))
+# The operator on two scalars, whose bits are those of C's `pow`.
+SCALAR_POWER = Function("scalar power", lambda a, b: a[()] ** b[()], np.power)
 
 
 class Map(NamedTuple):

@@ -14,7 +14,7 @@ KINDS = {
     4: ("underflow", "under"),
     8: ("invalid value", "invalid"),
 }
-OVERFLOW, ALL_FLAGS = 2, sum(KINDS)
+OVERFLOW, UNDERFLOW, ALL_FLAGS = 2, 4, sum(KINDS)
 _BITS = {text: bit for bit, (text, _) in KINDS.items()}
 
 

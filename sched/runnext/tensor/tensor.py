@@ -345,6 +345,13 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
     def __pow__(self, other: Any) -> Any:
         return self._operate(operator.pow, other)
 
+    def __rpow__(self, other: Any) -> Any:
+        """On a scalar the operator has other bits than the ufunc."""
+        result = NOT_HANDLED
+        if self._is_scalar():
+            result = try_op(self._dispatcher, ops.OPERATORS[operator.pow], (other, self))
+        return super().__rpow__(other) if result is NOT_HANDLED else result
+
     def __ipow__(self, other: Any) -> Any:
         if self._is_scalar():
             return NotImplemented

@@ -117,17 +117,6 @@ def _rolled(grad: Any, call: Call) -> Any:
     return np.roll(grad, back, call.params.get("axis"))
 
 
-def _moved(grad: Any, call: Call) -> Any:
-    """Under `capture`, for a function with no op. Given numbers, it shows where elements go."""
-    numbers = np.arange(1, prod(call.shape) + 1).reshape(call.shape)
-    return _from_positions(grad, np.asarray(call.params["call"].on(numbers)), call)
-
-
-def _goes_by_memory(bound: BoundOp) -> bool:
-    _, rest, named = bound.params["call"]
-    return any(x in (*"AKak",) for x in (*rest, *dict(named).values()) if isinstance(x, str))
-
-
 FROM_POSITIONS = Rule(_from_positions)
 
 RULES: Rules = {
@@ -141,6 +130,4 @@ RULES: Rules = {
     "vstack": lambda grad, call: _share(grad, call, 0, lambda x: x[0] if len(x) > 1 else 1),
     "pad": (Rule(_padded, unless=lambda bound: bound.params.get("reflect_type") == "odd"),),
     "roll": _rolled,
-    "tile repeat tril triu diag delete resize reshape ravel flatten expand_dims broadcast_to "
-    "atleast_1d atleast_2d atleast_3d": (Rule(_moved, unless=_goes_by_memory),),
 }

@@ -65,7 +65,10 @@ class Frame:
     to the scalars, and to the identity of a reduction.
     """
 
-    def __init__(self, kernel: Kernel, reduction: Reduction | None = None) -> None:
+    def __init__(
+        self, kernel: Kernel, reduction: Reduction | None = None, most: int = 2 * grids.BLOCK
+    ) -> None:
+        """A block of elementwise work has at `most` so many elements."""
         self.kernel = kernel
         shifts: list[Shift] = []
         read: dict[Operand, None] = {}
@@ -95,7 +98,7 @@ class Frame:
             layouts = layouts or [kernel.nodes[0].output.layout]
             widest = max(widest, *[x.dtype.itemsize for x in layouts])
             shifted = [x.layout for x in sources]
-            self.grid = grids.for_map(layouts, shifted, widest, _calls_when_hot(kernel))
+            self.grid = grids.for_map(layouts, shifted, widest, _calls_when_hot(kernel), most)
         moving = self.loads | self.stores
         if reduction and self.is_wanted:
             moving[reduction.target] = None

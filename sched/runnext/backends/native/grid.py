@@ -10,10 +10,12 @@ from runnext.memory.layout import Layout, axis_order
 
 BLOCK = 1024  # elements of eight bytes
 _VECTOR = 64  # rows are cut at multiples of it, so that NumPy's vector loops have no tails
+_SHORT_VECTOR = 16
 _ACROSS = 16  # the elements that a block takes along a transposed operand's own rows
 _CALL_NANOSECONDS, _ROW_NANOSECONDS, _BYTES_A_NANOSECOND = 15, 5, 32
 
 _MIN_TILE_NANOSECONDS, _MAX_TILE_NANOSECONDS = 6_000, 150_000
+_WORTH_SHARING_NANOSECONDS = 30_000
 _PARTIALS_RATIO = 40  # of a reduction's operand to its partial results
 _MAX_CHUNK_BLOCKS = 32  # their totals are joined in turn, not pairwise
 _ENOUGH_CHUNKS = 128  # for 64 threads
@@ -92,9 +94,24 @@ def _cut(shape: Sequence[int], room: int) -> list[int]:
     return block
 
 
-def for_map(layouts: Sequence[Layout], shifted: Sequence[Layout], widest: int, calls: int) -> Grid:
+def shared_block(elements: int, nanoseconds: float, calls: int) -> int:
+    """The most elements for a block of a loop that takes so long in all.
+
+    A long kernel on a short array is worth sharing too, though each block repeats its calls.
+    """
+    parts = min(
+        int(sqrt(nanoseconds / (1.5 * calls * _CALL_NANOSECONDS))), _tile_count(nanoseconds)
+    )
+    if nanoseconds < _WORTH_SHARING_NANOSECONDS or parts < 2:
+        return elements
+    return _ceiling(elements, 2 * (parts // 2) * _SHORT_VECTOR) * _SHORT_VECTOR
+
+
+def for_map(
+    layouts: Sequence[Layout], shifted: Sequence[Layout], widest: int, calls: int, most: int
+) -> Grid:
     """`layouts` have the loop's shape, and the first wins a tie. `shifted` have their own."""
-    shape, room = layouts[0].shape, min(BLOCK * 8 // widest, 2 * BLOCK)
+    shape, room = layouts[0].shape, min(BLOCK * 8 // widest, 2 * BLOCK, most)
     if len(shape) < 2:
         return Grid(tuple(range(len(shape))), shape, tuple(_cut(shape, room)))
     patterns = Counter(x.strides for x in (*layouts, *shifted))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.backends.native.extension import MAX_LOOP_ARGS, SHIFT_MODES, is_available, kernels
-from runnext.graph.ir import DType, Function, Map, Node, Reduce, Shift, View
+from runnext.graph.ir import SCALAR_POWER, DType, Function, Map, Node, Reduce, Shift, View
 from runnext.memory.layout import address
 
 _HALF, _SINGLE, _BYTE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.uint8)
@@ -83,6 +83,8 @@ def loop_for(node: Map) -> Loop | None:
     function, types = node.function, node.types
     if function.name == "where":
         return _where(types[-1])
+    if function is SCALAR_POWER:
+        return _own_loop(f"scalar power {types[-1].char}", types[-1], _HEAVY)
     ufunc = _CLIP if function.name == "clip" else function.ufunc
     # A ufunc with no name is from another library, whose loops may raise, or need the GIL.
     if ufunc is None or not function.name.partition(".")[0]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
+from runnext.ops.float_errors import UNDERFLOW
 from runnext.tensor.access import has_no_readers, settled_replica
 from runnext.tensor.capture.outcome import Outcome, poison
 from runnext.tensor.capture.plan import Plan
@@ -22,6 +23,8 @@ from runnext.tensor.impl import LAZY_STORAGE
 from runnext.tensor.runtime.products import pinned
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
+
+_ONLY_UNDERFLOWS = bytes([0, UNDERFLOW])
 
 
 class SerialReplay:
@@ -137,8 +140,11 @@ class SerialReplay:
         written: list[Storage],
         results: list[Tensor],
     ) -> None:
-        plan, outcome = self._plan, Outcome(self._plan, errstate)
-        errors = self._code.errors(flags)
+        plan = self._plan
+        is_plain = not (plan.modes or plan.may_fail or plan.overflows)
+        if is_plain and errstate["under"] == "ignore" and not flags.strip(_ONLY_UNDERFLOWS):
+            return  # as at most steps of training
+        outcome, errors = Outcome(plan, errstate), self._code.errors(flags)
         outcome.errors += plan.compiled.named(errors)
         outcome.raised |= plan.compiled.failures(errors)
         if failures := outcome.report():

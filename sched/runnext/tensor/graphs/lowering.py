@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from runnext import ops
 from runnext.graph.builder import Builder
-from runnext.graph.ir import MASKED, DType, Function, Operand, Scalar, View
+from runnext.graph.ir import MASKED, SCALAR_POWER, DType, Function, Operand, Scalar, View
 from runnext.memory import views
 from runnext.memory.layout import Layout
 from runnext.ops.float_errors import own_errstate
@@ -159,8 +159,22 @@ class _Spy(np.ndarray[Any, DType]):
         return ufunc if inputs[0] is self else None
 
 
+def _is_on_scalars(lower: Lowering) -> bool:
+    """Whether it is an operator on real scalars that need no promotion."""
+    dtype = lower.output.dtype
+    return (
+        lower.call.op.ufunc is None
+        and dtype.char in "fd"
+        and all(isinstance(x, Given) or x.layout.scalar for x in lower.inputs)
+        and all(x is int or x is float or x == dtype for x in map(_type_of, lower.inputs))
+    )
+
+
 def _power(lower: Lowering) -> None:
     base, exponent = lower.inputs
+    if lower.on_host and _is_on_scalars(lower):
+        lower.apply(SCALAR_POWER, lower.inputs, [lower.output.dtype] * 3, lower.output)
+        return
     ufunc: Any = None
     is_array = isinstance(base, View) and not base.layout.scalar  # a scalar takes no shortcut
     if is_array and isinstance(exponent, Given) and exponent.number.exponent:

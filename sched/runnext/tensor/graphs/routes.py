@@ -13,7 +13,7 @@ import numpy as np
 from runnext import ops
 from runnext.backends import native
 from runnext.backends.cuda.expressions import has_code_for
-from runnext.graph.ir import REDUCTIONS, Map, Node, Reduce, Scalar, View, views_read
+from runnext.graph.ir import REDUCTIONS, SCALAR_POWER, Map, Node, Reduce, Scalar, View, views_read
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
@@ -56,7 +56,7 @@ def runs_on_a_gpu(bound: BoundOp, results: Sequence[Any]) -> bool:
     forms = [x._final_layout() if isinstance(x, TensorImpl) else x for x in bound.operands]
     if _checks_a_scalar(bound, forms):
         return False
-    nodes = _nodes(bound, results)
+    nodes = _nodes(bound, results, on_host=False)
     return nodes is not None and all(map(has_code_for, nodes))
 
 
@@ -68,7 +68,11 @@ def route_on_host(bound: BoundOp, results: Sequence[Any], seconds: float) -> Rou
     nodes = _nodes(bound, results) if rule_for(op) and not _warns(bound, forms, results) else None
     if nodes is not None and _checks_a_scalar(bound, forms):
         nodes = None
-    if nodes is not None and all(map(_gives_numpys_bits, nodes)) and not _is_odd(bound, results):
+    if (
+        nodes is not None
+        and all(map(_gives_numpys_bits, nodes))
+        and not _is_odd(bound, nodes, results)
+    ):
         return Route.HUGE if any(x.nbytes > _HUGE_BYTES for x in results) else Route.FUSED
     if bound.outs or seconds > _MAX_LIBRARY_SECONDS:
         return Route.TASK
@@ -107,7 +111,7 @@ def loud_special_functions() -> list[str]:
     return [x for x, mode in settings.items() if mode != "ignore" and x != "memory"]
 
 
-def _nodes(bound: BoundOp, results: Sequence[Any]) -> list[Node] | None:
+def _nodes(bound: BoundOp, results: Sequence[Any], *, on_host: bool = True) -> list[Node] | None:
     """None if it has none, or if they could fail."""
     if not all(isinstance(x, Layout) for x in results):
         return None
@@ -127,7 +131,7 @@ def _nodes(bound: BoundOp, results: Sequence[Any]) -> list[Node] | None:
         return None
     call = Call(bound.op, inputs, tuple(bound.params.items()), outputs, bool(bound.outs))
     try:
-        nodes = lowered([call], [0] * next(numbers)).nodes
+        nodes = lowered([call], [0] * next(numbers), on_host=on_host).nodes
     except NoLowering:
         return None
     scalars = [x for x, y in zip(bound.inputs, inputs, strict=True) if isinstance(y, Number)]
@@ -181,13 +185,14 @@ def _gives_numpys_bits(node: Node) -> bool:
     return not native.is_available() or native.has_loop(node)
 
 
-def _is_odd(bound: BoundOp, results: Sequence[Layout]) -> bool:
+def _is_odd(bound: BoundOp, nodes: Sequence[Node], results: Sequence[Layout]) -> bool:
     """Whether NumPy treats a scalar or an `out` in a way of its own, which may give other bits."""
     if bound.outs and bound.op.pattern == ops.REDUCTION and _dtype_of(bound.outs[0]).kind in "fc":
         is_small = prod(getattr(bound.inputs[0], "shape", ())) <= lowering.MAX_NUMPY_TERMS
         return is_small and bound.op.name in lowering.SUMS
     if bound.op.name == "power" and bound.op.ufunc is None:  # the operator calls C's `pow`
-        return any(x.scalar and x.dtype.kind in "fc" for x in results)
+        has_pow = any(isinstance(x, Map) and x.function is SCALAR_POWER for x in nodes)
+        return not has_pow and any(x.scalar and x.dtype.kind in "fc" for x in results)
     # These round an integer once, where a ufunc first makes a double of it.
     return (
         bound.op.name in ("where", "pad")
