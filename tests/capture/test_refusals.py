@@ -1,5 +1,6 @@
 """What a replay could not repeat is refused, with its line and a remedy."""
 
+import collections
 import itertools
 import random
 import re
@@ -229,3 +230,75 @@ def test_a_strided_argument_that_overlaps_a_written_one(ex):
 
 def test_the_error_is_public():
     assert issubclass(runnext.CaptureError, RuntimeError)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda w: np.broadcast_to(w[0], (2, 3)),
+        lambda w: np.lib.stride_tricks.sliding_window_view(w.ravel()[:4], 3),
+        np.diag,
+    ],
+)
+def test_a_view_that_only_numpy_has_made_read_only(ex, view):
+    weights = np.ones((3, 3))
+    assert "would go stale" in refusal(ex, lambda x: x * view(weights))
+    weights.flags.writeable = False
+    assert ex.capture(lambda x: x * view(weights), X)(X).tolist() == X.tolist()
+
+
+def test_a_view_that_the_user_has_made_read_only_is_a_constant(ex):
+    weights = np.ones(9).reshape(3, 3)
+    weights.flags.writeable = False
+    graph = ex.capture(lambda x: x * weights[:, 0] * weights.T[1:] * weights[0, :2, None], X)
+    assert graph(X).tolist() == X.tolist()
+
+
+class Model:
+    pass
+
+
+class SlottedModel:
+    __slots__ = ("cache", "rate", "weights")
+
+
+@pytest.mark.parametrize("kind", [Model, SlottedModel])
+@pytest.mark.parametrize("name", ["rate", "weights"])
+def test_an_object_among_the_arguments_that_has_been_assigned_to(ex, kind, name):
+    def fn(x, model):
+        model.cache = x * model.rate
+        return model.cache * model.weights
+
+    model = kind()
+    model.rate, model.weights, model.cache = 2.0, ex.tensor(X), None
+    graph = ex.capture(fn, X, model)
+    model.weights += 1
+    model.rate *= 1
+    assert graph(X, model).tolist() == graph(X, model).tolist() == fn(X, model).tolist()
+    setattr(model, name, getattr(model, name) * 2)
+    with pytest.raises(ValueError, match=f"argument model, {kind.__name__}.{name} has been"):
+        graph(X, model)
+
+
+def test_a_deque_that_has_changed(ex):
+    rates = collections.deque([1.0])
+    graph = ex.capture(lambda x, rates: x * rates[0], X, rates)
+    rates[0] = 2.0
+    with pytest.raises(ValueError, match="argument rates is deque"):
+        graph(X, rates)
+
+
+def test_keys_in_another_order(ex):
+    graph = ex.capture(lambda parts: np.stack([*parts.values()]), {"a": X, "b": X})
+    with pytest.raises(ValueError, match=r"argument parts is in the order \['b', 'a'\]"):
+        graph({"b": X, "a": -X})
+    graph = ex.capture(lambda **parts: np.stack([*parts.values()]), a=X, b=X)
+    with pytest.raises(TypeError, match="in order: a, b"):
+        graph(b=X, a=-X)
+    assert ex.capture(lambda *, a, b: a - b, a=X, b=X)(b=X, a=2 * X).tolist() == X.tolist()
+
+
+def test_a_number_that_is_written(ex):
+    graph = ex.capture(lambda t: np.add(t, 1, out=t), np.array(0.0))
+    with pytest.raises(ValueError, match=r"argument t is a number, .* pass a 0-d array"):
+        graph(1.0)

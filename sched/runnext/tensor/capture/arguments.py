@@ -11,7 +11,15 @@ from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Layout, address, axis_order
 from runnext.tensor import access
 from runnext.tensor.capture.steps import Parameter
-from runnext.tensor.capture.structure import Container, Mismatch, match, take_apart
+from runnext.tensor.capture.structure import (
+    Container,
+    Mismatch,
+    attributes_of,
+    fixed_values,
+    match,
+    still_has,
+    take_apart,
+)
 from runnext.tensor.constructors import make_tensor, plain_array
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.tensor import Tensor
@@ -23,7 +31,7 @@ _NUMBERS = (int, float, complex, np.generic)
 
 
 class Signature:
-    """What the examples were like. It keeps none of their arrays."""
+    """What the examples were like. It keeps none of the arrays that are inputs."""
 
     def __init__(
         self, fn: Callable[..., Any], examples: tuple[Any, ...], named: Mapping[str, Any]
@@ -48,16 +56,26 @@ class Signature:
         by_keyword = Container({}, self._keywords, tuple(self._items[self._count :]))
         self.structure = Container(tuple, None, (positional, by_keyword))
         self._is_flat = not self._keywords and all(type(x) is int for x in self._items)
+        self._attributes = [
+            (argument, value, *attribute)
+            for argument, item in zip(self._names, self._items, strict=True)
+            for value in fixed_values(item)
+            for attribute in attributes_of(value).items()
+        ]
+
+    def forget_what_has_changed(self) -> None:
+        """Once it is recorded. What the function itself assigns, such as a cache, is no input."""
+        self._attributes = [x for x in self._attributes if still_has(*x[1:])]
 
     def arrays_in(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """One for each parameter."""
         if kwargs or self._keywords or len(args) != self._count:
             bound = self._of_function.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
-            if len(args) != self._count or kwargs.keys() != {*self._keywords}:
+            if len(args) != self._count or tuple(kwargs) != self._keywords:
                 names = ", ".join(self._names) or "no arguments"
-                raise TypeError(f"this graph takes what it was captured with: {names}")
-            args += tuple(kwargs[name] for name in self._keywords)
+                raise TypeError(f"this graph takes what it was captured with, in order: {names}")
+            args += tuple(kwargs.values())
         if self._is_flat:
             return args
         arrays: list[Any] = []
@@ -68,8 +86,14 @@ class Signature:
                 path, found, expected = error.args
                 raise ValueError(
                     f"the argument {name}{path} is {found}, but the graph was captured with "
-                    f"{expected}; only arrays and tensors may vary"
+                    f"{expected}; only arrays and tensors may vary, and a 0-d array for a number"
                 ) from None
+        for name, value, attribute, earlier in self._attributes:
+            if not still_has(value, attribute, earlier):
+                raise ValueError(
+                    f"in the argument {name}, {type(value).__name__}.{attribute} has been assigned "
+                    "since the graph was captured; write to its tensors in place, or capture again"
+                )
         return arrays
 
     def first_change(
@@ -130,7 +154,12 @@ class Arguments:
             original = x = self.tensors[number]
             layout = x._layout or x._final_layout()
             if number in written and not layout.writeable:
-                raise ValueError(f"the argument {name} is read-only, but the graph writes to it")
+                kind = "a number" if layout.scalar else "read-only"
+                advice = "; pass a 0-d array, or have the function add with `t = t + 1`"
+                raise ValueError(
+                    f"the argument {name} is {kind}, but the graph writes to it"
+                    + advice * layout.scalar
+                )
             if layout[:3] == wanted[:3] and x._device is device:
                 continue
             if layout.shape != wanted.shape or layout.dtype.newbyteorder("=") != wanted.dtype:

@@ -1,11 +1,12 @@
 """The plain arrays that a recorded function uses: their values, and whether it made them."""
 
 import weakref
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from runnext.memory.layout import Array, Layout, address
+from runnext.memory.layout import Array, Layout, address, overlaps_itself
 from runnext.memory.ndarrays import SMALL_BYTES, spanning
 from runnext.memory.storage import Storage
 from runnext_devices.cpu import HOST
@@ -33,10 +34,10 @@ class Constants:
         return self._known.setdefault(key, (Storage(HOST, block, Layout.of(block)), layout))
 
     def outlives_a_call(self, array: Array, recording: int) -> bool:
-        """Whether it is writeable, and an earlier recording used the very same memory."""
-        if not array.flags.writeable:
-            return False
+        """Whether it may change, and an earlier recording used the very same memory."""
         owner = _owners_of(array)[-1]
+        if not array.flags.writeable and (_is_frozen(array) or not _is_guarded(array, owner)):
+            return False
         known, first = self._owners.get(id(owner), (None, 0))
         if known is owner or (isinstance(known, weakref.ref) and known() is owner):
             return first < recording
@@ -57,6 +58,13 @@ def _owners_of(array: Array) -> list[Any]:
         ) is None:
             return chain
         chain.append(base)
+
+
+def _is_guarded(array: Array, owner: Any) -> bool:
+    """Whether it is a view that NumPy makes read-only: a broadcast, windows or a diagonal."""
+    steps = getattr(owner, "strides", ())
+    is_diagonal = any(sum(pair) in array.strides for pair in combinations(steps, 2))
+    return overlaps_itself(array) or (is_diagonal and array.ndim < len(steps))
 
 
 def _is_frozen(array: Array) -> bool:

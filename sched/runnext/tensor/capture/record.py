@@ -48,6 +48,7 @@ def record(dispatcher: Dispatcher, fn: Callable[..., Any], signature: Signature)
         second.refuse(f"returns {expected} as result{path} in one call, and {found} in the next")
     if outputs != earlier:
         second.refuse("returns other tensors in its second call than in its first")
+    signature.forget_what_has_changed()
     return recorded
 
 

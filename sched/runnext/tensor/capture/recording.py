@@ -150,8 +150,8 @@ class Recording:
     def note_plain(self, array: Array) -> None:
         if self._plain.outlives_a_call(array, int(self._first is not None)):
             self.refuse(
-                f"uses a NumPy array of shape {array.shape} from outside, which would go stale; "
-                "pass it as an argument, make it a tensor, or make it read-only"
+                f"uses a writeable NumPy array from outside (as shape {array.shape}), which would "
+                "go stale; pass it as an argument, make it a tensor, or make it read-only"
             )
 
     def refuse(self, reason: str, site: CallSite | None = None) -> NoReturn:

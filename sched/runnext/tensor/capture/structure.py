@@ -1,9 +1,10 @@
 """Arrays in containers: finding them, matching others to them, and replacing them."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from types import SimpleNamespace
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from runnext.tensor.tensor import Tensor
 from runnext_devices.registry import device_of
 
 _LONGEST_TEXT = 60
+_MISSING = object()
 
 
 class Fixed(NamedTuple):
@@ -40,7 +42,7 @@ def take_apart(value: Any, path: str, on_array: Callable[[str, Any], int]) -> St
         items = [take_apart(x, f"{path}[{at}]", on_array) for at, x in enumerate(value)]
         return Container(type(value), None, tuple(items))
     if (named := _named_parts(value)) is None:
-        return Fixed(copy(value) if isinstance(value, set | bytearray) else value)
+        return Fixed(copy(value) if isinstance(value, set | bytearray | deque) else value)
     items = [take_apart(x, path + _way_to(value, key), on_array) for key, x in named.items()]
     model = dict(value) if isinstance(value, Mapping) and not isinstance(value, dict) else value
     return Container(_filled(model, dict.fromkeys(named)), tuple(named), tuple(items))
@@ -79,6 +81,8 @@ def match(structure: Structure, value: Any, arrays: list[Any]) -> None:
         )
         if not is_alike or named.keys() != {*keys}:
             raise Mismatch("", _kind_of(value), _kind_of(model))
+        if tuple(named) != keys:  # the function may have gone through them in turn
+            raise Mismatch("", f"in the order {_shortened([*named])}", _shortened([*keys]))
     for key, part in zip(keys or range(len(parts)), parts, strict=True):
         try:
             match(part, named[key], arrays)
@@ -95,6 +99,25 @@ def is_same(a: Any, b: Any) -> bool:
         return repr(a) == repr(b)
     equal = a == b
     return isinstance(equal, bool | np.bool_) and bool(equal)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Of an instance. It equals itself, whatever is assigned to them."""
+    is_instance = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    if not is_instance or isinstance(value, type | ModuleType):
+        return {}
+    slots = [
+        name
+        for cls in type(value).__mro__
+        for name, x in vars(cls).items()
+        if "__slots__" in vars(cls) and type(x) is MemberDescriptorType and hasattr(value, name)
+    ]
+    return {name: getattr(value, name) for name in slots} | dict(getattr(value, "__dict__", {}))
+
+
+def still_has(value: Any, name: str, earlier: Any) -> bool:
+    now = getattr(value, name, _MISSING)
+    return now is earlier or (np.isscalar(earlier) and is_same(now, earlier))
 
 
 def fixed_values(structure: Structure) -> list[Any]:
