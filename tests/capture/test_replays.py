@@ -12,6 +12,7 @@ import pytest
 import runnext
 from runnext import nn
 from runnext.backends import native
+from runnext.memory.footprint import Footprint
 from support import AWKWARD, awkward
 
 X = np.arange(1.0, 7).reshape(2, 3)
@@ -310,3 +311,16 @@ def test_explain_lists_kernels_with_their_ops_and_lines(ex):
         f"2 {ways[1]} (2, 2) matmul test_replays.py:{first + 2} 1",
         f"3 in NumPy (2, 2) sort test_replays.py:{first + 2} 1",
     ]
+
+
+def test_rows_of_one_tensor_are_not_compared_in_pairs(either, monkeypatch):
+    def fn(rows):
+        for row in rows:
+            row += 1
+
+    whole, compared = either.zeros((30, 2)), []
+    graph = either.capture(fn, [*whole])
+    monkeypatch.setattr(Footprint, "overlaps", lambda *pair: compared.append(pair))
+    graph([*whole])
+    assert_equal(whole, np.ones((30, 2)))
+    assert len(compared) < 30

@@ -8,6 +8,7 @@ import numpy as np
 
 from runnext.core.lowlevel import printable
 from runnext.memory.footprint import Footprint
+from runnext.memory.history import History
 from runnext.memory.layout import Layout, address, axis_order
 from runnext.tensor import access
 from runnext.tensor.capture.steps import Parameter
@@ -196,21 +197,40 @@ def laid_out(tensor: Any, layout: Layout) -> Any:
     return ordered.transpose([*map(order.index, range(len(order)))])
 
 
-def share_memory(a: Tensor, b: Tensor) -> bool:
-    """Errs on the side of yes."""
-    if a._storage.history is not b._storage.history:
-        return False
-    starts = [0, 0]
-    if a._storage is not b._storage:
-        borrowed = a._storage.borrowed, b._storage.borrowed
+def overlapping(tensors: Sequence[Tensor], written: Collection[int]) -> set[int]:
+    """Those that share memory with another, if either is written. Errs on the side of yes."""
+    groups: dict[History, list[int]] = {}
+    for at, x in enumerate(tensors):
+        groups.setdefault(x._storage.history, []).append(at)
+    found: set[int] = set()
+    for group in groups.values():
+        if len(group) < 2 or not any(at in written for at in group):
+            continue
+        if (footprints := _footprints([tensors[at] for at in group])) is None:
+            found.update(group)
+            continue
+        earlier: list[tuple[Footprint, int]] = []  # those that reach past the present start
+        for ours, at in sorted(zip(footprints, group, strict=True)):
+            earlier = [x for x in earlier if x[0].end > ours.start]
+            for theirs, other in earlier:
+                if (at in written or other in written) and ours.overlaps(theirs):
+                    found.update((at, other))
+            earlier.append((ours, at))
+    return found
+
+
+def _footprints(tensors: Sequence[Tensor]) -> list[Footprint] | None:
+    """None if their addresses cannot be compared."""
+    starts = [0] * len(tensors)
+    if len({x._storage for x in tensors}) > 1:
+        borrowed = [x._storage.borrowed for x in tensors]
         if not all(borrowed) or len({x.shift for x in borrowed if x}) > 1:
-            return True
-        starts = [address(x._storage.replicas[HOST].buffer) for x in (a, b)]
-    first, second = (
+            return None
+        starts = [address(x._storage.replicas[HOST].buffer) for x in tensors]
+    return [
         Footprint.of(start + x.offset, x.shape, x.strides, x.dtype.itemsize)
-        for start, x in zip(starts, (a._final_layout(), b._final_layout()), strict=True)
-    )
-    return first.overlaps(second)
+        for start, x in zip(starts, [x._final_layout() for x in tensors], strict=True)
+    ]
 
 
 def _tensor_of(dispatcher: Dispatcher, parameter: Parameter, value: Any, borrows: bool) -> Any:

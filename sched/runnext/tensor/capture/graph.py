@@ -7,7 +7,7 @@ from typing import Any
 from runnext.core.lowlevel import label_of, printable
 from runnext.tensor.autograd_hooks import LISTENERS, listeners_of
 from runnext.tensor.capture import explaining
-from runnext.tensor.capture.arguments import Arguments, Signature, share_memory
+from runnext.tensor.capture.arguments import Arguments, Signature, overlapping
 from runnext.tensor.capture.issuing import Issuer
 from runnext.tensor.capture.plan import Plan
 from runnext.tensor.capture.record import record
@@ -96,15 +96,10 @@ class Graph:
             return False
         recorded = self._recorded
         buffers = [*range(len(recorded.parameters)), *recorded.reached]
-        pairs = [
-            (at, other)
-            for at, buffer in enumerate(buffers)
-            for other in (range(len(tensors)) if buffer in recorded.written else ())
-            if other != at and share_memory(tensors[at], tensors[other])
-        ]
-        for number in (x for pair in pairs for x in pair if arguments.is_copied(x)):
+        found = overlapping(tensors, {at for at, x in enumerate(buffers) if x in recorded.written})
+        for number in filter(arguments.is_copied, sorted(found)):
             raise ValueError(
                 f"the argument {recorded.parameters[number].name} shares memory that the graph "
                 "writes, so it must be contiguous, in the order of its example; pass a copy"
             )
-        return bool(pairs)
+        return bool(found)
