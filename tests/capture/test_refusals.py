@@ -114,7 +114,17 @@ def test_an_index_array_from_outside(ex):
     assert "would go stale" in refusal(ex, lambda x: x[picks])
 
 
+def test_an_array_from_outside_in_a_function_with_no_op(ex):
+    picks = np.array([1, 0])
+    assert "would go stale" in refusal(ex, lambda x: np.add.at(x, (picks, picks), 1))
+    assert "would go stale" in refusal(ex, lambda x: np.column_stack([x, picks]))
+
+
 def test_writing_to_a_plain_array(ex):
+    assert "writes to a NumPy array" in refusal(
+        ex, lambda x: np.add.at(np.ones(3), [0, 1], x[:, 0])
+    )
+    assert "'percentile'" in refusal(ex, lambda x: np.percentile(x, 50, 0, np.empty(3)))
     assert "writes to a NumPy array" in refusal(ex, lambda x: np.add(x, 1, out=np.empty((2, 3))))
 
 

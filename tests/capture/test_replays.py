@@ -324,3 +324,69 @@ def test_rows_of_one_tensor_are_not_compared_in_pairs(either, monkeypatch):
     graph([*whole])
     assert_equal(whole, np.ones((30, 2)))
     assert len(compared) < 30
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.gradient(x, 0.5)[1] + np.gradient(x)[0],
+        lambda x: np.stack(np.meshgrid(x[0], [1, 2])),
+        lambda x: np.subtract.outer(x[0], x[1]),
+        lambda x: np.add.reduceat(x, [0, 2], 1),
+        lambda x: np.select([x > 9, x > 1], [x, -x], 0.5),
+        lambda x: np.column_stack([x[0], np.arange(3), x[1]]),
+        lambda x: np.block([[x, x], [x, -x]]),
+        lambda x: np.append(x[0], [x[1, 1], 2]),
+        lambda x: np.percentile(x, [25, 50], axis=1),
+        lambda x: np.trapezoid(x, x[0]),
+        lambda x: np.nan_to_num(x, nan=float("nan")),
+        lambda x: np.divide(1, x, out=np.zeros_like(x), where=x > 4),
+    ],
+)
+def test_functions_with_lists_of_tensors_or_several_results(either, fn):
+    assert_equal(either.capture(fn, X)(X**2), fn(X**2))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.add.at(x, (x.argmax(0), [0, 0, 1]), x[0]),
+        lambda x: np.maximum.at(x[0], [1, 1], 20),
+        lambda x: np.fill_diagonal(x[:, 1:], 0),
+        lambda x: np.put_along_axis(x, x.argmax(1)[:, None], 0, 1),
+        lambda x: np.putmask(x, x > 4, -x),
+        lambda x: np.copyto(x, 0, where=x > 4),
+        lambda x: np.sqrt(x, out=x, where=x > 4),
+        lambda x: x.__setitem__(x > 4, 0),
+    ],
+)
+def test_functions_that_write(either, write):
+    ours, theirs = either.tensor(X**2), X**2
+    either.capture(write, X)(ours)
+    write(theirs)
+    assert_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: np.subtract.outer(x, x),
+        lambda x: np.divide(1, x, out=np.zeros_like(x), where=x > 4),
+    ],
+)
+def test_a_function_takes_no_gradient_from_an_op_of_its_name(ex, fn):
+    graph, x = ex.capture(fn, X), ex.tensor(X)
+    with runnext.Tape() as tape:
+        tape.watch(x)
+        loss = graph(x).sum()
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        tape.gradient(loss, x)
+
+
+def test_fields_of_a_structured_array(either):
+    def move(bodies):
+        bodies["place"] += bodies["speed"]
+
+    bodies = np.array([(1.0, 2.0), (3.0, 4.0)], [("place", "f8"), ("speed", "f8")])
+    either.capture(move, bodies)(bodies)
+    assert bodies.tolist() == [(3.0, 2.0), (7.0, 4.0)]

@@ -11,6 +11,11 @@ from runnext.memory.layout import Array
 from runnext.tensor.bound_op import BoundOp
 from runnext_devices.device import Device
 
+WRITES_TO_AN_ARRAY = (
+    "writes to a NumPy array; make that a tensor, as `np.zeros_like(t)` and `ex.zeros` do, "
+    "or an argument"
+)
+
 
 class CaptureError(RuntimeError):
     """A function does something that a replay could not repeat."""

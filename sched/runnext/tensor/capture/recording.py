@@ -23,7 +23,7 @@ from runnext.tensor.capture import fallbacks
 from runnext.tensor.capture.comparison import difference
 from runnext.tensor.capture.constants import Constants
 from runnext.tensor.capture.steps import Output, Step
-from runnext.tensor.capture_hooks import CaptureError
+from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, CaptureError
 from runnext.tensor.devices.placement import follow
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.graphs.calls import Call, number_for
@@ -90,7 +90,7 @@ class Recording:
         if len(self.steps) >= MAX_OPS:
             self.refuse(f"has more than {MAX_OPS:,} ops; capture one turn of its loop")
         if not all(isinstance(x, TensorImpl) for x in bound.outs):
-            self.refuse("writes to a NumPy array; make that a tensor, or an argument")
+            self.refuse(WRITES_TO_AN_ARRAY)
         op, params = bound.op, _with_counts(bound)
         inputs = [self._constant(x) if type(x) is np.ndarray else x for x in bound.inputs]
         tensors = [x for x in (*inputs, *bound.outs) if isinstance(x, TensorImpl)]

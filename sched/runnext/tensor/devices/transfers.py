@@ -33,8 +33,9 @@ def replica_for(
     """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
     if RECORDINGS and (recording := recording_here()):
         recording.refuse(
-            "asks for a tensor's value, as `if`, `float`, `print`, `.numpy()` or a task does; "
-            "return the tensor, or choose with `np.where`"
+            "asks for a tensor's value, as `if`, `float`, `print`, `np.array`, a task or a "
+            "NumPy array that it is assigned to does; return the tensor, choose with `np.where`, "
+            "join with `np.stack`, or assign into `np.zeros_like(t)`"
         )
     replica = storage.replica_on(device) or _transfer(scheduler, storage, device)
     _wait_for(scheduler, storage, replica, device, needs)
