@@ -144,8 +144,34 @@ def test_state_that_is_rebound(ex):
         state["w"] = state["w"] - x
 
     assert "update that in place" in refusal(ex, step)
+    assert state["w"].tolist() == X.tolist()
+
+
+def test_a_refused_function_keeps_its_state(ex):
+    class Trainer:
+        def step(self, x):
+            nonlocal total
+            total = total + x
+            self.layers[0].weights = self.layers[0].weights - x
+            self.speeds = [speed + x for speed in self.speeds]
+
+    trainer, layer, total = Trainer(), Model(), 0
+    trainer.layers, trainer.speeds, layer.weights = [layer], [X], X
+    for fn, *examples in ((trainer.step, X), (Trainer.step, trainer, X)):
+        refusal(ex, fn, *examples)
+        assert (total, layer.weights is X, trainer.speeds[0] is X) == (0, True, True)
+
+
+def test_a_tensor_that_is_kept_has_no_value(ex):
+    kept = []
+    ex.capture(lambda x: kept.append(x + 1), X)(X)
     with pytest.raises(CaptureError, match="has no value"):
-        state["w"].numpy()
+        kept[-1].numpy()
+
+
+def test_a_function_that_works_on_plain_arrays_alone(ex):
+    state = X.copy()
+    assert "would do nothing" in refusal(ex, lambda x: state.fill(0))
 
 
 def test_an_argument_that_is_replaced(ex):

@@ -8,11 +8,12 @@ from runnext.core.lowlevel import label_of, printable
 from runnext.tensor.autograd_hooks import LISTENERS, listeners_of
 from runnext.tensor.capture import explaining
 from runnext.tensor.capture.arguments import Arguments, Signature, overlapping
+from runnext.tensor.capture.bindings import Bindings
 from runnext.tensor.capture.issuing import Issuer
 from runnext.tensor.capture.plan import Plan
 from runnext.tensor.capture.record import record
 from runnext.tensor.capture.stepwise import Stepwise
-from runnext.tensor.capture.structure import put_together
+from runnext.tensor.capture.structure import fixed_values, put_together
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.tensor import Tensor
@@ -36,7 +37,12 @@ class Graph:
         self._dispatcher = dispatcher
         self.__name__ = self.__qualname__ = label_of(fn)
         self._signature = Signature(fn, examples, named)
-        self._recorded = recorded = record(dispatcher, fn, self._signature)
+        bindings = Bindings([fn, *fixed_values(self._signature.structure)])
+        try:
+            self._recorded = recorded = record(dispatcher, fn, self._signature)
+        except BaseException:
+            bindings.restore()
+            raise
         self._reached = [*recorded.reached.values()]
         self._written = frozenset(x for x in recorded.written if x not in recorded.reached)
         self._plan: Plan | None = None

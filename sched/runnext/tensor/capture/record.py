@@ -38,6 +38,11 @@ def record(dispatcher: Dispatcher, fn: Callable[..., Any], signature: Signature)
         second.refuse(
             f"calls {step.call.op.name!r} in its first call, and not in its second", step.site
         )
+    if not second.steps:
+        second.refuse(
+            "issues no op on a tensor, so a replay would do nothing; "
+            "keep its state in tensors, or pass that as arguments"
+        )
     earlier: list[Output] = []
     outputs: list[Output] = []
     match(before.result, put_together(before.result, before.outputs), earlier)

@@ -49,6 +49,10 @@ class _NoValue(Work):
     __slots__ = ()
 
 
+def has_no_value(tensor: TensorImpl) -> bool:
+    return any(type(x) is _NoValue for x in [*tensor._storage.history.writes])
+
+
 class Recording:
     """It belongs to the thread that makes it. The second of a function must be like the first."""
 
@@ -173,7 +177,7 @@ class Recording:
     def view_of(self, tensor: TensorImpl) -> View:
         storage, layout = tensor._storage, tensor._final_layout()
         if (number := self._numbers.get(storage)) is None:
-            if any(type(x) is _NoValue for x in [*storage.history.writes]):
+            if has_no_value(tensor):
                 self.refuse(
                     "uses a tensor that an earlier call of it made, and that has no value; "
                     "make its state beforehand, and update that in place, as with `w -= step`"
