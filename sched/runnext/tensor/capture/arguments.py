@@ -87,7 +87,7 @@ class Signature:
                 path, found, expected = error.args
                 raise ValueError(
                     f"the argument {name}{path} is {found}, but the graph was captured with "
-                    f"{expected}; only arrays and tensors may vary, and a 0-d array for a number"
+                    f"{expected}; only arrays and tensors may vary (for a number, use a 0-d array)"
                 ) from None
         for name, value, attribute, earlier in self._attributes:
             if not still_has(value, attribute, earlier):
