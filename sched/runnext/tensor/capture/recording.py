@@ -23,7 +23,7 @@ from runnext.tensor.capture import fallbacks
 from runnext.tensor.capture.comparison import difference
 from runnext.tensor.capture.constants import Constants
 from runnext.tensor.capture.steps import Output, Step
-from runnext.tensor.capture_hooks import CaptureError
+from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, CaptureError
 from runnext.tensor.devices.placement import follow
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.graphs.calls import Call, number_for
@@ -47,6 +47,10 @@ class _NoValue(Work):
     """The failed write that a recording's tensors have, so that no read of one can hang."""
 
     __slots__ = ()
+
+
+def has_no_value(tensor: TensorImpl) -> bool:
+    return any(type(x) is _NoValue for x in [*tensor._storage.history.writes])
 
 
 class Recording:
@@ -90,7 +94,7 @@ class Recording:
         if len(self.steps) >= MAX_OPS:
             self.refuse(f"has more than {MAX_OPS:,} ops; capture one turn of its loop")
         if not all(isinstance(x, TensorImpl) for x in bound.outs):
-            self.refuse("writes to a NumPy array; make that a tensor, or an argument")
+            self.refuse(WRITES_TO_AN_ARRAY)
         op, params = bound.op, _with_counts(bound)
         inputs = [self._constant(x) if type(x) is np.ndarray else x for x in bound.inputs]
         tensors = [x for x in (*inputs, *bound.outs) if isinstance(x, TensorImpl)]
@@ -150,8 +154,8 @@ class Recording:
     def note_plain(self, array: Array) -> None:
         if self._plain.outlives_a_call(array, int(self._first is not None)):
             self.refuse(
-                f"uses a NumPy array of shape {array.shape} from outside, which would go stale; "
-                "pass it as an argument, make it a tensor, or make it read-only"
+                f"uses a writeable NumPy array from outside (as shape {array.shape}), which would "
+                "go stale; pass it as an argument, make it a tensor, or make it read-only"
             )
 
     def refuse(self, reason: str, site: CallSite | None = None) -> NoReturn:
@@ -173,7 +177,7 @@ class Recording:
     def view_of(self, tensor: TensorImpl) -> View:
         storage, layout = tensor._storage, tensor._final_layout()
         if (number := self._numbers.get(storage)) is None:
-            if any(type(x) is _NoValue for x in [*storage.history.writes]):
+            if has_no_value(tensor):
                 self.refuse(
                     "uses a tensor that an earlier call of it made, and that has no value; "
                     "make its state beforehand, and update that in place, as with `w -= step`"
