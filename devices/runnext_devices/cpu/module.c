@@ -112,7 +112,8 @@ static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
 
 static PyObject *find_routine(PyObject *Py_UNUSED(module), PyObject *text)
 {
-    const NamedRoutine *tables[] = {product_routines, softmax_routines};
+    const NamedRoutine *tables[] = {product_routines, softmax_routines, patch_routines,
+                                    pool_routines};
     const char *name = PyUnicode_AsUTF8(text);
     if (!name)
         return NULL;

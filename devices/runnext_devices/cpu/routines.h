@@ -22,6 +22,7 @@ typedef struct {
 
 /* Each ends with a null name. */
 extern const NamedRoutine product_routines[], softmax_routines[];
+extern const NamedRoutine patch_routines[], pool_routines[];
 
 /* Puts the floating-point flags that have been raised since the last call down to that loop. */
 void note_flags(const Piece *piece, word loop);

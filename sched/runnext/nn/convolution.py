@@ -9,10 +9,12 @@ import numpy as np
 
 from runnext.nn import patches
 from runnext.nn.definitions import issue, nn_op
+from runnext.nn.eager import with_routine
 from runnext.nn.operands import ImageLayout, Operands, whole
 from runnext.nn.windows import Slide, Window, window_over
 from runnext.ops.op import Dims
 from runnext.ops.shapes import Params
+from runnext_devices.cpu import HOST
 
 _PER_CALL = 30e-6
 _PER_MULTIPLY_ADD = 0.1e-9
@@ -90,6 +92,19 @@ def images_gradient(grad: Any, filters: Any, shape: Dims, window: Window, groups
     return np.zeros_like(grad, shape=shape) if result is None else result
 
 
+def filters_gradient(images: Any, grad: Any, window: Window, groups: int) -> Any:
+    """The sum of parts that workers can make at once."""
+    depth, lanes = _depth(images.shape, window, groups), 1
+    if grad._device is HOST:
+        lanes = patches.lanes_for(grad.shape, depth, groups, grad.dtype.itemsize)
+    parts = issue(CORRELATE, images, grad, window=window, groups=groups, lanes=lanes)
+    return parts.sum(0) if lanes > 1 else parts.reshape(depth, grad.shape[3])
+
+
+def _depth(images: Dims, window: Window, groups: int) -> int:
+    return window[0].taps * window[1].taps * images[3] // groups
+
+
 def _phases(slide: Slide, size: int) -> Iterator[tuple[slice, slice, Slide]]:
     """Cells a stride apart, the taps that meet them, last first, and how those read the outputs."""
     common = gcd(slide.stride, slide.dilation)
@@ -106,9 +121,9 @@ def _outputs_shape(inputs: Sequence[Dims], params: Params) -> Dims:
     return images[0], down.outputs, across.outputs, filters[1]
 
 
-def _filters_shape(inputs: Sequence[Dims], params: Params) -> Dims:
-    (images, outputs), (down, across) = inputs, params["window"]
-    return down.taps * across.taps * images[3] // params["groups"], outputs[3]
+def _parts_shape(inputs: Sequence[Dims], params: Params) -> Dims:
+    images, outputs = inputs
+    return params["lanes"], _depth(images, params["window"], params["groups"]), outputs[3]
 
 
 def _cost(images: Dims, filters: Dims, outputs: Dims) -> float:
@@ -116,7 +131,7 @@ def _cost(images: Dims, filters: Dims, outputs: Dims) -> float:
     return _PER_CALL + _PER_MULTIPLY_ADD * prod(outputs) * filters[0] + _PER_ELEMENT * moved
 
 
-CONVOLVE = nn_op(
+_CONVOLVE = nn_op(
     "conv2d",
     _outputs_shape,
     lambda inputs, result: _cost(inputs[0], inputs[1], result),
@@ -124,11 +139,13 @@ CONVOLVE = nn_op(
     typed_by=1,
     profile="product",
 )
-CORRELATE = nn_op(
+_CORRELATE = nn_op(
     "conv2d_filter_gradient",
-    _filters_shape,
-    lambda inputs, result: _cost(inputs[0], result, inputs[1]),
+    _parts_shape,
+    lambda inputs, result: _cost(inputs[0], result[1:], inputs[1]),
     patches.correlate,
     typed_by=1,
     profile="product",
 )
+CONVOLVE = with_routine(_CONVOLVE, patches.convolve_routine)
+CORRELATE = with_routine(_CORRELATE, patches.correlate_routine)

@@ -40,6 +40,11 @@ def cuts(size: int, most: int) -> list[slice]:
     return [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
+def even_length(size: int, most: int) -> int:
+    """The shortest with which as few slices cover `size` as would with `most`."""
+    return -(-size // -(-size // max(most, 1)))
+
+
 def slabs(xp: Any, size: int, elements: int) -> Sequence[slice]:
     """Slices of an axis, for work on this many elements in all. A GPU takes it whole."""
     return cuts(size, size * _PIECE_ELEMENTS // max(elements, 1) if xp is np else size)

@@ -1,9 +1,11 @@
 """Convolution as matrix products: each tile of outputs gathers its patches into a matrix.
 
-Tiles follow from the shapes alone, so rounding does not depend on the number of workers.
+Tiles follow from the shapes alone, so rounding does not depend on the number of workers. The
+routines of `patches.c` have the same tiles, and make the same products, as the forms here.
 Filters are a matrix with a column for each output channel, and a row for each tap and channel.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from math import prod
@@ -12,19 +14,26 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.memory.layout import Layout
-from runnext.nn.definitions import cuts
+from runnext.nn.definitions import even_length
+from runnext.nn.routines import window_routine
 from runnext.nn.windows import Window
 from runnext.ops.gpu.arrays import filled
+from runnext.ops.op import Dims
 from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.products import keeps_to_one_thread
+from runnext.ops.routines import LoopUse, Routine
+from runnext.ops.shapes import Params
 from runnext.tensor.runtime.launch import view_on
 
-Tile: TypeAlias = tuple[slice, slice, slice]  # of images, output rows and output columns
+Tile: TypeAlias = tuple[slice, ...]  # of images, output rows and output columns
 
 CACHED_BYTES = 1 << 20  # a tile's patches and outputs, if that makes it tall enough
 MOST_BYTES = 8 << 20  # the same in any case, and always on a GPU
 _TALL_ENOUGH = 200  # BLAS packs the filters anew for each tile
 _WIDE_ENOUGH = 256  # output channels, as each cut of them gathers the patches again
 _ENOUGH_PIECES = 8
+_NANOSECONDS_A_MULTIPLY_ADD, _NANOSECONDS_AN_ELEMENT = 0.025, 0.3  # of four bytes
+_LOOPS = LoopUse(np.matmul, "matmul"), LoopUse(np.add, "add")
 
 
 def convolve(
@@ -40,7 +49,8 @@ def convolve(
     result = xp.empty((len(images), window[0].outputs, window[1].outputs, channels), filters.dtype)
     by_group = filters.reshape(depth, groups, channels // groups).transpose(1, 0, 2)
 
-    def fill(tile: Tile, wanted: slice) -> None:
+    def fill(*block: slice) -> None:
+        tile, wanted = block[:3], block[3]
         patches = _patches(xp, images, tile, window, groups, filters.dtype)
         target = result[tile].reshape(patches.shape[1], channels)
         if groups == 1:
@@ -48,14 +58,38 @@ def convolve(
         else:
             _by_group(target, groups)[...] = xp.matmul(patches, by_group)
 
-    tiles = _tiles(xp, result, groups * depth)
-    parts = 1
-    if groups == 1 and xp is np and tiles:
-        parts = max(1, min(_ENOUGH_PIECES // len(tiles), channels // _WIDE_ENOUGH))
-    run_pieces(
-        partial(fill, *piece) for piece in product(tiles, cuts(channels, -(-channels // parts)))
-    )
+    if result.size:
+        block = _block(result.shape, depth, groups, result.dtype.itemsize, on_host=xp is np)
+        run_pieces(partial(fill, *x) for x in _cover(result.shape, block))
     return result
+
+
+def convolve_routine(layouts: Sequence[Layout], params: Params) -> Routine | None:
+    (_, filters, result), groups = layouts, params["groups"]
+    depth, dtype = filters.shape[0], result.dtype
+    if dtype.char not in "fd":
+        return None
+    block = _block(result.shape, depth, groups, dtype.itemsize, on_host=True)
+    return window_routine(
+        "convolve",
+        layouts,
+        params["window"],
+        grid=result.shape,
+        block=block,
+        loops=_LOOPS[:1],
+        own=(groups,),
+        nanoseconds=_nanoseconds(result, depth, groups),
+        needs_one_blas_thread=_is_large(prod(block[:3]), depth, block[3] // groups, dtype),
+    )
+
+
+def lanes_for(outputs: Dims, depth: int, groups: int, itemsize: int) -> int:
+    """In how many parts the host sums the filters' gradient."""
+    if not prod(outputs):
+        return 1
+    tiles = _count(outputs[:3], _tile(outputs, groups * depth, itemsize, on_host=True))
+    room = MOST_BYTES // max(1, depth * outputs[3] * itemsize)
+    return min(tiles, max(2, room), _ENOUGH_PIECES)
 
 
 def correlate(
@@ -65,45 +99,97 @@ def correlate(
     *,
     window: Window,
     groups: int,
+    lanes: int,
     run_pieces: RunPieces = run_serially,
 ) -> Any:
-    """The filters' gradient, from that of the outputs. Each lane sums its tiles in order."""
+    """Parts of the filters' gradient, from that of the outputs. Each sums its tiles in order."""
     depth = window[0].taps * window[1].taps * images.shape[3] // groups
-    channels = outputs.shape[3]
-    tiles = _tiles(xp, outputs, groups * depth)
-    room = MOST_BYTES // max(1, depth * channels * outputs.dtype.itemsize)
-    lanes = min(len(tiles), max(2, room), _ENOUGH_PIECES) if xp is np else min(len(tiles), 1)
-    sums: list[Any] = [None] * lanes
+    channels, dtype = outputs.shape[3], outputs.dtype
+    result = filled(xp, (lanes, depth, channels), dtype, 0)
+    if not outputs.size:
+        return result
+    most = _tile(outputs.shape, groups * depth, dtype.itemsize, on_host=xp is np)
+    tiles = _cover(outputs.shape[:3], most)
 
     def add_up(lane: int) -> None:
+        total = None
         for tile in tiles[lane::lanes]:
-            patches = _patches(xp, images, tile, window, groups, outputs.dtype)
+            patches = _patches(xp, images, tile, window, groups, dtype)
             part = _by_group(outputs[tile].reshape(patches.shape[1], channels), groups)
             term = xp.matmul(patches.transpose(0, 2, 1), part)
-            sums[lane] = term if sums[lane] is None else xp.add(sums[lane], term, out=term)
+            total = term if total is None else xp.add(total, term, out=term)
+        _by_group(result[lane], groups)[...] = total
 
-    run_pieces(partial(add_up, lane) for lane in range(lanes))
-    if not sums:
-        return filled(xp, (depth, channels), outputs.dtype, 0)
-    for other in sums[1:]:
-        xp.add(sums[0], other, out=sums[0])
-    return sums[0].transpose(1, 0, 2).reshape(depth, channels)
+    run_pieces(partial(add_up, lane) for lane in range(min(lanes, len(tiles))))
+    return result
+
+
+def correlate_routine(layouts: Sequence[Layout], params: Params) -> Routine | None:
+    (_, outputs, result), groups = layouts, params["groups"]
+    (lanes, depth, channels), dtype = result.shape, result.dtype
+    most = _tile(outputs.shape, groups * depth, dtype.itemsize, on_host=True)
+    has_empty_lanes = lanes > _count(outputs.shape[:3], most)
+    if dtype.char not in "fd" or has_empty_lanes or not outputs.is_c_contiguous():
+        return None
+    return window_routine(
+        "correlate",
+        layouts,
+        params["window"],
+        grid=(lanes,),
+        block=(1,),
+        loops=_LOOPS,
+        own=(groups, *most),
+        nanoseconds=_nanoseconds(outputs, depth, groups),
+        needs_one_blas_thread=_is_large(depth, prod(most), channels // groups, dtype),
+    )
+
+
+def _nanoseconds(outputs: Layout, depth: int, groups: int) -> float:
+    channels = outputs.shape[3]
+    moved = _NANOSECONDS_AN_ELEMENT * (groups * depth + channels)
+    each = _NANOSECONDS_A_MULTIPLY_ADD * depth * channels + moved
+    return prod(outputs.shape[:3]) * each * outputs.dtype.itemsize / 4
+
+
+def _is_large(rows: int, inner: int, columns: int, dtype: np.dtype[Any]) -> bool:
+    factors = (Layout.dense(shape, dtype) for shape in ((rows, inner), (inner, columns)))
+    return not keeps_to_one_thread(*factors)
 
 
 def _by_group(matrix: Any, groups: int) -> Any:
     return matrix.reshape(len(matrix), groups, matrix.shape[1] // groups).transpose(1, 0, 2)
 
 
-def _tiles(xp: Any, outputs: Any, patch_size: int) -> list[Tile]:
+def _tile(outputs: Dims, patch_size: int, itemsize: int, *, on_host: bool) -> Dims:
     """Whole images, whole rows of one image or part of one row, so each is a run of outputs."""
-    if not outputs.size:
-        return []
-    count, height, width, channels = outputs.shape
-    each = (patch_size + channels) * outputs.dtype.itemsize
+    count, height, width, channels = outputs
+    each = (patch_size + channels) * itemsize
     most = MOST_BYTES // each
-    if xp is np:
+    if on_host:
         most = min(most, max(_TALL_ENOUGH, CACHED_BYTES // each))
-    parts = cuts(count, most // (height * width)), cuts(height, most // width), cuts(width, most)
+    images, rows = even_length(count, most // (height * width)), even_length(height, most // width)
+    return images, rows, even_length(width, most)
+
+
+def _block(outputs: Dims, depth: int, groups: int, itemsize: int, *, on_host: bool) -> Dims:
+    """A tile, and how many output channels a piece computes for it."""
+    tile, channels = _tile(outputs, groups * depth, itemsize, on_host=on_host), outputs[3]
+    parts = 1
+    if groups == 1 and on_host:
+        parts = max(1, min(_ENOUGH_PIECES // _count(outputs[:3], tile), channels // _WIDE_ENOUGH))
+    return *tile, -(-channels // parts)
+
+
+def _count(shape: Dims, block: Dims) -> int:
+    return prod(-(-size // step) for size, step in zip(shape, block, strict=True))
+
+
+def _cover(shape: Dims, block: Dims) -> list[tuple[slice, ...]]:
+    """The blocks in C order, as the engine cuts a grid."""
+    parts = (
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, block, strict=True)
+    )
     return list(product(*parts))
 
 

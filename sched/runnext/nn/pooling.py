@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from runnext.nn import pool_routines
 from runnext.nn.definitions import along, issue, nn_op, slabs
+from runnext.nn.eager import with_routine
 from runnext.nn.operands import ImageLayout, Operands, pair
 from runnext.nn.windows import Slide, Window, window_over
 from runnext.ops import shapes
 from runnext.ops.costs import per_element
 from runnext.ops.gpu.arrays import filled
-from runnext.ops.op import Dims
+from runnext.ops.op import Dims, Op
 from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.routines import RoutineRule
 from runnext.ops.shapes import Params
 
 
@@ -75,9 +78,7 @@ def _pool(xp: Any, combine: Any, start: Any, source: Any, axis: int, slide: Slid
 
 
 def _largest(xp: Any, source: Any, axis: int, slide: Slide) -> Any:
-    kind = source.dtype.kind
-    lowest = -np.inf if kind == "f" else False if kind == "b" else np.iinfo(source.dtype).min
-    return _pool(xp, xp.maximum, lowest, source, axis, slide)
+    return _pool(xp, xp.maximum, pool_routines.lowest(source.dtype), source, axis, slide)
 
 
 def _by_images(xp: Any, run_pieces: RunPieces, model: Any, shape: Dims, compute: Any) -> Any:
@@ -169,17 +170,23 @@ def _pooled_shape(inputs: Sequence[Dims], params: Params) -> Dims:
     return _pooled(inputs[0], params["window"])
 
 
-MAX_POOL = nn_op("max_pool", _pooled_shape, per_element(3), _max_pool)
-AVG_POOL = nn_op("avg_pool", _pooled_shape, per_element(3), _avg_pool)
-MAX_POOL_GRADIENT = nn_op(
+def _op(name: str, shape: Any, passes: int, kernel: Any, routine: RoutineRule) -> Op:
+    return with_routine(nn_op(name, shape, per_element(passes), kernel), routine)
+
+
+MAX_POOL = _op("max_pool", _pooled_shape, 3, _max_pool, pool_routines.maximum)
+AVG_POOL = _op("avg_pool", _pooled_shape, 3, _avg_pool, pool_routines.mean)
+MAX_POOL_GRADIENT = _op(
     "max_pool_gradient",
     lambda inputs, params: shapes.unchanged(inputs[1:], params),
-    per_element(15),
+    15,
     _max_pool_gradient,
+    pool_routines.maximum_gradient,
 )
-AVG_POOL_GRADIENT = nn_op(
+AVG_POOL_GRADIENT = _op(
     "avg_pool_gradient",
     lambda inputs, params: (inputs[0][0], *params["image"], inputs[0][3]),
-    per_element(3),
+    3,
     _avg_pool_gradient,
+    pool_routines.mean_gradient,
 )

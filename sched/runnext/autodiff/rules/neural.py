@@ -6,9 +6,13 @@ import numpy as np
 
 from runnext.autodiff.rules.rule import Call, Rules
 from runnext.nn import blocks, pooling
-from runnext.nn.convolution import CONVOLVE, CORRELATE, images_gradient
+from runnext.nn.convolution import CONVOLVE, filters_gradient, images_gradient
 from runnext.nn.definitions import issue
 from runnext.nn.resizing import stretched
+
+
+def _geometry(call: Call) -> dict[str, Any]:
+    return {name: call.params[name] for name in ("window", "groups")}
 
 
 def _softmax(grad: Any, result: Any, call: Call) -> Any:
@@ -39,11 +43,12 @@ def _scale(grad: Any, a: Any, c: Any) -> Any:
 RULES: Rules = {
     "conv2d": (
         lambda grad, b, call: images_gradient(grad, b, call.shape, **call.params),
-        lambda grad, a, call: issue(CORRELATE, a, grad, **call.params),
+        lambda grad, a, call: filters_gradient(a, grad, **call.params),
     ),
+    # Its parts are only ever summed, so they all have the same gradient.
     "conv2d_filter_gradient": (
-        lambda grad, b, call: images_gradient(b, grad, call.shape, **call.params),
-        lambda grad, a, call: issue(CONVOLVE, a, grad, **call.params),
+        lambda grad, b, call: images_gradient(b, grad[0], call.shape, **_geometry(call)),
+        lambda grad, a, call: issue(CONVOLVE, a, grad[0], **_geometry(call)),
     ),
     "max_pool": _largest,
     "avg_pool": (_averaged,),

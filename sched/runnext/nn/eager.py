@@ -1,0 +1,85 @@
+"""Running an op's routine outside a graph, so that a replay has the same bits by construction."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from runnext.backends import native
+from runnext.graph.ir import LibraryCall, View
+from runnext.memory.layout import Array, Layout
+from runnext.ops.float_errors import KINDS
+from runnext.ops.op import Op
+from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.routines import Routine, RoutineRule
+
+
+def with_routine(op: Op, rule: RoutineRule) -> Op:
+    """For an `nn_op`, whose kernel still serves devices, and what has no routine."""
+
+    def kernel(xp: Any, *operands: Any, run_pieces: RunPieces = run_serially, **params: Any) -> Any:
+        if xp is np and native.is_available() and all(map(_suits_loops, operands)):
+            shape: Any = op.shape([x.shape for x in operands], params)
+            result = Layout.dense(shape, dtype_of(xp, *operands).dtype)
+            routine = rule([*map(Layout.of, operands), result], params) if result.nbytes else None
+            if routine is not None and (program := _compiled(routine)) is not None:
+                arrays = [*operands, np.empty(shape, result.dtype)]
+                _run(routine, program, arrays, run_pieces)
+                return arrays[-1]
+        return op.kernel(xp, *operands, run_pieces=run_pieces, **params)
+
+    assert op.meta_kernel is not None
+    dtype_of: Callable[..., Any] = op.meta_kernel
+    return replace(op, kernel=kernel, routine=rule)
+
+
+def _suits_loops(array: Array) -> bool:
+    return bool(array.size) and array.flags.aligned and array.dtype.isnative
+
+
+@lru_cache(maxsize=256)
+def _compiled(routine: Routine) -> native.NativeProgram | None:
+    # Here it is `run_pieces` that holds BLAS to one thread.
+    if not native.can_run(routine._replace(needs_one_blas_thread=False)):
+        return None
+    blocks = range(len(routine.strides))
+    *inputs, output = (View(x, Layout((), routine.dtype, ())) for x in blocks)
+    call = LibraryCall(tuple(inputs), (output,), routine=routine)
+    return native.NativeProgram([native.NativeRoutine(call, {x: x for x in blocks}, 0)], ())
+
+
+def _run(
+    routine: Routine, program: native.NativeProgram, arrays: Sequence[Array], run_pieces: RunPieces
+) -> None:
+    bound = program.bind(native.kernels.addresses_of(*arrays), ())
+
+    def run_tile(held: object, tile: int) -> None:
+        """It holds the arrays, since after a second Ctrl-C it may outlive the call."""
+        native.kernels.run_tile(bound.stages[0], tile)
+
+    run_pieces(partial(run_tile, arrays, tile) for tile in range(program.tiles[0]))
+    for loop, flags in bound.errors():
+        _report(flags & routine.loops[loop].reported, routine.loops[loop].name)
+
+
+def _report(flags: int, function: str) -> None:
+    """As NumPy does at the end of a call."""
+    modes: Any = np.geterr()
+    handler: Any = np.geterrcall()
+    for text, setting in [kind for bit, kind in KINDS.items() if flags & bit]:
+        message = f"{text} encountered in {function}"
+        match modes[setting]:
+            case "warn":
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            case "raise":
+                raise FloatingPointError(message)
+            case "call":
+                handler(text, flags)
+            case "log":
+                handler.write(f"Warning: {message}\n")
+            case "print":
+                sys.stderr.write(f"Warning: {message}\n")
