@@ -1,13 +1,15 @@
-"""Classify an image with ResNet-18, using the weights of timm/resnet18.a1_in1k (Apache 2.0).
+"""Classify images with ResNet-18, using the weights of timm/resnet18.a1_in1k (Apache 2.0).
 
 They come from Hugging Face, 47 MB, once, and the names of the classes from microsoft/resnet-50
 (Apache 2.0). Install what that takes with `pip install ".[resnet]"`.
+The network is captured once, and replayed for each image.
 By default it looks at a photograph that scikit-learn ships (china.jpg, by danielbuechele,
 CC BY 2.0).
 """
 
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -77,32 +79,36 @@ def load_image(path):
     return ((square[None, middle, middle] / 255 - MEAN) / SPREAD).astype(np.float32)
 
 
-def classify(ex, state, images, device="cpu"):
+def captured(ex, state, device="cpu"):
+    """A graph from one image on `device` to its logits."""
     layers = {
         name: [ex.tensor(array, device=device) for array in arrays]
         for name, *arrays in layers_of(state)
     }
-    return resnet18(layers, ex.tensor(images, device=device))
+    example = ex.zeros((1, SIDE, SIDE, 3), np.float32, device=device)
+    return ex.capture(partial(resnet18, layers), example)
 
 
 def main(
-    file: Annotated[Path | None, typer.Argument(exists=True, dir_okay=False)] = None,
+    files: Annotated[list[Path] | None, typer.Argument(exists=True, dir_okay=False)] = None,
     workers: Annotated[int | None, typer.Option(min=1, show_default="all CPUs")] = None,
     device: Annotated[str, typer.Option(help="Such as cuda:0.")] = "cpu",
 ):
-    """Print the five likeliest of ImageNet's classes for an image."""
+    """Print the five likeliest of ImageNet's classes for each image."""
     try:
         executor = runnext.Executor(workers, devices=[device])
     except runnext.DeviceError as error:
         raise typer.BadParameter(str(error), param_hint="--device") from None
-    images, state = load_image(file), load_state()
+    images, state = [load_image(file) for file in files or [None]], load_state()
     config = json.loads(Path(hf_hub_download(MODEL_WITH_LABELS, "config.json")).read_bytes())
-    began = time.perf_counter()
     with executor as ex:
-        chances = nn.softmax(classify(ex, state, images, device))[0].numpy()
-    for number in np.argsort(chances)[:-6:-1]:
-        print(f"{chances[number]:6.1%}  {config['id2label'][str(number)]}")
-    print(f"{time.perf_counter() - began:.2f} s, with preparing the weights")
+        network = captured(ex, state, device)
+        for file, image in zip(files or ["china.jpg"], images, strict=True):
+            began = time.perf_counter()
+            chances = nn.softmax(network(ex.tensor(image, device=device)))[0].numpy()
+            print(f"{file}: {(time.perf_counter() - began) * 1e3:.0f} ms")
+            for number in np.argsort(chances)[:-6:-1]:
+                print(f"{chances[number]:6.1%}  {config['id2label'][str(number)]}")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,9 @@ def test_resnet_gives_the_references_logits(resnet):
     (expected,) = onnx_resnet18(state).run(None, {"images": images.transpose(0, 3, 1, 2)})
     with runnext.Executor(2, devices=[runnext.SimulatedDevice()]) as ex:
         for device in ("cpu", "sim:0"):
-            logits = example["classify"](ex, state, images, device).numpy()
+            logits = example["captured"](ex, state, device)(
+                ex.tensor(images, device=device)
+            ).numpy()
             np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
         assert not ex.stats().cpu_fallbacks
 

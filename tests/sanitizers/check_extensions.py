@@ -42,6 +42,7 @@ def test_the_engine_passes_its_tests(tmp_path):
     assert Path(loaded).is_relative_to(tmp_path)
 
     tests = [*ROOT.glob("tests/core/test_native*.py"), ROOT / "tests/backends"]
+    tests.append(ROOT / "tests/nn/test_routines.py")
     tests.append("--ignore=tests/backends/test_jit_operations.py")  # long, and enters no extension
     # A sanitizer writes to the descriptor and ends the process, so pytest must not capture that.
     command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not slow", *tests]

@@ -27,7 +27,7 @@ from runnext.tensor.runtime.launch import view_on
 
 Tile: TypeAlias = tuple[slice, ...]  # of images, output rows and output columns
 
-CACHED_BYTES = 1 << 20  # a tile's patches and outputs, if that makes it tall enough
+CACHED_BYTES = 1 << 19  # a tile's patches and outputs, if that makes it tall enough
 MOST_BYTES = 8 << 20  # the same in any case, and always on a GPU
 _TALL_ENOUGH = 200  # BLAS packs the filters anew for each tile
 _WIDE_ENOUGH = 256  # output channels, as each cut of them gathers the patches again
@@ -176,7 +176,10 @@ def _block(outputs: Dims, depth: int, groups: int, itemsize: int, *, on_host: bo
     tile, channels = _tile(outputs, groups * depth, itemsize, on_host=on_host), outputs[3]
     parts = 1
     if groups == 1 and on_host:
-        parts = max(1, min(_ENOUGH_PIECES // _count(outputs[:3], tile), channels // _WIDE_ENOUGH))
+        tiles = _count(outputs[:3], tile)
+        parts = max(1, min(_ENOUGH_PIECES // tiles, channels // _WIDE_ENOUGH))
+        if tiles == parts == 1 and channels >= _WIDE_ENOUGH:  # or a second worker would be idle
+            parts = 2
     return *tile, -(-channels // parts)
 
 

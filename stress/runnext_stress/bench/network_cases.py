@@ -52,8 +52,10 @@ def _on_pytorch(workers: int, layers: list[Layer], images: Any) -> Way:
         return theirs, convert(images, (0, 3, 1, 2)), library
 
     def run() -> Any:
-        import_module("torch").set_num_threads(workers)
-        return networks.resnet18(*load()).numpy()
+        torch = import_module("torch")
+        torch.set_num_threads(workers)
+        with torch.inference_mode():
+            return networks.resnet18(*load()).numpy()
 
     return run
 
@@ -63,18 +65,21 @@ def _resnet(setup: Setup) -> Iterator[Case]:
     network, layers, images = _resnet_problem(setup)
 
     def way_on(executor: runnext.Executor) -> Way:
-        loaded = _loaded(executor, layers, images)
-        return lambda: network(*loaded).numpy()
+        loaded, x = _loaded(executor, layers, images)
+        graph = executor.capture(partial(network, loaded), x)
+        return lambda: graph(x).numpy()
 
     with runnext.Executor(setup.workers) as executor, runnext.Executor(1) as single:
+        loaded = _loaded(executor, layers, images)
         contenders: dict[str, Sequence[Way]] = {
             "runnext": [way_on(executor)],
+            "runnext, not captured": [lambda: network(*loaded).numpy()],
             "runnext, 1 worker": [way_on(single)],
         }
         if is_installed("torch"):
             contenders["PyTorch"] = [_on_pytorch(setup.workers, layers, images)]
             contenders["PyTorch, 1 thread"] = [_on_pytorch(1, layers, images)]
-        expected = contenders["runnext, 1 worker"][0]()
+        expected = contenders["runnext, not captured"][0]()
         check = partial(np.allclose, b=expected, atol=1e-3)
         yield Case(len(images), contenders, check, way_on=way_on)
 

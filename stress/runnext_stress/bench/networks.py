@@ -1,5 +1,6 @@
 """The networks that are timed, with random weights. Images are NHWC and filters HWIO."""
 
+import operator
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from itertools import pairwise
@@ -16,6 +17,7 @@ Layer = tuple[Any, Any]  # weights and bias
 class Library(NamedTuple):
     conv: Callable[[Any, Layer, int], Any]
     relu: Callable[[Any], Any]
+    add: Callable[[Any, Any], Any]
     pool: Callable[[Any], Any]
     mean_of_cells: Callable[[Any], Any]
 
@@ -25,6 +27,7 @@ OURS = Library(
         nn.conv2d(x, layer[0], stride=stride, padding=len(layer[0]) // 2) + layer[1]
     ),
     lambda x: np.maximum(x, 0),
+    operator.add,
     lambda x: nn.max_pool(x, 3, stride=2, padding=1),
     lambda x: x.mean(axis=(1, 2)),
 )
@@ -44,6 +47,7 @@ def pytorch() -> tuple[Library, Callable[..., Any]]:
     library = Library(
         lambda x, layer, stride: ops.conv2d(x, *layer, stride, layer[0].shape[-1] // 2),
         torch.relu_,
+        operator.iadd,
         lambda x: ops.max_pool2d(x, 3, 2, 1),
         lambda x: x.mean((2, 3)),
     )
@@ -68,11 +72,11 @@ def resnet18_shapes(width: int) -> Iterator[tuple[int, ...]]:
 
 
 def resnet18(layers: list[Layer], x: Any, library: Library = OURS) -> Any:
-    (conv, relu, pool, mean_of_cells), remaining = library, iter(layers)
+    (conv, relu, add, pool, mean_of_cells), remaining = library, iter(layers)
     x = pool(relu(conv(x, next(remaining), 2)))
     for stride in (1, 1, 2, 1, 2, 1, 2, 1):
         shortcut = conv(x, next(remaining), 2) if stride == 2 else x
-        x = relu(conv(relu(conv(x, next(remaining), stride)), next(remaining), 1) + shortcut)
+        x = relu(add(conv(relu(conv(x, next(remaining), stride)), next(remaining), 1), shortcut))
     weights, bias = next(remaining)
     return mean_of_cells(x) @ weights + bias
 
