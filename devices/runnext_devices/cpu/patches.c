@@ -147,11 +147,11 @@ static int correlate_tile(const Piece *piece, const word *start, const word *ext
     int status = 0;
     for (word group = 0; !status && group < tile.groups; group++) {
         char *own = element_at(outputs, start) + group * columns * size;
+        Matrix product = {term + group * tile.depth * columns * size, columns * size, size};
         gather(&tile, group, patches, size);
         status = multiply(piece, MATMUL, (Matrix){patches, size, tile.depth * size},
-                          (Matrix){own, outputs.shape[CHANNEL] * size, size},
-                          (Matrix){term + group * tile.depth * columns * size, columns * size, size},
-                          tile.depth, tile.outputs, columns);
+                          (Matrix){own, outputs.shape[CHANNEL] * size, size}, product, tile.depth,
+                          tile.outputs, columns);
         note_flags(piece, MATMUL);
     }
     return status;
@@ -167,14 +167,14 @@ static int correlate(const Piece *piece)
     word depth = result.shape[COLUMN], channels = result.shape[CHANNEL];
     word size = words->size, groups = words->own[0], bytes = depth * channels * size;
     word start[AXES] = {0}, extent[AXES];
-    const word *most = words->own + 1;
+    const word *shape = outputs.shape, *most = words->own + 1;
     word room = (1 + (groups > 1)) * bytes;
     char *term = malloc(room + most[IMAGE] * most[ROW] * most[COLUMN] * depth * size);
     if (!term)
         return 1;
     char *target = result.first + lane * bytes, *sum = groups > 1 ? term + bytes : target;
     int status = 0;
-    for (word at = lane; !status && find_tile(at, outputs.shape, most, start, extent); at += lanes) {
+    for (word at = lane; !status && find_tile(at, shape, most, start, extent); at += lanes) {
         status = correlate_tile(piece, start, extent, term + room, at == lane ? sum : term);
         if (!status && at != lane)
             status = call_loop(&piece->loops[ADD], (char *[]){sum, term, sum}, depth * channels,

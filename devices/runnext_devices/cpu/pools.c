@@ -188,7 +188,8 @@ DEFINE_CLAIM(claim_double, double, uint64_t)
 static int to_winners(const Piece *piece, Box grad, Box image, Box pooled, Box result, word axis,
                       Slide slide)
 {
-    Loop claim = {(word)(words_of(piece)->size == sizeof(float) ? claim_single : claim_double), 0, 0};
+    bool is_single = words_of(piece)->size == sizeof(float);
+    Loop claim = {(word)(is_single ? claim_single : claim_double), 0, 0};
     Box waiting = allocate_like(piece, grad, axis, slide.outputs);
     if (!waiting.first)
         return 1;
@@ -206,7 +207,7 @@ static int to_winners(const Piece *piece, Box grad, Box image, Box pooled, Box r
     return 0;
 }
 
-/* The grid is the images. Rows are chosen first, so a tie goes to the first cell in reading order. */
+/* The grid is the images. Rows are chosen first, so a tie goes to the cell that is read first. */
 static int maximum_gradient(const Piece *piece)
 {
     const WindowWords *words = words_of(piece);
