@@ -21,11 +21,17 @@ typedef struct {
 } NamedRoutine;
 
 /* Each ends with a null name. */
+extern const NamedRoutine gather_routines[], join_routines[];
 extern const NamedRoutine product_routines[], softmax_routines[];
 extern const NamedRoutine patch_routines[], pool_routines[];
 
 /* Puts the floating-point flags that have been raised since the last call down to that loop. */
 void note_flags(const Piece *piece, word loop);
+
+/* A routine with no loops may fail on its values. Its run goes on, and Python makes the error
+ * from the report afterwards. Every block that reports must say the same. */
+void report_failure(const Piece *piece, unsigned char operand, int64_t value);
+bool has_failed(const Piece *piece);
 
 typedef struct {
     char *first;
@@ -34,3 +40,10 @@ typedef struct {
 
 /* `c` becomes the product of `a`, which is `m` by `k`, and `b`. `loop` is that of `matmul`. */
 int multiply(const Piece *piece, word loop, Matrix a, Matrix b, Matrix c, word m, word k, word n);
+
+typedef enum { MULTIPLIED, DECLINED, OUT_OF_MEMORY } Attempt;
+
+/* Likewise for float32, faster than BLAS, and with other rounding. It declines what does not suit
+ * it, and also whatever raises a floating-point flag, so that warnings are those of BLAS. It
+ * clears this thread's flags. */
+Attempt stream_product(Matrix a, Matrix b, Matrix c, word m, word k, word n);

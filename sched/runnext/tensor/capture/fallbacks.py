@@ -12,6 +12,7 @@ import numpy as np
 from runnext.memory.layout import Layout, address, axis_order, extent
 from runnext.ops.costs import per_element
 from runnext.ops.op import Dims, Op
+from runnext.tensor.autograd_hooks import FallbackCall, listeners_of
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.capture_hooks import Listener
 from runnext.tensor.handlers.binding import as_operand
@@ -33,8 +34,11 @@ _WITHOUT_VALUES = frozenset(
 _OPERANDS: dict[Any, int] = {
     **dict.fromkeys(_functions("tile repeat tril triu diag delete resize nan_to_num"), 1),
     **dict.fromkeys(_functions("sinc angle unwrap gradient partition argpartition"), 1),
-    **dict.fromkeys(_functions("reshape ravel expand_dims broadcast_to"), 1),
-    **dict.fromkeys(("repeat", "reshape", "ravel", "flatten", "argpartition", operator.getitem), 1),
+    **dict.fromkeys(("repeat", "argpartition", operator.getitem), 1),
+    # Views of an array, and copies of a scalar.
+    **dict.fromkeys(_functions("reshape ravel expand_dims broadcast_to squeeze transpose"), 1),
+    **dict.fromkeys(_functions("flip real imag"), 1),
+    **dict.fromkeys(("reshape", "ravel", "flatten", "squeeze", "transpose", getattr), 1),
     **dict.fromkeys(_functions("cross inner vdot kron convolve correlate append"), 2),
     **dict.fromkeys(_functions("isclose isin searchsorted digitize polyval"), 2),
     np.interp: 3,
@@ -50,8 +54,8 @@ def record(
 ) -> Any:
     """A string names a method of the first argument."""
     result = NOT_HANDLED
-    if fn is np.take_along_axis:  # which only indexes
-        result = fn._implementation(*args, **kwargs)  # type: ignore[attr-defined]
+    if fn is np.take_along_axis:
+        result = _take_along_axis(*args, **kwargs)
     elif fn == "fill" and len(args) == 2 and not np.ndim(args[1]):
         args[0][...], result = args[1], None
     elif fn is np.copyto and len(args) == 2 and not kwargs:
@@ -72,6 +76,17 @@ def stand_in(operand: Any) -> Any:
     layout = operand._final_layout()
     low, high = extent(layout) if layout.nbytes else (0, 0)
     return layout._replace(offset=layout.offset - low).value(np.zeros(high - low, np.uint8))
+
+
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    np.take_along_axis(stand_in(arr), stand_in(indices), axis)  # for its errors
+    if not isinstance(arr, TensorImpl):
+        arr = indices._dispatcher.detach(np.asarray(arr))
+    if axis is None:
+        return arr.reshape(-1)[indices]
+    key = [*np.ix_(*map(np.arange, arr.shape))]
+    key[axis] = indices
+    return arr[tuple(key)]
 
 
 def _number_or_empty(value: Any) -> Any:
@@ -102,7 +117,15 @@ def _by_its_form(name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str,
             dispatcher.synchronize(array, to_write=False)
     axes = None if isinstance(sample, np.generic) else tuple(axis_order(sample.copy("K").strides))
     params = {"form": (sample.shape, sample.dtype, axes), "call": call}
-    return dispatcher.dispatch(BoundOp(_op_named(name), operands, params))
+    # A tape takes it for the call that it stands for, which may have a gradient.
+    described = FallbackCall(
+        name, fn, (*values, *rest), kwargs, [x[::-1] for x in pairs], [], False
+    )
+    notes = [tape.before_call(described) for tape in listeners_of(operands)]
+    result = dispatcher.dispatch(BoundOp(_op_named(name), operands, params))
+    for note in notes:
+        note(result)
+    return result
 
 
 def _as_views(sample: Any, pairs: list[tuple[Any, Any]], *, is_expected: bool) -> Any:

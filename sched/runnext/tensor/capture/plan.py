@@ -1,5 +1,7 @@
 """A recording as one program for the CPU, with all that every replay has in common."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from runnext.backends.host import Compiled
 from runnext.graph.ir import LibraryCall
 from runnext.memory.layout import Array, address
 from runnext.tensor.capture.steps import Recorded, Step
+from runnext.tensor.graphs.accounts import Ledger, share_of
 from runnext.tensor.graphs.programs import lowered
 from runnext_devices.cpu import HOST
 
@@ -36,9 +39,13 @@ class Plan:
         self.results = [*{x.view.buffer: None for x in recorded.outputs}]
         made = dict(x for step in steps if not step.call.is_write for x in step.call.outputs)
         self.layouts = [made[x] for x in self.results]
+        # Which inputs it writes; and for each output, which result it is a view of.
+        self.written = [at for at, x in enumerate(self.inputs) if x in recorded.written]
+        places = {buffer: at for at, buffer in enumerate(self.results)}
+        self.outputs = [(places[x.view.buffer], x.view.layout) for x in recorded.outputs]
         self.sizes = [recorded.sizes[x] for x in self.results]
         self.constants = [x._storage.replicas[HOST].buffer for x in recorded.constants.values()]
-        self.constant_addresses = tuple(map(address, self.constants))
+        self._constant_addresses = tuple(map(address, self.constants))
         builder = lowered([x.call for x in steps], recorded.sizes)
         for at, node in enumerate(builder.nodes):
             if type(node) is LibraryCall and not native.can_run(node.routine):
@@ -47,7 +54,9 @@ class Plan:
             [*recorded.constants, *self.inputs], self.results, keeps_branches=True
         )
         self.scalars = [*chain(*[x.scalars for x in steps]), *program.constants]
-        self.compiled = compiled = Compiled(program, native.is_available(), self.scalars)
+        self.compiled = compiled = Compiled(
+            program, native.is_available(), self.scalars, reads_failures=True
+        )
         self.overflows = compiled.overflows(self.scalars)
         self.modes = frozenset(y for x in steps for kind, y in x.errstate.items() if kind != "call")
         self.may_fail = any(x.may_fail for x in steps)
@@ -70,6 +79,10 @@ class Plan:
         self._most_spare = workers
         self._spare: list[Scratch] = []  # any thread takes one, or puts one back
 
+    def addresses(self, own: Sequence[Array], scratch: Scratch) -> tuple[int, ...]:
+        """Of all of a run's blocks, given its inputs and results."""
+        return self._constant_addresses + native.kernels.addresses_of(*own) + scratch.addresses
+
     def take_scratch(self) -> Scratch:
         try:
             return self._spare.pop()
@@ -85,6 +98,10 @@ class Plan:
         """Only once no thread can be in a tile of the run that had it."""
         if len(self._spare) < self._most_spare:
             self._spare.append(scratch)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger([share_of(x.call, x.site, x.seconds) for x in self.steps], self.compiled)
 
     def _seconds_of(self, kernel: int) -> float:
         if (code := self.compiled.natives[kernel]) is not None:
