@@ -83,6 +83,17 @@ def test_convolution(agree, seed, monkeypatch):
     assert is_native("".join(x for x in explanation.splitlines() if "conv2d" in x))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+def test_large_filters_take_the_engines_own_product(agree, executors, dtype):
+    rng = np.random.default_rng(0)
+    x, filters = rng.integers(9, size=(3, 15, 15, 16)), rng.normal(size=(3, 3, 16, 70))
+    convolve = partial(nn.conv2d, padding="SAME")
+    agree(lambda *x: [convolve(*x)], x.astype(dtype), filters.astype("f4"))
+    put = executors[0].tensor
+    single = convolve(put(x, dtype=dtype), put(filters, dtype="f4")).numpy()
+    np.testing.assert_allclose(single, convolve(put(x), put(filters)).numpy(), atol=1e-3)
+
+
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("kind", ["max", "mean", "mean with padding"])
 def test_pools(agree, kind, seed, monkeypatch):

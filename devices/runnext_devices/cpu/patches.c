@@ -94,7 +94,8 @@ static char *element_at(Box box, const word *index)
     return box.first;
 }
 
-/* The grid is the result. The own word is the groups; with several, a block has all channels. */
+/* The grid is the result. The own words are the groups, and whether a product may stream. With
+ * several groups, a block has all channels. */
 static int convolve(const Piece *piece)
 {
     const word *start = piece->block->start, *extent = piece->block->extent;
@@ -108,13 +109,17 @@ static int convolve(const Piece *piece)
     Matrix target = {element_at(result, start), result.shape[CHANNEL] * size, size};
     /* As in NumPy's form, a group's product is dense, since BLAS rounds by the strides. */
     Matrix product = tile.groups > 1 ? (Matrix){patches + bytes, columns * size, size} : target;
+    bool may_stream = words_of(piece)->own[1];
     int status = 0;
     for (word group = 0; !status && group < tile.groups; group++) {
         Box own = sliced(filters, CHANNEL, start[CHANNEL] + group * columns, columns, 1);
         gather(&tile, group, patches, size);
-        status = multiply(piece, MATMUL, (Matrix){patches, tile.depth * size, size},
-                          (Matrix){own.first, own.strides[COLUMN], own.strides[CHANNEL]}, product,
-                          tile.outputs, tile.depth, columns);
+        Matrix a = {patches, tile.depth * size, size};
+        Matrix b = {own.first, own.strides[COLUMN], own.strides[CHANNEL]};
+        word m = tile.outputs, k = tile.depth;
+        Attempt attempt = may_stream ? stream_product(a, b, product, m, k, columns) : DECLINED;
+        status = attempt == DECLINED ? multiply(piece, MATMUL, a, b, product, m, k, columns)
+                                     : attempt == OUT_OF_MEMORY;
         note_flags(piece, MATMUL);
         if (tile.groups > 1)
             copy_box(2, (word[]){tile.outputs, columns}, size,

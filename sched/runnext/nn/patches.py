@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from runnext.memory.layout import Layout
+from runnext.backends.native import stream_product
+from runnext.memory.layout import Array, Layout
 from runnext.nn.definitions import even_length
 from runnext.nn.routines import window_routine
 from runnext.nn.windows import Window
@@ -32,6 +33,7 @@ MOST_BYTES = 8 << 20  # the same in any case, and always on a GPU
 _TALL_ENOUGH = 200  # BLAS packs the filters anew for each tile
 _WIDE_ENOUGH = 256  # output channels, as each cut of them gathers the patches again
 _ENOUGH_PIECES = 8
+_STREAMED_DEPTH, _STREAMED_CHANNELS = 128, 64  # the smallest filters that are known to gain by it
 _NANOSECONDS_A_MULTIPLY_ADD, _NANOSECONDS_AN_ELEMENT = 0.025, 0.3  # of four bytes
 _LOOPS = LoopUse(np.matmul, "matmul"), LoopUse(np.add, "add")
 
@@ -48,15 +50,16 @@ def convolve(
     depth, channels = filters.shape
     result = xp.empty((len(images), window[0].outputs, window[1].outputs, channels), filters.dtype)
     by_group = filters.reshape(depth, groups, channels // groups).transpose(1, 0, 2)
+    may_stream = xp is np and _may_stream(filters, groups)
 
     def fill(*block: slice) -> None:
         tile, wanted = block[:3], block[3]
         patches = _patches(xp, images, tile, window, groups, filters.dtype)
         target = result[tile].reshape(patches.shape[1], channels)
-        if groups == 1:
-            xp.matmul(patches[0], filters[:, wanted], out=target[:, wanted])
-        else:
+        if groups > 1:
             _by_group(target, groups)[...] = xp.matmul(patches, by_group)
+        elif not (may_stream and stream_product(patches[0], filters[:, wanted], target[:, wanted])):
+            xp.matmul(patches[0], filters[:, wanted], out=target[:, wanted])
 
     if result.size:
         block = _block(result.shape, depth, groups, result.dtype.itemsize, on_host=xp is np)
@@ -77,7 +80,7 @@ def convolve_routine(layouts: Sequence[Layout], params: Params) -> Routine | Non
         grid=result.shape,
         block=block,
         loops=_LOOPS[:1],
-        own=(groups,),
+        own=(groups, _may_stream(filters, groups)),
         nanoseconds=_nanoseconds(result, depth, groups),
         needs_one_blas_thread=_is_large(prod(block[:3]), depth, block[3] // groups, dtype),
     )
@@ -142,6 +145,12 @@ def correlate_routine(layouts: Sequence[Layout], params: Params) -> Routine | No
         nanoseconds=_nanoseconds(outputs, depth, groups),
         needs_one_blas_thread=_is_large(depth, prod(most), channels // groups, dtype),
     )
+
+
+def _may_stream(filters: Array | Layout, groups: int) -> bool:
+    """Whether a tile is offered to the engine's own product before BLAS."""
+    is_large = filters.shape[0] >= _STREAMED_DEPTH and filters.shape[1] >= _STREAMED_CHANNELS
+    return is_large and groups == 1 and filters.dtype == np.float32
 
 
 def _nanoseconds(outputs: Layout, depth: int, groups: int) -> float:
