@@ -99,7 +99,8 @@ static PyObject *read_call_info(PyObject *Py_UNUSED(module), PyObject *capsule)
 
 static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
 {
-    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops, erf_loops};
+    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops,
+                                 erf_loops,  power_loops};
     const char *name = PyUnicode_AsUTF8(text);
     if (!name)
         return NULL;
@@ -112,8 +113,8 @@ static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
 
 static PyObject *find_routine(PyObject *Py_UNUSED(module), PyObject *text)
 {
-    const NamedRoutine *tables[] = {gather_routines, join_routines, product_routines,
-                                    softmax_routines};
+    const NamedRoutine *tables[] = {gather_routines, join_routines,    patch_routines,
+                                    pool_routines,   product_routines, softmax_routines};
     const char *name = PyUnicode_AsUTF8(text);
     if (!name)
         return NULL;
