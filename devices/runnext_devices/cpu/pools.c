@@ -155,7 +155,8 @@ static int mean_gradient(const Piece *piece)
     static inline void name##_one(Real *target, Real candidate, Real pooled, Real grad,     \
                                   Bits *waiting)                                            \
     {                                                                                       \
-        Bits wins = (candidate == pooled) | (candidate != candidate) ? *waiting : 0, share; \
+        Bits wins = ((candidate == pooled) | (candidate != candidate)) ? *waiting : 0;      \
+        Bits share;                                                                         \
         *waiting ^= wins;                                                                   \
         memcpy(&share, &grad, sizeof share);                                                \
         share &= wins;                                                                      \
