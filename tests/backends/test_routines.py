@@ -114,6 +114,17 @@ def test_a_product_warns_as_numpy_does(ex, size):
             run(a, b).numpy()
 
 
+@pytest.mark.parametrize("size", [8, 200])
+def test_a_dot_fails_with_the_same_words_in_a_replay(ex, size):
+    a, b = (ex.tensor(np.full((size, size), 1e30, "f4")) for _ in "ab")
+    messages = set()
+    for run in (ex.capture(np.dot, a, b), np.dot):
+        with np.errstate(over="raise"), pytest.raises(FloatingPointError) as raised:
+            run(a, b).numpy()
+        messages.add(str(raised.value))
+    assert len(messages) == 1
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("shape", [(1,), (7, 1), (300, 10), (2, 3, 129), (3, 5000)])
 def test_softmax_has_the_bits_of_its_numpy_form(ex, shape, dtype):

@@ -112,7 +112,7 @@ def routine(name: str, layouts: Sequence[Layout], params: Params) -> Routine | N
         _NANOSECONDS_A_MULTIPLY_ADD * prod(shape) * inner
         + _NANOSECONDS_AN_ELEMENT * sum(prod(x.shape) for x in (a, b, result))
     )
-    loops = (LoopUse(np.matmul, name),)
+    loops = (LoopUse(np.matmul, "matmul" if cut else name),)  # as a piece warns outside a graph
     words = inner, a.strides[-1], b.strides[-2], bool(cut and cut.may_stream(a.dtype))
     return Routine(
         "product", shape, block, strides, a.dtype, loops, words, nanoseconds, not is_small
