@@ -195,6 +195,18 @@ def test_powers_of_scalars_have_numpys_bits(ex, dtype):
         assert [y.item() for y in graph(x)] == [y.item() for y in fn(x)]
 
 
+def test_a_power_of_scalars_warns_in_numpys_words(ex):
+    graph = ex.capture(lambda x: (-x[0, 0]) ** 0.5, X)
+    with pytest.warns(RuntimeWarning, match="invalid value encountered in scalar power"):
+        graph(X).numpy()
+
+
+def test_a_complex_number_to_the_power_of_a_scalar(ex):
+    assert ex.capture(lambda x: 1j ** x.max() + 1, X)(X).numpy() == 1j ** X.max() + 1
+    with pytest.raises(ZeroDivisionError):
+        ex.capture(lambda x: 0j ** x.max(), X)(-X).numpy()
+
+
 def trainer(ex):
     rng = np.random.default_rng(0)
     shapes = (3, 3, 1, 4), (36, 10)

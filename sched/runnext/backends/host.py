@@ -9,7 +9,7 @@ import numpy as np
 
 from runnext.backends import native, reference
 from runnext.graph.fuse import Kernel
-from runnext.graph.ir import LibraryCall, Map, Node, Reduce, Scalar, View
+from runnext.graph.ir import SCALAR_POWER, LibraryCall, Map, Node, Reduce, Scalar, View
 from runnext.graph.memory_plan import dependencies
 from runnext.graph.program import Program
 from runnext.memory.layout import Array, axis_order
@@ -264,4 +264,6 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 def _name_in_warnings(node: Node) -> str:
     if isinstance(node, Reduce):
         return "reduce"
+    if type(node) is Map and node.function is SCALAR_POWER:
+        return SCALAR_POWER.name
     return node.function.ufunc.__name__ if type(node) is Map and node.function.ufunc else "cast"

@@ -103,9 +103,15 @@ def _operator_op(name: str, rate: float, kernel: Callable[..., Any]) -> Op:
     )
 
 
+def _power(xp: Any, a: Any, b: Any) -> Any:
+    """A `float64` is one of Python's floats, so Python's `complex` takes its power by itself."""
+    result = a**b
+    return np.complex128(result) if type(result) is complex else result
+
+
 # These operators are not quite their ufuncs: `** 0.5` is `sqrt`, and `==` accepts any two dtypes.
 OPERATORS = {
-    operator.pow: _operator_op("power", TRANSCENDENTAL_SECONDS, lambda xp, a, b: a**b),
+    operator.pow: _operator_op("power", TRANSCENDENTAL_SECONDS, _power),
     operator.ipow: _operator_op(
         "power", TRANSCENDENTAL_SECONDS, lambda xp, a, b, out: out.__ipow__(b)
     ),
