@@ -54,3 +54,13 @@ def test_a_row_can_still_be_assigned_to_another(ex):
         x[len(x) - 1] = x[0]
         operator.setitem(x, len(x) - 2, x[1])
     assert_same(tensor, array)
+
+
+def test_special_functions_follow_the_errstate_of_their_call(either):
+    special = pytest.importorskip("scipy.special")
+    poles = either.tensor(np.zeros(100_000))
+    with special.errstate(singular="raise"):
+        result = special.gammaln(poles)
+    with pytest.raises(special.SpecialFunctionError):
+        result.numpy()
+    assert np.isinf(special.gammaln(poles).numpy()).all()

@@ -1,6 +1,7 @@
 """An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -16,7 +17,7 @@ from runnext.ops.spec import check_against
 from runnext.tensor.access import value_in
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
-from runnext.tensor.graphs.notes import note_for_task
+from runnext.tensor.graphs.notes import note_for_task, special_errstate
 from runnext.tensor.graphs.on_device import Submission
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime import op_tasks
@@ -112,6 +113,7 @@ class Launch:
         "replicas",
         "scheduler",
         "site",
+        "special_errstate",
         "targets",
     )
 
@@ -135,6 +137,7 @@ class Launch:
         self.targets = [result._storage.replicas[device] for result in new]
         self.site = CallSite(user_frame(6))
         self.note = note_for_task(self.site) if device is HOST else None
+        self.special_errstate = nullcontext if bound.op.in_numpy else special_errstate()
 
     @property
     def __name__(self) -> str:
@@ -154,8 +157,9 @@ class Launch:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
             if (note := self.note) is not None:
                 run = partial(run_on_host, self.scheduler, bound, values, note)
-                # Each piece of a split product has its errors, where NumPy makes one call.
-                results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
+                with self.special_errstate():
+                    # Each piece of a split product has its errors, where NumPy makes one call.
+                    results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
                 if (tracer := self.scheduler.tracer) is not None:
                     tracer.describe(self.site.place, results, self.estimate)
             else:
