@@ -60,7 +60,8 @@ def test_special_functions_follow_the_errstate_of_their_call(either):
     special = pytest.importorskip("scipy.special")
     poles = either.tensor(np.zeros(100_000))
     with special.errstate(singular="raise"):
-        result = special.gammaln(poles)
+        result, good = special.gammaln(poles), special.gammaln(poles + 1)
+    assert not good.numpy().any()
     with pytest.raises(special.SpecialFunctionError):
         result.numpy()
     assert np.isinf(special.gammaln(poles).numpy()).all()

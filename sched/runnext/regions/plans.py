@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.memory.layout import Layout
+from runnext.ops.special_errors import loud_special_functions
 from runnext.regions.code import Code
 from runnext.regions.launching import Launcher, Refused
 from runnext.regions.on_device import DeviceLauncher
@@ -19,7 +20,6 @@ from runnext.regions.steps import STORED, Known, Pending, Traced, Unfit, leaves,
 from runnext.tensor.graphs.calls import Number
 from runnext.tensor.graphs.notes import cannot_raise
 from runnext.tensor.graphs.programs import lowered
-from runnext.tensor.graphs.routes import loud_special_functions
 from runnext.tensor.tensor import Tensor
 
 SMALL = "its arrays are small"

@@ -21,6 +21,7 @@ from runnext.memory.layout import Array, Layout
 from runnext.memory.ndarrays import SMALL_BYTES, borrow
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
+from runnext.ops.special_errors import loud_special_functions
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import listeners_of
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp, note_origin
@@ -35,7 +36,6 @@ from runnext.tensor.graphs.recorder import RUN_SHARE, Recorder, details_of
 from runnext.tensor.graphs.routes import (
     Route,
     is_copied_in_order,
-    loud_special_functions,
     route_on_host,
 )
 from runnext.tensor.impl import TensorImpl

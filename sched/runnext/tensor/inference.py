@@ -4,6 +4,7 @@ So errors of type come from NumPy itself, at the call.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from runnext.ops.dummies import dummy_of
 from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import run_kernel
 from runnext.ops.spec import Shape, TensorSpec, is_known
+from runnext.ops.special_errors import special_errstate
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.impl import TensorImpl
 
@@ -54,7 +56,7 @@ def infer(bound: BoundOp, shape: Shape) -> list[Layout | TensorSpec]:
         dummies[count:] = [np.zeros(small, out.dtype) for out in dummies[count:]]
     # `ddof` would exceed a dummy's size, and changes no dtype.
     params = {name: value for name, value in bound.params.items() if name != "ddof"}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), nullcontext() if op.in_numpy else special_errstate():
         samples = run_kernel(op, np, dummies[:count], params, dummies[count:])
     if not exact:
         return list(map(TensorSpec, shapes, [sample.dtype for sample in samples]))

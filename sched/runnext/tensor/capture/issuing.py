@@ -8,6 +8,7 @@ import numpy as np
 from runnext import ops
 from runnext.core.lowlevel import Failure, Scope, scope_for_op
 from runnext.memory.storage import Replica, Storage
+from runnext.ops.special_errors import loud_special_functions
 from runnext.tensor import access
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.capture.outcome import ANY, poison
@@ -20,7 +21,6 @@ from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.notes import can_report, current_errstate, may_raise
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.recorder import awaited_by
-from runnext.tensor.graphs.routes import loud_special_functions
 from runnext.tensor.runtime import backpressure
 from runnext.tensor.runtime.hazards import Hazards
 from runnext.tensor.tensor import Tensor

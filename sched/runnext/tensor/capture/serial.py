@@ -12,13 +12,13 @@ import numpy as np
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
 from runnext.ops.float_errors import UNDERFLOW
+from runnext.ops.special_errors import loud_special_functions
 from runnext.tensor.access import has_no_readers, settled_replica
 from runnext.tensor.capture.outcome import Outcome, poison
 from runnext.tensor.capture.plan import Plan
 from runnext.tensor.capture.steps import Recorded
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.graphs.notes import can_report, current_errstate, may_raise
-from runnext.tensor.graphs.routes import loud_special_functions
 from runnext.tensor.impl import LAZY_STORAGE
 from runnext.tensor.runtime.products import pinned
 from runnext.tensor.tensor import Tensor

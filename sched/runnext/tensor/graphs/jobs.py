@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,11 +13,11 @@ from runnext.core.lowlevel import Failure, Job, Scheduler, Share, run_job
 from runnext.graph.ir import LibraryCall, View
 from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.ops.pieces import RunPieces
+from runnext.ops.special_errors import special_errstate
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.accounts import Ledger
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.graphs.entries import listed
-from runnext.tensor.graphs.routes import loud_special_functions
 from runnext.tensor.runtime.products import pinned, run_unshared, run_with
 
 Failures: TypeAlias = dict[int, tuple[Failure, BaseException]]
@@ -96,7 +96,8 @@ class JobRunner:
         raise NotImplementedError
 
     def _take_part(self, run: HostRun, job: Job) -> None:
-        with _quiet_special_functions() if self._calls_scipy else nullcontext():
+        # They were quiet when they were issued.
+        with special_errstate() if self._calls_scipy else nullcontext():
             if run.compiled.needs_one_blas_thread:
                 pinned(self._scheduler, partial(run_job, self._scheduler, job))
             else:
@@ -131,12 +132,3 @@ def store_results(run: HostRun, node: LibraryCall, unstored: dict[int, Any]) -> 
         for view, result in zip(node.outputs, results, strict=True):
             run.array(view)[...] = result
         unstored[node.origin] = ()
-
-
-def _quiet_special_functions() -> AbstractContextManager[object]:
-    """They were quiet when they were issued, whatever this thread's setting is now."""
-    if not (loud := loud_special_functions()):
-        return nullcontext()
-    from scipy.special import errstate
-
-    return errstate(**dict.fromkeys(loud, "ignore"))  # type: ignore[no-any-return]

@@ -1,12 +1,10 @@
 """What is remembered of where and how an op was issued, so as to give its warnings later."""
 
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import CodeType
 from typing import Any, TypeAlias
 
@@ -114,12 +112,6 @@ def note_for(seconds: float, own_frames: int) -> Note | None:
 def note_for_task(site: CallSite) -> Note:
     """For the op that is being issued, which fails alone and so may have any settings."""
     return Note(site, current_errstate()[0], 0.0, [*current_filters()])
-
-
-def special_errstate() -> Callable[[], AbstractContextManager[object]]:
-    """To give another thread this one's settings for SciPy's special functions."""
-    special: Any = sys.modules.get("scipy.special")
-    return nullcontext if special is None else partial(special.errstate, **special.geterr())
 
 
 def note_from(origin: Origin, seconds: float) -> Note:

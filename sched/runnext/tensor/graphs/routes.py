@@ -1,7 +1,6 @@
 """Whether an op can be in a graph, and as what. An answer holds for all with its signature."""
 
 import os
-import sys
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import count
@@ -102,13 +101,6 @@ def _has_two_loops(name: str, dtype: np.dtype[Any]) -> bool:
     if dtype.kind == "c":
         return name not in _EXACT_ON_COMPLEX
     return dtype.kind == "f" and name not in _EXACT
-
-
-def loud_special_functions() -> list[str]:
-    """SciPy's special functions raise and warn only if told to, by settings of their own."""
-    special: Any = sys.modules.get("scipy.special")
-    settings = {} if special is None else special.geterr()
-    return [x for x, mode in settings.items() if mode != "ignore" and x != "memory"]
 
 
 def _nodes(bound: BoundOp, results: Sequence[Any], *, on_host: bool = True) -> list[Node] | None:

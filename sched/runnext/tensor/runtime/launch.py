@@ -14,10 +14,11 @@ from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Replica
 from runnext.ops.op import run_kernel
 from runnext.ops.spec import check_against
+from runnext.ops.special_errors import loud_special_functions, special_errstate
 from runnext.tensor.access import value_in
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
-from runnext.tensor.graphs.notes import note_for_task, special_errstate
+from runnext.tensor.graphs.notes import note_for_task
 from runnext.tensor.graphs.on_device import Submission
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime import op_tasks
@@ -108,12 +109,12 @@ class Launch:
         "device",
         "estimate",
         "layouts",
+        "loud",
         "new",
         "note",
         "replicas",
         "scheduler",
         "site",
-        "special_errstate",
         "targets",
     )
 
@@ -137,7 +138,7 @@ class Launch:
         self.targets = [result._storage.replicas[device] for result in new]
         self.site = CallSite(user_frame(6))
         self.note = note_for_task(self.site) if device is HOST else None
-        self.special_errstate = nullcontext if bound.op.in_numpy else special_errstate()
+        self.loud = None if bound.op.in_numpy else loud_special_functions()
 
     @property
     def __name__(self) -> str:
@@ -157,7 +158,7 @@ class Launch:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
             if (note := self.note) is not None:
                 run = partial(run_on_host, self.scheduler, bound, values, note)
-                with self.special_errstate():
+                with nullcontext() if self.loud is None else special_errstate(self.loud):
                     # Each piece of a split product has its errors, where NumPy makes one call.
                     results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
                 if (tracer := self.scheduler.tracer) is not None:
