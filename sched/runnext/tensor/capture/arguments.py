@@ -150,7 +150,7 @@ class Arguments:
                 x = _tensor_of(dispatcher, parameter, x, borrows)
                 self._borrowed += [x] * borrows
             self.tensors.append(x)
-        self.originals = self.tensors
+        self.originals = [*self.tensors]
         for number, (name, wanted, device) in enumerate(parameters):
             original = x = self.tensors[number]
             layout = x._layout or x._final_layout()
@@ -172,7 +172,6 @@ class Arguments:
             if layout.dtype != wanted.dtype or not wanted.has_strides(layout.strides):
                 x = laid_out(x, wanted)
                 self._copies += [(x, original)] * (number in written)
-            self.tensors = [*self.tensors] if self.tensors is self.originals else self.tensors
             self.tensors[number] = x
 
     def is_copied(self, number: int) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 from runnext import ops
 from runnext.core.lowlevel import Failure, Scope, scope_for_op
 from runnext.memory.storage import Replica, Storage
-from runnext.ops.special_errors import loud_special_functions
 from runnext.tensor import access
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.capture.outcome import ANY, poison
@@ -18,7 +17,7 @@ from runnext.tensor.capture.serial import SerialReplay
 from runnext.tensor.capture.steps import Recorded
 from runnext.tensor.dispatch import Dispatcher, waits_only_for_ops
 from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.notes import can_report, current_errstate, may_raise
+from runnext.tensor.graphs.notes import current_errstate, may_raise
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.recorder import awaited_by
 from runnext.tensor.runtime import backpressure
@@ -61,7 +60,7 @@ class Issuer:
         plan, scheduler = self._plan, self._scheduler
         errstate, modes = current_errstate()
         modes |= plan.modes
-        if not can_report(modes) or (plan.calls_scipy and loud_special_functions()):
+        if not plan.can_run_under(modes):
             return None
         written = [tensors[at] for at in self._written]
         # A failed tensor hides what was written to it, but an array over its memory would not.
@@ -123,9 +122,8 @@ class Issuer:
             raise
         finally:
             if replay.failures:
-                held = {self._plan.inputs[at]: tensors[at]._storage for at in self._written}
-                held.update(zip(self._plan.results, storages, strict=True))
-                poison(self._dispatcher, held, replay.failures)
+                written = [tensors[at]._storage for at in self._written]
+                poison(self._dispatcher, self._plan, written + storages, replay.failures)
             replay.release()
         return True
 
@@ -168,8 +166,7 @@ class Issuer:
             # Each tensor then fails alone, with the op or the input that it is made from.
             replay.expect_failures([access.unfinished(x) for x in tensors])
             awaited, outside = dict.fromkeys(awaited, False), dict.fromkeys(outside, False)
-            buffers = [*[plan.inputs[at] for at in self._written], *plan.results]
-            outcomes = [graph.work_at_risk(frozenset([x])) for x in buffers]
+            outcomes = [graph.work_at_risk(frozenset([x])) for x in plan.targets]
             graph.work_at_risk(frozenset([ANY]))
         graph.awaited, graph.outside = awaited, outside
 

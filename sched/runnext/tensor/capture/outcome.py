@@ -91,8 +91,11 @@ class Outcome:
         return WatchedFailure(error, step.call.op.name), error
 
 
-def poison(dispatcher: Dispatcher, held: Mapping[int, Storage], failures: Failures) -> None:
-    """After a replay on its caller's thread. `held` has what it made or wrote, by buffer."""
+def poison(
+    dispatcher: Dispatcher, plan: Plan, storages: Sequence[Storage], failures: Failures
+) -> None:
+    """After a replay on its caller's thread. `storages` are those of the plan's `targets`."""
+    held = dict(zip(plan.targets, storages, strict=True))
     for buffer in (ANY, *held):
         if buffer in failures:
             failure, error = failures[buffer]

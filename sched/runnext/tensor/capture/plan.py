@@ -11,8 +11,10 @@ from runnext.backends import native
 from runnext.backends.host import Compiled
 from runnext.graph.ir import LibraryCall
 from runnext.memory.layout import Array, address
+from runnext.ops.special_errors import loud_special_functions
 from runnext.tensor.capture.steps import Recorded, Step
 from runnext.tensor.graphs.accounts import Ledger, share_of
+from runnext.tensor.graphs.notes import can_report
 from runnext.tensor.graphs.programs import lowered
 from runnext_devices.cpu import HOST
 
@@ -41,6 +43,7 @@ class Plan:
         self.layouts = [made[x] for x in self.results]
         # Which inputs it writes; and for each output, which result it is a view of.
         self.written = [at for at, x in enumerate(self.inputs) if x in recorded.written]
+        self.targets = [*[self.inputs[at] for at in self.written], *self.results]
         places = {buffer: at for at, buffer in enumerate(self.results)}
         self.outputs = [(places[x.view.buffer], x.view.layout) for x in recorded.outputs]
         self.sizes = [recorded.sizes[x] for x in self.results]
@@ -78,6 +81,10 @@ class Plan:
         )
         self._most_spare = workers
         self._spare: list[Scratch] = []  # any thread takes one, or puts one back
+
+    def can_run_under(self, modes: frozenset[str]) -> bool:
+        """Not if this thread's settings for errors need NumPy's or SciPy's own calls."""
+        return can_report(modes) and not (self.calls_scipy and loud_special_functions())
 
     def addresses(self, own: Sequence[Array], scratch: Scratch) -> tuple[int, ...]:
         """Of all of a run's blocks, given its inputs and results."""

@@ -12,13 +12,12 @@ import numpy as np
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
 from runnext.ops.float_errors import UNDERFLOW
-from runnext.ops.special_errors import loud_special_functions
 from runnext.tensor.access import has_no_readers, settled_replica
 from runnext.tensor.capture.outcome import Outcome, poison
 from runnext.tensor.capture.plan import Plan
 from runnext.tensor.capture.steps import Recorded
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.graphs.notes import can_report, current_errstate, may_raise
+from runnext.tensor.graphs.notes import current_errstate, may_raise
 from runnext.tensor.impl import LAZY_STORAGE
 from runnext.tensor.runtime.products import pinned
 from runnext.tensor.tensor import Tensor
@@ -55,7 +54,7 @@ class SerialReplay:
         plan, compiled, (errstate, modes) = self._plan, self._plan.compiled, current_errstate()
         if plan.modes:
             modes |= plan.modes
-        if not can_report(modes) or (plan.calls_scipy and loud_special_functions()):
+        if not plan.can_run_under(modes):
             return None
         written: list[Storage] = []
         if (blocks := self._input_blocks(arrays, written, modes)) is None:
@@ -148,9 +147,7 @@ class SerialReplay:
         outcome.errors += plan.compiled.named(errors)
         outcome.raised |= plan.compiled.failures(errors)
         if failures := outcome.report():
-            held = {plan.inputs[at]: x for at, x in zip(plan.written, written, strict=True)}
-            held.update(zip(plan.results, [x._storage for x in results], strict=True))
-            poison(self._dispatcher, held, failures)
+            poison(self._dispatcher, plan, written + [x._storage for x in results], failures)
 
 
 def _empty(layout: Layout) -> Array:
