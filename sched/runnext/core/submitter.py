@@ -1,14 +1,13 @@
 """`submit`, `map`, `gather` and `options`, for everything that offers them."""
 
 import concurrent.futures
-from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from sys import _getframe
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from runnext.core.future import AccessDeclaration, Dependency, Future
+from runnext.core.mapping import start_map
 from runnext.core.progress import Bar, title_of
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_task
@@ -20,7 +19,7 @@ T = TypeVar("T")
 
 # Calling the class would re-enter the interpreter through C, which is 5% of an empty task.
 _allocate, _initialize = object.__new__, Task.__init__
-_OUR_GLOBALS = globals()
+_OUR_GLOBALS, _MAP_GLOBALS = globals(), start_map.__globals__
 
 
 class DeviceTarget(NamedTuple):
@@ -81,7 +80,7 @@ class Submitter:
         _initialize(task, scheduler, fn, args, kwargs or None, cost or scheduler.costs.of(fn))
         try:
             caller: Any = _getframe(1)
-            while caller.f_globals is _OUR_GLOBALS:  # `map` or `gather`
+            while (names := caller.f_globals) is _OUR_GLOBALS or names is _MAP_GLOBALS:
                 caller = caller.f_back
             task._code, task._offset = caller.f_code, caller.f_lasti
         except (ValueError, AttributeError):  # called straight from C, as by `atexit`
@@ -129,13 +128,7 @@ class Submitter:
         With `buffersize`, only that many calls are submitted ahead of the reader.
         `timeout` counts from this call. `chunksize` has no effect, as with threads.
         """
-        if buffersize is not None and not isinstance(buffersize, int):
-            raise TypeError("buffersize must be an integer or None")
-        if buffersize is not None and buffersize < 1:
-            raise ValueError("buffersize must be None or > 0")
-        deadline = None if timeout is None else self._scheduler.clock() + timeout
-        upcoming = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
-        return self._results(deque(islice(upcoming, buffersize)), upcoming, deadline)
+        return start_map(self, fn, iterables, timeout, buffersize)
 
     def gather(self, futures: Iterable[Any], *, progress: bool | str = False) -> Future[list[Any]]:
         """A future of the list of all their values. Plain values pass through.
@@ -211,25 +204,6 @@ class Submitter:
         if kwargs:
             kwargs.update(zip(kwargs, values[len(args) :], strict=True))
         task._depend_on((*needs, *follows), len(needs))
-
-    def _results(
-        self, ahead: deque[Future[T]], upcoming: Iterator[Future[T]], deadline: float | None
-    ) -> Generator[T, None, None]:
-        clock, has_failed = self._scheduler.clock, False
-        try:
-            while ahead:
-                ahead.extend(islice(upcoming, 1))
-                # It stays in `ahead` while we wait, to be cancelled on a timeout.
-                ahead[0].result(None if deadline is None else deadline - clock())
-                yield ahead.popleft().result()
-        except Exception:
-            has_failed = bool(ahead) and ahead[0]._exception is not None
-            raise
-        finally:
-            while ahead:
-                if not ahead[0].cancel() and ahead[0]._done and has_failed:
-                    ahead[0]._error()  # the first failure stands for the rest in the log
-                ahead.popleft()
 
 
 class _PlacedSubmitter(Submitter):
