@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import itertools
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import host_cuda
+from runnext_devices.cuda import graphs
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.driver import SimulatedDriver
 from runnext_devices.simulated.pool import Pool
@@ -24,6 +26,7 @@ __version__ = "mock"
 _cards = []
 _pinned = []
 _events = {}
+_functions = {}
 _thread = None
 
 
@@ -56,6 +59,9 @@ def _install(monkeypatch, cards, memory, physical=1 << 40):
         _take_outside_the_pool(card, 0)
     _pinned.clear()
     _events.clear()
+    _functions.clear()
+    library = _DriverLibrary()
+    monkeypatch.setattr(graphs, "_libraries", lambda: (library, library))
     _thread = _Thread()
     monkeypatch.setitem(sys.modules, "cupy", sys.modules[__name__])
     monkeypatch.setitem(sys.modules, "cupyx", cupyx)
@@ -326,7 +332,58 @@ class _Module:
             with _faults_as_cuda_errors():
                 card.current_stream().run(lambda alive=segments: call())
 
+        launch.ptr, launch.argument_bytes = id(launch), self._library.argument_bytes
+        _functions[launch.ptr] = launch
         return launch
+
+
+class _DriverLibrary:
+    """The calls that build a graph. Like CUDA's, each copies a node's argument at once."""
+
+    def __init__(self):
+        self.graphs, self.executables, self.updates = {}, {}, 0
+        self._handles = itertools.count(1)
+
+    def _node(self, parameters):
+        given = parameters._obj
+        function = _functions[given.function]
+        data = ctypes.string_at(given.arguments[0], function.argument_bytes)
+        argument = np.frombuffer(data, (np.void, len(data)))
+        return partial(function, tuple(given.grid[:2]), (given.block[0],), (argument,))
+
+    def cuGraphCreate(self, graph, flags):
+        graph._obj.value = next(self._handles)
+        self.graphs[graph._obj.value] = {}
+
+    def cuGraphAddKernelNode(self, node, graph, after, count, parameters):
+        nodes = self.graphs[graph.value]
+        assert [*nodes][-1:] == ([after._obj.value] if count.value else [])
+        node._obj.value = next(self._handles)
+        nodes[node._obj.value] = self._node(parameters)
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        executable._obj.value = next(self._handles)
+        self.executables[executable._obj.value] = {**self.graphs[graph.value]}
+
+    def cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
+        assert node.value in self.executables[executable.value]
+        self.executables[executable.value][node.value] = self._node(parameters)
+        self.updates += 1
+
+    def cuGraphLaunch(self, executable, stream):
+        assert stream.value == cuda.get_current_stream().ptr
+        for launch in self.executables[executable.value].values():
+            launch()
+
+    def cuGraphExecDestroy(self, executable):
+        del self.executables[executable.value]
+
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph.value]
+
+
+def _current_stream(device_id=-1):
+    return _cards[_thread.card if device_id < 0 else device_id].current_stream().outer
 
 
 def _alloc_pinned_memory(size):
@@ -386,7 +443,7 @@ cuda = SimpleNamespace(
     alloc_pinned_memory=_alloc_pinned_memory,
     get_allocator=_get_allocator,
     using_allocator=_using_allocator,
-    get_current_stream=lambda device_id=-1: _cards[device_id].current_stream().outer,
+    get_current_stream=_current_stream,
     runtime=SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,
         eventQuery=lambda event: 0 if _events[event]._marker.reached else 600,

@@ -34,9 +34,9 @@ def dense_inputs(program):
     return [x.astype(x.dtype.newbyteorder("=")) for x in program.arrays()]
 
 
-def outcome(ex, fn, arrays, *, is_loud=False):
+def outcome(ex, fn, arrays, *, is_loud=False, device=None):
     """Its results, then its inputs as it leaves them; and its warnings."""
-    tensors = [*map(ex.tensor, arrays)]
+    tensors = [ex.tensor(x, device=device) for x in arrays]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         # The group waits for the ops that no result needs.
@@ -89,6 +89,21 @@ def test_op_by_op(ex, program):
     graph = ex.capture(program.function, *arrays)
     graph._issuer = None
     assert_same_bits(outcome(ex, graph, arrays)[0], outcome(ex, program, arrays)[0])
+
+
+@pytest.fixture
+def with_device():
+    with runnext.Executor(2, devices=[runnext.SimulatedDevice(latency=0)]) as executor:
+        yield executor
+
+
+@settings(max_examples=100)
+@given(program=PROGRAMS)
+def test_on_a_device(with_device, program):
+    ex, arrays = with_device, dense_inputs(program)
+    graph = ex.capture(program.function, *[ex.tensor(x, device="sim:0") for x in arrays])
+    ours, theirs = (outcome(ex, fn, arrays, device="sim:0")[0] for fn in (graph, program))
+    assert_same_bits(ours, theirs)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -135,6 +135,8 @@ def test_the_gpu_benchmarks_run_beside_their_peers(mock_card, monkeypatch):
         "device-reduction": ["CuPy", "cupy.fuse"],
         "device-stencil": ["CuPy"],
         "device-small-ops": ["CuPy"],
+        "device-replay-ops": ["CuPy"],
+        "device-replay-stencil": ["CuPy"],
     }
 
 

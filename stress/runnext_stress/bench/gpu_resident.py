@@ -18,6 +18,7 @@ Program: TypeAlias = Callable[..., list[Any]]
 _WARM_UPS = 3
 _TOLERANCE = 1e-4  # of the largest value, since a card rounds and orders float32 sums its own way
 _STENCIL_STEPS = 10
+_OPS_PER_STEP = 9
 _WIDTH = 8
 _OPS_PER_CELL = 5
 
@@ -27,6 +28,7 @@ class _Work(NamedTuple):
     shapes: list[tuple[int, ...]]  # of the inputs
     program: Callable[[Any], Program]  # given NumPy or CuPy
     fused: Callable[[Any], list[Program]] | None = None  # given CuPy
+    is_captured: bool = False
 
 
 def _terms(xp: Any) -> Callable[[Any, Any, Any], Any]:
@@ -98,6 +100,23 @@ def _small_ops(setup: Setup) -> _Work:
     return _Work(ops, [(256,)] * _WIDTH, lambda xp: partial(_relax, xp, steps))
 
 
+def _small_stencil(setup: Setup) -> _Work:
+    """No step can share a kernel with the next."""
+    turns = setup.scaled(10)
+
+    def program(xp: Any, u: Any) -> list[Any]:
+        for _ in range(turns):
+            (u,) = _diffuse(xp, u)
+        return [u]
+
+    ops = turns * _STENCIL_STEPS * _OPS_PER_STEP
+    return _Work(ops, [(32, 32)], lambda xp: partial(program, xp))
+
+
+def _captured(make: Callable[[Setup], _Work], setup: Setup) -> _Work:
+    return make(setup)._replace(is_captured=True)
+
+
 def _on_tensors(program: Program, tensors: list[runnext.Tensor]) -> list[Any]:
     results = program(*tensors)
     for result in results:
@@ -144,6 +163,10 @@ def _resident(make: Callable[[Setup], _Work], setup: Setup) -> Iterator[Case]:
         return all(_is_close(*pair) for pair in zip(expected, results, strict=True))
 
     with runnext.Executor(setup.workers, devices=[setup.device]) as executor, on_card(setup):
+        if work.is_captured:
+            ours = executor.capture(
+                ours, *[executor.tensor(x, device=setup.device) for x in inputs]
+            )
         warm_up()
         fallbacks = ", ".join(executor.stats().cpu_fallbacks)
         note = fallbacks and f"with {fallbacks} on the CPU"
@@ -155,4 +178,6 @@ RESIDENT_CASES: dict[str, Builder] = {
     "device-reduction": partial(_resident, _reduction),
     "device-stencil": partial(_resident, _stencil),
     "device-small-ops": partial(_resident, _small_ops),
+    "device-replay-ops": partial(_resident, partial(_captured, _small_ops)),
+    "device-replay-stencil": partial(_resident, partial(_captured, _small_stencil)),
 }

@@ -48,6 +48,11 @@ class Arguments:
             ["struct Arguments {\n", *[f"    alignas(8) {x};\n" for x in fields], "};\n"]
         )
 
+    def pointers(self, first_word: int) -> list[tuple[int, int, int]]:
+        """The word, the block and the offset of each, if the struct starts at `first_word`."""
+        numbered = enumerate(self._pointers, first_word + len(self._integers))
+        return [(word, block, offset) for word, (_, block, offset) in numbered]
+
     def pack(self, addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
         """As an array of one element, which CuPy passes by value."""
         words: list[Any] = [value for _, value in self._integers]

@@ -16,7 +16,7 @@ _BLOCK = (THREADS,)
 
 
 def run(xp: Any, program: Program, name: str, blocks: Sequence[Any], scalars: Sequence[Any]) -> int:
-    kernels, partial_bytes = _load(xp, program)
+    kernels, partial_bytes = load(xp, program)
     partials = [xp.empty(partial_bytes, np.uint8)] if partial_bytes else []
     addresses = [block.data.ptr for block in (*blocks, *partials)]
     with np.errstate(all="ignore"):  # a scalar may overflow its dtype
@@ -45,7 +45,8 @@ _Functions = list[tuple[Any, tuple[int, int]]]
 
 
 @lru_cache(maxsize=256)
-def _load(xp: Any, program: Program) -> tuple[list[tuple[Source, _Functions]], int]:
+def load(xp: Any, program: Program) -> tuple[list[tuple[Source, _Functions]], int]:
+    """Each kernel's functions with their grids, and the bytes that partial results need."""
     kernels = []
     for kernel in program.kernels:
         source = generate(kernel, program.blocks)

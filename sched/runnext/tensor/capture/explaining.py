@@ -1,10 +1,11 @@
 """A graph's kernels as a table."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
 from runnext.core.lowlevel import aligned, printable
+from runnext.tensor.capture.device_runs import DeviceRun
 from runnext.tensor.capture.plan import Plan
 from runnext.tensor.capture.steps import Recorded, Step
 
@@ -27,11 +28,23 @@ def kernels_of(plan: Plan) -> list[str]:
     return [summary, *aligned(rows, 5)]
 
 
-def ops_of(recorded: Recorded, reason: str) -> list[str]:
+def ops_of(recorded: Recorded) -> list[str]:
     rows = [("op", "shape", "name", "line")]
     for number, step in enumerate(recorded.steps, 1):
         rows.append((str(number), str(step.call.outputs[0].layout.shape), *_ops_and_lines([step])))
-    return [f"issued one by one {reason}", *aligned(rows, 4)]
+    return ['issued one by one in race mode, or under placement="cost"', *aligned(rows, 4)]
+
+
+def submissions_of(recorded: Recorded, runs: Mapping[int, DeviceRun]) -> list[str]:
+    rows, number = [("submission", "runs", "ops", "lines")], 0
+    while number < len(recorded.steps):
+        steps, way = [recorded.steps[number]], "by itself"
+        if (run := runs.get(number)) is not None:
+            kernels = counted(len(run.program.kernels), "kernel")
+            steps, way = run.steps, f"as {kernels} on {printable(run.device.name)}"
+        rows.append((str(len(rows)), way, *_ops_and_lines(steps)))
+        number += len(steps)
+    return [counted(len(rows) - 1, "submission"), *aligned(rows, 4)]
 
 
 def counted(count: int, noun: str) -> str:

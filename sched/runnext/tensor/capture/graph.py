@@ -69,10 +69,10 @@ class Graph:
         """A table of its kernels, with the ops in each and their lines."""
         if self._plan is not None:
             lines = explaining.kernels_of(self._plan)
-        elif self._recorded.is_on_host:
-            lines = explaining.ops_of(self._recorded, 'in race mode, or under placement="cost"')
+        elif self._dispatcher.recorder is None:
+            lines = explaining.ops_of(self._recorded)
         else:
-            lines = explaining.ops_of(self._recorded, "to their devices, which fuse them")
+            lines = explaining.submissions_of(self._recorded, self._stepwise.runs)
         ops = explaining.counted(len(self._recorded.steps), "op")
         return "\n".join([f"{printable(self.__name__)}: {ops}, {lines[0]}", *lines[1:]])
 

@@ -24,18 +24,20 @@ from runnext.tensor.capture.comparison import difference
 from runnext.tensor.capture.constants import Constants
 from runnext.tensor.capture.steps import Output, Step
 from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, CaptureError
-from runnext.tensor.devices.placement import follow
+from runnext.tensor.devices.placement import can_run, follow
+from runnext.tensor.devices.transfers import travels_alone
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.graphs.calls import Call, number_for
 from runnext.tensor.graphs.notes import current_errstate, current_filters
 from runnext.tensor.graphs.programs import routine_for
 from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host
 from runnext.tensor.impl import TensorImpl
-from runnext.tensor.meta import MetaCache
+from runnext.tensor.meta import MetaCache, OpMeta
 from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
+from runnext_devices.streams.device import StreamDevice
 
 MAX_OPS = 250_000
 # The `errstate` around the second recording. Any other setting there is the function's own.
@@ -124,6 +126,7 @@ class Recording:
                 self._own_errstate(),
                 meta.seconds,
                 not is_safe and ((routine := routine_for(call)) is None or bool(routine.fail)),
+                _fusing_device(device, bound, meta, tensors),
             )
         )
         (self.written if bound.outs else self.made).update(x.buffer for x in outputs)
@@ -220,7 +223,8 @@ class Recording:
     def _as_constant(self, storage: Storage, layout: Layout, device: Device) -> Tensor:
         if storage not in self._numbers:
             number = self._add_buffer(storage, HOST, 0)
-            self.constants[number] = Tensor(self._dispatcher, storage, HOST, layout)
+            whole = storage.layout or layout
+            self.constants[number] = Tensor(self._dispatcher, storage, HOST, whole)
         return Tensor(self._dispatcher, storage, device, layout)
 
     def _copy_of(self, tensor: TensorImpl) -> Any:
@@ -255,6 +259,15 @@ class Recording:
         if is_quiet:
             own = dict.fromkeys(errstate, "ignore") | {x: y for x, y in own.items() if y != "warn"}
         return own if np.geterrcall() is UNSET_LOG else {**own, "call": np.geterrcall()}
+
+
+def _fusing_device(
+    device: Device, bound: BoundOp, meta: OpMeta, tensors: Sequence[TensorImpl]
+) -> StreamDevice | None:
+    if not (isinstance(device, StreamDevice) and meta.has_lowering):
+        return None
+    has_all = not any(travels_alone(x, device) for x in tensors)
+    return device if has_all and can_run(device, bound, meta) else None
 
 
 def _ignores_every_warning() -> bool:

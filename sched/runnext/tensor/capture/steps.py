@@ -10,6 +10,7 @@ from runnext.tensor.capture.structure import Structure
 from runnext.tensor.graphs.calls import Call
 from runnext.tensor.tensor import Tensor
 from runnext_devices.device import Device
+from runnext_devices.streams.device import StreamDevice
 
 
 class Step(NamedTuple):
@@ -20,6 +21,7 @@ class Step(NamedTuple):
     errstate: Mapping[str, Any]  # what the function has set; the rest is as at the replay
     seconds: float  # by the op table
     may_fail: bool  # on its values
+    fuses_on: StreamDevice | None  # the GPU that it runs on, if it is part of a kernel there
 
     @property
     def operands(self) -> list[View]:

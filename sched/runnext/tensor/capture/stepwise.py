@@ -1,4 +1,4 @@
-"""Replaying op by op, just as the function would issue them."""
+"""Replaying op by op, just as the function would issue them, except for runs that a GPU fuses."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,6 +12,7 @@ from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import CallSite
 from runnext.tensor.capture.arguments import laid_out
+from runnext.tensor.capture.device_runs import device_runs
 from runnext.tensor.capture.steps import Recorded, Step
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.tensor import Tensor
@@ -25,7 +26,7 @@ class Stepwise:
         self._dispatcher, self._recorded = dispatcher, recorded
         at_site = cache(_calling_from)
         self._callers = [at_site(step.site) for step in recorded.steps]
-        last_uses = {
+        self._last_uses = last_uses = {
             x.buffer: number
             for number, step in enumerate(recorded.steps)
             for x in (*step.operands, *step.call.outputs)
@@ -35,14 +36,22 @@ class Stepwise:
         self._dying: dict[int, list[int]] = {}  # by step
         for buffer, number in last_uses.items():
             self._dying.setdefault(number, []).append(buffer)
+        self.runs = device_runs(dispatcher, recorded, last_uses)
 
     def issue(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         recorded = self._recorded
         wholes = {**dict(enumerate(arguments)), **recorded.reached, **recorded.constants}
-        for number, (step, caller) in enumerate(zip(recorded.steps, self._callers, strict=True)):
-            self._issue(step, caller, wholes)
-            for buffer in self._dying.get(number, ()):  # which then need take no memory
+        number = 0
+        while number < len(recorded.steps):
+            if (run := self.runs.get(number)) is not None and run.issue(wholes):
+                end, used = number + len(run.steps), run.inputs
+                dead = [x for x in used if self._last_uses.get(x, end) < end]
+            else:
+                self._issue(recorded.steps[number], self._callers[number], wholes)
+                end, dead = number + 1, self._dying.get(number, [])
+            for buffer in dead:  # which then need take no memory
                 del wholes[buffer]
+            number = end
         outputs = [self._tensor(wholes, x.view, None) for x in recorded.outputs]
         return [
             y.to(x.device) if x.is_moved else y

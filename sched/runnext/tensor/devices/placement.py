@@ -39,7 +39,7 @@ def can_run(device: Device, bound: BoundOp, meta: OpMeta) -> bool:
             and layout.offset % layout.dtype.itemsize
         ):
             return False
-    return not bound.outs or not any(_must_be_written_on_host(x, device) for x in bound.outs)
+    return not bound.outs or not any(must_be_written_on_host(x, device) for x in bound.outs)
 
 
 def _has_op(device: Device, bound: BoundOp, meta: OpMeta) -> bool:
@@ -57,7 +57,7 @@ def _has_foreseen_results(bound: BoundOp, meta: OpMeta) -> bool:
     return not bound.outs and all(isinstance(x, Layout) for x in meta.results(bound))
 
 
-def _must_be_written_on_host(out: Any, device: Device) -> bool:
+def must_be_written_on_host(out: Any, device: Device) -> bool:
     return (
         not isinstance(out, TensorImpl)
         or out._storage.borrowed is not None

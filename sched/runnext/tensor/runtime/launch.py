@@ -43,7 +43,6 @@ def schedule(
 ) -> Work:
     """`bound` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
     hazards = Hazards(scheduler, bound, device, new)
-    name, needs, follows = bound.op.name, hazards.needs, hazards.follows
     start: Callable[[], tuple[Event]]
     if is_generated:
         assert isinstance(device, StreamDevice)
@@ -53,6 +52,19 @@ def schedule(
     else:
         kernel = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new, estimate)
         start = kernel.start
+    return issue(scheduler, bound.op.name, start, cost, hazards, bound.op.checks_values)
+
+
+def issue(
+    scheduler: Scheduler,
+    name: str,
+    start: Callable[[], tuple[Event]],
+    cost: Cost,
+    hazards: Hazards,
+    checks_values: bool = False,
+) -> Work:
+    """Have `start` called once the hazards have passed, and list its work in their histories."""
+    device, new, needs, follows = hazards.device, hazards.new, hazards.needs, hazards.follows
     scope = scope_for_op(scheduler) if scheduler.scopes else None
     try:
         if device is HOST:
@@ -68,13 +80,11 @@ def schedule(
             if follow is not None:
                 follow(work.done)
             # What may fail must not take the other ops of a reader's graph with it.
-            if isinstance(device, StreamDevice) and (
-                bound.op.checks_values or not hazards.fit_easily()
-            ):
+            if isinstance(device, StreamDevice) and (checks_values or not hazards.fit_easily()):
                 work.launched = work.done
         hazards.enter(work)
     except BaseException as error:
-        if bound.outs:  # nobody can tell whether the write will happen, or when
+        if hazards.outs:  # nobody can tell whether the write will happen, or when
             failed = settled(RuntimeError(f"a write to this tensor was cut short by {error!r}"))
             enter(Work(failed, failed, HOST), [], hazards.written)
         raise
