@@ -32,7 +32,7 @@ _BRIEF_RUNS = 12
 _RUNS_PER_COLLECTION = 300
 
 _CORE = """coroutines deadlock demand finder future group monitor pool run_queue runner scheduler
-    scope futures_compat suspension task"""
+    batch scope futures_compat suspension task"""
 _STREAMS = "completion compute device eviction feeder staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [

@@ -7,14 +7,22 @@ from functools import cache
 
 import pytest
 
-from interleaving import device_bugs, device_cases, queue_cases, scheduler_bugs, waiting_cases
+from interleaving import (
+    device_bugs,
+    device_cases,
+    map_bugs,
+    map_cases,
+    queue_cases,
+    scheduler_bugs,
+    waiting_cases,
+)
 from interleaving.planting import planted
 from interleaving.search import EFFORT, replay, search
 from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE
 
-SCHEDULER_CASES = [*queue_cases.CASES, *waiting_cases.CASES]
-BUGS = {**scheduler_bugs.BUGS, **device_bugs.BUGS}
+SCHEDULER_CASES = [*queue_cases.CASES, *waiting_cases.CASES, *map_cases.CASES]
+BUGS = {**scheduler_bugs.BUGS, **map_bugs.BUGS, **device_bugs.BUGS}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE * max(EFFORT, 1))]
 

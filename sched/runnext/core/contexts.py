@@ -2,7 +2,7 @@
 
 import decimal
 from collections.abc import Callable
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 
@@ -22,6 +22,15 @@ def unshared(context: Context) -> Context:
     if _DECIMAL in context:
         context.run(_DECIMAL.set, context[_DECIMAL].copy())
     return context
+
+
+def context_copier() -> Callable[[], Context]:
+    """The quickest function that copies the current context, for as long as that is unchanged."""
+    return _unshared_copy if _DECIMAL in copy_context() else copy_context
+
+
+def _unshared_copy() -> Context:
+    return unshared(copy_context())
 
 
 def adopt(variables: Context) -> None:

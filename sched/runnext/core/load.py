@@ -1,13 +1,17 @@
 """How busy a scheduler is. Nothing here takes a lock, so answers are rough while tasks move."""
 
+from collections import deque
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from runnext.core.run_queue import Ticket
 from runnext.core.task import Task
 from runnext.core.waitable import Waitable
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
+
+_PROBES = 16
 
 
 class Load:
@@ -46,13 +50,22 @@ class Load:
         """Tasks behind their inputs or a policy, and work on devices."""
         return len(self._scheduler.blocked)
 
+    def backlog(self) -> int:
+        """Calls of maps that are queued with no ticket of their own."""
+        return sum([batch.backlog() for batch in [*self._scheduler.batches]])
+
+    def estimate_queued(self) -> float:
+        """How many tasks are queued, in a time that does not grow with their number."""
+        queues = (self._pool.global_queue, *self._pool.local_queues)
+        return sum(map(_estimate_full_tickets, filter(None, queues))) + self.backlog()
+
     def counts(self) -> dict[str, int]:
         """How many tasks are in each state."""
         pool = self._pool
         queues = (pool.global_queue, *pool.local_queues)
         return {
             "running": len(self.running()),
-            "queued": sum(sum(map(bool, queue.copy())) for queue in queues),
+            "queued": sum(sum(map(bool, queue.copy())) for queue in queues) + self.backlog(),
             "waiting": self.blocked() + self.suspended(),
         }
 
@@ -80,3 +93,14 @@ class Load:
         except RuntimeError:  # the wait is ending
             return False
         return first is not None and first._scheduler is self._scheduler
+
+
+def _estimate_full_tickets(queue: deque[Ticket]) -> float:
+    """A task that is cancelled, or taken by a waiter, leaves its empty ticket in the queue."""
+    length = len(queue)
+    step = length // _PROBES + 1
+    try:
+        probes = [bool(queue[index]) for index in range(step // 2, length, step)]
+    except IndexError:  # it is shrinking, so workers are clearing out the empty ones
+        return len(queue)
+    return length * sum(probes) / max(len(probes), 1)

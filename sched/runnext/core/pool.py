@@ -154,6 +154,8 @@ class Pool:
             queue.clear()
         self.reserved.clear()
         self.suspended.clear()
+        for worker in self.workers:
+            worker.next_review = 0  # which ends a stretch of a map's calls
         self.idle = [*self.workers]
         self.retiring = True
 

@@ -171,6 +171,7 @@ class Runner:
         scheduler = self.scheduler
         if task._scope is not None and task._scope.cancelled and type(task._fn) is not Parked:
             task._exception, task._inputs, task._unchecked = CANCELLED, (), ()
+            scheduler.counters.add_task(task)
         elif not task._inputs or task._take_inputs():
             cost, costly = task._cost, scheduler.costly_seconds
             if cost.seconds > costly:
@@ -204,6 +205,7 @@ class Runner:
                     task._raised(error)
                 except MemoryError:
                     task._result, task._exception = _UNRECORDED, error
+                scheduler.counters.add_task(task)
                 result = task._result
             self.task = context = None
             if self.worker is None:
@@ -220,6 +222,8 @@ class Runner:
             task._result = result
             del result
             self.worker.tasks_run += 1  # type: ignore[union-attr]
+        else:
+            scheduler.counters.add_task(task)
 
         if self.blas_request is not None and not (scheduler.blocked or scheduler.pool.global_queue):
             assert scheduler.blas is not None

@@ -5,6 +5,7 @@ from concurrent.futures.thread import BrokenThreadPool
 from typing import Any, final
 
 from runnext.core.admission import AdmissionPolicy, NextTask
+from runnext.core.batch import Batch
 from runnext.core.blas_policy import BlasPolicy
 from runnext.core.costs import (
     COSTLY_SECONDS_WITH_GIL,
@@ -12,6 +13,7 @@ from runnext.core.costs import (
     Cost,
     CostTable,
 )
+from runnext.core.counters import Counters
 from runnext.core.current import current
 from runnext.core.demand import Demand
 from runnext.core.finder import Finder
@@ -43,6 +45,7 @@ class Scheduler:
         "_is_giving_up",
         "_sealed",
         "_worker_count",
+        "batches",
         "blas",
         "blocked",
         "cancelling",
@@ -50,6 +53,7 @@ class Scheduler:
         "closed",
         "costly_seconds",
         "costs",
+        "counters",
         "deferred",
         "finder",
         "has_ended",
@@ -113,10 +117,12 @@ class Scheduler:
         self.blocked: dict[Task[Any], None] = {}  # behind inputs or a policy
         self.waits: dict[Wait, None] = {}  # each added and removed by its own task
         self.scopes: dict[Scope, None] = {}  # of open groups; each adds and removes itself
+        self.batches: dict[Batch, None] = {}  # with unclaimed calls; each adds and removes itself
         self.joiners: dict[Event, None] = {}  # each is removed once it has settled
         self._is_giving_up = False  # raised under the transition lock, and lowered by that thread
         self.pool = Pool(self)
         self.load = Load(self)
+        self.counters = Counters(self.load)
         self.finder = Finder(self)
         self.monitor = Monitor(self)
         self.next_task: NextTask = self.finder.next_task
@@ -450,6 +456,8 @@ class Scheduler:
         self._tell_joiners()
 
     def _fail_unstarted(self, error: BaseException) -> None:
+        for batch in [*self.batches]:  # first, as running carriers keep replacing the queued ones
+            batch.drop(error)
         for task in self.unstarted():
             task._settle_unstarted(error)
 

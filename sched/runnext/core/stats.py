@@ -33,6 +33,9 @@ class EngineStats:
 class Stats:
     workers: tuple[WorkerStats, ...]
     tasks_run: int  # by the workers, and on loans
+    failures: int  # users' tasks that ended with an error, their own or an input's
+    cancellations: int  # users' tasks that ended as cancelled
+    queued_seconds: float  # that tasks spent ready with no worker, added up; an estimate
     global_queue_length: int
     threads: int
     peak_threads: int
@@ -47,6 +50,10 @@ class Stats:
         for index, worker in enumerate(self.workers):
             rows.append([str(index), *(f"{getattr(worker, name):,}" for name in names)])
         lines = aligned(rows)
+        lines.append(
+            f"in all: tasks_run {self.tasks_run:,}, failures {self.failures:,}, "
+            f"cancellations {self.cancellations:,}, queued_seconds {self.queued_seconds:,.3f}"
+        )
         if self.engine.jobs:
             lines.append(f"engine: {_counts(vars(self.engine))}")
         lines += [f"{name}: {_counts(vars(device))}" for name, device in self.devices.items()]
@@ -61,7 +68,7 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 def snapshot(scheduler: Scheduler) -> Stats:
     """Counters are read one by one while workers run; they are exact when nothing does."""
-    pool = scheduler.pool
+    pool, counters = scheduler.pool, scheduler.counters
     workers = tuple(
         WorkerStats(
             tasks_run=worker.tasks_run,
@@ -79,7 +86,10 @@ def snapshot(scheduler: Scheduler) -> Stats:
     return Stats(
         workers=workers,
         tasks_run=sum(worker.tasks_run for worker in workers) + on_loan,
-        global_queue_length=sum(map(bool, pool.global_queue.copy())),
+        failures=counters.failures,
+        cancellations=counters.cancellations,
+        queued_seconds=counters.queued_seconds,
+        global_queue_length=sum(map(bool, pool.global_queue.copy())) + scheduler.load.backlog(),
         threads=len(pool.runners),
         peak_threads=pool.peak_threads,
         loans=pool.loans_made,

@@ -1,4 +1,4 @@
-"""What one task costs: there and back from outside, in pure Python, and in a trace."""
+"""What one task costs: there and back from outside, in a map, in pure Python, and in a trace."""
 
 import threading
 import timeit
@@ -63,6 +63,21 @@ def _round_trip(setup: Setup) -> Iterator[Case]:
         yield Case(trips, contenders, lambda got: got == trips)
 
 
+def _mapped(executor: Executor, calls: int) -> int:
+    return list(executor.map(graphs.empty, range(calls))).count(None)
+
+
+@contextmanager
+def _map(setup: Setup) -> Iterator[Case]:
+    calls = setup.scaled(50_000)
+    with runnext.Executor(setup.workers) as executor, ThreadPoolExecutor(setup.workers) as pool:
+        contenders: dict[str, Sequence[Way]] = {
+            "runnext": [partial(_mapped, executor, calls)],
+            "ThreadPoolExecutor": [partial(_mapped, pool, calls)],
+        }
+        yield Case(calls, contenders, lambda got: got == calls)
+
+
 def _count_to(steps: int) -> int:
     total = 0
     for step in range(steps):
@@ -104,6 +119,7 @@ def _traced(graph: graphs.Graph, setup: Setup) -> Iterator[Case]:
 
 OVERHEAD_CASES: dict[str, Builder] = {
     "round-trip": _round_trip,
+    "map": _map,
     "pure-python": _pure_python,
     "traced-independent": lambda setup: _traced(graphs.independent(setup.scaled(50_000)), setup),
     "traced-stencil": lambda setup: _traced(graphs.stencil(setup.scaled(10_000)), setup),
