@@ -19,9 +19,10 @@ import runnext
 import support
 from runnext.core import batch, mapping
 from runnext.core.current import current
-from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.platform import SYSTEM, Platform
 from support import (
     PATIENCE,
+    executor,
     make_cheap,
     run_child,
     until,
@@ -39,7 +40,8 @@ def pace(request, monkeypatch):
     """Every function counts as cheap and no stretch runs out of time, or none counts as cheap."""
     is_cheap = request.param == "in stretches"
     monkeypatch.setattr(mapping, "_pays_to_batch", lambda *_: True)
-    monkeypatch.setattr(batch, "STRETCH_SECONDS", PATIENCE)
+    monkeypatch.setattr(mapping, "has_short_calls", lambda *_: True)
+    monkeypatch.setattr(batch, "STRETCH_SECONDS", PATIENCE if is_cheap else -1.0)
     for name in ("COSTLY_SECONDS_WITH_GIL", "COSTLY_SECONDS_WITHOUT_GIL"):
         monkeypatch.setattr(f"runnext.core.scheduler.{name}", PATIENCE if is_cheap else -1.0)
 
@@ -86,6 +88,18 @@ def test_a_slow_call_ends_its_stretch(single, monkeypatch):
     results = single.map(find_task, CALLS)
     single.shutdown()
     assert len(set(results)) == len(CALLS)
+
+
+def test_a_stretch_teaches_the_cost_of_one_call():
+    platform, now = Platform(), [0.0]
+    platform.clock = lambda: now[0]
+
+    def call(_):
+        now[0] += 5e-6
+
+    with executor(1, platform=platform) as ex:
+        ex.map(make_cheap(ex, call), CALLS)
+    assert ex._scheduler.costs.of(call).last_seconds == pytest.approx(5e-6)
 
 
 def test_a_function_that_is_known_to_be_slow_has_a_task_for_each_call(single):
@@ -158,6 +172,13 @@ def test_a_task_that_can_resume_goes_before_the_next_call(one):
     one.map(lambda n: gate.set_result("resumed") if n == 5 else ran.append(n), CALLS)
     one.shutdown()
     assert ran[4:7] == [4, "resumed", 6]
+
+
+def test_a_task_that_a_call_submits_goes_before_the_next_call(one):
+    ran = []
+    one.map(lambda n: one.submit(ran.append, "child") if n == 5 else ran.append(n), CALLS)
+    one.shutdown()
+    assert ran[4:7] == [4, "child", 6]
 
 
 def test_a_call_may_leave_a_blocking_block_open(one):

@@ -3,6 +3,7 @@
 import pytest
 
 import runnext
+from runnext.core.counters import Counters
 from runnext_devices.sync.platform import Platform
 from support import executor, fail, until, until_cancelled, workers_held
 
@@ -37,16 +38,17 @@ def test_a_running_task_that_stops_when_told_counts_as_cancelled(ex):
 
 @pytest.mark.exact_order
 @pytest.mark.parametrize(("tasks", "cancelled", "calls"), [(3, 0, 0), (900, 600, 0), (0, 0, 500)])
-def test_time_queued_adds_up_the_wait_of_every_task(tasks, cancelled, calls):
+def test_time_queued_adds_up_the_wait_of_every_task(tasks, cancelled, calls, monkeypatch):
     """The clock stands still, but for one jump of ten seconds."""
-    platform, now = Platform(), [0.0]
+    platform, now, samples = Platform(), [0.0], []
     platform.clock = lambda: now[0]
     with executor(1, platform=platform) as ex, workers_held(ex):
         for future in [ex.submit(int) for _ in range(tasks)][:cancelled]:
             future.cancel()
         ex.map(abs, range(calls))
-        monitor = ex._scheduler.monitor
-        until(lambda: monitor._ticks)  # it has begun its visits
+        sample = Counters.sample_queues
+        monkeypatch.setattr(Counters, "sample_queues", lambda *x: samples.append(sample(*x)))
+        until(lambda: len(samples) > 1)  # the monitor is up, and stays so while work is queued
         now[0] = 10.0
         until(lambda: ex.stats().queued_seconds)
         seconds = ex.stats().queued_seconds

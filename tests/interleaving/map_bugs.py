@@ -9,16 +9,14 @@ BUGS = {
     "a stretch stores a value without a second look for its reader": Bug(
         Carrier._run_stretch,
         {"batch.wake_reader()": "pass"},
-        map_cases.reader_follows_a_stretch,
+        map_cases.reader_arrives_during_a_stretch,
         "every thread is asleep",
-        needs_gil=True,
     ),
     "a map's reader sleeps without a second look": Bug(
         Results._sleep,
         {"if not self.has(index):": "if True:"},
-        map_cases.reader_follows_a_stretch,
+        map_cases.reader_awaits_a_stretch,
         "every thread is asleep",
-        needs_gil=True,
     ),
     "a stretch claims a call in two steps": Bug(
         Carrier._run_stretch,

@@ -2,7 +2,7 @@
 
 A *batch* holds calls of a `map`. A few *carriers* stand for it in the queues. A carrier is a task
 that learns its call only as it starts, when it queues a successor and claims the oldest. If the
-function is cheap it goes on to claim more, one at a time, for a *stretch*. Its last call ends as
+calls are short it goes on to claim more, one at a time, for a *stretch*. Its last call ends as
 any task does, so an error, a coroutine or a slow call needs nothing of its own.
 
 Why a call that blocks strands no other
@@ -45,6 +45,11 @@ _PATIENCE = 2 * STRETCH_SECONDS  # of a reader that lets a stretch end by itself
 _INDICES = [*range(MAX_CALLS)]
 _NO_CALL = -1
 _NO_CALL_YET = (DONE,)  # as a carrier's inputs, which makes its runner call `_take_inputs`
+
+
+def has_short_calls(scheduler: "Scheduler", cost: Cost) -> bool:
+    """Whether a stretch is likely to have several. One long call does not settle that."""
+    return cost.seconds <= scheduler.costly_seconds or cost.last_seconds < STRETCH_SECONDS / 2
 
 
 class _Nowhere:
@@ -202,8 +207,7 @@ class Carrier(Task[Any]):
         if index == 0:
             batch.retire()
         scheduler = self._scheduler
-        is_cheap = self._cost.seconds <= scheduler.costly_seconds
-        if is_cheap and index > 0 and scheduler.observer is None:
+        if index > 0 and has_short_calls(scheduler, self._cost) and scheduler.observer is None:
             self._fn, self._args = Carrier._run_stretch, (self, batch, self._fn)
         else:
             item, batch.items[index] = batch.items[index], None
@@ -258,6 +262,7 @@ class Carrier(Task[Any]):
                     clock() > deadline
                     or batch.wanted == index
                     or resuming
+                    or worker.queue.slot_full
                     or runner.worker is not worker
                     or not worker.next_review
                     or (scope is not None and scope.cancelled)
@@ -276,18 +281,20 @@ class Carrier(Task[Any]):
         finally:
             items[index] = None
             if runner.worker is worker:
-                self._account(runner, worker.tasks_run - ran_before, clock() - began)
+                self._account(runner, worker.tasks_run - ran_before + 1, clock() - began)
             self._end_stretch(batch)
             del self, batch, fn, scope, items, pop_index, values  # a traceback holds this frame
             context = result = None  # type: ignore[assignment]
 
-    def _account(self, runner: "Runner", earlier_calls: int, seconds: float) -> None:
-        """The runner sees one task, and should learn the cost of one call."""
-        assert runner.worker is not None
-        runner.worker.ticks += earlier_calls
-        costly = self._scheduler.costly_seconds
-        if seconds > costly or self._cost.seconds > costly / 4:  # or it learns nothing
-            runner.waited += seconds * earlier_calls / (earlier_calls + 1)
+    def _account(self, runner: "Runner", calls: int, seconds: float) -> None:
+        """Learn the cost of a call. The runner would learn that of the whole stretch."""
+        worker, cost, costly = runner.worker, self._cost, self._scheduler.costly_seconds
+        assert worker is not None
+        cost.learn(max(seconds - runner.waited, 0.0) / calls, costly)
+        runner.waited, self._cost = 0.0, Cost(cost.seconds)
+        worker.ticks += calls - 1
+        if cost.seconds > costly:
+            worker.last_costly_tick = worker.ticks
 
     def _end_stretch(self, batch: Batch) -> None:
         self._stand_for_call(batch)
@@ -351,10 +358,8 @@ class Results:
         self._sleep(index, timeout, ends_stretch=True)
 
     def _would_chase(self) -> bool:
-        """Without the GIL a reader keeps up with cheap calls, and would be woken for every few."""
-        scheduler = self.batch.scheduler
-        is_cheap = self.batch.cost.seconds <= scheduler.costly_seconds
-        return is_cheap and not scheduler.has_gil and current.runner is None
+        """A reader that keeps up with short calls would end every stretch, and be woken for it."""
+        return current.runner is None and has_short_calls(self.batch.scheduler, self.batch.cost)
 
     def _sleep(self, index: int, timeout: float | None, *, ends_stretch: bool) -> None:
         if self.has(index):

@@ -12,7 +12,7 @@ from operator import length_hint
 from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.batch import MAX_CALLS, NO_VALUE, Results
+from runnext.core.batch import MAX_CALLS, NO_VALUE, Results, has_short_calls
 from runnext.core.current import current
 from runnext.core.future import Dependency, Future
 from runnext.core.scope import Scope, scope_for_task
@@ -84,12 +84,10 @@ def _may_batch(submitter: "Submitter") -> bool:
 
 def _pays_to_batch(scheduler: "Scheduler", fn: Callable[..., Any]) -> bool:
     """A carrier costs a little more than a task, so it must have a chance of a stretch."""
-    cost = scheduler.costs.of(fn)
-    is_known_to_be_slow = min(cost.seconds, cost.last_seconds) > scheduler.costly_seconds
     # A reader's own worker goes back to it after each call, so stretches need another.
     is_in_task = (runner := current.runner) is not None and runner.scheduler is scheduler
     has_no_helper = is_in_task and (scheduler.inline or not scheduler.pool.idle)
-    return not (is_known_to_be_slow or has_no_helper or iscoroutinefunction(fn))
+    return not (has_no_helper or iscoroutinefunction(fn))
 
 
 def _is_overridden(submit: object) -> bool:
@@ -117,7 +115,8 @@ def _submit_batches(
     ahead: deque[Future[Any] | Results] = deque()
     while items := [*islice(source, MAX_CALLS)]:
         arguments = items if is_unary else chain.from_iterable(items)
-        if len(items) < least or (may_depend and _has_dependency(arguments)):
+        saves_nothing = len(items) < least or not has_short_calls(scheduler, cost)
+        if saves_nothing or (may_depend and _has_dependency(arguments)):
             for args in zip(items) if is_unary else items:
                 ahead.append(submitter.submit(fn, *args))
         else:

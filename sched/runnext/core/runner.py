@@ -214,7 +214,8 @@ class Runner:
             seconds = ended - started
             # Cheap runs of a cheap callable write nothing, which spares other cores' caches.
             if seconds > costly or cost.seconds > costly / 4:
-                cost.learn(max(seconds - self.waited, 0.0), costly)
+                # Not `cost`: a task that ran many calls has learned theirs, and has another now.
+                task._cost.learn(max(seconds - self.waited, 0.0), costly)
                 self.waited = 0.0
             if type(result) is Parked:
                 result.commit()
