@@ -110,7 +110,7 @@ class Monitor:
 
     def _loop(self) -> None:
         clock, delay, quiet_ticks = self.scheduler.clock, _MIN_DELAY, 0
-        due = clock() + delay
+        due = (visited := clock()) + delay
         self._restart_window()
         self._find_stuck_worker()
         while self.armed and quiet_ticks < _LINGER_TICKS:
@@ -124,6 +124,8 @@ class Monitor:
                 self._release_kept_workers()
                 if clock() < due:
                     continue
+            before, visited = visited, clock()
+            self.scheduler.counters.sample_queues(visited - before)
             delay = _MIN_DELAY if self._tick() else min(2 * delay, _MAX_DELAY)
             due = clock() + delay
 

@@ -144,6 +144,7 @@ class Task(Future[T]):
         return True
 
     def _abandon(self) -> None:
+        self._scheduler.counters.add_task(self)
         self._let_go()
         if (observer := self._scheduler.observer) is not None:
             observer.finish(self)
