@@ -15,6 +15,7 @@ OWNERS = ("future.py", "task.py", "scheduler.py")  # of the objects that others 
 ROOTS = ("sched/runnext", "stress/runnext_stress")
 # These look into the core for a living: race mode's instrumentation, and the report of a hang.
 EXEMPT = {
+    "sched/runnext/race/channel_probes.py",
     "sched/runnext/race/probes.py",
     "sched/runnext/race/stepper.py",
     "sched/runnext/race/tasks.py",

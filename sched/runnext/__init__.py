@@ -5,7 +5,18 @@ The public API is the names in `__all__`, `runnext.dask.get` and `runnext.cluste
 
 from runnext import nn
 from runnext.autodiff.tape import Tape
-from runnext.core.lowlevel import DeadlockError, Future, blocking, check_cancelled
+from runnext.core.lowlevel import (
+    Channel,
+    ChannelClosed,
+    DeadlockError,
+    Future,
+    Group,
+    aselect,
+    blocking,
+    check_cancelled,
+    select,
+    timer,
+)
 from runnext.decorator import parallel
 from runnext.defaults import default_executor, set_default_executor
 from runnext.executor import Executor
@@ -23,6 +34,8 @@ from runnext_devices.sync.event import Event
 
 __all__ = [
     "CaptureError",
+    "Channel",
+    "ChannelClosed",
     "DeadlockError",
     "Device",
     "DeviceError",
@@ -30,6 +43,7 @@ __all__ = [
     "Executor",
     "Future",
     "Graph",
+    "Group",
     "RaceError",
     "ReceiveContext",
     "SendContext",
@@ -37,6 +51,7 @@ __all__ = [
     "Tape",
     "Tensor",
     "TensorSpec",
+    "aselect",
     "blocking",
     "check_cancelled",
     "default_executor",
@@ -45,6 +60,8 @@ __all__ = [
     "parallel",
     "reads",
     "replay",
+    "select",
     "set_default_executor",
+    "timer",
     "writes",
 ]

@@ -17,6 +17,7 @@ from runnext.admission.device_gate import DeviceGate
 from runnext.admission.memory_limit import MemoryLimit
 from runnext.core.lowlevel import (
     DEFAULT_MAX_THREADS,
+    PROCESS,
     DeviceTarget,
     GroupBlock,
     Internals,
@@ -120,13 +121,14 @@ class Executor(Submitter, ThreadPoolExecutor):
         if report_period and mode.race is None:
             report_every(scheduler, report_period)
 
-    def group(self, *, progress: bool | str = False) -> GroupBlock:
+    def group(self, *, limit: int | None = None, progress: bool | str = False) -> GroupBlock:
         """For `with` or `async with`: gives a submitter whose tasks the block waits for.
 
         The first failure cancels the rest, and the block raises an `ExceptionGroup`.
+        While `limit` of the tasks given to it are unfinished, a further `submit` waits.
         `progress` shows a bar on standard error: pass True, or its title.
         """
-        return GroupBlock(self, progress)
+        return GroupBlock(self, limit, progress)
 
     def trace(self, *, max_events: int = DEFAULT_MAX_EVENTS) -> Trace:
         """For `with`: records what runs in the block, to `save` for Perfetto or for a `summary`.
@@ -202,7 +204,7 @@ class Executor(Submitter, ThreadPoolExecutor):
 
         `cancel_futures` cancels whatever has not started, and refuses those too.
         """
-        self._scheduler.close(cancel=cancel_futures)
+        _close(self._scheduler, cancel=cancel_futures)
         if wait:
             self._scheduler.join()
 
@@ -218,8 +220,8 @@ class Executor(Submitter, ThreadPoolExecutor):
         """Like `shutdown`, but the loop runs on. A cancellation drops what has not started."""
         scheduler = self._scheduler
         cancelled_by = None if isinstance(error, Exception) else error
-        scheduler.close(cancel=cancelled_by is not None)
-        cancel = partial(scheduler.close, cancel=True)
+        _close(scheduler, cancel=cancelled_by is not None)
+        cancel = partial(_close, scheduler, cancel=True)
         interruption = await shielded_wait(scheduler.next_to_await, cancel, cancelled_by)
         if interruption is not None and (error is None or not is_loop_cancellation(interruption)):
             raise interruption
@@ -230,6 +232,12 @@ class Executor(Submitter, ThreadPoolExecutor):
         state = "".join(load) + ", shut down" * scheduler.closed
         name = scheduler.settings.thread_name_prefix
         return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
+
+
+def _close(scheduler: Scheduler, *, cancel: bool) -> None:
+    scheduler.close(cancel=cancel)
+    if cancel:
+        PROCESS.cancel_waits(scheduler)
 
 
 def _assemble(

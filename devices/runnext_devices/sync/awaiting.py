@@ -31,6 +31,9 @@ class Loop(Protocol):
     def pass_turn(self) -> Awaitable[None]: ...
     def sleep_until(self, completion: Completion) -> Awaitable[None]: ...
 
+    def postpone(self, cancellation: BaseException) -> None:
+        """The caller has caught this too late to obey it. Its next wait raises it, if it stands."""
+
     def shield(self) -> AbstractContextManager[object]:
         """A block whose waits a standing cancellation does not end."""
 

@@ -17,6 +17,7 @@ from runnext_devices.sync import interrupts
 
 if TYPE_CHECKING:
     from runnext_devices.device import Device
+    from runnext_devices.sync.timers import TimerHeap
 
 
 class Lock(Protocol):
@@ -40,6 +41,7 @@ class Platform:
         self.cpu_clock: Callable[[], float] = time.process_time
         # The simulated devices opened by name, and after how many forks; only ever added to.
         self.simulated: dict[tuple[str, int], Device] = {}
+        self.timer_heaps: list[TimerHeap] = []  # anyone appends, and the first counts
 
     @property
     def has_gil(self) -> bool:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from threading import get_ident
 
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
@@ -54,6 +55,7 @@ class ServiceThread:
         self._jobs: deque[Callable[[], None]] = deque(maxlen=1)
         self._vacancy = [True]  # whoever pops it serves
         self._is_working = False  # written by whoever serves
+        self._idle: tuple[int, object] | None = None  # likewise: its thread, and this sleep's mark
 
     def _after_fork(self) -> None:
         LEAKED_AFTER_FORK.append(self._jobs)
@@ -78,7 +80,10 @@ class ServiceThread:
                 except Exception:
                     logger.exception("internal error on thread %s", self._name)
             self._is_working = False
-            if not self._parker.park(None if linger and self.stays else linger):
+            self._idle = (get_ident(), object()) if linger else None
+            is_called = self._parker.park(None if linger and self.stays else linger)
+            self._idle = None
+            if not is_called:
                 self._vacancy.append(True)
                 if not (self._jobs and pop_into([], self._vacancy)):
                     return
@@ -89,6 +94,12 @@ def any_device_is_busy() -> bool:
         service_thread._jobs or service_thread._is_working
         for service_thread in _service_threads.members()
     )
+
+
+def idle_service_threads() -> dict[int, object]:
+    """By identity, each with a mark that lasts as long as its sleep."""
+    members = _service_threads.members()
+    return dict(idle for each in members if not each._jobs and (idle := each._idle) is not None)
 
 
 _service_threads: WeakRegistry[ServiceThread] = WeakRegistry()

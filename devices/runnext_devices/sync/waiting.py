@@ -1,8 +1,8 @@
 """Blocking a thread, in ways that hold no lock and whose wake-ups can be repeated."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from runnext_devices.sync import forking
@@ -72,7 +72,24 @@ class Latch:
         self.wake = parker.unpark
         if self.is_set:
             return
-        if _HAS_GIL or own_platform or threading.get_ident() != threading.main_thread().ident:
+        if own_platform is not None:
+            parker.park(timeout)
+        elif timeout is not None:
+            self._sleep(parker, timeout)
+        else:
+            ident = threading.get_ident()
+            try:
+                sleepers[ident] = self, parker
+                self._sleep(parker, None)
+            finally:
+                sleepers.pop(ident, None)
+
+    def describe(self) -> str:
+        """What follows "waits", if the wait has no futures to name."""
+        return "for an event"
+
+    def _sleep(self, parker: Parker, timeout: float | None) -> None:
+        if _HAS_GIL or threading.get_ident() != threading.main_thread().ident:
             parker.park(timeout)
         elif timeout is None:
             while not parker.park(_SIGNAL_CHECK):
@@ -94,8 +111,32 @@ class BlockingHandler(Protocol):
 class _ThisThread(threading.local):
     host: BlockingHandler | None = None
     platform: Platform | None = None  # set while a substitute says when this thread may run
-    on_block: Callable[[], None] | None = None  # set while it runs a user's function on a device
+    on_block: Callable[[], None] | None = None  # set while others need what this thread holds
     serves_device = False  # every wait on that device may depend on this thread
 
 
 this_thread = _ThisThread()
+
+# For the search for deadlock, by each thread's identity. A thread adds and removes itself.
+sleepers: dict[int, tuple[Latch, Parker]] = {}  # in a wait with no timeout
+bystanders: set[int] = set()  # awake, but they will end nobody's wait
+
+
+@contextmanager
+def as_bystander() -> Iterator[None]:
+    ident = threading.get_ident()
+    try:
+        bystanders.add(ident)
+        yield
+    finally:
+        bystanders.discard(ident)
+
+
+class _Identities:
+    def _after_fork(self) -> None:
+        """The child's new threads may be given the same ones."""
+        sleepers.clear()
+        bystanders.clear()
+
+
+forking.FORK_HANDLERS.add(_IDENTITIES := _Identities())

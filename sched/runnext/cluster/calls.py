@@ -52,8 +52,8 @@ class _ClusterSubmitter(Submitter):
         ended = EventFuture(scheduler, label)
         future = ClusterFuture(self._place.device, call.courier, call.value, launcher, ended)
         try:
+            scope, outer = self._mark(future), self._mark(launcher, is_part=True)
             for task in (launcher, future):
-                scope = self._mark(task)
                 task._stand_for(label, caller)
             self._link(launcher, args, kwargs)
             if (tracer := scheduler.tracer) is not None:
@@ -63,8 +63,9 @@ class _ClusterSubmitter(Submitter):
             scheduler.submit(future, even_if_closed=True)
             if scheduler.cancelling:  # it began between the two, and saw only the first
                 future.cancel()
+            if outer is not None:
+                outer.confirm(launcher)
             if scope is not None:
-                scope.confirm(launcher)
                 scope.confirm(future)
         except BaseException:
             scheduler.retract(future)

@@ -2,11 +2,13 @@
 
 from functools import partial
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from runnext.core.current import current
 from runnext.core.future import Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait
+from runnext.core.waiter import INTERRUPTED, Waiter
 from runnext_devices.sync.awaiting import Completion, Park
 from runnext_devices.sync.waiting import Latch
 
@@ -15,9 +17,19 @@ if TYPE_CHECKING:
     from runnext.core.task import Task
 
 
+class Timed(NamedTuple):
+    """Yielded in place of a waiter that has a timeout, and so is on no cycle."""
+
+    waiter: Waiter
+
+
 def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, Any, Any]") -> Any:
     """Run `coroutine` to its next wait. Returns its result, or `Parked`."""
-    error = task._fn.finish() if type(task._fn) is Parked else None
+    error = None
+    if type(parked := task._fn) is Parked:
+        task._scheduler.waits.pop(parked.wait, None)
+        error = parked.wait.error
+    del parked
     while True:
         try:
             if error is None:
@@ -29,14 +41,25 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
         except BaseException:
             del task, error  # the traceback holds this frame
             raise
-        if request is not None and type(request) is not Park:
+        kind = type(request)
+        if kind is not Waiter and kind is not Park and kind is not Timed and request is not None:
             error = RuntimeError(
-                f"a task can await only runnext's futures, tensors and events, not {request!r}"
+                "a task can await only runnext's futures, tensors, events and channels, "
+                f"not {request!r}"
             )
         elif runner.worker is None:
-            error = RuntimeError("cannot await inside runnext.blocking()")
+            waiter = request.waiter if kind is Timed else request
+            is_served = type(waiter) is Waiter and not waiter.withdraw()
+            error = None if is_served else RuntimeError("cannot await inside runnext.blocking()")
+        elif kind is Waiter:
+            futures = () if request.cases[0].source is None else request.futures()
+            return _new_parked(task, coroutine, request, futures, request)
+        elif kind is Timed:
+            return _new_parked(task, coroutine, request.waiter, (), request.waiter)
         else:
-            return Parked(task, coroutine, None if request is None else request.until)
+            until = None if request is None else request.until
+            futures = (until,) if isinstance(until, Future) else ()
+            return _new_parked(task, coroutine, until, futures, Latch(task._scheduler.platform))
 
 
 class Parked:
@@ -44,20 +67,29 @@ class Parked:
 
     __slots__ = ("func", "task", "ticket", "until", "wait")
 
-    def __init__(
-        self, task: "Task[Any]", coroutine: "CoroutineType[Any, Any, Any]", until: Completion | None
-    ) -> None:
-        self.task = task
-        self.ticket: Ticket = [task]  # not the task's own, as it can no longer be cancelled
-        self.func = coroutine  # spelled as in `partial`, to lend the task its name
-        self.until = until  # None for a bare yield
-        futures = (until,) if isinstance(until, Future) else ()
-        self.wait = Wait((task,), futures, True, Latch(task._scheduler.platform))
+    task: "Task[Any]"
+    ticket: Ticket  # not the task's own, as it can no longer be cancelled
+    func: "CoroutineType[Any, Any, Any]"  # spelled as in `partial`, to lend the task its name
+    until: Completion | None  # None for a bare yield
+    wait: Wait
 
     def commit(self) -> None:
         """Arrange the next step, which another thread may begin at once."""
         task, latch = self.task, self.wait.latch
         scheduler = task._scheduler
+        if type(latch) is Waiter:
+            if (tracer := scheduler.tracer) is not None:
+                tracer.park(task, latch.traced())
+            # The latch may be set already, and then `_fn` lets a demand begin the step.
+            latch.scheduler = scheduler
+            scheduler.begin_wait(self.wait)
+            task._args, task._kwargs = (), None
+            task._fn, latch.wake = self, self._ready
+            if latch.is_set:
+                self._ready()
+            elif scheduler.cancelling:
+                latch.decide(INTERRUPTED)
+            return
         if (tracer := scheduler.tracer) is not None:
             tracer.park(task, [self.until] if isinstance(self.until, Future) else ())
         task._fn, task._args, task._kwargs = self, (), None
@@ -75,10 +107,31 @@ class Parked:
             for future in self.wait.futures:
                 demand.add(future)
 
+    def _ready(self) -> None:
+        """The next step takes the `runnext` slot of the task that has ended the wait."""
+        task, runner = self.task, current.runner
+        scheduler = task._scheduler
+        if runner is None or runner.task is None or runner.scheduler is not scheduler:
+            scheduler.queue_step(task, self.ticket)
+        elif not scheduler.policies or scheduler.admit(task, self.ticket):
+            scheduler.enqueue(self.ticket, task._cost, True)
+            if (demand := task._demand) is not None:
+                demand.add(task)
+
     def __call__(self) -> "CoroutineType[Any, Any, Any]":
         return self.func
 
-    def finish(self) -> BaseException | None:
-        """The error to throw in, if the wait was broken."""
-        self.task._scheduler.end_wait(self.wait)
-        return self.wait.error
+
+def _new_parked(
+    task: "Task[Any]",
+    coroutine: "CoroutineType[Any, Any, Any]",
+    until: Completion | None,
+    futures: tuple[Future[Any], ...],
+    latch: Latch,
+) -> Parked:
+    """With no `__init__`, which would re-enter the interpreter through C."""
+    parked = Parked()
+    parked.task, parked.func, parked.until = task, coroutine, until
+    parked.ticket = [task]
+    parked.wait = Wait((task,), futures, until is not latch, latch)
+    return parked

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.waitable import Wait, Waitable
+from runnext.core.waitable import Wait, Waitable, waits_of
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -45,8 +45,7 @@ def leads_back(wait: Wait, home: "Scheduler") -> list[Waitable] | None:
 
 
 def _waits_by_task(scheduler: "Scheduler") -> dict[Any, Wait]:
-    waits = [runner.suspender.wait for runner in scheduler.pool.runners.copy()]
-    return {task: wait for wait in (*scheduler.waits, *waits) if wait for task in wait.tasks}
+    return {task: wait for wait in waits_of(scheduler) for task in wait.tasks}
 
 
 def _awaited_by_every_worker(scheduler: "Scheduler") -> list[Waitable]:

@@ -16,7 +16,7 @@ _MAX_NAMES = 12
 
 
 class DeadlockError(RuntimeError):
-    """Tasks wait for each other in a cycle. Raised at one of those waits."""
+    """Tasks wait for each other in a cycle, or nobody is left to serve a channel."""
 
 
 class _Edges(NamedTuple):

@@ -208,6 +208,9 @@ class Future(concurrent.futures.Future[T], Dependency):
     def _label(self) -> str:
         return "a future"
 
+    def _describe_wait(self) -> str:
+        return f"for {self._label()}"
+
     def _prerequisites(self) -> "Iterable[Waitable]":
         return ()
 
@@ -225,14 +228,17 @@ class Future(concurrent.futures.Future[T], Dependency):
         return _BARE_FUTURES_LOCK if self._scheduler is None else self._scheduler.transition_lock
 
     def _record(self, result: Any, error: BaseException | None) -> None:
-        """Store the outcome. The caller owns the future, and calls `_announce` next."""
+        """Store the outcome. The caller owns the future, and calls `_announce` next.
+
+        With an error, `result` may be its `Failure`.
+        """
         if error is None:
             self._result = result
         elif error is CANCELLED:
             self._exception = error
         else:
             error = safe_to_raise(error)
-            self._result, self._exception = Failure(error.__traceback__), error
+            self._result, self._exception = result or Failure(error.__traceback__), error
         self._done = True
 
     def _set(self, result: Any, error: BaseException | None) -> None:

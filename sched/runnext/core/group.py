@@ -7,15 +7,17 @@ from types import TracebackType
 
 from runnext.core.async_exit import is_loop_cancellation, shielded_wait
 from runnext.core.failure import without_cancellations
+from runnext.core.limit import Limit
 from runnext.core.progress import ShownScope, title_of
 from runnext.core.scope import Scope
+from runnext.core.settings import positive
 from runnext.core.submitter import Submitter
 from runnext_devices.device import DeviceError
 from runnext_devices.sync.awaiting import running_loop
 
 
 class Group(Submitter):
-    """Submits tasks that the `with` block waits for."""
+    """Submits tasks that the `with` block waits for. `Executor.group` makes one."""
 
     _scope: Scope
 
@@ -26,7 +28,8 @@ class Group(Submitter):
     def __repr__(self) -> str:
         scope = self._scope
         state = ", cancelled" * scope.cancelled + ", ended" * scope.closed
-        return f"<Group, {len(scope._members):,} unfinished{state}>"
+        limit = "" if scope.limit is None else f", limit={scope.limit.size:,}"
+        return f"<Group, {len(scope._members):,} unfinished{limit}{state}>"
 
 
 class GroupBlock:
@@ -35,8 +38,9 @@ class GroupBlock:
     _scope: Scope | None = None
     _body: AbstractAsyncContextManager[Callable[[], None]] | None = None
 
-    def __init__(self, executor: Submitter, progress: bool | str) -> None:
+    def __init__(self, executor: Submitter, limit: int | None, progress: bool | str) -> None:
         self._executor = executor
+        self._limit = None if limit is None else positive("limit", limit)
         self._title = title_of(progress)
 
     def __enter__(self) -> Group:
@@ -45,6 +49,8 @@ class GroupBlock:
         executor = self._executor
         scheduler, title = executor._scheduler, self._title
         scope = self._scope = Scope(scheduler) if title is None else ShownScope(scheduler, title)
+        if self._limit is not None:
+            scope.limit = Limit(scope, self._limit)
         try:
             scope.open()
             return Group(scheduler, executor._find_place, scope=scope)

@@ -9,6 +9,7 @@ from runnext.core.admission import AdmissionPolicy, NextTask
 from runnext.core.async_exit import is_loop_cancellation, shielded_wait
 from runnext.core.blas import GOVERNOR, on_one_thread
 from runnext.core.blas_requests import ThreadRequest
+from runnext.core.channel import Channel, ChannelClosed
 from runnext.core.contexts import unshared, variable_set_by
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.current import blocking, current
@@ -24,7 +25,7 @@ from runnext.core.future import (
     Listener,
     settled,
 )
-from runnext.core.group import GroupBlock
+from runnext.core.group import Group, GroupBlock
 from runnext.core.hooks import Observer, Share, SourceLine, TimedNode, Tracer
 from runnext.core.monitor import STILL_CORES
 from runnext.core.native import IS_COMPILED, Job, run_job
@@ -34,11 +35,13 @@ from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, check_cancelled, scope_for_op
+from runnext.core.select import aselect, select
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import DeviceTarget, Submitter, adopt
 from runnext.core.task import InternalTask, OpTask, Task
 from runnext.core.text import aligned, label_of, line_text, name_of, printable
+from runnext.core.timer import timer
 from runnext.core.waitable import Waitable
 from runnext.core.when_all import WhenAll
 from runnext.core.worker import Worker
@@ -55,6 +58,8 @@ __all__ = [
     "UNKNOWN_SECONDS",
     "AccessDeclaration",
     "AdmissionPolicy",
+    "Channel",
+    "ChannelClosed",
     "Cost",
     "DeadlockError",
     "Dependency",
@@ -62,6 +67,7 @@ __all__ = [
     "EventFuture",
     "Failure",
     "Future",
+    "Group",
     "GroupBlock",
     "InternalTask",
     "Internals",
@@ -89,6 +95,7 @@ __all__ = [
     "Worker",
     "adopt",
     "aligned",
+    "aselect",
     "blocking",
     "check_cancelled",
     "current",
@@ -103,9 +110,11 @@ __all__ = [
     "run_job",
     "safe_to_raise",
     "scope_for_op",
+    "select",
     "settled",
     "shielded_wait",
     "snapshot",
+    "timer",
     "unshared",
     "usable_cpus",
     "variable_set_by",

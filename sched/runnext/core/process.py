@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from runnext.core.current import current
 from runnext.core.future import EMPTY
+from runnext.core.global_deadlock import DeadlockWatch
 from runnext.core.task import Task
+from runnext.core.waiter import INTERRUPTED, Waiter
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.service_thread import any_device_is_busy
-from runnext_devices.sync.waiting import this_thread
+from runnext_devices.sync.timers import timer_heap
+from runnext_devices.sync.waiting import as_bystander, this_thread
 from runnext_devices.sync.weak_registry import WeakRegistry
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ class _Process:
         # A scheduler joins and then reads the flag; the exit raises it and then reads the registry.
         self.schedulers: WeakRegistry[Scheduler] = WeakRegistry()
         self.is_exiting = False
+        self.deadlock_watch = DeadlockWatch(lambda: self.schedulers.members())
         FORK_HANDLERS.add(self)
 
     def finish_work(self) -> None:
@@ -35,9 +39,8 @@ class _Process:
         try:
             for scheduler in schedulers:
                 scheduler.close()
-            # Work is in neither place for a moment, on its way from a device to a worker.
-            while _will_move(schedulers) or _will_move(schedulers):
-                time.sleep(_EXIT_POLL)
+            with as_bystander():
+                _wait_for(schedulers)
         except KeyboardInterrupt:
             names = [repr(task._label()) for each in schedulers for task in each.load.started()]
             if len(names) > _MAX_NAMES:
@@ -46,7 +49,15 @@ class _Process:
                 logger.error("interrupted at exit, while waiting for: %s", ", ".join(names))
             for scheduler in schedulers:
                 scheduler.close(cancel=True)
+                self.cancel_waits(scheduler)
             raise
+
+    def cancel_waits(self, scheduler: "Scheduler") -> None:
+        """After its `cancelling` is raised. A task publishes its wait, and then reads that flag."""
+        waiters = [x for x in [*self.deadlock_watch.waiters] if x.scheduler is scheduler]
+        waiters += [x.latch for x in [*scheduler.waits] if isinstance(x.latch, Waiter)]
+        for waiter in waiters:
+            waiter.decide(INTERRUPTED)
 
     def _after_fork(self) -> None:
         schedulers = self.schedulers.members()
@@ -62,13 +73,18 @@ class _Process:
             scheduler.start_afresh()
 
 
+def _wait_for(schedulers: "list[Scheduler]") -> None:
+    # Work is in neither place for a moment, on its way from a device to a worker.
+    while _will_move(schedulers) or _will_move(schedulers):
+        time.sleep(_EXIT_POLL)
+
+
 def _will_move(schedulers: "list[Scheduler]") -> bool:
     """Not so for a task behind a future that nobody is going to set."""
-    return any(
-        each.pool.runners
-        or each.is_holding()
-        or ((each.blocked or each.waits) and any_device_is_busy())
-        for each in schedulers
+    if any(each.pool.runners or each.is_holding() for each in schedulers):
+        return True
+    return any(each.blocked or each.waits for each in schedulers) and (
+        any_device_is_busy() or timer_heap().is_awaited() or PROCESS.deadlock_watch.will_step_in()
     )
 
 

@@ -13,7 +13,7 @@ from runnext.core.process import PROCESS
 from runnext.core.scope import Scope
 from runnext.core.text import printable
 from runnext_devices.sync.platform import SYSTEM
-from runnext_devices.sync.waiting import Parker
+from runnext_devices.sync.waiting import Parker, as_bystander
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -70,7 +70,8 @@ class Bar:
     def _draw(self, tqdm: Any, stream: Any) -> None:
         try:
             total, is_last = _take_all(self.added), False
-            with tqdm(desc=self._title, total=total, unit="task", miniters=0, file=stream) as bar:
+            shown = tqdm(desc=self._title, total=total, unit="task", miniters=0, file=stream)
+            with shown as bar, as_bystander():
                 while not is_last:
                     self._wake.park(_REDRAW_SECONDS)
                     is_last = self._is_closed or PROCESS.is_exiting

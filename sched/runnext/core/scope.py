@@ -14,8 +14,10 @@ from runnext.core.current import current
 from runnext.core.failure import Failure
 from runnext.core.future import CANCELLED, Future
 from runnext.core.task import Task
+from runnext.core.waiter import INTERRUPTED, Waiter
 
 if TYPE_CHECKING:
+    from runnext.core.limit import Limit
     from runnext.core.scheduler import Scheduler
 
 # Tasks inherit this from their submitter, so it counts only for the scope's owner.
@@ -23,15 +25,18 @@ _innermost_block: ContextVar["Scope | None"] = ContextVar("runnext_group", defau
 
 
 class Scope:
+    limit: "Limit | None" = None  # set before it opens
+
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
         self.cancelled = False  # anyone raises it
         self.failures: dict[Failure, BaseException] = {}  # in order; anyone adds
         self._members: dict[Future[Any], None] = {}  # unfinished; anyone adds and removes
         self._children: dict[Scope, None] = {}  # each adds and removes itself
+        self.waiters: dict[Waiter, None] = {}  # on channels and the like; likewise
         # The code in the `with` block writes the rest.
         self.parent = ambient_scope()
-        self.owner = _running_task()
+        self.owner: object = _running_task()
         self.closed = False
         self.on_cancel: Callable[[], None] | None = None
         self.surrounds_caller: Callable[[], bool] | None = None  # set under an event loop
@@ -64,6 +69,9 @@ class Scope:
         """Before anything else listens to the task, so that its failure cancels before they go."""
         task._scope = self
         self.watch(task)
+        self.refuse_if_closed(task)
+
+    def refuse_if_closed(self, task: Task[Any]) -> None:
         if self.closed and task.cancel():
             raise RuntimeError("cannot submit to a group whose `with` block has ended")
 
@@ -79,15 +87,24 @@ class Scope:
 
     def cancel(self) -> None:
         """Flags first, as a worker starts no task of a cancelled scope."""
-        scopes = [self]
+        scopes, seen = [self], {self}
         for scope in scopes:
             scope.cancelled = True
-            scopes += [*scope._children]
+            children = [child for child in [*scope._children] if child not in seen]
+            seen.update(children)  # a deadline is a child of every scope around it
+            scopes += children
+        for scope in scopes:
+            for waiter in [*scope.waiters]:
+                waiter.decide(INTERRUPTED)
         for scope in scopes:
             if (on_cancel := scope.on_cancel) is not None:
                 on_cancel()
             for member in reversed([*scope._members]):  # dependants before their inputs
                 member.cancel()
+
+    def error_for(self, task: Task[Any]) -> BaseException | None:
+        """What a member that has obeyed the cancellation fails with, if anything."""
+        return None
 
     def disown(self) -> None:
         """Wait for none of the present members, as they may never end."""
@@ -152,6 +169,21 @@ def check_cancelled() -> None:
     if (scope is not None and scope.cancelled) or (task is not None and task._is_told_to_stop()):
         del task  # the traceback holds this frame
         raise CancelledError
+
+
+def cancellation_point() -> Scope | None:
+    """A quick `check_cancelled`, for the start of a wait. Gives the scope that can end that."""
+    runner = current.runner
+    task = None if runner is None else runner.task
+    block = _innermost_block.get()
+    if block is not None and (block.owner is task or block.closed):
+        scope = ambient_scope()
+    else:
+        scope = None if task is None else task._scope
+    if (scope is not None and scope.cancelled) or (task is not None and task._scheduler.cancelling):
+        del task  # the traceback holds this frame
+        raise CancelledError
+    return scope
 
 
 def _nearest(scope: Scope | None, scheduler: "Scheduler") -> Scope | None:

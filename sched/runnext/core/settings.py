@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf, isnan
+from numbers import Real
 from typing import Literal
 
 from runnext.core.admission import AdmissionPolicy
@@ -52,6 +54,25 @@ def positive(name: str, value: int) -> int:
     if count <= 0:
         raise ValueError(f"{name} must be greater than 0")
     return count
+
+
+def duration(name: str, value: float) -> float:
+    if (seconds := _as_seconds(name, value)) < 0:
+        raise ValueError(f"{name} must be 0 or more, not {value}")
+    return seconds
+
+
+def seconds_or_none(name: str, value: float | None) -> float | None:
+    """For one wait's timeout, which may be what is left of a time that has passed."""
+    return None if value is None or (seconds := _as_seconds(name, value)) == inf else seconds
+
+
+def _as_seconds(name: str, value: float) -> float:
+    if type(value) is not float and not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if isnan(value):
+        raise ValueError(f"{name} must be a number of seconds, not NaN")
+    return float(value)
 
 
 def usable_cpus() -> int:

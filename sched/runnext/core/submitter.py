@@ -1,18 +1,22 @@
-"""`submit`, `map`, `gather` and `options`, for everything that offers them."""
+"""`submit`, `asubmit`, `map`, `gather` and `options`, for everything that offers them."""
 
 import concurrent.futures
 from collections.abc import Callable, Coroutine, Generator, Iterable
+from math import inf
 from sys import _getframe
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
+from runnext.core.deadline import Deadline
 from runnext.core.future import AccessDeclaration, Dependency, Future
 from runnext.core.mapping import start_map
 from runnext.core.progress import Bar, title_of
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, scope_for_task
+from runnext.core.settings import duration
 from runnext.core.task import Task
 from runnext_devices.device import Device
+from runnext_devices.sync.awaiting import running_loop
 from runnext_devices.sync.event import Event
 
 T = TypeVar("T")
@@ -42,6 +46,9 @@ class Submitter:
         "_place",
         "_scheduler",
         "_scope",
+        "_submits_each",
+        "_timeout",
+        "_waits_for_room",
     )
 
     def __init__(
@@ -52,6 +59,7 @@ class Submitter:
         after: tuple[Dependency, ...] = (),
         place: DeviceTarget | None = None,
         scope: Scope | None = None,
+        timeout: float | None = None,
     ) -> None:
         self._scheduler = scheduler
         self._find_place = find_place
@@ -59,7 +67,11 @@ class Submitter:
         self._name = name
         self._after = after
         self._scope = scope
-        self._marks_tasks = name is not None or scope is not None
+        self._timeout = timeout
+        self._waits_for_room = has_limit = scope is not None and scope.limit is not None
+        self._marks_tasks = name is not None or scope is not None or timeout is not None
+        # Whether `map` needs a task for each call.
+        self._submits_each = has_limit or timeout is not None or place is not None
         self._costs = scheduler.costs.by_key
 
     @overload
@@ -115,6 +127,25 @@ class Submitter:
             raise
         return task
 
+    @overload
+    async def asubmit(
+        self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
+    ) -> Future[T]: ...
+    @overload
+    async def asubmit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    async def asubmit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Like `submit`, but it awaits room in a group with a limit. It gives the task's future."""
+        scope, place = self._scope, object()
+        if scope is None or scope.limit is None:
+            if (loop := running_loop()) is not None:
+                await loop.checkpoint()
+            return self.submit(fn, *args, **kwargs)
+        try:
+            await scope.limit.aenter(place, scope)
+            return self._without_waiting().submit(fn, *args, **kwargs)
+        finally:
+            scope.limit.leave(place)  # the task has one of its own by now
+
     def map(
         self,
         fn: Callable[..., Any],
@@ -136,12 +167,13 @@ class Submitter:
         `progress` shows a bar on standard error: pass True, or its title.
         """
         title, items = title_of(progress), [adopt(item) for item in futures]
+        submitter = self._without_waiting()
         if title is None:
-            return Submitter.submit(self, gather, *items)
+            return Submitter.submit(submitter, gather, *items)
         bar = Bar(title)
         try:
             bar.show(items)
-            gathered = Submitter.submit(self, bar.gather, *items)
+            gathered = Submitter.submit(submitter, bar.gather, *items)
             gathered.add_done_callback(lambda _: bar.close())  # if it fails or is cancelled
         except BaseException:
             bar.close()
@@ -154,8 +186,14 @@ class Submitter:
         name: str | None = None,
         device: Device | str | None = None,
         after: Iterable[Any] = (),
+        timeout: float | None = None,
     ) -> "Submitter":
-        """A submitter whose tasks have this name and device, and start after all of `after`."""
+        """A submitter whose tasks have this name and device, and start after all of `after`.
+
+        One that has not ended `timeout` seconds after its submit is cancelled as in a group,
+        and fails with `TimeoutError`.
+        """
+        seconds = self._timeout if timeout is None else duration("timeout", timeout)
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
         place = self._place if device is None else self._find_place(device)
@@ -170,19 +208,52 @@ class Submitter:
         name = self._name if name is None else name
         kind = Submitter if place is None else place.submitter or _PlacedSubmitter
         after = (*self._after, *earlier)
-        return kind(self._scheduler, self._find_place, name, after, place, self._scope)
+        seconds = None if seconds == inf else seconds
+        return kind(self._scheduler, self._find_place, name, after, place, self._scope, seconds)
 
     def __repr__(self) -> str:
+        options: dict[str, object]
         options = {"name": self._name, "device": self._place and self._place.device.name}
+        options |= {} if self._timeout is None else {"timeout": self._timeout}
         given = [f", {key}={value!r}" for key, value in options.items() if value is not None]
         given += [f", after {len(self._after):,}"] * bool(self._after)
         return f"<Submitter to {self._scheduler.settings.thread_name_prefix!r}{''.join(given)}>"
 
-    def _mark(self, task: Task[Any]) -> Scope | None:
+    def _without_waiting(self) -> "Submitter":
+        """Its tasks count towards the group's limit, but do not wait for room."""
+        if not self._waits_for_room:
+            return self
+        fields = self._name, self._after, self._place, self._scope, self._timeout
+        twin = type(self)(self._scheduler, self._find_place, *fields)
+        twin._waits_for_room = False
+        return twin
+
+    def _mark(self, task: Task[Any], *, is_part: bool = False) -> Scope | None:
+        """A part of another task has no timeout of its own, and takes no room."""
         task._name = self._name
         scope = self._scope or scope_for_task(self._scheduler)
+        if self._submits_each and not is_part:
+            return self._mark_bounded(task, scope)
         if scope is not None:
             scope.enrol(task)
+        return scope
+
+    def _mark_bounded(self, task: Task[Any], scope: Scope | None) -> Scope | None:
+        group = self._scope
+        limit = None if group is None else group.limit
+        try:
+            if group is not None and limit is not None:
+                limit.enter(task, group, waits=self._waits_for_room)
+            if self._timeout is not None:
+                scope = Deadline(self._scheduler, scope, task, self._timeout)
+            if scope is not None:
+                scope.enrol(task)
+            if limit is not None:  # last, so that a failure cancels the group before it makes room
+                limit.follow(task)
+        except BaseException:
+            if limit is not None:
+                limit.leave(task)
+            raise
         return scope
 
     def _link(self, task: Task[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

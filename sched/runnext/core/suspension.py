@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runnext.core.blas_requests import ThreadRequest
 from runnext.core.demand import Demand
 from runnext.core.future import DoneLatch, Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait, Waitable
+from runnext.core.waiter import Waiter
 from runnext.core.worker import RestrictedLoan, Worker
 from runnext_devices.sync.interrupts import pop_into, withdraw
 from runnext_devices.sync.waiting import Latch
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from runnext.core.futures_compat import WaiterLatch
     from runnext.core.runner import Runner
     from runnext.core.task import Task
+
+_Subject: TypeAlias = "Future[Any] | WaiterLatch | Waiter"
 
 _CROWD = 32  # suspended threads for each worker, past which a wait keeps its worker if it can
 _OVERDUE = 0.050  # seconds after its timeout that a wait gives the workers to come free
@@ -43,7 +46,7 @@ class Suspender:
         latch: Latch,
         timeout: float | None,
         futures: Collection[Future[Any]] = (),
-        subject: "Future[Any] | WaiterLatch | None" = None,
+        subject: "_Subject | None" = None,
         *,
         needs_all: bool = True,
         sees_all: bool = True,
@@ -56,7 +59,7 @@ class Suspender:
             return
         scheduler, outer = self.scheduler, self.wait
         began = scheduler.clock()
-        wait = Wait(self._tasks(), futures, needs_all, latch)
+        wait = Wait(self._tasks(), futures, needs_all, latch, timeout is None)
         can_deadlock = timeout is None and sees_all and futures and wait.tasks
         try:
             self.wait = wait
@@ -65,7 +68,8 @@ class Suspender:
             if (tracer := scheduler.tracer) is None:
                 self._sleep(wait, timeout, subject)
             else:
-                tracer.wait(futures if sees_all else (), self._sleep, wait, timeout, subject)
+                awaited = latch.traced() if isinstance(latch, Waiter) else futures
+                tracer.wait(awaited if sees_all else (), self._sleep, wait, timeout, subject)
         finally:
             self.wait = outer
             scheduler.end_wait(wait)
@@ -82,7 +86,7 @@ class Suspender:
             if (tracer := self.scheduler.tracer) is not None:
                 tracer.resume(on_worker=False)
             self._pass_on(self._step_aside(), [self.runner])
-            self.wait = Wait(self._tasks(), (), True, Latch(self.scheduler.platform))
+            self.wait = Wait(self._tasks(), (), True, _Block(self.scheduler.platform))
         block = object()
         self.open_blocks.add(block)
         try:
@@ -105,9 +109,7 @@ class Suspender:
         runner = self.runner
         return (*runner.callers,) if runner.task is None else (*runner.callers, runner.task)
 
-    def _sleep(
-        self, wait: Wait, timeout: float | None, subject: "Future[Any] | WaiterLatch | None"
-    ) -> None:
+    def _sleep(self, wait: Wait, timeout: float | None, subject: "_Subject | None") -> None:
         runner, scheduler, latch = self.runner, self.scheduler, wait.latch
         deadline = None if timeout is None else scheduler.clock() + timeout
         demand = None if subject is None else self._demand_of(subject, wait)
@@ -150,7 +152,10 @@ class Suspender:
         runner, worker = self.runner, self._step_aside()
         # From here on, a task that sets the latch gives its own worker to this one.
         ticket: Ticket = [runner]
-        latch.wake = partial(self.scheduler.resume, ticket, demand)
+        if type(latch) is Waiter and demand is None and not self.scheduler.is_stepped:
+            latch.wake = partial(self._wake_from_channel, ticket)
+        else:
+            latch.wake = partial(self.scheduler.resume, ticket, demand)
         if latch.is_set and pop_into([], ticket):
             runner.worker = worker
             self._rejoin(ticket)
@@ -166,11 +171,18 @@ class Suspender:
                 demand.latch = None
         self._rejoin(ticket, is_overdue=not (latch.is_set or self.scheduler.is_stepped))
 
+    def _wake_from_channel(self, ticket: Ticket) -> None:
+        """On the partner's thread, which goes on. To fetch an idle worker needs no third one."""
+        if self.scheduler.pool.idle:
+            self.runner.resume_parker.unpark()
+        else:
+            self.scheduler.resume(ticket)
+
     def _sleep_until(self, deadline: float | None) -> bool:
         left = None if deadline is None else deadline - self.scheduler.clock()
         return self.runner.resume_parker.park(left)
 
-    def _demand_of(self, subject: "Future[Any] | WaiterLatch", wait: Wait) -> Demand | None:
+    def _demand_of(self, subject: _Subject, wait: Wait) -> Demand | None:
         scheduler, demand = self.scheduler, subject._demand
         if scheduler.is_stepped:
             return None
@@ -272,6 +284,15 @@ class Suspender:
         """A thread that was woken for the queues' fair turn must get to the worker first."""
         pool = self.scheduler.pool
         return bool(pool.parked) and pool.has_work() and self.scheduler.finder.fair_turn_is_due()
+
+
+class _Block(Latch):
+    """Never set."""
+
+    __slots__ = ()
+
+    def describe(self) -> str:
+        return "inside runnext.blocking()"
 
 
 def _alert_owner(wait: Wait) -> None:

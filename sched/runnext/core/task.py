@@ -26,6 +26,16 @@ T = TypeVar("T")
 _next_rank = count(1).__next__
 
 
+class WrappedCall:
+    """Stands in for a task's function, in a way that nothing else sees."""
+
+    __slots__ = ("func", "wrapped")
+
+    def __init__(self, fn: Any) -> None:
+        self.wrapped = fn
+        self.func = getattr(fn, "func", fn)  # spelled as in `partial`, to lend the task its name
+
+
 class Task(Future[T]):
     __slots__ = (
         "_args",
@@ -91,6 +101,9 @@ class Task(Future[T]):
     def _label(self) -> str:
         return label_of(self._fn) if self._name is None else self._name
 
+    def _describe_wait(self) -> str:
+        return f"for the task {self._label()!r}"
+
     def _is_users(self) -> bool:
         """Whether it came through `submit`, and is not one of our own, such as a tensor op."""
         return hasattr(self, "_code")
@@ -100,7 +113,9 @@ class Task(Future[T]):
         return self._is_users() and not self._is_internal
 
     def _prerequisites(self) -> Iterable[Waitable]:
-        return fn.wait.futures if type(fn := self._fn) is Parked else self._inputs
+        if type(fn := self._fn) is Parked:
+            return fn.wait.futures if fn.wait.needs_all else ()
+        return self._inputs
 
     def _ready_ticket(self) -> Ticket | None:
         if type(fn := self._fn) is Parked:
@@ -130,7 +145,9 @@ class Task(Future[T]):
 
     def _call(self) -> tuple[Any, Sequence[Any], dict[str, Any]]:
         """Its function and arguments, until it ends."""
-        return self._fn, self._args, self._kwargs or {}
+        fn = self._fn
+        fn = fn.wrapped if issubclass(type(fn), WrappedCall) else fn
+        return fn, self._args, self._kwargs or {}
 
     def _has_started(self) -> bool:
         """Whether its ticket stands for a later step of an `async def` task."""
@@ -163,8 +180,10 @@ class Task(Future[T]):
         """Store the outcome of a task that ran, and ended with `error`."""
         if self._is_told_to_stop():
             if (rest := without_cancellations(error)) is None:
-                self._exception = CANCELLED
-                return
+                if self._scope is None or (rest := self._scope.error_for(self)) is None:
+                    self._exception = CANCELLED
+                    return
+                rest.__cause__ = error  # which shows where it had got to
             error = rest
         error, label = safe_to_raise(error), self._label()
         if self._is_users():

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
     from runnext.core.task import Task
 
+_MAX_NAMES = 6
+
 
 class Waitable(Protocol):
     """With these, a wait can run what it needs first, and be searched for a cycle.
@@ -35,6 +37,7 @@ class Waitable(Protocol):
         """The queued ticket that would move it on, if there is one."""
 
     def _label(self) -> str: ...
+    def _describe_wait(self) -> str: ...
     def _listen(self, listener: "Listener") -> bool: ...
     def _unlisten(self, listener: "Listener") -> None: ...
 
@@ -45,6 +48,23 @@ class Wait:
     futures: Collection[Waitable]  # none if it could be waiting for anything
     needs_all: bool
     latch: Latch
+    is_endless: bool = False  # its thread sleeps until the latch is set
     is_elsewhere: bool = False  # all the futures are other executors'
     error: BaseException | None = None  # the monitor writes it, then sets the latch
     leads_back: list[Waitable] | None = None  # the monitor writes it, then wakes the waiter
+
+    def label(self) -> str:
+        """What it waits for, as the words that follow "waits". It takes no lock."""
+        futures = [future for future in [*self.futures] if not future._done]
+        if not futures:
+            return self.latch.describe()
+        parts = [future._describe_wait() for future in futures[:_MAX_NAMES]]
+        if len(futures) > _MAX_NAMES:
+            parts.append(f"for {len(futures) - _MAX_NAMES:,} more")
+        return (", and " if self.needs_all else ", or ").join(parts)
+
+
+def waits_of(scheduler: "Scheduler") -> list[Wait]:
+    """Of every task that is suspended, parked or inside `blocking()`. It takes no lock."""
+    on_threads = [runner.suspender.wait for runner in scheduler.pool.runners.copy()]
+    return [*dict.fromkeys(filter(None, (*scheduler.waits, *on_threads)))]

@@ -17,7 +17,7 @@ from runnext.core.lowlevel import (
     ThreadRequest,
     WatchedFailure,
 )
-from runnext.race import device_probes, instrumenting, probes, tasks  # noqa: F401
+from runnext.race import channel_probes, device_probes, instrumenting, probes, tasks  # noqa: F401
 from runnext.race.actors import Actor
 from runnext.race.baton import Dismissed, Member, calling
 from runnext.race.detector import Detector

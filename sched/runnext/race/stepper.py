@@ -103,9 +103,9 @@ class Stepper(AdmissionPolicy):
 
     def stalls(self) -> list[str]:
         actors, scheduler = self.cast.actors, self._scheduler
-        parked = [task for wait in scheduler.waits for task in wait.tasks if task._has_started()]
+        parked = {x: wait for wait in scheduler.waits for x in wait.tasks if x._has_started()}
         return [
-            *(f"{actors[task]} awaits something" for task in parked if task in actors),
+            *(f"{actors[x]} waits {parked[x].label()}" for x in parked if x in actors),
             *(f"{actors[x]} waits for its inputs" for x in scheduler.blocked if x in actors),
         ]
 
@@ -115,6 +115,7 @@ class Stepper(AdmissionPolicy):
             PROCESS.schedulers.discard(scheduler)  # or the process would wait for it at exit
         if self.world.is_dismissed:
             scheduler.close(cancel=True)
+            PROCESS.cancel_waits(scheduler)
             for scope in [*scheduler.scopes]:
                 scope.disown()
             for runner in scheduler.pool.runners.copy():  # a stuck one would never give it back

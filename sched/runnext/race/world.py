@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple, Protocol
@@ -18,6 +19,7 @@ from runnext.race.baton import Baton, Member, OwnThread, calling
 from runnext.race.detector import Detector
 from runnext.race.findings import Finding, Trouble
 from runnext.race.strategies import Recipe
+from runnext_devices.sync.timers import THREAD_NAME
 
 MAX_STEPS = 200_000
 _POLL_PAUSE = 0.001
@@ -111,6 +113,22 @@ class World(Baton):
             self.on_runnable(self.holder)
             self.pass_on(self.holder)
 
+    def choose_among(self, count: int) -> int:
+        """Let the schedule pick a number. Each is a step, and those after the first do nothing."""
+        actor, member = self.running_actor(), self.holder
+        if count < 2 or actor is None or self.detector.holds_lock(actor):
+            return 0
+        taken: list[int] = []
+
+        def take(number: int) -> Member | None:
+            taken.append(number)
+            return member if len(taken) == 1 else None
+
+        for number in range(count):
+            self.offer(self._resumptions, actor, partial(take, number))
+        self.pass_on(member)
+        return taken[0] if taken else 0
+
     def poll(self, subject: object, *, patience: int = 1, is_working: bool = False) -> None:
         """The caller asks whether `subject` is done. Past `patience` times, others go first."""
         if (actor := self.running_actor()) is None or self.detector.holds_lock(actor):
@@ -194,7 +212,7 @@ class World(Baton):
             self._count(offer.step)
             return offer.take()
         timer = self.next_timer()
-        if timer is not None and (timer[1].actor is None or timer[0] <= self.now):
+        if timer is not None and (not _is_programs(timer[1]) or timer[0] <= self.now):
             self.fire(*timer)
         elif self._pollers and (timer is None or not self._polls_in_vain()):
             self._idle_polls += 1
@@ -204,7 +222,8 @@ class World(Baton):
                 time.sleep(_POLL_PAUSE)  # and if this goes on, the watchdog ends it
             return poller
         elif timer is not None:
-            if not self._outsider_came(timer[0] - self.now, 0 if self.is_explored else self.grace):
+            is_virtual = self.is_explored or timer[1].actor is None
+            if not self._outsider_came(timer[0] - self.now, 0 if is_virtual else self.grace):
                 self.fire(*timer)
         elif self._drainer is not None:
             drainer, self._drainer = self._drainer, None
@@ -259,3 +278,8 @@ class World(Baton):
             lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES:,} more"]
         head = "deadlock: nothing can run, unless something outside the scheduler steps in"
         return Finding(Trouble.DEADLOCK, "\n  ".join([head, *lines]))
+
+
+def _is_programs(sleeper: Member) -> bool:
+    """Whether its timeout is one that the program has set, which must not cut work short."""
+    return sleeper.actor is not None or sleeper.name == THREAD_NAME

@@ -7,6 +7,7 @@ from functools import partial
 
 from runnext.core.lowlevel import Scheduler, printable, snapshot
 from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import as_bystander
 
 _LONGEST_SLEEP = 1e6  # seconds; the system refuses some that are longer
 
@@ -18,6 +19,7 @@ def report_every(scheduler: Scheduler, milliseconds: int) -> None:
     SYSTEM.start_thread(report, name, daemon=True)
 
 
+@as_bystander()
 def _report(reference: weakref.ref[Scheduler], seconds: float) -> None:
     began = time.monotonic()
     while (scheduler := reference()) is not None and not scheduler.load.is_over():

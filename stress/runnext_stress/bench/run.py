@@ -14,6 +14,7 @@ from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
 from runnext_stress.bench.capture_cases import CAPTURE_CASES, CAPTURE_GAUGES
 from runnext_stress.bench.cases import CASES
+from runnext_stress.bench.channel_cases import CHANNEL_CASES, CHANNEL_GAUGES
 from runnext_stress.bench.dask_cases import DASK_CASES, DASK_GAUGES, LIMIT_GAUGES
 from runnext_stress.bench.embedding import BLAS_CASES, TRIO_CASES
 from runnext_stress.bench.encoder_cases import ENCODER_CASES
@@ -47,11 +48,11 @@ _ARRAY_GAUGES |= {
     "parallel-small-call": small_call,
 }
 _TENSOR_CASES = _ARRAY_CASES | NETWORK_CASES
-_TASK_CASES = CASES | OVERHEAD_CASES
+_TASK_CASES = CASES | OVERHEAD_CASES | CHANNEL_CASES
 _HOST_CASES = _TASK_CASES | IN_PLACE_CASES | TRIO_CASES | BLAS_CASES | _TENSOR_CASES | DASK_CASES
 _HOST_CASES |= SCALING_CASES | ENCODER_CASES
 _DEVICE_CASES = TRANSFER_CASES | RESIDENT_CASES
-_GAUGES = GAUGES | {"metg": metg} | _ARRAY_GAUGES | DASK_GAUGES | LIMIT_GAUGES
+_GAUGES = GAUGES | CHANNEL_GAUGES | {"metg": metg} | _ARRAY_GAUGES | DASK_GAUGES | LIMIT_GAUGES
 NAMES = (*_HOST_CASES, *_GAUGES)
 DEVICE_NAMES = tuple(_DEVICE_CASES)
 

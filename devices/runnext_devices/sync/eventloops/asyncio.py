@@ -36,6 +36,19 @@ async def sleep_until(completion: "Completion") -> None:
         unsubscribe()
 
 
+def postpone(cancellation: BaseException) -> None:
+    """Not at once: a timeout takes its request back as its block ends, which may come first."""
+    task = asyncio.current_task()
+    assert task is not None
+    requests = task.cancelling()
+
+    def repeat() -> None:
+        if task.cancelling() >= requests and task.cancel(*cancellation.args[:1]):
+            task.uncancel()  # it is the same request
+
+    task.get_loop().call_soon(repeat)
+
+
 def shield() -> AbstractContextManager[object]:
     """asyncio delivers each cancellation once, but anyio on every turn of the loop."""
     anyio = sys.modules.get("anyio")

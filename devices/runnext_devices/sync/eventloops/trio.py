@@ -38,6 +38,10 @@ async def sleep_until(completion: "Completion") -> None:
         unsubscribe()
 
 
+def postpone(cancellation: BaseException) -> None:
+    """A cancelled scope raises at every checkpoint anyway."""
+
+
 def shield() -> AbstractContextManager[object]:
     return trio.CancelScope(shield=True)
 

@@ -1,0 +1,104 @@
+"""`group(limit=)`: a first-come, first-served bound on a group's unfinished tasks."""
+
+from typing import Any
+
+from runnext.core.current import current
+from runnext.core.future import Future
+from runnext.core.parking import driving_loop, park, wait
+from runnext.core.scope import Scope, cancellation_point
+from runnext.core.wait_queue import QueuedCase, WaitQueue
+from runnext.core.waiter import Waiter
+
+
+class Limit:
+    """It lists the holders and keeps no count, so `leave` can be repeated after Ctrl-C."""
+
+    def __init__(self, scope: Scope, size: int) -> None:
+        self.size = size
+        self._lock = scope.scheduler.platform.reentrant_lock()
+        # Guarded by the lock:
+        self._holders: dict[object, None] = {}
+        self._waiting = WaitQueue(self._lock)
+
+    def enter(self, holder: object, group: Scope, *, waits: bool) -> None:
+        """The caller calls `leave`, even after an exception."""
+        if not waits or _is_nested_in(group):
+            with self._lock:
+                self._holders[holder] = None
+            return
+        scope, room = cancellation_point(), _Room(self, holder)
+        if not room.attempt():
+            wait((room,), scope, None)
+
+    async def aenter(self, holder: object, group: Scope) -> None:
+        if (loop := driving_loop()) is not None:
+            await loop.checkpoint()
+        if not _is_nested_in(group):
+            scope, room = cancellation_point(), _Room(self, holder)
+            if not room.attempt():
+                await park((room,), scope, None, loop)
+
+    def follow(self, task: Future[Any]) -> None:
+        """It leaves as it ends."""
+        if not task._listen(self):
+            self.leave(task)
+
+    def leave(self, holder: object) -> None:
+        room = None
+        try:
+            with self._lock:
+                self._holders.pop(holder, None)
+                if len(self._holders) < self.size and (room := self._waiting.serve(None)):
+                    self._holders[room.holder] = None
+            if room is not None:
+                room.waiter.set()
+        except BaseException:
+            if room is None:
+                self.leave(holder)
+            else:
+                room.waiter.set_again()
+            raise
+
+    def _on_done(self, task: Future[Any]) -> None:
+        self.leave(task)
+
+
+class _Room(QueuedCase):
+    __slots__ = ("holder", "limit")
+
+    def __init__(self, limit: Limit, holder: object) -> None:
+        self.limit = limit
+        self.holder = holder
+        self.claim = (0,)
+        self.queue = None
+
+    def attempt(self) -> bool:
+        with self.limit._lock:
+            if not self.is_ready():
+                return False
+            self.limit._holders[self.holder] = None
+        return True
+
+    def is_ready(self) -> bool:
+        return len(self.limit._holders) < self.limit.size
+
+    def enlist(self, waiter: Waiter) -> bool:
+        with self.limit._lock:
+            if self.is_ready():
+                return False
+            self.limit._waiting.append(self, waiter)
+        return True
+
+    def describe(self) -> str:
+        return f"for room in a group with limit={self.limit.size:,}"
+
+
+def _is_nested_in(group: Scope) -> bool:
+    """Whether a member may be waiting for the calling task. If so, that must not wait for one."""
+    runner = current.runner
+    scope = None if runner is None or runner.task is None else runner.task._scope
+    while scope is not None and scope is not group:
+        if scope.parent is group and scope.owner is group.owner and not scope.closed:
+            return False  # a group that the block has opened, which holds no place
+        scope = scope.parent
+    return scope is group
