@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,7 @@ from runnext.core.blas import GOVERNOR
 from support import PATIENCE, until
 
 USUAL_ERRSTATE = np.geterr()
+holding = []  # while it has an item, a signal raises nothing
 
 
 class Scene:
@@ -32,6 +34,7 @@ class Scene:
         self.numbers = itertools.count()
         self.array = np.zeros(4)
         self.tensor = None
+        self.last_words = []  # calls that finish and check what the action has begun
         self.expected = []  # tensors, each with the values that all its elements may have
 
     def note(self, number, *inputs):
@@ -55,6 +58,8 @@ class Scene:
         """Submits nothing at first, since that would make up for a lost wake-up."""
         for gate in self.gates:
             open_gate(gate)
+        for call in self.last_words:
+            call()
         scheduler = self.ex._scheduler
         for future in self.futures:
             until(future.done)
@@ -205,6 +210,87 @@ def dask_graph(scene, **options):
     get(graph, ["b", "c"], executor=scene.ex, **options)
 
 
+@contextmanager
+def signals_held():
+    """For setting a scene."""
+    watch = sys.getprofile()
+    try:
+        holding.append(True)
+        sys.setprofile(None)
+        yield
+    finally:
+        holding.clear()
+        sys.setprofile(watch)
+
+
+def receive(scene, capacity=0, take=runnext.Channel.receive):
+    """From a blocked sender, and then from one that comes only once we wait."""
+    got, sent = [], []
+
+    async def produce():
+        for value in range(capacity + 2):
+            await channel.asend(value)
+            sent.append(value)
+            while value == capacity and not (channel._receivers.first or is_over):
+                await runnext.timer(0.0002)
+        channel.close()
+
+    def check():
+        is_over.append(True)
+        got.extend(channel)
+        until(lambda: len(sent) == capacity + 2)
+        assert got == sent, got
+
+    channel, is_over = runnext.Channel(capacity), []
+    with signals_held():
+        scene.ex.submit(produce)
+        scene.last_words.append(check)
+        until(lambda: channel._senders.first)
+    for _ in range(capacity + 2):
+        got.append(take(channel))
+
+
+def send(scene):
+    """To a suspended task and a parked one, which the close then readies too."""
+    got, sent = [], []
+
+    async def consume():
+        async for value in channel:
+            got.append(value)
+
+    def check():
+        until(lambda: len(got) >= len(sent))
+        if not channel._is_closed:
+            channel.close()
+        for future in futures:
+            future.result(PATIENCE)
+        assert sorted(got) in (sent, [*sent, len(sent)]), got
+
+    channel = runnext.Channel()
+    with signals_held():
+        futures = [scene.ex.submit(consume), scene.ex.submit(lambda: [*map(got.append, channel)])]
+        scene.last_words.append(check)
+        until(lambda: channel._receivers.first is not channel._receivers.last)
+    for value in range(2):
+        channel.send(value)
+        sent.append(value)
+    channel.close()
+
+
+def timers(scene):
+    scene.last_words.append(lambda: runnext.timer(1e-6).result(PATIENCE))
+    scene.last_words.append(lambda: until(lambda: not scene.ex._scheduler.scopes))
+    runnext.timer(3600).cancel()
+    scene.submit(runnext.timer(1e-4), to=scene.ex.options(timeout=3600)).result()
+
+
+def limit(scene):
+    with scene.ex.group(limit=1) as group:
+        scene.last_words.append(lambda: until(lambda: not group._scope.limit._holders))
+        scene.submit(runnext.timer(1e-3), to=group)
+        scene.submit(to=group)
+
+
 def shutdown(scene):
     scene.submit(scene.submit())
     scene.ex.shutdown(cancel_futures=True)
@@ -235,6 +321,12 @@ ACTIONS = {
     "product": product,
     "dask": dask_graph,
     "dask-reported": lambda scene: dask_graph(scene, cache={}),
+    "receive": receive,
+    "receive-buffered": partial(receive, capacity=1),
+    "select": partial(receive, take=lambda channel: runnext.select(channel, runnext.Event())[1]),
+    "send": send,
+    "timers": timers,
+    "limit": limit,
     "shutdown": shutdown,
 }
 
@@ -285,7 +377,7 @@ def randomly(count):
     rng, is_armed = random.Random(0), False
 
     def on_alarm(signum, frame):
-        if is_armed:
+        if is_armed and not holding:
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGALRM, on_alarm)

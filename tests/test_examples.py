@@ -61,6 +61,21 @@ def test_cholesky(size, tile):
     assert child.stdout.count("the factor matches NumPy's") == 2
 
 
+def test_the_pipeline_converts_every_file_and_stops_at_a_bad_one(tmp_path):
+    source, target = tmp_path / "raw files", tmp_path / "out"
+    source.mkdir()
+    for number in range(12):
+        np.save(source / f"{number}.npy", np.array([[0, 7], [number + 1, 7]], ">i2"))
+    child = example("pipeline", source, target, "--workers", "1", "--depth", "0")
+    assert (child.returncode, child.stdout, child.stderr) == (0, "wrote 12 files\n", "")
+    assert [np.load(path).tolist() for path in target.iterdir()] == [[[-1, 0], [1, 0]]] * 12
+
+    np.save(source / "1.npy", ["text"])
+    child = example("pipeline", source, target)
+    assert (child.returncode, child.stderr.count("\n")) == (1, 1)
+    assert child.stderr.startswith("error: 1.npy: expected rows of real numbers")
+
+
 @pytest.mark.slow
 def test_the_service_answers_others_while_one_request_runs_out_of_time():
     child = example("service", "--deadline", "3")

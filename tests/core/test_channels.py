@@ -218,7 +218,7 @@ def test_every_wait_says_what_it_is_for(ex):
     place = f"the channel made at {channel._place()}"
     first = ex.options(name="first").submit(channel.areceive)
     ex.submit(first.result, PATIENCE)
-    ex.submit(select, channel, gate, runnext.Event(), timeout=PATIENCE)
+    ex.submit(lambda: select(channel, gate, runnext.Event(), timeout=PATIENCE))
     until(lambda: len(waits_of(ex._scheduler)) == 3)
     assert {wait.label() for wait in waits_of(ex._scheduler)} == {
         f"to receive from {place}",
@@ -269,9 +269,7 @@ def test_a_blocked_select_fires_once_and_leaves_the_rest(single, way, index):
         lambda: source.send(5),
     ][index]()
     assert chosen.result(PATIENCE) == (index, [3, None, 4, None, 5][index])
-    assert not (
-        future._listeners or event._wakers or sink._senders.first or source._receivers.first
-    )
+    assert not any([future._listeners, event._wakers, sink._senders.first, source._receivers.first])
 
 
 def test_select_raises_what_its_case_would_and_is_not_its_own_partner(ex):

@@ -133,5 +133,5 @@ def _new_parked(
     parked = Parked()
     parked.task, parked.func, parked.until = task, coroutine, until
     parked.ticket = [task]
-    parked.wait = Wait((task,), futures, until is not latch, latch)
+    parked.wait = Wait((task,), futures, type(latch) is not Waiter, latch)
     return parked

@@ -51,9 +51,10 @@ class DeadlockWatch:
         self._delay = _MIN_DELAY
         self._last: list[object] | None = None
 
-    def arm(self) -> None:
+    def arm(self) -> bool:
+        """False if it cannot watch."""
         if this_thread.platform is not None:  # race mode reports deadlocks itself
-            return
+            return False
         heap = timer_heap()
         try:
             self.is_armed = True
@@ -62,18 +63,20 @@ class DeadlockWatch:
                 heap.cancel(earlier)
         except RuntimeError:  # no thread is to be had, so the next wait tries again
             self.is_armed = False
+            return False
         except BaseException:  # Ctrl-C; other waiters count on the timer by now
             self.arm()
             raise
+        return True
 
     def will_step_in(self) -> bool:
         """For the exit: whether tasks wait that it will either see go on, or fail."""
         schedulers = self._schedulers()
         ours = {ident for each in schedulers for ident in _threads_of(each)}
         return (
-            self.is_armed
-            and any(isinstance(x.latch, Waiter) for each in schedulers for x in [*each.waits])
+            any(isinstance(x.latch, Waiter) for each in schedulers for x in [*each.waits])
             and not _has_outside_help(ours)
+            and (self.is_armed or self.arm())
         )
 
     def _ring(self) -> None:

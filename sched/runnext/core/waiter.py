@@ -143,7 +143,7 @@ class Waiter(Latch):
         # Ctrl-C cannot land between here and the caller, so the value is in one place or the other.
         self.cases, self.wake = (), None
         if is_fired:
-            return cases[outcome]  # type: ignore[call-overload,no-any-return]
+            return cases[outcome]  # type: ignore[index]
         assert isinstance(outcome, Ending)
         if outcome is TIMED_OUT:
             raise timeout_of(cases)
