@@ -14,6 +14,7 @@ import trio.testing
 
 import runnext
 from runnext import Channel, ChannelClosed, aselect, select
+from runnext.core.current import current
 from runnext.core.waitable import waits_of
 from support import PATIENCE, fail, until, workers_held
 
@@ -234,6 +235,18 @@ def test_a_wait_with_no_thread_to_spare_is_withdrawn():
     with runnext.Executor(1, max_threads=1) as ex, pytest.raises(RuntimeError, match="max_threads"):
         ex.submit(channel.send, 1).result()
     assert drain(channel) == []
+
+
+@pytest.mark.not_in_race_mode
+def test_a_long_wait_gives_up_its_request_for_blas_threads():
+    channel = Channel()
+    with runnext.Executor(1, blas_threads=1) as ex:
+        future = ex.submit(lambda: (channel.receive(), current.runner.blas_request))
+        until(lambda: ex._scheduler.pool.suspended)
+        (runner,) = ex._scheduler.pool.suspended
+        until(lambda: runner.suspender.blas_request and not runner.blas_request)
+        channel.send(1)
+        assert future.result()[1] is not None
 
 
 def test_code_that_has_interrupted_a_channel_cannot_wait_on_it():

@@ -303,7 +303,7 @@ class Send(QueuedCase):
         channel = self.channel
         if len(channel._buffer) < channel._capacity or channel._is_closed:
             return True
-        return channel._receivers.has_partner_for(waiter)
+        return channel._receivers.first is not None and channel._receivers.has_partner_for(waiter)
 
     def enlist(self, waiter: Waiter) -> bool:
         with self.channel._lock:
@@ -335,14 +335,10 @@ class Receive(QueuedCase):
         return channel._senders.first is not None and channel._senders.has_partner_for(waiter)
 
     def enlist(self, waiter: Waiter) -> bool:
-        channel = self.channel
-        with channel._lock:
-            # The first three spare the usual wait a call.
-            if (channel._buffer or channel._is_closed or channel._senders.first) and self.is_ready(
-                waiter
-            ):
+        with self.channel._lock:
+            if self.is_ready(waiter):
                 return False
-            channel._receivers.append(self, waiter)
+            self.channel._receivers.append(self, waiter)
         return True
 
     def undo(self) -> None:

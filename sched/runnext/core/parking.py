@@ -113,7 +113,8 @@ def _publish(waiter: Waiter, runner: "Runner | None") -> None:
 
 
 def _suspend(runner: "Runner", waiter: Waiter, timeout: float | None) -> None:
-    futures, waiter._demand = waiter.futures(), None
+    futures = () if waiter.cases[0].source is None else waiter.futures()
+    waiter._demand = None
     try:
         runner.suspender.suspend(
             waiter, timeout, futures, waiter if futures else None, needs_all=False

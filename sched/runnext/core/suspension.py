@@ -24,6 +24,7 @@ _Subject: TypeAlias = "Future[Any] | WaiterLatch | Waiter"
 
 _CROWD = 32  # suspended threads for each worker, past which a wait keeps its worker if it can
 _OVERDUE = 0.050  # seconds after its timeout that a wait gives the workers to come free
+_BLAS_GRACE = 0.001  # seconds that a wait on a channel keeps its request for BLAS threads
 _NO_THREAD = "cannot wait: the system will not start another thread to run tasks"
 
 
@@ -149,10 +150,12 @@ class Suspender:
                 first._unlisten(either)
 
     def _sleep_aside(self, latch: Latch, deadline: float | None, demand: Demand | None) -> None:
-        runner, worker = self.runner, self._step_aside()
+        # A partner on a channel is often back in less time than it takes to set BLAS's threads.
+        is_on_channel = type(latch) is Waiter and demand is None and not self.scheduler.is_stepped
+        runner, worker = self.runner, self._step_aside(keeps_blas=is_on_channel)
         # From here on, a task that sets the latch gives its own worker to this one.
         ticket: Ticket = [runner]
-        if type(latch) is Waiter and demand is None and not self.scheduler.is_stepped:
+        if is_on_channel:
             latch.wake = partial(self._wake_from_channel, ticket)
         else:
             latch.wake = partial(self.scheduler.resume, ticket, demand)
@@ -164,6 +167,8 @@ class Suspender:
             if demand is not None:
                 demand.latch, demand.is_timed = latch, deadline is not None
             self._pass_on(worker, ticket, demand)
+            if runner.blas_request is not None and not latch.is_set:
+                self._release_blas_soon(latch, deadline)
             while not latch.is_set and self._sleep_until(deadline):
                 pass
         finally:
@@ -212,12 +217,18 @@ class Suspender:
         if self.runner.blas_request is not None and self.scheduler.blas is not None:
             self.blas_request = self.scheduler.blas.release(self.runner)
 
+    def _release_blas_soon(self, latch: Latch, deadline: float | None) -> None:
+        left = _BLAS_GRACE if deadline is None else deadline - self.scheduler.clock()
+        self.runner.resume_parker.park(min(left, _BLAS_GRACE))
+        if not latch.is_set:
+            self._release_blas()
+
     def _resume_blas(self) -> None:
         request, self.blas_request = self.blas_request, None
         if request is not None and self.scheduler.blas is not None:
             self.scheduler.blas.resume(self.runner, request)
 
-    def _step_aside(self) -> Worker:
+    def _step_aside(self, *, keeps_blas: bool = False) -> Worker:
         runner, pool = self.runner, self.scheduler.pool
         worker, limit = runner.worker, self.scheduler.settings.max_threads
         assert worker is not None
@@ -229,7 +240,8 @@ class Suspender:
                 "Raise max_threads, pass the future as an argument, or await it in an async task"
             )
         worker.handoffs += 1
-        self._release_blas()
+        if not keeps_blas:
+            self._release_blas()
         if len(pool.suspended) == 1:
             self.scheduler.finder.restart_fair_turns()
         self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
@@ -278,7 +290,10 @@ class Suspender:
                     runner.worker = pool.open_loan(RestrictedLoan(pool.global_queue))
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
-        self._resume_blas()
+        if runner.blas_request is None:
+            self._resume_blas()
+        else:
+            self.scheduler.monitor.arm()  # which overlooks the request of a suspended task
 
     def _gives_way(self) -> bool:
         """A thread that was woken for the queues' fair turn must get to the worker first."""
