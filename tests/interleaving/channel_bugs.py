@@ -15,7 +15,10 @@ BUGS = {
         Send.enlist, {"if self.is_ready(waiter):": "if False:"}, cases.send_and_close, ASLEEP
     ),
     "a receive takes no lock": Bug(
-        Channel._try_receive, {"with self._lock:": "if True:"}, cases.two_receivers, "received"
+        Channel._try_receive,
+        {"lock.acquire()": "pass", "lock.release()": "pass"},
+        cases.two_receivers,
+        "received",
     ),
     "a timeout overrules a value": Bug(
         Waiter.end,

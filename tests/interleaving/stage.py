@@ -217,3 +217,5 @@ class _ReentrantLock:
         if not self._depth:
             self._owner = None
             self._lock.release()
+
+    acquire, release = __enter__, __exit__

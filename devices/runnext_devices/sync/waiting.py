@@ -80,7 +80,10 @@ class Latch:
             ident = threading.get_ident()
             try:
                 sleepers[ident] = self, parker
-                self._sleep(parker, None)
+                if _HAS_GIL:  # as `_sleep` would find, a call later
+                    parker.park()
+                else:
+                    self._sleep(parker, None)
             finally:
                 sleepers.pop(ident, None)
 

@@ -178,9 +178,10 @@ class Channel(Generic[T]):
 
     def _try_send(self, value: T) -> Any:
         """None if it has been sent."""
-        receiver = None
+        receiver, lock = None, self._lock
         try:
-            with self._lock:
+            try:  # `with` takes twice as long, which is a fifth of a send
+                lock.acquire()
                 has_room = len(self._buffer) < self._capacity
                 if has_room and self._buffer is _NO_BUFFER:
                     self._make_buffer()
@@ -190,6 +191,11 @@ class Channel(Generic[T]):
                     receiver = self._receivers.serve(value)
                 if receiver is None:
                     return self._buffer.append(value) if has_room else NOTHING
+            finally:
+                try:
+                    lock.release()
+                except RuntimeError:  # Ctrl-C came while it waited for the lock
+                    pass
             receiver.waiter.set()
         except BaseException:
             if receiver is not None:
@@ -198,9 +204,10 @@ class Channel(Generic[T]):
         return None
 
     def _try_receive(self) -> Any:
-        value, sender = NOTHING, None
+        value, sender, lock = NOTHING, None, self._lock
         try:
-            with self._lock:
+            try:
+                lock.acquire()
                 # A value that was given back may have overfilled the buffer.
                 if self._senders.first is not None and len(self._buffer) <= self._capacity:
                     sender = self._senders.serve(None)
@@ -215,6 +222,11 @@ class Channel(Generic[T]):
                         del buffer[0]
                     elif self._is_closed:
                         value = CLOSED
+            finally:
+                try:
+                    lock.release()
+                except RuntimeError:  # Ctrl-C came while it waited for the lock
+                    pass
             if sender is not None:
                 sender.waiter.set()
         except BaseException:

@@ -27,7 +27,7 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
     """Run `coroutine` to its next wait. Returns its result, or `Parked`."""
     error = None
     if type(parked := task._fn) is Parked:
-        task._scheduler.waits.pop(parked.wait, None)
+        task._scheduler.end_wait(parked.wait)
         error = parked.wait.error
     del parked
     while True:

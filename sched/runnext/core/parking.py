@@ -7,7 +7,6 @@ ready. If one has become so, it withdraws and begins again. So no wake-up is los
 import sys
 import types
 from collections.abc import Generator, Sequence
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.coroutines import Timed
@@ -43,15 +42,16 @@ def attempt(cases: Sequence[Case]) -> Case | None:
 
 def wait(cases: Sequence[Case], scope: Scope | None, timeout: float | None) -> Case:
     """After an attempt has failed. Gives the case that fired."""
-    if timeout is not None and timeout <= 0:
-        raise _would_block(cases)
-    clock = (this_thread.platform or SYSTEM).clock
-    deadline = inf if timeout is None else clock() + timeout
+    deadline = None
+    if timeout is not None:
+        if timeout <= 0:
+            raise _would_block(cases)
+        deadline = timer_heap().clock() + timeout
     while True:
         waiter = Waiter(cases, scope)
         try:
             if waiter.enlist():
-                _sleep(waiter, None if deadline == inf else deadline - clock())
+                _sleep(waiter, None if deadline is None else deadline - timer_heap().clock())
             case = waiter.end()
         except BaseException:
             waiter.abandon()
@@ -65,17 +65,18 @@ def park(
     cases: Sequence[Case], scope: Scope | None, timeout: float | None, loop: Loop | None
 ) -> Generator[Any, None, Case]:
     """`wait` for a coroutine."""
+    deadline = None
     if timeout is not None:
         if timeout <= 0:
             raise _would_block(cases)
-        timeout += timer_heap().clock()
+        deadline = timer_heap().clock() + timeout
     while True:
         waiter = Waiter(cases, scope)
         try:
             if not waiter.enlist():
                 pass
-            elif timeout is not None or loop is not None:
-                yield from _park_until(waiter, timeout, loop)
+            elif deadline is not None or loop is not None:
+                yield from _park_until(waiter, deadline, loop)
             else:
                 if not _WATCH.is_armed:
                     _WATCH.arm()
