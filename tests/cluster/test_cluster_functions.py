@@ -39,6 +39,14 @@ def test_any_text_will_do_as_a_name_or_a_message(there, text):
     assert (type(error), error.args) == (ValueError, (text,))
 
 
+def test_a_timeout_and_a_limit_count_a_call_once(ex, there):
+    with ex.group(limit=1) as group:
+        timed = group.options(device="cluster", timeout=PATIENCE)
+        assert list(timed.map(abs, [-1, -2])) == [1, 2]
+    late = there.options(timeout=0.001, after=runnext.Future()).submit(abs, -1)
+    assert type(late.exception(PATIENCE)) is TimeoutError
+
+
 def test_a_trace_has_each_call_once_on_the_clusters_track(ex, there):
     with ex.trace() as trace:
         assert list(there.map(abs, [-1, -2])) == [1, 2]

@@ -106,9 +106,11 @@ def test_the_exit_waits_for_awaited_timers_only_and_fails_stuck_tasks():
         ex, unheard = runnext.Executor(2), runnext.timer(3600)
         ex.submit(sleep)
         ex.options(name="parked").submit(Channel().areceive)
+        ex.options(name="suspended").submit(Channel().receive)
     """)
     assert (child.returncode, child.stdout) == (0, "woke\n")
     assert "'parked' failed" in child.stderr
+    assert "'suspended' failed" in child.stderr
     assert "DeadlockError" in child.stderr
 
 

@@ -4,7 +4,7 @@ from functools import partial
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from threading import get_ident
 from typing import Any, Protocol, TypeAlias
 
@@ -89,7 +89,7 @@ class TimerHeap:
         """Whether time alone will let anyone go on."""
         with self._lock:
             alarms = filter(None, map(_alarm_of, self._entries))
-            return self._is_ringing or any(alarm._is_awaited() for alarm in alarms)
+            return self._is_ringing or any(map(methodcaller("_is_awaited"), alarms))
 
     def _fill_vacancy(self) -> None:
         post: list[bool] = []  # the new thread takes it from here, unless we take it back

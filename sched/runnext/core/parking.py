@@ -20,6 +20,7 @@ from runnext_devices.sync.timers import timer_heap
 from runnext_devices.sync.waiting import this_thread
 
 if TYPE_CHECKING:
+    from runnext.core.hooks import Tracer
     from runnext.core.runner import Runner
 
 _WATCH = PROCESS.deadlock_watch
@@ -97,13 +98,18 @@ def _sleep(waiter: Waiter, timeout: float | None) -> None:
             _WATCH.arm()
         if runner is not None:
             _suspend(runner, waiter, timeout)
-        elif tracers := [x.tracer for x in PROCESS.schedulers.members() if x.tracer is not None]:
-            tracers[-1].wait(waiter.traced(), waiter.block, timeout)
+        elif (tracer := _any_tracer()) is not None:
+            tracer.wait(waiter.traced(), waiter.block, timeout)
         else:
             waiter.block(timeout)
     finally:
         _WATCH.waiters.pop(waiter, None)
     waiter.outcomes.append(TIMED_OUT)
+
+
+def _any_tracer() -> "Tracer | None":
+    """A channel has no executor, so a plain thread's wait goes to the newest that is traced."""
+    return next(filter(None, [each.tracer for each in PROCESS.schedulers.members()[::-1]]), None)
 
 
 def _publish(waiter: Waiter, runner: "Runner | None") -> None:

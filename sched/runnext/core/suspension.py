@@ -167,7 +167,7 @@ class Suspender:
             if demand is not None:
                 demand.latch, demand.is_timed = latch, deadline is not None
             self._pass_on(worker, ticket, demand)
-            if runner.blas_request is not None and not latch.is_set:
+            if runner.blas_request is not None:
                 self._release_blas_soon(latch, deadline)
             while not latch.is_set and self._sleep_until(deadline):
                 pass
@@ -219,7 +219,8 @@ class Suspender:
 
     def _release_blas_soon(self, latch: Latch, deadline: float | None) -> None:
         left = _BLAS_GRACE if deadline is None else deadline - self.scheduler.clock()
-        self.runner.resume_parker.park(min(left, _BLAS_GRACE))
+        if not latch.is_set:
+            self.runner.resume_parker.park(min(left, _BLAS_GRACE))
         if not latch.is_set:
             self._release_blas()
 

@@ -224,6 +224,8 @@ class World(Baton):
         elif timer is not None:
             is_virtual = self.is_explored or timer[1].actor is None
             if not self._outsider_came(timer[0] - self.now, 0 if is_virtual else self.grace):
+                if timer[1].actor is None:
+                    self._idle_polls = 0  # an alarm takes no step, but may be what pollers want
                 self.fire(*timer)
         elif self._drainer is not None:
             drainer, self._drainer = self._drainer, None
