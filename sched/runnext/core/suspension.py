@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from runnext.core.blas_requests import ThreadRequest
 from runnext.core.demand import Demand
 from runnext.core.future import DoneLatch, Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait, Waitable
+from runnext.core.waiter import Waiter
 from runnext.core.worker import RestrictedLoan, Worker
 from runnext_devices.sync.interrupts import pop_into, withdraw
 from runnext_devices.sync.waiting import Latch
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
     from runnext.core.runner import Runner
     from runnext.core.task import Task
 
+_Subject: TypeAlias = "Future[Any] | WaiterLatch | Waiter"
+
 _CROWD = 32  # suspended threads for each worker, past which a wait keeps its worker if it can
 _OVERDUE = 0.050  # seconds after its timeout that a wait gives the workers to come free
+_BLAS_GRACE = 0.001  # seconds that a wait on a channel keeps its request for BLAS threads
 _NO_THREAD = "cannot wait: the system will not start another thread to run tasks"
 
 
@@ -43,7 +47,7 @@ class Suspender:
         latch: Latch,
         timeout: float | None,
         futures: Collection[Future[Any]] = (),
-        subject: "Future[Any] | WaiterLatch | None" = None,
+        subject: "_Subject | None" = None,
         *,
         needs_all: bool = True,
         sees_all: bool = True,
@@ -56,7 +60,7 @@ class Suspender:
             return
         scheduler, outer = self.scheduler, self.wait
         began = scheduler.clock()
-        wait = Wait(self._tasks(), futures, needs_all, latch)
+        wait = Wait(self._tasks(), futures, needs_all, latch, timeout is None)
         can_deadlock = timeout is None and sees_all and futures and wait.tasks
         try:
             self.wait = wait
@@ -65,7 +69,8 @@ class Suspender:
             if (tracer := scheduler.tracer) is None:
                 self._sleep(wait, timeout, subject)
             else:
-                tracer.wait(futures if sees_all else (), self._sleep, wait, timeout, subject)
+                awaited = latch.traced() if isinstance(latch, Waiter) else futures
+                tracer.wait(awaited if sees_all else (), self._sleep, wait, timeout, subject)
         finally:
             self.wait = outer
             scheduler.end_wait(wait)
@@ -82,7 +87,7 @@ class Suspender:
             if (tracer := self.scheduler.tracer) is not None:
                 tracer.resume(on_worker=False)
             self._pass_on(self._step_aside(), [self.runner])
-            self.wait = Wait(self._tasks(), (), True, Latch(self.scheduler.platform))
+            self.wait = Wait(self._tasks(), (), True, _Block(self.scheduler.platform))
         block = object()
         self.open_blocks.add(block)
         try:
@@ -105,9 +110,7 @@ class Suspender:
         runner = self.runner
         return (*runner.callers,) if runner.task is None else (*runner.callers, runner.task)
 
-    def _sleep(
-        self, wait: Wait, timeout: float | None, subject: "Future[Any] | WaiterLatch | None"
-    ) -> None:
+    def _sleep(self, wait: Wait, timeout: float | None, subject: "_Subject | None") -> None:
         runner, scheduler, latch = self.runner, self.scheduler, wait.latch
         deadline = None if timeout is None else scheduler.clock() + timeout
         demand = None if subject is None else self._demand_of(subject, wait)
@@ -147,10 +150,15 @@ class Suspender:
                 first._unlisten(either)
 
     def _sleep_aside(self, latch: Latch, deadline: float | None, demand: Demand | None) -> None:
-        runner, worker = self.runner, self._step_aside()
+        # A partner on a channel is often back in less time than it takes to set BLAS's threads.
+        is_on_channel = type(latch) is Waiter and demand is None and not self.scheduler.is_stepped
+        runner, worker = self.runner, self._step_aside(keeps_blas=is_on_channel)
         # From here on, a task that sets the latch gives its own worker to this one.
         ticket: Ticket = [runner]
-        latch.wake = partial(self.scheduler.resume, ticket, demand)
+        if is_on_channel:
+            latch.wake = partial(self._wake_from_channel, ticket)
+        else:
+            latch.wake = partial(self.scheduler.resume, ticket, demand)
         if latch.is_set and pop_into([], ticket):
             runner.worker = worker
             self._rejoin(ticket)
@@ -159,6 +167,8 @@ class Suspender:
             if demand is not None:
                 demand.latch, demand.is_timed = latch, deadline is not None
             self._pass_on(worker, ticket, demand)
+            if runner.blas_request is not None:
+                self._release_blas_soon(latch, deadline)
             while not latch.is_set and self._sleep_until(deadline):
                 pass
         finally:
@@ -166,11 +176,18 @@ class Suspender:
                 demand.latch = None
         self._rejoin(ticket, is_overdue=not (latch.is_set or self.scheduler.is_stepped))
 
+    def _wake_from_channel(self, ticket: Ticket) -> None:
+        """On the partner's thread, which goes on. To fetch an idle worker needs no third one."""
+        if self.scheduler.pool.idle:
+            self.runner.resume_parker.unpark()
+        else:
+            self.scheduler.resume(ticket)
+
     def _sleep_until(self, deadline: float | None) -> bool:
         left = None if deadline is None else deadline - self.scheduler.clock()
         return self.runner.resume_parker.park(left)
 
-    def _demand_of(self, subject: "Future[Any] | WaiterLatch", wait: Wait) -> Demand | None:
+    def _demand_of(self, subject: _Subject, wait: Wait) -> Demand | None:
         scheduler, demand = self.scheduler, subject._demand
         if scheduler.is_stepped:
             return None
@@ -200,12 +217,19 @@ class Suspender:
         if self.runner.blas_request is not None and self.scheduler.blas is not None:
             self.blas_request = self.scheduler.blas.release(self.runner)
 
+    def _release_blas_soon(self, latch: Latch, deadline: float | None) -> None:
+        left = _BLAS_GRACE if deadline is None else deadline - self.scheduler.clock()
+        if not latch.is_set:
+            self.runner.resume_parker.park(min(left, _BLAS_GRACE))
+        if not latch.is_set:
+            self._release_blas()
+
     def _resume_blas(self) -> None:
         request, self.blas_request = self.blas_request, None
         if request is not None and self.scheduler.blas is not None:
             self.scheduler.blas.resume(self.runner, request)
 
-    def _step_aside(self) -> Worker:
+    def _step_aside(self, *, keeps_blas: bool = False) -> Worker:
         runner, pool = self.runner, self.scheduler.pool
         worker, limit = runner.worker, self.scheduler.settings.max_threads
         assert worker is not None
@@ -217,7 +241,8 @@ class Suspender:
                 "Raise max_threads, pass the future as an argument, or await it in an async task"
             )
         worker.handoffs += 1
-        self._release_blas()
+        if not keeps_blas:
+            self._release_blas()
         if len(pool.suspended) == 1:
             self.scheduler.finder.restart_fair_turns()
         self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
@@ -266,12 +291,24 @@ class Suspender:
                     runner.worker = pool.open_loan(RestrictedLoan(pool.global_queue))
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
-        self._resume_blas()
+        if runner.blas_request is None:
+            self._resume_blas()
+        else:
+            self.scheduler.monitor.arm()  # which overlooks the request of a suspended task
 
     def _gives_way(self) -> bool:
         """A thread that was woken for the queues' fair turn must get to the worker first."""
         pool = self.scheduler.pool
         return bool(pool.parked) and pool.has_work() and self.scheduler.finder.fair_turn_is_due()
+
+
+class _Block(Latch):
+    """Never set."""
+
+    __slots__ = ()
+
+    def describe(self) -> str:
+        return "inside runnext.blocking()"
 
 
 def _alert_owner(wait: Wait) -> None:
