@@ -73,7 +73,7 @@ def _may_batch(submitter: "Submitter") -> bool:
     """False if something deals with tasks one by one."""
     scheduler, scope = submitter._scheduler, _scope_of(submitter)
     return not (
-        getattr(submitter, "_submits_each", False)
+        submitter._submits_each
         or submitter._after
         or scheduler.policies
         or scheduler.observer is not None
