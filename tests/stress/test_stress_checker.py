@@ -144,12 +144,15 @@ def test_swapped_arguments(monkeypatch):
 
 def test_a_group_that_ignores_cancel(monkeypatch):
     monkeypatch.setattr(Group, "cancel", lambda self: None)
-    assert finds("ran once instead of never", "cancellations")
+    # Later rounds have jobs that only a cancellation ends.
+    assert finds("ran once instead of never", "cancellations", version=2)
 
 
 def test_a_group_that_drops_errors(monkeypatch):
     monkeypatch.setattr(Scope, "_on_done", lambda self, member: self._members.pop(member, None))
-    assert finds(r"group of task \d+ raised the errors of tasks \[\], not of \[\d", "errors")
+    assert finds(
+        r"group of task \d+ raised the errors of tasks \[\], not of \[\d", "errors", version=2
+    )
 
 
 def test_a_task_told_to_stop_outside_any_cancelled_group():

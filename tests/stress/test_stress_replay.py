@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from runnext_stress.stress import fused_graphs, saved, tensor_graphs, tokens
-from runnext_stress.stress.plan import Fault, Mode, Round
+from runnext_stress.stress import channel_graphs, fused_graphs, saved, tensor_graphs, tokens
+from runnext_stress.stress.plan import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.rounds import Result, play
 
 PLAN = Round(7, 100, 3, "sim:1", Mode.RACE, frozenset({Fault.ERRORS, Fault.MEMORY}), 9)
@@ -27,7 +27,8 @@ def test_a_token_holds_every_setting(plan):
 def test_a_token_of_version_1_plays_the_round_that_it_was_stored_for(monkeypatch):
     token = "s1-11-100-2-sim:0-race-ecdm-120-7539904a"
     plan, programs, generate = tokens.decode(token), [], tensor_graphs.generate
-    assert plan == Round(11, 100, 2, "sim:0", Mode.RACE, frozenset(Fault), 120, version=1)
+    faults = parse_faults("errors,cancellations,device,memory")
+    assert plan == Round(11, 100, 2, "sim:0", Mode.RACE, faults, 120, version=1)
     assert saved.describe(plan, Result())["command"].endswith(token)
 
     def noting(rng, length):
@@ -36,6 +37,7 @@ def test_a_token_of_version_1_plays_the_round_that_it_was_stored_for(monkeypatch
 
     monkeypatch.setattr(tensor_graphs, "generate", noting)
     monkeypatch.delattr(fused_graphs, "generate")
+    monkeypatch.delattr(channel_graphs, "generate")
     assert play(plan).problems == play(replace(plan, mode=Mode.THREADS)).problems == []
     # The task graph is drawn first, so any change to it would show here too.
     program, choices = programs[0], (*tensor_graphs.STEPS, None)
@@ -45,6 +47,12 @@ def test_a_token_of_version_1_plays_the_round_that_it_was_stored_for(monkeypatch
         2082028860,
         2948926031,
     )
+
+
+def test_a_failure_that_was_saved_with_a_token_of_version_1_opens(tmp_path):
+    failure = {"version": 1, "token": "s1-7-200000-2-cpu-threads-0-1-8b73f3cd", "verdict": "hung"}
+    (path := tmp_path / "failure.json").write_text(json.dumps(failure))
+    assert saved.round_to_replay(str(path)) == Round(7, 200_000, timeout=1, version=1)
 
 
 def test_no_slip_in_copying_goes_unnoticed():
@@ -76,7 +84,7 @@ def test_a_second_failure_does_not_overwrite_the_first(tmp_path):
         ('{"version": 1, "token": 5}', "has a 'version' and a 'token'"),
         (json.dumps({"version": 2, "token": TOKEN}), "format version 2"),
         (json.dumps({"version": 1, "token": TOKEN[:-1]}), "damaged"),
-        (json.dumps({"version": 1, "token": "s3" + TOKEN[2:]}), "has version 3"),
+        (json.dumps({"version": 1, "token": "s4" + TOKEN[2:]}), "has version 4"),
     ],
 )
 def test_a_file_that_is_no_saved_failure(tmp_path, content, message):

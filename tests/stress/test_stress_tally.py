@@ -24,6 +24,9 @@ def test_a_full_size_run_must_reach_what_it_can():
         "the run never reached: --faults device"
     ]
     assert problems(Round(0), results[1:]) == []
+    unbatched = [Result(counts=dict.fromkeys(MECHANISMS, 1) | {"batched_calls": 0})] * DEFAULT_RUNS
+    assert problems(Round(0), unbatched) == ["the run never reached: batched_calls"]
+    assert problems(Round(0, mode=Mode.SHUFFLE), unbatched) == []
     assert problems(Round(0), results, seeds_vary=False) == []
     assert problems(Round(0, mode=Mode.RACE), results) == []
 

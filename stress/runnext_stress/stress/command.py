@@ -103,7 +103,7 @@ def stress(
     ),
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Run random task and tensor graphs, and check them against serial NumPy."""
+    """Run random graphs of tasks, channels and tensors, and check them against models."""
     if replay is not None:
         _refuse_beside_replay(
             seed=seed, size=size, workers=workers, device=device, mode=mode, faults=faults or None

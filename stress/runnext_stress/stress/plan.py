@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 # Raise it when the same settings come to mean another round, and keep the earlier rounds playable.
-# 2 added the fused graphs.
-VERSION = 2
+# 2 added the fused graphs, and 3 the pipelines, maps and jobs.
+VERSION = 3
 
 DEFAULT_RUNS = 24
 DEFAULT_SIZE = 2000
@@ -22,12 +22,12 @@ class Mode(StrEnum):
 
 
 class Fault(StrEnum):
-    """A token spells each by its first letter."""
-
     ERRORS = "errors"
     CANCELLATIONS = "cancellations"
     DEVICE = "device"
     MEMORY = "memory"
+    TIMEOUTS = "timeouts"
+    CLOSES = "closes"
 
 
 @dataclass(frozen=True)

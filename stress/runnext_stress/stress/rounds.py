@@ -1,4 +1,4 @@
-"""One round, in this process: a task graph and tensor programs on one executor."""
+"""One round, in this process: a task graph, tensor programs and trials on one executor."""
 
 import random
 import traceback
@@ -10,12 +10,19 @@ from typing import Any
 import runnext
 from runnext.core.lowlevel import IS_COMPILED, Internals
 from runnext_devices.registry import open_device
-from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
+from runnext_stress.stress import (
+    fused_graphs,
+    task_graphs,
+    task_model,
+    task_runs,
+    tensor_graphs,
+    trials,
+)
 from runnext_stress.stress.plan import Fault, Mode, Round
 
 _OF_WORKERS = ("steals", "overflows", "slot_hits", "handoffs")
 _OF_ENGINE = {f"engine_{name}": name for name in ("jobs", "tiles", "steals", "slot_hits")}
-MECHANISMS = (*_OF_WORKERS, *(_OF_ENGINE if IS_COMPILED else ()))
+MECHANISMS = (*_OF_WORKERS, *(_OF_ENGINE if IS_COMPILED else ()), *trials.MECHANISMS)
 
 _TASKS_PER_TENSOR_STEP = 20
 _MAX_TENSOR_STEPS = 150  # every step's matrix is kept to the end
@@ -84,11 +91,15 @@ def _play(plan: Round, watch: Watcher) -> Result:
             tensors,
             *[executor.submit(fused_graphs.check, executor, x) for x in _fused(plan)],
         ]
-        task_runs.run(executor, nodes, grid, record)
+        played = trials.generate(executor, plan)
+        with trials.playing(played, plan):
+            task_runs.run(executor, nodes, grid, record)
         errors = [check.exception() for check in checks]
 
-    stats = executor.stats()
-    result = Result(problems=task_model.check(nodes, grid, record), tasks=stats.tasks_run)
+    problems = task_model.check(nodes, grid, record) + trials.check(executor, played)
+    stats, events = executor.stats(), trials.events(played)
+    # A map's calls are so cheap that they would make a run of `--tasks` much shorter.
+    result = Result(problems=problems, tasks=stats.tasks_run - events["map_calls"])
     for check, error in zip(checks, errors, strict=True):
         if error is None:
             result.problems += check.result()
@@ -100,9 +111,10 @@ def _play(plan: Round, watch: Watcher) -> Result:
     result.counts = {name: sum(getattr(x, name) for x in stats.workers) for name in _OF_WORKERS}
     if IS_COMPILED:
         result.counts |= {key: getattr(stats.engine, name) for key, name in _OF_ENGINE.items()}
+    result.counts |= {name: events[name] for name in trials.MECHANISMS}
     if on_device := {name: count - before[name] for name, count in _counters(device).items()}:
         result.devices[device.name] = on_device
-    happened = _task_faults(record)
+    happened = _task_faults(record) + events
     happened[Fault.DEVICE] = int(device._is_retired)
     happened[Fault.MEMORY] = on_device.get("evictions", 0)
     result.faults = {name: happened[name] for name in plan.fault_names()}

@@ -86,6 +86,8 @@ class Tally:
     def _unexercised(self) -> list[str]:
         """A run that never reaches one of these has not tested it."""
         due = () if self.first.mode is Mode.RACE else MECHANISMS
+        if self.first.mode is Mode.SHUFFLE:  # which gives each call of a map a task
+            due = tuple(x for x in due if x != "batched_calls")
         # The engine gets no more threads than there are cores.
         threads = {"steals": self.first.workers}
         threads["engine_steals"] = min(self.first.workers, usable_cpus())

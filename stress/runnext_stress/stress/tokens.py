@@ -1,4 +1,4 @@
-"""A round's settings as one word, such as `s2-7-2000-2-cpu-threads-ecdm-120-<checksum>`."""
+"""A round's settings as one word, such as `s3-7-2000-2-cpu-threads-ecdmtx-120-<checksum>`."""
 
 import re
 import shlex
@@ -6,15 +6,16 @@ import zlib
 
 from runnext_stress.stress.plan import MAX_TIMEOUT, VERSION, Fault, Mode, Round
 
+_LETTERS = {fault: fault[0] for fault in Fault} | {Fault.CLOSES: "x"}
 _START = re.compile(r"s([0-9]{1,4})-")
 _BODY = re.compile(
     r"s[1-9][0-9]*-([0-9]+)-([1-9][0-9]*)-([1-9][0-9]*)-([a-z]+(?::[0-9]+)?)"
-    rf"-({'|'.join(Mode)})-(0|[{''.join(fault[0] for fault in Fault)}]+)-([1-9][0-9]*)"
+    rf"-({'|'.join(Mode)})-(0|[{''.join(_LETTERS.values())}]+)-([1-9][0-9]*)"
 )
 
 
 def encode(plan: Round) -> str:
-    faults = "".join(name[0] for name in plan.fault_names()) or "0"
+    faults = "".join(_LETTERS[fault] for fault in Fault if fault in plan.faults) or "0"
     fields = (plan.seed, plan.size, plan.workers, plan.device, plan.mode, faults, plan.timeout)
     body = "-".join([f"s{plan.version}", *map(str, fields)])
     return f"{body}-{_checksum(body)}"
@@ -42,7 +43,7 @@ def decode(text: str) -> Round:
     if fields is None or checksum != _checksum(body) or int(fields[7]) > MAX_TIMEOUT:
         raise ValueError(f"the token {text!r} is damaged; copy all of it again")
     seed, size, workers, device, mode, letters, timeout = fields.groups()
-    faults = frozenset(fault for fault in Fault if fault[0] in letters)
+    faults = frozenset(fault for fault in Fault if _LETTERS[fault] in letters)
     return Round(
         int(seed), int(size), int(workers), device, Mode(mode), faults, int(timeout), version
     )

@@ -1,0 +1,80 @@
+"""A round's pipelines, maps and jobs, played beside its other graphs."""
+
+import gc
+import random
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import runnext
+from runnext_stress.stress import channel_graphs, channel_runs, job_graphs, map_graphs
+from runnext_stress.stress.plan import Mode, Round
+from runnext_stress.stress.trial import DELAYS, Trial
+
+MECHANISMS = ("sends", "selects", "timers", "limited_tasks", "map_calls", "batched_calls")
+
+_TASKS_PER_TRIAL = 600  # of each kind
+_AT_ONCE = 3
+
+
+def generate(executor: runnext.Executor, plan: Round) -> list[Trial]:
+    if plan.version < 3:
+        return []
+    rng = random.Random(f"trials {plan.seed}")  # its own, so the other graphs stay as they were
+    trials: list[Trial] = []
+    for _ in range(plan.size // _TASKS_PER_TRIAL + 1):
+        trials += [
+            channel_runs.PipelineTrial(executor, channel_graphs.generate(rng, plan)),
+            map_graphs.MapTrial(executor, map_graphs.generate(rng, plan)),
+            job_graphs.JobsTrial(executor, job_graphs.generate(rng, plan)),
+        ]
+    return trials
+
+
+@contextmanager
+def playing(trials: list[Trial], plan: Round) -> Iterator[None]:
+    """They start as the block does, and it waits for them. One in four is played by a task."""
+    with ThreadPoolExecutor(_AT_ONCE, "stress-trial") as threads:
+        futures = [
+            trial.executor.submit(_play, trial)
+            if plan.mode is Mode.RACE or (plan.seed + index) % 4 == 0
+            else threads.submit(_play, trial)
+            for index, trial in enumerate(trials)
+        ]
+        yield
+        for future in futures:
+            future.result()
+
+
+def check(executor: runnext.Executor, trials: list[Trial]) -> list[str]:
+    """A line for each thing that went wrong. Ask after shutdown."""
+    if not trials:
+        return []
+    runnext.timer(DELAYS[0]).result()  # the timers' thread is then through with earlier alarms
+    if any(trial.values_alive() for trial in trials):
+        gc.collect()
+    problems = []
+    for index, trial in enumerate(trials):
+        lines = [*trial.check()]
+        if alive := trial.values_alive():
+            lines.append(f"{alive} values are still in memory")
+        problems += [f"{trial.kind} {index}: {line}" for line in lines]
+    scheduler = executor._scheduler
+    for name, left in {"groups or timeouts": scheduler.scopes, "maps": scheduler.batches}.items():
+        if left:
+            problems.append(f"the executor still holds {len(left)} {name}")
+    return problems
+
+
+def events(trials: list[Trial]) -> Counter[str]:
+    return Counter(event for trial in trials for event in trial.events)
+
+
+def _play(trial: Trial) -> None:
+    try:
+        trial.play()
+    except Exception as error:
+        traceback.print_exc()
+        trial.problems.append(f"it raised {error!r}")
