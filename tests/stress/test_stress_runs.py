@@ -109,6 +109,7 @@ def test_a_hung_round_shows_queues_and_stacks(plant):
     plant("""
         from runnext.core.pool import Pool
         Pool.wake = lambda self: True
+        rounds.trials.generate = lambda *args: []
     """)
     [failure] = report(*SMALL, "--runs", "1", "--timeout", "1")["failures"]
     details = "\n".join(json.loads(Path(failure["file"]).read_text())["details"])

@@ -70,7 +70,7 @@ class PipelineTrial(Trial):
             self.expect_errors_of(futures.values())
         for number in range(len(self._channels)):
             self._close(number)
-        without_awaiting(self._work(Stage(-1, inputs=[*range(len(self._channels))])))
+            self._block(Stage(-1, inputs=[number]))  # drains it
 
     def check(self) -> Iterator[str]:
         yield from super().check()

@@ -132,7 +132,7 @@ class JobsTrial(Trial):
         self._unfinished[future] = None
         count = 0
         for each in [*self._unfinished]:
-            if each.done():
+            if each._done:  # in race mode, `done()` would let the job end first
                 self._unfinished.pop(each, None)
             else:
                 count += 1

@@ -90,7 +90,8 @@ class MapTrial(Trial):
             except Exception as error:
                 self._ending = ending_of(error)
             _mark.reset(token)
-            for channel, _ in [*self._meetings.values(), (self._gate, 0)]:
+            self._gate.close()
+            for channel, _ in self._meetings.values():
                 channel.close()  # a call's partner may have been cancelled
         self._is_over = program.grouped
         raised = [ending_of(error) for error in self.take_group_errors()]
@@ -116,15 +117,15 @@ class MapTrial(Trial):
     def _read(self) -> None:
         program = self._program
         numbers, at = range(program.length), program.fault_at
-        inputs = {
+        sources: dict[str, list[Any]] = {
             "range": [numbers],
             "list": [[*numbers]],
             "pairs": [numbers, tuple(numbers)],
             "generator": [(x for x in numbers)],
-        }[program.source]
+        }
         timeout = DELAYS[at % len(DELAYS)] if program.fault is Fault.TIMEOUTS else None
         calls = self._submitter.map(
-            self._call, *inputs, timeout=timeout, buffersize=program.buffersize
+            self._call, *sources[program.source], timeout=timeout, buffersize=program.buffersize
         )
         if program.fault is not None:
             self.events.append(program.fault)

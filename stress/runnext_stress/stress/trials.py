@@ -62,9 +62,8 @@ def check(executor: runnext.Executor, trials: list[Trial]) -> list[str]:
             lines.append(f"{alive} values are still in memory")
         problems += [f"{trial.kind} {index}: {line}" for line in lines]
     scheduler = executor._scheduler
-    for name, left in {"groups or timeouts": scheduler.scopes, "maps": scheduler.batches}.items():
-        if left:
-            problems.append(f"the executor still holds {len(left)} {name}")
+    held = {"groups or timeouts": len(scheduler.scopes), "maps": len(scheduler.batches)}
+    problems += [f"the executor still holds {n} {name}" for name, n in held.items() if n]
     return problems
 
 
