@@ -20,9 +20,9 @@ def test_rounds_pass_on_an_executor_with_their_seed(monkeypatch, mode):
         return make(*args, **options)
 
     monkeypatch.setattr(runnext, "Executor", executor)
-    results = [play(plan(seed, mode)) for seed in (0, 3, 7)]
+    results = [play(plan(seed, mode)) for seed in (0, 3, 14)]
     assert [result.problems for result in results] == [[]] * 3
-    assert seeds == [0, 3, 7]
+    assert seeds == [0, 3, 14]
     assert results[0].faults["device"]
 
 
