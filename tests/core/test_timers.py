@@ -1,6 +1,8 @@
 """`timer`, `options(timeout=)` and `group(limit=)`."""
 
 import asyncio
+import concurrent.futures
+import gc
 import threading
 import weakref
 
@@ -49,6 +51,47 @@ def test_many_timers_share_a_thread_and_cancelled_ones_are_dropped(no_collector)
     assert reference() is None
     assert len(timer_heap()._entries) <= 2 * before + 2
     kept.cancel()
+
+
+@pytest.mark.not_in_race_mode
+@pytest.mark.parametrize("way", ["unused", "select", "wait", "after"])
+def test_timers_that_are_dropped_do_not_pile_up(single, no_collector, monkeypatch, way):
+    heap, kept = timer_heap(), timer(HOUR / 2)  # which hides the rest from the timers' thread
+    use = {
+        "unused": id,
+        "select": lambda x: runnext.select(x, timer(0)),
+        "wait": lambda x: concurrent.futures.wait([x], timeout=0),
+        "after": lambda x: single.options(after=x).submit(int).cancel(),
+    }[way]
+    monkeypatch.setattr(heap, "_sweep_at", 0)
+    before = len(heap._entries)
+    for _ in range(1000 + 4 * before):
+        use(timer(HOUR))
+    assert len(heap._entries) < 4 * before + 300
+    kept.cancel()
+
+
+@pytest.mark.not_in_race_mode
+def test_a_dropped_timer_rings_for_whoever_listens(ex):
+    rung, first, second = runnext.Future(), timer(HOUR), timer(HOUR)
+    first.add_done_callback(rung.set_result)
+    later = ex.options(after=[first, second]).submit(int)
+    alarms = [first._entry[2], second._entry[2]]
+    del first, second
+    gc.collect()
+    timer_heap()._sweep()
+    for alarm in alarms:
+        alarm._ring()
+    assert (rung.done(), later.result(PATIENCE)) == (True, 0)
+
+
+def test_a_cancelled_task_does_not_count_as_waiting_for_its_timer(ex):
+    long = timer(HOUR)
+    future = ex.options(after=long).submit(int)
+    assert long._is_awaited()
+    future.cancel()
+    assert not long._is_awaited()
+    long.cancel()
 
 
 def test_a_callback_may_wait_for_a_later_timer(ex):

@@ -17,6 +17,8 @@ from runnext_devices.sync.waiting import Parker, as_bystander, bystanders, this_
 THREAD_NAME = "runnext-timers"
 _LINGER = 1.0  # the longest that the thread sleeps, so it ends soon after the last cancellation
 
+_MIN_SWEEP = 64  # entries
+
 # When it is due, a serial number, and the alarm, which is None once it has rung or is cancelled.
 Entry: TypeAlias = list[Any]
 _alarm_of = itemgetter(2)
@@ -32,6 +34,16 @@ class Alarm(Protocol):
 
     def _after_fork(self) -> None:
         """It will not ring in this child. Must take no lock."""
+
+
+class WeakAlarm:
+    """A base for an alarm that nobody need cancel: the heap looks for those that are unwanted."""
+
+    __slots__ = ()
+
+    def _is_wanted(self) -> bool:
+        """Once false, it stays so. Any thread may ask."""
+        raise NotImplementedError
 
 
 class TimerHeap:
@@ -50,6 +62,7 @@ class TimerHeap:
         self._parker = Parker(self._platform)
         self._vacancy = [True]  # whoever pops it starts the thread
         self._server: int | None = None  # that thread, which writes it
+        self._sweep_at = _MIN_SWEEP  # any adder writes it
         self._lock = self._platform.reentrant_lock()
         # Guarded by the lock:
         self._entries: list[Entry] = []
@@ -58,6 +71,8 @@ class TimerHeap:
         self._is_ringing = False  # an alarm that is awaited
 
     def add(self, due: float, alarm: Alarm) -> Entry:
+        if len(self._entries) > self._sweep_at:
+            self._sweep()
         entry = [due, _next_serial(), alarm]
         try:
             with self._lock:
@@ -90,6 +105,21 @@ class TimerHeap:
         with self._lock:
             alarms = filter(None, map(_alarm_of, self._entries))
             return self._is_ringing or any(map(methodcaller("_is_awaited"), alarms))
+
+    def _sweep(self) -> None:
+        """Each time that the heap has doubled. A finalizer would swallow a Ctrl-C inside it."""
+        self._sweep_at = 2 * len(self._entries)
+        for entry in [*self._entries]:
+            self._drop_if_unwanted(entry)
+        self._sweep_at = 2 * len(self._entries) + _MIN_SWEEP
+
+    def _drop_if_unwanted(self, entry: Entry) -> bool:
+        alarm = entry[2]
+        # A virtual clock must not depend on when the collector runs.
+        if self._is_virtual or not isinstance(alarm, WeakAlarm) or alarm._is_wanted():
+            return False
+        self.cancel(entry)
+        return True
 
     def _fill_vacancy(self) -> None:
         post: list[bool] = []  # the new thread takes it from here, unless we take it back
@@ -125,7 +155,9 @@ class TimerHeap:
                     return
                 self._wakes_at = due if self._is_virtual else min(due, self.clock() + _LINGER)
             if alarm is None:
-                may_leave = not self._parker.park(self._wakes_at - self.clock()) or self._is_virtual
+                if not any(map(self._drop_if_unwanted, self._entries[:1])):
+                    is_woken = self._parker.park(self._wakes_at - self.clock())
+                    may_leave = not is_woken or self._is_virtual
                 continue
             try:
                 alarm._ring()

@@ -3,25 +3,28 @@
 from collections.abc import Generator
 from math import inf
 from typing import Any
+from weakref import ref
 
-from runnext.core.future import EMPTY, Future
+from runnext.core.future import EMPTY, Future, Listener
 from runnext.core.parking import driving_loop, park, wait
 from runnext.core.scope import cancellation_point
 from runnext.core.select import Finish
 from runnext.core.settings import duration, seconds_or_none
-from runnext_devices.sync.timers import Entry, timer_heap
+from runnext.core.task import Task
+from runnext_devices.sync.interrupts import withdraw
+from runnext_devices.sync.timers import Entry, WeakAlarm, timer_heap
 
 
 def timer(seconds: float) -> Future[None]:
     """A future that is done after `seconds`. Unlike a sleep, waiting for it frees the worker.
 
-    A cancellation of the waiter ends that wait. `cancel()` drops the timer.
+    A cancellation of the waiter ends that wait. One that is dropped needs no `cancel()`.
     """
     return Timer(duration("seconds", seconds))
 
 
 class Timer(Future[None]):
-    __slots__ = ("_entry", "_heap", "_seconds")
+    __slots__ = ("_entry", "_heap", "_holds", "_seconds")
 
     _is_bare = False
 
@@ -30,10 +33,11 @@ class Timer(Future[None]):
         self._seconds = seconds
         self._heap = heap = timer_heap()
         self._entry: Entry | None = None
+        self._holds: list[Timer] = []  # itself, once for each listener; its alarm shares this
         if not seconds:
             self._ring()
         elif seconds != inf:
-            self._entry = heap.add(heap.clock() + seconds, self)
+            self._entry = heap.add(heap.clock() + seconds, _Alarm(self))
 
     def __await__(self) -> Generator[Any, None, None]:
         loop = driving_loop()
@@ -45,10 +49,28 @@ class Timer(Future[None]):
     def _wait(self, timeout: float | None) -> None:
         wait((Finish(self),), cancellation_point(), seconds_or_none("timeout", timeout))
 
+    def _listen(self, listener: Listener) -> bool:
+        self._holds.append(self)
+        is_listening = super()._listen(listener)
+        if self._done:
+            self._holds.clear()
+        return is_listening
+
+    def _unlisten(self, listener: Listener) -> None:
+        if withdraw(self._listeners, listener):
+            withdraw(self._holds, self)
+
+    def _forget_ended_tasks(self) -> None:
+        """A task that is cancelled goes on listening to its input."""
+        for listener in [*self._listeners]:
+            if isinstance(listener, Task) and listener._done:
+                self._unlisten(listener)
+
     def _label(self) -> str:
         return f"a timer of {self._seconds:g} s"
 
     def _abandon(self) -> None:
+        self._holds.clear()
         if self._entry is not None:
             self._heap.cancel(self._entry)
 
@@ -56,10 +78,36 @@ class Timer(Future[None]):
         self._settle_unstarted(None)
 
     def _is_awaited(self) -> bool:
-        return bool(self._listeners)
+        return not all(isinstance(x, Task) and x._done for x in [*self._listeners])
 
     def _after_fork(self) -> None:
         if not self._done:
             self._ticket.clear()
             self._listeners = EMPTY  # they are the parent's to tell
             self._record(None, RuntimeError("the timer was pending when the process forked"))
+
+
+class _Alarm(WeakAlarm):
+    """It keeps its timer alive only while that has listeners."""
+
+    __slots__ = ("_holds", "_timer")
+
+    def __init__(self, timer: Timer) -> None:
+        self._timer, self._holds = ref(timer), timer._holds
+
+    def _is_wanted(self) -> bool:
+        if (timer := self._timer()) is not None:
+            timer._forget_ended_tasks()
+        del timer
+        return self._timer() is not None
+
+    def _ring(self) -> None:
+        if (timer := self._timer()) is not None:
+            timer._ring()
+
+    def _is_awaited(self) -> bool:
+        return (timer := self._timer()) is not None and timer._is_awaited()
+
+    def _after_fork(self) -> None:
+        if (timer := self._timer()) is not None:
+            timer._after_fork()
