@@ -101,6 +101,17 @@ def test_a_callback_may_wait_for_a_later_timer(ex):
     assert outcome.result(PATIENCE) is None
 
 
+@pytest.mark.not_in_race_mode
+def test_a_callback_that_exits_stops_no_timer_and_no_other_callback(caplog):
+    first, outcome = timer(HOUR), runnext.Future()
+    first.add_done_callback(lambda _: fail(SystemExit(1)))
+    first.add_done_callback(outcome.set_result)
+    timer_heap().add(0, first)
+    assert outcome.result(PATIENCE) is first
+    assert timer(0.001).result(PATIENCE) is None
+    assert "SystemExit" in caplog.text
+
+
 def test_a_wait_for_a_timer_frees_the_worker_and_is_cancelled(single):
     long = timer(HOUR)
 

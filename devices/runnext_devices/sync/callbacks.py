@@ -16,6 +16,7 @@ def run_callback(callback: Callable[[T], object], finished: T) -> None:
     try:
         callback(finished)
     except BaseException as error:
-        if this_thread.host is None and not isinstance(error, Exception):
+        is_users_thread = this_thread.host is None and not this_thread.serves_timers
+        if is_users_thread and not isinstance(error, Exception):
             raise
         logger.exception("exception calling callback for %r", finished)

@@ -138,7 +138,7 @@ class TimerHeap:
         if not pop_into([], post):
             return
         self._server = ident = get_ident()
-        this_thread.on_block = self._hand_over
+        this_thread.on_block, this_thread.serves_timers = self._hand_over, True
         with as_bystander():  # `is_awaited` speaks for it
             self._serve(ident)
 

@@ -115,6 +115,7 @@ class _ThisThread(threading.local):
     host: BlockingHandler | None = None
     platform: Platform | None = None  # set while a substitute says when this thread may run
     on_block: Callable[[], None] | None = None  # set while others need what this thread holds
+    serves_timers = False  # and so is no user's thread
     serves_device = False  # every wait on that device may depend on this thread
 
 
