@@ -285,6 +285,17 @@ def test_a_blocked_select_fires_once_and_leaves_the_rest(single, way, index):
     assert not any([future._listeners, event._wakers, sink._senders.first, source._receivers.first])
 
 
+def test_selects_in_a_loop_leave_one_callback_on_a_foreign_future():
+    channel, foreign, seen = Channel(1), cf.Future(), []
+    foreign.add_done_callback(lambda _: seen.append(select(foreign, timeout=0)))
+    for value in range(5):
+        channel.send(value)
+        assert select(channel, foreign) == (0, value)
+    assert len(foreign._done_callbacks) == 2
+    foreign.set_result(7)
+    assert seen == [(0, 7)]
+
+
 def test_select_raises_what_its_case_would_and_is_not_its_own_partner(ex):
     channel = Channel()
     with pytest.raises(TimeoutError):

@@ -4,6 +4,7 @@ import concurrent.futures
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, ref
 
 from runnext.core.channel import CLOSED, Channel, Receive, Send, Sending
 from runnext.core.future import Future
@@ -100,13 +101,26 @@ def _cases_of(given: tuple[Selectable, ...]) -> list[Case]:
         elif isinstance(item, Future | Event):
             cases.append(Finish(item, (index,)))
         elif isinstance(item, concurrent.futures.Future):
-            cases.append(Finish(adopt(item), (index,)))
+            cases.append(Finish(_twin_of(item), (index,)))
         else:
             raise TypeError(
                 f"case {index} must be a channel, channel.sending(x), a future or an event, "
                 f"not {type(item).__name__}"
             )
     return cases
+
+
+# A foreign future's callback keeps its twin alive.
+_twins: WeakKeyDictionary[concurrent.futures.Future[Any], ref[Future[Any]]] = WeakKeyDictionary()
+
+
+def _twin_of(foreign: concurrent.futures.Future[Any]) -> Future[Any]:
+    """One for all calls, as a callback cannot be taken back. It may lag behind one that is done."""
+    twin = None if foreign.done() or foreign not in _twins else _twins[foreign]()
+    if twin is None:
+        twin = adopt(foreign)
+        _twins[foreign] = ref(twin)
+    return twin
 
 
 def _outcome_of(case: Case) -> Any:
