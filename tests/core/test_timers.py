@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import gc
 import threading
 import weakref
@@ -282,6 +283,28 @@ def test_a_limit_never_holds_up_nested_work(single, timeout):
         submitter = group.options(timeout=timeout)
         future = submitter.submit(count, 3)
     assert (future.result(0), group._scope.limit._holders) == (8, {})
+
+
+@pytest.mark.not_in_race_mode
+@pytest.mark.parametrize("way", ["executor", "to_thread", "pool", "context", "feeders"])
+def test_a_limit_never_holds_up_nested_work_elsewhere(ex, way):
+    def nested():
+        return group.submit(int).result()
+
+    with (
+        runnext.Executor(1) as other,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+        ex.group(limit=1) as group,
+        ex.group() as feeders,
+    ):
+        member = {
+            "executor": lambda: other.submit(nested).result(),
+            "to_thread": lambda: asyncio.run(asyncio.to_thread(nested)),
+            "pool": lambda: pool.submit(contextvars.copy_context().run, nested).result(),
+            "context": lambda: contextvars.Context().run(nested),
+            "feeders": lambda: feeders.submit(nested).result(),
+        }[way]
+        assert group.submit(member).result(PATIENCE) == 0
 
 
 def test_a_task_of_a_group_that_the_block_opens_waits_for_room(ex):

@@ -1,13 +1,19 @@
 """`group(limit=)`: a first-come, first-served bound on a group's unfinished tasks."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from runnext.core.current import current
 from runnext.core.future import Future
 from runnext.core.parking import driving_loop, park, wait
 from runnext.core.scope import Scope, cancellation_point
+from runnext.core.task import Task
 from runnext.core.wait_queue import QueuedCase, WaitQueue
 from runnext.core.waiter import Waiter
+
+# The limited groups whose members this code descends from. A scope would not reach as far as a
+# context does: into other executors, event loops and `to_thread`.
+_below: ContextVar[tuple[Scope, ...]] = ContextVar("runnext_limits", default=())
 
 
 class Limit:
@@ -20,8 +26,10 @@ class Limit:
         self._holders: dict[object, None] = {}
         self._waiting = WaitQueue(self._lock)
 
-    def enter(self, holder: object, group: Scope, *, waits: bool) -> None:
+    def enter(self, holder: Task[Any], group: Scope, *, waits: bool) -> None:
         """The caller calls `leave`, even after an exception."""
+        outer = [x for x in _below.get() if x is not group and not x.closed]
+        holder._own_context().run(_below.set, (*outer, group))
         if not waits or _is_nested_in(group):
             with self._lock:
                 self._holders[holder] = None
@@ -94,11 +102,9 @@ class _Room(QueuedCase):
 
 
 def _is_nested_in(group: Scope) -> bool:
-    """Whether a member may be waiting for the calling task. If so, that must not wait for one."""
-    runner = current.runner
-    scope = None if runner is None or runner.task is None else runner.task._scope
-    while scope is not None and scope is not group:
-        if scope.parent is group and scope.owner is group.owner and not scope.closed:
-            return False  # a group that the block has opened, which holds no place
-        scope = scope.parent
-    return scope is group
+    """Whether a member may be waiting for the calling code. If so, that must not wait for one."""
+    if group in _below.get():
+        return True
+    runner = current.runner  # the task may have entered another context
+    context = None if runner is None or runner.task is None else runner.task._context
+    return context is not None and group in context.get(_below, ())
