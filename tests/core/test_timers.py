@@ -172,6 +172,7 @@ def test_a_late_task_that_returns_is_waited_for_and_fails(ex, is_async):
     assert not future.done()
     gate.set_result(None)
     assert type(future.exception(PATIENCE)) is TimeoutError
+    assert "use result(timeout)" in str(future.exception().__cause__)
 
 
 def test_a_task_that_is_in_time_keeps_its_outcome_and_frees_its_children(ex):

@@ -83,7 +83,10 @@ class Deadline(Scope):
             self._ring()
         if self._is_late[0]:
             self.cancel()
-            raise CancelledError
+            raise CancelledError(
+                f"it ran on for {max(self._heap.clock() - self._due, 0):.3g} s, as nothing can "
+                "interrupt a task. Call runnext.check_cancelled() in it, or use result(timeout)"
+            )
 
     def _enclosing(self) -> list[Scope]:
         return [*self._deadlines, *filter(None, [self._group])]
