@@ -7,6 +7,7 @@ from typing import Protocol
 
 from runnext_devices.sync import forking
 from runnext_devices.sync.platform import SYSTEM, Platform
+from runnext_devices.sync.weak_registry import WeakRegistry
 
 # Without the GIL a lock spins before it sleeps, and a signal in that time does not wake it.
 _SIGNAL_CHECK = 0.1
@@ -68,24 +69,32 @@ class Latch:
         if (on_block := this_thread.on_block) is not None:
             on_block()
         own_platform = this_thread.platform
+        if timeout is not None or own_platform is not None or self.platform is not SYSTEM:
+            self._block_once(own_platform, timeout)
+            return
+        sleeper = this_thread.sleeper or _new_sleeper()
+        if sleeper.latch is not None:  # a signal handler must not take that wait's wake-up
+            self._block_once(None, None)
+            return
+        parker = sleeper.parker
+        self.wake = parker.unpark
+        try:
+            sleeper.sleeps += 1
+            sleeper.latch = self
+            while not self.is_set:  # an earlier wait's unpark may come late
+                parker.park(sleeper.patience)
+        finally:
+            sleeper.latch = None
+
+    def _block_once(self, own_platform: Platform | None, timeout: float | None) -> None:
         parker = Parker(own_platform or self.platform)
         self.wake = parker.unpark
         if self.is_set:
             return
         if own_platform is not None:
             parker.park(timeout)
-        elif timeout is not None:
-            self._sleep(parker, timeout)
         else:
-            ident = threading.get_ident()
-            try:
-                sleepers[ident] = self, parker
-                if _HAS_GIL:  # as `_sleep` would find, a call later
-                    parker.park()
-                else:
-                    self._sleep(parker, None)
-            finally:
-                sleepers.pop(ident, None)
+            self._sleep(parker, timeout)
 
     def describe(self) -> str:
         """What follows "waits", if the wait has no futures to name."""
@@ -104,6 +113,35 @@ class Latch:
                 timeout = deadline - clock()
 
 
+class Sleeper:
+    """A thread's untimed waits, for the search for deadlock. That thread writes it.
+
+    They share a parker, which saves more than it costs to keep this record.
+    """
+
+    __slots__ = ("__weakref__", "ident", "latch", "parker", "patience", "sleeps")
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+        self.parker = Parker(SYSTEM)
+        is_main = self.ident == threading.main_thread().ident
+        self.patience = _SIGNAL_CHECK if is_main and not _HAS_GIL else None
+        self.latch: Latch | None = None  # while it waits
+        self.sleeps = 0  # tells one wait from the next
+
+
+def _new_sleeper() -> Sleeper:
+    _sleepers.add(sleeper := Sleeper())
+    this_thread.sleeper = sleeper
+    return sleeper
+
+
+def sleeping() -> dict[int, tuple[Latch, int]]:
+    """By identity, the threads that are in a wait with no timeout, each with that wait's number."""
+    readings = [(each.ident, each.latch, each.sleeps) for each in _sleepers.members()]
+    return {ident: (latch, number) for ident, latch, number in readings if latch is not None}
+
+
 class BlockingHandler(Protocol):
     """What a scheduler offers to the waits that happen on one of its threads."""
 
@@ -115,14 +153,15 @@ class _ThisThread(threading.local):
     host: BlockingHandler | None = None
     platform: Platform | None = None  # set while a substitute says when this thread may run
     on_block: Callable[[], None] | None = None  # set while others need what this thread holds
+    sleeper: Sleeper | None = None  # from its first untimed wait
     serves_timers = False  # and so is no user's thread
     serves_device = False  # every wait on that device may depend on this thread
 
 
 this_thread = _ThisThread()
 
+_sleepers: WeakRegistry[Sleeper] = WeakRegistry()
 # For the search for deadlock, by each thread's identity. A thread adds and removes itself.
-sleepers: dict[int, tuple[Latch, Parker]] = {}  # in a wait with no timeout
 bystanders: set[int] = set()  # awake, but they will end nobody's wait
 
 
@@ -139,7 +178,9 @@ def as_bystander() -> Iterator[None]:
 class _Identities:
     def _after_fork(self) -> None:
         """The child's new threads may be given the same ones."""
-        sleepers.clear()
+        for sleeper in _sleepers.members():
+            _sleepers.discard(sleeper)
+        this_thread.sleeper = None
         bystanders.clear()
 
 

@@ -21,7 +21,7 @@ from runnext.core.waiter import Ending, Waiter
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.service_thread import idle_service_threads
 from runnext_devices.sync.timers import timer_heap
-from runnext_devices.sync.waiting import bystanders, sleepers, this_thread
+from runnext_devices.sync.waiting import bystanders, sleeping, this_thread
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -107,9 +107,9 @@ def _snapshot(schedulers: "list[Scheduler]") -> list[object] | None:
             return None
         marks += own
         asleep |= _threads_of(scheduler)
-    for ident, (latch, parker) in {**sleepers}.items():
+    for ident, (latch, number) in sleeping().items():
         if not latch.is_set:
-            marks.append(parker)
+            marks.append((latch, number))
             asleep.add(ident)
     services = idle_service_threads()
     if _has_outside_help(asleep | services.keys()) or timer_heap().is_awaited():
@@ -169,7 +169,7 @@ def _fail_waits(schedulers: "list[Scheduler]") -> bool:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     threads = {
         latch: f"the thread {names.get(ident, ident)!r}"
-        for ident, (latch, _) in {**sleepers}.items()
+        for ident, (latch, _) in sleeping().items()
         if isinstance(latch, Waiter) and latch not in waits
     }
     for scheduler in schedulers:
