@@ -214,6 +214,15 @@ def test_parked_tasks_hold_no_thread_and_no_value(single, no_collector):
     assert reference() is None
 
 
+def test_a_channel_that_only_receivers_wait_on_has_one_queue(single):
+    channel, unused = Channel(), Channel()
+    future = single.submit(channel.areceive)
+    until(lambda: single._scheduler.waits)
+    assert channel._senders is unused._senders is unused._receivers
+    assert (unused._senders.first, future.running(), future.cancel()) == (None, True, False)
+    channel.send(0)
+
+
 def test_every_wait_says_what_it_is_for(ex):
     channel, gate = Channel(), runnext.Future()
     place = f"the channel made at {channel._place()}"

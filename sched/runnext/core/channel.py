@@ -30,6 +30,7 @@ T = TypeVar("T")
 NOTHING: Any = object()  # in place of a value: the receive would have to wait
 CLOSED: Any = object()  # likewise: the channel is closed
 _NO_BUFFER: Any = ()  # until a value needs one, since a deque is as large as a parked task
+_NO_QUEUE = WaitQueue(None)  # likewise, until somebody waits; always empty
 # Before Python 3.14, Ctrl-C cannot leave the plain lock held, and that is much the quicker.
 _system_lock = _thread.RLock if sys.version_info < (3, 14) else ReentrantLock
 
@@ -282,7 +283,7 @@ class Channel(Generic[T]):
         """A child keeps the buffer. The waiters are the parent's."""
         platform = this_thread.platform
         self._lock: Any = _system_lock() if platform is None else platform.reentrant_lock()
-        self._receivers, self._senders = WaitQueue(self._lock), WaitQueue(self._lock)
+        self._receivers, self._senders = _NO_QUEUE, _NO_QUEUE
 
 
 _NOT_THE_CALLER = (__name__, "typing")  # `Channel[int]()` comes through the latter
@@ -318,10 +319,13 @@ class Send(QueuedCase):
         return channel._receivers.first is not None and channel._receivers.has_partner_for(waiter)
 
     def enlist(self, waiter: Waiter) -> bool:
-        with self.channel._lock:
+        channel = self.channel
+        with channel._lock:
+            if channel._senders is _NO_QUEUE:
+                channel._senders = WaitQueue(channel._lock)
             if self.is_ready(waiter):
                 return False
-            self.channel._senders.append(self, waiter)
+            channel._senders.append(self, waiter)
         return True
 
     def describe(self) -> str:
@@ -347,10 +351,13 @@ class Receive(QueuedCase):
         return channel._senders.first is not None and channel._senders.has_partner_for(waiter)
 
     def enlist(self, waiter: Waiter) -> bool:
-        with self.channel._lock:
+        channel = self.channel
+        with channel._lock:
+            if channel._receivers is _NO_QUEUE:
+                channel._receivers = WaitQueue(channel._lock)
             if self.is_ready(waiter):
                 return False
-            self.channel._receivers.append(self, waiter)
+            channel._receivers.append(self, waiter)
         return True
 
     def undo(self) -> None:

@@ -5,7 +5,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runnext.core.current import current
-from runnext.core.future import Future
+from runnext.core.future import EMPTY, Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait
 from runnext.core.waiter import INTERRUPTED, Waiter
@@ -15,6 +15,8 @@ from runnext_devices.sync.waiting import Latch
 if TYPE_CHECKING:
     from runnext.core.runner import Runner
     from runnext.core.task import Task
+
+_allocate = object.__new__
 
 
 class Timed(NamedTuple):
@@ -27,8 +29,8 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
     """Run `coroutine` to its next wait. Returns its result, or `Parked`."""
     error = None
     if type(parked := task._fn) is Parked:
-        task._scheduler.end_wait(parked.wait)
-        error = parked.wait.error
+        task._scheduler.end_wait(parked)
+        error = parked.error
     del parked
     while True:
         try:
@@ -51,38 +53,44 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
             waiter = request.waiter if kind is Timed else request
             is_served = type(waiter) is Waiter and not waiter.withdraw()
             error = None if is_served else RuntimeError("cannot await inside runnext.blocking()")
-        elif kind is Waiter:
-            futures = () if request.cases[0].source is None else request.futures()
-            return _new_parked(task, coroutine, request, futures, request)
-        elif kind is Timed:
-            return _new_parked(task, coroutine, request.waiter, (), request.waiter)
         else:
-            until = None if request is None else request.until
-            futures = (until,) if isinstance(until, Future) else ()
-            return _new_parked(task, coroutine, until, futures, Latch(task._scheduler.platform))
+            break
+    parked = _allocate(Parked)  # with no `__init__`, which would re-enter the interpreter through C
+    parked.tasks, parked.func, parked.ticket = (task,), coroutine, [task]
+    parked.needs_all = parked.is_endless = parked.is_elsewhere = False
+    parked.error = parked.leads_back = parked.until = None
+    if kind is Waiter:
+        parked.latch = request
+        parked.futures = () if request.cases[0].source is None else request.futures()
+    elif kind is Timed:
+        parked.latch, parked.futures = request.waiter, ()
+    else:
+        parked.until = until = None if request is None else request.until
+        parked.futures = (until,) if isinstance(until, Future) else ()
+        parked.latch, parked.needs_all = Latch(task._scheduler.platform), True
+    task._ticket = EMPTY  # it is spent, and every byte counts with many tasks parked
+    return parked
 
 
-class Parked:
-    """Takes the place of a task's function between two steps."""
+class Parked(Wait):
+    """Takes the place of a task's function between two steps, and is the record of that wait."""
 
-    __slots__ = ("func", "task", "ticket", "until", "wait")
+    __slots__ = ("func", "ticket", "until")
 
-    task: "Task[Any]"
     ticket: Ticket  # not the task's own, as it can no longer be cancelled
     func: "CoroutineType[Any, Any, Any]"  # spelled as in `partial`, to lend the task its name
-    until: Completion | None  # None for a bare yield
-    wait: Wait
+    until: Completion | None  # None for a bare yield, or if the latch is a waiter
 
     def commit(self) -> None:
         """Arrange the next step, which another thread may begin at once."""
-        task, latch = self.task, self.wait.latch
+        task, latch = self.tasks[0], self.latch
         scheduler = task._scheduler
         if type(latch) is Waiter:
             if (tracer := scheduler.tracer) is not None:
                 tracer.park(task, latch.traced())
             # The latch may be set already, and then `_fn` lets a demand begin the step.
             latch.scheduler = scheduler
-            scheduler.begin_wait(self.wait)
+            scheduler.begin_wait(self)
             task._args, task._kwargs = (), None
             task._fn, latch.wake = self, self._ready
             if latch.is_set:
@@ -101,15 +109,15 @@ class Parked:
                 demand.add(task)
             return
         latch.wake = partial(scheduler.queue_step, task, self.ticket)
-        scheduler.begin_wait(self.wait)
+        scheduler.begin_wait(self)
         self.until._subscribe(latch.set)
         if (demand := task._demand) is not None:
-            for future in self.wait.futures:
+            for future in self.futures:
                 demand.add(future)
 
     def _ready(self) -> None:
         """The next step takes the `runnext` slot of the task that has ended the wait."""
-        task, runner = self.task, current.runner
+        task, runner = self.tasks[0], current.runner
         scheduler = task._scheduler
         if runner is None or runner.task is None or runner.scheduler is not scheduler:
             scheduler.queue_step(task, self.ticket)
@@ -120,18 +128,3 @@ class Parked:
 
     def __call__(self) -> "CoroutineType[Any, Any, Any]":
         return self.func
-
-
-def _new_parked(
-    task: "Task[Any]",
-    coroutine: "CoroutineType[Any, Any, Any]",
-    until: Completion | None,
-    futures: tuple[Future[Any], ...],
-    latch: Latch,
-) -> Parked:
-    """With no `__init__`, which would re-enter the interpreter through C."""
-    parked = Parked()
-    parked.task, parked.func, parked.until = task, coroutine, until
-    parked.ticket = [task]
-    parked.wait = Wait((task,), futures, type(latch) is not Waiter, latch)
-    return parked

@@ -114,12 +114,12 @@ class Task(Future[T]):
 
     def _prerequisites(self) -> Iterable[Waitable]:
         if type(fn := self._fn) is Parked:
-            return fn.wait.futures if fn.wait.needs_all else ()
+            return fn.futures if fn.needs_all else ()
         return self._inputs
 
     def _ready_ticket(self) -> Ticket | None:
         if type(fn := self._fn) is Parked:
-            return fn.ticket if fn.wait.latch.is_set else None
+            return fn.ticket if fn.latch.is_set else None
         return self._ticket if self._is_ready else None
 
     def _set(self, result: Any, error: BaseException | None) -> None:
@@ -128,6 +128,8 @@ class Task(Future[T]):
 
     def _unclaim(self) -> Ticket:
         """Put a task that has not started back in its ticket. Hold the transition lock."""
+        if self._ticket is EMPTY:  # it has been parked
+            self._ticket = []
         self._ticket.append(self)
         return self._ticket
 
