@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as cf
+import contextlib
 import copy
 import pickle
 import threading
@@ -15,6 +16,7 @@ import trio.testing
 import runnext
 from runnext import Channel, ChannelClosed, aselect, select
 from runnext.core.current import current
+from runnext.core.wait_queue import WaitQueue
 from runnext.core.waitable import waits_of
 from support import PATIENCE, fail, until, workers_held
 
@@ -262,6 +264,27 @@ def test_code_that_has_interrupted_a_channel_cannot_wait_on_it():
     channel = Channel()
     with channel._lock, pytest.raises(RuntimeError, match="signal handler"):
         channel.receive()
+
+
+@pytest.mark.not_in_race_mode
+@pytest.mark.parametrize("deed", ["close", "serve"])
+@pytest.mark.parametrize("is_send", [False, True])
+def test_a_signal_handler_is_heard_by_a_wait_that_is_beginning(monkeypatch, deed, is_send):
+    channel, append = Channel(1), WaitQueue.append
+    if is_send:
+        channel.send(0)
+
+    def interrupted(*args):
+        if deed == "close":
+            channel.close()
+        else:
+            channel.receive(0) if is_send else channel.send(1, 0)
+        append(*args)
+
+    monkeypatch.setattr(WaitQueue, "append", interrupted)
+    with pytest.raises(ChannelClosed) if deed == "close" else contextlib.nullcontext():
+        channel.send(1, PATIENCE) if is_send else channel.receive(PATIENCE)
+    assert blocked(channel._senders) == blocked(channel._receivers) == 0
 
 
 @pytest.mark.not_in_race_mode

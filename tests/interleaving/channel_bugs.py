@@ -2,17 +2,16 @@
 
 from interleaving import channel_cases as cases
 from interleaving.planting import Bug
-from runnext.core.channel import Channel, Send
+from runnext.core.channel import Channel
 from runnext.core.coroutines import Parked
-from runnext.core.limit import _Room
-from runnext.core.wait_queue import WaitQueue
+from runnext.core.wait_queue import QueuedCase, WaitQueue
 from runnext.core.waiter import Waiter
 
 ASLEEP = "every thread is asleep"
 
 BUGS = {
     "a sender enlists without a second look": Bug(
-        Send.enlist, {"if self.is_ready(waiter):": "if False:"}, cases.send_and_close, ASLEEP
+        QueuedCase.join, {"if self.is_ready(waiter):": "if False:"}, cases.send_and_close, ASLEEP
     ),
     "a receive takes no lock": Bug(
         Channel._try_receive,
@@ -54,6 +53,9 @@ BUGS = {
         "received []",
     ),
     "a submit misses the room that has come free": Bug(
-        _Room.enlist, {"if self.is_ready():": "if False:"}, cases.finish_and_take_room, ASLEEP
+        QueuedCase.join,
+        {"if self.is_ready(waiter):": "if False:"},
+        cases.finish_and_take_room,
+        ASLEEP,
     ),
 }

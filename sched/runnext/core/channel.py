@@ -186,11 +186,12 @@ class Channel(Generic[T]):
                 has_room = len(self._buffer) < self._capacity
                 if has_room and self._buffer is _NO_BUFFER:
                     self._make_buffer()
-                if self._is_closed:
-                    return CLOSED
-                if self._receivers.first is not None:
+                # A signal handler may find a receiver beside a value, or close it inside `serve`.
+                if self._receivers.first is not None and not self._buffer:
                     receiver = self._receivers.serve(value)
                 if receiver is None:
+                    if self._is_closed:
+                        return CLOSED
                     return self._buffer.append(value) if has_room else NOTHING
             finally:
                 try:
@@ -323,10 +324,7 @@ class Send(QueuedCase):
         with channel._lock:
             if channel._senders is _NO_QUEUE:
                 channel._senders = WaitQueue(channel._lock)
-            if self.is_ready(waiter):
-                return False
-            channel._senders.append(self, waiter)
-        return True
+            return self.join(channel._senders, waiter)
 
     def describe(self) -> str:
         return f"to send to {self.channel._label()}"
@@ -355,10 +353,7 @@ class Receive(QueuedCase):
         with channel._lock:
             if channel._receivers is _NO_QUEUE:
                 channel._receivers = WaitQueue(channel._lock)
-            if self.is_ready(waiter):
-                return False
-            channel._receivers.append(self, waiter)
-        return True
+            return self.join(channel._receivers, waiter)
 
     def undo(self) -> None:
         self.channel._give_back(self.value)

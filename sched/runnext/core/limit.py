@@ -87,15 +87,12 @@ class _Room(QueuedCase):
             self.limit._holders[self.holder] = None
         return True
 
-    def is_ready(self) -> bool:
+    def is_ready(self, waiter: Waiter | None = None) -> bool:
         return len(self.limit._holders) < self.limit.size
 
     def enlist(self, waiter: Waiter) -> bool:
         with self.limit._lock:
-            if self.is_ready():
-                return False
-            self.limit._waiting.append(self, waiter)
-        return True
+            return self.join(self.limit._waiting, waiter)
 
     def describe(self) -> str:
         return f"for room in a group with limit={self.limit.size:,}"

@@ -17,6 +17,17 @@ class QueuedCase(Case):
     previous: "QueuedCase | None"
     waiter: Waiter
 
+    def is_ready(self, waiter: Waiter | None = None) -> bool:
+        raise NotImplementedError
+
+    def join(self, queue: "WaitQueue", waiter: Waiter) -> bool:
+        """`enlist`, under the lock. It looks last, as a signal handler gets past that lock."""
+        queue.append(self, waiter)
+        if self.is_ready(waiter):
+            queue.remove(self)
+            return False
+        return True
+
     def leave(self) -> None:
         if (queue := self.queue) is not None:
             with queue.lock:
