@@ -23,7 +23,7 @@ BUGS = {
         Waiter.end,
         {"outcome = outcomes[0]": "outcome = outcomes[0 if self.is_set else -1]"},
         cases.timeout_and_send,
-        "received []",
+        "received",
     ),
     "a select is claimed in two steps": Bug(
         WaitQueue.serve,

@@ -82,7 +82,7 @@ class Latch:
             sleeper.sleeps += 1
             sleeper.latch = self
             while not self.is_set:  # an earlier wait's unpark may come late
-                parker.park(sleeper.patience)
+                parker.park(None if _HAS_GIL or not sleeper.is_main else _SIGNAL_CHECK)
         finally:
             sleeper.latch = None
 
@@ -119,13 +119,12 @@ class Sleeper:
     They share a parker, which saves more than it costs to keep this record.
     """
 
-    __slots__ = ("__weakref__", "ident", "latch", "parker", "patience", "sleeps")
+    __slots__ = ("__weakref__", "ident", "is_main", "latch", "parker", "sleeps")
 
     def __init__(self) -> None:
         self.ident = threading.get_ident()
         self.parker = Parker(SYSTEM)
-        is_main = self.ident == threading.main_thread().ident
-        self.patience = _SIGNAL_CHECK if is_main and not _HAS_GIL else None
+        self.is_main = self.ident == threading.main_thread().ident
         self.latch: Latch | None = None  # while it waits
         self.sleeps = 0  # tells one wait from the next
 
