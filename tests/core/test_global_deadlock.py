@@ -119,12 +119,16 @@ def test_a_forked_child_has_none_of_the_parents_waiters_or_timers():
     child = run("""
         import warnings
         warnings.simplefilter("ignore", DeprecationWarning)
-        channel, pending = Channel(1), runnext.timer(3600)
+        channel, pending, held = Channel(1), runnext.timer(3600), Channel()
+        (holder := threading.Thread(target=held._lock.acquire)).start()
+        holder.join()
         with runnext.Executor(1) as ex:
             future = ex.options(timeout=3600).submit(channel.receive)
             while not ex._scheduler.pool.suspended:
                 time.sleep(0.001)
             if not (pid := os.fork()):
+                held.close()
+                assert list(held) == []
                 channel.send("child")
                 assert channel.receive(0) == "child"
                 assert "forked" in str(pending.exception(0))

@@ -21,7 +21,7 @@ from runnext.core.settings import seconds_or_none
 from runnext.core.text import line_text
 from runnext.core.wait_queue import QueuedCase, WaitQueue
 from runnext.core.waiter import Waiter
-from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync import forking
 from runnext_devices.sync.interrupts import ReentrantLock
 from runnext_devices.sync.waiting import this_thread
 
@@ -33,6 +33,7 @@ _NO_BUFFER: Any = ()  # until a value needs one, since a deque is as large as a 
 _NO_QUEUE = WaitQueue(None)  # likewise, until somebody waits; always empty
 # Before Python 3.14, Ctrl-C cannot leave the plain lock held, and that is much the quicker.
 _system_lock = _thread.RLock if sys.version_info < (3, 14) else ReentrantLock
+_FORK_LOCK = ReentrantLock()
 
 
 class ChannelClosed(Exception):
@@ -55,6 +56,7 @@ class Channel(Generic[T]):
         "_buffer",
         "_capacity",
         "_code",
+        "_generation",
         "_is_closed",
         "_lock",
         "_offset",
@@ -77,8 +79,7 @@ class Channel(Generic[T]):
         # Guarded by the lock, as are the two queues:
         self._buffer: deque[T] = _NO_BUFFER
         self._is_closed = False
-        self._after_fork()
-        FORK_HANDLERS.add(self)
+        self._begin()
 
     def send(self, value: T, timeout: float | None = None) -> None:
         """Wait until a receiver or the buffer takes `value`.
@@ -179,6 +180,8 @@ class Channel(Generic[T]):
 
     def _try_send(self, value: T) -> Any:
         """None if it has been sent."""
+        if self._generation != forking.generation:
+            self._after_fork()
         receiver, lock = None, self._lock
         try:
             try:  # `with` takes twice as long, which is a fifth of a send
@@ -206,6 +209,8 @@ class Channel(Generic[T]):
         return None
 
     def _try_receive(self) -> Any:
+        if self._generation != forking.generation:
+            self._after_fork()
         value, sender, lock = NOTHING, None, self._lock
         try:
             try:
@@ -242,6 +247,7 @@ class Channel(Generic[T]):
         """It goes first, even into a channel that is full or closed."""
         if value is NOTHING or value is CLOSED:
             return
+        self._after_fork()
         with self._lock:
             if (receiver := self._receivers.serve(value)) is None:
                 self._make_buffer()
@@ -255,6 +261,7 @@ class Channel(Generic[T]):
             self._buffer = buffer
 
     def _serve_all(self, served: list[QueuedCase]) -> None:
+        self._after_fork()
         with self._lock:
             self._is_closed = True
             _serve_closed(self._receivers, served)
@@ -281,10 +288,20 @@ class Channel(Generic[T]):
         return line_text(self._code.co_filename, line_at(self._code, self._offset))
 
     def _after_fork(self) -> None:
-        """A child keeps the buffer. The waiters are the parent's."""
+        """A child keeps the buffer. The waiters are the parent's.
+
+        This is left to its first use there, as a list of all channels would add a third to each.
+        """
+        if self._generation != forking.generation:
+            with _FORK_LOCK:
+                if self._generation != forking.generation:
+                    self._begin()
+
+    def _begin(self) -> None:
         platform = this_thread.platform
         self._lock: Any = _system_lock() if platform is None else platform.reentrant_lock()
         self._receivers, self._senders = _NO_QUEUE, _NO_QUEUE
+        self._generation = forking.generation  # last, as other threads then use the rest
 
 
 _NOT_THE_CALLER = (__name__, "typing")  # `Channel[int]()` comes through the latter

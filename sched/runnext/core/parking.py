@@ -43,11 +43,7 @@ def attempt(cases: Sequence[Case]) -> Case | None:
 
 def wait(cases: Sequence[Case], scope: Scope | None, timeout: float | None) -> Case:
     """After an attempt has failed. Gives the case that fired."""
-    deadline = None
-    if timeout is not None:
-        if timeout <= 0:
-            raise _would_block(cases)
-        deadline = timer_heap().clock() + timeout
+    deadline = None if timeout is None else _deadline_of(cases, timeout)
     while True:
         waiter = Waiter(cases, scope)
         try:
@@ -66,11 +62,7 @@ def park(
     cases: Sequence[Case], scope: Scope | None, timeout: float | None, loop: Loop | None
 ) -> Generator[Any, None, Case]:
     """`wait` for a coroutine."""
-    deadline = None
-    if timeout is not None:
-        if timeout <= 0:
-            raise _would_block(cases)
-        deadline = timer_heap().clock() + timeout
+    deadline = None if timeout is None else _deadline_of(cases, timeout)
     while True:
         waiter = Waiter(cases, scope)
         try:
@@ -88,6 +80,12 @@ def park(
             raise
         if case is not None or (case := attempt(cases)) is not None:
             return case
+
+
+def _deadline_of(cases: Sequence[Case], timeout: float) -> float:
+    if timeout <= 0:
+        raise _would_block(cases)
+    return timer_heap().clock() + timeout
 
 
 def _sleep(waiter: Waiter, timeout: float | None) -> None:

@@ -70,7 +70,7 @@ class Case:
 class Waiter(Latch):
     """Whoever wrote the first outcome sets it. The waiting side writes every other field."""
 
-    __slots__ = ("_demand", "arrival", "cases", "outcomes", "scheduler", "scope")
+    __slots__ = ("__weakref__", "_demand", "arrival", "cases", "outcomes", "scheduler", "scope")
 
     _demand: "Demand | None"  # written only for a wait on futures alone
 
