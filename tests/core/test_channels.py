@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as cf
+import contextlib
 import copy
 import pickle
 import threading
@@ -15,6 +16,7 @@ import trio.testing
 import runnext
 from runnext import Channel, ChannelClosed, aselect, select
 from runnext.core.current import current
+from runnext.core.wait_queue import WaitQueue
 from runnext.core.waitable import waits_of
 from support import PATIENCE, fail, until, workers_held
 
@@ -214,6 +216,15 @@ def test_parked_tasks_hold_no_thread_and_no_value(single, no_collector):
     assert reference() is None
 
 
+def test_a_channel_that_only_receivers_wait_on_has_one_queue(single):
+    channel, unused = Channel(), Channel()
+    future = single.submit(channel.areceive)
+    until(lambda: single._scheduler.waits)
+    assert channel._senders is unused._senders is unused._receivers
+    assert (unused._senders.first, future.running(), future.cancel()) == (None, True, False)
+    channel.send(0)
+
+
 def test_every_wait_says_what_it_is_for(ex):
     channel, gate = Channel(), runnext.Future()
     place = f"the channel made at {channel._place()}"
@@ -256,6 +267,27 @@ def test_code_that_has_interrupted_a_channel_cannot_wait_on_it():
 
 
 @pytest.mark.not_in_race_mode
+@pytest.mark.parametrize("deed", ["close", "serve"])
+@pytest.mark.parametrize("is_send", [False, True])
+def test_a_signal_handler_is_heard_by_a_wait_that_is_beginning(monkeypatch, deed, is_send):
+    channel, append = Channel(1), WaitQueue.append
+    if is_send:
+        channel.send(0)
+
+    def interrupted(*args):
+        if deed == "close":
+            channel.close()
+        else:
+            channel.receive(0) if is_send else channel.send(1, 0)
+        append(*args)
+
+    monkeypatch.setattr(WaitQueue, "append", interrupted)
+    with pytest.raises(ChannelClosed) if deed == "close" else contextlib.nullcontext():
+        channel.send(1, PATIENCE) if is_send else channel.receive(PATIENCE)
+    assert blocked(channel._senders) == blocked(channel._receivers) == 0
+
+
+@pytest.mark.not_in_race_mode
 def test_select_takes_one_ready_case_at_random():
     left, right, room = Channel(200), Channel(200), Channel(200)
     for value in range(200):
@@ -283,6 +315,17 @@ def test_a_blocked_select_fires_once_and_leaves_the_rest(single, way, index):
     ][index]()
     assert chosen.result(PATIENCE) == (index, [3, None, 4, None, 5][index])
     assert not any([future._listeners, event._wakers, sink._senders.first, source._receivers.first])
+
+
+def test_selects_in_a_loop_leave_one_callback_on_a_foreign_future():
+    channel, foreign, seen = Channel(1), cf.Future(), []
+    foreign.add_done_callback(lambda _: seen.append(select(foreign, timeout=0)))
+    for value in range(5):
+        channel.send(value)
+        assert select(channel, foreign) == (0, value)
+    assert len(foreign._done_callbacks) == 2
+    foreign.set_result(7)
+    assert seen == [(0, 7)]
 
 
 def test_select_raises_what_its_case_would_and_is_not_its_own_partner(ex):

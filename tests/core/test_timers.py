@@ -1,6 +1,9 @@
 """`timer`, `options(timeout=)` and `group(limit=)`."""
 
 import asyncio
+import concurrent.futures
+import contextvars
+import gc
 import threading
 import weakref
 
@@ -51,11 +54,63 @@ def test_many_timers_share_a_thread_and_cancelled_ones_are_dropped(no_collector)
     kept.cancel()
 
 
+@pytest.mark.not_in_race_mode
+@pytest.mark.parametrize("way", ["unused", "select", "wait", "after"])
+def test_timers_that_are_dropped_do_not_pile_up(single, no_collector, monkeypatch, way):
+    heap, kept = timer_heap(), timer(HOUR / 2)  # which hides the rest from the timers' thread
+    use = {
+        "unused": id,
+        "select": lambda x: runnext.select(x, timer(0)),
+        "wait": lambda x: concurrent.futures.wait([x], timeout=0),
+        "after": lambda x: single.options(after=x).submit(int).cancel(),
+    }[way]
+    monkeypatch.setattr(heap, "_sweep_at", 0)
+    before = len(heap._entries)
+    for _ in range(1000 + 4 * before):
+        use(timer(HOUR))
+    assert len(heap._entries) < 4 * before + 300
+    kept.cancel()
+
+
+@pytest.mark.not_in_race_mode
+def test_a_dropped_timer_rings_for_whoever_listens(ex):
+    rung, first, second = runnext.Future(), timer(HOUR), timer(HOUR)
+    first.add_done_callback(rung.set_result)
+    later = ex.options(after=[first, second]).submit(int)
+    alarms = [first._entry[2], second._entry[2]]
+    del first, second
+    gc.collect()
+    timer_heap()._sweep()
+    for alarm in alarms:
+        alarm._ring()
+    assert (rung.done(), later.result(PATIENCE)) == (True, 0)
+
+
+def test_a_cancelled_task_does_not_count_as_waiting_for_its_timer(ex):
+    long = timer(HOUR)
+    future = ex.options(after=long).submit(int)
+    assert long._is_awaited()
+    future.cancel()
+    assert not long._is_awaited()
+    long.cancel()
+
+
 def test_a_callback_may_wait_for_a_later_timer(ex):
     first, outcome = timer(HOUR), runnext.Future()
     first.add_done_callback(lambda _: outcome.set_result(timer(0.001).result()))
     timer_heap().add(0, first)
     assert outcome.result(PATIENCE) is None
+
+
+@pytest.mark.not_in_race_mode
+def test_a_callback_that_exits_stops_no_timer_and_no_other_callback(caplog):
+    first, outcome = timer(HOUR), runnext.Future()
+    first.add_done_callback(lambda _: fail(SystemExit(1)))
+    first.add_done_callback(outcome.set_result)
+    timer_heap().add(0, first)
+    assert outcome.result(PATIENCE) is first
+    assert timer(0.001).result(PATIENCE) is None
+    assert "SystemExit" in caplog.text
 
 
 def test_a_wait_for_a_timer_frees_the_worker_and_is_cancelled(single):
@@ -117,6 +172,7 @@ def test_a_late_task_that_returns_is_waited_for_and_fails(ex, is_async):
     assert not future.done()
     gate.set_result(None)
     assert type(future.exception(PATIENCE)) is TimeoutError
+    assert "use result(timeout)" in str(future.exception().__cause__)
 
 
 def test_a_task_that_is_in_time_keeps_its_outcome_and_frees_its_children(ex):
@@ -228,6 +284,28 @@ def test_a_limit_never_holds_up_nested_work(single, timeout):
         submitter = group.options(timeout=timeout)
         future = submitter.submit(count, 3)
     assert (future.result(0), group._scope.limit._holders) == (8, {})
+
+
+@pytest.mark.not_in_race_mode
+@pytest.mark.parametrize("way", ["executor", "to_thread", "pool", "context", "feeders"])
+def test_a_limit_never_holds_up_nested_work_elsewhere(ex, way):
+    def nested():
+        return group.submit(int).result()
+
+    with (
+        runnext.Executor(1) as other,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+        ex.group(limit=1) as group,
+        ex.group() as feeders,
+    ):
+        member = {
+            "executor": lambda: other.submit(nested).result(),
+            "to_thread": lambda: asyncio.run(asyncio.to_thread(nested)),
+            "pool": lambda: pool.submit(contextvars.copy_context().run, nested).result(),
+            "context": lambda: contextvars.Context().run(nested),
+            "feeders": lambda: feeders.submit(nested).result(),
+        }[way]
+        assert group.submit(member).result(PATIENCE) == 0
 
 
 def test_a_task_of_a_group_that_the_block_opens_waits_for_room(ex):
