@@ -39,3 +39,8 @@ def test_a_race_fails_the_round(monkeypatch):
     result = play(Round(2, 300, mode=Mode.RACE))
     assert result.verdict == "wrong"
     assert result.problems[0].startswith("the round raised RaceError")
+
+
+def test_a_function_gets_room_though_another_stream_has_a_gap():
+    """Only without the GIL does this schedule leave such a gap."""
+    assert play(plan(7)).problems == []

@@ -145,9 +145,11 @@ class Evictor:
 
     def _request_room(self, nbytes: int) -> None:
         answered = self._context.event()
+        # A pool keeps each stream's gaps for that stream, so room on another is of no use.
+        stream = self._context.driver.current_stream()
 
         def trial() -> None:
-            with self._context.using(self._stream):
+            with self._context.using(stream):
                 allocate(self._context.driver, nbytes)
 
         def make_room() -> None:
