@@ -13,13 +13,12 @@ from runnext.core.lowlevel import FUTURE_API, SCHEDULER_INTERNALS, WRITABLE
 CORE = Path("sched/runnext/core")
 OWNERS = ("future.py", "task.py", "scheduler.py")  # of the objects that others get to hold
 ROOTS = ("sched/runnext", "stress/runnext_stress")
-# These look into the core for a living: race mode's instrumentation, and the report of a hang.
+# Race mode's instrumentation looks into the core for a living.
 EXEMPT = {
     "sched/runnext/race/channel_probes.py",
     "sched/runnext/race/probes.py",
     "sched/runnext/race/stepper.py",
     "sched/runnext/race/tasks.py",
-    "stress/runnext_stress/stress/dump.py",
 }
 
 

@@ -26,7 +26,8 @@ def test_ctrl_c_at_exit_names_the_task_and_ends_the_process():
         ex.options(name="stuck\\x1b[2J").submit(never_returns)
         ex.submit(print, "queued")
     """)
-    assert "interrupted at exit, while waiting for: 'stuck\\x1b[2J'" in child.stderr
+    assert "interrupted at exit, with tasks unfinished:" in child.stderr
+    assert "1 task 'stuck\\x1b[2J', submitted at <string>:" in child.stderr
     assert child.stdout == ""
 
 

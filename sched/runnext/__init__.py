@@ -14,6 +14,7 @@ from runnext.core.lowlevel import (
     aselect,
     blocking,
     check_cancelled,
+    dump,
     select,
     timer,
 )
@@ -27,6 +28,7 @@ from runnext.tensor.capture.graph import Graph
 from runnext.tensor.capture_hooks import CaptureError
 from runnext.tensor.declared import reads, writes
 from runnext.tensor.tensor import Tensor
+from runnext.tracing.dump_signal import DUMP_SIGNAL as _DUMP_SIGNAL
 from runnext_devices.contexts import ReceiveContext, SendContext
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.simulated.device import SimulatedDevice
@@ -55,6 +57,7 @@ __all__ = [
     "blocking",
     "check_cancelled",
     "default_executor",
+    "dump",
     "explore",
     "nn",
     "parallel",
@@ -65,3 +68,5 @@ __all__ = [
     "timer",
     "writes",
 ]
+
+_DUMP_SIGNAL.install()

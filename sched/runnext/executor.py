@@ -17,7 +17,6 @@ from runnext.admission.device_gate import DeviceGate
 from runnext.admission.memory_limit import MemoryLimit
 from runnext.core.lowlevel import (
     DEFAULT_MAX_THREADS,
-    PROCESS,
     DeviceTarget,
     GroupBlock,
     Internals,
@@ -26,6 +25,8 @@ from runnext.core.lowlevel import (
     Stats,
     Submitter,
     is_loop_cancellation,
+    is_second_interrupt,
+    note_interrupt,
     positive,
     shielded_wait,
     snapshot,
@@ -40,6 +41,7 @@ from runnext.tensor.devices.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.tensor import Tensor
 from runnext.tracing import whole_process
+from runnext.tracing.dump_signal import DUMP_SIGNAL
 from runnext.tracing.schedtrace import report_every
 from runnext.tracing.trace import DEFAULT_MAX_EVENTS, Trace
 from runnext_devices.cpu import HOST
@@ -118,8 +120,10 @@ class Executor(Submitter, ThreadPoolExecutor):
         Submitter.__init__(self, scheduler, partial(_find_place, scheduler, registry))
         weakref.finalize(self, scheduler.retire_threads).atexit = False
         whole_process.include(scheduler)
-        if report_period and mode.race is None:
-            report_every(scheduler, report_period)
+        if mode.race is None:
+            DUMP_SIGNAL.listen()
+            if report_period:
+                report_every(scheduler, report_period)
 
     def group(self, *, limit: int | None = None, progress: bool | str = False) -> GroupBlock:
         """For `with` or `async with`: gives a submitter whose tasks the block waits for.
@@ -204,9 +208,30 @@ class Executor(Submitter, ThreadPoolExecutor):
 
         `cancel_futures` cancels whatever has not started, and refuses those too.
         """
-        _close(self._scheduler, cancel=cancel_futures)
+        self._scheduler.close(cancel=cancel_futures)
         if wait:
             self._scheduler.join()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Literal[False]:
+        """`shutdown`, which a second Ctrl-C does not wait for."""
+        if is_second_interrupt(error):
+            self.shutdown(wait=False, cancel_futures=True)
+            return False
+        stalls = self._scheduler.stalls
+        try:
+            stalls.hold(error)
+            self.shutdown(wait=True)
+        except KeyboardInterrupt as interrupt:
+            note_interrupt(interrupt)
+            raise
+        finally:
+            stalls.hold(None)
+        return False
 
     async def __aenter__(self) -> Self:
         return self
@@ -220,9 +245,13 @@ class Executor(Submitter, ThreadPoolExecutor):
         """Like `shutdown`, but the loop runs on. A cancellation drops what has not started."""
         scheduler = self._scheduler
         cancelled_by = None if isinstance(error, Exception) else error
-        _close(scheduler, cancel=cancelled_by is not None)
-        cancel = partial(_close, scheduler, cancel=True)
-        interruption = await shielded_wait(scheduler.next_to_await, cancel, cancelled_by)
+        scheduler.close(cancel=cancelled_by is not None)
+        cancel = partial(scheduler.close, cancel=True)
+        try:
+            scheduler.stalls.hold(error)
+            interruption = await shielded_wait(scheduler.next_to_await, cancel, cancelled_by)
+        finally:
+            scheduler.stalls.hold(None)
         if interruption is not None and (error is None or not is_loop_cancellation(interruption)):
             raise interruption
 
@@ -232,12 +261,6 @@ class Executor(Submitter, ThreadPoolExecutor):
         state = "".join(load) + ", shut down" * scheduler.closed
         name = scheduler.settings.thread_name_prefix
         return f"<Executor {name!r}, max_workers={self._max_workers}{state}>"
-
-
-def _close(scheduler: Scheduler, *, cancel: bool) -> None:
-    scheduler.close(cancel=cancel)
-    if cancel:
-        PROCESS.cancel_waits(scheduler)
 
 
 def _assemble(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from typing import Any
 
+from runnext.core.second_interrupt import is_second_interrupt, note_interrupt
 from runnext_devices.sync.awaiting import Completion, running_loop, until_done
 
 
@@ -18,6 +19,8 @@ async def shielded_wait(
     Whatever cuts in cancels the work, and the wait goes on. Only a second Ctrl-C, counting
     one that the work is already `cancelled_by`, is raised at once.
     """
+    if is_second_interrupt(cancelled_by):
+        return None
     loop, interruption = running_loop(), None
     is_impatient = isinstance(cancelled_by, KeyboardInterrupt)
     while True:
@@ -34,6 +37,7 @@ async def shielded_wait(
             if loop is not None and isinstance(caught, loop.Cancelled):
                 interruption = interruption or caught
             elif is_impatient or isinstance(caught, GeneratorExit):
+                note_interrupt(caught, interruption or cancelled_by)
                 raise
             else:
                 interruption, is_impatient = caught, True

@@ -10,6 +10,7 @@ from runnext.core.failure import without_cancellations
 from runnext.core.limit import Limit
 from runnext.core.progress import ShownScope, title_of
 from runnext.core.scope import Scope
+from runnext.core.second_interrupt import is_second_interrupt, note_interrupt
 from runnext.core.settings import positive
 from runnext.core.submitter import Submitter
 from runnext_devices.device import DeviceError
@@ -70,7 +71,9 @@ class GroupBlock:
             own_error = _own(error, scope)
             if own_error is not None:
                 scope.cancel()
-            _wait(scope)
+            scope.begin_end(own_error)
+            if not is_second_interrupt(error):
+                _wait(scope)
         except BaseException:
             scope.cancel()
             if not isinstance(error, KeyboardInterrupt):  # a second one leaves at once
@@ -106,6 +109,7 @@ class GroupBlock:
         try:
             if (own_error := _own(own_error, scope)) is not None:
                 scope.cancel()
+            scope.begin_end(own_error)
             interruption = await shielded_wait(scope.next_to_await, scope.cancel, own_error)
         finally:
             scope.close()
@@ -124,8 +128,12 @@ class GroupBlock:
 
 
 def _wait(scope: Scope) -> None:
-    while (member := scope.next_to_await()) is not None:
-        member._wait(None)
+    try:
+        while (member := scope.next_to_await()) is not None:
+            member._wait(None)
+    except KeyboardInterrupt as interrupt:
+        note_interrupt(interrupt)
+        raise
 
 
 def _own(error: BaseException | None, scope: Scope) -> BaseException | None:

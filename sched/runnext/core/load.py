@@ -54,6 +54,10 @@ class Load:
         """Calls of maps that are queued with no ticket of their own."""
         return sum([batch.backlog() for batch in [*self._scheduler.batches]])
 
+    def has_queued_task(self) -> bool:
+        queues = (self._pool.global_queue, *self._pool.local_queues)
+        return any(_estimate_full_tickets(queue) or any(queue.copy()) for queue in queues)
+
     def estimate_queued(self) -> float:
         """How many tasks are queued, in a time that does not grow with their number."""
         queues = (self._pool.global_queue, *self._pool.local_queues)

@@ -14,6 +14,7 @@ from runnext.core.contexts import unshared, variable_set_by
 from runnext.core.costs import UNKNOWN_SECONDS, Cost
 from runnext.core.current import blocking, current
 from runnext.core.deadlock import DeadlockError
+from runnext.core.dump import dump_of
 from runnext.core.event_future import EventFuture
 from runnext.core.failure import Failure, WatchedFailure, line_at, safe_to_raise, without_cycle
 from runnext.core.future import (
@@ -30,11 +31,12 @@ from runnext.core.hooks import Observer, Share, SourceLine, TimedNode, Tracer
 from runnext.core.monitor import STILL_CORES
 from runnext.core.native import IS_COMPILED, Job, run_job
 from runnext.core.packages import OUR_PACKAGES
-from runnext.core.process import PROCESS
+from runnext.core.process import PROCESS, dump
 from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, check_cancelled, scope_for_op
+from runnext.core.second_interrupt import is_second_interrupt, note_interrupt
 from runnext.core.select import aselect, select
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
 from runnext.core.stats import Stats, snapshot
@@ -99,11 +101,15 @@ __all__ = [
     "blocking",
     "check_cancelled",
     "current",
+    "dump",
+    "dump_of",
     "is_loop_cancellation",
+    "is_second_interrupt",
     "label_of",
     "line_at",
     "line_text",
     "name_of",
+    "note_interrupt",
     "on_one_thread",
     "positive",
     "printable",

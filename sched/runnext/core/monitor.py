@@ -89,12 +89,16 @@ class Monitor:
     def _main(self, unborn: list[bool]) -> None:
         if not pop_into([], unborn):
             return
-        pool = self.pool
+        pool, stalls = self.pool, self.scheduler.stalls
         while True:
             self._loop()
             self.armed = False
             if self._is_needed():
                 self.armed = True
+                continue
+            if stalls.is_needed():
+                self.parker.park(stalls.period())
+                stalls.review()
                 continue
             with pool.lock:
                 if pool.retiring and not pool.runners and not self.armed:
@@ -131,6 +135,7 @@ class Monitor:
 
     def _tick(self) -> bool:
         """Returns True if it had to step in."""
+        self.scheduler.stalls.review()
         reviews = [policy.review() for policy in self.scheduler.policies]
         return self._review_workers() or any(reviews)
 

@@ -30,6 +30,8 @@ a tile. Then the producer unparks another too, and if there is none, arms the mo
 """
 
 from collections import deque
+from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from runnext.core.demand import Demand
@@ -69,6 +71,7 @@ class Pool:
         "starved",
         "suspended",
         "tasks_run_on_loan",
+        "thread_ids",
         "threads",
         "threads_started",
         "withheld",
@@ -89,6 +92,7 @@ class Pool:
         self.loans: set[Worker] = set()
         self.parked: list[Runner] = []  # each runner adds and removes itself
         self.suspended: set[Runner] = set()  # likewise
+        self.thread_ids: dict[Runner, int] = {}  # likewise
         self.resuming: deque[Ticket] = deque()  # of suspended runners that want a worker again
         self.reserved: list[Worker] = []  # each for its waiter's demand; whoever pops one holds it
         self.keeping: dict[Wait, Runner] = {}  # on other executors; each adds and removes itself
@@ -323,7 +327,8 @@ class Pool:
                 # Born parked and notified, so that other producers leave it to this thread.
                 self.runners.add(runner)
                 self.parked.append(runner)
-                thread = self.scheduler.platform.start_thread(runner.main, name, daemon=False)
+                body = partial(self._run, runner)
+                thread = self.scheduler.platform.start_thread(body, name, daemon=False)
             except BaseException as error:
                 # After Ctrl-C the thread may or may not exist; the ticket settles which.
                 if runner.claim_birth():
@@ -338,6 +343,13 @@ class Pool:
             self.threads.append(thread)
             self.peak_threads = max(self.peak_threads, len(self.runners))
         return True
+
+    def _run(self, runner: Runner) -> None:
+        self.thread_ids[runner] = get_ident()
+        try:
+            runner.main()
+        finally:
+            del self.thread_ids[runner]
 
     def _end_loan(self, loan: Worker) -> None:
         with self.lock:

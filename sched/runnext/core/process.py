@@ -6,10 +6,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.current import current
+from runnext.core.dump import dump_of
 from runnext.core.future import EMPTY
 from runnext.core.global_deadlock import DeadlockWatch
+from runnext.core.second_interrupt import is_ending_the_process
 from runnext.core.task import Task
-from runnext.core.waiter import INTERRUPTED, Waiter
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.service_thread import any_device_is_busy
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _EXIT_POLL = 0.002
-_MAX_NAMES = 8
 
 
 class _Process:
@@ -37,27 +37,18 @@ class _Process:
         self.is_exiting = True
         schedulers = self.schedulers.members()
         try:
+            if is_ending_the_process() and any(each.load.started() for each in schedulers):
+                raise KeyboardInterrupt("leaving the tasks that are still running")
             for scheduler in schedulers:
-                scheduler.close()
+                scheduler.close(cancel=is_ending_the_process())
             with as_bystander():
                 _wait_for(schedulers)
-        except KeyboardInterrupt:
-            names = [repr(task._label()) for each in schedulers for task in each.load.started()]
-            if len(names) > _MAX_NAMES:
-                names[_MAX_NAMES:] = [f"{len(names) - _MAX_NAMES} more"]
-            if names:
-                logger.error("interrupted at exit, while waiting for: %s", ", ".join(names))
+        except KeyboardInterrupt:  # raised from here, it keeps Python from joining the threads
+            if any(each.load.started() for each in schedulers):
+                logger.error("interrupted at exit, with tasks unfinished:\n%s", dump())
             for scheduler in schedulers:
                 scheduler.close(cancel=True)
-                self.cancel_waits(scheduler)
             raise
-
-    def cancel_waits(self, scheduler: "Scheduler") -> None:
-        """After its `cancelling` is raised. A task publishes its wait, and then reads that flag."""
-        waiters = [x for x in [*self.deadlock_watch.waiters] if x.scheduler is scheduler]
-        waiters += [x.latch for x in [*scheduler.waits] if isinstance(x.latch, Waiter)]
-        for waiter in waiters:
-            waiter.decide(INTERRUPTED)
 
     def _after_fork(self) -> None:
         schedulers = self.schedulers.members()
@@ -73,10 +64,21 @@ class _Process:
             scheduler.start_afresh()
 
 
+def dump() -> str:
+    """Every unfinished task: its name, submit line, state, what it waits for, and its stack.
+
+    Like tasks are counted together. It never blocks, so a signal handler may call it.
+    """
+    return dump_of(PROCESS.schedulers.members())
+
+
 def _wait_for(schedulers: "list[Scheduler]") -> None:
     # Work is in neither place for a moment, on its way from a device to a worker.
     while _will_move(schedulers) or _will_move(schedulers):
         time.sleep(_EXIT_POLL)
+        for scheduler in schedulers:
+            if scheduler.load.is_busy():
+                scheduler.stalls.watch_end("the exit")
 
 
 def _will_move(schedulers: "list[Scheduler]") -> bool:

@@ -26,8 +26,10 @@ from runnext.core.process import PROCESS
 from runnext.core.run_queue import Ticket
 from runnext.core.scope import Scope
 from runnext.core.settings import Settings
+from runnext.core.stalls import StallWatch
 from runnext.core.task import Task
 from runnext.core.waitable import Wait
+from runnext.core.waiter import INTERRUPTED, Waiter
 from runnext.core.worker import Loan
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.event import Event
@@ -70,6 +72,7 @@ class Scheduler:
         "pool",
         "scopes",
         "settings",
+        "stalls",
         "tracer",
         "transition_lock",
         "waits",
@@ -125,6 +128,7 @@ class Scheduler:
         self.counters = Counters(self.load)
         self.finder = Finder(self)
         self.monitor = Monitor(self)
+        self.stalls = StallWatch(self)
         self.next_task: NextTask = self.finder.next_task
         for policy in self.policies:
             policy.attach(self)
@@ -331,6 +335,7 @@ class Scheduler:
             for task in (*self.blocked, *[runner.task for runner in self.pool.runners.copy()]):
                 if task is not None:
                     task._stop_early()
+            self._cancel_waits()
         self.retire_threads()
 
     def break_down(self, error: BaseException) -> None:
@@ -378,10 +383,18 @@ class Scheduler:
     def next_to_await(self) -> Event | None:
         """After `close`: None if every task has finished, else when to ask again."""
         if not self._has_given_up() and (change := self._next_change()) is not None:
+            self.stalls.watch_end("shutdown")
             return change
         for policy in self.policies:
             policy.on_end()
         return None
+
+    def _cancel_waits(self) -> None:
+        """After `cancelling` is raised. A task publishes its wait, and then reads that flag."""
+        waiters = [x for x in [*PROCESS.deadlock_watch.waiters] if x.scheduler is self]
+        waiters += [x.latch for x in [*self.waits] if isinstance(x.latch, Waiter)]
+        for waiter in waiters:
+            waiter.decide(INTERRUPTED)
 
     def _await(self, change: Event) -> None:
         if (runner := current.runner) is None or runner.scheduler.is_stepped:

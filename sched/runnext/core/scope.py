@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar, Token
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.current import current
@@ -26,6 +27,10 @@ _innermost_block: ContextVar["Scope | None"] = ContextVar("runnext_group", defau
 
 class Scope:
     limit: "Limit | None" = None  # set before it opens
+    # For the search for stalls. The code in the `with` block writes them.
+    thread = 0
+    is_ending = False  # the block waits for the members
+    own_error: BaseException | None = None  # that it raises afterwards
 
     def __init__(self, scheduler: "Scheduler") -> None:
         self.scheduler = scheduler
@@ -44,6 +49,7 @@ class Scope:
         self._to_await: list[weakref.ref[Future[Any]]] = []  # weak, to keep no result alive
 
     def open(self) -> None:
+        self.thread = get_ident()
         self.scheduler.scopes[self] = None
         self._token = _innermost_block.set(self)
         if self.parent is not None:
@@ -54,7 +60,7 @@ class Scope:
     def close(self) -> None:
         """May be repeated."""
         self.closed = True
-        self.owner = self.on_cancel = self.surrounds_caller = None
+        self.owner = self.on_cancel = self.surrounds_caller = self.own_error = None
         self.scheduler.scopes.pop(self, None)
         if self.parent is not None:
             self.parent._children.pop(self, None)
@@ -111,6 +117,21 @@ class Scope:
         self._members.clear()
         self._to_await.clear()
 
+    def members(self) -> list[Future[Any]]:
+        return [*self._members]
+
+    def errors(self) -> list[BaseException]:
+        """Those that it holds, each once."""
+        errors = [*{**self.failures}.values(), self.own_error]
+        return [*{id(error): error for error in errors if error is not None}.values()]
+
+    def begin_end(self, own_error: BaseException | None) -> None:
+        """The block is over, and is about to wait."""
+        self.is_ending = True
+        self.own_error = own_error if isinstance(own_error, Exception) else None
+        if self._members:
+            self.scheduler.stalls.alert()
+
     def next_to_await(self) -> Future[Any] | None:
         """An unfinished member, newest first. With none left, it takes no more."""
         to_await = self._to_await
@@ -134,6 +155,7 @@ class Scope:
             self.failures[member._result] = error
             if not self.cancelled:
                 self.cancel()
+            self.scheduler.stalls.alert()
         self._members.pop(member, None)
         if isinstance(member, Task):
             member._scope = None

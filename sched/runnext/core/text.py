@@ -8,6 +8,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def aligned(rows: Sequence[Sequence[str]], left: int = 0) -> list[str]:
     """The first `left` columns are aligned on the left, and the rest on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -115,7 +115,6 @@ class Stepper(AdmissionPolicy):
             PROCESS.schedulers.discard(scheduler)  # or the process would wait for it at exit
         if self.world.is_dismissed:
             scheduler.close(cancel=True)
-            PROCESS.cancel_waits(scheduler)
             for scope in [*scheduler.scopes]:
                 scope.disown()
             for runner in scheduler.pool.runners.copy():  # a stuck one would never give it back

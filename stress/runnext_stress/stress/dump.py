@@ -1,64 +1,37 @@
 """What a hung round looks like. Takes no lock, since whatever hangs may hold one."""
 
-import sys
-import threading
-import traceback
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import runnext
+from runnext.core.lowlevel import PROCESS, dump_of
 from runnext_devices.streams.device import StreamDevice
 from runnext_stress.stress.task_runs import Record
 
-_NAMES_SHOWN = 12
+_NUMBERS_SHOWN = 12
 
 
 def queues(executor: runnext.Executor, record: Record) -> str:
-    scheduler = executor._scheduler
-    pool = scheduler.pool
-    numbers = {future: number for number, future in record.futures.copy().items()}
-
-    def listing(tasks: Iterable[Any]) -> str:
-        names = [f"task {numbers[task]}" if task in numbers else task._label() for task in tasks]
-        more = ", ..." if len(names) > _NAMES_SHOWN else ""
-        return f"{len(names)} ({', '.join(names[:_NAMES_SHOWN])}{more})" if names else "0"
-
-    queued = {"global queue": _holders(pool.global_queue)}
-    for worker in pool.workers:
-        state = "idle" if worker in pool.idle else "held"
-        queued[f"worker {worker.index} ({state})"] = _holders(worker.queue.tickets)
-    queued["behind inputs"] = list(scheduler.blocked.copy())
-    findable = {task for tasks in queued.values() for task in tasks}
-    unfinished = [future for future in numbers if not future.done()]
+    """What only the round knows: its tasks' numbers, and any that the scheduler has lost."""
+    known = set(executor._scheduler.load.unfinished())
+    unfinished = {number: x for number, x in {**record.futures}.items() if not x.done()}
     lists = {
-        **queued,
-        "started and unfinished": [x for x in unfinished if x.running()],
-        "unstarted and in no queue": [x for x in unfinished if x._ticket and x not in findable],
+        "started and unfinished": [number for number, x in unfinished.items() if x.running()],
+        "not started": [number for number, x in unfinished.items() if not x.running()],
+        "in no queue and on no thread": [n for n, x in unfinished.items() if x not in known],
     }
-    lines = [f"{title}: {listing(tasks)}" for title, tasks in lists.items()]
-    for wait in list(scheduler.waits.copy())[:_NAMES_SHOWN]:
-        lines.append(f"waiting: {listing(wait.tasks)} for {listing(list(wait.futures))}")
-    lines.append(
-        f"threads: {len(pool.runners)}, of which {len(pool.parked)} parked, "
-        f"{len(pool.suspended)} suspended and {len(pool.resuming)} ready to resume"
-    )
-    lines += _device_queues(executor)
-    return "Queues:\n" + "".join(f"  {line}\n" for line in lines)
+    lines = [f"{title}: {_listing(numbers)}" for title, numbers in lists.items()]
+    return "Queues:\n" + "".join(f"  {line}\n" for line in (*lines, *_device_queues(executor)))
 
 
 def stacks() -> str:
-    """Of every other thread. Those with the same stack are listed together."""
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    threads: defaultdict[str, list[str]] = defaultdict(list)
-    for ident, frame in sys._current_frames().items():
-        if ident != threading.get_ident():
-            threads["".join(traceback.format_stack(frame))].append(names.get(ident, str(ident)))
-    return "".join(f"Stack of {', '.join(alike)}:\n{stack}" for stack, alike in threads.items())
+    """`runnext.dump()`, with runnext's own frames and threads."""
+    return dump_of(PROCESS.schedulers.members(), shows_internals=True) + "\n"
 
 
-def _holders(tickets: Any) -> list[Any]:
-    return [task for ticket in tickets.copy() for task in ticket.copy()]
+def _listing(numbers: list[int]) -> str:
+    names = [f"task {number}" for number in numbers[:_NUMBERS_SHOWN]]
+    more = ", ..." * (len(numbers) > _NUMBERS_SHOWN)
+    return f"{len(numbers)} ({', '.join(names)}{more})" if numbers else "0"
 
 
 def _device_queues(executor: runnext.Executor) -> Iterator[str]:

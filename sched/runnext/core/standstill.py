@@ -1,0 +1,162 @@
+"""Whether some tasks, and all that they are known to wait for, stand still.
+
+A task *moves* if time alone can take it further: it computes, sleeps, does I/O, or waits for a
+timer, a device, another pool or a task that moves. Otherwise it has a *mark*, which changes if it
+takes a step. So two surveys with equal marks show that nothing happened between them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
+
+from runnext.core.coroutines import Parked
+from runnext.core.future import Future
+from runnext.core.lock_waits import is_lock_wait
+from runnext.core.runner import Runner
+from runnext.core.scope import Scope
+from runnext.core.stacks import innermost_frames
+from runnext.core.task import Task
+from runnext.core.waitable import Wait
+from runnext.core.waiter import Waiter
+from runnext_devices.sync.service_thread import any_device_is_busy
+from runnext_devices.sync.timers import timer_heap
+from runnext_devices.sync.waiting import sleepers
+
+if TYPE_CHECKING:
+    from runnext.core.scheduler import Scheduler
+
+# What something needs before it can go on, or None if it moves.
+_Needs = Iterable[object] | None
+
+
+class Threads(NamedTuple):
+    """Those of a scheduler that are busy, or only those that hold its workers."""
+
+    scheduler: "Scheduler"
+    with_workers: bool
+
+
+class PlainThread(NamedTuple):
+    ident: int
+
+
+@dataclass
+class Standstill:
+    seen: set[object] = field(default_factory=set)
+    marks: dict[ref[Any], object] = field(default_factory=dict)  # weak, to keep no result alive
+    has_lock_wait: bool = False
+
+
+class Survey:
+    """For one moment. It takes no lock, and stops at the first thing that moves."""
+
+    def __init__(self, schedulers: "list[Scheduler]") -> None:
+        self._schedulers = schedulers
+        self._frames = innermost_frames()
+
+    def standstill(self, roots: Iterable[object]) -> Standstill | None:
+        """Of futures, scopes, `Threads` and `PlainThread`s."""
+        found = Standstill()
+        for root in roots:
+            frontier = [root]
+            while frontier:
+                if (node := frontier.pop()) not in found.seen:
+                    found.seen.add(node)
+                    if (needs := self._needs(node, found)) is None:
+                        return None
+                    frontier += needs
+        return found
+
+    def has_working_task(self) -> bool:
+        """Anywhere in the process."""
+        return any(self._of_runner(x, Standstill()) is None for x in self._runners.values())
+
+    def _needs(self, node: object, found: Standstill) -> _Needs:
+        if isinstance(node, Future):
+            return () if node._done else self._of_future(node, found)
+        if isinstance(node, Runner):
+            return self._of_runner(node, found)
+        if isinstance(node, Scope):
+            return node.members()
+        if isinstance(node, Threads):
+            pool = node.scheduler.pool
+            runners = pool.active_runners() if node.with_workers else pool.runners.copy()
+            return runners.difference([*pool.parked])
+        assert isinstance(node, PlainThread)
+        return () if node.ident in sleepers or is_lock_wait(self._frames.get(node.ident)) else None
+
+    def _of_future(self, future: Future[Any], found: Standstill) -> _Needs:
+        if (scheduler := future._scheduler) is None:
+            found.marks[ref(future)] = None
+            return () if future._is_bare and not self._is_device_busy else None
+        groups = self._groups.get(future, ())
+        if (runner := self._runners.get(future)) is not None:
+            return [*groups, runner]
+        if isinstance(future, Task) and type(parked := future._fn) is Parked:
+            if parked.wait.latch.is_set:
+                return [Threads(scheduler, True)]
+            found.marks[ref(future)] = ref(parked.until)
+            needs = self._of_wait(parked.wait)
+            return None if needs is None else [*groups, *needs]
+        if inputs := [source for source in future._prerequisites() if not source._done]:
+            return inputs
+        if not future._ticket:  # a device, a cluster or a policy will end it
+            return None
+        if future._ready_ticket():
+            return [Threads(scheduler, True)]
+        return None if self._is_device_busy else [Threads(scheduler, False)]  # a policy holds it
+
+    def _of_runner(self, runner: Runner, found: Standstill) -> _Needs:
+        task, wait, scheduler = runner.task, runner.suspender.wait, runner.scheduler
+        found.marks[ref(task or scheduler)] = _cpu_seconds(runner)
+        if wait is not None and wait.is_endless:
+            return None if wait.latch.is_set else self._of_wait(wait)
+        if not is_lock_wait(self._frames.get(scheduler.pool.thread_ids.get(runner, 0)), task):
+            return None
+        found.has_lock_wait = True
+        return () if task is None else (task,)
+
+    def _of_wait(self, wait: Wait) -> _Needs:
+        sources: list[object] = [*wait.futures]
+        if isinstance(latch := wait.latch, Waiter):
+            if latch in self._alarms or latch.scope in self._alarms:
+                return None
+            sources = [case.source for case in latch.cases if case.source is not None]
+            if not sources:
+                return ()
+        futures = [source for source in sources if isinstance(source, Future)]
+        has_event = not futures or len(futures) < len(sources)
+        return None if has_event and self._is_device_busy else futures
+
+    @cached_property
+    def _runners(self) -> dict[object, Runner]:
+        runners = [runner for each in self._schedulers for runner in each.pool.runners.copy()]
+        return {task: x for x in runners for task in (*x.callers, x.task) if task is not None}
+
+    @cached_property
+    def _groups(self) -> dict[object, list[Scope]]:
+        """By the task that has opened them, which waits for one member at a time."""
+        groups: dict[object, list[Scope]] = {}
+        for scheduler in self._schedulers:
+            for scope in [*scheduler.scopes]:
+                groups.setdefault(scope.owner, []).append(scope)
+        return groups
+
+    @cached_property
+    def _alarms(self) -> set[object]:
+        """Among them are the waits and the scopes that a timeout will end."""
+        return {alarm for _, _, alarm in [*timer_heap()._entries]} - {None}
+
+    @cached_property
+    def _is_device_busy(self) -> bool:
+        return any_device_is_busy()
+
+
+def _cpu_seconds(runner: Runner) -> float | None:
+    """A blocked thread uses none at all."""
+    try:
+        return None if runner._cpu_clock is None else runner._cpu_clock()
+    except OSError:  # it has ended
+        return None
