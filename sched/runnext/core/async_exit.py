@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from typing import Any
 
-from runnext.core.second_interrupt import is_second_interrupt, note_interrupt
+from runnext.core.second_interrupt import is_second_interrupt, note_cancellation, note_interrupt
 from runnext_devices.sync.awaiting import Completion, running_loop, until_done
 
 
@@ -35,6 +35,10 @@ async def shielded_wait(
         except BaseException as caught:
             cancel()
             if loop is not None and isinstance(caught, loop.Cancelled):
+                if isinstance(earlier := interruption or cancelled_by, loop.Cancelled):
+                    note_cancellation(caught, earlier)
+                if is_second_interrupt(caught):
+                    raise
                 interruption = interruption or caught
             elif is_impatient or isinstance(caught, GeneratorExit):
                 note_interrupt(caught, interruption or cancelled_by)
