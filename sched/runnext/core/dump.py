@@ -114,7 +114,7 @@ class _Reader:
                 state, wait = "waiting in runnext, with a timeout", ""
             else:
                 state, wait = _BLOCKED if is_lock_wait(innermost) else "running", ""
-            if stack := self._stack(frames):
+            if (stack := self._stack(frames)) or latch is not None:
                 name = self._thread_names.get(ident, str(ident))
                 listing.add("thread", name, "", state, wait, stack)
         lines = [*listing.lines()]

@@ -180,7 +180,7 @@ def _claim(
     earlier = [(entry, mark) for x, mark in living.items() if (entry := _reported.get(x))]
     patience = max([2 * before for (_, before), _ in earlier], default=PATIENCE)
     if all(_errors_reported.get(x, 0) >= len(held) for x, held in errors.items()):
-        if any(before == mark for (before, _), mark in earlier):
+        if earlier and all(before == mark for (before, _), mark in earlier):
             return False
         if seconds < patience or (seconds < _DOUBT * patience and survey.has_working_task()):
             return False
