@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -89,6 +90,15 @@ def test_it_works_at_every_step_of_a_submit_while_another_thread_holds_the_locks
             assert done.wait(PATIENCE)
     assert "'abs'" not in texts[0]
     assert "'abs'" in texts[-1]
+
+
+def test_it_keeps_no_variable_alive(no_collector):
+    def call():
+        value = set()
+        runnext.dump()
+        return weakref.ref(value)
+
+    assert call()() is None
 
 
 @needs_signals

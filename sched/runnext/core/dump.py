@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -73,8 +73,11 @@ class _Listing:
 def dump_of(schedulers: "Iterable[Scheduler]", *, shows_internals: bool = False) -> str:
     """`shows_internals` adds runnext's own frames and threads."""
     reader = _Reader(shows_internals)
-    lines = [line for scheduler in schedulers for line in reader.executor(scheduler)]
-    return "\n".join([*(lines or ["No task is unfinished."]), *reader.threads()])
+    try:
+        lines = [*chain.from_iterable(map(reader.executor, schedulers))]
+        return "\n".join([*(lines or ["No task is unfinished."]), *reader.threads()])
+    finally:
+        reader.close()
 
 
 class _Reader:
@@ -119,6 +122,10 @@ class _Reader:
                 listing.add("thread", name, "", state, wait, stack)
         lines = [*listing.lines()]
         return ["Threads that run no task:", *lines] if lines else []
+
+    def close(self) -> None:
+        """Frames keep their variables alive."""
+        self._frames.clear()
 
     def _add_runner(self, runner: Runner, ident: int) -> list[Task[Any]]:
         task, wait = runner.task, runner.suspender.wait

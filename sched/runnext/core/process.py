@@ -37,14 +37,14 @@ class _Process:
         self.is_exiting = True
         schedulers = self.schedulers.members()
         try:
-            if is_ending_the_process() and any(each.load.started() for each in schedulers):
+            if is_ending_the_process() and _has_started_task(schedulers):
                 raise KeyboardInterrupt("leaving the tasks that are still running")
             for scheduler in schedulers:
                 scheduler.close(cancel=is_ending_the_process())
             with as_bystander():
                 _wait_for(schedulers)
         except KeyboardInterrupt:  # raised from here, it keeps Python from joining the threads
-            if any(each.load.started() for each in schedulers):
+            if _has_started_task(schedulers):
                 logger.error("interrupted at exit, with tasks unfinished:\n%s", dump())
             for scheduler in schedulers:
                 scheduler.close(cancel=True)
@@ -70,6 +70,10 @@ def dump() -> str:
     Like tasks are counted together. It never blocks, so a signal handler may call it.
     """
     return dump_of(PROCESS.schedulers.members())
+
+
+def _has_started_task(schedulers: "list[Scheduler]") -> bool:
+    return any(each.load.started() for each in schedulers)
 
 
 def _wait_for(schedulers: "list[Scheduler]") -> None:

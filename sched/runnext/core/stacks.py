@@ -19,7 +19,7 @@ _OPAQUE_AWAITABLES = ("async_generator_asend", "async_generator_athrow", "corout
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """By each thread's identity."""
+    """By each thread's identity. The caller's own leads back to the caller, and so to a cycle."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
     try:
@@ -44,12 +44,12 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def frames_of_thread(frame: FrameType | None) -> list[FrameType]:
-    """From its innermost frame, less those by which `threading` starts it."""
+    """From its innermost frame, less those by which the standard library starts it."""
     frames = []
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
-    while frames and package_of(frames[-1]) == "threading":
+    while frames and package_of(frames[-1]) in ("threading", "contextlib"):
         frames.pop()
     return frames[::-1]
 

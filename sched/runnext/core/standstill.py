@@ -8,6 +8,7 @@ takes a step. So two surveys with equal marks show that nothing happened between
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
@@ -55,6 +56,7 @@ class Survey:
     def __init__(self, schedulers: "list[Scheduler]") -> None:
         self._schedulers = schedulers
         self._frames = innermost_frames()
+        del self._frames[get_ident()]
 
     def standstill(self, roots: Iterable[object]) -> Standstill | None:
         """Of futures, scopes, `Threads` and `PlainThread`s."""
