@@ -7,10 +7,12 @@ import signal
 import sys
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
 import runnext
+from runnext.core import stacks
 from runnext.tracing.dump_signal import signal_named
 from support import PATIENCE, make_cheap, run_child, until, workers_held
 
@@ -45,7 +47,7 @@ def test_each_kind_of_wait_is_named_with_its_stack(ex):
     shows(r"waits for a timer of 3600 s\n.*\.sleeps\n")
     shows(r"'abs', .*: not started\n +waits for the task 'first\\x1b'")
     shows(r"thread 'T': waiting\n +waits to receive .*, or for the task")
-    channel.send(1), channel.send(2)
+    channel.send(1)
     thread.join()
 
 
@@ -90,6 +92,26 @@ def test_it_works_at_every_step_of_a_submit_while_another_thread_holds_the_locks
             assert done.wait(PATIENCE)
     assert "'abs'" not in texts[0]
     assert "'abs'" in texts[-1]
+
+
+def test_without_the_gil_the_stack_of_a_thread_that_moves_is_not_followed(monkeypatch):
+    gates, reached = [threading.Event(), threading.Event()], []
+    thread = threading.Thread(target=lambda: [reached.append(x) or x.wait() for x in gates])
+
+    def move_on(seconds):
+        gates[0].set()
+        until(lambda: len(reached) == 2)
+
+    monkeypatch.setattr(stacks, "SYSTEM", SimpleNamespace(has_gil=False))
+    monkeypatch.setattr(stacks, "time", SimpleNamespace(sleep=move_on))
+    thread.start()
+    try:
+        until(lambda: gates[0]._cond._waiters)
+        assert stacks.frames_by_thread()[thread.ident] == []
+        until(lambda: stacks.frames_by_thread()[thread.ident])
+    finally:
+        gates[0].set(), gates[1].set()
+        thread.join()
 
 
 def test_it_keeps_no_variable_alive(no_collector):

@@ -3,7 +3,6 @@
 import concurrent.futures
 import os
 import queue
-import sys
 import threading
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,6 +12,7 @@ import pytest
 import runnext
 from runnext.core import stall_report, stalls
 from runnext.core.lock_waits import is_lock_wait
+from runnext.core.stacks import frames_by_thread
 from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE, fail, run_child, until
 
@@ -74,7 +74,7 @@ def enter(lock):
 def test_the_ways_to_wait_for_a_lock(wait):
     (lock := threading.Lock()).acquire()
     (thread := threading.Thread(target=wait, args=(lock,), daemon=True)).start()
-    until(lambda: is_lock_wait(sys._current_frames()[thread.ident]))
+    until(lambda: is_lock_wait(frames_by_thread()[thread.ident]))
     lock.release()
     thread.join()
 

@@ -5,7 +5,7 @@ anything. So tasks move while it reads: one that is changing hands may be missed
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
@@ -70,9 +70,9 @@ class _Listing:
             yield from (f"      {line}" for line in stacks.lines_of(stack))
 
 
-def dump_of(schedulers: "Iterable[Scheduler]", *, shows_internals: bool = False) -> str:
+def dump_of(schedulers: "list[Scheduler]", *, shows_internals: bool = False) -> str:
     """`shows_internals` adds runnext's own frames and threads."""
-    reader = _Reader(shows_internals)
+    reader = _Reader(schedulers, shows_internals)
     try:
         lines = [*chain.from_iterable(map(reader.executor, schedulers))]
         return "\n".join([*(lines or ["No task is unfinished."]), *reader.threads()])
@@ -81,9 +81,11 @@ def dump_of(schedulers: "Iterable[Scheduler]", *, shows_internals: bool = False)
 
 
 class _Reader:
-    def __init__(self, shows_internals: bool) -> None:
+    def __init__(self, schedulers: "list[Scheduler]", shows_internals: bool) -> None:
         self._shows_internals = shows_internals
-        self._frames = stacks.innermost_frames()  # a runner's is taken out as it is listed
+        # Without the GIL, only a coroutine that stays parked from here on is safe to read.
+        self._lasting = {x for each in schedulers if not each.has_gil for x in [*each.waits]}
+        self._frames = stacks.frames_by_thread()  # a runner's is taken out as it is listed
         self._thread_names = stacks.thread_names()
         self._latches = {ident: latch for ident, (latch, _) in {**sleepers}.items()}
         # A latch does not know its future, but the future lists it.
@@ -109,14 +111,13 @@ class _Reader:
 
     def threads(self) -> list[str]:
         listing = _Listing()
-        for ident, innermost in self._frames.items():
-            frames = stacks.frames_of_thread(innermost)
+        for ident, frames in self._frames.items():
             if (latch := self._latches.get(ident)) is not None:
                 state, wait = "waiting", self._wait_of(latch)
             elif any(frame.f_code is Latch.block.__code__ for frame in frames):
                 state, wait = "waiting in runnext, with a timeout", ""
             else:
-                state, wait = _BLOCKED if is_lock_wait(innermost) else "running", ""
+                state, wait = _BLOCKED if is_lock_wait(frames) else "running", ""
             if (stack := self._stack(frames)) or latch is not None:
                 name = self._thread_names.get(ident, str(ident))
                 listing.add("thread", name, "", state, wait, stack)
@@ -132,20 +133,24 @@ class _Reader:
         tasks = [*runner.callers] if task is None else [*runner.callers, task]
         if not tasks:
             return []  # a callback or an initializer shows among the threads
-        innermost = self._frames.pop(ident, None)
-        parts = _split_by_task(stacks.frames_of_thread(innermost), len(tasks))
+        whole = self._frames.pop(ident, [])
+        parts = _split_by_task(whole, len(tasks))
         for caller, callee, frames in zip(tasks, tasks[1:], parts, strict=False):
             self._add(caller, "waiting", f"for the task {_name_of(callee)!r}", frames)
         if wait is not None:
             self._add(tasks[-1], *_state_of(wait), parts[-1])
         else:
-            state = _BLOCKED if is_lock_wait(innermost, task) else "running"
+            state = _BLOCKED if is_lock_wait(whole, task) else "running"
             self._add(tasks[-1], state, "", parts[-1])
         return tasks
 
     def _add_threadless(self, task: Task[Any], is_held: bool) -> None:
         if type(fn := task._fn) is Parked:
-            self._add(task, *_state_of(fn.wait), stacks.frames_of_coroutine(fn.func))
+            is_safe = task._scheduler.has_gil or (
+                fn.wait in self._lasting and not fn.wait.latch.is_set
+            )
+            frames = stacks.frames_of_coroutine(fn.func) if is_safe else []
+            self._add(task, *_state_of(fn.wait), frames)
         elif type(task) is Carrier and not task.has_call():
             pass  # its batch counts the calls
         elif inputs := [source for source in task._inputs if not source._done]:

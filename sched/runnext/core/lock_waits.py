@@ -5,6 +5,7 @@ another thread can end if they have no timeout. So the instruction that a thread
 """
 
 import dis
+from collections.abc import Sequence
 from functools import lru_cache
 from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any
@@ -19,18 +20,16 @@ _PREPARATIONS = frozenset({"PRECALL", "KW_NAMES", "PUSH_NULL", "EXTENDED_ARG"})
 _DELEGATORS = frozenset({"anyio", "concurrent", "multiprocessing", "trio"})
 
 
-def is_lock_wait(innermost: FrameType | None, task: Task[Any] | None = None) -> bool:
+def is_lock_wait(frames: Sequence[FrameType], task: Task[Any] | None = None) -> bool:
     """Whether a thread, which runs that task, is in such a call outside runnext."""
-    if innermost is None:
+    if not frames:
         return False
-    if is_ours(innermost):
+    if is_ours(innermost := frames[-1]):
         return task is not None and _is_endless_call(*task._call())
     if not _waits_at(innermost.f_code, innermost.f_lasti):
         return False
-    caller: FrameType | None = innermost
-    while caller is not None and package_of(caller) in ("threading", "queue"):
-        caller = caller.f_back
-    return caller is None or package_of(caller) not in _DELEGATORS
+    callers = (x for x in map(package_of, reversed(frames)) if x not in ("threading", "queue"))
+    return next(callers, "") not in _DELEGATORS
 
 
 def _is_endless_call(fn: Any, args: Any, kwargs: Any) -> bool:

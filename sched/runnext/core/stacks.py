@@ -1,25 +1,51 @@
 """The stacks of threads and coroutines, read with no lock, no file and no local variable."""
 
 import gc
+import inspect
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, TypeAlias
 
 from runnext.core.packages import OUR_PACKAGES
 from runnext.core.text import line_text, printable
+from runnext_devices.sync.platform import SYSTEM
 
 # A file, a line and a function for each frame, outermost first.
 Stack: TypeAlias = tuple[tuple[str, int | None, str], ...]
 
+_SETTLING = 0.002  # seconds
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MAX_FRAMES = 24
 _LEFT_OUT = ("", None, "")
 _OPAQUE_AWAITABLES = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 
 
-def innermost_frames() -> dict[int, FrameType]:
-    """By each thread's identity. The caller's own leads back to the caller, and so to a cycle."""
+def frames_by_thread() -> dict[int, list[FrameType]]:
+    """Outermost first. The caller's own lead back to the caller, so it must drop them.
+
+    Without the GIL, Python can crash if a stack changes while it is followed. So there a
+    thread has frames only if it has stayed in one call for a moment.
+    """
+    if SYSTEM.has_gil:
+        return {ident: _callers(frame) for ident, frame in _innermost_frames().items()}
+    own, before = threading.get_ident(), _innermost_frames()
+    before.pop(own)
+    time.sleep(_SETTLING)
+    return {
+        ident: _callers(frame) if ident == own or _has_stayed(frame, before.get(ident)) else []
+        for ident, frame in _innermost_frames().items()
+    }
+
+
+def _has_stayed(frame: FrameType, before: FrameType | None) -> bool:
+    """A generator keeps its frame from one step to the next."""
+    return frame is before and not frame.f_code.co_flags & _RESUMABLE
+
+
+def _innermost_frames() -> dict[int, FrameType]:
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
     try:
@@ -43,7 +69,7 @@ def is_ours(frame: FrameType) -> bool:
     return package_of(frame) in OUR_PACKAGES
 
 
-def frames_of_thread(frame: FrameType | None) -> list[FrameType]:
+def _callers(frame: FrameType | None) -> list[FrameType]:
     """From its innermost frame, less those by which the standard library starts it."""
     frames = []
     while frame is not None:

@@ -17,7 +17,7 @@ from runnext.core.future import Future
 from runnext.core.lock_waits import is_lock_wait
 from runnext.core.runner import Runner
 from runnext.core.scope import Scope
-from runnext.core.stacks import innermost_frames
+from runnext.core.stacks import frames_by_thread
 from runnext.core.task import Task
 from runnext.core.waitable import Wait
 from runnext.core.waiter import Waiter
@@ -55,7 +55,7 @@ class Survey:
 
     def __init__(self, schedulers: "list[Scheduler]") -> None:
         self._schedulers = schedulers
-        self._frames = innermost_frames()
+        self._frames = frames_by_thread()
         del self._frames[get_ident()]
 
     def standstill(self, roots: Iterable[object]) -> Standstill | None:
@@ -87,7 +87,9 @@ class Survey:
             runners = pool.active_runners() if node.with_workers else pool.runners.copy()
             return runners.difference([*pool.parked])
         assert isinstance(node, PlainThread)
-        return () if node.ident in sleepers or is_lock_wait(self._frames.get(node.ident)) else None
+        return (
+            () if node.ident in sleepers or is_lock_wait(self._frames.get(node.ident, ())) else None
+        )
 
     def _of_future(self, future: Future[Any], found: Standstill) -> _Needs:
         if (scheduler := future._scheduler) is None:
@@ -115,7 +117,7 @@ class Survey:
         found.marks[ref(task or scheduler)] = _cpu_seconds(runner)
         if wait is not None and wait.is_endless:
             return None if wait.latch.is_set else self._of_wait(wait)
-        if not is_lock_wait(self._frames.get(scheduler.pool.thread_ids.get(runner, 0)), task):
+        if not is_lock_wait(self._frames.get(scheduler.pool.thread_ids.get(runner, 0), ()), task):
             return None
         found.has_lock_wait = True
         return () if task is None else (task,)
