@@ -115,8 +115,8 @@ def test_a_hung_round_shows_queues_and_stacks(plant):
     details = "\n".join(json.loads(Path(failure["file"]).read_text())["details"])
     assert failure["verdict"] == "hung"
     assert failure["command"].endswith("--timeout 1")
-    assert re.search(r"global queue: \d+ \((check, )+task 0", details)
-    assert re.search(r"Stack of MainThread:\n(.*\n)*.*task_runs.py", details)
+    assert re.search(r"not started: \d+ \(task 0", details)
+    assert re.search(r"thread 'MainThread'.*\n(.*\n)*.*task_runs.py", details)
 
 
 def test_a_round_that_cannot_make_its_own_dump_shows_stacks(plant, monkeypatch):

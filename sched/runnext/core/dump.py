@@ -24,7 +24,7 @@ from runnext.core.stacks import Stack
 from runnext.core.task import Task
 from runnext.core.text import counted, line_text, printable
 from runnext.core.waitable import Wait
-from runnext_devices.sync.waiting import Latch, sleepers
+from runnext_devices.sync.waiting import Latch, sleeping
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -87,7 +87,7 @@ class _Reader:
         self._lasting = {x for each in schedulers if not each.has_gil for x in [*each.waits]}
         self._frames = stacks.frames_by_thread()  # a runner's is taken out as it is listed
         self._thread_names = stacks.thread_names()
-        self._latches = {ident: latch for ident, (latch, _) in {**sleepers}.items()}
+        self._latches = {ident: latch for ident, (latch, _) in sleeping().items()}
         # A latch does not know its future, but the future lists it.
         self._awaited: dict[int, list[str]] = {id(latch): [] for latch in self._latches.values()}
         self._place = cache(_place)

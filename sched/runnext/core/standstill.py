@@ -23,7 +23,7 @@ from runnext.core.waitable import Wait
 from runnext.core.waiter import Waiter
 from runnext_devices.sync.service_thread import any_device_is_busy
 from runnext_devices.sync.timers import timer_heap
-from runnext_devices.sync.waiting import sleepers
+from runnext_devices.sync.waiting import sleeping
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
