@@ -146,11 +146,9 @@ class _Reader:
 
     def _add_threadless(self, task: Task[Any], is_held: bool) -> None:
         if type(fn := task._fn) is Parked:
-            is_safe = task._scheduler.has_gil or (
-                fn.wait in self._lasting and not fn.wait.latch.is_set
-            )
+            is_safe = task._scheduler.has_gil or (fn in self._lasting and not fn.latch.is_set)
             frames = stacks.frames_of_coroutine(fn.func) if is_safe else []
-            self._add(task, *_state_of(fn.wait), frames)
+            self._add(task, *_state_of(fn), frames)
         elif type(task) is Carrier and not task.has_call():
             pass  # its batch counts the calls
         elif inputs := [source for source in task._inputs if not source._done]:

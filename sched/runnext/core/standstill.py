@@ -87,9 +87,8 @@ class Survey:
             runners = pool.active_runners() if node.with_workers else pool.runners.copy()
             return runners.difference([*pool.parked])
         assert isinstance(node, PlainThread)
-        return (
-            () if node.ident in sleepers or is_lock_wait(self._frames.get(node.ident, ())) else None
-        )
+        is_blocked = node.ident in sleeping() or is_lock_wait(self._frames.get(node.ident, ()))
+        return () if is_blocked else None
 
     def _of_future(self, future: Future[Any], found: Standstill) -> _Needs:
         if (scheduler := future._scheduler) is None:
@@ -99,10 +98,11 @@ class Survey:
         if (runner := self._runners.get(future)) is not None:
             return [*groups, runner]
         if isinstance(future, Task) and type(parked := future._fn) is Parked:
-            if parked.wait.latch.is_set:
+            until = parked.latch if isinstance(parked.latch, Waiter) else parked.until
+            if until is None or parked.latch.is_set:
                 return [Threads(scheduler, True)]
-            found.marks[ref(future)] = ref(parked.until)
-            needs = self._of_wait(parked.wait)
+            found.marks[ref(future)] = ref(until)
+            needs = self._of_wait(parked)
             return None if needs is None else [*groups, *needs]
         if inputs := [source for source in future._prerequisites() if not source._done]:
             return inputs
