@@ -15,10 +15,10 @@ OWNERS = ("future.py", "task.py", "scheduler.py")  # of the objects that others 
 ROOTS = ("sched/runnext", "stress/runnext_stress")
 # Race mode's instrumentation looks into the core for a living.
 EXEMPT = {
-    "sched/runnext/race/channel_probes.py",
-    "sched/runnext/race/probes.py",
-    "sched/runnext/race/stepper.py",
-    "sched/runnext/race/tasks.py",
+    "sched/runnext/race/simulation/channel_probes.py",
+    "sched/runnext/race/simulation/probes.py",
+    "sched/runnext/race/simulation/stepper.py",
+    "sched/runnext/race/simulation/tasks.py",
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import runnext
 from runnext.race.modes import seed_in
-from runnext.race.run import current_run
+from runnext.race.simulation.run import current_run
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -16,7 +16,7 @@ import pytest
 
 import runnext
 from runnext.core.settings import Internals
-from runnext.race.run import current_run
+from runnext.race.simulation.run import current_run
 from runnext.tensor.graphs import entries, execution, lowering, programs
 
 PATIENCE = 60  # seconds; reached only by a test that is failing

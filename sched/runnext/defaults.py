@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from runnext.executor import Executor
-from runnext.race.baton import calling
 from runnext.race.modes import is_being_explored
+from runnext.race.simulation.platform import calling
 from runnext_devices.sync.platform import SYSTEM
 
 _process = SimpleNamespace(default_executor=None)

@@ -271,9 +271,9 @@ def _assemble(
     by_cost: bool,
 ) -> Dispatcher:
     if mode.race is not None:
-        from runnext.race.dispatcher import RaceDispatcher
-        from runnext.race.run import joining
-        from runnext.race.stepper import stepped_scheduler
+        from runnext.race.simulation.dispatcher import RaceDispatcher
+        from runnext.race.simulation.run import joining
+        from runnext.race.simulation.stepper import stepped_scheduler
 
         with joining(mode.race) as run:
             registry = DeviceRegistry(devices)

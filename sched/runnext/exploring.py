@@ -12,7 +12,7 @@ from runnext.executor import Executor
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored
 
 if TYPE_CHECKING:
-    from runnext.race.search import Search
+    from runnext.race.search.explorer import Search
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def replay(
 
     Pass the `options` that `explore` had. A damaged token, or another program's, is a `ValueError`.
     """
-    from runnext.race.tokens import parse
+    from runnext.race.search.tokens import parse
 
     options.setdefault("max_workers", parse(token).workers or None)
     value: T = _search(program, timeout, options).replay(token).value
@@ -59,8 +59,8 @@ def replay(
 def _search(
     program: Callable[[Executor], Any], timeout: float, options: dict[str, Any]
 ) -> "Search":
-    from runnext.race.attempts import attempt
-    from runnext.race.search import Search
+    from runnext.race.search.attempts import attempt
+    from runnext.race.search.explorer import Search
 
     if not callable(program):
         raise TypeError(f"program must be a function of an executor, not {type(program).__name__}")

@@ -18,7 +18,7 @@ from interleaving.stage import Stage, on_point
 from interleaving.strategies import Departures, bounded_runs, departures_of, random_runs
 from interleaving.tracing import Tracing
 from runnext.core.process import PROCESS
-from runnext.race.baton import calling
+from runnext.race.simulation.platform import calling
 from runnext_devices.streams import compute, staging
 from runnext_devices.sync import service_thread
 from runnext_devices.sync.callbacks import logger

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runnext.core.future import _BARE_FUTURES_LOCK
-from runnext.race import baton
-from runnext.race.baton import Baton, BatonLock, Dismissed, calling
+from runnext.race.simulation import platform as baton
+from runnext.race.simulation.platform import Baton, BatonLock, Dismissed, calling
 from runnext_devices.sync.waiting import Parker
 from support import PATIENCE
 

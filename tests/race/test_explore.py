@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.race import world
-from runnext.race.strategies import Kind, Recipe
-from runnext.race.tokens import Token, parse
+from runnext.race.search.strategies import Kind, Recipe
+from runnext.race.search.tokens import Token, parse
+from runnext.race.simulation import schedule as world
 from support import PATIENCE, fail, run_child, until
 
 

@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_info
 
 import runnext
 from runnext.core.settings import Internals
-from runnext.race import run as race_run
 from runnext.race.modes import Mode, choose_mode
+from runnext.race.simulation import run as race_run
 from support import PATIENCE, executor, run_child
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runnext
-from runnext.race.regions import Region
+from runnext.race.detector.regions import Region
 
 EXAMPLES = 40 * int(os.environ.get("RUNNEXT_TEST_EFFORT", 1))
 SIDE = 4

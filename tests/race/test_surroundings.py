@@ -14,7 +14,7 @@ import pytest
 import trio
 
 import runnext
-from runnext.race import run as race_run
+from runnext.race.simulation import run as race_run
 from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE, fail
 

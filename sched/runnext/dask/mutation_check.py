@@ -11,9 +11,9 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from runnext.dask.internals import STORING, run_fused
 from runnext.memory.layout import Array
+from runnext.race.detector.reach import explore_from
 from runnext.race.findings import Finding, Trouble
-from runnext.race.reach import explore_from
-from runnext.race.run import current_run
+from runnext.race.simulation.run import current_run
 
 _IN_GRAPH = "an array in the graph"
 

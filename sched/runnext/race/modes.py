@@ -8,7 +8,7 @@ import os
 from typing import NamedTuple
 
 from runnext.core.lowlevel import Internals
-from runnext.race.baton import calling
+from runnext.race.simulation.platform import calling
 from runnext_devices.environment import is_switched_off
 from runnext_devices.sync.platform import SYSTEM
 

@@ -13,13 +13,13 @@ from rich.progress import Progress
 import runnext
 import runnext_stress
 from runnext.exploring import DEFAULT_RUNS
-from runnext.race.attempts import Attempt
+from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import RaceError
 from runnext.race.modes import DEFAULT_TIMEOUT
-from runnext.race.search import Search
-from runnext.race.strategies import Recipe
-from runnext.race.tokens import parse
-from runnext.race.veil import Suspicion
+from runnext.race.search.attempts import Attempt
+from runnext.race.search.explorer import Search
+from runnext.race.search.strategies import Recipe
+from runnext.race.search.tokens import parse
 from runnext_stress.race.script import Script
 from runnext_stress.script_arguments import ScriptArguments, ScriptPath
 

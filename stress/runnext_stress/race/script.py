@@ -14,10 +14,10 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from runnext.race.attempts import Attempt, attempt
-from runnext.race.run import current_run
-from runnext.race.strategies import Recipe
-from runnext.race.veil import Suspicion
+from runnext.race.detector.masking import Suspicion
+from runnext.race.search.attempts import Attempt, attempt
+from runnext.race.search.strategies import Recipe
+from runnext.race.simulation.run import current_run
 
 
 class _Capture:

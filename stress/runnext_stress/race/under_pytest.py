@@ -13,15 +13,15 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 import runnext
-from runnext.race.attempts import Attempt
-from runnext.race.baton import Dismissed
+from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import Finding, Trouble, raised
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed
-from runnext.race.run import Run
-from runnext.race.search import Search
-from runnext.race.strategies import PLAIN, Recipe
-from runnext.race.tokens import parse
-from runnext.race.veil import Suspicion
+from runnext.race.search.attempts import Attempt
+from runnext.race.search.explorer import Search
+from runnext.race.search.strategies import PLAIN, Recipe
+from runnext.race.search.tokens import parse
+from runnext.race.simulation.platform import Dismissed
+from runnext.race.simulation.run import Run
 
 _FIXTURE = "runnext_executor"
 _NOT_FAILURES = (

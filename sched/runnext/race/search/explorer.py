@@ -4,14 +4,14 @@ from collections.abc import Callable
 from itertools import islice
 
 from runnext.core.lowlevel import on_one_thread
-from runnext.race.actors import STREAM_AGE
-from runnext.race.attempts import Attempt
 from runnext.race.findings import Finding, RaceError, Trouble
-from runnext.race.judging import Attempter, Judge
-from runnext.race.run import as_recorded
-from runnext.race.shrinking import blame, shrink
-from runnext.race.strategies import PLAIN, Kind, Recipe, holding, portfolio
-from runnext.race.tokens import Token, mark, parse
+from runnext.race.search.attempts import Attempt
+from runnext.race.search.oracle import Attempter, Judge
+from runnext.race.search.shrinking import blame, shrink
+from runnext.race.search.strategies import PLAIN, Kind, Recipe, holding, portfolio
+from runnext.race.search.tokens import Token, mark, parse
+from runnext.race.simulation.actors import STREAM_AGE
+from runnext.race.simulation.run import as_recorded
 
 _MAX_HOLDS = 6  # a longer list makes a longer token than the recipe that found it
 _CONFIRMATIONS = 4

@@ -7,16 +7,16 @@ import numpy as np
 
 from runnext.core.lowlevel import Future, Task, WatchedFailure, WhenAll, label_of
 from runnext.memory.layout import Array
-from runnext.race.actors import Actor, user_line
-from runnext.race.reach import call_roots
-from runnext.race.regions import anchor_and_owner
+from runnext.race.detector.reach import call_roots
+from runnext.race.detector.regions import anchor_and_owner
+from runnext.race.simulation.actors import Actor, user_line
 from runnext.tensor.access import TaskArgument
 from runnext.tensor.declared import Granted
 from runnext.tensor.runtime.launch import Launch
 from runnext_devices.cpu import HOST
 
 if TYPE_CHECKING:
-    from runnext.race.run import Run
+    from runnext.race.simulation.run import Run
 
 
 class Cast:

@@ -5,8 +5,8 @@ from typing import Any
 from runnext.core import submitter
 from runnext.core.future import CANCELLED
 from runnext.core.task import Task
-from runnext.race.baton import Dismissed
-from runnext.race.instrumenting import calling_world, swap
+from runnext.race.simulation.instrumenting import calling_world, swap
+from runnext.race.simulation.platform import Dismissed
 
 
 class _RaceTask(Task[Any]):

@@ -10,7 +10,7 @@ from itertools import count
 from random import Random
 from typing import NamedTuple, TypeAlias
 
-from runnext.race.actors import Step
+from runnext.race.simulation.actors import Step
 
 Ranking: TypeAlias = Callable[[Step], float]
 

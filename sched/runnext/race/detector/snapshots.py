@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from runnext.memory.layout import Array
-from runnext.race.accesses import Memory
-from runnext.race.regions import Region, anchor_and_owner
+from runnext.race.detector.accesses import Memory
+from runnext.race.detector.regions import Region, anchor_and_owner
 
 
 class Change(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from runnext.race.attempts import Attempt
+from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import Finding, Trouble
-from runnext.race.strategies import PLAIN, Recipe
-from runnext.race.veil import Suspicion
+from runnext.race.search.attempts import Attempt
+from runnext.race.search.strategies import PLAIN, Recipe
 
 Attempter: TypeAlias = Callable[[Recipe, Suspicion | None], Attempt]
 

@@ -17,17 +17,23 @@ from runnext.core.lowlevel import (
     ThreadRequest,
     WatchedFailure,
 )
-from runnext.race import channel_probes, device_probes, instrumenting, probes, tasks  # noqa: F401
-from runnext.race.actors import Actor
-from runnext.race.baton import Dismissed, Member, calling
-from runnext.race.detector import Detector
+from runnext.race.detector.happens_before import Detector
+from runnext.race.detector.masking import Suspicion, Veil
 from runnext.race.findings import Finding, RaceError, Trouble, raised
 from runnext.race.modes import DEFAULT_TIMEOUT
-from runnext.race.strategies import Recipe, from_seed
-from runnext.race.tokens import Token, mark
-from runnext.race.veil import Suspicion, Veil
-from runnext.race.watchdog import WATCHDOG
-from runnext.race.world import World
+from runnext.race.search.strategies import Recipe, from_seed
+from runnext.race.search.tokens import Token, mark
+from runnext.race.simulation import (
+    channel_probes,  # noqa: F401
+    device_probes,  # noqa: F401
+    instrumenting,
+    probes,  # noqa: F401
+    tasks,  # noqa: F401
+)
+from runnext.race.simulation.actors import Actor
+from runnext.race.simulation.platform import Dismissed, Member, calling
+from runnext.race.simulation.schedule import World
+from runnext.race.simulation.watchdog import WATCHDOG
 from runnext_devices.sync.callbacks import logger
 
 _GRACE = 0.25

@@ -10,7 +10,7 @@ from zlib import crc32
 from runnext.core.lowlevel import OUR_PACKAGES, line_text
 
 if TYPE_CHECKING:
-    from runnext.race.watching import Watch
+    from runnext.race.detector.snapshots import Watch
 
 STREAM_AGE = 1 << 60  # and up, so that in the plain schedule a kernel runs as late as it can
 _INTERNAL = frozenset({*OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__main__"}

@@ -5,8 +5,8 @@ from typing import Any
 
 from runnext.core.lowlevel import Scheduler
 from runnext.memory.layout import Array
-from runnext.race.streams import enlist
-from runnext.race.world import World
+from runnext.race.simulation.schedule import World
+from runnext.race.simulation.streams import enlist
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.dispatch import Dispatcher

@@ -13,8 +13,8 @@ from runnext.core.channel import CLOSED, NOTHING, Channel, Receive, Send
 from runnext.core.limit import Limit
 from runnext.core.wait_queue import WaitQueue
 from runnext.core.waiter import Case, Waiter
-from runnext.race.instrumenting import Method, around, calling_world, swap
-from runnext.race.world import World
+from runnext.race.simulation.instrumenting import Method, around, calling_world, swap
+from runnext.race.simulation.schedule import World
 
 _LOOP_TURNS = 8  # that an event loop's other coroutines get before a partner must run
 

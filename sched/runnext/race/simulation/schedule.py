@@ -14,11 +14,11 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from runnext.race.actors import Actor, Step, next_step, user_line
-from runnext.race.baton import Baton, Member, OwnThread, calling
-from runnext.race.detector import Detector
+from runnext.race.detector.happens_before import Detector
 from runnext.race.findings import Finding, Trouble
-from runnext.race.strategies import Recipe
+from runnext.race.search.strategies import Recipe
+from runnext.race.simulation.actors import Actor, Step, next_step, user_line
+from runnext.race.simulation.platform import Baton, Member, OwnThread, calling
 from runnext_devices.sync.timers import THREAD_NAME
 
 MAX_STEPS = 200_000

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from runnext.core.lowlevel import EventFuture
-from runnext.race.accesses import How
-from runnext.race.actors import is_ours, user_line
-from runnext.race.instrumenting import Method, around
-from runnext.race.reach import is_plain_data
-from runnext.race.streams import enlist
-from runnext.race.world import World
+from runnext.race.detector.accesses import How
+from runnext.race.detector.reach import is_plain_data
+from runnext.race.simulation.actors import is_ours, user_line
+from runnext.race.simulation.instrumenting import Method, around
+from runnext.race.simulation.schedule import World
+from runnext.race.simulation.streams import enlist
 from runnext_devices.contexts import ReceiveContext, SendContext
 from runnext_devices.device import Device
 from runnext_devices.simulated.device import SimulatedDevice

@@ -4,9 +4,9 @@ import sys
 import time
 from traceback import walk_stack
 
-from runnext.race.baton import OwnThread
 from runnext.race.findings import Finding, Trouble
-from runnext.race.world import World
+from runnext.race.simulation.platform import OwnThread
+from runnext.race.simulation.schedule import World
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.platform import SYSTEM

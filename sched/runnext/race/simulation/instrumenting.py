@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from runnext.race.baton import calling
-from runnext.race.world import World
+from runnext.race.simulation.platform import calling
+from runnext.race.simulation.schedule import World
 from runnext_devices.sync.platform import SYSTEM
 
 Method = Callable[..., Any]

@@ -17,14 +17,14 @@ import numpy as np
 
 from runnext.memory.layout import Array
 from runnext.memory.masks import with_mask
-from runnext.race.accesses import Access, How, Memories, Memory
-from runnext.race.actors import Actor, user_line
+from runnext.race.detector.accesses import Access, How, Memories, Memory
+from runnext.race.detector.masking import Veil
+from runnext.race.detector.reach import Named, Reach, explore_from, is_held, is_plain_data
+from runnext.race.detector.regions import Region
+from runnext.race.detector.snapshots import Watch
 from runnext.race.findings import Finding
-from runnext.race.outcomes import fingerprint
-from runnext.race.reach import Named, Reach, explore_from, is_held, is_plain_data
-from runnext.race.regions import Region
-from runnext.race.veil import Veil
-from runnext.race.watching import Watch
+from runnext.race.search.fingerprints import fingerprint
+from runnext.race.simulation.actors import Actor, user_line
 
 MAX_WATCHES = 256  # for each actor; the latest are kept
 

@@ -10,9 +10,9 @@ from runnext.memory.files import shift_of
 from runnext.memory.footprint import Footprint
 from runnext.memory.index import Index
 from runnext.memory.layout import Array
-from runnext.race.actors import Actor
+from runnext.race.detector.regions import Frame, Region, anchor_and_owner
 from runnext.race.findings import Finding, Trouble
-from runnext.race.regions import Frame, Region, anchor_and_owner
+from runnext.race.simulation.actors import Actor
 
 
 class How(Enum):

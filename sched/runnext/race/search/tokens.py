@@ -12,9 +12,9 @@ from base64 import b32decode, b32encode
 from typing import NamedTuple
 from zlib import crc32
 
-from runnext.race.actors import digest
 from runnext.race.findings import Finding, Trouble
-from runnext.race.strategies import Kind, Recipe
+from runnext.race.search.strategies import Kind, Recipe
+from runnext.race.simulation.actors import digest
 
 VERSION = 1
 _SHAPE = re.compile(r"rn([0-9]{1,4})-(.*)", re.DOTALL)

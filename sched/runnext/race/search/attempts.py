@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from runnext.core.lowlevel import printable
-from runnext.race.accesses import Access, race_between
-from runnext.race.actors import Step
-from runnext.race.baton import Dismissed, OwnThread
-from runnext.race.detector import Conduct
+from runnext.race.detector.accesses import Access, race_between
+from runnext.race.detector.happens_before import Conduct
+from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import Finding, Trouble, raised
-from runnext.race.outcomes import fingerprint, outcome_of
-from runnext.race.run import Run
-from runnext.race.strategies import Recipe
-from runnext.race.veil import Suspicion
+from runnext.race.search.fingerprints import fingerprint, outcome_of
+from runnext.race.search.strategies import Recipe
+from runnext.race.simulation.actors import Step
+from runnext.race.simulation.platform import Dismissed, OwnThread
+from runnext.race.simulation.run import Run
 from runnext.tensor.tensor import Tensor
 
 _CHECK_INTERVAL = 0.1

@@ -6,9 +6,9 @@ The schedule stays the same, so nothing but that memory can account for a differ
 from typing import NamedTuple
 
 from runnext.memory.layout import Array
-from runnext.race.accesses import Access
-from runnext.race.actors import Actor
-from runnext.race.watching import Watch
+from runnext.race.detector.accesses import Access
+from runnext.race.detector.snapshots import Watch
+from runnext.race.simulation.actors import Actor
 
 
 class Suspicion(NamedTuple):

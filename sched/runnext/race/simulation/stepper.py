@@ -16,12 +16,12 @@ from runnext.core.scheduler import Scheduler
 from runnext.core.settings import Settings
 from runnext.core.task import Task
 from runnext.core.worker import Worker
-from runnext.race.actors import Actor
-from runnext.race.casting import Cast
-from runnext.race.world import Offer
+from runnext.race.simulation.actors import Actor
+from runnext.race.simulation.observer import Cast
+from runnext.race.simulation.schedule import Offer
 
 if TYPE_CHECKING:
-    from runnext.race.run import Run
+    from runnext.race.simulation.run import Run
 
 
 def stepped_scheduler(settings: Settings, world: "Run") -> Scheduler:

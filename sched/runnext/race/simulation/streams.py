@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from runnext.race.accesses import How
-from runnext.race.actors import STREAM_AGE, Actor, digest, user_line
-from runnext.race.reach import is_plain_data
-from runnext.race.world import Offer, World
+from runnext.race.detector.accesses import How
+from runnext.race.detector.reach import is_plain_data
+from runnext.race.simulation.actors import STREAM_AGE, Actor, digest, user_line
+from runnext.race.simulation.schedule import Offer, World
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.simulated.device import SimulatedDevice

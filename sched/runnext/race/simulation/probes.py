@@ -20,10 +20,10 @@ from runnext.memory import history, region_tracker
 from runnext.memory.addresses import AddressMap
 from runnext.memory.history import History
 from runnext.memory.storage import Export
-from runnext.race.actors import is_ours
-from runnext.race.instrumenting import Method, around, calling_world, swap
-from runnext.race.reach import is_plain_data
-from runnext.race.world import World
+from runnext.race.detector.reach import is_plain_data
+from runnext.race.simulation.actors import is_ours
+from runnext.race.simulation.instrumenting import Method, around, calling_world, swap
+from runnext.race.simulation.schedule import World
 from runnext.tensor.declared import _GrantedArray
 from runnext_devices.sync.awaiting import until_done
 from runnext_devices.sync.event import Event

@@ -1,0 +1,1 @@
+"""Finding accesses to memory that nothing orders."""

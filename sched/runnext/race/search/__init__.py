@@ -1,0 +1,1 @@
+"""Choosing the schedules to try, and making a failure small and repeatable."""
