@@ -9,7 +9,7 @@ SEEDS ?= 1 2 3
 EFFORT ?= 10
 REPORT ?= gpu-report.json
 COMMIT ?= $(shell git describe --always --dirty 2>/dev/null)
-BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async deadlock errors futures groups submitting waiting) \
+BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async channels deadlock errors futures groups submitting timers waiting) \
 	$(patsubst %,tests/tensor/test_%.py,dispatch input order products) \
 	tests/memory/test_declared.py tests/memory/test_plain.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
