@@ -19,7 +19,7 @@ DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_comma
 
 ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
 
-.PHONY: demo compile test test-all test-oldest sanitize fuzz lint bench soak gpu-check dask-check
+.PHONY: demo compile test test-all test-oldest sanitize shuffled fuzz lint bench soak gpu-check dask-check
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -48,9 +48,11 @@ test-oldest:
 sanitize: $(VENV)/.has-test
 	$(PYTEST) tests/sanitizers/check_*.py
 
-# The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
-fuzz: $(VENV)/.has-test
+shuffled: $(VENV)/.has-test
 	RUNNEXT_SHUFFLE=$(firstword $(SEEDS)) $(PYTEST) $(BEHAVIOUR)
+
+# The behaviour tests shuffled and in race mode, and then the tests of race mode at greater length.
+fuzz: shuffled
 	for seed in $(SEEDS); do \
 		RUNNEXT_RACE=$$seed $(PYTEST) -m "not gpu" -k "not mock" $(BEHAVIOUR) || exit; \
 	done
