@@ -66,13 +66,18 @@ def test_no_slip_in_copying_goes_unnoticed():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_failure_gives_its_round(tmp_path, encoding):
-    path = saved.save(PLAN, Result("wrong", ["é"]), tmp_path / "new folder")
+    path = saved.save(
+        PLAN.seed, saved.describe(PLAN, Result("wrong", ["é"])), tmp_path / "new folder"
+    )
     path.write_text(path.read_text(), encoding, newline="\r\n")
     assert saved.round_to_replay(str(path)) == PLAN
 
 
 def test_a_second_failure_does_not_overwrite_the_first(tmp_path):
-    paths = [saved.save(PLAN, Result("wrong", [problem]), tmp_path) for problem in "ab"]
+    paths = [
+        saved.save(PLAN.seed, saved.describe(PLAN, Result("wrong", [problem])), tmp_path)
+        for problem in "ab"
+    ]
     assert [json.loads(path.read_text())["problems"] for path in paths] == [["a"], ["b"]]
 
 

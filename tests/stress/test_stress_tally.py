@@ -4,13 +4,13 @@ import pytest
 
 from runnext_stress.stress.plan import DEFAULT_RUNS, Fault, Mode, Round
 from runnext_stress.stress.rounds import MECHANISMS, Result
-from runnext_stress.stress.tally import Tally
+from runnext_stress.stress.tally import RoundTally
 
 MIB = 2**20
 
 
 def problems(first, results, *, seeds_vary=True, max_growth=None):
-    tally = Tally(first)
+    tally = RoundTally(first)
     for result in results:
         tally.add(result, pid=1)
     tally.judge(seeds_vary=seeds_vary, max_growth=max_growth)

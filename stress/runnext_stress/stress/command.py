@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import re
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
@@ -21,7 +22,13 @@ from runnext_devices.sizes import parse_size
 from runnext_stress.stress import plan, saved
 from runnext_stress.stress.display import Display
 from runnext_stress.stress.plan import Mode, Round
-from runnext_stress.stress.run import Campaign, run
+from runnext_stress.stress.program import invocation
+from runnext_stress.stress.program.invocation import Invocation
+from runnext_stress.stress.program.workload import CannotStartError, ProgramWorkload
+from runnext_stress.stress.quoting import quoted
+from runnext_stress.stress.run import Limits, run
+from runnext_stress.stress.tally import Tally
+from runnext_stress.stress.workload import RoundWorkload
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "interrupted": 130}
 _TIME = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
@@ -45,11 +52,12 @@ class StressCommand(TyperCommand):
     """Typer has no option whose value may be left out, so a bare `--faults` is given one here."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)  # the rest is a program's
         filled = [
             "--faults=all" if word == "--faults" and following.startswith("-") else word
-            for word, following in zip(args, [*args[1:], "-"], strict=False)
+            for word, following in zip(args[:end], [*args[1:], "-"], strict=False)
         ]
-        return super().parse_args(ctx, filled)
+        return super().parse_args(ctx, filled + args[end:])
 
 
 def _option(text: str, default: str | None = None, **details: Any) -> Any:
@@ -57,8 +65,20 @@ def _option(text: str, default: str | None = None, **details: Any) -> Any:
 
 
 def stress(
+    program: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Your script.py or command, and its arguments. Put -- before any of its flags.",
+            show_default=False,
+        ),
+    ] = None,
     runs: Annotated[
-        int | None, _option("Rounds to run.", f"{plan.DEFAULT_RUNS}, with no other limit", min=1)
+        int | None,
+        _option(
+            "Rounds, or runs of a program.",
+            f"{plan.DEFAULT_RUNS}, or {invocation.DEFAULT_RUNS} of a program, with no other limit",
+            min=1,
+        ),
     ] = None,
     duration: Annotated[
         str | None, _option("Start rounds for this long, such as 90 or 10m.", metavar="TIME")
@@ -76,7 +96,9 @@ def stress(
     workers: Annotated[
         int | None, _option("Of each round's executor.", "all CPUs, at least 2", min=1)
     ] = None,
-    processes: Annotated[int, _option("Rounds to run at once.", min=1)] = 1,
+    processes: Annotated[
+        int | None, _option("Rounds to run at once.", "1; all CPUs for a program", min=1)
+    ] = None,
     device: Annotated[
         str | None, _option("'cpu', a card such as 'cuda:0', or 'sim:0'.", "cpu")
     ] = None,
@@ -103,11 +125,33 @@ def stress(
     ),
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Run random graphs of tasks, channels and tensors, and check them against models."""
+    """Run your program many times under shuffled schedules, and count its failures.
+
+    With no program, check random graphs of tasks, channels and tensors against models.
+    """
+    with _blaming("--duration"):
+        seconds = None if duration is None else _seconds(duration, math.inf)
+    with _blaming("--timeout"):
+        patience = None if timeout is None else math.ceil(_seconds(timeout, plan.MAX_TIMEOUT))
+    if runs is None and seconds is None and tasks is None:
+        runs = invocation.DEFAULT_RUNS if program else plan.DEFAULT_RUNS if replay is None else 1
+    processes = processes or (usable_cpus() if program else 1)
+    limits = Limits(runs, seconds, tasks, max_failures, processes)
+    display = Display(sys.stderr if as_json else sys.stdout)
+    graphs: dict[str, object] = {
+        "size": size,
+        "workers": workers,
+        "device": device,
+        "mode": mode,
+        "faults": faults or None,
+    }
+    if program:
+        others = {"tasks": tasks, "max-growth": max_growth, "replay": replay}
+        _refuse("PROGRAM", "it runs in place of the random graphs", {**graphs, **others})
+        tally = _stress_program(_invocation(program, seed, patience), limits, output, display)
+        _conclude(tally, display, as_json)
     if replay is not None:
-        _refuse_beside_replay(
-            seed=seed, size=size, workers=workers, device=device, mode=mode, faults=faults or None
-        )
+        _refuse("--replay", "it fixes the round's settings", {"seed": seed, **graphs})
         with _blaming("--replay"):
             first = _with_open_device(saved.round_to_replay(replay))
     else:
@@ -123,29 +167,41 @@ def stress(
         )
         with _blaming("--device"):
             first = _with_open_device(first)
-    if timeout is not None:
-        with _blaming("--timeout"):
-            first = replace(first, timeout=math.ceil(_seconds(timeout, plan.MAX_TIMEOUT)))
-    with _blaming("--duration"):
-        seconds = None if duration is None else _seconds(duration, math.inf)
+    first = replace(first, timeout=patience or first.timeout)
     with _blaming("--max-growth"):
         growth = None if max_growth is None else parse_size("it", max_growth)
-    if runs is None and seconds is None and tasks is None:
-        runs = plan.DEFAULT_RUNS if replay is None else 1
-    campaign = Campaign(
-        runs=runs,
-        seconds=seconds,
-        tasks=tasks,
-        max_failures=max_failures,
-        max_growth=growth,
-        first=first,
-        seeds_vary=replay is None,
-        processes=processes,
-        folder=output,
-    )
-    display = Display(sys.stderr if as_json else sys.stdout)
-    display.say(_heading(campaign))
-    tally = run(campaign, display)
+    workload = RoundWorkload(first, output, display, seeds_vary=replay is None)
+    display.say(_heading(first, limits, seeds_vary=replay is None))
+    run(workload, limits, display)
+    workload.tally.judge(seeds_vary=replay is None, max_growth=growth)
+    _conclude(workload.tally, display, as_json)
+
+
+def _invocation(words: list[str], seed: int | None, timeout: int | None) -> Invocation:
+    if seed == 0:
+        raise typer.BadParameter("0 turns shuffling off, so start at 1", param_hint="--seed")
+    seed = seed or random.randrange(1, 10**6)
+    first = Invocation(tuple(words), seed, timeout or plan.DEFAULT_TIMEOUT)
+    with _blaming("PROGRAM"):
+        if os.name != "posix":
+            raise ValueError("stressing one needs process groups, which Windows does not have")
+        if first.is_script() and not os.path.isfile(words[0]):
+            raise ValueError(f"there is no script {words[0]!r}")
+    return first
+
+
+def _stress_program(first: Invocation, limits: Limits, folder: Path, display: Display) -> Tally:
+    workload = ProgramWorkload(first, folder, display)
+    length = f"{_length(limits, 'runs')} from seed {first.seed}"
+    display.say(f"{length}, {limits.processes} at a time: {quoted(first.words)}")
+    try:
+        run(workload, limits, display)
+    except CannotStartError as error:
+        raise typer.BadParameter(str(error), param_hint="PROGRAM") from None
+    return workload.tally
+
+
+def _conclude(tally: Tally, display: Display, as_json: bool) -> NoReturn:
     display.summary(tally)
     if as_json:
         typer.echo(json.dumps(tally.as_data(), indent=2))
@@ -160,11 +216,9 @@ def _blaming(flag: str) -> Iterator[None]:
         raise typer.BadParameter(str(error), param_hint=flag) from None
 
 
-def _refuse_beside_replay(**settings: object) -> None:
+def _refuse(beside: str, reason: str, settings: dict[str, object]) -> None:
     if given := [f"--{name}" for name, value in settings.items() if value is not None]:
-        raise typer.BadParameter(
-            f"it fixes the round's settings, so leave out {', '.join(given)}", param_hint="--replay"
-        )
+        raise typer.BadParameter(f"{reason}, so leave out {', '.join(given)}", param_hint=beside)
 
 
 def _with_open_device(first: Round) -> Round:
@@ -184,14 +238,16 @@ def _seconds(text: str, most: float) -> float:
     return seconds
 
 
-def _heading(campaign: Campaign) -> str:
-    first = campaign.first
-    limits = {"rounds": campaign.runs, "seconds": campaign.seconds, "tasks": campaign.tasks}
-    length = " or ".join(f"{count:,.15g} {unit}" for unit, count in limits.items() if count)
-    seeds = "from" if campaign.seeds_vary else "of"
+def _length(limits: Limits, rounds: str) -> str:
+    counts = {rounds: limits.runs, "seconds": limits.seconds, "tasks": limits.tasks}
+    return " or ".join(f"{count:,.15g} {unit}" for unit, count in counts.items() if count)
+
+
+def _heading(first: Round, limits: Limits, *, seeds_vary: bool) -> str:
+    length, seeds = _length(limits, "rounds"), "from" if seeds_vary else "of"
     parts = [f"{length} {seeds} seed {first.seed}, on {first.workers} workers and {first.device}"]
-    if campaign.processes > 1:
-        parts.append(f"in {campaign.processes} processes")
+    if limits.processes > 1:
+        parts.append(f"in {limits.processes} processes")
     if first.mode is not Mode.THREADS:
         parts.append(f"in {first.mode} mode")
     if first.faults:

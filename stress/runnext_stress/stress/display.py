@@ -1,6 +1,5 @@
 """Progress and results as text: a live bar on a terminal, and plain lines anywhere else."""
 
-import shlex
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Self, TextIO
@@ -8,12 +7,11 @@ from typing import Any, Self, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from runnext_stress.stress.memory import mebibytes
+from runnext_stress.stress.quoting import quoted
 from runnext_stress.stress.tally import Tally
 
 _PROBLEMS_SHOWN = 5
 _LOG_SECONDS = 5.0
-_FAULT_NAMES = {"device": "device faults", "memory": "evictions"}
 
 
 class Display:
@@ -39,10 +37,12 @@ class Display:
 
     def say(self, *lines: str) -> None:
         """As they are: no markup, and no wrapping, which would break a command."""
+        encoding = self._stream.encoding or "utf-8"
+        text = "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
         if self._bar is None:
-            print(*lines, sep="\n", file=self._stream, flush=True)
+            print(text, file=self._stream, flush=True)
         else:
-            self._bar.console.out(*lines, sep="\n", highlight=False)
+            self._bar.console.out(text, highlight=False)
 
     def progress(self, tally: Tally, fraction: float) -> None:
         if self._bar is not None:
@@ -59,19 +59,11 @@ class Display:
             lines.append(f"and {len(problems) - _PROBLEMS_SHOWN} more")
         lines += [*failure["details"], f"replay: {failure['replay']}"]
         if failure["file"] is not None:
-            lines.append(f"saved: {shlex.quote(failure['file'])}")
+            lines.append(f"saved: {quoted([failure['file']])}")
         self.say(f"FAILED: {failure['command']}", *(f"  {line}" for line in lines))
 
     def summary(self, tally: Tally) -> None:
-        self.say(_status(tally), f"{tally.tasks:,} tasks: {_counts(tally.counts)}")
-        if tally.faults:
-            named = {_FAULT_NAMES.get(name, name): count for name, count in tally.faults.items()}
-            self.say(f"faults: {_counts(named)}")
-        for name, counts in tally.devices.items():
-            self.say(f"{name}: {_counts(counts)}")
-        for rounds, early, late in tally.growths():
-            amounts = f"{mebibytes(early)} early, {mebibytes(late)} late"
-            self.say(f"resident memory of a process over {rounds:,} rounds: {amounts}")
+        self.say(_status(tally), *tally.summary())
         for problem in tally.problems:
             self.say(f"FAILED: {problem}")
         verdict = tally.verdict()
@@ -81,11 +73,4 @@ class Display:
 
 
 def _status(tally: Tally) -> str:
-    return (
-        f"{timedelta(seconds=int(tally.seconds()))}: {tally.rounds:,} rounds, "
-        f"{tally.tasks:,} tasks, {len(tally.failures)} failed"
-    )
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+    return f"{timedelta(seconds=int(tally.seconds()))}: {tally.status()}"

@@ -20,6 +20,16 @@ _OUTPUT_KEPT = 1 << 20
 _WITHHELD = ("RUNNEXT_SHUFFLE", "RUNNEXT_RACE")
 
 
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+
+
+def how_it_ended(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
 class RoundProcess:
     """`read_answer` may be called on any thread, and the rest on one."""
 
@@ -32,7 +42,7 @@ class RoundProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env={name: value for name, value in os.environ.items() if name not in _WITHHELD},
+            env=environment(),
             start_new_session=True,  # a terminal's Ctrl-C is for the command alone
         )
         self.pid = self._process.pid
@@ -60,7 +70,8 @@ class RoundProcess:
             with suppress(subprocess.TimeoutExpired):  # its pipe closes just before it ends
                 self._process.wait(child.DUMP_SECONDS)
             self.kill()
-            result = Result("crashed", [f"the round's process {self._how_it_ended()}"])
+            ending = how_it_ended(self._process.returncode)
+            result = Result("crashed", [f"the round's process {ending}"])
         if result.problems:
             self.kill()  # what a failed round leaves behind must not fail the next
         result.details += self._take_output()
@@ -77,12 +88,6 @@ class RoundProcess:
         for file in (self._process.stdin, self._process.stdout, self._output):
             assert file is not None
             file.close()
-
-    def _how_it_ended(self) -> str:
-        status = self._process.returncode
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
 
     def _take_output(self) -> str:
         """The file's position is shared with the process, which is idle or dead by now."""

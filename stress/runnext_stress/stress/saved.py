@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +26,25 @@ def describe(plan: Round, result: Result) -> dict[str, Any]:
     }
 
 
-def save(plan: Round, result: Result, folder: Path) -> Path:
+def save(seed: int, failure: dict[str, Any], folder: Path) -> Path:
     """Under a new name each time, since a replay's failure may differ from the first."""
     folder.mkdir(parents=True, exist_ok=True)
-    content = {"version": FORMAT_VERSION, **environment(), **describe(plan, result)}
+    content = {"version": FORMAT_VERSION, **environment(), **failure}
     with tempfile.NamedTemporaryFile(
-        "w", dir=folder, prefix=f"seed-{plan.seed}-", suffix=".json", delete=False
+        "w", dir=folder, prefix=f"seed-{seed}-", suffix=".json", delete=False
     ) as file:
         print(json.dumps(content, indent=2), file=file)
     return folder / Path(file.name).name
+
+
+def try_to_save(
+    seed: int, failure: dict[str, Any], folder: Path, say: Callable[[str], None]
+) -> str | None:
+    try:
+        return str(save(seed, failure, folder))
+    except OSError as error:
+        say(f"cannot save the next failure: {error}")
+        return None
 
 
 def round_to_replay(token_or_path: str) -> Round:
@@ -57,6 +68,12 @@ def round_to_replay(token_or_path: str) -> Round:
     if version not in (None, FORMAT_VERSION):
         raise ValueError(
             f"{name!r} has format version {version!r}, and this runnext reads {FORMAT_VERSION}"
+        )
+    if version is not None and "program" in failure:
+        # Opening a file from someone else must not run a command of their choice.
+        raise ValueError(
+            f"{name!r} is a failure of a program, which --replay does not start; "
+            "run the command under 'replay' in that file"
         )
     if version is None or not isinstance(failure.get("token"), str):
         raise ValueError(f"{name!r} is not a saved failure, which has a 'version' and a 'token'")

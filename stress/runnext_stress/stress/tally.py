@@ -1,7 +1,9 @@
 """What the rounds add up to, and the verdict on the whole run."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runnext.core.lowlevel import usable_cpus
@@ -10,23 +12,58 @@ from runnext_stress.stress import memory, saved
 from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
 from runnext_stress.stress.rounds import MECHANISMS, Result
 
+_FAULT_NAMES = {"device": "device faults", "memory": "evictions"}
 
-class Tally:
-    def __init__(self, first: Round) -> None:
-        self.first = first
+
+class Tally(ABC):
+    def __init__(self) -> None:
         self.rounds = 0
         self.tasks = 0
-        self.counts = Counter(dict.fromkeys(MECHANISMS, 0))
-        self.faults = Counter(dict.fromkeys(first.fault_names(), 0))
-        self.devices: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.failures: list[dict[str, Any]] = []
         self.problems: list[str] = []  # of the run as a whole
         self.was_interrupted = False
-        self._resident: defaultdict[int, list[int]] = defaultdict(list)  # by process
         self._began = time.monotonic()
 
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    def verdict(self) -> str:
+        if self.failures or self.problems:
+            return "failed"
+        return "interrupted" if self.was_interrupted else "passed"
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "version": saved.FORMAT_VERSION,
+            **inventory.environment(),
+            "verdict": self.verdict(),
+            "interrupted": self.was_interrupted,
+            "seconds": round(self.seconds(), 3),
+            **self._own_data(),
+            "problems": self.problems,
+            "failures": self.failures,
+        }
+
+    @abstractmethod
+    def status(self) -> str:
+        """The counts so far, on one line."""
+
+    @abstractmethod
+    def summary(self) -> Iterator[str]:
+        """The lines between the last status and the verdict."""
+
+    @abstractmethod
+    def _own_data(self) -> dict[str, Any]: ...
+
+
+class RoundTally(Tally):
+    def __init__(self, first: Round) -> None:
+        super().__init__()
+        self.first = first
+        self.counts = Counter(dict.fromkeys(MECHANISMS, 0))
+        self.faults = Counter(dict.fromkeys(first.fault_names(), 0))
+        self.devices: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._resident: defaultdict[int, list[int]] = defaultdict(list)  # by process
 
     def add(self, result: Result, pid: int) -> None:
         self.rounds += 1
@@ -59,28 +96,29 @@ class Tally:
                 amounts = f"{memory.mebibytes(grown)}, more than {memory.mebibytes(max_growth)}"
                 self.problems.append(f"resident memory grew by {amounts}")
 
-    def verdict(self) -> str:
-        if self.failures or self.problems:
-            return "failed"
-        return "interrupted" if self.was_interrupted else "passed"
+    def status(self) -> str:
+        return f"{self.rounds:,} rounds, {self.tasks:,} tasks, {len(self.failures)} failed"
 
-    def as_data(self) -> dict[str, Any]:
-        first = self.first
+    def summary(self) -> Iterator[str]:
+        yield f"{self.tasks:,} tasks: {_counts(self.counts)}"
+        if self.faults:
+            named = {_FAULT_NAMES.get(name, name): count for name, count in self.faults.items()}
+            yield f"faults: {_counts(named)}"
+        for name, counts in self.devices.items():
+            yield f"{name}: {_counts(counts)}"
+        for rounds, early, late in self.growths():
+            amounts = f"{memory.mebibytes(early)} early, {memory.mebibytes(late)} late"
+            yield f"resident memory of a process over {rounds:,} rounds: {amounts}"
+
+    def _own_data(self) -> dict[str, Any]:
         return {
-            "version": saved.FORMAT_VERSION,
-            **inventory.environment(),
-            "settings": {**vars(first), "faults": first.fault_names()},
-            "verdict": self.verdict(),
-            "interrupted": self.was_interrupted,
-            "seconds": round(self.seconds(), 3),
+            "settings": {**vars(self.first), "faults": self.first.fault_names()},
             "rounds": self.rounds,
             "tasks": self.tasks,
             "counts": self.counts,
             "faults": self.faults,
             "devices": self.devices,
             "memory": [growth._asdict() for growth in self.growths()],
-            "problems": self.problems,
-            "failures": self.failures,
         }
 
     def _unexercised(self) -> list[str]:
@@ -93,3 +131,7 @@ class Tally:
         threads["engine_steals"] = min(self.first.workers, usable_cpus())
         missed = [x for x in due if not self.counts[x] and threads.get(x) != 1]
         return missed + [f"--faults {name}" for name, count in self.faults.items() if not count]
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())

@@ -1,0 +1,1 @@
+"""`runnext stress` on a user's own script or command."""
