@@ -152,7 +152,7 @@ def test_the_run_goes_on_after_a_crash_or_a_stray_error(plant):
 
 
 def test_a_leak_fails_the_run(plant):
-    plant("kept.append(b'x' * 2**21)")
+    plant("kept.append(b'x' * 2**22)")
     [problem] = report(*SMALL, "--runs", "20", "--max-growth", "16 MiB")["problems"]
     assert problem.startswith("resident memory grew by")
 

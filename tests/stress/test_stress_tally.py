@@ -34,12 +34,14 @@ def test_a_full_size_run_must_reach_what_it_can():
 @pytest.mark.parametrize(
     ("mebibytes", "expected"),
     [
-        (range(1, 101), ["resident memory grew by 80.0 MiB, more than 8.0 MiB"]),
+        (range(1, 101), ["resident memory grew by 40.0 MiB, more than 8.0 MiB"]),
+        (range(1, 2001), ["resident memory grew by 1,600.0 MiB, more than 8.0 MiB"]),
+        ([*range(1, 121), *[120] * 180], []),
         ([1] * 10 + [50] * 90, []),
         ([50] * 80 + [500, 50] * 10, []),
         ([50] * 19, ["memory was not measured over 20 rounds in any one process"]),
     ],
-    ids=["leak", "warm-up", "large rounds", "too short"],
+    ids=["leak", "long leak", "caches that fill", "warm-up", "large rounds", "too short"],
 )
 def test_memory_growth(mebibytes, expected):
     results = [Result(resident_bytes=count * MIB) for count in mebibytes]

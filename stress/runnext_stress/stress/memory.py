@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 MIN_ROUNDS = 20
+# The bounded caches of ops and programs take this long to fill, and the heap to reach its size.
+_WARM_UP_ROUNDS = 120
 
 # Until this is called, glibc keeps freed memory in each thread's arena, which looks like a leak.
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -34,11 +36,15 @@ def resident_bytes() -> int:
 
 
 def growth(samples: Sequence[int]) -> Growth | None:
-    """The least of the second tenth and of the last: rounds differ, and a leak lifts the floor."""
+    """The least of the tenth after the warm-up and of the last tenth.
+
+    Rounds differ, and a leak lifts the floor. The warm-up takes at most half of a short run.
+    """
     if len(samples) < MIN_ROUNDS or not all(samples):
         return None
     tenth = len(samples) // 10
-    return Growth(len(samples), min(samples[tenth : 2 * tenth]), min(samples[-tenth:]))
+    start = max(tenth, min(_WARM_UP_ROUNDS, len(samples) // 2))
+    return Growth(len(samples), min(samples[start : start + tenth]), min(samples[-tenth:]))
 
 
 def mebibytes(count: int) -> str:

@@ -15,9 +15,11 @@ _FRAME = re.compile(r' +File "(?P<file>.*)", line (?P<line>\d+),? in (?P<functio
 _THREAD = re.compile(r"(Current thread|Thread) 0x|Stack \(most recent call first")
 _GROUP_MARGIN = re.compile(r"^ +[|+] ")
 _FAILED_TEST = re.compile(r"(?:FAILED|ERROR) (\S+\.py(?:::.*?)?)(?: - .*)?")
-_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3[^/]*/|/(site|dist)-packages/")
+_LIBRARY = re.compile(r"<frozen |/lib(64)?/python3[^/]*/|/(site|dist)-packages/")
 _OUR_FOLDERS = tuple(f"{package.__path__[0]}{os.sep}" for package in (runnext, runnext_devices))
-_NUMBER = re.compile(r"-?\b(?:0x)?[0-9a-f]*\d[0-9a-f]*\b|-?\d+", re.IGNORECASE)
+# An address, a hash, a time or a UUID, with whatever joins its parts.
+_DIGITS = r"(?:[0-9a-f]{8}-[0-9a-f-]{27}|\b(?:0x)?[a-f]*\d[0-9a-f]*\b|\d+)"
+_NUMBER = re.compile(rf"-?{_DIGITS}(?:[-+.,:]{_DIGITS})*", re.IGNORECASE)
 
 
 class Signature(NamedTuple):
@@ -36,6 +38,10 @@ def signature(outcome: Outcome, timeout: int) -> Signature:
     cause = _crash(lines) or _failed_tests(lines) or _exception(lines) or _last_line(lines)
     title = ": ".join(filter(None, (how_it_ended(outcome.status), cause.title)))
     return Signature((outcome.status, cause.key), title)
+
+
+def names_a_library(text: str) -> bool:
+    return bool(_LIBRARY.search(text)) or any(folder in text for folder in _OUR_FOLDERS)
 
 
 def _crash(lines: list[str]) -> Signature | None:
@@ -80,9 +86,7 @@ def _stacks(lines: list[str]) -> list[list[re.Match[str]]]:
 def _frames(lines: list[str]) -> list[re.Match[str]]:
     """The user's own, since a library's differ with the schedule."""
     frames = filter(None, map(_FRAME.fullmatch, lines))
-    return [
-        x for x in frames if not (_LIBRARY.search(f := x["file"]) or f.startswith(_OUR_FOLDERS))
-    ]
+    return [x for x in frames if not names_a_library(x["file"])]
 
 
 def _places(frames: Iterable[re.Match[str]]) -> Hashable:
@@ -91,7 +95,7 @@ def _places(frames: Iterable[re.Match[str]]) -> Hashable:
 
 def _without_temporary(text: str) -> str:
     folders = "|".join(map(re.escape, (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")))
-    return re.sub(rf"""(?:{folders})/[^\s'":,)\]]*""", "<temporary>", text)
+    return re.sub(rf"""(?:{folders})/[^\s'":,)\]]*|\btmp\.?\w{{8,}}""", "<temporary>", text)
 
 
 def _scrubbed(text: str) -> str:

@@ -3,13 +3,14 @@
 import os
 from concurrent.futures import Executor, Future
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 from runnext_stress.stress import saved
 from runnext_stress.stress.display import Display
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.process import Outcome, ProgramProcess
-from runnext_stress.stress.program.signature import signature
+from runnext_stress.stress.program.signature import names_a_library, signature
 from runnext_stress.stress.program.tally import ProgramTally
 from runnext_stress.stress.quoting import quoted
 
@@ -85,11 +86,20 @@ class ProgramWorkload:
 
 def _excerpt(outcome: Outcome) -> list[str]:
     lines = []
-    for part, most in ((outcome.output, _OUTPUT_SHOWN), (outcome.dump, _DUMP_SHOWN)):
+    for part, most in ((outcome.output, _OUTPUT_SHOWN), (_abridged(outcome.dump), _DUMP_SHOWN)):
         if len(part) > most:
             lines.append("[earlier lines are in the saved file]")
         lines += part[-most:]
     return [f"| {_cut(line)}".rstrip() for line in lines]
+
+
+def _abridged(dump: list[str]) -> list[str]:
+    """Under pytest, most of a stack is pytest's."""
+    lines = []
+    for is_library, group in groupby(dump, names_a_library):
+        part = [*group]
+        lines += [part[0], "  ...", part[-1]] if is_library and len(part) > 3 else part
+    return lines
 
 
 def _cut(line: str) -> str:
