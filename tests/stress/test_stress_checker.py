@@ -18,7 +18,7 @@ from runnext.tensor.runtime import hazards
 from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
 from runnext_devices.streams.context import DeviceContext
-from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs
+from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
 from runnext_stress.stress.plan import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.rounds import play
 from runnext_stress.stress.task_graphs import Access, Node
@@ -218,3 +218,13 @@ def _with_endless_memory(initialize):
 def test_an_error_that_nobody_injected(monkeypatch):
     monkeypatch.setattr(task_runs, "conclude", lambda *args: fail(ValueError("planted")))
     assert held_back([Node(0)]) == ["task 0 raised ValueError('planted')"]
+
+
+def test_the_checker_reads_a_write_that_no_result_depends_on(monkeypatch):
+    transpose, write = tensor_graphs.STEPS[6], tensor_graphs._write_through_reshape
+    program = tensor_graphs.Program(3, 0, ((transpose, 0, 0, 0), (write, 4, 0, 1)))
+    shapes, numpy = [], runnext.Tensor.numpy
+    monkeypatch.setattr(runnext.Tensor, "numpy", lambda x: (shapes.append(x.shape), numpy(x))[1])
+    with runnext.Executor(2, devices=[device := runnext.SimulatedDevice()]) as executor:
+        assert tensor_graphs.check(executor, program, device) == []
+    assert (9,) in shapes

@@ -40,9 +40,10 @@ def _shift(a: Any, b: Any, k: int) -> Any:
 
 
 def _write_through_reshape(a: Any, b: Any, k: int) -> Any:
-    """Changes `a` only where NumPy's reshape gives a view."""
-    a.reshape(-1)[k::5] = k
-    return a
+    """Changes `a` only where NumPy's reshape gives a view. Else no result depends on the write."""
+    flat = a.reshape(-1)
+    flat[k::5] = k
+    return a, flat
 
 
 def _opaque_write(a: Any, b: Any, k: int) -> Any:
@@ -117,9 +118,9 @@ def check(
         return tensor if device._is_retired else tensor.to(place)
 
     tensors = [executor.tensor(x, copy=bool(index % 2)) for index, x in enumerate(sources)]
-    problems = []
+    problems, by_products = [], list[Any]()
     try:
-        _evaluate(program, len(program.steps), tensors, through_task, move)
+        _evaluate(program, len(program.steps), tensors, by_products, through_task, move)
         if overfill:
             problems += _overfill(executor, device)
     except runnext.DeviceError:
@@ -138,6 +139,12 @@ def check(
             continue
         if not any(np.array_equal(actual, arrays[index]) for arrays in allowed):
             problems.append(f"tensor {index} differs from NumPy")
+    for tensor in by_products:  # a fault that met only these would be logged as unread
+        try:
+            tensor.numpy()
+        except runnext.DeviceError:
+            if not device._is_retired:
+                raise
     return problems
 
 
@@ -161,7 +168,7 @@ def _task(a: Any, k: int) -> Any:
 
 def _by_numpy(program: Program, length: int) -> list[Any]:
     arrays = _sources(program)
-    _evaluate(program, length, arrays, _task, lambda array, index: array)
+    _evaluate(program, length, arrays, [], _task, lambda array, index: array)
     return arrays
 
 
@@ -169,10 +176,14 @@ def _evaluate(
     program: Program,
     length: int,
     values: list[Any],
+    by_products: list[Any],
     through_task: Callable[[Any, int], Any],
     move: Callable[[Any, int], Any],
 ) -> None:
-    """Append the results of the first `length` steps to `values`."""
+    """Append the results of the first `length` steps to `values`. A tuple's first is the result."""
     for step, first, second, k in program.steps[:length]:
         a, b = move(values[first], len(values)), values[second]
-        values.append(through_task(a, k) if step is None else step(a, b, k))
+        made = through_task(a, k) if step is None else step(a, b, k)
+        result, *rest = made if isinstance(made, tuple) else (made,)
+        values.append(result)
+        by_products += rest
