@@ -45,7 +45,7 @@ def names_a_library(text: str) -> bool:
 
 
 def _crash(lines: list[str]) -> Signature | None:
-    start = _last_index(lines, "Current thread 0x")
+    start = _last_index(lines, "Current thread 0x", "Stack (most")  # the second without the GIL
     if start is None or not (stack := _stacks(lines[start:])[0]):
         return None
     return Signature(_places(stack), f"in {stack[0]['function']}, line {stack[0]['line']}")
@@ -73,8 +73,8 @@ def _last_line(lines: list[str]) -> Signature:
     return Signature(_scrubbed(line), line)
 
 
-def _last_index(lines: list[str], start: str) -> int | None:
-    return max((index for index, x in enumerate(lines) if x.startswith(start)), default=None)
+def _last_index(lines: list[str], *starts: str) -> int | None:
+    return max((index for index, x in enumerate(lines) if x.startswith(starts)), default=None)
 
 
 def _stacks(lines: list[str]) -> list[list[re.Match[str]]]:
