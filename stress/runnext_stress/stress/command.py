@@ -192,7 +192,7 @@ def _invocation(words: list[str], seed: int | None, timeout: int | None) -> Invo
 
 def _stress_program(first: Invocation, limits: Limits, folder: Path, display: Display) -> Tally:
     workload = ProgramWorkload(first, folder, display)
-    length = f"{_length(limits, 'runs')} from seed {first.seed}"
+    length = f"{_length(limits, 'run' if limits.runs == 1 else 'runs')} from seed {first.seed}"
     display.say(f"{length}, {limits.processes} at a time: {quoted(first.words)}")
     try:
         run(workload, limits, display)
