@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -70,3 +71,15 @@ def test_a_fault_is_logged_once_for_all_its_ops(kind, is_read, monkeypatch, capl
                 events[-1].wait()
     _log_the_rest()
     assert len(logged(caplog)) == (not is_read)
+
+
+def test_every_error_of_a_fault_has_its_first_cause():
+    context, first = runnext.SimulatedDevice()._parts.context, RuntimeError("first")
+
+    def meet_the_fault_late():
+        context.retire(first)
+        raise RuntimeError("second")
+
+    with pytest.raises(runnext.DeviceError) as raised:
+        context.call(nullcontext(), meet_the_fault_late)
+    assert raised.value.__cause__ is first

@@ -132,7 +132,7 @@ class Launch:
         except (MemoryError, DeviceError):
             raise
         except Exception as error:
-            raise compute.context.diagnose(error) from error
+            raise compute.context.diagnose(error)  # noqa: B904 - it sets the cause
         self.kernel = None
         for buffer in self.written:
             buffer.last_write, buffer.spill, buffer.error = stream_event, None, failure

@@ -46,7 +46,10 @@ class DeviceContext:
         return error
 
     def diagnose(self, error: Exception) -> Exception:
-        """What to raise for an error of the driver. Retires the device only if it is dead."""
+        """What to raise for an error of the driver. Retires the device only if it is dead.
+
+        Raise it without `from`: all errors of a fault must have one cause, to be logged as one.
+        """
         if isinstance(error, MemoryError | DeviceError):
             return error
         if self.faults or self.driver.has_faulted():
@@ -71,7 +74,7 @@ class DeviceContext:
         except (MemoryError, DeviceError):
             raise
         except Exception as error:
-            raise self.diagnose(error) from error
+            raise self.diagnose(error)  # noqa: B904 - it sets the cause
 
     def call(self, stream: Stream, fn: Callable[[], T]) -> T:
         """As `using`, for a user's thread."""
@@ -87,7 +90,7 @@ class DeviceContext:
         except (MemoryError, DeviceError):
             raise
         except Exception as error:
-            raise self.diagnose(error) from error
+            raise self.diagnose(error)  # noqa: B904 - it sets the cause
 
     def _after_fork(self) -> None:
         advice = "start the child with multiprocessing's 'spawn' or 'forkserver'"

@@ -32,7 +32,7 @@ class Loan:
             if self.last_write is not None:
                 self.last_write.synchronize()
         except Exception as error:
-            raise self.context.diagnose(error) from error
+            raise self.context.diagnose(error)  # noqa: B904 - it sets the cause
 
     def end(self) -> None:
         self.block = self.spill = None

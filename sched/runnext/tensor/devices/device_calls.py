@@ -158,11 +158,7 @@ class DeviceCall(GatedCall):
         values = [arrived[id(value)] for value in values]
         residents = [value for value in values if type(value) is _Resident]
         scope = FunctionScope(self.device, label_of(self.func), [x.buffer for x in residents])
-        try:
-            await scope.ready
-        except Exception as error:
-            take_over(error)
-            raise
+        await _taking_over(scope.ready)
         has_copies = any(x.layout is not None and not x.is_declared for x in residents)
         follow = self._issue("compute", f"kernels of {label_of(self.func)}", 0)
         try:
@@ -180,7 +176,7 @@ class DeviceCall(GatedCall):
             if follow is not None:
                 follow(finished)
             await self.turn.pass_on()
-            await finished
+            await _taking_over(finished)
         for argument, flag in changed.items():
             if flag[0]:
                 raise lost_write(label_of(self.func), argument)
@@ -261,3 +257,12 @@ class DeviceCall(GatedCall):
         if all(map(is_, new, old)):
             return item
         return getattr(kind, "_make", kind)(zip(item, new, strict=True) if kind is dict else new)
+
+
+async def _taking_over(work: Any) -> None:
+    """The task reports the error, so the device's op that had it first must not."""
+    try:
+        await work
+    except Exception as error:
+        take_over(error)
+        raise
