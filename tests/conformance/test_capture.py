@@ -161,3 +161,28 @@ def test_temporaries_that_do_not_fit_together_go_op_by_op(ex, put):
 
     values = np.ones(MEMORY // 8 // 10)
     assert float(ex.capture(spread, x := put(values))(x)) == spread(values)
+
+
+@pytest.mark.parametrize(("start", "is_fused"), [(8, True), (4, False)])
+def test_no_kernel_reads_an_argument_as_wider_elements_that_are_not_aligned(
+    ex, put, submissions, start, is_fused
+):
+    def widen(x):
+        return x.view(np.int64) * 2 + 1
+
+    values = np.arange(24, dtype=np.uint8)
+    graph = ex.capture(widen, put(values[:16]))
+    assert_same(graph(put(values)[start : start + 16]), widen(values[start : start + 16]))
+    assert ("multiply, add" in submissions) == is_fused
+
+
+def test_an_input_that_has_failed_already_takes_only_what_is_made_from_it(ex, rig, put):
+    graph = ex.capture(lambda a, b: (a + 1, b + 1), put(X), put(X))
+    failed = ex.tensor(later := Future(), spec=runnext.TensorSpec(X.shape, X.dtype)).to(rig.device)
+    later.set_exception(KeyError("lost"))
+    with pytest.raises(KeyError, match="lost"):
+        (failed := failed + 1).numpy()
+    bad, good = graph(failed, put(X))
+    assert_same(good, X + 1)
+    with pytest.raises(KeyError, match="lost"):
+        bad.numpy()

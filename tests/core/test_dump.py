@@ -14,6 +14,7 @@ import pytest
 import runnext
 from runnext.core import stacks
 from runnext.tracing.dump_signal import signal_named
+from runnext_devices.sync.platform import SYSTEM
 from support import PATIENCE, make_cheap, run_child, until, workers_held
 
 pytestmark = [pytest.mark.not_in_race_mode, pytest.mark.exact_order]
@@ -42,9 +43,11 @@ def test_each_kind_of_wait_is_named_with_its_stack(ex):
     (thread := threading.Thread(target=runnext.select, args=(channel, first), name="T")).start()
     shows(
         r"'first\\x1b', submitted at .*test_dump.py:\d+: waiting\n"
-        r" +waits to receive from the channel made at .*\n.*\.parks\n.*\.values\n"
+        r" +waits to receive from the channel made at .*\n.*\.parks\n"
+        + r".*\.values\n"
+        * SYSTEM.has_gil
     )
-    shows(r"waits for a timer of 3600 s\n.*\.sleeps\n")
+    shows(r"waits for a timer of 3600 s\n.*\bsleeps\n")
     shows(r"'abs', .*: not started\n +waits for the task 'first\\x1b'")
     shows(r"thread 'T': waiting\n +waits to receive .*, or for the task")
     channel.send(1)
@@ -94,23 +97,26 @@ def test_it_works_at_every_step_of_a_submit_while_another_thread_holds_the_locks
     assert "'abs'" in texts[-1]
 
 
-def test_without_the_gil_the_stack_of_a_thread_that_moves_is_not_followed(monkeypatch):
-    gates, reached = [threading.Event(), threading.Event()], []
-    thread = threading.Thread(target=lambda: [reached.append(x) or x.wait() for x in gates])
+def test_without_the_gil_no_other_thread_s_frames_are_followed(monkeypatch):
+    scope = {"gate": threading.Event()}
+    exec(compile("def n\u00e9(): gate.wait()", "d\u00e9j\u00e0 \u4e2d.py", "exec"), scope)
+    gate, thread = scope["gate"], threading.Thread(target=scope["n\u00e9"])
+    current_frames = stacks._current_frames
 
-    def move_on(seconds):
-        gates[0].set()
-        until(lambda: len(reached) == 2)
+    def with_no_callers():
+        frames = current_frames().items()
+        names = ("f_code", "f_lasti", "f_globals")
+        return {n: SimpleNamespace(**{x: getattr(f, x) for x in names}) for n, f in frames}
 
     monkeypatch.setattr(stacks, "SYSTEM", SimpleNamespace(has_gil=False))
-    monkeypatch.setattr(stacks, "time", SimpleNamespace(sleep=move_on))
+    monkeypatch.setattr(stacks, "_current_frames", with_no_callers)
     thread.start()
     try:
-        until(lambda: gates[0]._cond._waiters)
-        assert stacks.frames_by_thread()[thread.ident] == []
-        until(lambda: stacks.frames_by_thread()[thread.ident])
+        shows(r"blocked on a lock.*\n +d\u00e9j\u00e0 \u4e2d.py:1 in n\u00e9\n.*wait\n.*\.wait")
+        packages = [x.package for x in stacks.frames_by_thread()[thread.ident]]
+        assert packages == ["", "threading", "threading"]
     finally:
-        gates[0].set(), gates[1].set()
+        gate.set()
         thread.join()
 
 

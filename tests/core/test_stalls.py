@@ -11,9 +11,10 @@ import pytest
 
 import runnext
 from runnext.core import stall_report, stalls
-from runnext.core.lock_waits import is_lock_wait
+from runnext.core.lock_waits import Blockage, blockage_of
 from runnext.core.stacks import frames_by_thread
 from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import sleeping
 from support import PATIENCE, fail, run_child, until
 
 pytestmark = [pytest.mark.not_in_race_mode, pytest.mark.exact_order]
@@ -74,7 +75,7 @@ def enter(lock):
 def test_the_ways_to_wait_for_a_lock(wait):
     (lock := threading.Lock()).acquire()
     (thread := threading.Thread(target=wait, args=(lock,), daemon=True)).start()
-    until(lambda: is_lock_wait(frames_by_thread()[thread.ident]))
+    until(lambda: blockage_of(frames_by_thread()[thread.ident]) is Blockage.LOCK)
     lock.release()
     thread.join()
 
@@ -113,7 +114,9 @@ def test_an_async_member_that_waits_on_a_channel_is_reported(ex, looker):
         assert looker.next_stall().cause is stall_report.TASKS_WAITING
 
 
-@pytest.mark.parametrize("kind", ["timed", "io", "timer", "timeout", "pool", "executor", "busy"])
+@pytest.mark.parametrize(
+    "kind", ["timed", "io", "timer", "timeout", "pool", "thread", "executor", "busy"]
+)
 def test_a_slow_member_keeps_its_blocked_neighbour_from_being_reported(ex, looker, kind):
     stop, channel, timer = threading.Event(), runnext.Channel(), runnext.timer(3600)
     reading, writing = os.pipe()
@@ -127,7 +130,8 @@ def test_a_slow_member_keeps_its_blocked_neighbour_from_being_reported(ex, looke
             "io": partial(os.read, reading, 1),
             "timer": timer.result,
             "timeout": partial(channel.areceive, 3600),
-            "pool": lambda: pool.submit(stop.wait).result(),
+            "pool": lambda: pool.submit(stop.wait, PATIENCE).result(),
+            "thread": lambda: (x := threading.Timer(0, stop.wait, [PATIENCE])).start() or x.join(),
             "executor": lambda: other.submit(stop.wait, PATIENCE).result(),
             "busy": partial(until, stop.is_set),
         }[kind]
@@ -166,6 +170,46 @@ def test_resubmitted_work_is_reported_and_a_long_map_is_not(single, looker, is_m
     thread.join()
     del results
     assert [x.cause for x in found] == [stall_report.RESUBMITTING] * (not is_map)
+
+
+@pytest.mark.parametrize("kind", ["task", "timer", "bare"])
+def test_a_failed_group_s_block_is_reported_only_if_what_it_waits_for_is_still(ex, looker, kind):
+    stop, timer, bare = threading.Event(), runnext.timer(3600), runnext.Future()
+    awaited = {"task": ex.submit(stop.wait, PATIENCE), "timer": timer, "bare": bare}[kind]
+
+    def block():
+        with suppress(ExceptionGroup), ex.group() as group:
+            group.submit(fail, ValueError("bad row")).exception()
+            awaited.result()
+
+    (thread := threading.Thread(target=block)).start()
+    until(lambda: awaited._listeners and thread.ident in sleeping())
+    found = looker.over(100)
+    stop.set(), timer.cancel(), bare.cancel()
+    thread.join()
+    assert [x.cause for x in found] == [stall_report.BLOCK_WAITING] * (kind == "bare")
+
+
+def test_a_blocked_member_does_not_hide_one_that_resubmits(ex, looker):
+    turns, begun, stop = threading.Semaphore(0), [], threading.Event()
+
+    def step():
+        begun.append(1)
+        assert turns.acquire(timeout=PATIENCE)
+        if not stop.is_set():
+            ex.submit(step)
+
+    def take_a_turn():
+        count = len(begun)
+        found.extend(looker.over(1))
+        turns.release()
+        until(lambda: len(begun) > count)
+        return found
+
+    found = []
+    with ending(ex, stop.wait, step, release=lambda: (stop.set(), turns.release())):
+        until(take_a_turn)
+    assert [x.cause for x in found] == [stall_report.RESUBMITTING]
 
 
 HANG = """
@@ -219,6 +263,15 @@ def test_a_stall_is_printed_and_two_ctrl_cs_end_the_process(run):
     ("program", "expected"),
     [
         ("ex.submit(stuck)", "the exit has waited"),
+        (
+            "ex.submit(lambda: (t := threading.Thread(target=stuck)).start() or t.join())",
+            "the exit",
+        ),
+        (
+            "from concurrent.futures import ThreadPoolExecutor as Pool\n"
+            "with ex: ex.submit(lambda: Pool(1).submit(stuck).result())",
+            "shutdown has waited",
+        ),
         ("with ex: ex.submit(stuck); fails()", "ValueError: bad row"),
         ("with ex.group() as g: g.submit(fails); stuck()", "its block has not moved"),
     ],

@@ -67,7 +67,7 @@ BUGS = {
         needs_gil=True,
     ),
     "the monitor sleeps without a second look": Bug(
-        Monitor._main,
+        Monitor._serve,
         {"if self._is_needed():": "if False:"},
         queue_cases.monitor_dozes_off,
         "the tasks that ran",

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
-from types import CodeType, FrameType
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from runnext.core import stacks
@@ -18,9 +18,9 @@ from runnext.core.coroutines import Parked
 from runnext.core.failure import line_at
 from runnext.core.future import DoneLatch
 from runnext.core.futures_compat import WaiterLatch
-from runnext.core.lock_waits import is_lock_wait
+from runnext.core.lock_waits import Blockage, blockage_of
 from runnext.core.runner import Runner
-from runnext.core.stacks import Stack
+from runnext.core.stacks import Frame, Stack
 from runnext.core.task import Task
 from runnext.core.text import counted, line_text, printable
 from runnext.core.waitable import Wait
@@ -30,7 +30,11 @@ if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
 
 _MAX_NAMES = 4
-_BLOCKED = "blocked on a lock or a queue that runnext cannot see"
+_STATES = {
+    None: "running",
+    Blockage.LOCK: "blocked on a lock or a queue that runnext cannot see",
+    Blockage.THREAD: "waiting for another thread",
+}
 _FOR_A_WORKER = "for a worker"
 
 
@@ -72,19 +76,14 @@ class _Listing:
 
 def dump_of(schedulers: "list[Scheduler]", *, shows_internals: bool = False) -> str:
     """`shows_internals` adds runnext's own frames and threads."""
-    reader = _Reader(schedulers, shows_internals)
-    try:
-        lines = [*chain.from_iterable(map(reader.executor, schedulers))]
-        return "\n".join([*(lines or ["No task is unfinished."]), *reader.threads()])
-    finally:
-        reader.close()
+    reader = _Reader(shows_internals)
+    lines = [*chain.from_iterable(map(reader.executor, schedulers))]
+    return "\n".join([*(lines or ["No task is unfinished."]), *reader.threads()])
 
 
 class _Reader:
-    def __init__(self, schedulers: "list[Scheduler]", shows_internals: bool) -> None:
+    def __init__(self, shows_internals: bool) -> None:
         self._shows_internals = shows_internals
-        # Without the GIL, only a coroutine that stays parked from here on is safe to read.
-        self._lasting = {x for each in schedulers if not each.has_gil for x in [*each.waits]}
         self._frames = stacks.frames_by_thread()  # a runner's is taken out as it is listed
         self._thread_names = stacks.thread_names()
         self._latches = {ident: latch for ident, (latch, _) in sleeping().items()}
@@ -104,7 +103,7 @@ class _Reader:
                 self._add_threadless(task, task in held)
         for batch in [*scheduler.batches]:
             for carrier in [*batch.carriers][:1] if (count := len(batch.unclaimed)) else ():
-                name, place = _name_of(carrier), self._place_of(carrier)
+                name, place = carrier._label(), self._place_of(carrier)
                 self._listing.add("call", name, place, "queued by map", _FOR_A_WORKER, (), count)
         lines = [*self._listing.lines(), *_held_errors(scheduler)]
         return [_heading(scheduler), *lines] if lines or self._shows_internals else []
@@ -114,19 +113,15 @@ class _Reader:
         for ident, frames in self._frames.items():
             if (latch := self._latches.get(ident)) is not None:
                 state, wait = "waiting", self._wait_of(latch)
-            elif any(frame.f_code is Latch.block.__code__ for frame in frames):
+            elif any(frame.runs(Latch.block.__code__) for frame in frames):
                 state, wait = "waiting in runnext, with a timeout", ""
             else:
-                state, wait = _BLOCKED if is_lock_wait(frames) else "running", ""
+                state, wait = _STATES[blockage_of(frames)], ""
             if (stack := self._stack(frames)) or latch is not None:
                 name = self._thread_names.get(ident, str(ident))
                 listing.add("thread", name, "", state, wait, stack)
         lines = [*listing.lines()]
         return ["Threads that run no task:", *lines] if lines else []
-
-    def close(self) -> None:
-        """Frames keep their variables alive."""
-        self._frames.clear()
 
     def _add_runner(self, runner: Runner, ident: int) -> list[Task[Any]]:
         task, wait = runner.task, runner.suspender.wait
@@ -136,24 +131,21 @@ class _Reader:
         whole = self._frames.pop(ident, [])
         parts = _split_by_task(whole, len(tasks))
         for caller, callee, frames in zip(tasks, tasks[1:], parts, strict=False):
-            self._add(caller, "waiting", f"for the task {_name_of(callee)!r}", frames)
+            self._add(caller, "waiting", f"for the task {callee._label()!r}", frames)
         if wait is not None:
             self._add(tasks[-1], *_state_of(wait), parts[-1])
         else:
-            state = _BLOCKED if is_lock_wait(whole, task) else "running"
-            self._add(tasks[-1], state, "", parts[-1])
+            self._add(tasks[-1], _STATES[blockage_of(whole, task)], "", parts[-1])
         return tasks
 
     def _add_threadless(self, task: Task[Any], is_held: bool) -> None:
         if type(fn := task._fn) is Parked:
-            is_safe = task._scheduler.has_gil or (fn in self._lasting and not fn.latch.is_set)
-            frames = stacks.frames_of_coroutine(fn.func) if is_safe else []
-            self._add(task, *_state_of(fn), frames)
+            self._add(task, *_state_of(fn), stacks.frames_of_coroutine(fn.func))
         elif type(task) is Carrier and not task.has_call():
             pass  # its batch counts the calls
         elif inputs := [source for source in task._inputs if not source._done]:
             wait = Wait((task,), inputs, True, Latch(task._scheduler.platform))
-            self._add(task, "not started", _label_of(wait), [])
+            self._add(task, "not started", wait.label(), [])
         elif hasattr(task, "_event"):
             self._add(task, "running", "for a device", [])
         elif not task._ticket:
@@ -162,8 +154,8 @@ class _Reader:
         else:
             self._add(task, *_state_of_unstarted(task, is_held), [])
 
-    def _add(self, task: Task[Any], state: str, wait: str, frames: list[FrameType]) -> None:
-        name = _name_of(task)
+    def _add(self, task: Task[Any], state: str, wait: str, frames: list[Frame]) -> None:
+        name = task._label()
         for listener in [*task._listeners] if self._awaited else ():
             if (names := self._awaited.get(id(listener))) is not None:
                 names.append(name)
@@ -174,7 +166,7 @@ class _Reader:
     def _place_of(self, task: Task[Any]) -> str:
         return self._place(task._code, task._offset) if hasattr(task, "_offset") else ""
 
-    def _stack(self, frames: list[FrameType]) -> Stack:
+    def _stack(self, frames: list[Frame]) -> Stack:
         if not self._shows_internals:
             frames = stacks.without_internals(frames)
         return stacks.stack_of(frames)
@@ -203,7 +195,7 @@ def _held_errors(scheduler: "Scheduler") -> list[str]:
 def _state_of(wait: Wait) -> tuple[str, str]:
     if wait.latch.is_set:
         return "ready to go on", _FOR_A_WORKER
-    return "waiting", _label_of(wait)
+    return "waiting", wait.label()
 
 
 def _state_of_unstarted(task: Task[Any], is_held: bool) -> tuple[str, str]:
@@ -216,11 +208,11 @@ def _state_of_unstarted(task: Task[Any], is_held: bool) -> tuple[str, str]:
     return "not started", "for its turn" + " on the device" * (task._device is not None)
 
 
-def _split_by_task(frames: list[FrameType], count: int) -> list[list[FrameType]]:
+def _split_by_task(frames: list[Frame], count: int) -> list[list[Frame]]:
     """A thread's frames, as those of the tasks that run one inside another."""
-    parts: list[list[FrameType]] = [[] for _ in range(count)]
+    parts: list[list[Frame]] = [[] for _ in range(count)]
     for frame in frames:
-        if frame.f_code is Runner._execute.__code__:
+        if frame.runs(Runner._execute.__code__):
             parts.append([])
         parts[-1].append(frame)
     return parts[-count:]
@@ -228,17 +220,3 @@ def _split_by_task(frames: list[FrameType], count: int) -> list[list[FrameType]]
 
 def _place(code: CodeType, offset: int) -> str:
     return f", submitted at {line_text(code.co_filename, line_at(code, offset))}"
-
-
-def _name_of(task: Task[Any]) -> str:
-    try:
-        return task._label()
-    except Exception:  # a callable may compute its attributes
-        return "?"
-
-
-def _label_of(wait: Wait) -> str:
-    try:
-        return wait.label()
-    except Exception:  # likewise
-        return "for a task"

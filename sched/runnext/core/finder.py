@@ -123,7 +123,7 @@ class Finder:
     def internal_ticket(self) -> Ticket | None:
         """The newest queued one that runs none of the user's code."""
         for queue in (self.global_queue, *self.pool.local_queues):
-            tickets: list[Ticket] = [*queue]
+            tickets: list[Ticket] = [*queue.copy()]
             for ticket in reversed(tickets):
                 if not all(task._runs_users_code() for task in [*ticket]):
                     return ticket

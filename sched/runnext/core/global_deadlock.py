@@ -80,6 +80,16 @@ class DeadlockWatch:
         )
 
     def _ring(self) -> None:
+        try:
+            self._look()
+        finally:  # an error must not end the watch
+            self.is_armed = False
+            if self.waiters or any(each.load.is_busy() for each in self._schedulers()):
+                self.arm()
+            else:
+                self._delay, self._last = _MIN_DELAY, None
+
+    def _look(self) -> None:
         schedulers = self._schedulers()
         snapshot = _snapshot(schedulers)
         if snapshot is not None and snapshot == self._last:
@@ -88,11 +98,6 @@ class DeadlockWatch:
             has_news = snapshot is not None
         self._last = snapshot
         self._delay = _MIN_DELAY if has_news else min(2 * self._delay, _MAX_DELAY)
-        self.is_armed = False
-        if self.waiters or any(each.load.is_busy() for each in self._schedulers()):
-            self.arm()
-        else:
-            self._delay, self._last = _MIN_DELAY, None
 
     def _is_awaited(self) -> bool:
         return False

@@ -6,30 +6,41 @@ another thread can end if they have no timeout. So the instruction that a thread
 
 import dis
 from collections.abc import Sequence
+from enum import Enum, auto
 from functools import lru_cache
-from types import BuiltinMethodType, CodeType, FrameType
+from types import BuiltinMethodType, CodeType
 from typing import Any
 
-from runnext.core.stacks import is_ours, package_of
+from runnext.core.stacks import Frame
 from runnext.core.task import Task
 
 _ENDLESS_CALLS = frozenset({"acquire", "get", "__enter__"})  # `get` is `SimpleQueue`'s
 _CALLS = frozenset({"PRECALL", "CALL", "CALL_KW"})
 _PREPARATIONS = frozenset({"PRECALL", "KW_NAMES", "PUSH_NULL", "EXTENDED_ARG"})
-# These wait on a lock for a pool, a process or an event loop, which may be only slow.
-_DELEGATORS = frozenset({"anyio", "concurrent", "multiprocessing", "trio"})
+# These wait on a lock for a pool or an event loop, which may be only slow.
+_DELEGATORS = frozenset({"anyio", "concurrent", "trio"})
+_JOINS = ("Thread.join", "Thread._wait_for_tstate_lock")
 
 
-def is_lock_wait(frames: Sequence[FrameType], task: Task[Any] | None = None) -> bool:
-    """Whether a thread, which runs that task, is in such a call outside runnext."""
+class Blockage(Enum):
+    LOCK = auto()
+    THREAD = auto()  # some other thread is to do the work, and its stack does not say which
+
+
+def blockage_of(frames: Sequence[Frame], task: Task[Any] | None = None) -> Blockage | None:
+    """What a thread, which runs that task, waits for outside runnext."""
     if not frames:
-        return False
-    if is_ours(innermost := frames[-1]):
-        return task is not None and _is_endless_call(*task._call())
-    if not _waits_at(innermost.f_code, innermost.f_lasti):
-        return False
-    callers = (x for x in map(package_of, reversed(frames)) if x not in ("threading", "queue"))
-    return next(callers, "") not in _DELEGATORS
+        return None
+    if (innermost := frames[-1]).is_ours():
+        return Blockage.LOCK if task is not None and _is_endless_call(*task._call()) else None
+    if innermost.package == "threading" and innermost.name in _JOINS:
+        return Blockage.THREAD
+    if innermost.code is None or not _waits_at(innermost.code, innermost.offset):
+        return None
+    callers = (x.package for x in reversed(frames) if x.package not in ("threading", "queue"))
+    if (caller := next(callers, "")) == "multiprocessing":  # another process may end it
+        return None
+    return Blockage.THREAD if caller in _DELEGATORS else Blockage.LOCK
 
 
 def _is_endless_call(fn: Any, args: Any, kwargs: Any) -> bool:

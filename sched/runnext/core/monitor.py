@@ -1,11 +1,13 @@
 """The thread that looks in when work is queued and nobody may be coming for it."""
 
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from runnext.core.cross_waits import leads_back
 from runnext.core.deadlock import break_deadlocks
+from runnext.core.stall_report import log_aside
 from runnext.core.worker import DemandLoan, Loan, RestrictedLoan, Worker
 from runnext_devices.sync.interrupts import pop_into
 from runnext_devices.sync.platform import Thread
@@ -32,6 +34,7 @@ class Monitor:
 
     __slots__ = (
         "_cpu",
+        "_failures",
         "_next_search",
         "_ticks",
         "_window",
@@ -55,6 +58,7 @@ class Monitor:
         # The rest belongs to the monitor's thread.
         self._ticks: dict[Worker, int] = {}
         self._cpu = 0.0
+        self._failures: set[tuple[str, type]] = set()  # that it has logged
         self._next_search: dict[str, float] = {}
         self._window = (0.0, 0.0, 0)  # wall time, CPU time and ticks when it began
 
@@ -89,6 +93,23 @@ class Monitor:
     def _main(self, unborn: list[bool]) -> None:
         if not pop_into([], unborn):
             return
+        while not self._attempt(self._serve):
+            self.armed = True
+            self.parker.park(_MAX_DELAY)
+
+    def _attempt(self, duty: Callable[[], bool | None]) -> bool:
+        """An error must cost neither the other duties nor later visits, or programs would hang."""
+        try:
+            return bool(duty())
+        except Exception as error:
+            if (failure := (duty.__name__, type(error))) not in self._failures:
+                self._failures.add(failure)
+                text = "".join(traceback.format_exception(error)).rstrip()
+                log_aside(lambda: f"internal error in runnext's monitor, which goes on:\n{text}")
+            return False
+
+    def _serve(self) -> bool:
+        """Returns True when the scheduler has no more use for it."""
         pool, stalls = self.pool, self.scheduler.stalls
         while True:
             self._loop()
@@ -98,12 +119,12 @@ class Monitor:
                 continue
             if stalls.is_needed():
                 self.parker.park(stalls.period())
-                stalls.review()
+                self._attempt(stalls.review)
                 continue
             with pool.lock:
                 if pool.retiring and not pool.runners and not self.armed:
                     self.running = False
-                    return
+                    return True
             self.parker.park()
 
     def _is_needed(self) -> bool:
@@ -135,9 +156,9 @@ class Monitor:
 
     def _tick(self) -> bool:
         """Returns True if it had to step in."""
-        self.scheduler.stalls.review()
-        reviews = [policy.review() for policy in self.scheduler.policies]
-        return self._review_workers() or any(reviews)
+        self._attempt(self.scheduler.stalls.review)
+        reviews = [self._attempt(policy.review) for policy in self.scheduler.policies]
+        return self._attempt(self._review_workers) or any(reviews)
 
     def _review_workers(self) -> bool:
         pool = self.pool
@@ -145,7 +166,7 @@ class Monitor:
             self._search(self._break_deadlocks)
         stuck = self._find_stuck_worker()
         if self.scheduler.blas is not None:
-            self.scheduler.blas.review()
+            self._attempt(self.scheduler.blas.review)
         if not pool.has_work():
             self._restart_window()
             pool.withdraw_idle_loans()
@@ -175,14 +196,17 @@ class Monitor:
         clock, name = self.scheduler.clock, search.__name__
         if (started := clock()) < self._next_search.get(name, 0.0):
             return False
-        has_found = search()
+        has_found = self._attempt(search)
         self._next_search[name] = started + 20 * (clock() - started)
         return has_found
 
     def _break_deadlocks(self) -> bool:
-        self.waits_changed = False
-        if has_cycle := break_deadlocks([*self.scheduler.waits]):
-            self.waits_changed = True
+        self.waits_changed, has_cycle = False, True  # a search that fails is repeated too
+        try:
+            has_cycle = break_deadlocks([*self.scheduler.waits])
+        finally:
+            if has_cycle:
+                self.waits_changed = True
         return has_cycle
 
     def _release_kept_workers(self) -> bool:

@@ -1,8 +1,9 @@
 """Noticing that a wait is only for work that tasks keep resubmitting.
 
 A *generation* is the tasks that are unfinished at one moment, and the next is taken when they have
-all ended. One slow task holds up its generation, and work that branches or runs out changes in
-size. What is left is a like number of tasks from the same submit lines, time after time.
+all ended, but for any that stand still. One slow task holds up its generation, and work that
+branches or runs out changes in size. What is left is a like number of tasks from the same submit
+lines, time after time.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,12 +26,17 @@ class Generations:
         self._size = 0  # of the first of those that are alike
         self._repeats = 0
 
-    def is_repeating(self, unfinished: Callable[[], Iterable[Future[Any]]]) -> bool:
+    def is_repeating(
+        self,
+        unfinished: Callable[[], Iterable[Future[Any]]],
+        any_moves: Callable[[list[Task[Any]]], bool],
+    ) -> bool:
         """True only at a moment when a generation has just been replaced."""
-        if any((task := each()) is not None and not task._done for each in self._sample):
+        left = [task for each in self._sample if (task := each()) is not None and not task._done]
+        if left and (len(left) == len(self._sample) or any_moves(left)):
             return False
         tasks = [x for x in unfinished() if isinstance(x, Task) and x._is_users()]
-        if not tasks:
+        if {*left}.issuperset(tasks):
             return False
         sample = [*tasks[:: len(tasks) // _SAMPLE + 1], tasks[-1]]
         lines = {(task._code, task._offset) for task in sample}

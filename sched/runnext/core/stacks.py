@@ -1,51 +1,114 @@
-"""The stacks of threads and coroutines, read with no lock, no file and no local variable."""
+"""The stacks of threads and coroutines, read with no lock, no file and no local variable.
+
+Without the GIL, Python can crash if `f_back`, `cr_frame` or `cr_await` is read while another
+thread runs that code. So there they never are. Only what Python gathers with all threads stopped
+is used: the innermost frames, and the text that `faulthandler` prints.
+"""
 
 import gc
-import inspect
+import os
 import sys
 import threading
-import time
 from collections.abc import Iterable
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
-from typing import Any, TypeAlias
+from functools import cache
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, GeneratorType
+from typing import Any, NamedTuple, TypeAlias
 
+from runnext.core.failure import line_at
 from runnext.core.packages import OUR_PACKAGES
+from runnext.core.printed_stacks import printed_stacks
 from runnext.core.text import line_text, printable
 from runnext_devices.sync.platform import SYSTEM
 
 # A file, a line and a function for each frame, outermost first.
 Stack: TypeAlias = tuple[tuple[str, int | None, str], ...]
 
-_SETTLING = 0.002  # seconds
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MAX_FRAMES = 24
 _LEFT_OUT = ("", None, "")
 _OPAQUE_AWAITABLES = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 
 
-def frames_by_thread() -> dict[int, list[FrameType]]:
-    """Outermost first. The caller's own lead back to the caller, so it must drop them.
+class Frame(NamedTuple):
+    """A reading of one, which keeps none of its variables alive."""
 
-    Without the GIL, Python can crash if a stack changes while it is followed. So there a
-    thread has frames only if it has stayed in one call for a moment.
-    """
+    file: str
+    line: int | None
+    name: str
+    package: str
+    code: CodeType | None = None  # not known of one that was printed
+    offset: int = -1
+
+    def runs(self, code: CodeType) -> bool:
+        return self.file == code.co_filename and self.name in (code.co_qualname, code.co_name)
+
+    def is_ours(self) -> bool:
+        return self.package in OUR_PACKAGES
+
+
+def innermost_frames() -> dict[int, Frame]:
+    """Of the other threads."""
+    return {ident: _read(frame) for ident, frame in _frames_of_others().items()}
+
+
+def frames_by_thread() -> dict[int, list[Frame]]:
+    """Outermost first, less those by which the standard library starts a thread."""
     if SYSTEM.has_gil:
-        return {ident: _callers(frame) for ident, frame in _innermost_frames().items()}
-    own, before = threading.get_ident(), _innermost_frames()
-    before.pop(own)
-    time.sleep(_SETTLING)
-    return {
-        ident: _callers(frame) if ident == own or _has_stayed(frame, before.get(ident)) else []
-        for ident, frame in _innermost_frames().items()
-    }
+        stacks = {ident: _follow(frame) for ident, frame in _frames_of_others().items()}
+    else:
+        stacks = _stacks_without_the_gil()
+    stacks[threading.get_ident()] = _follow(sys._getframe(1))
+    for frames in stacks.values():
+        while frames and frames[-1].package in ("threading", "contextlib"):
+            frames.pop()
+        frames.reverse()
+    return stacks
 
 
-def _has_stayed(frame: FrameType, before: FrameType | None) -> bool:
-    """A generator keeps its frame from one step to the next."""
-    return frame is before and not frame.f_code.co_flags & _RESUMABLE
+def _stacks_without_the_gil() -> dict[int, list[Frame]]:
+    """Innermost first. A thread that has moved between the two readings has only its printout."""
+    printed, package_at = printed_stacks(), cache(_package_at)
+    stacks = {}
+    for ident, innermost in innermost_frames().items():
+        frames = [Frame(*row, package_at(row[0])) for row in printed.get(ident, ())]
+        assert innermost.code is not None
+        if not frames or (frames[0].runs(innermost.code) and frames[0].line == innermost.line):
+            frames[:1] = [innermost]
+        stacks[ident] = frames
+    return stacks
 
 
-def _innermost_frames() -> dict[int, FrameType]:
+def _package_at(file: str) -> str:
+    """The outermost imported package that the file is in, or else the file's own module."""
+    folders = os.path.splitext(file)[0].split(os.sep)
+    for depth, name in enumerate(folders, 1):
+        if type(module := sys.modules.get(name)) is type(sys):  # a lazy one could run code
+            path = os.sep.join(folders[:depth])
+            if vars(module).get("__file__") in (f"{path}.py", f"{path}{os.sep}__init__.py"):
+                return name
+    return ""
+
+
+def _read(frame: FrameType) -> Frame:
+    code, offset, module = frame.f_code, frame.f_lasti, frame.f_globals.get("__name__")
+    package = module.partition(".")[0] if type(module) is str else ""
+    return Frame(code.co_filename, line_at(code, offset), code.co_qualname, package, code, offset)
+
+
+def _follow(frame: FrameType | None) -> list[Frame]:
+    frames = []
+    while frame is not None:
+        frames.append(_read(frame))
+        frame = frame.f_back
+    return frames
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    frames = _current_frames()
+    del frames[threading.get_ident()]  # which would lead back to here, in a cycle
+    return frames
+
+
+def _current_frames() -> dict[int, FrameType]:
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
     try:
@@ -60,27 +123,11 @@ def thread_names() -> dict[int, str]:
     return {ident: thread.name for ident, thread in {**vars(threading)["_active"]}.items()}
 
 
-def package_of(frame: FrameType) -> str:
-    name = frame.f_globals.get("__name__")
-    return name.partition(".")[0] if type(name) is str else ""
-
-
-def is_ours(frame: FrameType) -> bool:
-    return package_of(frame) in OUR_PACKAGES
-
-
-def _callers(frame: FrameType | None) -> list[FrameType]:
-    """From its innermost frame, less those by which the standard library starts it."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    while frames and package_of(frames[-1]) in ("threading", "contextlib"):
-        frames.pop()
-    return frames[::-1]
-
-
-def frames_of_coroutine(awaited: Any) -> list[FrameType]:
+def frames_of_coroutine(awaited: Any) -> list[Frame]:
+    """Without the GIL, it has only the function of the outermost, at its first line."""
+    if not SYSTEM.has_gil:
+        code = awaited.cr_code
+        return [Frame(code.co_filename, code.co_firstlineno, code.co_qualname, "")]
     frames = []
     while awaited is not None:
         kind = type(awaited)
@@ -95,23 +142,23 @@ def frames_of_coroutine(awaited: Any) -> list[FrameType]:
         else:
             break
         if frame is not None:
-            frames.append(frame)
+            frames.append(_read(frame))
     return frames
 
 
-def without_internals(frames: Iterable[FrameType]) -> list[FrameType]:
+def without_internals(frames: Iterable[Frame]) -> list[Frame]:
     """Of runnext's own frames, it keeps those that other code has called."""
     kept, is_inside = [], True
     for frame in frames:
-        was_inside, is_inside = is_inside, is_ours(frame)
+        was_inside, is_inside = is_inside, frame.is_ours()
         if not (was_inside and is_inside):
             kept.append(frame)
     return kept
 
 
-def stack_of(frames: list[FrameType]) -> Stack:
+def stack_of(frames: list[Frame]) -> Stack:
     """A deep one loses its middle, so that recursions of any depth look alike."""
-    stack = [(x.f_code.co_filename, x.f_lineno, x.f_code.co_qualname) for x in frames]
+    stack = [(x.file, x.line, x.name) for x in frames]
     if len(stack) > _MAX_FRAMES:
         return (*stack[: _MAX_FRAMES // 4], _LEFT_OUT, *stack[-_MAX_FRAMES * 3 // 4 :])
     return tuple(stack)

@@ -19,7 +19,6 @@ from runnext.core.resubmission import Generations
 from runnext.core.scope import Scope
 from runnext.core.stall_report import Cause, Stall, log_aside
 from runnext.core.standstill import PlainThread, Standstill, Survey, Threads
-from runnext_devices.sync.callbacks import logger
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -87,10 +86,8 @@ class StallWatch:
         try:
             for stall in self.look(now):
                 log_aside(stall.text)
-        except Exception:  # the monitor has other duties
-            self._is_on = False
-            logger.exception("internal error in the search for stalls")
-        self._due = now + max(self.period(), 20 * (time.perf_counter() - now))
+        finally:
+            self._due = now + max(self.period(), 20 * (time.perf_counter() - now))
 
     def look(self, now: float) -> list[Stall]:
         """The stalls that are new."""
@@ -120,8 +117,11 @@ class StallWatch:
         else:
             who, unfinished, roots = "a group", subject.members, [subject, *_block_of(subject)]
 
+        def any_moves(tasks: Iterable[object]) -> bool:
+            return survey is None or survey.standstill(tasks) is None
+
         generations, waited = history.generations, now - history.began
-        if generations and generations.is_repeating(unfinished) and waited >= PATIENCE:
+        if generations and generations.is_repeating(unfinished, any_moves) and waited >= PATIENCE:
             history.generations = None
             yield Stall(stall_report.RESUBMITTING, who, waited, self._errors_of(subject))
 

@@ -7,23 +7,23 @@ takes a step. So two surveys with equal marks show that nothing happened between
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 from runnext.core.coroutines import Parked
 from runnext.core.future import Future
-from runnext.core.lock_waits import is_lock_wait
+from runnext.core.lock_waits import Blockage, blockage_of
 from runnext.core.runner import Runner
 from runnext.core.scope import Scope
-from runnext.core.stacks import frames_by_thread
+from runnext.core.stacks import Frame, frames_by_thread, innermost_frames
 from runnext.core.task import Task
 from runnext.core.waitable import Wait
 from runnext.core.waiter import Waiter
 from runnext_devices.sync.service_thread import any_device_is_busy
 from runnext_devices.sync.timers import timer_heap
-from runnext_devices.sync.waiting import sleeping
+from runnext_devices.sync.waiting import Latch, bystanders, sleeping
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -43,6 +43,10 @@ class PlainThread(NamedTuple):
     ident: int
 
 
+class WholeProcess:
+    """The class itself is the node. A wait for an unknown thread moves if anything does."""
+
+
 @dataclass
 class Standstill:
     seen: set[object] = field(default_factory=set)
@@ -55,8 +59,6 @@ class Survey:
 
     def __init__(self, schedulers: "list[Scheduler]") -> None:
         self._schedulers = schedulers
-        self._frames = frames_by_thread()
-        del self._frames[get_ident()]
 
     def standstill(self, roots: Iterable[object]) -> Standstill | None:
         """Of futures, scopes, `Threads` and `PlainThread`s."""
@@ -73,7 +75,9 @@ class Survey:
 
     def has_working_task(self) -> bool:
         """Anywhere in the process."""
-        return any(self._of_runner(x, Standstill()) is None for x in self._runners.values())
+        needs = (self._of_runner(x, Standstill()) for x in self._runners.values())
+        is_still = cache(lambda: self.standstill([WholeProcess]) is not None)
+        return any(x is None or (WholeProcess in x and not is_still()) for x in needs)
 
     def _needs(self, node: object, found: Standstill) -> _Needs:
         if isinstance(node, Future):
@@ -86,9 +90,38 @@ class Survey:
             pool = node.scheduler.pool
             runners = pool.active_runners() if node.with_workers else pool.runners.copy()
             return runners.difference([*pool.parked])
+        if node is WholeProcess:
+            return self._of_process()
         assert isinstance(node, PlainThread)
-        is_blocked = node.ident in sleeping() or is_lock_wait(self._frames.get(node.ident, ()))
-        return () if is_blocked else None
+        if (sleep := sleeping().get(node.ident)) is None:
+            return self._of_blocked(node.ident, None)
+        return self._of_latch(sleep[0])
+
+    def _of_latch(self, latch: Latch) -> _Needs:
+        """A plain thread keeps no record of its wait, but what it waits for lists its latch."""
+        if latch.is_set or self._is_device_busy:
+            return None
+        futures = [x for x in (*self._unfinished, *self._alarms) if isinstance(x, Future)]
+        return [x for x in futures if latch in [*x._listeners]]
+
+    def _of_process(self) -> _Needs:
+        if self._is_device_busy or timer_heap().is_awaited():
+            return None
+        needs: list[object] = [*self._unfinished]
+        needs += [Threads(each, False) for each in self._schedulers]
+        ignored = {get_ident(), *bystanders.copy()}
+        for ident, frames in self._stacks.items():
+            if ident not in ignored and not (frames and frames[0].is_ours()):
+                needs.append(PlainThread(ident))
+        return needs
+
+    def _of_blocked(self, ident: int, task: Task[Any] | None) -> _Needs:
+        """Whole stacks cost more, and most looks end at a thread that plainly moves."""
+        if (innermost := self._innermost.get(ident)) is None or not blockage_of([innermost], task):
+            return None
+        if (blockage := blockage_of(self._stacks.get(ident) or [innermost], task)) is None:
+            return None
+        return [WholeProcess] * (blockage is Blockage.THREAD)
 
     def _of_future(self, future: Future[Any], found: Standstill) -> _Needs:
         if (scheduler := future._scheduler) is None:
@@ -117,10 +150,10 @@ class Survey:
         found.marks[ref(task or scheduler)] = _cpu_seconds(runner)
         if wait is not None and wait.is_endless:
             return None if wait.latch.is_set else self._of_wait(wait)
-        if not is_lock_wait(self._frames.get(scheduler.pool.thread_ids.get(runner, 0), ()), task):
+        if (needs := self._of_blocked(scheduler.pool.thread_ids.get(runner, 0), task)) is None:
             return None
         found.has_lock_wait = True
-        return () if task is None else (task,)
+        return needs if task is None else [*needs, task]
 
     def _of_wait(self, wait: Wait) -> _Needs:
         sources: list[object] = [*wait.futures]
@@ -133,6 +166,18 @@ class Survey:
         futures = [source for source in sources if isinstance(source, Future)]
         has_event = not futures or len(futures) < len(sources)
         return None if has_event and self._is_device_busy else futures
+
+    @cached_property
+    def _innermost(self) -> dict[int, Frame]:
+        return innermost_frames()
+
+    @cached_property
+    def _stacks(self) -> dict[int, list[Frame]]:
+        return frames_by_thread()
+
+    @cached_property
+    def _unfinished(self) -> list[Task[Any]]:
+        return [task for each in self._schedulers for task in each.load.unfinished()]
 
     @cached_property
     def _runners(self) -> dict[object, Runner]:

@@ -20,8 +20,11 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 0) -> list[str]:
 
 
 def label_of(fn: Any) -> str:
-    fn = getattr(fn, "func", fn)
-    return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
+    try:
+        fn = getattr(fn, "func", fn)
+        return str(getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__))
+    except Exception:  # a callable may compute its attributes
+        return type(fn).__name__
 
 
 def name_of(fn: Any) -> str:

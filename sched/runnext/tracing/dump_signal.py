@@ -68,7 +68,7 @@ class DumpSignal:
     def _wait_for_an_executor(self) -> None:
         self._unheard = [True]
         if self._handler is not _print_dump:  # then the signal would end the process
-            faulthandler.register(self._number, 2)
+            faulthandler.register(self._number, 2, all_threads=False)  # others may be running
 
     def _after_fork(self) -> None:
         """The pipe leads to the parent's thread."""

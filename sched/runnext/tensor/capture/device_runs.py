@@ -65,7 +65,10 @@ class DeviceRun:
         self._dispatcher, self._results = dispatcher, results
         self._parameters = len(recorded.parameters)
         own = {x.buffer for x in made}
-        used = {x.buffer: None for step in steps for x in step.operands if x.buffer not in own}
+        self._alignments = used = dict[int, int]()  # of each input: its widest element, in any view
+        for buffer, layout in chain(*[step.operands for step in steps]):
+            if buffer not in own:
+                used[buffer] = max(used.get(buffer, 1), layout.dtype.itemsize)
         targets = {x.buffer for step in steps for x in step.call.outputs}
         self.inputs = sorted(used, key=targets.__contains__)
         self._read = len(used.keys() - targets)  # so many of those come first, and are only read
@@ -110,8 +113,7 @@ class DeviceRun:
         for buffer, x in zip(self.inputs, tensors, strict=True):
             if x._storage.tapes or x._storage.is_exposed():
                 return False
-            layout = x._final_layout()
-            if layout.offset % layout.dtype.itemsize:
+            if x._final_layout().offset % self._alignments[buffer]:
                 return False
             if buffer >= self._parameters and travels_alone(x, device):
                 return False
