@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 
 import runnext
+from runnext.core import monitor
 from runnext.race.modes import seed_in
 from runnext.race.simulation.run import current_run
 
@@ -69,6 +70,16 @@ def _schedule_ends_with_the_test():
     yield
     if (run := current_run()) is not None:
         run.end()
+
+
+@pytest.fixture(autouse=True)
+def _an_error_ends_the_monitor(monkeypatch):
+    """It would log the error and go on, and the test would pass."""
+
+    def fail(text):
+        raise AssertionError(text())
+
+    monkeypatch.setattr(monitor, "log_aside", fail)
 
 
 @pytest.fixture

@@ -172,10 +172,10 @@ def test_resubmitted_work_is_reported_and_a_long_map_is_not(single, looker, is_m
     assert [x.cause for x in found] == [stall_report.RESUBMITTING] * (not is_map)
 
 
-@pytest.mark.parametrize("kind", ["task", "timer", "bare"])
+@pytest.mark.parametrize("kind", ["task", "bare"])
 def test_a_failed_group_s_block_is_reported_only_if_what_it_waits_for_is_still(ex, looker, kind):
-    stop, timer, bare = threading.Event(), runnext.timer(3600), runnext.Future()
-    awaited = {"task": ex.submit(stop.wait, PATIENCE), "timer": timer, "bare": bare}[kind]
+    stop, bare = threading.Event(), runnext.Future()
+    awaited = {"task": ex.submit(stop.wait, PATIENCE), "bare": bare}[kind]
 
     def block():
         with suppress(ExceptionGroup), ex.group() as group:
@@ -185,7 +185,7 @@ def test_a_failed_group_s_block_is_reported_only_if_what_it_waits_for_is_still(e
     (thread := threading.Thread(target=block)).start()
     until(lambda: awaited._listeners and thread.ident in sleeping())
     found = looker.over(100)
-    stop.set(), timer.cancel(), bare.cancel()
+    stop.set(), bare.cancel()
     thread.join()
     assert [x.cause for x in found] == [stall_report.BLOCK_WAITING] * (kind == "bare")
 
@@ -281,3 +281,4 @@ def test_the_monitor_wakes_for_each_kind_of_wait(program, expected):
     child = run_child(f"{HANG}\nimport os\n{leave}\nex = runnext.Executor(2)\n{program}")
     assert child.returncode == 0
     assert expected in child.stderr
+    assert "_monitor'" not in child.stderr

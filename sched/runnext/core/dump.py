@@ -111,7 +111,10 @@ class _Reader:
     def threads(self) -> list[str]:
         listing = _Listing()
         for ident, frames in self._frames.items():
-            if (latch := self._latches.get(ident)) is not None:
+            latch = self._latches.get(ident)
+            if latch is None and not self._shows_internals and _is_only_ours(frames):
+                continue
+            if latch is not None:
                 state, wait = "waiting", self._wait_of(latch)
             elif any(frame.runs(Latch.block.__code__) for frame in frames):
                 state, wait = "waiting in runnext, with a timeout", ""
@@ -206,6 +209,11 @@ def _state_of_unstarted(task: Task[Any], is_held: bool) -> tuple[str, str]:
     if task in task._scheduler.deferred:
         return "not started", "until its result is asked for"
     return "not started", "for its turn" + " on the device" * (task._device is not None)
+
+
+def _is_only_ours(frames: list[Frame]) -> bool:
+    """Such as the monitor, while it starts the thread that logs a stall."""
+    return all(frame.is_ours() or frame.package == "threading" for frame in frames)
 
 
 def _split_by_task(frames: list[Frame], count: int) -> list[list[Frame]]:

@@ -101,8 +101,7 @@ class Survey:
         """A plain thread keeps no record of its wait, but what it waits for lists its latch."""
         if latch.is_set or self._is_device_busy:
             return None
-        futures = [x for x in (*self._unfinished, *self._alarms) if isinstance(x, Future)]
-        return [x for x in futures if latch in [*x._listeners]]
+        return [x for x in self._unfinished if id(latch) in map(id, [*x._listeners])]
 
     def _of_process(self) -> _Needs:
         if self._is_device_busy or timer_heap().is_awaited():
