@@ -186,3 +186,17 @@ def test_an_input_that_has_failed_already_takes_only_what_is_made_from_it(ex, ri
     assert_same(good, X + 1)
     with pytest.raises(KeyError, match="lost"):
         bad.numpy()
+
+
+def test_replays_find_their_inputs_after_eviction(ex, put):
+    def step(x):
+        x[...] = np.roll(x + 1, 1)
+        return (x - x.max()).min()
+
+    size = MEMORY // 8 // 10
+    states = [put(np.arange(size) + float(n)) for n in range(14)]
+    graph = ex.capture(step, states[0])
+    for _ in range(2):
+        assert [float(graph(x)) for x in states] == [1 - size] * len(states)
+    for n, x in enumerate(states):
+        assert_same(x, np.roll(np.arange(size) + (n + 2.0), 2))
