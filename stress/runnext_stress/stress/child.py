@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import json
+import logging
 import os
 import queue
 import sys
@@ -47,6 +48,7 @@ class _Attempt:
 
     def play(self) -> None:
         threading.excepthook = sys.unraisablehook = self._note_stray
+        logging.getLogger("runnext").filters[:] = [self._note_internal_error]
         timer = threading.Timer(self._plan.timeout, self._give_up)
         timer.name, timer.daemon = "stress-timer", True
         timer.start()
@@ -68,6 +70,12 @@ class _Attempt:
     def _note_stray(self, stray: Any) -> None:
         self._strays.append(f"an error reached no caller: {stray.exc_value!r}")
         traceback.print_exception(stray.exc_type, stray.exc_value, stray.exc_traceback)
+
+    def _note_internal_error(self, record: logging.LogRecord) -> bool:
+        """The monitor outlives its errors, and only logs them."""
+        if (text := record.getMessage()).startswith("internal error"):
+            self._strays.append(text)
+        return True
 
     def _give_up(self) -> None:
         if self._right_to_answer.acquire(blocking=False):
