@@ -12,7 +12,7 @@ from runnext_devices.sync.waiting import Latch
 
 BUGS = {
     "a latch sleeps without a second look": Bug(
-        Latch.block,
+        Latch._block_once,
         {"if self.is_set:": "if False:"},
         device_cases.settle_and_wait,
         "every thread is asleep",
