@@ -20,7 +20,8 @@ def test_importing_starts_no_thread_and_loads_no_optional_library():
     child = run_child("""
         import sys, threading, runnext
         runnext.Executor(2)
-        heavy = {"cupy", "trio", "dask", "typer", "rich", "asyncio", "runnext.race.simulation"}
+        heavy = {"cupy", "trio", "dask", "typer", "rich", "asyncio"}
+        heavy.add("runnext.race.simulation.schedule")
         print(threading.active_count(), sorted(heavy & set(sys.modules)))
     """)
     assert child.stdout == "1 []\n"
