@@ -2,7 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,6 +11,8 @@ from runnext.core.lowlevel import label_of
 from runnext.defaults import set_default_executor
 from runnext.executor import Executor
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored
+from runnext.race.switching import Switching
+from runnext_devices.sync.callbacks import logger
 
 if TYPE_CHECKING:
     from runnext.race.search.explorer import Search
@@ -25,16 +28,22 @@ def explore(
     runs: int = DEFAULT_RUNS,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
+    switch: str = "lines",
+    include: Iterable[str] = (),
     **options: Any,
 ) -> T:
     """Call `program(executor)` under `runs` schedules, and return the value that all of them gave.
 
     Raises `RaceError` for a data race, a deadlock, an exception or a value that differs.
-    `timeout` is the seconds that one step may spend blocked. `options` go to `Executor`.
+    `timeout` is the seconds that one step may spend blocked. `switch` is "lines", "sync" or
+    "tasks", and `include` names libraries to switch inside. `options` go to `Executor`.
     """
     if operator.index(runs) < 1:
         raise ValueError("runs must be greater than 0")
-    value: T = _search(program, timeout, options).explore(runs, checked_seed("seed", seed)).value
+    search = _search(program, timeout, Switching.checked(switch, include), options)
+    value: T = search.explore(runs, checked_seed("seed", seed)).value
+    for sentence in search.unseen():
+        logger.info("%s passed. %s", label_of(program), sentence)
     return value
 
 
@@ -51,13 +60,22 @@ def replay(
     """
     from runnext.race.search.tokens import parse
 
-    options.setdefault("max_workers", parse(token).workers or None)
-    value: T = _search(program, timeout, options).replay(token).value
+    parsed = parse(token)
+    options.setdefault("max_workers", parsed.workers or None)
+    for name in Switching._fields:  # the token has them
+        options.pop(name, None)
+    search = _search(program, timeout, parsed.recipe.switching, options)
+    value: T = search.replay(token).value
+    for sentence in search.changes:
+        warnings.warn(f"The replay passed. {sentence}", RuntimeWarning, stacklevel=2)
     return value
 
 
 def _search(
-    program: Callable[[Executor], Any], timeout: float, options: dict[str, Any]
+    program: Callable[[Executor], Any],
+    timeout: float,
+    switching: Switching,
+    options: dict[str, Any],
 ) -> "Search":
     from runnext.race.search.attempts import attempt
     from runnext.race.search.explorer import Search
@@ -92,4 +110,5 @@ def _search(
         name,
         workers,
         lambda token: f'Replay: runnext.replay({shown}, "{token}"{rest})',
+        switching,
     )

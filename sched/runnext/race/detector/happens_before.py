@@ -50,8 +50,7 @@ class Detector:
         self._strands, self._times = count(), count()
         self._clocks: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
         self._declared: dict[Actor, list[Access]] = {}
-        self._lock_clock = 0  # users' own locks and queues all count as one
-        self._locking: dict[Actor, dict[int, object]] = {}  # and those that each can reach
+        self._locking: dict[Actor, dict[int, object]] = {}  # the locks that each can reach
 
     def release(self, actor: Actor | None) -> int:
         if actor is None:
@@ -76,14 +75,10 @@ class Detector:
 
     def begin_step(self, actor: Actor) -> None:
         actor.watches = {key: watch for key, watch in actor.watches.items() if watch.begin()}
-        if actor in self._locking:
-            actor.clock |= self._lock_clock
         self._redraw_veil(actor)
 
     def end_step(self, actor: Actor) -> None:
-        clock = self.release(actor)
-        if actor in self._locking:
-            self._lock_clock |= clock
+        self.release(actor)
         for watch in actor.watches.values():
             watch.end()
         if self.veil is not None:
@@ -94,7 +89,6 @@ class Detector:
         reach, watches = explore_from(roots), actor.watches
         if reach.synchronisers:
             self._locking.setdefault(actor, {}).update({id(x): x for x in reach.synchronisers})
-            self.acquire(actor, self._lock_clock)
         for name, array in reach.arrays[:MAX_WATCHES]:
             memory = self.memories.of(array)
             memory.note_view(array, name)
@@ -109,6 +103,7 @@ class Detector:
         return reach
 
     def holds_lock(self, actor: Actor) -> bool:
+        """Whether one in its reach is held. Tokens of `switch="tasks"` depend on this very rule."""
         return actor in self._locking and any(map(is_held, self._locking[actor].values()))
 
     def suspect(self, actor: Actor, arrays: Iterable[Array]) -> None:

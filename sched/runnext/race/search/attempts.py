@@ -1,7 +1,6 @@
 """One run of a program under one recipe, and what it showed."""
 
 import re
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -21,9 +20,12 @@ from runnext.race.findings import Finding, Trouble, raised
 from runnext.race.search.fingerprints import fingerprint, outcome_of
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.actors import Step
+from runnext.race.simulation.coverage import Coverage
 from runnext.race.simulation.platform import Dismissed, OwnThread
 from runnext.race.simulation.run import Run
 from runnext.tensor.tensor import Tensor
+from runnext_devices.sync.platform import SYSTEM
+from runnext_devices.sync.waiting import Parker
 
 _CHECK_INTERVAL = 0.1
 _SHOWN = 60  # characters on each side of the first difference
@@ -53,15 +55,15 @@ class Attempt:
     conduct: dict[int, Conduct]
     writes: list[Access]
     is_limited: bool
+    coverage: Coverage
     value: Any = None
     fingerprint: bytes = b""
 
     @staticmethod
     def of(run: Run) -> "Attempt":
         detector = run.detector
-        return Attempt(
-            run.trace, run.opening, run.verdict(), detector.conduct, detector.writes, run.is_limited
-        )
+        seen = detector.conduct, detector.writes, run.is_limited, Coverage.of(run)
+        return Attempt(run.trace, run.opening, run.verdict(), *seen)
 
     @cached_property
     def shown(self) -> str:
@@ -114,14 +116,14 @@ def attempt(
     """On a thread of its own, so that the caller can report on a program that is stuck."""
     runs: list[Run] = []
     outcome: list[Any] = []
-    has_ended = threading.Event()
+    has_ended = Parker(SYSTEM)
 
     def main() -> None:
         try:
             runs.append(run := Run(recipe, timeout, is_explored=True, veiled=veiled))
             outcome.extend(_perform(run, program))
         finally:
-            has_ended.set()
+            has_ended.unpark()
 
     try:
         OwnThread(target=partial(copy_context().run, main), daemon=True).start()
@@ -139,10 +141,10 @@ def attempt(
     return result
 
 
-def _wait(has_ended: threading.Event, runs: list[Run]) -> None:
-    while not has_ended.wait(_CHECK_INTERVAL):
+def _wait(has_ended: Parker, runs: list[Run]) -> None:
+    while not has_ended.park(_CHECK_INTERVAL):
         if runs and runs[0].gave_up is not None:
-            has_ended.wait(_CHECK_INTERVAL)
+            has_ended.park(_CHECK_INTERVAL)
             return
 
 

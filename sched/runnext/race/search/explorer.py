@@ -1,18 +1,24 @@
 """Trying many schedules, and making a failure into a short token and two names."""
 
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 
 from runnext.core.lowlevel import on_one_thread
 from runnext.race.findings import Finding, RaceError, Trouble
 from runnext.race.search.attempts import Attempt
+from runnext.race.search.blind_spots import BlindSpots
+from runnext.race.search.conflicts import Guide
+from runnext.race.search.interleaving import side_by_side, source_of
 from runnext.race.search.oracle import Attempter, Judge
 from runnext.race.search.shrinking import blame, shrink
 from runnext.race.search.strategies import PLAIN, Kind, Recipe, holding, portfolio
-from runnext.race.search.tokens import Token, mark, parse
-from runnext.race.simulation.actors import STREAM_AGE
-from runnext.race.simulation.run import as_recorded
+from runnext.race.search.tokens import PYTHON, Token, mark, parse
+from runnext.race.simulation.actors import STREAM_AGE, Step
+from runnext.race.simulation.interception import intercepting
+from runnext.race.simulation.run import as_recorded, impatiently
+from runnext.race.switching import Switching
 
+_BY_LINES = Switching()
 _MAX_HOLDS = 6  # a longer list makes a longer token than the recipe that found it
 _CONFIRMATIONS = 4
 _COMPARED = (Trouble.OTHER_RESULT, Trouble.UNDECLARED_READ)
@@ -24,17 +30,33 @@ class Search:
     """`name` marks the program's tokens, and `advice` says how to use one."""
 
     def __init__(
-        self, attempt: Attempter, name: str, workers: int, advice: Callable[[str], str]
+        self,
+        attempt: Attempter,
+        name: str,
+        workers: int,
+        advice: Callable[[str], str],
+        switching: Switching = _BY_LINES,
     ) -> None:
-        self._attempt = attempt
+        self._attempt: Attempter = lambda recipe, veiled: attempt(self._switched(recipe), veiled)
         self._name = name
         self._workers = workers
         self._advice = advice
+        self._switching = switching
+        self._blind_spots = BlindSpots(switching)
+        self.changes: list[str] = []  # since the token of the latest replay was made
+
+    def unseen(self) -> list[str]:
+        """After a pass: sentences on what it could not see."""
+        return [*self.changes, *self._blind_spots.sentences()]
 
     def explore(self, runs: int, seed: int) -> Attempt:
         """Returns the last attempt, or raises `RaceError`."""
         # Each run pins BLAS too, but then its threads would start and spin in between.
-        return on_one_thread(lambda: self._explore(runs, seed))
+        with intercepting(self._switching):
+            return on_one_thread(lambda: self._explore(runs, seed))
+
+    def _switched(self, recipe: Recipe) -> Recipe:
+        return recipe._replace(switching=self._switching)
 
     def _explore(self, runs: int, seed: int) -> Attempt:
         judge = Judge(self._attempt)
@@ -43,20 +65,29 @@ class Search:
             raise self._investigate(judge, PLAIN, plain, plain.finding)
         if runs > 1:
             self._require_repeatable(judge)
-        for recipe in islice(portfolio(seed, plain.trace), runs - 1):
+        guide, self._blind_spots = Guide(seed), BlindSpots(self._switching)
+        recipe, recipes = PLAIN, _in_turn(guide, portfolio(seed, plain.trace))
+        for _ in range(runs - 1):
+            guide.learn(recipe, last.trace)
+            self._blind_spots.learn(last)
+            recipe = next(recipes)
             if (finding := judge.verdict(recipe, last := judge.attempt(recipe))) is not None:
                 raise self._investigate(judge, recipe, last, finding)
+        self._blind_spots.learn(last)
         return last
 
     def replay(self, text: str) -> Attempt:
         token = parse(text)
+        self._switching = token.recipe.switching
+        self._blind_spots = BlindSpots(self._switching)
         if token.is_of_nondeterminism:
             return self.explore(2, 0)
-        with as_recorded(token):
+        with as_recorded(token), intercepting(self._switching):
             judge = Judge(self._attempt) if token.compares else None
             attempt = self._attempt(token.recipe, None)
             finding = attempt.finding if judge is None else judge.verdict(token.recipe, attempt)
-        if finding is None or mark(*finding.signature) != token.failure:
+        self.changes = _changes(token, attempt)
+        if finding is None or self.changes or mark(*finding.signature) != token.failure:
             self._require_fit(token, attempt)
             token = token._replace(early=0, late=0)  # this is not the failure that they explain
         if finding is not None:
@@ -71,12 +102,13 @@ class Search:
             raise ValueError(
                 "the replay token belongs to another program, or to an earlier form of this one: "
                 "the steps that it holds back do not occur. Explore the program again"
+                + "".join(f"\n{change}" for change in self.changes)
             )
 
     def _require_repeatable(self, judge: Judge) -> None:
         again = judge.attempt(PLAIN)
         if again.finding is not None and again.finding.trouble in _PROVEN:
-            raise self._error(self._token(judge, PLAIN, again.finding), again, again.finding)
+            raise self._error(self._token(judge, PLAIN, again, again.finding), again, again.finding)
         if (variation := judge.variation(again)) is not None:
             raise self._not_repeatable(judge, variation, again.finding)
 
@@ -87,13 +119,19 @@ class Search:
             "run leaves for the next."
         )
         finding = Finding(Trouble.NONDETERMINISM, text, cause=seen.cause if seen else None)
-        return finding.as_error(str(self._token(judge, PLAIN, finding)))
+        return finding.as_error(str(self._token(judge, PLAIN, judge.plain, finding)))
 
     def _investigate(
         self, judge: Judge, recipe: Recipe, attempt: Attempt, finding: Finding
     ) -> RaceError:
         if finding.trouble is Trouble.STUCK:  # each further run would take the whole timeout
-            return self._error(self._token(judge, recipe, finding), attempt, finding)
+            return self._error(self._token(judge, recipe, attempt, finding), attempt, finding)
+        with impatiently() if finding.trouble is Trouble.DEADLOCK else nullcontext():
+            return self._explain(judge, recipe, attempt, finding)
+
+    def _explain(
+        self, judge: Judge, recipe: Recipe, attempt: Attempt, finding: Finding
+    ) -> RaceError:
         if recipe != PLAIN:
             holds = shrink(attempt.keys(), lambda x: bool(judge.shows(holding(x), finding)))
             recipe = holding(holds) if len(holds) <= _MAX_HOLDS else recipe
@@ -105,7 +143,7 @@ class Search:
             elif finding.trouble not in _PROVEN:
                 what = f"sometimes passes, and once {finding.text}"
                 return self._not_repeatable(judge, what, finding)
-        token = self._token(judge, recipe, finding)
+        token = self._token(judge, recipe, attempt, finding)
         if recipe.kind is Kind.HOLDS and finding.trouble in _NEEDS_BLAME:
 
             def fails_alike(steps: list[int]) -> bool:
@@ -117,25 +155,61 @@ class Search:
         return self._error(token, attempt, finding)
 
     def _error(self, token: Token, attempt: Attempt, finding: Finding) -> RaceError:
-        lines = []
-        if token.recipe == PLAIN and finding.trouble in _NEEDS_BLAME:
+        lines, trace = [], attempt.trace
+        is_blamed = token.early < token.late < len(trace)
+        if finding.trouble in _NEEDS_BLAME:
+            lines += side_by_side(trace, (token.early, token.late) if is_blamed else ())
+        if token.recipe == self._switched(PLAIN) and finding.trouble in _NEEDS_BLAME:
             lines.append("It happens in the plain schedule, where tasks run as they are submitted.")
-        elif token.early < token.late < len(attempt.trace):
-            early, late = attempt.trace[token.early].actor, attempt.trace[token.late].actor
-            fix = "pass one's future to the other, as an argument or in after=, or wait for it"
-            if max(early.age, late.age) >= STREAM_AGE:
-                fix = "wait for the event or the result of the transfer or kernel"
-            what = "This one comes" if finding.trouble is Trouble.OTHER_RESULT else "It happens"
-            lines.append(f"{what} when {early}\n  runs before {late}.")
-            lines.append(f"Nothing orders the two. Fix: {fix}.")
-        return finding.as_error(str(token), *lines, self._advice(str(token)))
+        elif is_blamed:
+            lines += _order_of(trace[token.early], trace[token.late], finding)
+        return finding.as_error(str(token), *lines, *self.changes, self._advice(str(token)))
 
-    def _token(self, judge: Judge, recipe: Recipe, finding: Finding) -> Token:
+    def _token(self, judge: Judge, recipe: Recipe, attempt: Attempt, finding: Finding) -> Token:
         marks = mark(self._name, judge.plain.opening), mark(*finding.signature)
         return Token(
-            recipe,
+            self._switched(recipe),
             finding.trouble in _COMPARED,
             self._workers,
             *marks,
             is_limited=judge.plain.is_limited,
+            source=attempt.coverage.source_mark(),
         )
+
+
+def _in_turn(guide: Guide, others: Iterator[Recipe]) -> Iterator[Recipe]:
+    """Once each actor has been held back, most schedules are the guide's, if it has any."""
+    for other in others:
+        yield other
+        for _ in range(1 if other.kind in (Kind.NEWEST_FIRST, Kind.HOLD_ACTOR) else 2):
+            if (guided := guide.propose()) is not None:
+                yield guided
+
+
+def _changes(token: Token, attempt: Attempt) -> list[str]:
+    """The steps of `switch="tasks"` depend on neither."""
+    if token.recipe.switching.switch == "tasks":
+        return []
+    if token.python != PYTHON:
+        what = f"The token was made on Python 3.{token.python}, and this is 3.{PYTHON}"
+    elif token.source != attempt.coverage.source_mark():
+        what = "The code that ran has changed since the token was made"
+    else:
+        return []
+    return [f"{what}, so this may be another schedule. Explore the program again."]
+
+
+def _order_of(early: Step, late: Step, finding: Finding) -> list[str]:
+    fix = "pass one's future to the other, as an argument or in after=, or wait for it"
+    if max(early.actor.age, late.actor.age) >= STREAM_AGE:
+        fix = "wait for the event or the result of the transfer or kernel"
+    elif early.line and late.line:
+        fix = "hold one lock around all that belongs together, or make one wait for the other"
+    if finding.text.startswith("deadlock: a cycle of locks"):
+        fix = "take the locks in the same order everywhere"
+    what = "This one comes" if finding.trouble is Trouble.OTHER_RESULT else "It happens"
+    first, second = (f"\n      {source_of(x.line)}" if x.line else "" for x in (early, late))
+    return [
+        f"{what} when {early.actor}{first}\n  runs before {late.actor}{second or '.'}",
+        f"Nothing orders the two. Fix: {fix}.",
+    ]

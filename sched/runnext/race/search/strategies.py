@@ -11,6 +11,7 @@ from random import Random
 from typing import NamedTuple, TypeAlias
 
 from runnext.race.simulation.actors import Step
+from runnext.race.switching import Switching
 
 Ranking: TypeAlias = Callable[[Step], float]
 
@@ -24,11 +25,13 @@ class Kind(IntEnum):
     RANDOM = 3  # from a seed
     PCT = 4  # from a seed, a number of steps and a depth
     HOLD_SOME = 5  # from a seed
+    CONFLICTS = 6  # from a seed and the sites at which to draw
 
 
 class Recipe(NamedTuple):
     kind: Kind = Kind.HOLDS
     numbers: tuple[int, ...] = ()
+    switching: Switching = Switching()  # which says what the steps are
 
     def ranking(self) -> Ranking:
         return _RANKINGS[self.kind](*self.numbers)
@@ -103,6 +106,21 @@ def _pct(seed: int, steps: int, depth: int) -> Ranking:
     return rank
 
 
+def _conflicts(seed: int, *sites: int) -> Ranking:
+    """An actor draws a new rank at each of those sites, and keeps it until the next."""
+    draw, contended = Random(seed).random, frozenset(sites)
+    share = (1.0, 0.5, 0.25)[seed % 3]  # fewer draws give longer runs of one actor
+    ranks: dict[int, float] = {}
+
+    def rank(step: Step) -> float:
+        identity = step.actor.identity
+        if identity not in ranks or (step.site in contended and draw() < share):
+            ranks[identity] = draw()
+        return ranks[identity]
+
+    return rank
+
+
 _RANKINGS: dict[Kind, Callable[..., Ranking]] = {
     Kind.HOLDS: _holds,
     Kind.NEWEST_FIRST: _newest_first,
@@ -110,4 +128,5 @@ _RANKINGS: dict[Kind, Callable[..., Ranking]] = {
     Kind.RANDOM: _random,
     Kind.PCT: _pct,
     Kind.HOLD_SOME: _hold_some,
+    Kind.CONFLICTS: _conflicts,
 }

@@ -4,10 +4,14 @@ Version 1 has these numbers, each in LEB128: the recipe's kind, flags, `max_work
 default), a mark of the program, a mark of the failure, the places in the run of the two steps to
 blame (equal if there are none), and then the recipe's own. Three bytes of CRC-32 follow.
 The flags are 1 if the failure is a difference from the plain schedule, and 2 if the run heeded
-a `memory_limit`.
+a `memory_limit`. Its steps are those of `switch="tasks"`.
+
+Version 2 has more numbers before the recipe's own: the place of `switch` in `SWITCHES`, the minor
+version of Python, a mark of the code that ran, and the length and bytes of the names in `include`.
 """
 
 import re
+import sys
 from base64 import b32decode, b32encode
 from typing import NamedTuple
 from zlib import crc32
@@ -15,8 +19,10 @@ from zlib import crc32
 from runnext.race.findings import Finding, Trouble
 from runnext.race.search.strategies import Kind, Recipe
 from runnext.race.simulation.actors import digest
+from runnext.race.switching import AT_TASKS, SWITCHES, Switching
 
-VERSION = 1
+VERSION = 2
+PYTHON = sys.version_info.minor
 _SHAPE = re.compile(r"rn([0-9]{1,4})-(.*)", re.DOTALL)
 _CHECK_BYTES = 3
 _MAX_LENGTH = 10_000
@@ -31,6 +37,9 @@ class Token(NamedTuple):
     early: int = 0
     late: int = 0
     is_limited: bool = False
+    source: int = 0
+    python: int = PYTHON
+    version: int = VERSION
 
     @property
     def is_of_nondeterminism(self) -> bool:
@@ -38,10 +47,15 @@ class Token(NamedTuple):
 
     def __str__(self) -> str:
         flags = self.compares | self.is_limited << 1
-        numbers = (self.recipe.kind, flags, *self[2:-1], *self.recipe.numbers)
-        body = b"".join(map(_leb128, numbers))
+        numbers = [self.recipe.kind, flags, self.workers, self.program, self.failure]
+        numbers += self.early, self.late
+        if self.version > 1:
+            switch, include = self.recipe.switching
+            names = ",".join(include).encode()
+            numbers += SWITCHES.index(switch), self.python, self.source, len(names), *names
+        body = b"".join(map(_leb128, (*numbers, *self.recipe.numbers)))
         body += crc32(body).to_bytes(4, "little")[:_CHECK_BYTES]
-        return f"rn{VERSION}-{b32encode(body).decode().rstrip('=').lower()}"
+        return f"rn{self.version}-{b32encode(body).decode().rstrip('=').lower()}"
 
 
 def mark(*facts: object) -> int:
@@ -54,19 +68,25 @@ def parse(given: str) -> Token:
     text = "".join(given.split()).strip("'\"`").lower()
     match = _SHAPE.fullmatch(text) if len(text) <= _MAX_LENGTH else None
     if match is None:
-        raise ValueError(f"{given[:60]!r} is damaged, or no replay token: those begin with 'rn1-'")
-    if int(match[1]) != VERSION:
+        raise ValueError(f"{given[:60]!r} is damaged, or no replay token: those begin with 'rn2-'")
+    if not 1 <= int(match[1]) <= VERSION:
         raise ValueError(
             f"the replay token is damaged, or from a later runnext: its version is {match[1]}"
         )
     try:
         body = b32decode(match[2].upper() + "=" * (-len(match[2]) % 8))[:-_CHECK_BYTES]
         kind, flags, workers, program, failure, early, late, *rest = _numbers(body)
-        recipe = Recipe(Kind(kind), tuple(rest))
-        token = Token(recipe, bool(flags & 1), workers, program, failure, early, late, flags > 1)
+        switching, source, python = AT_TASKS, 0, PYTHON
+        if (version := int(match[1])) > 1:
+            switch, python, source, length, *rest = rest
+            names, rest = bytes(rest[:length]).decode(), rest[length:]
+            switching = Switching.checked(SWITCHES[switch], filter(None, names.split(",")))
+        recipe = Recipe(Kind(kind), tuple(rest), switching)
+        marks = program, failure, early, late
+        token = Token(recipe, bool(flags & 1), workers, *marks, flags > 1, source, python, version)
         if str(token) == text:
             return token
-    except ValueError:
+    except (ValueError, IndexError):
         pass
     raise ValueError(f"the replay token {text[:60]!r} is damaged; copy it again, whole")
 

@@ -2,8 +2,10 @@
 
 import sys
 from collections import Counter
-from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
@@ -42,9 +44,18 @@ class Actor:
         return f"{self.title} ({self.site})" if self.site else self.title
 
 
-class Step(NamedTuple):
+# An object's number in the run, a field of it or "" for its contents, and whether it may change.
+Touch: TypeAlias = tuple[int, str, bool]
+
+
+@dataclass(slots=True)
+class Step:
     key: int
     actor: Actor
+    # For one that begins at a switch point in the user's code:
+    line: tuple[CodeType, int] | None = None
+    site: int = -1  # names that point in a token
+    touches: Sequence[Touch] = ()
 
 
 def next_step(actor: Actor) -> Step:

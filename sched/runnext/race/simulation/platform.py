@@ -1,15 +1,26 @@
 """A platform on which one thread runs at a time, and time passes only when none can."""
 
+import _thread
 import threading
 import time
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from runnext_devices.sync.platform import SYSTEM, Platform, Thread
 from runnext_devices.sync.waiting import this_thread
 
 _DISMISSAL_CHECK = 0.02
+# Taken before any run has intercepted them, which makes each look-up slower.
+_acquire, _release = _thread.LockType.acquire, _thread.LockType.release
+_is_locked = _thread.LockType.locked
+
+
+class Mutex(_thread.RLock):  # type: ignore[misc]
+    """Likewise never intercepted. It is reentrant, as a finalizer may unpark under it."""
+
+    __enter__, __exit__ = _thread.RLock.__enter__, _thread.RLock.__exit__
 
 
 class Dismissed(BaseException):
@@ -29,17 +40,34 @@ class Member:
         self.body = body  # until it has a real thread, which is when it first runs
         self.thread: threading.Thread | None = None
         self.actor: Any = None  # whose code it runs; its own to write
+        self.on_point: Callable[..., None] | None = None  # called at points in the user's code
+        self.own_locks: dict[Any, None] = {}  # runnext's, that it may hold; its own to write
+        self.waited = 0.0  # its timeouts that have expired, together; its own to write
+        self.is_cancelled = False  # the holder raises it, for a thread that outlives its program
         self.turn = threading.Lock()  # released to give it the baton
-        self.turn.acquire()
+        _acquire(self.turn)
         self.alive = BatonLock(baton)
         self.alive.acquire()
 
     def is_alive(self) -> bool:
-        return self.alive.real.locked()
+        return _is_locked(self.alive.real)
+
+    def is_unwanted(self) -> bool:
+        return self.is_cancelled or self.baton.is_dismissed
+
+    def holds_own_lock(self) -> bool:
+        """If so it must keep the baton, since others would wait for that lock in earnest."""
+        if self.own_locks:
+            self.own_locks = dict.fromkeys(filter(_is_held, self.own_locks))
+        return bool(self.own_locks) or self.baton.mutex._is_owned()  # type: ignore[attr-defined]
 
     def join(self) -> None:
         self.alive.acquire()
         self.alive.release()
+
+
+def _is_held(lock: Any) -> bool:
+    return bool(_is_locked(lock) if type(lock) is _thread.LockType else lock._is_owned())
 
 
 class _Calling(threading.local):
@@ -60,7 +88,7 @@ class BatonLock:
         self.waiters: list[Member] = []  # guarded by the baton's mutex
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        if self.real.acquire(False):
+        if _acquire(self.real, False):
             return True
         if not blocking or timeout == 0:
             return False
@@ -70,7 +98,7 @@ class BatonLock:
         return self.baton.wait_for(self, member, None if timeout < 0 else timeout)
 
     def release(self) -> None:
-        self.real.release()
+        _release(self.real)
         if self.waiters:
             self.baton.wake_waiters(self)
 
@@ -87,7 +115,7 @@ class Baton(Platform):
         self.clock = self.cpu_clock = self._read_clock
         self.now = 0.0  # written by the holder
         self.is_dissolved = self.is_dismissed = False  # only ever raised, under the mutex
-        self.mutex = threading.Condition(threading.RLock())  # a finalizer may unpark under it
+        self.mutex = Mutex()
         # Guarded by the mutex:
         self.waiting: dict[Member, tuple[BatonLock, float | None]] = {}  # and until when
         self.first = self.holder = Member(self, "the submitting code", None)
@@ -114,20 +142,44 @@ class Baton(Platform):
     def start_thread(self, body: Callable[[], None], name: str, *, daemon: bool) -> Thread:
         with self.mutex:
             if not self.is_dissolved:
-                member = Member(self, name, body)
-                self.members[member] = None
-                self.on_runnable(member)
-                self.mutex.notify()
+                self.enrol(member := Member(self, name, body))
                 return member
             if self.is_dismissed:
                 raise RuntimeError("the run has been given up")
         return SYSTEM.start_thread(body, name, daemon=True)
 
+    def enrol(self, member: Member) -> None:
+        """A member with a thread already waits for its turn, and then calls `live_as`."""
+        with self.mutex:
+            self.members[member] = None
+            if self.is_dissolved:
+                self._let_run(member)
+            else:
+                self.on_runnable(member)
+
+    def live_as(self, member: Member, body: Callable[[], None]) -> None:
+        """On the member's thread, once it has the baton."""
+        calling.member, this_thread.platform = member, self
+        try:
+            self.on_start(member)
+            body()
+        except Dismissed:
+            pass
+        finally:
+            del body
+            with self.mutex:
+                del self.members[member]
+            member.alive.release()
+            self._hand_over(member)
+
+    def on_start(self, member: Member) -> None:
+        """Called on a new member's own thread."""
+
     def pass_on(self, member: Member) -> None:
         """For the holder. Returns when it has been chosen again, or the baton is dissolved."""
         try:
             if self._hand_over(member):
-                member.turn.acquire()
+                _acquire(member.turn)
         except BaseException:  # Ctrl-C
             self.dissolve()
             raise
@@ -144,7 +196,7 @@ class Baton(Platform):
                 if self.is_dissolved:
                     break
                 lock.waiters.append(member)  # first, as a release from outside reads it last
-                if (is_taken := lock.real.acquire(False)) or (
+                if (is_taken := _acquire(lock.real, False)) or (
                     deadline is not None and self.now >= deadline
                 ):
                     lock.waiters.remove(member)
@@ -161,7 +213,6 @@ class Baton(Platform):
         with self.mutex:
             for member in [*lock.waiters]:
                 self._wake(member)
-            self.mutex.notify()
 
     def next_timer(self) -> tuple[float, Member] | None:
         with self.mutex:
@@ -184,7 +235,6 @@ class Baton(Platform):
             self.is_dissolved = True
             for member in list(self.members):
                 self._let_run(member)
-            self.mutex.notify_all()
 
     def leave(self) -> None:
         """The first member's thread goes back to what it was before."""
@@ -216,20 +266,14 @@ class Baton(Platform):
                 target=self._main, args=(member,), name=member.name, daemon=True
             )
             Context().run(member.thread.start)
-        elif member.turn.locked():
-            member.turn.release()
+        elif _is_locked(member.turn):
+            _release(member.turn)
 
     def _main(self, member: Member) -> None:
-        calling.member, this_thread.platform = member, self
-        body, member.body = member.body, None
-        assert body is not None
-        try:
-            body()
-        except Dismissed:
-            pass
-        finally:
-            del body
-            with self.mutex:
-                del self.members[member]
-            member.alive.release()
-            self._hand_over(member)
+        self.live_as(member, partial(_run_body, member))
+
+
+def _run_body(member: Member) -> None:
+    body, member.body = member.body, None
+    assert body is not None
+    body()

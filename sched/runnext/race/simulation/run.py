@@ -4,7 +4,8 @@ import gc
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -31,12 +32,20 @@ from runnext.race.simulation import (
     tasks,  # noqa: F401
 )
 from runnext.race.simulation.actors import Actor
+from runnext.race.simulation.interception import intercepting
+from runnext.race.simulation.lines.tracing import trace_this_thread
 from runnext.race.simulation.platform import Dismissed, Member, calling
+from runnext.race.simulation.primitives.clocks import Clocks
+from runnext.race.simulation.primitives.patches import as_outsider
+from runnext.race.simulation.primitives.threads import Threads
 from runnext.race.simulation.schedule import World
 from runnext.race.simulation.watchdog import WATCHDOG
+from runnext.race.switching import AT_TASKS
 from runnext_devices.sync.callbacks import logger
 
 _GRACE = 0.25
+_UNWINDING = 0.5  # the seconds that dismissed threads get to let go of what the next run needs
+_is_impatient = ContextVar("runnext_is_impatient", default=False)
 _ignores_limits = ContextVar("runnext_ignores_limits", default=False)
 
 
@@ -55,10 +64,12 @@ class Run(World):
         self.final_error: RaceError | None = None  # for waits that come after it was given up
         self.detector.veil = None if veiled is None else Veil(veiled)
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
+        self.threads, self.clocks = Threads(self), Clocks()
         self._undo = ExitStack()
+        self._untrace: Callable[[], None] = lambda: None
         self.expects_outsiders = any(each.load.is_busy() for each in PROCESS.schedulers.members())
         if is_explored:
-            self.grace = min(timeout, _GRACE)
+            self.grace = 0.0 if _is_impatient.get() else min(timeout, _GRACE)
             GOVERNOR.take(claim := ThreadRequest(1))
             self._undo.callback(GOVERNOR.drop, claim)
             # trio shuffles its tasks with this generator, which it offers to testing tools.
@@ -69,7 +80,21 @@ class Run(World):
                 gc.disable()
                 self._undo.callback(gc.enable)
         instrumenting.install(self)
-        WATCHDOG.watch(self)
+        with as_outsider():
+            WATCHDOG.watch(self)
+        self._undo.enter_context(intercepting(recipe.switching))
+        if self.waits.switches:
+            self.first.on_point = self.preemption.on_point
+            self._untrace = trace_this_thread()
+
+    @property
+    def is_concurrent(self) -> bool:
+        return bool(self.schedulers or self.threads.members)
+
+    def on_start(self, member: Member) -> None:
+        if self.waits.switches:
+            member.on_point = self.preemption.on_point
+            trace_this_thread()
 
     def heeded(self, limits: tuple[AdmissionPolicy, ...]) -> tuple[AdmissionPolicy, ...]:
         limits = () if self._ignores_limits else limits
@@ -103,10 +128,12 @@ class Run(World):
             raise self._error(finding)
 
     def finish_work(self) -> None:
+        self.threads.finish()
         for scheduler in self.schedulers:
             scheduler.close()
         for scheduler in self.schedulers:
             scheduler.join()
+        self.threads.finish()  # those that tasks have started meanwhile
 
     def end(self) -> None:
         """May be repeated."""
@@ -114,15 +141,22 @@ class Run(World):
             return
         self.has_ended = True
         try:
-            self.drain()  # so that the threads of devices end
+            self.threads.cancel()
+            self.drain()  # so that those threads end, and the threads of devices
         finally:
+            if calling.member is self.first:
+                self._untrace()
             self.stop()
             self.leave()
 
     def stop(self) -> None:
         """From any thread."""
         WATCHDOG.forget(self)
+        self.note_outsiders()
         self.dissolve(dismiss=self.gave_up is not None)
+        if self.waits.switches and self.findings:
+            self._let_unwind()
+        self.preemption.objects.clear()
         instrumenting.uninstall(self)
         self._undo.close()
         for actor, failure in self._failures:
@@ -137,6 +171,16 @@ class Run(World):
     def verdict(self) -> Finding | None:
         """A race comes first, as the likely cause of the rest."""
         return min(self.findings, key=lambda x: x.trouble is not Trouble.RACE, default=None)
+
+    def _let_unwind(self) -> None:
+        deadline, caller = time.monotonic() + _UNWINDING, threading.current_thread()
+        with self.mutex:
+            others = [x for x in self.members if x.actor and x is not self.first]
+        for member in others:
+            if member.thread is not caller and member.thread is not None:
+                member.thread.join(max(0.0, deadline - time.monotonic()))
+        if not any(member.is_alive() for member in others):
+            self.waits.free_locks()
 
     def _conclude(self) -> None:
         _open_runs.discard(self)
@@ -162,12 +206,13 @@ def current_run() -> Run | None:
 @contextmanager
 def joining(seed: int) -> Iterator[Run]:
     """For making an executor in the calling thread's run, or else in a new one."""
+    recipe = from_seed(seed)._replace(switching=AT_TASKS)
     if (run := current_run()) is not None:
-        if not run.is_explored and run.recipe != from_seed(seed):
-            run.follow(from_seed(seed))
+        if not run.is_explored and run.recipe != recipe:
+            run.follow(recipe)
         yield run
         return
-    run = Run(from_seed(seed), DEFAULT_TIMEOUT, is_explored=False)
+    run = Run(recipe, DEFAULT_TIMEOUT, is_explored=False)
     try:
         yield run
     except BaseException:
@@ -184,6 +229,16 @@ def as_recorded(token: Token) -> Iterator[None]:
         yield
     finally:
         _ignores_limits.reset(before)
+
+
+@contextmanager
+def impatiently() -> Iterator[None]:
+    """Runs made in the block take a standstill for a deadlock at once, as one is known."""
+    before = _is_impatient.set(True)
+    try:
+        yield
+    finally:
+        _is_impatient.reset(before)
 
 
 def _finish_at_exit() -> None:

@@ -12,13 +12,16 @@ from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
+from types import CodeType
 from typing import NamedTuple, Protocol
 
 from runnext.race.detector.happens_before import Detector
 from runnext.race.findings import Finding, Trouble
 from runnext.race.search.strategies import Recipe
-from runnext.race.simulation.actors import Actor, Step, next_step, user_line
-from runnext.race.simulation.platform import Baton, Member, OwnThread, calling
+from runnext.race.simulation.actors import Actor, Step, Touch, next_step, user_line
+from runnext.race.simulation.lines.preemption import Preemption
+from runnext.race.simulation.platform import Baton, Member, Mutex, OwnThread, calling
+from runnext.race.simulation.primitives.waits import Waits
 from runnext_devices.sync.timers import THREAD_NAME
 
 MAX_STEPS = 200_000
@@ -26,6 +29,9 @@ _POLL_PAUSE = 0.001
 _VAIN_POLLS = 20  # after which time skips to the next timeout
 _WORK_BETWEEN_POLLS = 10e-6
 _MAX_LINES = 12
+_MAX_IDLE_TURNS = 20_000  # of loops that wait, while nothing else happens
+_NEWS_CHECK = 0.0002
+_LONGEST_PAUSE = 0.05
 
 
 class Offer(NamedTuple):
@@ -34,6 +40,13 @@ class Offer(NamedTuple):
     serial: int
     step: Step
     take: Callable[[], Member | None]  # gives the member that is to run, if any
+
+
+class _Poller(NamedTuple):
+    member: Member
+    seconds: float | None  # of virtual time that its turn has taken; None if it only asks
+    is_waiting: bool = False  # in a loop of the user's that gets nothing done
+    pause: float = 0.0  # real seconds to leave to threads outside, if there are any
 
 
 class Part(Protocol):
@@ -69,6 +82,10 @@ class World(Baton):
         self.trace: list[Step] = []
         self.opening = 0  # the identity of the first task
         self.task_numbers = count()
+        self.preemption = Preemption(self)
+        self.waits = Waits(self)
+        self.switches = 0  # steps by another actor than the one before
+        self.outsiders: set[str] = set()  # the names of threads that began outside the schedule
         self.progress = 0  # for the watchdog
         self.is_idle = False
         self._ages, self._serials = count(), count()
@@ -76,7 +93,7 @@ class World(Baton):
         self._outside = Actor(1, next(self._ages), "another thread")
         self._backstage: deque[Member] = deque()
         self._resumptions: list[Offer] = []
-        self._pollers: deque[tuple[Member, bool]] = deque()
+        self._pollers: deque[_Poller] = deque()
         self._asking_again: set[Actor] = set()
         self._drainer: Member | None = None
         self._is_choosing = False
@@ -105,18 +122,43 @@ class World(Baton):
         with self.mutex:
             step = next_step(actor)
             heappush(line, Offer(self._rank(step), actor.age, next(self._serials), step, take))
-            self.mutex.notify()
+
+    def preempt(
+        self, actor: Actor, line: tuple[CodeType, int] | None, site: int, touches: list[Touch]
+    ) -> None:
+        """End the calling actor's step in the user's code. Going straight on costs little."""
+        member, step = self.holder, next_step(actor)
+        step.line, step.site, step.touches = line, site, touches
+        offer = Offer(self._rank(step), actor.age, next(self._serials), step, lambda: member)
+        self._is_choosing = True
+        try:
+            self._tidy()
+            with self.mutex:
+                is_next = not self._backstage and all(offer < x[0] for x in self._lines())
+                if not is_next:
+                    heappush(self._resumptions, offer)
+            if is_next:
+                self._count(step)
+        finally:
+            self._is_choosing = False
+        if not is_next:
+            self.pass_on(member)
+
+    def give_way(self, seconds: float, *, is_waiting: bool, pause: float = _POLL_PAUSE) -> None:
+        """The calling actor goes round a loop, and comes after the next step of any other."""
+        self._pollers.append(_Poller(self.holder, seconds, is_waiting, pause * is_waiting))
+        self.pass_on(self.holder)
 
     def pause(self) -> None:
-        """End the calling actor's step, unless others could then block on a lock of its own."""
-        if (actor := self.running_actor()) is not None and not self.detector.holds_lock(actor):
+        """End the calling actor's step."""
+        if (actor := self.running_actor()) is not None and not self._must_go_on(actor):
             self.on_runnable(self.holder)
             self.pass_on(self.holder)
 
     def choose_among(self, count: int) -> int:
         """Let the schedule pick a number. Each is a step, and those after the first do nothing."""
         actor, member = self.running_actor(), self.holder
-        if count < 2 or actor is None or self.detector.holds_lock(actor):
+        if count < 2 or actor is None or self._must_go_on(actor):
             return 0
         taken: list[int] = []
 
@@ -131,13 +173,13 @@ class World(Baton):
 
     def poll(self, subject: object, *, patience: int = 1, is_working: bool = False) -> None:
         """The caller asks whether `subject` is done. Past `patience` times, others go first."""
-        if (actor := self.running_actor()) is None or self.detector.holds_lock(actor):
+        if (actor := self.running_actor()) is None or self._must_go_on(actor):
             return
         actor.polls[subject] = asked = actor.polls.get(subject, 0) + 1
         if asked <= patience:
             self.pause()
         else:
-            self._pollers.append((self.holder, is_working))
+            self._pollers.append(_Poller(self.holder, _WORK_BETWEEN_POLLS if is_working else None))
             self.pass_on(self.holder)
 
     def drain(self) -> None:
@@ -163,7 +205,7 @@ class World(Baton):
 
     def abandon(self) -> None:
         """In a forked child, where no other member lives on."""
-        self.mutex = threading.Condition(threading.RLock())
+        self.mutex = Mutex()
         self.members, self.parts = {}, []
         self.dissolve()
         self.leave()
@@ -175,6 +217,7 @@ class World(Baton):
 
     def dissolve(self, *, dismiss: bool = False) -> None:
         super().dissolve(dismiss=dismiss)
+        self.waits.open_gates()
         for part in self.parts:
             part.set_free()
 
@@ -202,10 +245,18 @@ class World(Baton):
         finally:
             self._is_choosing = False
 
-    def _advance(self) -> Member | None:
+    def _must_go_on(self, actor: Actor) -> bool:
+        """Where locks are no switch points, others would block on one that it holds."""
+        return not self.waits.switches and self.detector.holds_lock(actor)
+
+    def _tidy(self) -> None:
         if not self._backstage:
+            self.waits.wake_ready()
             for part in self.parts:
                 part.tidy()
+
+    def _advance(self) -> Member | None:
+        self._tidy()
         if self._backstage:
             return self._backstage.popleft()
         if (offer := self._best_offer()) is not None:
@@ -215,12 +266,7 @@ class World(Baton):
         if timer is not None and (not _is_programs(timer[1]) or timer[0] <= self.now):
             self.fire(*timer)
         elif self._pollers and (timer is None or not self._polls_in_vain()):
-            self._idle_polls += 1
-            poller, is_working = self._pollers.popleft()
-            self.now += _WORK_BETWEEN_POLLS if is_working else _POLL_PAUSE
-            if not is_working:
-                time.sleep(_POLL_PAUSE)  # and if this goes on, the watchdog ends it
-            return poller
+            return self._resume(self._pollers.popleft(), has_timer=timer is not None)
         elif timer is not None:
             is_virtual = self.is_explored or timer[1].actor is None
             if not self._outsider_came(timer[0] - self.now, 0 if is_virtual else self.grace):
@@ -230,27 +276,50 @@ class World(Baton):
         elif self._drainer is not None:
             drainer, self._drainer = self._drainer, None
             return drainer
-        elif not self._outsider_came(self.timeout, self.grace):
+        elif not self._outsider_came(0 if self._is_lost() else self.timeout, self.grace):
             self.give_up(self._deadlock())
         return None
 
+    def _resume(self, poller: _Poller, *, has_timer: bool) -> Member:
+        """Nobody else has a step to take."""
+        self._idle_polls += 1
+        self.now += _POLL_PAUSE if poller.seconds is None else poller.seconds
+        if poller.seconds is None:
+            time.sleep(_POLL_PAUSE)  # and if this goes on, the watchdog ends it
+        elif poller.is_waiting and self._expects_outsiders():
+            time.sleep(min(poller.pause, _LONGEST_PAUSE))
+        elif poller.is_waiting and self._idle_polls > _MAX_IDLE_TURNS and not has_timer:
+            head = "a loop waits without end, as nobody is left who could end it"
+            self.give_up(Finding(Trouble.STUCK, self._list_waits(head)))
+        return poller.member
+
+    def _is_lost(self) -> bool:
+        """Whether the run has failed, whatever a thread outside may do."""
+        return self.waits.switches and (bool(self.findings) or self.waits.has_cycle())
+
     def _polls_in_vain(self) -> bool:
-        return self._idle_polls > _VAIN_POLLS and not any(works for _, works in self._pollers)
+        if any(poller.seconds is not None for poller in self._pollers):
+            return self._idle_polls > _MAX_IDLE_TURNS and all(x.is_waiting for x in self._pollers)
+        return self._idle_polls > _VAIN_POLLS
+
+    def _lines(self) -> list[list[Offer]]:
+        return list(filter(None, (self._resumptions, *[x.line() for x in self.parts])))
 
     def _best_offer(self) -> Offer | None:
         with self.mutex:
-            lines = list(filter(None, (self._resumptions, *[x.line() for x in self.parts])))
+            lines = self._lines()
             return heappop(min(lines, key=lambda line: line[0])) if lines else None
 
     def _count(self, step: Step) -> None:
         self.progress += 1
         self._idle_polls = 0
+        self.switches += not self.trace or self.trace[-1].actor is not step.actor
         self.trace.append(step)
         if step.actor in self._asking_again:  # or two pollers could starve everyone else
             self._asking_again.remove(step.actor)
         else:
             while self._pollers:
-                poller, _ = self._pollers.popleft()
+                poller = self._pollers.popleft().member
                 self._asking_again.add(poller.actor)
                 self.on_runnable(poller)
         if len(self.trace) > MAX_STEPS:
@@ -259,27 +328,42 @@ class World(Baton):
 
     def _outsider_came(self, at_most: float, grace: float) -> bool:
         """Wait in real time for a thread that is no member to make something runnable."""
-        newcomers = set(threading.enumerate()) - self._threads_before
-        expected = self.expects_outsiders or any(type(x) is not OwnThread for x in newcomers)
-        seconds = min(at_most, self.timeout if expected else grace, threading.TIMEOUT_MAX)
-        self.is_idle = True
-        with self.mutex:
-            came = self.mutex.wait_for(self._has_news, seconds)
+        seconds = min(at_most, self.timeout if self._expects_outsiders() else grace)
+        deadline, self.is_idle = time.monotonic() + seconds, True
+        while not (came := self._has_news()) and time.monotonic() < deadline:
+            time.sleep(_NEWS_CHECK)  # nobody tells us when it releases a standard lock
+            self.waits.wake_ready()
         self.is_idle = False
         self.progress += 1
         return came
 
+    def note_outsiders(self) -> bool:
+        """Whether any thread that is no actor has begun since the run did, and lives."""
+        newcomers = set(threading.enumerate()) - self._threads_before - self.waits.threads.keys()
+        names = {thread.name for thread in newcomers if type(thread) is not OwnThread}
+        self.outsiders |= {name for name in names if not name.startswith("runnext")}
+        return bool(names)
+
+    def _expects_outsiders(self) -> bool:
+        return self.note_outsiders() or self.expects_outsiders
+
     def _has_news(self) -> bool:
-        lines = (self._backstage, self._resumptions, *[part.line() for part in self.parts])
-        return self.is_dissolved or any(lines)
+        with self.mutex:
+            return bool(self.is_dissolved or self._backstage or self._lines())
 
     def _deadlock(self) -> Finding:
-        lines = [f"{x.actor} waits{self.where_is(x)}" for x in self.members if x.actor]
+        head = "deadlock: nothing can run, unless something outside the scheduler steps in"
+        if self.waits.has_cycle():
+            head = "deadlock: a cycle of locks, in which each waits for one that the next holds"
+        return Finding(Trouble.DEADLOCK, self._list_waits(head))
+
+    def _list_waits(self, head: str) -> str:
+        members = sorted((x for x in self.members if x.actor), key=lambda x: x.actor.age)
+        lines = [f"{x.actor} waits{self.where_is(x)}{self.waits.reason(x)}" for x in members]
         lines += [line for part in self.parts for line in part.stalls()]
         if len(lines) > _MAX_LINES:
             lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES:,} more"]
-        head = "deadlock: nothing can run, unless something outside the scheduler steps in"
-        return Finding(Trouble.DEADLOCK, "\n  ".join([head, *lines]))
+        return "\n  ".join([head, *lines])
 
 
 def _is_programs(sleeper: Member) -> bool:

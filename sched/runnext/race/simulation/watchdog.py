@@ -77,9 +77,14 @@ def _report(world: World) -> None:
     text = (
         f"{holder.actor or 'a callback or an initializer'} is blocked outside the scheduler"
         f"{world.where_is(holder)}, or runs without end\n"
-        "Race mode runs one step at a time, so nothing else can go on meanwhile. Wait on a future "
-        "or a runnext.Event, not on a lock, a queue or a sleep."
+        "Race mode runs one step at a time, so nothing else can go on meanwhile. "
     )
+    if world.waits.switches:
+        text += (
+            "If a thread of yours waits for a socket, a pipe or an event loop, use switch='tasks'."
+        )
+    else:
+        text += "Wait on a future or a runnext.Event, not on a lock, a queue or a sleep."
     if world.is_explored:
         text += f" If the step is only slow, raise the timeout, now {world.timeout:g} s."
     if holder.thread is not None and not holder.thread.is_alive():

@@ -1,0 +1,58 @@
+"""A schedule as source lines, with a column for each task or thread."""
+
+import linecache
+import os
+from collections.abc import Collection, Sequence
+from types import CodeType
+
+from runnext.core.lowlevel import printable
+from runnext.race.search.conflicts import contended
+from runnext.race.simulation.actors import Step
+
+_MAX_ROWS = 24
+_WIDTH = 120
+_NARROWEST = 24
+_INDENT = 4
+
+
+def source_of(line: tuple[CodeType, int]) -> str:
+    code, number = line
+    text = linecache.getline(code.co_filename, number).strip()
+    return printable(f"{os.path.basename(code.co_filename)}:{number}  {text}".rstrip())
+
+
+def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
+    """Of the lines that touch something shared. `deciding` has places in the trace to mark."""
+    shared = contended(trace)
+    rows: list[tuple[Step, bool]] = []
+    for place, step in enumerate(trace):
+        is_marked = place in deciding
+        if step.line is None or not (is_marked or any(x[:2] in shared for x in step.touches)):
+            continue
+        if rows and (rows[-1][0].actor, rows[-1][0].line) == (step.actor, step.line):
+            is_marked |= rows.pop()[1]
+        rows.append((step, is_marked))
+    kept = _around_marks(rows)
+    actors = list(dict.fromkeys(rows[place][0].actor for place in kept))
+    if len(actors) < 2:
+        return []
+    width = max(_NARROWEST, _WIDTH // len(actors))
+
+    def cell(text: str) -> str:
+        return (text if len(text) <= width - 2 else f"{text[: width - 5]}...").ljust(width)
+
+    lines = [" " * _INDENT + "".join(cell(actor.title) for actor in actors)]
+    for before, place in zip([-1, *kept], kept, strict=False):
+        step, is_marked = rows[place]
+        assert step.line is not None
+        if place != before + 1:
+            lines.append("    ...")
+        margin = ("  >" if is_marked else "").ljust(_INDENT + width * actors.index(step.actor))
+        lines.append(margin + cell(source_of(step.line)))
+    return ["The lines that touch shared objects, in the order they ran:", *map(str.rstrip, lines)]
+
+
+def _around_marks(rows: list[tuple[Step, bool]]) -> list[int]:
+    marks = [place for place, (_, is_marked) in enumerate(rows) if is_marked] or [len(rows)]
+    nearest = sorted(range(len(rows)), key=lambda place: min(abs(place - x) for x in marks))
+    return sorted(nearest[:_MAX_ROWS])

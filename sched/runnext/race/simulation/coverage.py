@@ -1,0 +1,53 @@
+"""What code a run went through, and what went on out of its sight."""
+
+import re
+import sys
+from types import CodeType
+from typing import TYPE_CHECKING, NamedTuple
+
+from runnext.race.search.conflicts import contended
+from runnext.race.simulation.actors import digest
+from runnext.race.simulation.authors import is_installed, is_within
+
+if TYPE_CHECKING:
+    from runnext.race.simulation.run import Run
+
+# Their calls are atomic, or are switch points already.
+_SEEN_THROUGH = frozenset(
+    {"builtins", "_thread", "threading", "_queue", "queue", "concurrent", "time", "itertools"}
+)
+
+
+class Coverage(NamedTuple):
+    codes: list[CodeType]  # the user's
+    libraries: set[str]  # whose objects two actors shared
+    thinned: set[tuple[str, int]]  # lines that were not always a switch point
+    outsiders: set[str]  # threads
+    included: set[str]  # the names in `include` whose code ran
+
+    @staticmethod
+    def of(run: "Run") -> "Coverage":
+        preemption, include = run.preemption, run.recipe.switching.include
+        packages = preemption.objects.libraries
+        shared = {packages[number] for number, _ in contended(run.trace) if number in packages}
+        return Coverage(
+            list(preemption.codes.values()),
+            {x for x in shared - _SEEN_THROUGH - {*include} if _is_library(x)},
+            preemption.thinned,
+            {re.sub(r"-[0-9_]+", "", name) for name in run.outsiders},
+            {x for x in include if any(is_within(module, x) for module in preemption.modules)},
+        )
+
+    def source_mark(self) -> int:
+        """Leaves out file names and line numbers, so that moving code does not change it."""
+        return sum({digest(_essence(code)) for code in self.codes}) % (1 << 21)
+
+
+def _is_library(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names or (isinstance(file, str) and is_installed(file))
+
+
+def _essence(code: CodeType) -> str:
+    numbers = [hex(x) for x in code.co_consts if type(x) is int]
+    return f"{code.co_name}{code.co_code.hex()}{code.co_names}{numbers}"

@@ -1,0 +1,123 @@
+"""Sleeps that take no real time, and the clocks that go with them.
+
+The user's code reads the run's virtual time, so that a loop with a deadline repeats exactly. A
+primitive sees only the timeouts of its own thread that have expired, so that no sleep cuts its
+wait short. A library may be waiting for the world outside, and so also sees real time pass.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from math import ceil
+from typing import Any
+
+from runnext.core.lowlevel import OUR_PACKAGES
+from runnext.race.simulation.authors import Author, author_of
+from runnext.race.simulation.platform import Dismissed, calling
+from runnext.race.simulation.primitives.patches import calling_run
+
+_TICK = 1e-6  # from one reading to the next
+_GRID = 1024  # a start that is a multiple of its inverse rounds alike in every run
+_PATIENCE = 2  # sleeps of one actor at one place, after which it is taken to be polling
+_real_sleep = time.sleep
+
+
+class Clocks:
+    """One run's. The holder of the baton writes every field."""
+
+    def __init__(self) -> None:
+        self.starts: dict[object, float] = {}  # of each clock
+        self.ticks = 0
+
+
+def _clock(usual: Callable[[], Any], unit: int) -> Callable[[], Any]:
+    @wraps(usual)
+    def read() -> Any:
+        run, member = calling_run(), calling.member
+        if run is None or member is None or not run.waits.switches:
+            return usual()
+        author = author_of(sys._getframe(1), run.recipe.switching.include)
+        if author is Author.RUNNEXT:
+            return usual()
+        if author is Author.LIBRARY:
+            return usual() + _in_units(run.now, unit)
+        clocks = run.clocks
+        if (start := clocks.starts.get(usual)) is None:
+            start = clocks.starts[usual] = usual() if unit > 1 else ceil(usual() * _GRID) / _GRID
+        clocks.ticks += 1
+        passed = member.waited if author is Author.PRIMITIVE else run.clock()
+        return start + _in_units(passed + clocks.ticks * _TICK, unit)
+
+    return read
+
+
+def _in_units(seconds: float, unit: int) -> float:
+    return seconds if unit == 1 else round(seconds * unit)
+
+
+@wraps(_real_sleep)
+def _sleep(seconds: float, /) -> None:
+    run, frame = calling_run(), sys._getframe(1)
+    if run is None or not run.waits.switches or not seconds >= 0:
+        return _real_sleep(seconds)
+    author = author_of(frame, run.recipe.switching.include)
+    if author is Author.RUNNEXT and "sleep" in frame.f_code.co_names:  # or it is a task's function
+        return _real_sleep(seconds)
+    if (member := calling.member) is not None and member.is_unwanted():
+        raise Dismissed
+    actor, preemption, end = run.running_actor(), run.preemption, run.now + seconds
+    module = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if actor is None or module in ("subprocess", "multiprocessing", "asyncio"):
+        return _real_sleep(seconds)  # it waits for the operating system
+    if preemption.may_switch(frame):
+        if preemption.visit(actor, (frame.f_code, frame.f_lasti)) > _PATIENCE:
+            run.give_way(0.0, is_waiting=True, pause=seconds)
+        elif author is Author.USER:
+            preemption.before_sync(actor, frame, None)
+    run.now = max(run.now, end)
+    return None
+
+
+_STAND_INS: dict[object, object] = {
+    time.sleep: _sleep,
+    **{usual: _clock(usual, 1) for usual in (time.time, time.monotonic, time.perf_counter)},
+    **{x: _clock(x, 10**9) for x in (time.time_ns, time.monotonic_ns, time.perf_counter_ns)},
+}
+_FORTH = {id(usual): ours for usual, ours in _STAND_INS.items()}
+_BACK = {id(ours): usual for usual, ours in _STAND_INS.items()}
+_namespaces: dict[int, dict[str, Any]] = {}  # those outside `sys.modules` that have stand-ins
+
+
+def rebind(namespace: dict[str, Any]) -> None:
+    """For names that were imported from `time` before the run."""
+    if id(namespace) not in _namespaces:
+        _namespaces[id(namespace)] = namespace
+        _replace(namespace, _FORTH)
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    try:
+        for namespace in _module_namespaces(with_ours=False):
+            _replace(namespace, _FORTH)
+        yield
+    finally:
+        for namespace in (*_module_namespaces(with_ours=True), *_namespaces.values()):
+            _replace(namespace, _BACK)
+        _namespaces.clear()
+
+
+def _module_namespaces(*, with_ours: bool) -> Iterator[dict[str, Any]]:
+    for name, module in sys.modules.copy().items():
+        is_wanted = with_ours or name.partition(".")[0] not in OUR_PACKAGES
+        if is_wanted and name != __name__ and issubclass(type(module), type(sys)):
+            yield object.__getattribute__(module, "__dict__")  # which leaves a lazy one unloaded
+
+
+def _replace(namespace: dict[str, Any], table: dict[int, object]) -> None:
+    if not table.keys().isdisjoint(map(id, list(namespace.values()))):
+        for name, value in namespace.copy().items():
+            if id(value) in table:
+                namespace[name] = table[id(value)]

@@ -1,0 +1,266 @@
+"""The threads and thread pools that the user's code starts are actors of its run.
+
+A library's threads stay outside, since they often wait for the operating system.
+"""
+
+import concurrent.futures
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from runnext.core.lowlevel import label_of
+from runnext.race.detector.reach import call_roots
+from runnext.race.findings import raised
+from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.authors import Author, caller_of
+from runnext.race.simulation.platform import Dismissed, Member, calling
+from runnext.race.simulation.primitives.patches import as_outsider, calling_run, intercept
+
+if TYPE_CHECKING:
+    from runnext.race.simulation.run import Run
+
+_start, _join, _is_alive = threading.Thread.start, threading.Thread.join, threading.Thread.is_alive
+_submit, _shutdown = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
+
+
+class Future(concurrent.futures.Future[Any]):
+    """`wait` and `as_completed` keep futures in sets, whose order would go by address."""
+
+    _number: int
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class Threads:
+    """One run's. The holder of the baton writes every field."""
+
+    def __init__(self, run: "Run") -> None:
+        self.members: dict[threading.Thread, Member] = {}
+        # A pool may be older than the run and outlive it, so a copy does the run's work.
+        self.pools: weakref.WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.copies: list[ThreadPoolExecutor] = []
+        self.submitting: set[Actor] = set()  # inside `submit` of such a copy
+        self._run = run
+        self._excepthook = threading.excepthook
+        self._kinds: dict[str, int] = {}
+
+    def start(self, thread: Any, frame: FrameType) -> None:
+        run, own_run = self._run, vars(thread).get("run")
+        body, is_pooled = thread.run, run.running_actor() in self.submitting
+        target = getattr(thread, "function", None) or thread._target or type(thread)
+        kind = "pool" if is_pooled else label_of(target)
+        number = self._kinds[kind] = self._kinds.get(kind, 0) + 1
+        title = f"thread {kind!r}" + f" #{number}" * (number > 1)
+        actor = run.new_actor(f"thread {kind}", title, f"started at {user_line(frame)}")
+        member = Member(run, title, None)
+        member.thread, member.actor = thread, actor
+
+        def main() -> None:
+            del thread.run
+            if own_run is not None:
+                thread.run = own_run
+            member.turn.acquire()
+            run.live_as(member, partial(self._perform, thread, actor, body))
+
+        thread.run = main
+        try:
+            with as_outsider():
+                _start(thread)
+        except BaseException:
+            vars(thread).pop("run", None)
+            raise
+        self.members[thread], run.waits.threads[thread] = member, actor
+        run.opening = run.opening or actor.identity
+        if (parent := run.running_actor()) is not None:
+            run.detector.share(parent, _roots(thread))
+        run.enrol(member)
+
+    def join(self, thread: threading.Thread, timeout: float | None) -> None:
+        member, waits = self.members[thread], self._run.waits
+
+        def has_ended() -> bool:
+            return not member.is_alive()
+
+        if waits.block(thread, has_ended, has_ended, None if timeout is None else max(timeout, 0)):
+            self.see_ended(thread)
+
+    def see_ended(self, thread: threading.Thread) -> None:
+        with as_outsider():
+            _join(thread)  # it has only Python's own tidying left to do
+        self._run.waits.follow(thread)
+
+    def unfinished(self) -> list[threading.Thread]:
+        return [thread for thread, member in self.members.items() if member.is_alive()]
+
+    def finish(self) -> None:
+        """As Python does at exit."""
+        while self.copies or (threads := [x for x in self.unfinished() if not x.daemon]):
+            if self.copies:
+                self.pools.clear()
+                _shutdown(self.copies.pop())
+            else:
+                self.join(threads[0], None)
+
+    def cancel(self) -> None:
+        """Each that is left unwinds when it next waits or loops."""
+        for thread in self.unfinished():
+            self.members[thread].is_cancelled = True
+
+    def _perform(self, thread: threading.Thread, actor: Actor, body: Callable[[], object]) -> None:
+        run, member = self._run, self.members.get(thread)
+        if member is None or member.is_unwanted():
+            return
+        run.detector.share(actor, _roots(thread))
+        try:
+            body()
+        except (SystemExit, Dismissed):
+            pass
+        except BaseException as error:
+            if threading.excepthook is not self._excepthook:  # the program deals with it
+                details = type(error), error, error.__traceback__, thread
+                threading.excepthook(threading.ExceptHookArgs(details))
+            elif not member.is_unwanted():
+                run.findings.append(raised(str(actor), error))
+        if run.holds_baton():
+            run.waits.publish(thread)
+            run.detector.end_step(actor)
+            run.detector.forget(actor)
+
+
+def _roots(thread: Any) -> list[tuple[str, Any]]:
+    if isinstance(thread, threading.Timer):
+        return list(call_roots(thread.function, thread.args, thread.kwargs))
+    return [*call_roots(thread._target, thread._args, thread._kwargs), ("self", thread)]
+
+
+def _users_run(frame: FrameType) -> "Run | None":
+    """The run in which the user's own code makes this call."""
+    run = calling_run()
+    if run is None or not run.waits.switches or (actor := run.running_actor()) is None:
+        return None
+    if actor in run.threads.submitting:
+        return run
+    is_users = caller_of(frame, run.recipe.switching.include)[1] is not Author.LIBRARY
+    return run if is_users and run.preemption.may_switch(frame) else None
+
+
+def _start_thread(thread: threading.Thread) -> None:
+    frame = sys._getframe(1)
+    if (run := _users_run(frame)) is None or getattr(thread, "ident", 0) is not None:
+        with as_outsider():
+            _start(thread)
+    else:
+        run.threads.start(thread, frame)
+        run.waits.after(frame)
+
+
+def _join_thread(thread: threading.Thread, timeout: float | None = None) -> None:
+    run = calling_run()
+    if run is None or not run.waits.switches or thread is threading.current_thread():
+        _join(thread, timeout)
+    elif thread in run.threads.members:
+        run.threads.join(thread, timeout)
+    elif thread.ident is None:
+        _join(thread, timeout)
+    else:  # it may need something that only the run's threads can give
+        run.expects_outsiders = True
+        has_ended = partial(_has_ended, thread)
+        run.waits.block(thread, has_ended, has_ended, None if timeout is None else max(timeout, 0))
+
+
+def _has_ended(thread: threading.Thread) -> bool:
+    with as_outsider():
+        return not _is_alive(thread)
+
+
+def _ask_if_alive(thread: threading.Thread) -> bool:
+    if (run := calling_run()) is None or (member := run.threads.members.get(thread)) is None:
+        return not _has_ended(thread)
+    run.waits.before(sys._getframe(1), thread)
+    if not (is_alive := member.is_alive()):
+        run.threads.see_ended(thread)
+    return is_alive
+
+
+def _submit_to_pool(pool: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    frame = sys._getframe(1)
+    run = _users_run(frame)
+    if run is None or (actor := run.running_actor()) is None or pool._shutdown:
+        if (outer := calling_run()) is not None:
+            outer.expects_outsiders = True
+        return _submit(pool, fn, *args, **kwargs)
+    run.waits.before(frame, pool)
+    if pool._shutdown:
+        return _submit(pool, fn, *args, **kwargs)
+    if (copy := run.threads.pools.get(pool)) is None:
+        copy = run.threads.pools[pool] = _fresh_copy(pool)
+        run.threads.copies.append(copy)
+    run.detector.share(actor, roots := call_roots(fn, args, kwargs))
+    run.threads.submitting.add(actor)
+    try:
+        future = _submit(copy, partial(_work, run, copy, roots, fn), *args, **kwargs)
+    finally:
+        run.threads.submitting.discard(actor)
+    future._number = next(run.task_numbers)  # type: ignore[attr-defined]
+    future.__class__ = Future
+    run.waits.after(frame)
+    return future
+
+
+def _work(run: "Run", pool: object, roots: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls leave the queue in order, and may then start in any."""
+    if (actor := run.running_actor()) is not None:
+        run.detector.share(actor, roots)
+        run.preempt(actor, None, 0, [(run.preemption.objects.number(pool), "", True)])
+    return fn(*args, **kwargs)
+
+
+def _fresh_copy(pool: ThreadPoolExecutor) -> ThreadPoolExecutor:
+    copy = object.__new__(ThreadPoolExecutor)
+    vars(copy).update(
+        vars(pool),
+        _work_queue=SimpleQueue(),
+        _idle_semaphore=threading.Semaphore(0),
+        _shutdown_lock=threading.Lock(),
+        _threads=_OrderedSet(),
+    )
+    return copy
+
+
+class _OrderedSet(dict[object, None]):
+    """So that a pool joins its threads in the same order in every run."""
+
+    def add(self, item: object) -> None:
+        self[item] = None
+
+
+def _shut_pool_down(pool: Any, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    run, copy = calling_run(), None
+    if run is not None:
+        run.waits.before(sys._getframe(1), pool)
+        copy = run.threads.pools.get(pool)
+    _shutdown(pool, wait, cancel_futures=cancel_futures)
+    if copy is not None:
+        _shutdown(copy, wait, cancel_futures=cancel_futures)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return calling.member is None or not calling.member.is_unwanted()
+
+
+intercept(threading.Thread, "start", _start_thread)
+intercept(threading.Thread, "join", _join_thread)
+intercept(threading.Thread, "is_alive", _ask_if_alive)
+intercept(ThreadPoolExecutor, "submit", _submit_to_pool)
+intercept(ThreadPoolExecutor, "shutdown", _shut_pool_down)
+logging.getLogger("concurrent.futures").addFilter(_is_news)

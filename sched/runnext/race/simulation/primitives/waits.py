@@ -1,0 +1,160 @@
+"""One run's use of standard primitives: who holds which lock, and who waits for what."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from runnext.core.lowlevel import line_text
+from runnext.race.simulation.actors import Actor
+from runnext.race.simulation.authors import Author, caller_of
+from runnext.race.simulation.platform import BatonLock, Dismissed, Member, calling
+from runnext.race.simulation.primitives.patches import used_outside
+
+if TYPE_CHECKING:
+    from runnext.race.simulation.schedule import World
+
+_REAL_POLL = 0.002
+
+
+class Holding(NamedTuple):
+    actor: Actor
+    line: str
+    is_inner: bool  # a standard primitive took it, and will release it before it returns
+
+
+class _Wait(NamedTuple):
+    subject: object
+    is_over: Callable[[], bool]
+    gate: BatonLock
+
+
+class Waits:
+    """The objects themselves keep their state, so other threads can use them meanwhile.
+
+    The holder of the baton writes every field.
+    """
+
+    def __init__(self, world: "World") -> None:
+        self.holdings: dict[Any, Holding] = {}  # by lock
+        self.threads: dict[object, Actor] = {}  # by the `Thread`
+        self._world = world
+        self._blocked: dict[Member, _Wait] = {}
+        self._include = world.recipe.switching.include
+        self.switches = world.recipe.switching.switch != "tasks"
+
+    def users_frame(self, actor: Actor | None, frame: FrameType) -> FrameType | None:
+        """The user's frame that uses a primitive, if the run may switch there."""
+        if actor is None or not self.switches:
+            return None
+        frame, author = caller_of(frame, self._include)
+        if author is not Author.USER:
+            return None
+        is_inside = any(x.is_inner and x.actor is actor for x in self.holdings.values())
+        return None if is_inside else frame
+
+    def before(self, frame: FrameType, subject: object) -> None:
+        actor = self._world.running_actor()
+        if (users := self.users_frame(actor, frame)) is not None and actor is not None:
+            self._world.preemption.before_sync(actor, users, subject)
+
+    def after(self, frame: FrameType) -> None:
+        actor = self._world.running_actor()
+        if (users := self.users_frame(actor, frame)) is not None and actor is not None:
+            self._world.preemption.after_sync(actor, users)
+
+    def publish(self, subject: object) -> None:
+        if (world := self._world).holds_baton():
+            world.detector.publish(subject, world.detector.release(world.running_actor()))
+
+    def follow(self, subject: object) -> None:
+        """The caller comes after all who have published to it. An outsider may follow anything."""
+        if (world := self._world).holds_baton():
+            detector = world.detector
+            clock = detector.finished if subject in used_outside else detector.published(subject)
+            if (actor := world.running_actor()) is None:
+                detector.backstage |= clock
+            detector.acquire(actor, clock)
+
+    def hold(self, lock: object, frame: FrameType, *, is_inner: bool) -> None:
+        if self.switches and (actor := self._world.running_actor()) is not None:
+            frame = caller_of(frame, self._include)[0]
+            line = line_text(frame.f_code.co_filename, frame.f_lineno)
+            self.holdings.setdefault(lock, Holding(actor, line, is_inner))
+
+    def block(
+        self,
+        subject: object,
+        take: Callable[[], bool],
+        is_over: Callable[[], bool],
+        timeout: float | None,
+    ) -> bool:
+        """Let others run until `take()` succeeds. It is tried whenever `is_over()`."""
+        world, member = self._world, calling.member
+        assert member is not None
+        deadline = None if timeout is None else world.clock() + timeout
+        while not take():
+            if member.is_unwanted():
+                raise Dismissed
+            left = -1 if deadline is None else deadline - world.clock()
+            if deadline is not None and left <= 0:
+                member.waited += timeout or 0
+                return False
+            if not world.holds_baton():
+                time.sleep(_REAL_POLL)
+                continue
+            gate = BatonLock(world)
+            gate.acquire()
+            self._blocked[member] = _Wait(subject, is_over, gate)
+            try:
+                if not world.wait_for(gate, member, None if deadline is None else left):
+                    deadline = world.clock()
+            finally:
+                self._blocked.pop(member, None)
+        return True
+
+    def wake_ready(self) -> None:
+        """Asking at each choice also catches a release that no probe saw."""
+        for member, wait in list(self._blocked.items()):
+            if member.is_cancelled or wait.is_over():
+                self._blocked.pop(member, None)
+                wait.gate.release()
+
+    def open_gates(self) -> None:
+        """The world is dissolved, so each must look for itself."""
+        for wait in list(self._blocked.values()):
+            with suppress(RuntimeError):
+                wait.gate.release()
+
+    def free_locks(self) -> None:
+        """After a failure, as a lock that outlives the run would stop the next."""
+        for lock in list(self.holdings):
+            with suppress(RuntimeError):
+                getattr(lock, "_release_save", lock.release)()
+        self.holdings.clear()
+
+    def reason(self, member: Member) -> str:
+        """What follows "waits at a line" in the report of a deadlock."""
+        if (wait := self._blocked.get(member)) is None:
+            return ""
+        if (thread := self.threads.get(wait.subject)) is not None:
+            return f" for {thread.title} to end"
+        if (holding := self.holdings.get(wait.subject)) is None:
+            return ""
+        if holding.actor is member.actor:
+            return f" for a lock that it took itself at {holding.line}"
+        return f" for a lock that {holding.actor.title} took at {holding.line}"
+
+    def has_cycle(self) -> bool:
+        """Whether some wait for each other's locks, which nobody outside would put right."""
+        awaited = {
+            member.actor: self.holdings[wait.subject].actor
+            for member, wait in self._blocked.items()
+            if wait.subject in self.holdings
+        }
+        awaited = {actor: holder for actor, holder in awaited.items() if actor is not holder}
+        while ends := [actor for actor, holder in awaited.items() if holder not in awaited]:
+            for actor in ends:
+                del awaited[actor]
+        return bool(awaited)
