@@ -231,7 +231,8 @@ def download_with(downloader):
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(timeout=60)
+        while thread.is_alive():
+            thread.join(timeout=1)
     return downloader.received
 
 

@@ -16,7 +16,6 @@ database_lock = Lock()
 
 @bug(DEADLOCK)
 def module_locks_in_both_orders():
-    # Only a tool that ends a deadlock can run this twice, and it must free the two locks.
     cache, database = {}, {"key": 1}
 
     def read_through():

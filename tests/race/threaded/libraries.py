@@ -3,7 +3,6 @@
 import io
 import random
 import sqlite3
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing

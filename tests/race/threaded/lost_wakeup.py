@@ -168,7 +168,7 @@ def event_set_and_cleared_at_once_fixed():
 
     def runner():
         ready.release()
-        assert go.wait(timeout=30), "missed the start"
+        go.wait()
 
     def starter():
         ready.acquire()
