@@ -9,18 +9,49 @@ if TYPE_CHECKING:
     import runnext
 
 EXPLORER = "runnext-explorer"
+MARKER = "runnext_race"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("runnext", "race mode, for tests that use runnext_executor")
+    group = parser.getgroup("runnext", "race mode, for tests with runnext_executor or runnext_race")
     group.addoption("--runnext-race", type=int, metavar="N", help="run each under N schedules")
     group.addoption("--runnext-seed", type=int, default=0, help="picks the schedules (default 0)")
+    group.addoption(
+        "--runnext-switch",
+        metavar="lines|sync|tasks",
+        help="where threads take turns (default lines)",
+    )
+    group.addoption(
+        "--runnext-include",
+        metavar="NAME",
+        action="append",
+        help="also switch inside this installed library",
+    )
     group.addoption("--runnext-timeout", type=float, help="seconds that one step may be blocked")
     group.addoption("--runnext-replay", metavar="TOKEN", help="run the schedule of a failure")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if (config.option.runnext_race, config.option.runnext_replay) != (None, None):
+    config.addinivalue_line(
+        "markers",
+        f"{MARKER}(runs=100, seed=0, switch='lines', include=(), timeout=5): "
+        "run the test under many schedules of its threads and tasks",
+    )
+    if is_asked_for(config):
+        _load_explorer(config)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(item.get_closest_marker(MARKER) for item in session.items):
+        _load_explorer(session.config)
+
+
+def is_asked_for(config: pytest.Config) -> bool:
+    return (config.option.runnext_race, config.option.runnext_replay) != (None, None)
+
+
+def _load_explorer(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin(EXPLORER):
         from runnext_stress.race.under_pytest import Explorer
 
         config.pluginmanager.register(Explorer(config), EXPLORER)
@@ -28,7 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def runnext_executor(request: pytest.FixtureRequest) -> Iterator["runnext.Executor"]:
-    """An executor for one test: in race mode under --runnext-race or --runnext-replay."""
+    """An executor for one test: in race mode under --runnext-race or the runnext_race marker."""
     import runnext
 
     explorer = request.config.pluginmanager.get_plugin(EXPLORER)

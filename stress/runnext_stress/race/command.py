@@ -1,8 +1,8 @@
 """`runnext race`."""
 
 import os
-import shlex
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +12,7 @@ from rich.progress import Progress
 
 import runnext
 import runnext_stress
+from runnext.core.lowlevel import counted, printable
 from runnext.exploring import DEFAULT_RUNS
 from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import RaceError
@@ -20,18 +21,32 @@ from runnext.race.search.attempts import Attempt
 from runnext.race.search.explorer import Search
 from runnext.race.search.strategies import Recipe
 from runnext.race.search.tokens import parse
-from runnext_stress.race.script import Script
-from runnext_stress.script_arguments import ScriptArguments, ScriptPath
+from runnext.race.switching import SWITCHES, Switching
+from runnext_stress.race.plain_run import run_plainly
+from runnext_stress.race.quoting import shell_command
+from runnext_stress.race.script import Script, importing_from
+from runnext_stress.race.targets import BadTarget, Target, file_target, module_target
+from runnext_stress.script_arguments import ScriptArguments
 
 _OUR_FOLDERS = tuple(f"{Path(x.__path__[0])}{os.sep}" for x in (runnext, runnext_stress))
 _ERROR_LINES = 20
 
 
 def race(
-    script: ScriptPath,
+    script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
     arguments: ScriptArguments = None,
+    is_module: Annotated[
+        bool, typer.Option("-m", "--module", help="Run a module, as python -m does.")
+    ] = False,
     runs: Annotated[int, typer.Option(min=1, help="Schedules to try.")] = DEFAULT_RUNS,
     seed: Annotated[int, typer.Option(min=0, help="Picks the schedules.")] = 0,
+    switch: Annotated[
+        str, typer.Option(metavar="|".join(SWITCHES), help="Where threads and tasks take turns.")
+    ] = Switching().switch,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also switch inside this installed library."),
+    ] = None,
     timeout: Annotated[
         float, typer.Option(min=0.01, max=1e6, help="Seconds that one step may spend blocked.")
     ] = DEFAULT_TIMEOUT,
@@ -44,26 +59,43 @@ def race(
 ) -> None:
     """Run a script under many schedules, and report a race, a deadlock or a failure."""
     try:
-        program = Script(script, arguments or [], timeout)
-    except (SyntaxError, ValueError) as error:
-        raise typer.BadParameter(f"it is not valid Python: {error}", param_hint="script") from None
+        switching = Switching.checked(switch, include or [])
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    program = Script(_find(script, is_module), arguments or [], timeout)
     program.compares_output = not ignore_output
     try:
-        if replay is None:
-            _explore(program, runs, seed)
-        else:
-            _replay(program, replay)
+        unseen = (
+            _explore(program, switching, runs, seed) if replay is None else _replay(program, replay)
+        )
     except RaceError as error:
         if error.__cause__ is not None:
             _show_cause(program, error)
         typer.echo(f"FAILED: {error}")
         raise typer.Exit(1) from None
-    if not program.made_executor:
-        raise typer.BadParameter("it made no runnext.Executor to explore", param_hint="script")
-    typer.echo(f"passed under {runs:,} schedule{'s' * (runs > 1)}" if replay is None else "passed")
+    if not program.is_concurrent:
+        raise typer.BadParameter(
+            "it started no thread and made no runnext.Executor to explore", param_hint="script"
+        )
+    if replay is None:
+        unseen += _require_plain_pass(program)
+    typer.echo(f"passed under {counted(runs, 'schedule')}" if replay is None else "passed")
+    for sentence in unseen:
+        typer.echo(sentence)
 
 
-def _explore(program: Script, runs: int, seed: int) -> None:
+def _find(script: str, is_module: bool) -> Target:
+    try:
+        if not is_module:
+            return file_target(Path(script))
+        with importing_from(Path.cwd()):
+            return module_target(script)
+    except BadTarget as error:
+        raise typer.BadParameter(str(error), param_hint="script") from None
+
+
+def _explore(program: Script, switching: Switching, runs: int, seed: int) -> list[str]:
+    """Returns what the schedules could not see."""
     console = Console(stderr=True)
     console.file = console.file  # this one, and not the script's stand-in for it
     with Progress(
@@ -80,44 +112,66 @@ def _explore(program: Script, runs: int, seed: int) -> None:
             progress.update(bar, completed=program.runs, refresh=True)
             return program.attempt(recipe, veiled)
 
-        search = Search(attempt, program.path.name, 0, lambda token: _advice(program, token))
+        search = Search(attempt, program.target.name, 0, partial(_advice, program), switching)
         try:
             search.explore(runs, seed)
-            return
+            return search.unseen()
         except RaceError as error:
             if not (program.compares_output and parse(error.token).is_of_nondeterminism):
                 raise
         program.compares_output, program.runs = False, 0
         search.explore(runs, seed)
-    typer.echo("What it prints varies by itself, so that was not compared.")
+    return [*search.unseen(), "What it prints varies by itself, so that was not compared."]
 
 
-def _replay(program: Script, text: str) -> None:
-    search = Search(program.attempt, program.path.name, 0, lambda token: _advice(program, token))
+def _require_plain_pass(program: Script) -> list[str]:
+    words = [*program.target.words, *program.arguments]
+    seconds = program.timeout + program.longest_run
+    plain = run_plainly(words, seconds)
+    if plain.failure is not None:
+        _show_errors(plain.errors)
+        typer.echo(f"FAILED: under plain Python {plain.failure}, though no schedule failed.")
+        typer.echo("Look for a timeout that is too short, or code that runs as a single step.")
+        typer.echo(f"Run it with: {shell_command(['python', *words])}")
+        raise typer.Exit(1)
+    if plain.exit_code is None:
+        return [
+            f"A run under plain Python did not end within {seconds:.1f} s. Raise --timeout to wait for it."
+        ]
+    return []
+
+
+def _replay(program: Script, text: str) -> list[str]:
+    search = Search(program.attempt, program.target.name, 0, partial(_advice, program))
     try:
         program.is_quiet = parse(text).compares
         search.replay(text)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--replay") from None
+    return search.unseen()
 
 
 def _advice(program: Script, token: str) -> str:
-    words = ["runnext", "race", str(program.path), "--replay", token]
+    words = ["runnext", "race", *program.target.words, "--replay", token]
     if program.timeout != DEFAULT_TIMEOUT:
         words += ["--timeout", f"{program.timeout:g}"]
     if not program.compares_output:
         words.append("--ignore-output")
     if program.arguments:
         words += ["--", *program.arguments]
-    return f"Replay: {shlex.join(words)}"
+    return f"Replay: {shell_command(words)}"
+
+
+def _show_errors(lines: list[str]) -> None:
+    for line in lines[-_ERROR_LINES:]:
+        typer.echo(printable(line.expandtabs()), err=True)
 
 
 def _show_cause(program: Script, error: RaceError) -> None:
     """What Python would have printed."""
     if program.is_quiet:
         program.attempt(parse(error.token).recipe)  # the latest run may have been one that passed
-        for line in program.errors.lines()[-_ERROR_LINES:]:
-            typer.echo(line, err=True)
+        _show_errors(program.errors.lines())
     if error.__cause__ is None or isinstance(error.__cause__, SystemExit):
         return
     report = traceback.TracebackException.from_exception(error.__cause__)

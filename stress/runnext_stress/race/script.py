@@ -1,23 +1,25 @@
 """A script as a program to explore: each run starts it afresh, and its result is what it prints."""
 
 import atexit
+import importlib
 import io
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 from runnext.race.detector.masking import Suspicion
 from runnext.race.search.attempts import Attempt, attempt
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.run import current_run
+from runnext_stress.race.targets import Target
 
 
 class _Capture:
@@ -37,17 +39,16 @@ class _Capture:
 
 
 class Script:
-    """Making one raises `SyntaxError` or `ValueError` if the file is not Python."""
-
-    def __init__(self, path: Path, arguments: Sequence[str], timeout: float) -> None:
-        self.path = path
+    def __init__(self, target: Target, arguments: Sequence[str], timeout: float) -> None:
+        self.target = target
         self.arguments = arguments
         self.timeout = timeout
         self.is_quiet = True  # or it has the terminal, as a debugger needs
         self.compares_output = True
-        self.made_executor = False
+        self.is_concurrent = False  # some run has made an executor or started a thread
         self.runs = 0
-        self._code = compile(path.read_bytes(), str(path.absolute()), "exec", dont_inherit=True)
+        self.longest_run = 0.0  # in seconds
+        self._pid = os.getpid()
         self.output, self.errors = _Capture(), _Capture()  # of the latest run
         self._exit_handlers: list[Callable[[], object]] = []
 
@@ -57,8 +58,9 @@ class Script:
             stack.enter_context(self._as_main_module())
             stack.enter_context(chdir(os.getcwd()))
             stack.enter_context(patch.dict(os.environ))
-            stack.enter_context(patch.object(sys, "argv", [str(self.path), *self.arguments]))
+            stack.enter_context(patch.object(sys, "argv", [self.target.argv0, *self.arguments]))
             stack.enter_context(patch.object(atexit, "register", self._register))
+            stack.enter_context(patch.object(os, "_exit", self._exit))
             # It is not on the main thread, which alone may handle signals.
             stack.enter_context(patch.object(signal, "signal", lambda *_: signal.SIG_DFL))
             stack.enter_context(patch.object(signal, "set_wakeup_fd", lambda *_, **__: -1))
@@ -69,21 +71,25 @@ class Script:
                 stack.enter_context(redirect_stderr(self.errors.stream))
                 nothing = stack.enter_context(open(os.devnull))
                 stack.enter_context(patch.object(sys, "stdin", nothing))
-            return attempt(self._main, self.timeout, recipe, veiled)
+            began = time.perf_counter()
+            result = attempt(self._main, self.timeout, recipe, veiled)
+        self.longest_run = max(self.longest_run, time.perf_counter() - began)
+        return result
 
     @contextmanager
     def _as_main_module(self) -> Iterator[None]:
-        folder, before = self.path.resolve().parent, dict(sys.modules)
-        module = sys.modules["__main__"] = ModuleType("__main__")
-        module.__file__ = self._code.co_filename
-        try:
-            with patch.object(sys, "path", [str(folder), *sys.path]):
+        with importing_from(self.target.folder):
+            before, sys.modules["__main__"] = sys.modules["__main__"], self.target.new_module()
+            try:
                 yield
-                own = [x for x in sys.modules.keys() - before.keys() if _lies_in(folder, x)]
-            for name in own:
-                del sys.modules[name]
-        finally:
-            sys.modules["__main__"] = before["__main__"]
+            finally:
+                sys.modules["__main__"] = before
+
+    def _exit(self, status: int) -> NoReturn:
+        """Ending the process would end the search too, and with the script's exit code."""
+        if os.getpid() != self._pid:  # a forked child
+            _exit_process(status)
+        raise SystemExit(status)
 
     def _register(self, handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         """The script's own run as each run ends. A library's is for the whole process."""
@@ -96,20 +102,33 @@ class Script:
         run, self._exit_handlers = current_run(), []
         assert run is not None
         try:
-            exec(self._code, vars(sys.modules["__main__"]))
+            if self.target.spec is not None and self.target.spec.parent:
+                importlib.import_module(self.target.spec.parent)
+            exec(self.target.code, vars(sys.modules["__main__"]))
         except SystemExit as stop:
             if stop.code not in (None, 0):
                 raise
-        finally:
-            self.made_executor |= bool(run.schedulers)
         run.finish_work()
         while self._exit_handlers:
             self._exit_handlers.pop()()
+        self.is_concurrent |= run.is_concurrent
         # Sorted, since tasks that print may do so in any order.
         return sorted(self.output.lines()) if self.compares_output and self.is_quiet else None
 
 
 _register_for_process = atexit.register
+_exit_process = os._exit
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Modules that the block imports from there are forgotten at its end."""
+    before = set(sys.modules)
+    with patch.object(sys, "path", [str(folder), *sys.path]):
+        yield
+        own = [name for name in sys.modules.keys() - before if _lies_in(folder, name)]
+    for name in own:
+        del sys.modules[name]
 
 
 def _lies_in(folder: Path, module: str) -> bool:

@@ -1,13 +1,13 @@
 """Running one test under many schedules, each with fresh fixtures. Only the last run is logged."""
 
 import os
-import shlex
 import signal
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -15,13 +15,16 @@ from _pytest.runner import runtestprotocol
 import runnext
 from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import Finding, Trouble, raised
-from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed
+from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.explorer import Search
 from runnext.race.search.strategies import PLAIN, Recipe
 from runnext.race.search.tokens import parse
 from runnext.race.simulation.platform import Dismissed
 from runnext.race.simulation.run import Run
+from runnext_stress.pytest_plugin import MARKER, is_asked_for
+from runnext_stress.race.pytest_settings import Settings
+from runnext_stress.race.quoting import not_an_option, shell_command
 
 _FIXTURE = "runnext_executor"
 _NOT_FAILURES = (
@@ -37,23 +40,21 @@ class _DidNotRun(Exception):
 class Explorer:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
-        self._runs, self._seed = option.runnext_race, checked_seed("seed", option.runnext_seed)
-        self._timeout = (
-            DEFAULT_TIMEOUT if option.runnext_timeout is None else option.runnext_timeout
-        )
-        if (self._runs is not None and self._runs < 1) or not self._timeout > 0:
-            raise pytest.UsageError("--runnext-race and --runnext-timeout take a number above 0")
         try:
+            self._defaults = Settings.from_options(option)
             self._token = None if option.runnext_replay is None else parse(option.runnext_replay)
         except ValueError as error:
             raise pytest.UsageError(str(error)) from None
         self._misfits = 0  # tests that the token does not belong to
         self._time_limit: Any = None  # pytest-timeout's settings for the present test
+        self._settings = self._defaults  # of the present test
+        self._unseen: list[str] = []  # by the search of the present test
         # Of the present run of the present test:
         self._item: pytest.Item | None = None
         self._recipe = PLAIN
         self._veiled: Suspicion | None = None
         self._run: Run | None = None
+        self._ending = ExitStack()  # closing it ends `_run`
         self._is_logged = False
         self._verdict: BaseException | None = None  # for the logged run to show
 
@@ -62,24 +63,25 @@ class Explorer:
 
     @contextmanager
     def executor(self) -> Iterator[runnext.Executor]:
-        run = self._run = Run(self._recipe, self._timeout, is_explored=True, veiled=self._veiled)
-        try:
-            with _interruptible(run):
-                yield runnext.Executor()
-                with suppress(Dismissed):
-                    run.finish_work()
-        finally:
-            with suppress(Dismissed):
-                run.end()
+        is_begun = self._run is not None
+        self._begin_run()
+        executor = runnext.Executor()
+        yield executor
+        if is_begun:  # so the run goes on, and earlier fixtures are torn down meanwhile
+            _unless_dismissed(executor.shutdown)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        if not _uses_fixture(item):
+        if not _is_explored(item):
             return None
+        try:
+            self._settings = self._defaults.with_markers(item)
+        except (TypeError, ValueError):
+            return None  # its setup fails
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        self._item, self._is_logged = item, False
+        self._item, self._is_logged, self._unseen = item, False, []
         try:
             self._recipe, self._verdict = self._search(item)
             self._is_logged, self._veiled = True, None
@@ -89,9 +91,23 @@ class Explorer:
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        try:
+            self._defaults.with_markers(item)
+        except (TypeError, ValueError) as error:
+            raise pytest.fail.Exception(f"{MARKER}: {error}", pytrace=False) from None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
+        """A marked test's own fixtures take part, as they may start threads. Wider ones do not."""
+        if request.node is self._item and request.node.get_closest_marker(MARKER):
+            self._begin_run()
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, None]:
         __tracebackhide__ = True
+        if item is self._item and item.get_closest_marker(MARKER):
+            self._begin_run()
         if item is not self._item or (run := self._run) is None:
             yield
             return
@@ -107,6 +123,8 @@ class Explorer:
                 run.findings.append(Finding(Trouble.STUCK, str(error), cause=error))
             elif run.gave_up is None:
                 run.findings.append(raised("the test", error))
+        if self._unseen:
+            item.add_report_section("call", "race mode", "\n".join(self._unseen))
         if self._is_logged and self._verdict is not None:
             raise self._verdict
 
@@ -124,29 +142,68 @@ class Explorer:
         return report
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
-        self._time_limit = settings if _uses_fixture(item) and not settings.func_only else None
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        self._time_limit = settings if _is_explored(item) and not settings.func_only else None
+        if not settings.func_only or self._run is None:
+            return None
+        # A timer's thread would join the run, where its time is up at once.
+        if not _can_signal():
+            return True
+        if settings.method != "signal":
+            item.ihook.pytest_timeout_set_timer(
+                item=item, settings=settings._replace(method="signal")
+            )
+            return True
+        return None
+
+    def _begin_run(self) -> Run:
+        """It ends after the fixtures that are set up from now on have been torn down."""
+        if self._run is None:
+            assert self._item is not None
+            timeout = self._settings.timeout
+            run = self._run = Run(self._recipe, timeout, is_explored=True, veiled=self._veiled)
+            self._ending.callback(_unless_dismissed, run.end)
+            self._ending.enter_context(_interruptible(run))
+            self._ending.callback(_unless_dismissed, run.finish_work)
+            add = self._item.addfinalizer
+            add(self._ending.close)
+            # pytest would drop the remaining finalizers after one that raises `Dismissed`.
+            self._ending.enter_context(
+                patch.object(
+                    self._item, "addfinalizer", lambda x: add(partial(_unless_dismissed, x))
+                )
+            )
+        return self._run
 
     def _search(self, item: pytest.Item) -> tuple[Recipe, BaseException | None]:
-        search = Search(partial(self._attempt, item), item.name, 0, partial(self._advice, item))
+        settings = self._settings
+        search = Search(
+            partial(self._attempt, item),
+            item.name,
+            0,
+            partial(self._advice, item),
+            settings.switching,
+        )
+        plain = PLAIN._replace(switching=settings.switching)
         try:
             if self._token is None:
-                search.explore(self._runs, self._seed)
+                search.explore(settings.runs, settings.seed)
             else:
                 search.replay(str(self._token))
         except runnext.RaceError as error:
             return parse(error.token).recipe, error.with_traceback(None)
         except ValueError as error:
             self._misfits += 1
-            if self._misfits < sum(map(_uses_fixture, item.session.items)):
-                return PLAIN, pytest.skip.Exception(str(error))
-            return PLAIN, pytest.fail.Exception(str(error), pytrace=False)
+            if self._misfits < sum(map(_is_explored, item.session.items)):
+                return plain, pytest.skip.Exception(str(error))
+            return plain, pytest.fail.Exception(str(error), pytrace=False)
         except _DidNotRun:
             return self._recipe, None
-        return PLAIN if self._token is None else self._token.recipe, None
+        self._unseen = search.unseen()
+        return plain if self._token is None else self._token.recipe, None
 
     def _attempt(self, item: pytest.Item, recipe: Recipe, veiled: Suspicion | None) -> Attempt:
-        self._recipe, self._veiled, self._run = recipe, veiled, None
+        self._recipe, self._veiled = recipe, veiled
         reports = self._run_test(item, item.parent)  # which keeps wider fixtures alive
         run: Run | None = self._run
         if run is None or any(report.skipped for report in reports):
@@ -159,26 +216,30 @@ class Explorer:
         return Attempt.of(run)
 
     def _run_test(self, item: pytest.Item, nextitem: Any) -> list[pytest.TestReport]:
+        self._run = None
         item._report_sections.clear()  # what earlier runs printed
         if vars(item).pop("_instance", None) is not None:  # so that it gets a new `self`
             vars(item)["_obj"] = None
         if (settings := self._time_limit) is not None:  # which is for one run
             item.ihook.pytest_timeout_cancel_timer(item=item)
             item.ihook.pytest_timeout_set_timer(item=item, settings=settings)
-        return runtestprotocol(item, self._is_logged, nextitem)
+        try:
+            return runtestprotocol(item, self._is_logged, nextitem)
+        finally:
+            self._ending.close()
 
     def _advice(self, item: pytest.Item, token: str) -> str:
         path = os.path.relpath(item.path, item.config.invocation_params.dir)
-        words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
-        if self._timeout != DEFAULT_TIMEOUT:
-            words += ["--runnext-timeout", f"{self._timeout:g}"]
-        return f"Replay: {shlex.join([*words, '--runnext-replay', token])}"
+        words = ["pytest", f"{not_an_option(path)}::{item.nodeid.partition('::')[2]}"]
+        if self._defaults.timeout != DEFAULT_TIMEOUT:
+            words += ["--runnext-timeout", f"{self._defaults.timeout:g}"]
+        return f"Replay: {shell_command([*words, '--runnext-replay', token])}"
 
 
 @contextmanager
 def _interruptible(run: Run) -> Iterator[None]:
     """Only a signal ends a wait of the main thread's. This one is otherwise ignored."""
-    if not hasattr(signal, "SIGURG") or threading.current_thread() is not threading.main_thread():
+    if not _can_signal():
         yield
         return
 
@@ -194,5 +255,16 @@ def _interruptible(run: Run) -> Iterator[None]:
         signal.signal(signal.SIGURG, before)
 
 
-def _uses_fixture(item: pytest.Item) -> bool:
-    return _FIXTURE in getattr(item, "fixturenames", ())
+def _unless_dismissed(function: Callable[[], object]) -> None:
+    with suppress(Dismissed):
+        function()
+
+
+def _can_signal() -> bool:
+    return hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
+
+
+def _is_explored(item: pytest.Item) -> bool:
+    if item.get_closest_marker(MARKER):
+        return True
+    return is_asked_for(item.config) and _FIXTURE in getattr(item, "fixturenames", ())
