@@ -1,13 +1,17 @@
 """`runnext race` and the pytest plugin, each in a process of its own."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from runnext_stress.race.quoting import shell_command
+from runnext_stress.race.targets import BadTarget, file_target, module_target
 from support import PATIENCE
 
 MODULES = {"runnext": "runnext_stress", "pytest": "pytest"}
@@ -21,6 +25,19 @@ SCRIPT = """
             print("value", get.result())
     if __name__ == "__main__":
         sys.exit(main(sys.argv[1:] == ["--fixed"]))
+"""
+
+COUNTER = """
+    import threading
+    counts = {"n": 0}
+    def bump():
+        counts["n"] += 1
+    threads = [threading.Thread(target=bump) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert counts["n"] == 2
 """
 
 TESTS = """
@@ -59,6 +76,7 @@ TESTS = """
 def shell(tmp_path):
     def run(command, **files):
         for name, source in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / f"{name}.py").write_text(textwrap.dedent(source), "utf-8")
         program, *words = shlex.split(command)
         child = subprocess.run(
@@ -73,6 +91,11 @@ def shell(tmp_path):
     return run
 
 
+def passes(result, runs):
+    code, output = result
+    return code == 0 and output.startswith(f"passed under {runs} schedules\n")
+
+
 def replay_command(output):
     return re.search(r"Replay: (.*)", output)[1]
 
@@ -83,10 +106,7 @@ def test_a_script_is_explored_unchanged_and_its_failure_replays(shell):
     assert code == 1
     assert all(x in output for x in ("value None", "'dict.get'", "before 'dict.__setitem__'"))
     assert shell(replay_command(output)) == (1, output)
-    assert shell("runnext race 'my script.py' --runs 30 -- --fixed") == (
-        0,
-        "passed under 30 schedules\n",
-    )
+    assert passes(shell("runnext race 'my script.py' --runs 30 -- --fixed"), 30)
 
 
 def test_a_script_that_never_shuts_down_and_prints_the_time_is_explored_too(shell):
@@ -107,8 +127,8 @@ def test_a_script_that_never_shuts_down_and_prints_the_time_is_explored_too(shel
     ("arguments", "source", "message"),
     [
         ("missing.py", "", "does not exist"),
-        ("script.py", "def", "not valid Python"),
-        ("script.py --runs 2", "print(1)", "made no runnext.Executor"),
+        ("script.py --switch often", "", "often"),
+        ("script.py --runs 2", "print(1)", "started no thread"),
         ("script.py --replay rn1-abc", "", "damaged"),
     ],
 )
@@ -214,13 +234,10 @@ def test_a_script_finds_its_surroundings_as_under_python(shell):
         trio.run(main)
         ex.submit(pickle.dumps, Point(1))
     """
-    assert shell("runnext race script.py --runs 9", script=source) == (
-        0,
-        "passed under 9 schedules\n",
-    )
+    assert passes(shell("runnext race script.py --runs 9", script=source), 9)
 
 
-def test_neither_a_log_handler_nor_a_folder_of_modules_carries_a_run_over(shell, tmp_path):
+def test_neither_a_log_handler_nor_a_folder_of_modules_carries_a_run_over(shell):
     source = """
         import logging, sys, runnext
         from folder import shared
@@ -229,7 +246,6 @@ def test_neither_a_log_handler_nor_a_folder_of_modules_carries_a_run_over(shell,
             ex.submit(shared.table.__setitem__, "key", 1)
             logging.error("value %s", ex.submit(shared.table.get, "key").result())
     """
-    (tmp_path / "folder").mkdir()
     code, output = shell("runnext race script.py", script=source, **{"folder/shared": "table = {}"})
     assert (code, "value None" in output) == (1, True)
 
@@ -244,3 +260,209 @@ def test_a_failing_script_shows_what_python_would(shell):
     code, output = shell("runnext race script.py", script=source)
     assert (code, "a complaint" in output, "ZeroDivisionError" in output) == (1, True, True)
     assert "attempts.py" not in output
+
+
+def test_threads_that_a_script_never_joins_are_waited_for(shell):
+    source = """
+        from threading import Lock, Thread
+        a, b = Lock(), Lock()
+        def take(first, second):
+            with first, second:
+                pass
+        Thread(target=take, args=(a, b)).start()
+        Thread(target=take, args=(b, a)).start()
+    """
+    code, output = shell("runnext race ./-locks.py", **{"-locks": source})
+    assert (code, output.startswith("FAILED: deadlock")) == (1, True), output
+    assert shell(replay_command(output)) == (1, output)
+
+
+def test_a_package_runs_as_under_python_m(shell):
+    main = """
+        from . import runs
+        runs.append(__name__)
+        assert runs == ["__main__"]
+    """
+    files = {
+        "app/__init__": "runs = []",
+        "app/__main__": textwrap.dedent(main) + textwrap.dedent(COUNTER),
+    }
+    code, output = shell("runnext race -m app", **files)
+    assert (code, 'counts["n"] += 1' in output) == (1, True), output
+    assert shell(replay_command(output)) == (1, output)
+
+
+def test_a_pass_with_fewer_switches_says_what_it_could_not_see(shell):
+    # The plain run could lose an update too, so only the schedules are held to the count.
+    source = COUNTER.replace(
+        "assert counts", "import sys; assert 'runnext' not in sys.modules or counts"
+    )
+    result = shell("runnext race script.py --switch sync --runs 20", script=source)
+    assert passes(result, 20), result
+    assert "lines" in result[1]
+
+
+def test_a_library_is_explored_when_it_is_included(shell):
+    source = """
+        import collections, threading
+        table = collections.UserDict()
+        def claim(name):
+            winners.append(table.setdefault("owner", name))
+        winners = []
+        threads = [threading.Thread(target=claim, args=(name,)) for name in "ab"]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert winners[0] == winners[1]
+    """
+    code, output = shell("runnext race script.py --include collections", script=source)
+    assert (code, "self.data[key]" in output) == (1, True), output
+    assert shell(replay_command(output)) == (1, output)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [("wait()", "exits with code 1"), ("Thread(target=wait).start()", "ends one of its threads")],
+)
+def test_a_script_that_fails_only_on_a_real_clock_does_not_pass(shell, call, message):
+    source = f"""
+        import time
+        from threading import Event, Thread
+        done = Event()
+        Thread(target=lambda: (time.sleep(3600), done.set()), daemon=True).start()
+        def wait():
+            assert done.wait(0.01), "too slow"
+        {call}
+    """
+    code, output = shell("runnext race script.py --runs 3 --timeout 50", script=source)
+    assert (code, message in output, "too slow" in output) == (1, True, True), output
+
+
+def test_a_plain_run_that_takes_too_long_is_stopped_and_mentioned(shell):
+    source = "import threading; threading.Timer(3600, print).start()"
+    result = shell("runnext race script.py --runs 2 --timeout 0.5", script=source)
+    assert (passes(result, 2), "did not end" in result[1]) == (True, True), result
+
+
+def test_os_exit_ends_one_run_and_not_the_search(shell):
+    code, output = shell("runnext race script.py", script=f"{COUNTER}\n    import os; os._exit(0)")
+    assert (code, "AssertionError" in output) == (1, True), output
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("no_such_module", "no module named"),
+        ("no_such_package.module", "cannot be imported"),
+        ("email", "no __main__"),
+        (".relative", "not a module"),
+        ("sys", "not a module"),
+    ],
+)
+def test_a_module_that_cannot_run_is_refused(name, message):
+    with pytest.raises(BadTarget, match=message):
+        module_target(name)
+
+
+def test_a_file_that_cannot_run_is_refused(tmp_path):
+    (tmp_path / "script.py").write_text("def")
+    with pytest.raises(BadTarget, match="not valid Python"):
+        file_target(tmp_path / "script.py")
+    with pytest.raises(BadTarget, match="cannot be read"):
+        file_target(tmp_path)
+
+
+@pytest.mark.skipif(os.name != "posix" or not shutil.which("bash"), reason="needs bash")
+def test_a_printed_command_is_plain_text_and_gives_a_shell_the_same_words():
+    words = ["it's $HOME", "", "\x1b[31m1", "a'\\n\n7", "é\u202e", os.fsdecode(b"\xff")]
+    command = shell_command(["printf", "%s\\0", *words])
+    assert command.isprintable()
+    printed = subprocess.run(["bash", "-c", command], capture_output=True, check=True).stdout
+    assert printed.split(b"\0")[:-1] == [os.fsencode(word) for word in words]
+
+
+def test_a_marked_test_is_explored_with_no_option_and_no_fixture(shell):
+    source = """
+        import threading, pytest
+
+        def count_twice():
+            counts = {"n": 0}
+            def bump():
+                counts["n"] += 1
+            threads = [threading.Thread(target=bump) for _ in range(2)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            return counts["n"]
+
+        @pytest.mark.runnext_race
+        def test_by_option():
+            assert count_twice() == 2
+
+        @pytest.mark.runnext_race(switch="sync", runs=5)
+        class TestNearest:
+            @pytest.mark.runnext_race(switch="lines", runs=100)
+            def test_lines(self):
+                assert count_twice() == 2
+
+        @pytest.mark.runnext_race(rns=3)
+        def test_misspelt():
+            pass
+
+        def test_unmarked(runnext_executor):
+            assert type(runnext_executor._scheduler).__name__ == "Scheduler"
+    """
+    code, output = shell("pytest -q --strict-markers", test_it=source)
+    assert (code, "2 failed, 1 passed, 1 error in" in output) == (1, True), output
+    assert "takes only the keywords" in output
+    code, output = shell("pytest -q -rP --runnext-switch sync -k 'option or lines'")
+    assert "1 failed, 1 passed" in output, output
+    assert "Captured race mode call" in output
+    command = replay_command(output)
+    code, again = shell(command)
+    assert (code, replay_command(again), "1 failed in" in again) == (1, command, True)
+
+
+def test_the_fixtures_of_a_marked_test_take_part_and_survive_a_deadlock(shell):
+    source = """
+        import queue, threading, pytest
+        pytestmark = pytest.mark.runnext_race(runs=10)
+        open_now = []
+
+        @pytest.fixture(autouse=True)
+        def outer():
+            assert not open_now
+            open_now.append(1)
+            yield
+            open_now.pop()
+
+        @pytest.fixture
+        def jobs():
+            jobs = queue.Queue()
+            def work():
+                for job in iter(jobs.get, None):
+                    job()
+            worker = threading.Thread(target=work)
+            worker.start()
+            yield jobs
+            jobs.put(None)
+            worker.join()
+
+        def test_stuck_in_teardown(jobs):
+            jobs.put(threading.Event().wait)
+
+        def test_stuck_in_the_call(jobs):
+            threading.Event().wait()
+
+        @pytest.mark.timeout(60, method="thread", func_only=True)
+        def test_sound(jobs, runnext_executor):
+            done = threading.Event()
+            runnext_executor.submit(jobs.put, done.set)
+            done.wait()
+    """
+    code, output = shell("pytest -q", test_it=source)
+    assert (code, "2 failed, 1 passed in" in output, "deadlock" in output) == (1, True, True), (
+        output
+    )

@@ -136,7 +136,8 @@ def _require_plain_pass(program: Script) -> list[str]:
         raise typer.Exit(1)
     if plain.exit_code is None:
         return [
-            f"A run under plain Python did not end within {seconds:.1f} s. Raise --timeout to wait for it."
+            f"A run under plain Python did not end within {seconds:.1f} s, so it was not checked. "
+            "Raise --timeout to wait for it."
         ]
     return []
 
