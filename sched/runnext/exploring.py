@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runnext.core.lowlevel import label_of
+from runnext.core.lowlevel import GOVERNOR, label_of
 from runnext.defaults import set_default_executor
 from runnext.executor import Executor
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored
@@ -94,8 +94,11 @@ def _search(
     with Executor(**options, race=False) as trial:  # so that a bad option is no finding
         workers = trial._max_workers if options.get("max_workers") is not None else 0
 
+    # A run pins BLAS for the whole process, which spares each task doing so for itself.
+    pinned = options if GOVERNOR.is_per_thread() else {**options, "blas_threads": None}
+
     def call() -> Any:
-        set_default_executor(executor := Executor(**options))
+        set_default_executor(executor := Executor(**pinned))
         value = program(executor)
         if inspect.isgenerator(value):  # as from `map`
             return list(value)

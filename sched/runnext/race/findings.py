@@ -1,5 +1,6 @@
 """What can go wrong in a run, and the error that reports it."""
 
+import re
 import traceback
 from dataclasses import dataclass
 from enum import Enum
@@ -50,6 +51,7 @@ class Finding:
 
 def raised(who: str, error: BaseException) -> Finding:
     summary = "".join(traceback.format_exception_only(error)).strip().replace("\n", "\n  ")
+    summary = re.sub(" at 0x[0-9a-f]+", "", summary)  # so that a replay gives the same text
     if isinstance(error, DeadlockError):
         return Finding(Trouble.DEADLOCK, f"deadlock: {summary}", cause=error)
     return Finding(Trouble.EXCEPTION, f"{who} raised {summary}", type(error).__name__, error)

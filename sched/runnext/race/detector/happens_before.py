@@ -25,6 +25,7 @@ from runnext.race.detector.snapshots import Watch
 from runnext.race.findings import Finding
 from runnext.race.search.fingerprints import fingerprint
 from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.lines.untraced import untraced
 
 MAX_WATCHES = 256  # for each actor; the latest are kept
 
@@ -159,6 +160,7 @@ class Detector:
         actor.watches = {}
         self._locking.pop(actor, None)
 
+    @untraced
     def _note_changes(self, actor: Actor) -> None:
         for watch in actor.watches.values():
             if (change := watch.change()) is None:

@@ -13,7 +13,7 @@ from runnext.memory.layout import Array, address
 class Region:
     """Words on a grid, or those of them that a mask picks. The last axis is within an element."""
 
-    __slots__ = ("footprint", "mask", "shape", "start", "strides", "word")
+    __slots__ = ("_words", "footprint", "mask", "shape", "start", "strides", "word")
 
     def __init__(
         self,
@@ -27,6 +27,7 @@ class Region:
         self.strides = strides
         self.word = strides[-1]
         self.mask = mask
+        self._words: Array | None = None
         self.footprint = Footprint.of(start, shape, strides, self.word)
 
     @staticmethod
@@ -34,14 +35,21 @@ class Region:
         return _region_of(address(array), array.shape, array.strides, array.dtype)
 
     def part(self, mask: Array) -> "Region":
-        spans = [(int(picked.min()), int(picked.max()) + 1) for picked in mask.nonzero()]
+        first, *others = mask.nonzero()  # whose first axis is in order
+        spans = [(int(first[0]), int(first[-1]) + 1)]
+        for picked, length in zip(others, self.shape[1:], strict=True):
+            spans.append((0, 1) if length == 1 else (int(picked.min()), int(picked.max()) + 1))
         start = self.start + sum(x[0] * step for x, step in zip(spans, self.strides, strict=True))
         box = mask[tuple(slice(*span) for span in spans)]
-        return Region(start, box.shape, self.strides, None if box.all() else box.copy())
+        return Region(
+            start, box.shape, self.strides, None if box.size == len(first) else box.copy()
+        )
 
     def words(self) -> Array:
         """The memory itself, to be used only while the caller holds its anchor."""
-        return np.asarray(_Words(self))
+        if self._words is None:
+            self._words = np.asarray(_Words(self))
+        return self._words
 
     def common_addresses(self, other: "Region") -> Array:
         """One for each word that the two share."""

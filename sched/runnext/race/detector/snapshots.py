@@ -1,6 +1,7 @@
 """Seeing what a step wrote, by comparing memory before and after it."""
 
 import weakref
+from collections.abc import Callable
 from mmap import mmap
 from typing import NamedTuple
 
@@ -20,13 +21,16 @@ class Change(NamedTuple):
 class Watch:
     """A region that an actor may write. It keeps no array alive, as that would change the run."""
 
-    __slots__ = ("_before", "_words", "anchor", "memory", "region")
+    __slots__ = ("_before", "_read", "_words", "anchor", "memory", "region")
 
     def __init__(self, anchor: weakref.ref[Array], region: Region, memory: Memory) -> None:
         self.anchor = anchor
         self.region = region
         self.memory = memory
-        self._words = region.words()
+        words = self._words = region.words()
+        self._read: Callable[[], bytes] = (
+            words.tobytes if words.flags.c_contiguous else lambda: words.copy().tobytes()
+        )
         self._before: bytes | None = None
 
     @staticmethod
@@ -38,7 +42,7 @@ class Watch:
     def begin(self) -> bool:
         """Returns False if the memory is gone."""
         anchor = self._hold()
-        self._before = None if anchor is None else np.ascontiguousarray(self._words).tobytes()
+        self._before = None if anchor is None else self._read()
         return anchor is not None
 
     def end(self) -> None:
@@ -47,9 +51,13 @@ class Watch:
     def change(self) -> Change | None:
         """What has been written since the last look."""
         before = self._before
-        if before is None or not self.begin() or self._before is None or before == self._before:
+        if before is None:
             return None
-        old, new = (np.frombuffer(x, self._words.dtype) for x in (before, self._before))
+        anchor = self._hold()
+        now = self._before = None if anchor is None else self._read()
+        if now is None or now == before:
+            return None
+        old, new = np.frombuffer(before, self._words.dtype), np.frombuffer(now, self._words.dtype)
         changed = old != new
         part = self.region.part(changed.reshape(self.region.shape))
         return Change(part, old[changed], new[changed])

@@ -1,79 +1,109 @@
-"""Spending schedules where two actors touch the same object, and one of them may change it."""
+"""Spending schedules where two actors touch the same object, and one of them may change it.
 
-from collections import defaultdict
+As in dynamic partial-order reduction, each run suggests others that turn one such pair of steps
+round. There are too many to try, so pairs of lines that have been turned least often go first.
+"""
+
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from random import Random
+from typing import NamedTuple
 
 from runnext.race.search.strategies import Kind, Recipe, holding
 from runnext.race.simulation.actors import Step
 
-_MAX_DEPTH = 3  # steps that one schedule holds back
 _MAX_SITES = 64
-_MAX_CANDIDATES = 2000
+_MAX_STEPS = 1000  # of a schedule that is given as a list, which a token may have to hold
+_LOOK_BACK = 8  # touches of one object
 
 
-def contended(trace: Sequence[Step]) -> set[tuple[int, str]]:
-    """The objects and fields that one actor writes and another touches."""
-    actors: dict[tuple[int, str], set[int]] = defaultdict(set)
-    written = set()
-    for step in trace:
+class Conflict(NamedTuple):
+    """By places in a trace."""
+
+    first: int
+    second: int
+    number: int  # the object's
+
+
+def conflicts(trace: Sequence[Step]) -> Iterator[Conflict]:
+    """Pairs each step with the latest of each other actor that it could have come before.
+
+    Under a common lock they do not count, as the steps that take the lock do.
+    """
+    earlier: dict[tuple[int, str], deque[tuple[int, bool]]] = defaultdict(
+        lambda: deque(maxlen=_LOOK_BACK)
+    )
+    for place, step in enumerate(trace):
         for number, name, writes in step.touches:
-            actors[number, name].add(step.actor.identity)
-            if writes:
-                written.add((number, name))
-    return {place for place in written if len(actors[place]) > 1}
+            met, touches = {step.actor}, earlier[number, name]
+            for before, wrote in reversed(touches):
+                rival = trace[before]
+                if (writes or wrote) and rival.actor not in met:
+                    met.add(rival.actor)
+                    if rival.locks.isdisjoint(step.locks) and not step.follows(rival):
+                        yield Conflict(before, place, number)
+            touches.append((place, writes))
 
 
-def overtaken(trace: Sequence[Step]) -> Iterator[Step]:
-    """The steps that conflict with a later one of another actor, which could have come first."""
-    later: dict[tuple[int, str, bool], set[int]] = defaultdict(set)
-    for step in reversed(trace):
-        rivals: set[int] = set()
-        for number, name, writes in step.touches:
-            rivals.update(later[number, name, True], later[number, name, False] if writes else ())
-        if rivals - {step.actor.identity}:
-            yield step
-        for touch in step.touches:
-            later[touch].add(step.actor.identity)
+class _Reversal(NamedTuple):
+    trace: Sequence[Step]
+    first: int
+    second: int
+    branch: tuple[int, int]  # the state before the first, and who is to go on from there
+
+    def recipe(self) -> Recipe:
+        trace, delayed = self.trace, self.trace[self.first].actor
+        between = sorted(trace[self.first : self.second + 1], key=lambda x: x.actor is delayed)
+        return holding([x.key for x in (*trace[: self.first], *between, *trace[self.second + 1 :])])
 
 
 class Guide:
-    """Learns from each run which steps conflict, and proposes schedules that turn them round."""
+    """Learns from each run which steps conflict, and proposes schedules."""
 
     def __init__(self, seed: int) -> None:
         self._draw = Random(f"guide {seed}").random
         self._sites: dict[int, None] = {}
-        # Lists of steps to hold, by the sites of those steps, so that a loop counts only once.
-        self._candidates: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-        self._sites_of: dict[tuple[int, ...], tuple[int, ...]] = {(): ()}  # of each list seen
-        self._tries: dict[tuple[int, ...], int] = defaultdict(int)
+        self._taken: set[tuple[int, int]] = set()  # branches
+        self._reversals: dict[tuple[int, int], deque[_Reversal]] = defaultdict(deque)  # by sites
+        self._tries: Counter[tuple[int, int]] = Counter()
         self._proposed = 0
 
-    def learn(self, recipe: Recipe, trace: Sequence[Step]) -> None:
-        places = contended(trace)
-        for step in trace:
-            if len(self._sites) < _MAX_SITES and any(x[:2] in places for x in step.touches):
-                self._sites[step.site] = None
-        held = recipe.numbers if recipe.kind is Kind.HOLDS else None
-        if held is None or len(held) >= _MAX_DEPTH or held not in self._sites_of:
-            return
-        for step in reversed(list(overtaken(trace))):
-            holds = (*held, step.key)
-            is_new = step.key not in held and holds not in self._sites_of
-            if is_new and len(self._sites_of) < _MAX_CANDIDATES:
-                sites = self._sites_of[holds] = (*self._sites_of[held], step.site)
-                self._candidates.setdefault(sites, []).append(holds)
+    def learn(self, trace: Sequence[Step]) -> None:
+        pairs = list(dict.fromkeys(conflict[:2] for conflict in conflicts(trace)))
+        states = _states(trace, {place for pair in pairs for place in pair})
+        self._taken.update((state, trace[place].actor.identity) for place, state in states.items())
+        for first, second in pairs:
+            sites = trace[first].site, trace[second].site
+            if len(self._sites) < _MAX_SITES:
+                self._sites.update(dict.fromkeys(sites))
+            branch = states[first], trace[second].actor.identity
+            if branch not in self._taken and len(trace) <= _MAX_STEPS:
+                self._reversals[sites].append(_Reversal(trace, first, second, branch))
 
     def propose(self) -> Recipe | None:
-        """In turn: hold a step back, and order the conflicting steps at random."""
+        """Every third orders the conflicting steps at random, which may reach further."""
         if not self._sites:
             return None
         self._proposed += 1
-        if self._candidates and self._proposed % 2:
-            sites = min(self._candidates, key=lambda x: (len(x) + self._tries[x], self._draw()))
-            self._tries[sites] += 1
-            holds = self._candidates[sites].pop(0)
-            if not self._candidates[sites]:
-                del self._candidates[sites]
-            return holding(holds)
+        while self._reversals and self._proposed % 3:
+            sites = min(self._reversals, key=lambda sites: (self._tries[sites], self._draw()))
+            reversal = self._reversals[sites].popleft()
+            if not self._reversals[sites]:
+                del self._reversals[sites]
+            if reversal.branch not in self._taken:
+                self._taken.add(reversal.branch)
+                self._tries[sites] += 1
+                return reversal.recipe()
         return Recipe(Kind.CONFLICTS, (int(self._draw() * (1 << 21)), *self._sites))
+
+
+def _states(trace: Sequence[Step], places: set[int]) -> dict[int, int]:
+    """A hash of what came before each place, which does not depend on the order of unrelated steps."""
+    states, state = {}, 0
+    latest: dict[tuple[int, str], int] = {}  # the hash of the last write
+    for place in sorted(places):
+        step, states[place] = trace[place], state
+        mark = hash((step.key, *(latest.get(touch[:2], 0) for touch in step.touches)))
+        latest.update({touch[:2]: mark for touch in step.touches if touch[2]})
+        state += mark
+    return states

@@ -19,7 +19,7 @@ from runnext.race.simulation.run import as_recorded, impatiently
 from runnext.race.switching import Switching
 
 _BY_LINES = Switching()
-_MAX_HOLDS = 6  # a longer list makes a longer token than the recipe that found it
+_MAX_HOLDS = 12  # a longer list makes too long a token, unless the recipe that found it is longer
 _CONFIRMATIONS = 4
 _COMPARED = (Trouble.OTHER_RESULT, Trouble.UNDECLARED_READ)
 _NEEDS_BLAME = (Trouble.EXCEPTION, Trouble.OTHER_RESULT, Trouble.DEADLOCK)
@@ -66,9 +66,9 @@ class Search:
         if runs > 1:
             self._require_repeatable(judge)
         guide, self._blind_spots = Guide(seed), BlindSpots(self._switching)
-        recipe, recipes = PLAIN, _in_turn(guide, portfolio(seed, plain.trace))
+        recipes = _in_turn(guide, portfolio(seed, plain.trace))
         for _ in range(runs - 1):
-            guide.learn(recipe, last.trace)
+            guide.learn(last.trace)
             self._blind_spots.learn(last)
             recipe = next(recipes)
             if (finding := judge.verdict(recipe, last := judge.attempt(recipe))) is not None:
@@ -134,7 +134,8 @@ class Search:
     ) -> RaceError:
         if recipe != PLAIN:
             holds = shrink(attempt.keys(), lambda x: bool(judge.shows(holding(x), finding)))
-            recipe = holding(holds) if len(holds) <= _MAX_HOLDS else recipe
+            if len(holds) <= max(_MAX_HOLDS, len(recipe.numbers)):
+                recipe = holding(holds)
         for _ in range(1 if finding.trouble in _PROVEN else _CONFIRMATIONS):
             if finding.trouble not in _PROVEN and judge.plain.finding is None:
                 self._require_repeatable(judge)
@@ -181,7 +182,7 @@ def _in_turn(guide: Guide, others: Iterator[Recipe]) -> Iterator[Recipe]:
     """Once each actor has been held back, most schedules are the guide's, if it has any."""
     for other in others:
         yield other
-        for _ in range(1 if other.kind in (Kind.NEWEST_FIRST, Kind.HOLD_ACTOR) else 2):
+        for _ in range(1 if other.kind in (Kind.NEWEST_FIRST, Kind.HOLD_ACTOR) else 3):
             if (guided := guide.propose()) is not None:
                 yield guided
 
@@ -208,8 +209,9 @@ def _order_of(early: Step, late: Step, finding: Finding) -> list[str]:
     if finding.text.startswith("deadlock: a cycle of locks"):
         fix = "take the locks in the same order everywhere"
     what = "This one comes" if finding.trouble is Trouble.OTHER_RESULT else "It happens"
-    first, second = (f"\n      {source_of(x.line)}" if x.line else "" for x in (early, late))
+    lines = {"first": early.line, "then": late.line}
     return [
-        f"{what} when {early.actor}{first}\n  runs before {late.actor}{second or '.'}",
+        f"{what} when {early.actor}\n  runs before {late.actor}.",
+        *(f"  {when + ':':7}{source_of(line)}" for when, line in lines.items() if line),
         f"Nothing orders the two. Fix: {fix}.",
     ]

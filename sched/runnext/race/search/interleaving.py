@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from types import CodeType
 
 from runnext.core.lowlevel import printable
-from runnext.race.search.conflicts import contended
+from runnext.race.search.conflicts import conflicts
 from runnext.race.simulation.actors import Step
 
 _MAX_ROWS = 24
@@ -15,19 +15,20 @@ _NARROWEST = 24
 _INDENT = 4
 
 
-def source_of(line: tuple[CodeType, int]) -> str:
+def source_of(line: tuple[CodeType, int], *, with_file: bool = True) -> str:
     code, number = line
     text = linecache.getline(code.co_filename, number).strip()
-    return printable(f"{os.path.basename(code.co_filename)}:{number}  {text}".rstrip())
+    file = f"{os.path.basename(code.co_filename)}:"
+    return printable(f"{file * with_file}{number}  {text}".rstrip())
 
 
 def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
     """Of the lines that touch something shared. `deciding` has places in the trace to mark."""
-    shared = contended(trace)
+    shown = {*deciding, *(place for conflict in conflicts(trace) for place in conflict[:2])}
     rows: list[tuple[Step, bool]] = []
     for place, step in enumerate(trace):
         is_marked = place in deciding
-        if step.line is None or not (is_marked or any(x[:2] in shared for x in step.touches)):
+        if step.line is None or place not in shown:
             continue
         if rows and (rows[-1][0].actor, rows[-1][0].line) == (step.actor, step.line):
             is_marked |= rows.pop()[1]
@@ -36,6 +37,7 @@ def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
     actors = list(dict.fromkeys(rows[place][0].actor for place in kept))
     if len(actors) < 2:
         return []
+    files = {line[0].co_filename for place in kept if (line := rows[place][0].line)}
     width = max(_NARROWEST, _WIDTH // len(actors))
 
     def cell(text: str) -> str:
@@ -48,8 +50,9 @@ def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
         if place != before + 1:
             lines.append("    ...")
         margin = ("  >" if is_marked else "").ljust(_INDENT + width * actors.index(step.actor))
-        lines.append(margin + cell(source_of(step.line)))
-    return ["The lines that touch shared objects, in the order they ran:", *map(str.rstrip, lines)]
+        lines.append(margin + cell(source_of(step.line, with_file=len(files) > 1)))
+    where = f" of {printable(os.path.basename(*files))}" if len(files) == 1 else ""
+    return [f"The lines{where} that share objects, as they ran:", *map(str.rstrip, lines)]
 
 
 def _around_marks(rows: list[tuple[Step, bool]]) -> list[int]:

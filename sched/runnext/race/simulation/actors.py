@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, TypeAlias
@@ -29,6 +29,8 @@ class Actor:
         self.is_finished = False
         self.steps = 0  # offered so far
         self.polls: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # asks if each is done
+        # By identity, how many steps of others precede it through starts and joins. Never changed.
+        self.after: Mapping[int, int] = {}
         self._children: Counter[str] = Counter()
         # The detector's. A strand is a stretch between two synchronisations, and has one bit.
         self.clock = 0  # the strands that happened before now
@@ -39,6 +41,11 @@ class Actor:
         """Counted by kind, so that a token survives the addition of other tasks."""
         self._children[kind] += 1
         return digest(f"{self.identity}/{kind}/{self._children[kind]}")
+
+    def come_after(self, other: "Actor") -> None:
+        steps = {**other.after, other.identity: other.steps}
+        later = {who: count for who, count in steps.items() if count > self.after.get(who, 0)}
+        self.after = {**self.after, **later}
 
     def __str__(self) -> str:
         return f"{self.title} ({self.site})" if self.site else self.title
@@ -52,15 +59,22 @@ Touch: TypeAlias = tuple[int, str, bool]
 class Step:
     key: int
     actor: Actor
+    number: int  # among its actor's
+    after: Mapping[int, int]
     # For one that begins at a switch point in the user's code:
     line: tuple[CodeType, int] | None = None
     site: int = -1  # names that point in a token
     touches: Sequence[Touch] = ()
+    locks: frozenset[int] = frozenset()  # the numbers of those that its actor holds
+
+    def follows(self, other: "Step") -> bool:
+        """Whether it does in every schedule, as far as starts and joins tell."""
+        return other.number <= self.after.get(other.actor.identity, 0)
 
 
 def next_step(actor: Actor) -> Step:
     actor.steps += 1
-    return Step(digest(f"{actor.identity}#{actor.steps}"), actor)
+    return Step(digest(f"{actor.identity}#{actor.steps}"), actor, actor.steps, actor.after)
 
 
 def digest(text: str) -> int:

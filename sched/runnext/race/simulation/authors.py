@@ -42,6 +42,7 @@ def is_within(module: str, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
+@lru_cache(maxsize=4096)
 def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
 

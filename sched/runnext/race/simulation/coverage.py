@@ -5,7 +5,7 @@ import sys
 from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple
 
-from runnext.race.search.conflicts import contended
+from runnext.race.search.conflicts import conflicts
 from runnext.race.simulation.actors import digest
 from runnext.race.simulation.authors import is_installed, is_within
 
@@ -29,7 +29,7 @@ class Coverage(NamedTuple):
     def of(run: "Run") -> "Coverage":
         preemption, include = run.preemption, run.recipe.switching.include
         packages = preemption.objects.libraries
-        shared = {packages[number] for number, _ in contended(run.trace) if number in packages}
+        shared = {packages.get(conflict.number, "") for conflict in conflicts(run.trace)}
         return Coverage(
             list(preemption.codes.values()),
             {x for x in shared - _SEEN_THROUGH - {*include} if _is_library(x)},

@@ -10,6 +10,7 @@ from runnext.memory.layout import Array
 from runnext.race.detector.reach import call_roots
 from runnext.race.detector.regions import anchor_and_owner
 from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.lines.untraced import untraced
 from runnext.tensor.access import TaskArgument
 from runnext.tensor.declared import Granted
 from runnext.tensor.runtime.launch import Launch
@@ -31,6 +32,7 @@ class Cast:
         self._unstarted: dict[Actor, dict[int | str, bool]] = {}  # its declared arguments
         self._shared: dict[Actor, tuple[set[int], list[Array]]] = {}
 
+    @untraced
     def submit(self, task: Task[Any]) -> None:
         world = self.world
         if isinstance(task, WhenAll) or world.is_dissolved:
@@ -55,6 +57,7 @@ class Cast:
             place: isinstance(x, Granted) and x.to_write for place, x in declared.items()
         }
 
+    @untraced
     def start(self, task: Task[Any], worker: int) -> None:
         actor, detector = self.world.running_actor(), self.world.detector
         if actor is None or (declared := self._unstarted.pop(actor, None)) is None:
@@ -75,6 +78,7 @@ class Cast:
         anchors = [anchor_and_owner(array)[0] for _, array in reach.arrays]
         self._shared[actor] = set(reach.seen), [x for x in anchors if x.base is None]
 
+    @untraced
     def finish(self, task: Task[Any]) -> None:
         actor, world = self.actors.pop(task, None), self.world
         if isinstance(task._result, WatchedFailure):
@@ -92,6 +96,7 @@ class Cast:
     def steal(self, thief: int, victim: int, count: int) -> None:
         pass
 
+    @untraced
     def leave(self, actor: Actor) -> None:
         """Its thread is through with it, for now or for good."""
         self.world.detector.end_step(actor)

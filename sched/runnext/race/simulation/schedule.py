@@ -20,6 +20,7 @@ from runnext.race.findings import Finding, Trouble
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.actors import Actor, Step, Touch, next_step, user_line
 from runnext.race.simulation.lines.preemption import Preemption
+from runnext.race.simulation.lines.untraced import untraced
 from runnext.race.simulation.platform import Baton, Member, Mutex, OwnThread, calling
 from runnext.race.simulation.primitives.waits import Waits
 from runnext_devices.sync.timers import THREAD_NAME
@@ -115,6 +116,8 @@ class World(Baton):
         with self.mutex:
             identity = (parent or self._outside).child_identity(kind)
             actor = Actor(identity, next(self._ages), title, site)
+        if parent is not None:
+            actor.come_after(parent)
         actor.clock = self.detector.release(parent) if parent else self.detector.finished
         return actor
 
@@ -129,6 +132,8 @@ class World(Baton):
         """End the calling actor's step in the user's code. Going straight on costs little."""
         member, step = self.holder, next_step(actor)
         step.line, step.site, step.touches = line, site, touches
+        if self.waits.holdings:
+            step.locks = frozenset(map(self.preemption.objects.number, self.waits.held_by(actor)))
         offer = Offer(self._rank(step), actor.age, next(self._serials), step, lambda: member)
         self._is_choosing = True
         try:
@@ -149,6 +154,7 @@ class World(Baton):
         self._pollers.append(_Poller(self.holder, seconds, is_waiting, pause * is_waiting))
         self.pass_on(self.holder)
 
+    @untraced
     def pause(self) -> None:
         """End the calling actor's step."""
         if (actor := self.running_actor()) is not None and not self._must_go_on(actor):
@@ -227,6 +233,7 @@ class World(Baton):
         else:
             self.offer(self._resumptions, member.actor, lambda: member)
 
+    @untraced
     def pass_on(self, member: Member) -> None:
         actor = self.running_actor()
         if actor is not None:

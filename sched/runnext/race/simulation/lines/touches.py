@@ -20,6 +20,7 @@ from typing import Any
 
 from runnext.core.lowlevel import OUR_PACKAGES
 from runnext.race.simulation.actors import Touch
+from runnext.race.simulation.authors import is_installed
 from runnext.race.simulation.lines.points import Path, Scope, Use
 
 _IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), range, tuple, frozenset})
@@ -76,8 +77,9 @@ class Objects:
             is_stored = path.use is Use.STORE and place == len(path.names)
             yield (number := self.number(owner)), name, is_stored
             if not is_stored and _is_routine(item):
-                self.libraries[number] = _package(owner)
-                yield number, "", name not in _READERS
+                if type(item) is not FunctionType or is_installed(item.__code__.co_filename):
+                    self.libraries[number] = _package(owner)  # or its own lines will tell
+                    yield number, "", name not in _READERS
                 return
         if path.use is Use.STORE or type(item) in _IMMUTABLE or _package(item) in OUR_PACKAGES:
             return

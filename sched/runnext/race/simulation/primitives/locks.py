@@ -55,7 +55,7 @@ def _acquiring(usual: Method) -> Method:
             if is_taken := bool(usual(lock, blocking, timeout)):  # which refuses a bad timeout
                 waits.follow(lock)
             return is_taken
-        if (role := _role(frame)) != "own":
+        if (role := _role(frame)) != "own" or frame.f_code.co_name == "_acquire_restore":
             waits.before(frame, lock)
         if not usual(lock, False):
             if not blocking:
@@ -109,6 +109,7 @@ def _save(lock: Any) -> Any:
 def _restore(lock: Any, state: Any) -> None:
     run = calling_run()
     if run is not None and run.waits.switches:
+        run.waits.before(sys._getframe(1), lock)
         take = partial(_acquire_rlock, lock, False)
         run.waits.block(lock, take, partial(_is_free, lock), None)
         _release_rlock(lock)

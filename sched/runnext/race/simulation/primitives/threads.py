@@ -26,6 +26,7 @@ from runnext.race.simulation.primitives.patches import as_outsider, calling_run,
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
 
+_LONG_TIMER = 1.0  # seconds
 _start, _join, _is_alive = threading.Thread.start, threading.Thread.join, threading.Thread.is_alive
 _submit, _shutdown = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
 
@@ -58,12 +59,22 @@ class Threads:
         run, own_run = self._run, vars(thread).get("run")
         body, is_pooled = thread.run, run.running_actor() in self.submitting
         target = getattr(thread, "function", None) or thread._target or type(thread)
-        kind = "pool" if is_pooled else label_of(target)
+        kind = "pool" if is_pooled else label_of(target).rpartition("<locals>.")[2]
         number = self._kinds[kind] = self._kinds.get(kind, 0) + 1
         title = f"thread {kind!r}" + f" #{number}" * (number > 1)
         actor = run.new_actor(f"thread {kind}", title, f"started at {user_line(frame)}")
         member = Member(run, title, None)
         member.thread, member.actor = thread, actor
+        is_timer = getattr(body, "__func__", None) is threading.Timer.run
+        # One that a timer starts must wait, or a chain of them would keep the run to itself.
+        is_chained = isinstance(threading.current_thread(), threading.Timer)
+        if (
+            is_timer
+            and not is_chained
+            and thread.interval is not None
+            and thread.interval < _LONG_TIMER
+        ):
+            body = partial(self._fire_at_any_time, thread, actor, run.now + thread.interval)
 
         def main() -> None:
             del thread.run
@@ -98,6 +109,8 @@ class Threads:
         with as_outsider():
             _join(thread)  # it has only Python's own tidying left to do
         self._run.waits.follow(thread)
+        if (actor := self._run.running_actor()) is not None:
+            actor.come_after(self.members[thread].actor)
 
     def unfinished(self) -> list[threading.Thread]:
         return [thread for thread, member in self.members.items() if member.is_alive()]
@@ -115,6 +128,17 @@ class Threads:
         """Each that is left unwinds when it next waits or loops."""
         for thread in self.unfinished():
             self.members[thread].is_cancelled = True
+
+    def _fire_at_any_time(self, timer: threading.Timer, actor: Actor, due: float) -> None:
+        """A short timer is like a sleep, in that it orders nothing. A long one is a timeout."""
+        run, number = self._run, self._run.preemption.objects.number
+        touched = timer.finished._cond._lock, getattr(timer.function, "__self__", timer)  # type: ignore[attr-defined]
+        if run.holds_baton():
+            run.preempt(actor, None, 1, [(number(each), "", True) for each in touched])
+        if not timer.finished.is_set():
+            run.now = max(run.now, due)
+            timer.function(*timer.args, **timer.kwargs)
+        timer.finished.set()
 
     def _perform(self, thread: threading.Thread, actor: Actor, body: Callable[[], object]) -> None:
         run, member = self._run, self.members.get(thread)

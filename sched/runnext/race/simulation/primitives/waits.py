@@ -83,6 +83,9 @@ class Waits:
             line = line_text(frame.f_code.co_filename, frame.f_lineno)
             self.holdings.setdefault(lock, Holding(actor, line, is_inner))
 
+    def held_by(self, actor: Actor) -> list[object]:
+        return [lock for lock, holding in self.holdings.items() if holding.actor is actor]
+
     def block(
         self,
         subject: object,
