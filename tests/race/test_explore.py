@@ -5,6 +5,8 @@ import itertools
 import os
 import pickle
 import random
+import select
+import socket
 import threading
 import time
 
@@ -42,7 +44,7 @@ def test_one_missing_dependency_among_twenty_tasks_becomes_a_token_and_two_names
     assert f"before 'store' (submitted at {__file__}:{first_line + 3})" in str(error)
     assert isinstance(error.__cause__, KeyError)
     assert len(parse(error.token).recipe.numbers) == 1
-    assert len(error.token) <= 40
+    assert len(error.token) <= 48
     assert runnext.explore(lambda ex: pipeline(ex, fixed=True), runs=300) == 5
 
 
@@ -85,7 +87,8 @@ def test_a_token_means_the_same_in_another_process(environment):
         import runpy, sys, runnext
         sys.path.insert(0, {os.path.dirname(os.path.dirname(__file__))!r})
         pipeline = runpy.run_path({__file__!r})["pipeline"]
-        for call in (runnext.explore, lambda p: runnext.replay(p, {KEPT_TOKENS["pipeline"]!r})):
+        explore = lambda p: runnext.explore(p, switch="tasks")
+        for call in (explore, lambda p: runnext.replay(p, {KEPT_TOKENS["pipeline"]!r})):
             try:
                 call(pipeline)
             except runnext.RaceError as error:
@@ -93,7 +96,9 @@ def test_a_token_means_the_same_in_another_process(environment):
         """,
         env={**os.environ, **environment},
     )
-    assert child.stdout == 2 * f"{failure(pipeline)}\n", child.stderr
+    error = failure(pipeline, switch="tasks")
+    replayed = str(error).replace(error.token, KEPT_TOKENS["pipeline"])
+    assert child.stdout == f"{error}\n{replayed}\n", child.stderr
 
 
 @pytest.mark.parametrize("kind", Kind)
@@ -194,10 +199,10 @@ def test_a_program_that_varies_by_itself_is_told_so():
 
 @pytest.mark.parametrize("who", ["a task", "the program", "a callback"])
 def test_a_block_outside_the_scheduler_is_reported(who):
-    release = threading.Event()
+    reader, writer = socket.socketpair()
 
     def block(*future):
-        release.wait(PATIENCE)
+        select.select([reader], [], [], PATIENCE)
 
     def program(ex):
         if who == "the program":
@@ -205,19 +210,18 @@ def test_a_block_outside_the_scheduler_is_reported(who):
         future = ex.submit(block if who == "a task" else int)
         future.add_done_callback(block)
 
-    try:
+    with reader, writer:
         error = failure(program, timeout=0.2)
-    finally:
-        release.set()
+        writer.send(b"x")
     line = block.__code__.co_firstlineno + 1
     assert f"blocked outside the scheduler at {__file__}:{line}" in str(error)
 
 
 def test_a_stuck_task_does_not_keep_the_process_alive():
     child = run_child("""
-        import threading, runnext
+        import os, runnext
         try:
-            runnext.explore(lambda ex: ex.submit(threading.Event().wait).result(), timeout=0.2)
+            runnext.explore(lambda ex: ex.submit(os.read, os.pipe()[0], 1).result(), timeout=0.2)
         except runnext.RaceError as error:
             print("blocked outside" in str(error))
     """)

@@ -7,6 +7,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -84,12 +85,19 @@ def _twenty_on_arrays(executor: runnext.Executor) -> Any:
 
 
 def _schedules(setup: Setup) -> Reading:
-    programs = {"dependencies": _graph_of_twenty, "declared arrays": _twenty_on_arrays}
+    at_tasks = partial(runnext.explore, switch="tasks")
+    at_lines = partial(runnext.explore, include=[__name__])  # or these programs are a library's
+    searches = {
+        "dependencies": partial(at_tasks, _graph_of_twenty),
+        "declared arrays": partial(at_tasks, _twenty_on_arrays),
+        "dependencies, line switches": partial(at_lines, _graph_of_twenty),
+        "declared arrays, line switches": partial(at_lines, _twenty_on_arrays),
+    }
     runs, rates = setup.scaled(100), dict[str, list[float]]()
     for _ in range(5):
-        for name, program in programs.items():
+        for name, search in searches.items():
             started = time.perf_counter()
-            runnext.explore(program, runs=runs)
+            search(runs=runs)
             rates.setdefault(name, []).append(runs / (time.perf_counter() - started))
     medians = {name: median(values) for name, values in rates.items()}
     return Reading("schedules of 20 tasks a second", medians)

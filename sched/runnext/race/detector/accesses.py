@@ -45,12 +45,13 @@ class Access:
         return f"{self.actor} {'writes' if self.writes else 'reads'} it{self.note}"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Tile:
     """The accesses with one footprint."""
 
     reads: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
+    overlapping: list["Tile"] = field(default_factory=list)  # itself among them
     # What had happened when the declared ones ended.
     after_reads: int = 0
     after_writes: int = 0
@@ -79,22 +80,25 @@ class Memory:
             self._frame = Frame.of(array, name) or frame
 
     def tile(self, footprint: Footprint) -> Tile:
-        if footprint not in self._tiles:
-            self._tiles[footprint] = Tile()
+        if (tile := self._tiles.get(footprint)) is None:
+            others = [self._tiles[each] for each in self._index.overlapping(footprint)]
+            tile = self._tiles[footprint] = Tile(overlapping=others)
+            for each in (*others, tile):
+                each.overlapping.append(tile)
             self._index.add(footprint)
-        return self._tiles[footprint]
+        return tile
 
     def tiles_over(self, footprint: Footprint) -> list[Tile]:
-        return [self._tiles[each] for each in self._index.overlapping(footprint)]
+        return self.tile(footprint).overlapping
 
     def add(self, new: Access) -> Finding | None:
+        tile = self.tile(new.region.footprint)
         rivals = [
             old
-            for tile in self.tiles_over(new.region.footprint)
-            for old in ((*tile.writes, *tile.reads) if new.writes else tile.writes)
+            for near in tile.overlapping
+            for old in ((*near.writes, *near.reads) if new.writes else near.writes)
             if not old.strand & new.clock and not {old.how, new.how} <= _ORDERED_BY_US
         ]
-        tile = self.tile(new.region.footprint)
         if new.writes and new.region.mask is None:  # whatever races with those races with this
             tile.reads = [old for old in tile.reads if not old.strand & new.clock]
             tile.writes = [old for old in tile.writes if not old.strand & new.clock]

@@ -21,7 +21,7 @@ from runnext.race.search.fingerprints import fingerprint, outcome_of
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.actors import Step
 from runnext.race.simulation.coverage import Coverage
-from runnext.race.simulation.platform import Dismissed, OwnThread
+from runnext.race.simulation.platform import Dismissed, ProgramThread
 from runnext.race.simulation.run import Run
 from runnext.tensor.tensor import Tensor
 from runnext_devices.sync.platform import SYSTEM
@@ -119,14 +119,16 @@ def attempt(
     has_ended = Parker(SYSTEM)
 
     def main() -> None:
+        thread.is_main = recipe.switching.switch != "tasks"
         try:
             runs.append(run := Run(recipe, timeout, is_explored=True, veiled=veiled))
             outcome.extend(_perform(run, program))
         finally:
             has_ended.unpark()
 
+    thread = ProgramThread(target=partial(copy_context().run, main), daemon=True)
     try:
-        OwnThread(target=partial(copy_context().run, main), daemon=True).start()
+        thread.start()
         _wait(has_ended, runs)
     except BaseException:
         for run in runs:

@@ -7,17 +7,23 @@ import numpy as np
 
 from runnext.core.lowlevel import Future, Task, WatchedFailure, WhenAll, label_of
 from runnext.memory.layout import Array
+from runnext.memory.ordering import ReleaseToken
 from runnext.race.detector.reach import call_roots
 from runnext.race.detector.regions import anchor_and_owner
 from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.instrumenting import swap
 from runnext.race.simulation.lines.untraced import untraced
 from runnext.tensor.access import TaskArgument
-from runnext.tensor.declared import Granted
+from runnext.tensor.declared import Declared, Granted
 from runnext.tensor.runtime.launch import Launch
 from runnext_devices.cpu import HOST
 
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
+
+# Most of the cost of a task with declared arguments.
+swap(Declared, "_bind_call", untraced(Declared._bind_call))
+swap(ReleaseToken, "_finish", untraced(vars(ReleaseToken)["_finish"]))
 
 
 class Cast:

@@ -31,6 +31,16 @@ class OwnThread(threading.Thread):
     """Race mode's, as opposed to one that the program starts."""
 
 
+class ProgramThread(OwnThread):
+    """A daemon that stands in for the main thread, so the threads that it starts are not daemons."""
+
+    is_main = False  # its own to write
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return not self.is_main
+
+
 class Member:
     """A thread that runs only while it has the baton."""
 

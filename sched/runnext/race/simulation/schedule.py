@@ -129,7 +129,7 @@ class World(Baton):
     def preempt(
         self, actor: Actor, line: tuple[CodeType, int] | None, site: int, touches: list[Touch]
     ) -> None:
-        """End the calling actor's step in the user's code. Going straight on costs little."""
+        """End the calling actor's step, and describe its next. Going straight on costs little."""
         member, step = self.holder, next_step(actor)
         step.line, step.site, step.touches = line, site, touches
         if self.waits.holdings:
@@ -158,8 +158,8 @@ class World(Baton):
     def pause(self) -> None:
         """End the calling actor's step."""
         if (actor := self.running_actor()) is not None and not self._must_go_on(actor):
-            self.on_runnable(self.holder)
-            self.pass_on(self.holder)
+            self.detector.release(actor)
+            self.preempt(actor, None, -1, [])
 
     def choose_among(self, count: int) -> int:
         """Let the schedule pick a number. Each is a step, and those after the first do nothing."""
@@ -347,7 +347,7 @@ class World(Baton):
     def note_outsiders(self) -> bool:
         """Whether any thread that is no actor has begun since the run did, and lives."""
         newcomers = set(threading.enumerate()) - self._threads_before - self.waits.threads.keys()
-        names = {thread.name for thread in newcomers if type(thread) is not OwnThread}
+        names = {thread.name for thread in newcomers if not isinstance(thread, OwnThread)}
         self.outsiders |= {name for name in names if not name.startswith("runnext")}
         return bool(names)
 

@@ -90,7 +90,7 @@ def _report(world: World) -> None:
     if holder.thread is not None and not holder.thread.is_alive():
         text = "the thread that made the executor has ended, and race mode runs only in its waits"
     interrupt = world.interrupt_first if holder is world.first else None
-    if interrupt is None and type(holder.thread) is not OwnThread:
+    if interrupt is None and not isinstance(holder.thread, OwnThread) and holder is world.first:
         logger.error("%s", text)  # if it stays stuck, nobody will raise the error
     # The others are set free, not dismissed, since it may be waiting for one of them.
     world.give_up(Finding(Trouble.STUCK, text), dismiss=False)

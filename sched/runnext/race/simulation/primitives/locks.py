@@ -68,6 +68,8 @@ def _acquiring(usual: Method) -> Method:
         waits.follow(lock)
         if role != "own":
             waits.hold(lock, frame, is_inner=role == "inner")
+        elif frame.f_code.co_name == "wait":
+            waits.waiters.add(lock)
         elif frame.f_code.co_name == "_acquire_restore":
             _hold_again(lock, frame)
         return True
@@ -90,6 +92,8 @@ def _releasing(usual: Method) -> Method:
             return
         waits, frame = run.waits, sys._getframe(1)
         waits.publish(lock)
+        if waits.switches and frame.f_code.co_qualname == "Condition.notify":
+            run.expects_outsiders |= lock not in waits.waiters  # it wakes one, who may answer
         usual(lock)
         if type(lock) is _LOCK or not _is_owned(lock):
             waits.holdings.pop(lock, None)

@@ -116,13 +116,15 @@ class Threads:
         return [thread for thread, member in self.members.items() if member.is_alive()]
 
     def finish(self) -> None:
-        """As Python does at exit."""
-        while self.copies or (threads := [x for x in self.unfinished() if not x.daemon]):
+        """As Python does at exit. After a failure, nobody may be left to tell them to stop."""
+        while not self._run.findings:
             if self.copies:
                 self.pools.clear()
                 _shutdown(self.copies.pop())
-            else:
+            elif threads := [x for x in self.unfinished() if not x.daemon]:
                 self.join(threads[0], None)
+            else:
+                return
 
     def cancel(self) -> None:
         """Each that is left unwinds when it next waits or loops."""

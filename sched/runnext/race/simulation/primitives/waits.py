@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet
 
 from runnext.core.lowlevel import line_text
 from runnext.race.simulation.actors import Actor
@@ -39,6 +40,7 @@ class Waits:
     def __init__(self, world: "World") -> None:
         self.holdings: dict[Any, Holding] = {}  # by lock
         self.threads: dict[object, Actor] = {}  # by the `Thread`
+        self.waiters: WeakSet[Any] = WeakSet()  # the locks on which its members wait for conditions
         self._world = world
         self._blocked: dict[Member, _Wait] = {}
         self._include = world.recipe.switching.include
