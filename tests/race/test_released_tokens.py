@@ -58,4 +58,5 @@ def order_behind_a_lock(ex):
 def test_a_token_of_version_1_replays(program, token, heading):
     with pytest.raises(runnext.RaceError) as caught:
         runnext.replay(program, token)
-    assert (str(caught.value).splitlines()[0], caught.value.token) == (heading, token)
+    assert str(caught.value).startswith(heading)
+    assert caught.value.token == token

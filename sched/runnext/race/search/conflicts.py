@@ -98,7 +98,7 @@ class Guide:
 
 
 def _states(trace: Sequence[Step], places: set[int]) -> dict[int, int]:
-    """A hash of what came before each place, which does not depend on the order of unrelated steps."""
+    """A hash of what came before each place, whatever the order of unrelated steps."""
     states, state = {}, 0
     latest: dict[tuple[int, str], int] = {}  # the hash of the last write
     for place in sorted(places):

@@ -32,7 +32,7 @@ class OwnThread(threading.Thread):
 
 
 class ProgramThread(OwnThread):
-    """A daemon that stands in for the main thread, so the threads that it starts are not daemons."""
+    """A daemon that stands in for the main thread, so those that it starts are not daemons."""
 
     is_main = False  # its own to write
 

@@ -37,7 +37,7 @@ def _is_free(lock: Any) -> bool:
 
 
 def _role(frame: FrameType) -> str:
-    """Whose business a lock operation is: a condition's "own", an "inner" one, or the "caller"'s."""
+    """A condition's "own" use of a lock, an "inner" one of another primitive, or a "caller"'s."""
     while frame.f_globals is vars(threading) and frame.f_back is not None:
         if frame.f_code.co_name not in ("__enter__", "__exit__"):
             return "own" if frame.f_code.co_qualname.startswith("Condition.") else "inner"

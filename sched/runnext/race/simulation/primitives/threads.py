@@ -165,7 +165,7 @@ class Threads:
 
 def _roots(thread: Any) -> list[tuple[str, Any]]:
     if isinstance(thread, threading.Timer):
-        return list(call_roots(thread.function, thread.args, thread.kwargs))
+        return list(call_roots(thread.function, thread.args, dict(thread.kwargs)))
     return [*call_roots(thread._target, thread._args, thread._kwargs), ("self", thread)]
 
 
