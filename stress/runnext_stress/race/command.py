@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 import runnext
 import runnext_stress
-from runnext.core.lowlevel import counted, printable
+from runnext.core.lowlevel import printable
 from runnext.exploring import DEFAULT_RUNS
 from runnext.race.detector.masking import Suspicion
 from runnext.race.findings import RaceError
@@ -79,7 +79,7 @@ def race(
         )
     if replay is None:
         unseen += _require_plain_pass(program)
-    typer.echo(f"passed under {counted(runs, 'schedule')}" if replay is None else "passed")
+    typer.echo(f"passed under {runs:,} schedule{'s' * (runs > 1)}" if replay is None else "passed")
     for sentence in unseen:
         typer.echo(sentence)
 
