@@ -1,4 +1,4 @@
-"""`runnext race` and the pytest plugin, each in a process of its own."""
+"""`runnext race` and the pytest plugin."""
 
 import os
 import re
@@ -9,7 +9,10 @@ import sys
 import textwrap
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
+from runnext_stress.race.command import race
 from runnext_stress.race.quoting import shell_command
 from runnext_stress.race.targets import BadTarget, file_target, module_target
 from support import PATIENCE
@@ -72,12 +75,33 @@ TESTS = """
 """
 
 
+def write(folder, files):
+    for name, source in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.py").write_text(textwrap.dedent(source), "utf-8")
+
+
+@pytest.fixture
+def invoke(tmp_path, monkeypatch):
+    """Runs `runnext race` in this process, which saves starting one."""
+    monkeypatch.chdir(tmp_path)
+    app = typer.Typer()
+    app.command()(race)
+
+    def run(command, **files):
+        write(tmp_path, files)
+        result = CliRunner().invoke(app, shlex.split(command)[2:], catch_exceptions=False)
+        return result.exit_code, result.output
+
+    return run
+
+
 @pytest.fixture
 def shell(tmp_path):
+    """Runs a command in a process of its own."""
+
     def run(command, **files):
-        for name, source in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / f"{name}.py").write_text(textwrap.dedent(source), "utf-8")
+        write(tmp_path, files)
         program, *words = shlex.split(command)
         child = subprocess.run(
             [sys.executable, "-m", MODULES[program], *words],
@@ -109,7 +133,7 @@ def test_a_script_is_explored_unchanged_and_its_failure_replays(shell):
     assert passes(shell("runnext race 'my script.py' --runs 30 -- --fixed"), 30)
 
 
-def test_a_script_that_never_shuts_down_and_prints_the_time_is_explored_too(shell):
+def test_a_script_that_never_shuts_down_and_prints_the_time_is_explored_too(invoke):
     source = """
         import time, numpy as np, runnext, sys
         x, ex = np.zeros(2), runnext.Executor()
@@ -117,9 +141,9 @@ def test_a_script_that_never_shuts_down_and_prints_the_time_is_explored_too(shel
         first = ex.submit(x.fill, 1)
         ex.options(after=[first] * len(sys.argv[1:])).submit(x.fill, 2)
     """
-    code, output = shell("runnext race script.py", script=source)
+    code, output = invoke("runnext race script.py", script=source)
     assert (code, "data race" in output) == (1, True)
-    code, output = shell("runnext race script.py --runs 5 fixed")
+    code, output = invoke("runnext race script.py --runs 5 fixed")
     assert (code, "not compared" in output) == (0, True)
 
 
@@ -128,12 +152,18 @@ def test_a_script_that_never_shuts_down_and_prints_the_time_is_explored_too(shel
     [
         ("missing.py", "", "does not exist"),
         ("script.py --switch often", "", "often"),
+        ("script.py --include 'a b'", "", "a b"),
+        (
+            "script.py --switch tasks --runs 2",
+            "from threading import *; Thread().start()",
+            "does not explore threads",
+        ),
         ("script.py --runs 2", "print(1)", "started no thread"),
         ("script.py --replay rn1-abc", "", "damaged"),
     ],
 )
-def test_misuse_exits_with_2(shell, arguments, source, message):
-    code, output = shell(f"runnext race {arguments}", script=source)
+def test_misuse_exits_with_2(invoke, arguments, source, message):
+    code, output = invoke(f"runnext race {arguments}", script=source)
     assert code == 2
     assert message in " ".join(output.replace("│", " ").split())
 
@@ -250,19 +280,19 @@ def test_neither_a_log_handler_nor_a_folder_of_modules_carries_a_run_over(shell)
     assert (code, "value None" in output) == (1, True)
 
 
-def test_a_failing_script_shows_what_python_would(shell):
+def test_a_failing_script_shows_what_python_would(invoke):
     source = """
         import sys, runnext
         print("a complaint", file=sys.stderr)
         with runnext.Executor().group() as group:
             group.submit(lambda: 1 / 0)
     """
-    code, output = shell("runnext race script.py", script=source)
+    code, output = invoke("runnext race script.py", script=source)
     assert (code, "a complaint" in output, "ZeroDivisionError" in output) == (1, True, True)
     assert "attempts.py" not in output
 
 
-def test_threads_that_a_script_never_joins_are_waited_for(shell):
+def test_threads_that_a_script_never_joins_are_waited_for(invoke):
     source = """
         from threading import Lock, Thread
         a, b = Lock(), Lock()
@@ -272,12 +302,12 @@ def test_threads_that_a_script_never_joins_are_waited_for(shell):
         Thread(target=take, args=(a, b)).start()
         Thread(target=take, args=(b, a)).start()
     """
-    code, output = shell("runnext race ./-locks.py", **{"-locks": source})
+    code, output = invoke("runnext race ./-locks.py", **{"-locks": source})
     assert (code, output.startswith("FAILED: deadlock")) == (1, True), output
-    assert shell(replay_command(output)) == (1, output)
+    assert invoke(replay_command(output)) == (1, output)
 
 
-def test_a_package_runs_as_under_python_m(shell):
+def test_a_package_runs_as_under_python_m(invoke):
     main = """
         from . import runs
         runs.append(__name__)
@@ -287,22 +317,22 @@ def test_a_package_runs_as_under_python_m(shell):
         "app/__init__": "runs = []",
         "app/__main__": textwrap.dedent(main) + textwrap.dedent(COUNTER),
     }
-    code, output = shell("runnext race -m app", **files)
+    code, output = invoke("runnext race -m app", **files)
     assert (code, 'counts["n"] += 1' in output) == (1, True), output
-    assert shell(replay_command(output)) == (1, output)
+    assert invoke(replay_command(output)) == (1, output)
 
 
-def test_a_pass_with_fewer_switches_says_what_it_could_not_see(shell):
+def test_a_pass_with_fewer_switches_says_what_it_could_not_see(invoke):
     # The plain run could lose an update too, so only the schedules are held to the count.
     source = COUNTER.replace(
         "assert counts", "import sys; assert 'runnext' not in sys.modules or counts"
     )
-    result = shell("runnext race script.py --switch sync --runs 20", script=source)
+    result = invoke("runnext race script.py --switch sync --runs 20", script=source)
     assert passes(result, 20), result
     assert "lines" in result[1]
 
 
-def test_a_library_is_explored_when_it_is_included(shell):
+def test_a_library_is_explored_when_it_is_included(invoke):
     source = """
         import collections, threading
         table = collections.UserDict()
@@ -316,16 +346,16 @@ def test_a_library_is_explored_when_it_is_included(shell):
             thread.join()
         assert winners[0] == winners[1]
     """
-    code, output = shell("runnext race script.py --include collections", script=source)
+    code, output = invoke("runnext race script.py --include collections", script=source)
     assert (code, "self.data[key]" in output) == (1, True), output
-    assert shell(replay_command(output)) == (1, output)
+    assert invoke(replay_command(output)) == (1, output)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [("wait()", "exits with code 1"), ("Thread(target=wait).start()", "ends one of its threads")],
 )
-def test_a_script_that_fails_only_on_a_real_clock_does_not_pass(shell, call, message):
+def test_a_script_that_fails_only_on_a_real_clock_does_not_pass(invoke, call, message):
     source = f"""
         import time
         from threading import Event, Thread
@@ -335,13 +365,13 @@ def test_a_script_that_fails_only_on_a_real_clock_does_not_pass(shell, call, mes
             assert done.wait(0.01), "too slow"
         {call}
     """
-    code, output = shell("runnext race script.py --runs 3 --timeout 50", script=source)
+    code, output = invoke("runnext race script.py --runs 3 --timeout 50", script=source)
     assert (code, message in output, "too slow" in output) == (1, True, True), output
 
 
-def test_a_plain_run_that_takes_too_long_is_stopped_and_mentioned(shell):
+def test_a_plain_run_that_takes_too_long_is_stopped_and_mentioned(invoke):
     source = "import threading; threading.Timer(3600, print).start()"
-    result = shell("runnext race script.py --runs 2 --timeout 0.5", script=source)
+    result = invoke("runnext race script.py --runs 2 --timeout 0.5", script=source)
     assert (passes(result, 2), "did not end" in result[1]) == (True, True), result
 
 

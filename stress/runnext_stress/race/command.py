@@ -74,9 +74,10 @@ def race(
         typer.echo(f"FAILED: {error}")
         raise typer.Exit(1) from None
     if not program.is_concurrent:
-        raise typer.BadParameter(
-            "it started no thread and made no runnext.Executor to explore", param_hint="script"
-        )
+        what = "it started no thread and made no runnext.Executor to explore"
+        if switch == "tasks":
+            what = "it made no runnext.Executor, and --switch tasks does not explore threads"
+        raise typer.BadParameter(what, param_hint="script")
     if replay is None:
         unseen += _require_plain_pass(program)
     typer.echo(f"passed under {runs:,} schedule{'s' * (runs > 1)}" if replay is None else "passed")

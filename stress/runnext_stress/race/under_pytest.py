@@ -100,7 +100,7 @@ class Explorer:
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
         """A marked test's own fixtures take part, as they may start threads. Wider ones do not."""
-        if request.node is self._item and request.node.get_closest_marker(MARKER):
+        if self.is_running(request.node) and request.node.get_closest_marker(MARKER):
             self._begin_run()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
