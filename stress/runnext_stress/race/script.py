@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
@@ -29,6 +30,7 @@ class _Capture:
         self._file = TemporaryFile(buffering=0)  # noqa: SIM115
         raw = io.FileIO(self._file.fileno(), "w", closefd=False)
         self.stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        weakref.finalize(self.stream, self._file.close).atexit = False
 
     def clear(self) -> None:
         self._file.truncate(self._file.seek(0))
