@@ -483,6 +483,7 @@ def test_the_fixtures_of_a_marked_test_take_part_and_survive_a_deadlock(shell):
         def test_stuck_in_teardown(jobs):
             jobs.put(threading.Event().wait)
 
+        @pytest.mark.timeout(60, method="thread")
         def test_stuck_in_the_call(jobs):
             threading.Event().wait()
 

@@ -21,6 +21,7 @@ from runnext.race.search.explorer import Search
 from runnext.race.search.strategies import PLAIN, Recipe
 from runnext.race.search.tokens import parse
 from runnext.race.simulation.platform import Dismissed
+from runnext.race.simulation.primitives.patches import as_outsider
 from runnext.race.simulation.run import Run
 from runnext_stress.pytest_plugin import MARKER, is_asked_for
 from runnext_stress.race.pytest_settings import Settings
@@ -141,20 +142,24 @@ class Explorer:
                 add_section("race mode", str(verdict))
         return report
 
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_timeout_set_timer(
+        self, item: pytest.Item, settings: Any
+    ) -> Generator[None, Any, Any]:
         self._time_limit = settings if _is_explored(item) and not settings.func_only else None
-        if not settings.func_only or self._run is None:
-            return None
-        # A timer's thread would join the run, where its time is up at once.
-        if not _can_signal():
-            return True
-        if settings.method != "signal":
-            item.ihook.pytest_timeout_set_timer(
-                item=item, settings=settings._replace(method="signal")
-            )
-            return True
-        return None
+        return (yield from _outside_the_run())
+
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
+        return (yield from _outside_the_run())
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self) -> Generator[None, Any, Any]:
+        return (yield from _outside_the_run())
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_exception_interact(self) -> Generator[None, Any, Any]:
+        return (yield from _outside_the_run())
 
     def _begin_run(self) -> Run:
         """It ends after the fixtures that are set up from now on have been torn down."""
@@ -239,7 +244,7 @@ class Explorer:
 @contextmanager
 def _interruptible(run: Run) -> Iterator[None]:
     """Only a signal ends a wait of the main thread's. This one is otherwise ignored."""
-    if not _can_signal():
+    if not hasattr(signal, "SIGURG") or threading.current_thread() is not threading.main_thread():
         yield
         return
 
@@ -260,8 +265,10 @@ def _unless_dismissed(function: Callable[[], object]) -> None:
         function()
 
 
-def _can_signal() -> bool:
-    return hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
+def _outside_the_run() -> Generator[None, Any, Any]:
+    """Other plugins' hooks come during a run, and their threads and locks take no part."""
+    with as_outsider():
+        return (yield)
 
 
 def _is_explored(item: pytest.Item) -> bool:
