@@ -1,6 +1,8 @@
 """Switches inside a task, the report of them, and tokens that depend on the source."""
 
+import functools
 import logging
+import os
 import queue
 import random
 import threading
@@ -37,7 +39,7 @@ def test_the_report_shows_the_lines_side_by_side_and_marks_the_two_that_decide()
     lines = str(failure(lost_update)).splitlines()
     heading = next(line for line in lines if "'left'   " in line)
     source = f'{lost_update.__code__.co_firstlineno + 4}  counts["n"] += 1'
-    rows = [(line.index(source), ">" in line) for line in lines if f"   {source}" in line]
+    rows = [(line.index(source), ">" in line) for line in lines if f" {source}" in line]
     left, right = heading.index("'left'"), heading.index("'right'")
     assert rows == [(left, False), (right, True), (left, True)]
     assert f"  first: test_lines.py:{source}" in lines
@@ -116,6 +118,25 @@ def test_an_import_takes_no_steps(tmp_path, monkeypatch):
     (tmp_path / "imported_in_a_run.py").write_text("table = {}\nfor n in 'ab':\n    table[n] = 1")
     monkeypatch.syspath_prepend(tmp_path)
     assert runnext.explore(lambda ex: len(__import__("imported_in_a_run").table), runs=3) == 2
+
+
+def test_a_cache_that_the_first_run_fills_is_filled_again_for_a_replay():
+    @functools.cache
+    def settings():
+        return dict(os.environ)
+
+    def program(ex):
+        settings()
+        counts = [0]
+        ex.submit(counts.append, 1)
+        assert len(counts) == 1
+
+    error = failure(program)
+    settings.cache_clear()
+    with pytest.raises(runnext.RaceError) as replayed:
+        runnext.replay(program, error.token)
+    assert "AssertionError" in str(error)
+    assert str(replayed.value) == str(error)
 
 
 def spin(state):

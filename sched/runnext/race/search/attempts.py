@@ -72,6 +72,10 @@ class Attempt:
     def keys(self) -> list[int]:
         return [step.key for step in self.trace]
 
+    def outline(self) -> list[int]:
+        """Who took each step, less those inside the user's code, which a cache may spare."""
+        return [step.actor.identity for step in self.trace if step.site < 0]
+
     def other_result(self, plain: "Attempt") -> Finding | None:
         if self.fingerprint == plain.fingerprint:
             return None

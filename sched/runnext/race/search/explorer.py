@@ -43,6 +43,7 @@ class Search:
         self._advice = advice
         self._switching = switching
         self._blind_spots = BlindSpots(switching)
+        self._warms_up = False  # the first run takes steps that later ones do not
         self.changes: list[str] = []  # since the token of the latest replay was made
 
     def unseen(self) -> list[str]:
@@ -64,9 +65,10 @@ class Search:
         if plain.finding is not None:
             raise self._investigate(judge, PLAIN, plain, plain.finding)
         if runs > 1:
-            self._require_repeatable(judge)
+            last = self._require_repeatable(judge)
+            self._warms_up = last.keys() != plain.keys()
         guide, self._blind_spots = Guide(seed), BlindSpots(self._switching)
-        recipes = _in_turn(guide, portfolio(seed, plain.trace))
+        recipes = _in_turn(guide, portfolio(seed, last.trace))
         for _ in range(runs - 1):
             guide.learn(last.trace)
             self._blind_spots.learn(last)
@@ -84,6 +86,8 @@ class Search:
             return self.explore(2, 0)
         with as_recorded(token), intercepting(self._switching):
             judge = Judge(self._attempt) if token.compares else None
+            if token.warms_up and judge is None:
+                self._attempt(PLAIN, None)
             attempt = self._attempt(token.recipe, None)
             finding = attempt.finding if judge is None else judge.verdict(token.recipe, attempt)
         self.changes = _changes(token, attempt)
@@ -105,12 +109,13 @@ class Search:
                 + "".join(f"\n{change}" for change in self.changes)
             )
 
-    def _require_repeatable(self, judge: Judge) -> None:
+    def _require_repeatable(self, judge: Judge) -> Attempt:
         again = judge.attempt(PLAIN)
         if again.finding is not None and again.finding.trouble in _PROVEN:
             raise self._error(self._token(judge, PLAIN, again, again.finding), again, again.finding)
         if (variation := judge.variation(again)) is not None:
             raise self._not_repeatable(judge, variation, again.finding)
+        return again
 
     def _not_repeatable(self, judge: Judge, what: str, seen: Finding | None) -> RaceError:
         text = (
@@ -175,6 +180,7 @@ class Search:
             *marks,
             is_limited=judge.plain.is_limited,
             source=attempt.coverage.source_mark(),
+            warms_up=self._warms_up,
         )
 
 
@@ -204,7 +210,7 @@ def _order_of(early: Step, late: Step, finding: Finding) -> list[str]:
     fix = "pass one's future to the other, as an argument or in after=, or wait for it"
     if max(early.actor.age, late.actor.age) >= STREAM_AGE:
         fix = "wait for the event or the result of the transfer or kernel"
-    elif early.line and late.line:
+    elif (early.line and late.line) or early.actor.is_thread or late.actor.is_thread:
         fix = "hold one lock around all that belongs together, or make one wait for the other"
     if finding.text.startswith("deadlock: a cycle of locks"):
         fix = "take the locks in the same order everywhere"

@@ -47,7 +47,7 @@ class Judge:
             return f"passed, and then {again.finding.text}"
         if again.fingerprint != plain.fingerprint:
             return f"gave {plain.shown_beside(again)}, and then {again.shown_beside(plain)}"
-        if again.keys() != plain.keys():
+        if again.outline() != plain.outline():
             return "submitted or waited for different tasks"
         return None
 

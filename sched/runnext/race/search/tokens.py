@@ -8,6 +8,7 @@ a `memory_limit`. Its steps are those of `switch="tasks"`.
 
 Version 2 has more numbers before the recipe's own: the place of `switch` in `SWITCHES`, the minor
 version of Python, a mark of the code that ran, and the length and bytes of the names in `include`.
+The flag 4 says that the program's first run differs from later ones, and must come before.
 """
 
 import re
@@ -40,13 +41,14 @@ class Token(NamedTuple):
     source: int = 0
     python: int = PYTHON
     version: int = VERSION
+    warms_up: bool = False
 
     @property
     def is_of_nondeterminism(self) -> bool:
         return self.failure == mark(*Finding(Trouble.NONDETERMINISM, "").signature)
 
     def __str__(self) -> str:
-        flags = self.compares | self.is_limited << 1
+        flags = self.compares | self.is_limited << 1 | self.warms_up << 2
         numbers = [self.recipe.kind, flags, self.workers, self.program, self.failure]
         numbers += self.early, self.late
         if self.version > 1:
@@ -83,7 +85,10 @@ def parse(given: str) -> Token:
             switching = Switching.checked(SWITCHES[switch], filter(None, names.split(",")))
         recipe = Recipe(Kind(kind), tuple(rest), switching)
         marks = program, failure, early, late
-        token = Token(recipe, bool(flags & 1), workers, *marks, flags > 1, source, python, version)
+        compares, is_limited, warms_up = (bool(flags & bit) for bit in (1, 2, 4))
+        token = Token(
+            recipe, compares, workers, *marks, is_limited, source, python, version, warms_up
+        )
         if str(token) == text:
             return token
     except (ValueError, IndexError):

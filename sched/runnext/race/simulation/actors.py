@@ -26,7 +26,7 @@ class Actor:
         self.age = age
         self.title = title
         self.site = site  # where it was submitted
-        self.is_finished = False
+        self.is_thread = self.is_finished = False
         self.steps = 0  # offered so far
         self.polls: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # asks if each is done
         # By identity, how many steps of others precede it through starts and joins. Never changed.

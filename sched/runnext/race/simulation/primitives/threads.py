@@ -63,7 +63,7 @@ class Threads:
         number = self._kinds[kind] = self._kinds.get(kind, 0) + 1
         title = f"thread {kind!r}" + f" #{number}" * (number > 1)
         actor = run.new_actor(f"thread {kind}", title, f"started at {user_line(frame)}")
-        member = Member(run, title, None)
+        actor.is_thread, member = True, Member(run, title, None)
         member.thread, member.actor = thread, actor
         is_timer = getattr(body, "__func__", None) is threading.Timer.run
         # One that a timer starts must wait, or a chain of them would keep the run to itself.

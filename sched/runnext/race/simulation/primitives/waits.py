@@ -135,8 +135,10 @@ class Waits:
     def free_locks(self) -> None:
         """After a failure, as a lock that outlives the run would stop the next."""
         for lock in list(self.holdings):
-            with suppress(RuntimeError):
+            try:
                 getattr(lock, "_release_save", lock.release)()
+            except RuntimeError:  # from Python 3.14, only its owner may
+                getattr(lock, "_at_fork_reinit", int)()
         self.holdings.clear()
 
     def reason(self, member: Member) -> str:
