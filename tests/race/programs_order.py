@@ -60,7 +60,7 @@ def check_then_act(ex, fixed=False):
     ex.gather([first, second]).result()
 
 
-@bug("AssertionError", "audit' @`audited =`\n  runs before", "credit' @`(credit)`.")
+@bug("AssertionError", "debit' @`(debit)`\n  runs before", "audit' @`audited =`.")
 def reader_sees_half_an_update(ex, fixed=False):
     """Takes two orderings: the audit after the debit, and before the credit."""
     books = {"cash": 10, "bank": 0}

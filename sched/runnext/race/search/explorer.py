@@ -156,7 +156,7 @@ class Search:
                 shown = judge.shows(holding(steps), finding)
                 return shown is not None and shown[0].fingerprint == attempt.fingerprint
 
-            early, late = blame(attempt.keys(), recipe.numbers, fails_alike)
+            early, late = blame(attempt.trace, recipe.numbers, fails_alike)
             token = token._replace(early=early, late=late)
         return self._error(token, attempt, finding)
 

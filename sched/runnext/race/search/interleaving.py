@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 from collections.abc import Collection, Sequence
 from types import CodeType
 
@@ -43,7 +44,10 @@ def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
     def cell(text: str) -> str:
         return (text if len(text) <= width - 2 else f"{text[: width - 5]}...").ljust(width)
 
-    lines = [" " * _INDENT + "".join(cell(actor.title) for actor in actors)]
+    lines = [
+        " " * _INDENT
+        + "".join(cell(re.sub(r"[\w.]+<locals>\.", "", actor.title)) for actor in actors)
+    ]
     for before, place in zip([-1, *kept], kept, strict=False):
         step, is_marked = rows[place]
         assert step.line is not None

@@ -2,6 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import product
+
+from runnext.race.simulation.actors import Step
 
 _MAX_RUNS = 300
 _MAX_STEPS = 200_000  # in all those runs together
@@ -28,13 +31,20 @@ def shrink(steps: list[int], fails: Callable[[list[int]], bool]) -> list[int]:
 
 
 def blame(
-    steps: list[int], holds: tuple[int, ...], fails: Callable[[list[int]], bool]
+    trace: list[Step], holds: tuple[int, ...], fails: Callable[[list[int]], bool]
 ) -> tuple[int, int]:
-    """The places of the step that came too early, and of the held one that it overtook."""
-    for late in [steps.index(key) for key in reversed(holds) if key in steps]:
+    """The places of the step that came too early, and of the held one that it overtook.
 
-        def fails_at(place: int, late: int = late) -> bool:
-            return fails([*steps[:place], steps[late], *steps[place:late], *steps[late + 1 :]])
+    If no held step can be moved far enough by itself, its actor's earlier steps move with it.
+    """
+    keys = [step.key for step in trace]
+    held = [keys.index(key) for key in reversed(holds) if key in keys]
+    for is_alone, late in product((True, False), held):
+
+        def fails_at(place: int, is_alone: bool = is_alone, late: int = late) -> bool:
+            own = [x.key for x in trace[place : late + 1] if x.actor is trace[late].actor]
+            moved = own[-1:] if is_alone else own
+            return fails(list(dict.fromkeys([*keys[:place], *moved, *keys[place:]])))
 
         if not fails_at(0):
             return bisect_left(range(late), True, key=fails_at) - 1, late
