@@ -3,6 +3,7 @@
 import _thread
 import concurrent.futures
 import logging
+import pickle
 import queue
 import sys
 import threading
@@ -162,6 +163,16 @@ def test_sleeps_and_timeouts_move_the_clock_and_take_no_time():
         return round(time.monotonic() - began[0]), round(time.time() - began[1])
 
     assert runnext.explore(program, runs=3) == (2000, 2000)
+
+
+def test_a_clock_may_be_kept_in_a_class_or_pickled():
+    def program(ex):
+        class Stopwatch:
+            clock = time.monotonic
+
+        return Stopwatch().clock() > 0, pickle.loads(pickle.dumps(time.sleep)) is time.sleep
+
+    assert runnext.explore(program, runs=1) == (True, True)
 
 
 def test_no_sleep_makes_a_timeout_expire():

@@ -141,8 +141,10 @@ class Memories:
         return self._by_owner[key][0]
 
     def tiles_over(self, array: Array) -> list[Tile]:
-        """In its own allocation, and in other maps of the same file."""
-        memory, footprint = self.of(array), Region.of(array).footprint
+        return self.tiles_in(self.of(array), Region.of(array).footprint)
+
+    def tiles_in(self, memory: Memory, footprint: Footprint) -> list[Tile]:
+        """In that allocation, and in other maps of the same file."""
         if (ours := self._maps.get(memory)) is None:
             return memory.tiles_over(footprint)
         return [

@@ -17,7 +17,7 @@ import numpy as np
 
 from runnext.memory.layout import Array
 from runnext.memory.masks import with_mask
-from runnext.race.detector.accesses import Access, How, Memories, Memory
+from runnext.race.detector.accesses import Access, How, Memories, Memory, Tile
 from runnext.race.detector.masking import Veil
 from runnext.race.detector.reach import Named, Reach, explore_from, is_held, is_plain_data
 from runnext.race.detector.regions import Region
@@ -56,14 +56,16 @@ class Detector:
     def release(self, actor: Actor | None) -> int:
         if actor is None:
             return self.backstage
-        self._note_changes(actor)
+        if actor.watches:
+            self._note_changes(actor)
         actor.strand = 0
         self.finished |= actor.clock
         return actor.clock
 
     def acquire(self, actor: Actor | None, clock: int) -> None:
         if actor is not None and clock & ~actor.clock:
-            self._note_changes(actor)
+            if actor.watches:
+                self._note_changes(actor)
             actor.clock |= clock
             self._redraw_veil(actor)
 
@@ -109,28 +111,26 @@ class Detector:
 
     def suspect(self, actor: Actor, arrays: Iterable[Array]) -> None:
         """Reads cannot be seen. These count only if the task acts differently in another run."""
-        if self._compares_runs:
-            for array in arrays:
-                memory, region = self.memories.of(array), Region.of(array)
-                if any(
-                    x.region.footprint == region.footprint for x in self._declared.get(actor, ())
-                ):
-                    continue
-                access = self._access(actor, memory, region, False, How.POSSIBLE)
+        if not self._compares_runs:
+            return
+        declared = [access.region.footprint for access in self._declared.get(actor, ())]
+        for array in arrays:
+            if (region := Region.of(array)).footprint not in declared:
+                access = self._access(actor, self.memories.of(array), region, False, How.POSSIBLE)
                 self.conduct.setdefault(actor.identity, Conduct()).reads.append(access)
 
     def declare(self, actor: Actor, uses: list[tuple[Array, bool]], note: str) -> None:
         """As a task starts: it comes after the declared accesses that conflict with its own."""
         uses = [(x, writes) for array, writes in uses for x in with_mask(array) if is_plain_data(x)]
-        for array, writes in uses:
-            self.follow_declared(actor, array, writes)
-        for array, writes in uses:
-            access = self.record(actor, array, writes, How.DECLARED, note)
+        places = [(self.memories.of(array), Region.of(array), writes) for array, writes in uses]
+        for memory, region, writes in places:
+            self._follow(actor, self.memories.tiles_in(memory, region.footprint), writes)
+        for memory, region, writes in places:
+            self._add(access := self._access(actor, memory, region, writes, How.DECLARED, note))
             self._declared.setdefault(actor, []).append(access)
 
     def follow_declared(self, actor: Actor, array: Array, writes: bool) -> None:
-        for tile in self.memories.tiles_over(array):
-            self.acquire(actor, tile.after_writes | (tile.after_reads if writes else 0))
+        self._follow(actor, self.memories.tiles_over(array), writes)
 
     def record(self, actor: Actor, array: Array, writes: bool, how: How, note: str = "") -> Access:
         access = self._access(actor, self.memories.of(array), Region.of(array), writes, how, note)
@@ -159,6 +159,12 @@ class Detector:
     def forget(self, actor: Actor) -> None:
         actor.watches = {}
         self._locking.pop(actor, None)
+
+    def _follow(self, actor: Actor, tiles: list[Tile], writes: bool) -> None:
+        clock = 0
+        for tile in tiles:
+            clock |= tile.after_writes | (tile.after_reads if writes else 0)
+        self.acquire(actor, clock)
 
     @untraced
     def _note_changes(self, actor: Actor) -> None:

@@ -56,11 +56,12 @@ def explore_from(roots: Named) -> Reach:
     while frontier:
         name, item = frontier.popleft()
         kind = type(item)
-        if kind in _ATOMS or issubclass(kind, Dependency) or id(item) in reach.seen:
+        if kind in _ATOMS or id(item) in reach.seen or issubclass(kind, Dependency):
             continue
         reach.seen[id(item)] = item
         if issubclass(kind, np.ndarray):
-            if is_plain_data(array := np.ndarray.view(item, np.ndarray)):
+            array = item if kind is np.ndarray else np.ndarray.view(item, np.ndarray)
+            if is_plain_data(array):
                 reach.arrays.append((name, array))
             if kind is not np.ndarray:
                 frontier += _attributes(name, getattr(item, "__dict__", {}))  # such as a mask
@@ -93,6 +94,9 @@ def call_roots(fn: Any, args: Iterable[Any], kwargs: dict[str, Any] | None) -> N
 
 def _parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     kind = type(item)
+    if kind is FunctionType:
+        yield from _function_parts(item)
+        return
     for container in (list, tuple, deque):
         if issubclass(kind, container):
             for index, part in enumerate(container.__iter__(item)):
@@ -100,8 +104,6 @@ def _parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     if issubclass(kind, dict):
         for key, part in list(islice(dict.items(item), MAX_OBJECTS)):
             yield f"{name}[{key!r}]" if name and type(key) in (str, int) else "", part
-    elif kind is FunctionType:
-        yield from _function_parts(item)
     elif kind is MethodType:
         yield from (("self", item.__self__), ("", item.__func__))
     elif kind is partial:

@@ -125,6 +125,10 @@ class Frame(NamedTuple):
 
 def anchor_and_owner(array: Array) -> tuple[Array, object]:
     """The last array among its bases, which keeps the memory valid, and the last of any type."""
+    if (parent := array.base) is None:
+        return array, array
+    if type(parent) is np.ndarray and parent.base is None:
+        return parent, parent
     anchor: Array = array
     owner: Any = array
     base: Any

@@ -35,15 +35,15 @@ def blame(
 ) -> tuple[int, int]:
     """The places of the step that came too early, and of the held one that it overtook.
 
-    If no held step can be moved far enough by itself, its actor's earlier steps move with it.
+    If no held step can be moved far enough by itself, its actor's other steps move with it.
     """
     keys = [step.key for step in trace]
     held = [keys.index(key) for key in reversed(holds) if key in keys]
     for is_alone, late in product((True, False), held):
 
         def fails_at(place: int, is_alone: bool = is_alone, late: int = late) -> bool:
-            own = [x.key for x in trace[place : late + 1] if x.actor is trace[late].actor]
-            moved = own[-1:] if is_alone else own
+            own = [x.key for x in trace[place:] if x.actor is trace[late].actor]
+            moved = [keys[late]] if is_alone else own
             return fails(list(dict.fromkeys([*keys[:place], *moved, *keys[place:]])))
 
         if not fails_at(0):

@@ -39,9 +39,11 @@ def uninstall(world: World) -> None:
 
 
 def calling_world() -> World | None:
-    member = calling.member
-    world = None if member is None else member.baton
-    return world if isinstance(world, World) and world.holds_baton() else None
+    if (member := calling.member) is None:
+        return None
+    world = member.baton
+    is_holder = member is world.holder and not world.is_dissolved
+    return world if is_holder and isinstance(world, World) else None
 
 
 def around(kind: object, name: str) -> Callable[[Method], Method]:

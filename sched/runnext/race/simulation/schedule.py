@@ -105,7 +105,8 @@ class World(Baton):
         self.recipe, self._rank = recipe, recipe.ranking()
 
     def running_actor(self) -> Actor | None:
-        return self.holder.actor if self.holds_baton() and not self._is_choosing else None
+        is_running = calling.member is self.holder and not (self.is_dissolved or self._is_choosing)
+        return self.holder.actor if is_running else None
 
     def holds_baton(self) -> bool:
         return calling.member is self.holder and not self.is_dissolved

@@ -40,7 +40,7 @@ _code = _Code()
 def include(names: tuple[str, ...]) -> None:
     if not set(names) <= set(_code.include):
         _code.include += names
-        for key in [key for key, points in _code.points.copy().items() if not points]:
+        for key in [key for key, points in list(_code.points.items()) if not points]:
             del _code.points[key]
         if sys.version_info >= (3, 12):
             sys.monitoring.restart_events()
@@ -80,7 +80,7 @@ if sys.version_info >= (3, 12):  # from where `settrace` can miss instructions
             yield
         finally:
             _monitoring.set_events(tool, 0)
-            for code in _code.objects.copy():
+            for code in list(_code.objects):
                 if _code.points.get(id(code)):
                     _monitoring.set_local_events(tool, code, 0)
             for event in callbacks:

@@ -16,7 +16,9 @@ def untraced(function: F) -> F:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         tracer = sys.gettrace()
-        if getattr(tracer, "__module__", None) != _TRACING:  # such as a debugger's
+        if (
+            tracer is None or getattr(tracer, "__module__", None) != _TRACING
+        ):  # such as a debugger's
             return function(*args, **kwargs)
         sys.settrace(None)
         try:

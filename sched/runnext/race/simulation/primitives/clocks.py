@@ -9,8 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import update_wrapper
 from math import ceil
+from types import FrameType
 from typing import Any
 
 from runnext.core.lowlevel import OUR_PACKAGES
@@ -21,7 +22,6 @@ from runnext.race.simulation.primitives.patches import calling_run
 _TICK = 1e-6  # from one reading to the next
 _GRID = 1024  # a start that is a multiple of its inverse rounds alike in every run
 _PATIENCE = 2  # sleeps of one actor at one place, after which it is taken to be polling
-_real_sleep = time.sleep
 
 
 class Clocks:
@@ -32,10 +32,24 @@ class Clocks:
         self.ticks = 0
 
 
-def _clock(usual: Callable[[], Any], unit: int) -> Callable[[], Any]:
-    @wraps(usual)
-    def read() -> Any:
-        run, member = calling_run(), calling.member
+class _StandIn:
+    """Like the function in C that it replaces, it is pickled by name and never becomes a method."""
+
+    def __init__(self, usual: Callable[..., Any]) -> None:
+        self.usual = usual
+        update_wrapper(self, usual)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> str:
+        return self.usual.__name__
+
+
+class _Clock(_StandIn):
+    def __init__(self, usual: Callable[[], Any]) -> None:
+        super().__init__(usual)
+        self._unit = 10**9 if usual.__name__.endswith("_ns") else 1
+
+    def __call__(self) -> Any:
+        run, member, usual, unit = calling_run(), calling.member, self.usual, self._unit
         if run is None or member is None or not run.waits.switches:
             return usual()
         author = author_of(sys._getframe(1), run.recipe.switching.include)
@@ -50,43 +64,45 @@ def _clock(usual: Callable[[], Any], unit: int) -> Callable[[], Any]:
         passed = member.waited if author is Author.PRIMITIVE else run.clock()
         return start + _in_units(passed + clocks.ticks * _TICK, unit)
 
-    return read
-
 
 def _in_units(seconds: float, unit: int) -> float:
     return seconds if unit == 1 else round(seconds * unit)
 
 
-@wraps(_real_sleep)
-def _sleep(seconds: float, /) -> None:
-    run, frame = calling_run(), sys._getframe(1)
+class _Sleep(_StandIn):
+    def __call__(self, seconds: float, /) -> None:
+        if not _sleep(seconds, sys._getframe(1)):
+            self.usual(seconds)
+
+
+def _sleep(seconds: float, frame: FrameType) -> bool:
+    """Returns False if it has to be a real sleep."""
+    run = calling_run()
     if run is None or not run.waits.switches or not seconds >= 0:
-        return _real_sleep(seconds)
+        return False
     author = author_of(frame, run.recipe.switching.include)
     if author is Author.RUNNEXT and "sleep" in frame.f_code.co_names:  # or it is a task's function
-        return _real_sleep(seconds)
+        return False
     if (member := calling.member) is not None and member.is_unwanted():
         raise Dismissed
     actor, preemption, end = run.running_actor(), run.preemption, run.now + seconds
     module = str(frame.f_globals.get("__name__")).partition(".")[0]
     if actor is None or module in ("subprocess", "multiprocessing", "asyncio"):
-        return _real_sleep(seconds)  # it waits for the operating system
+        return False  # it waits for the operating system
     if preemption.may_switch(frame):
         if preemption.visit(actor, (frame.f_code, frame.f_lasti)) > _PATIENCE:
             run.give_way(0.0, is_waiting=True, pause=seconds)
         elif author is Author.USER:
             preemption.before_sync(actor, frame, None)
     run.now = max(run.now, end)
-    return None
+    return True
 
 
-_STAND_INS: dict[object, object] = {
-    time.sleep: _sleep,
-    **{usual: _clock(usual, 1) for usual in (time.time, time.monotonic, time.perf_counter)},
-    **{x: _clock(x, 10**9) for x in (time.time_ns, time.monotonic_ns, time.perf_counter_ns)},
-}
-_FORTH = {id(usual): ours for usual, ours in _STAND_INS.items()}
-_BACK = {id(ours): usual for usual, ours in _STAND_INS.items()}
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
+_CLOCKS_NS = (time.time_ns, time.monotonic_ns, time.perf_counter_ns)
+_STAND_INS = (_Sleep(time.sleep), *map(_Clock, (*_CLOCKS, *_CLOCKS_NS)))
+_FORTH: dict[int, object] = {id(each.usual): each for each in _STAND_INS}
+_BACK: dict[int, object] = {id(each): each.usual for each in _STAND_INS}
 _namespaces: dict[int, dict[str, Any]] = {}  # those outside `sys.modules` that have stand-ins
 
 
@@ -112,7 +128,7 @@ def installed() -> Iterator[None]:
 def _module_namespaces(*, with_ours: bool) -> Iterator[dict[str, Any]]:
     for name, module in sys.modules.copy().items():
         is_wanted = with_ours or name.partition(".")[0] not in OUR_PACKAGES
-        if is_wanted and name != __name__ and issubclass(type(module), type(sys)):
+        if is_wanted and issubclass(type(module), type(sys)):
             yield object.__getattribute__(module, "__dict__")  # which leaves a lazy one unloaded
 
 
