@@ -94,9 +94,6 @@ def call_roots(fn: Any, args: Iterable[Any], kwargs: dict[str, Any] | None) -> N
 
 def _parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     kind = type(item)
-    if kind is FunctionType:
-        yield from _function_parts(item)
-        return
     for container in (list, tuple, deque):
         if issubclass(kind, container):
             for index, part in enumerate(container.__iter__(item)):
@@ -104,6 +101,8 @@ def _parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     if issubclass(kind, dict):
         for key, part in list(islice(dict.items(item), MAX_OBJECTS)):
             yield f"{name}[{key!r}]" if name and type(key) in (str, int) else "", part
+    elif kind is FunctionType:
+        yield from _function_parts(item)
     elif kind is MethodType:
         yield from (("self", item.__self__), ("", item.__func__))
     elif kind is partial:

@@ -14,6 +14,7 @@ from runnext.race.simulation.actors import Step
 
 _MAX_SITES = 64
 _MAX_STEPS = 1000  # of a schedule that is given as a list, which a token may have to hold
+_MAX_WAITING = 32  # reversals of one pair of lines, each of which keeps its trace
 _LOOK_BACK = 8  # touches of one object
 
 
@@ -77,7 +78,8 @@ class Guide:
             if len(self._sites) < _MAX_SITES:
                 self._sites.update(dict.fromkeys(sites))
             branch = states[first], trace[second].actor.identity
-            if branch not in self._taken and len(trace) <= _MAX_STEPS:
+            is_full = len(self._reversals.get(sites, ())) >= _MAX_WAITING
+            if not (is_full or branch in self._taken or len(trace) > _MAX_STEPS):
                 self._reversals[sites].append(_Reversal(trace, first, second, branch))
 
     def propose(self) -> Recipe | None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
 
 # Most of the cost of a task with declared arguments.
-swap(Declared, "_bind_call", untraced(Declared._bind_call))
+swap(Declared, "_bind_call", untraced(vars(Declared)["_bind_call"]))
 swap(ReleaseToken, "_finish", untraced(vars(ReleaseToken)["_finish"]))
 
 

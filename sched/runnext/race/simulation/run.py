@@ -175,7 +175,8 @@ class Run(World):
     def _let_unwind(self) -> None:
         deadline, caller = time.monotonic() + _UNWINDING, threading.current_thread()
         with self.mutex:
-            others = [x for x in self.members if x.actor and x is not self.first]
+            members = list(self.members)
+        others = [x for x in members if x.actor and x is not self.first]
         for member in others:
             if member.thread is not caller and member.thread is not None:
                 member.thread.join(max(0.0, deadline - time.monotonic()))

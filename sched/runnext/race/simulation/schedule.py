@@ -140,7 +140,7 @@ class World(Baton):
         try:
             self._tidy()
             with self.mutex:
-                is_next = not self._backstage and all(offer < x[0] for x in self._lines())
+                is_next = not self._backstage and self._is_best(offer)
                 if not is_next:
                     heappush(self._resumptions, offer)
             if is_next:
@@ -309,6 +309,9 @@ class World(Baton):
         if any(poller.seconds is not None for poller in self._pollers):
             return self._idle_polls > _MAX_IDLE_TURNS and all(x.is_waiting for x in self._pollers)
         return self._idle_polls > _VAIN_POLLS
+
+    def _is_best(self, offer: Offer) -> bool:
+        return all(offer < line[0] for line in self._lines())
 
     def _lines(self) -> list[list[Offer]]:
         return list(filter(None, (self._resumptions, *[x.line() for x in self.parts])))

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from queue import SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -166,7 +167,8 @@ class Threads:
 def _roots(thread: Any) -> list[tuple[str, Any]]:
     if isinstance(thread, threading.Timer):
         return list(call_roots(thread.function, thread.args, dict(thread.kwargs)))
-    return [*call_roots(thread._target, thread._args, thread._kwargs), ("self", thread)]
+    call = itemgetter("_target", "_args", "_kwargs")(vars(thread))
+    return [*call_roots(*call), ("self", thread)]
 
 
 def _users_run(frame: FrameType) -> "Run | None":
