@@ -2,14 +2,17 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runnext.core.lowlevel import label_of
+from runnext.core.lowlevel import GOVERNOR, label_of
 from runnext.defaults import set_default_executor
 from runnext.executor import Executor
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed, is_being_explored
+from runnext.race.switching import Switching
+from runnext_devices.sync.callbacks import logger
 
 if TYPE_CHECKING:
     from runnext.race.search.explorer import Search
@@ -25,16 +28,22 @@ def explore(
     runs: int = DEFAULT_RUNS,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
+    switch: str = "lines",
+    include: Iterable[str] = (),
     **options: Any,
 ) -> T:
     """Call `program(executor)` under `runs` schedules, and return the value that all of them gave.
 
     Raises `RaceError` for a data race, a deadlock, an exception or a value that differs.
-    `timeout` is the seconds that one step may spend blocked. `options` go to `Executor`.
+    `timeout` is the seconds that one step may spend blocked. `switch` is "lines", "sync" or
+    "tasks", and `include` names libraries to switch inside. `options` go to `Executor`.
     """
     if operator.index(runs) < 1:
         raise ValueError("runs must be greater than 0")
-    value: T = _search(program, timeout, options).explore(runs, checked_seed("seed", seed)).value
+    search = _search(program, timeout, Switching.checked(switch, include), options)
+    value: T = search.explore(runs, checked_seed("seed", seed)).value
+    for sentence in search.unseen():
+        logger.info("%s passed. %s", label_of(program), sentence)
     return value
 
 
@@ -51,13 +60,22 @@ def replay(
     """
     from runnext.race.search.tokens import parse
 
-    options.setdefault("max_workers", parse(token).workers or None)
-    value: T = _search(program, timeout, options).replay(token).value
+    parsed = parse(token)
+    options.setdefault("max_workers", parsed.workers or None)
+    for name in Switching._fields:  # the token has them
+        options.pop(name, None)
+    search = _search(program, timeout, parsed.recipe.switching, options)
+    value: T = search.replay(token).value
+    for sentence in search.changes:
+        warnings.warn(f"The replay passed. {sentence}", RuntimeWarning, stacklevel=2)
     return value
 
 
 def _search(
-    program: Callable[[Executor], Any], timeout: float, options: dict[str, Any]
+    program: Callable[[Executor], Any],
+    timeout: float,
+    switching: Switching,
+    options: dict[str, Any],
 ) -> "Search":
     from runnext.race.search.attempts import attempt
     from runnext.race.search.explorer import Search
@@ -76,8 +94,11 @@ def _search(
     with Executor(**options, race=False) as trial:  # so that a bad option is no finding
         workers = trial._max_workers if options.get("max_workers") is not None else 0
 
+    # A run pins BLAS for the whole process, which spares each task doing so for itself.
+    pinned = options if GOVERNOR.is_per_thread() else {**options, "blas_threads": None}
+
     def call() -> Any:
-        set_default_executor(executor := Executor(**options))
+        set_default_executor(executor := Executor(**pinned))
         value = program(executor)
         if inspect.isgenerator(value):  # as from `map`
             return list(value)
@@ -92,4 +113,5 @@ def _search(
         name,
         workers,
         lambda token: f'Replay: runnext.replay({shown}, "{token}"{rest})',
+        switching,
     )

@@ -17,7 +17,7 @@ import numpy as np
 
 from runnext.memory.layout import Array
 from runnext.memory.masks import with_mask
-from runnext.race.detector.accesses import Access, How, Memories, Memory
+from runnext.race.detector.accesses import Access, How, Memories, Memory, Tile
 from runnext.race.detector.masking import Veil
 from runnext.race.detector.reach import Named, Reach, explore_from, is_held, is_plain_data
 from runnext.race.detector.regions import Region
@@ -25,6 +25,7 @@ from runnext.race.detector.snapshots import Watch
 from runnext.race.findings import Finding
 from runnext.race.search.fingerprints import fingerprint
 from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.lines.untraced import untraced
 
 MAX_WATCHES = 256  # for each actor; the latest are kept
 
@@ -50,20 +51,21 @@ class Detector:
         self._strands, self._times = count(), count()
         self._clocks: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
         self._declared: dict[Actor, list[Access]] = {}
-        self._lock_clock = 0  # users' own locks and queues all count as one
-        self._locking: dict[Actor, dict[int, object]] = {}  # and those that each can reach
+        self._locking: dict[Actor, dict[int, object]] = {}  # the locks that each can reach
 
     def release(self, actor: Actor | None) -> int:
         if actor is None:
             return self.backstage
-        self._note_changes(actor)
+        if actor.watches:
+            self._note_changes(actor)
         actor.strand = 0
         self.finished |= actor.clock
         return actor.clock
 
     def acquire(self, actor: Actor | None, clock: int) -> None:
         if actor is not None and clock & ~actor.clock:
-            self._note_changes(actor)
+            if actor.watches:
+                self._note_changes(actor)
             actor.clock |= clock
             self._redraw_veil(actor)
 
@@ -76,14 +78,10 @@ class Detector:
 
     def begin_step(self, actor: Actor) -> None:
         actor.watches = {key: watch for key, watch in actor.watches.items() if watch.begin()}
-        if actor in self._locking:
-            actor.clock |= self._lock_clock
         self._redraw_veil(actor)
 
     def end_step(self, actor: Actor) -> None:
-        clock = self.release(actor)
-        if actor in self._locking:
-            self._lock_clock |= clock
+        self.release(actor)
         for watch in actor.watches.values():
             watch.end()
         if self.veil is not None:
@@ -94,7 +92,6 @@ class Detector:
         reach, watches = explore_from(roots), actor.watches
         if reach.synchronisers:
             self._locking.setdefault(actor, {}).update({id(x): x for x in reach.synchronisers})
-            self.acquire(actor, self._lock_clock)
         for name, array in reach.arrays[:MAX_WATCHES]:
             memory = self.memories.of(array)
             memory.note_view(array, name)
@@ -109,32 +106,31 @@ class Detector:
         return reach
 
     def holds_lock(self, actor: Actor) -> bool:
+        """Whether one in its reach is held. Tokens of `switch="tasks"` depend on this very rule."""
         return actor in self._locking and any(map(is_held, self._locking[actor].values()))
 
     def suspect(self, actor: Actor, arrays: Iterable[Array]) -> None:
         """Reads cannot be seen. These count only if the task acts differently in another run."""
-        if self._compares_runs:
-            for array in arrays:
-                memory, region = self.memories.of(array), Region.of(array)
-                if any(
-                    x.region.footprint == region.footprint for x in self._declared.get(actor, ())
-                ):
-                    continue
-                access = self._access(actor, memory, region, False, How.POSSIBLE)
+        if not self._compares_runs:
+            return
+        declared = [access.region.footprint for access in self._declared.get(actor, ())]
+        for array in arrays:
+            if (region := Region.of(array)).footprint not in declared:
+                access = self._access(actor, self.memories.of(array), region, False, How.POSSIBLE)
                 self.conduct.setdefault(actor.identity, Conduct()).reads.append(access)
 
     def declare(self, actor: Actor, uses: list[tuple[Array, bool]], note: str) -> None:
         """As a task starts: it comes after the declared accesses that conflict with its own."""
         uses = [(x, writes) for array, writes in uses for x in with_mask(array) if is_plain_data(x)]
-        for array, writes in uses:
-            self.follow_declared(actor, array, writes)
-        for array, writes in uses:
-            access = self.record(actor, array, writes, How.DECLARED, note)
+        places = [(self.memories.of(array), Region.of(array), writes) for array, writes in uses]
+        for memory, region, writes in places:
+            self._follow(actor, self.memories.tiles_in(memory, region.footprint), writes)
+        for memory, region, writes in places:
+            self._add(access := self._access(actor, memory, region, writes, How.DECLARED, note))
             self._declared.setdefault(actor, []).append(access)
 
     def follow_declared(self, actor: Actor, array: Array, writes: bool) -> None:
-        for tile in self.memories.tiles_over(array):
-            self.acquire(actor, tile.after_writes | (tile.after_reads if writes else 0))
+        self._follow(actor, self.memories.tiles_over(array), writes)
 
     def record(self, actor: Actor, array: Array, writes: bool, how: How, note: str = "") -> Access:
         access = self._access(actor, self.memories.of(array), Region.of(array), writes, how, note)
@@ -164,6 +160,13 @@ class Detector:
         actor.watches = {}
         self._locking.pop(actor, None)
 
+    def _follow(self, actor: Actor, tiles: list[Tile], writes: bool) -> None:
+        clock = 0
+        for tile in tiles:
+            clock |= tile.after_writes | (tile.after_reads if writes else 0)
+        self.acquire(actor, clock)
+
+    @untraced
     def _note_changes(self, actor: Actor) -> None:
         for watch in actor.watches.values():
             if (change := watch.change()) is None:

@@ -56,11 +56,12 @@ def explore_from(roots: Named) -> Reach:
     while frontier:
         name, item = frontier.popleft()
         kind = type(item)
-        if kind in _ATOMS or issubclass(kind, Dependency) or id(item) in reach.seen:
+        if kind in _ATOMS or id(item) in reach.seen or issubclass(kind, Dependency):
             continue
         reach.seen[id(item)] = item
         if issubclass(kind, np.ndarray):
-            if is_plain_data(array := np.ndarray.view(item, np.ndarray)):
+            array = item if kind is np.ndarray else np.ndarray.view(item, np.ndarray)
+            if is_plain_data(array):
                 reach.arrays.append((name, array))
             if kind is not np.ndarray:
                 frontier += _attributes(name, getattr(item, "__dict__", {}))  # such as a mask

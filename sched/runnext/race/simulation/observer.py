@@ -7,16 +7,23 @@ import numpy as np
 
 from runnext.core.lowlevel import Future, Task, WatchedFailure, WhenAll, label_of
 from runnext.memory.layout import Array
+from runnext.memory.ordering import ReleaseToken
 from runnext.race.detector.reach import call_roots
 from runnext.race.detector.regions import anchor_and_owner
 from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.instrumenting import swap
+from runnext.race.simulation.lines.untraced import untraced
 from runnext.tensor.access import TaskArgument
-from runnext.tensor.declared import Granted
+from runnext.tensor.declared import Declared, Granted
 from runnext.tensor.runtime.launch import Launch
 from runnext_devices.cpu import HOST
 
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
+
+# Most of the cost of a task with declared arguments.
+swap(Declared, "_bind_call", untraced(vars(Declared)["_bind_call"]))
+swap(ReleaseToken, "_finish", untraced(vars(ReleaseToken)["_finish"]))
 
 
 class Cast:
@@ -31,6 +38,7 @@ class Cast:
         self._unstarted: dict[Actor, dict[int | str, bool]] = {}  # its declared arguments
         self._shared: dict[Actor, tuple[set[int], list[Array]]] = {}
 
+    @untraced
     def submit(self, task: Task[Any]) -> None:
         world = self.world
         if isinstance(task, WhenAll) or world.is_dissolved:
@@ -55,6 +63,7 @@ class Cast:
             place: isinstance(x, Granted) and x.to_write for place, x in declared.items()
         }
 
+    @untraced
     def start(self, task: Task[Any], worker: int) -> None:
         actor, detector = self.world.running_actor(), self.world.detector
         if actor is None or (declared := self._unstarted.pop(actor, None)) is None:
@@ -75,6 +84,7 @@ class Cast:
         anchors = [anchor_and_owner(array)[0] for _, array in reach.arrays]
         self._shared[actor] = set(reach.seen), [x for x in anchors if x.base is None]
 
+    @untraced
     def finish(self, task: Task[Any]) -> None:
         actor, world = self.actors.pop(task, None), self.world
         if isinstance(task._result, WatchedFailure):
@@ -92,6 +102,7 @@ class Cast:
     def steal(self, thief: int, victim: int, count: int) -> None:
         pass
 
+    @untraced
     def leave(self, actor: Actor) -> None:
         """Its thread is through with it, for now or for good."""
         self.world.detector.end_step(actor)

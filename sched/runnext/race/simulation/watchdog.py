@@ -77,15 +77,20 @@ def _report(world: World) -> None:
     text = (
         f"{holder.actor or 'a callback or an initializer'} is blocked outside the scheduler"
         f"{world.where_is(holder)}, or runs without end\n"
-        "Race mode runs one step at a time, so nothing else can go on meanwhile. Wait on a future "
-        "or a runnext.Event, not on a lock, a queue or a sleep."
+        "Race mode runs one step at a time, so nothing else can go on meanwhile. "
     )
+    if world.waits.switches:
+        text += (
+            "If a thread of yours waits for a socket, a pipe or an event loop, use switch='tasks'."
+        )
+    else:
+        text += "Wait on a future or a runnext.Event, not on a lock, a queue or a sleep."
     if world.is_explored:
         text += f" If the step is only slow, raise the timeout, now {world.timeout:g} s."
     if holder.thread is not None and not holder.thread.is_alive():
         text = "the thread that made the executor has ended, and race mode runs only in its waits"
     interrupt = world.interrupt_first if holder is world.first else None
-    if interrupt is None and type(holder.thread) is not OwnThread:
+    if interrupt is None and not isinstance(holder.thread, OwnThread) and holder is world.first:
         logger.error("%s", text)  # if it stays stuck, nobody will raise the error
     # The others are set free, not dismissed, since it may be waiting for one of them.
     world.give_up(Finding(Trouble.STUCK, text), dismiss=False)
