@@ -90,7 +90,7 @@ BUGS = {
     ),
     "a listener misses the finish": Bug(
         Future._listen,
-        {"return not (self._done and withdraw(listeners, listener))": "return True"},
+        {"return not (self._done_relaxed and withdraw(listeners, listener))": "return True"},
         waiting_cases.finish_and_depend,
         "every thread is asleep",
     ),

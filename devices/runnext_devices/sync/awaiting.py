@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Generator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
+from operator import methodcaller
 from typing import Any, NamedTuple, Protocol, cast
 
 from runnext_devices.sync.waiting import this_thread
@@ -62,17 +63,21 @@ def running_loop() -> Loop | None:
     return _load("asyncio") if _in_asyncio() else None
 
 
+# Race mode replaces it, since an `await` that finds nothing done is not yet a busy loop.
+poll_to_await: Callable[[Completion], bool] = methodcaller("done")
+
+
 def until_done(completion: Completion) -> Generator[Any, None, None]:
     """The body of an `__await__`. Cancelling the awaiter leaves `completion` alone."""
     loop = running_loop()
     if loop is None:
-        if not completion.done():
+        if not poll_to_await(completion):
             yield Park(completion)
-    elif completion.done():
+    elif poll_to_await(completion):
         yield from loop.checkpoint().__await__()
     elif this_thread.platform is not None:  # asleep in the loop, it would let no other thread run
         with _without_worker():
-            while not completion.done():
+            while not poll_to_await(completion):
                 yield from loop.pass_turn().__await__()
     else:
         with _without_worker():

@@ -33,6 +33,8 @@ class Event:
             self._outcomes.append([RuntimeError("the event was pending when the process forked")])
         return bool(self._outcomes)
 
+    _has_settled = done  # for runnext's own code, since in race mode `done` ends a step
+
     def wait(self, timeout: float | None = None) -> bool:
         """Return True once done, or False after `timeout` seconds. Raise its error if it failed."""
         if not self._wait(timeout):
@@ -114,7 +116,7 @@ class Event:
 
     def _register(self, entries: list[Callable[[], None]], entry: Callable[[], None]) -> None:
         entries.append(entry)
-        if self.done() and withdraw(entries, entry):
+        if self._has_settled() and withdraw(entries, entry):
             entry()
 
 

@@ -84,6 +84,11 @@ class Future(concurrent.futures.Future[T], Dependency):
 
     __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
 
+    # Other names for the slot `_done`, which tell race mode what a read is for. A read of `_done`
+    # itself acquires: the reader may count on all that came before the future's end.
+    _done_relaxed: bool  # it only keeps books, and counts on nothing
+    _done_for_result: bool  # it acquires, and the caller comes by the result's arrays
+
     _serial: Hashable = 0  # set only by a trace, which knows it by that
     _scheduler: "Scheduler | None" = None
     _demand: "Demand | None" = None
@@ -101,6 +106,8 @@ class Future(concurrent.futures.Future[T], Dependency):
     def done(self) -> bool:
         return self._done
 
+    _has_settled = done  # for runnext's own code, since in race mode `done` ends a step
+
     def running(self) -> bool:
         return not self._ticket and not self._done
 
@@ -108,7 +115,7 @@ class Future(concurrent.futures.Future[T], Dependency):
         return self._done and self._exception is CANCELLED
 
     def result(self, timeout: float | None = None) -> T:
-        if not self._done:
+        if not self._done_for_result:
             self._wait(timeout)
         error = self._exception
         if error is None:
@@ -197,7 +204,7 @@ class Future(concurrent.futures.Future[T], Dependency):
         return self._exception
 
     def _describe_state(self) -> str:
-        if not self._done:
+        if not self._done_relaxed:
             return "state=pending" if self._ticket else "state=running"
         if self._exception is CANCELLED:
             return "state=cancelled"
@@ -312,7 +319,7 @@ class Future(concurrent.futures.Future[T], Dependency):
             finally:  # or a later future at this address would share the list
                 _new_lists.pop(key, None)
         listeners.append(listener)
-        return not (self._done and withdraw(listeners, listener))
+        return not (self._done_relaxed and withdraw(listeners, listener))
 
     def _unlisten(self, listener: Listener) -> None:
         withdraw(self._listeners, listener)
@@ -341,8 +348,11 @@ class Future(concurrent.futures.Future[T], Dependency):
         finally:
             if not self._done:
                 self._unlisten(latch)
-        if not self._done:
+        if not self._done_for_result:
             raise TimeoutError
+
+
+Future._done_relaxed = Future._done_for_result = vars(Future)["_done"]
 
 
 def settled(error: BaseException | None = None) -> Future[None]:

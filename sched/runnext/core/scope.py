@@ -188,7 +188,7 @@ def check_cancelled() -> None:
     It also raises in a cancelled group's own block, and after `shutdown(cancel_futures=True)`.
     """
     scope, task = ambient_scope(), _running_task()
-    if (scope is not None and scope.cancelled) or (task is not None and task._is_told_to_stop()):
+    if (scope is not None and scope.cancelled) or (task is not None and task._poll_for_stop()):
         del task  # the traceback holds this frame
         raise CancelledError
 

@@ -176,6 +176,8 @@ class Task(Future[T]):
     def _is_told_to_stop(self) -> bool:
         return self._scheduler.cancelling or (self._scope is not None and self._scope.cancelled)
 
+    _poll_for_stop = _is_told_to_stop  # for the task's own code, whose step it ends in race mode
+
     def _stop_early(self) -> None:
         """It has been told to stop. This is for one that cannot look while it runs."""
 
@@ -208,7 +210,7 @@ class Task(Future[T]):
         shared. Last first, since that one tends to finish last.
         """
         for other in self._unchecked:
-            if not other._done and other._listen(self):
+            if not other._done_relaxed and other._listen(self):
                 return
         scheduler = self._scheduler
         if not scheduler.policies or not self._ticket or scheduler.admit(self, self._ticket):

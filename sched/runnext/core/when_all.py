@@ -42,7 +42,7 @@ class WhenAll(Task[None]):
 
     def _on_done(self, source: Future[Any] | None) -> None:
         for other in self._unchecked:
-            if not other._done and other._listen(self):
+            if not other._done_relaxed and other._listen(self):
                 return
         self._finish(source)
 

@@ -39,12 +39,15 @@ class AddressMap:
         self._claims: weakref.WeakSet[Export] = weakref.WeakSet()
 
     def histories_of(self, array: Array) -> list[History]:
+        """The caller goes on to wait for their work, and may count on what has ended."""
         if not self._claims or not array.size:
             return []
         start, end = _bounds(array)
         with self._lock:
             found = [region.live_history() for region in self._regions[self._span(start, end)]]
         return [history for history in found if history is not None]
+
+    histories_of_relaxed = histories_of  # tells race mode that a task will wait, not the caller
 
     def register(self, array: Array, storage: Storage, export: Export) -> None:
         """Give `storage`, which lies in `array`, one history with everything it overlaps."""

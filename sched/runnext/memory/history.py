@@ -34,6 +34,11 @@ class Work:
 class History:
     __slots__ = ("__weakref__", "epoch", "reads", "skipped", "version", "writes")
 
+    # Whoever reads `reads` or `writes` may count on the work that is no longer there. These other
+    # names for the two slots tell race mode that the reader only keeps the lists.
+    reads_relaxed: dict[Work, None]
+    writes_relaxed: dict[Work, None]
+
     def __init__(self) -> None:
         # Dicts as ordered sets. A write that failed stays, so that every later read fails too.
         self.reads: dict[Work, None] = {}
@@ -59,6 +64,9 @@ class History:
             self.skipped += rise
 
 
+History.reads_relaxed, History.writes_relaxed = vars(History)["reads"], vars(History)["writes"]
+
+
 def enter(
     work: Work,
     read: list[History],
@@ -69,16 +77,16 @@ def enter(
 ) -> None:
     """List `work` until it is done. It waits for all it supersedes, so later accesses need not."""
     for history in read:
-        history.reads[work] = None
+        history.reads_relaxed[work] = None
         if ends_epoch:
             history.epoch = None
     for history in written:
         if ends_epoch:
             history.epoch = None
-        history.writes[work] = None
+        history.writes_relaxed[work] = None
         for earlier in supersedes:
-            history.reads.pop(earlier, None)
-            history.writes.pop(earlier, None)
+            history.reads_relaxed.pop(earlier, None)
+            history.writes_relaxed.pop(earlier, None)
     entry = RemovalCallback(work, read, written)
     if not work.done._listen(entry):
         entry._on_done(work.done)
@@ -96,7 +104,7 @@ class RemovalCallback:
 
     def _on_done(self, future: Future[Any]) -> None:
         for history in self.read:
-            history.reads.pop(self.work, None)
+            history.reads_relaxed.pop(self.work, None)
         if future._exception is None:
             for history in self.written:
-                history.writes.pop(self.work, None)
+                history.writes_relaxed.pop(self.work, None)

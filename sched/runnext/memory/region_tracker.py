@@ -120,4 +120,4 @@ def _pending(listed: Futures, join: Callable[[Futures], Future[Any]]) -> Futures
 
 
 def _unfinished(futures: Futures) -> Futures:
-    return [future for future in futures if not future._done or future._exception is not None]
+    return [x for x in futures if not x._done_relaxed or x._exception is not None]

@@ -134,7 +134,7 @@ class Export:
     def has_escaped(self) -> bool:
         """An array given to a task is accounted for until that task ends."""
         reader = None if self.reader is None else self.reader()
-        return reader is None or reader._done
+        return reader is None or reader._done_relaxed
 
 
 def _has_escaped(reference: "weakref.ref[Export]") -> bool:

@@ -158,7 +158,7 @@ def _from_future(
         return _from_device_task(dispatcher, source, device, copy, spec, known)
     tensor: Tensor = dispatcher.pending(known, HOST)
     fill = partial(_fill, tensor, tensor._storage.replicas[HOST], source, dtype, copy, spec)
-    if copy and source.done():  # the caller may hold the array already, and change it next
+    if copy and source._done:  # the caller may hold the array already, and change it next
         try:
             fill()
             return tensor

@@ -145,7 +145,7 @@ class _GrantedArray(Granted):
         accesses = []
         for array in with_mask(self.subject):
             footprint, domain = footprint_of(array), domain_of(array, to_write=self.to_write)
-            histories = domain.addresses.histories_of(array)
+            histories = domain.addresses.histories_of_relaxed(array)
             self.histories += histories
             self.parts.append((footprint, self.to_write))
             places: list[OrderingDomain | History] = (

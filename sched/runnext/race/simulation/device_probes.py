@@ -8,7 +8,7 @@ import numpy as np
 from runnext.core.lowlevel import EventFuture
 from runnext.race.detector.accesses import How
 from runnext.race.detector.reach import is_plain_data
-from runnext.race.simulation.actors import is_ours, user_line
+from runnext.race.simulation.actors import user_line
 from runnext.race.simulation.instrumenting import Method, around
 from runnext.race.simulation.schedule import World
 from runnext.race.simulation.streams import enlist
@@ -57,8 +57,7 @@ def _transfer(world: World, title: str, host: memoryview, *, writes: bool) -> No
 @around(SendContext, "__init__")
 @around(ReceiveContext, "__init__")
 def _start_context(world: World, call: Method, context: Any, *args: Any) -> None:
-    actor = world.running_actor()
-    if actor is not None and not is_ours(sys._getframe(2)):
+    if (actor := world.running_actor()) is not None:
         world.detector.share(actor, [("", [*args, *call.keywords.values()])])  # type: ignore[attr-defined]
         call()
         world.pause()

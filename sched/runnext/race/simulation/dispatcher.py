@@ -1,10 +1,11 @@
-"""Tensor ops under race mode: each is a task, a step ends with each, and nothing is measured."""
+"""Tensor ops under race mode: none runs inline, a step ends with each, and nothing is measured."""
 
 from collections import defaultdict
 from typing import Any
 
 from runnext.core.lowlevel import Scheduler
 from runnext.memory.layout import Array
+from runnext.race.simulation.graphs import SteppedRecorder
 from runnext.race.simulation.schedule import World
 from runnext.race.simulation.streams import enlist
 from runnext.tensor.bound_op import BoundOp
@@ -28,7 +29,9 @@ class RaceDispatcher(Dispatcher):
         super().__init__(scheduler, devices, by_cost)
         self.inline_seconds = -1.0
         self.allows_shortcuts = False
-        self.recorder = None
+        # Tokens of version 1 name the steps of a run in which each op is a task.
+        has_graphs = not by_cost and getattr(world, "switch", "sync") != "tasks"
+        self.recorder = SteppedRecorder(world, scheduler) if has_graphs else None
         self.cost_placement = _NominalCostPlacement(scheduler, devices) if by_cost else None
         self._world = world
         for device in devices.opened():

@@ -1,45 +1,35 @@
 """Where one actor learns of another's progress, which orders memory or ends a step.
 
 Where it can, a probe sits on the field that carries the news, and so covers all code that reads it.
+Code that means something else by a read uses another name for the same slot or method, such as
+`Future._done_relaxed`. So no probe looks at its caller, and with race mode off the names are alike.
 """
 
-import sys
 from concurrent.futures import Future as StandardFuture
 from functools import partial
-from types import CodeType
 from typing import Any
 
 from runnext.core import submitter
 from runnext.core.future import DONE, Future
 from runnext.core.futures_compat import WaiterLatch
 from runnext.core.scheduler import Scheduler
-from runnext.core.scope import Scope, check_cancelled
+from runnext.core.scope import Scope
 from runnext.core.task import Task
 from runnext.core.when_all import WhenAll
-from runnext.memory import history, region_tracker
+from runnext.memory import history
 from runnext.memory.addresses import AddressMap
 from runnext.memory.history import History
-from runnext.memory.storage import Export
 from runnext.race.detector.reach import is_plain_data
-from runnext.race.simulation.actors import is_ours
+from runnext.race.simulation import horizons
 from runnext.race.simulation.instrumenting import Method, around, calling_world, swap
 from runnext.race.simulation.schedule import World
-from runnext.tensor.declared import _GrantedArray
-from runnext_devices.sync.awaiting import until_done
+from runnext.tensor.access import TaskArgument
+from runnext.tensor.declared import Granted
+from runnext_devices.sync import awaiting
 from runnext_devices.sync.event import Event
 
 
-def _codes(*functions: Any) -> frozenset[CodeType]:
-    codes = [function.__code__ for function in functions]
-    return frozenset([*codes, *(x for c in codes for x in c.co_consts if type(x) is CodeType)])
-
-
-# These only keep books: what they see lets the calling code assume nothing.
-_CLERKS = _codes(
-    *(Task._on_done, WhenAll._on_done, Future._listen, Future.__repr__, Future._describe_state),
-    *(region_tracker._unfinished, history.enter, history.RemovalCallback._on_done),
-    *(Export.has_escaped, _GrantedArray.accesses),
-)
+_LOOP_TURNS = 8  # that an event loop's other coroutines get before an awaited task must run
 
 
 def _field(kind: type, name: str, on_read: Method, on_write: Method | None = None) -> None:
@@ -47,7 +37,7 @@ def _field(kind: type, name: str, on_read: Method, on_write: Method | None = Non
 
     def read(self: Any) -> Any:
         value = slot.__get__(self)
-        if (world := calling_world()) is not None and sys._getframe(1).f_code not in _CLERKS:
+        if (world := calling_world()) is not None:
             on_read(world, self, value)
         return value
 
@@ -63,28 +53,33 @@ def _release_into(world: World, channel: object) -> None:
     world.detector.publish(channel, world.detector.release(world.running_actor()))
 
 
-def _clock_of(world: World, finished: object) -> int:
+def clock_of(world: World, finished: object) -> int:
     """One that was finished out of sight may follow anything."""
     detector = world.detector
     return 0 if finished is DONE else detector.published(finished, default=detector.finished)
 
 
 def _acquire_from(world: World, finished: object) -> None:
-    world.detector.acquire(world.running_actor(), _clock_of(world, finished))
+    world.detector.acquire(world.running_actor(), clock_of(world, finished))
 
 
 def _saw_future(world: World, future: Future[Any], is_done: bool) -> None:
-    if is_done and (actor := world.running_actor()) is not None:
+    if is_done:
         _acquire_from(world, future)
-        if sys._getframe(2).f_code in _READERS and future._exception is None:
-            reach = world.detector.share(actor, [("", future._result)])
-            if actor.age:
-                world.detector.suspect(actor, [array for _, array in reach.arrays])
+
+
+def _saw_result(world: World, future: Future[Any], is_done: bool) -> None:
+    _saw_future(world, future, is_done)
+    if is_done and future._exception is None and (actor := world.running_actor()) is not None:
+        reach = world.detector.share(actor, [("", future._result)])
+        if actor.age:
+            world.detector.suspect(actor, [array for _, array in reach.arrays])
 
 
 def _finished_future(world: World, future: Future[Any], is_done: bool) -> None:
     if is_done:
         _release_into(world, future)
+        horizons.mark(world, future)
 
 
 def _saw_history(topic: str, world: World, seen: History, listing: object) -> None:
@@ -92,9 +87,8 @@ def _saw_history(topic: str, world: World, seen: History, listing: object) -> No
     world.detector.acquire(world.running_actor(), world.detector.published(seen, topic))
 
 
-_LOOP_TURNS = 8  # that an event loop's other coroutines get before an awaited task must run
-_READERS = _codes(Future.result, Future._wait)
 _field(Future, "_done", _saw_future, _finished_future)
+_field(Future, "_done_for_result", _saw_result)
 _field(History, "reads", partial(_saw_history, "reads"))
 _field(History, "writes", partial(_saw_history, "writes"))
 
@@ -103,7 +97,7 @@ _field(History, "writes", partial(_saw_history, "writes"))
 def _strike_off(world: World, call: Method, entry: Any, future: Future[Any]) -> None:
     for topic, histories in (("reads", entry.read), ("writes", entry.written)):
         for each in histories:
-            world.detector.publish(each, _clock_of(world, future), topic)
+            world.detector.publish(each, clock_of(world, future), topic)
     call()
 
 
@@ -118,10 +112,19 @@ def _absorb(world: World, call: Method, taker: History, other: History) -> None:
 def _take_inputs(world: World, call: Method, task: Task[Any]) -> Any:
     for source in task._inputs:
         if isinstance(task, WhenAll):
-            world.detector.publish(task, _clock_of(world, source))
+            world.detector.publish(task, clock_of(world, source))
         else:
             _acquire_from(world, source)
+    if _is_ordered_by_us(task) and (actor := world.running_actor()) is not None:
+        horizons.follow_ops(world, actor, horizons.of(world, (task, *task._inputs)))
     return call()
+
+
+def _is_ordered_by_us(task: Task[Any]) -> bool:
+    if not task._is_users():
+        return not isinstance(task, WhenAll)
+    _, args, kwargs = task._call()
+    return any(isinstance(x, Granted | TaskArgument) for x in (*args, *kwargs.values()))
 
 
 @around(AddressMap, "histories_of")
@@ -129,14 +132,15 @@ def _take_inputs(world: World, call: Method, task: Task[Any]) -> Any:
 def _consult_addresses(world: World, call: Method, addresses: Any, array: Any, *rest: Any) -> Any:
     """Whoever does has waited for the tasks that declared the array, or made its ops wait."""
     actor = world.running_actor()
-    if actor is not None and is_plain_data(array) and sys._getframe(2).f_code not in _CLERKS:
+    if actor is not None and is_plain_data(array):
         world.detector.follow_declared(actor, array, writes=True)
+        horizons.follow_ops(world, actor, world.detector.finished)
     return call()
 
 
 @around(Scope, "_on_done")
 def _member_done(world: World, call: Method, scope: Scope, member: Future[Any]) -> None:
-    world.detector.publish(scope, _clock_of(world, member))
+    world.detector.publish(scope, clock_of(world, member))
     call()
 
 
@@ -153,23 +157,33 @@ def _settle(world: World, call: Method, event: Event, *error: Any) -> Any:
     return call()
 
 
-@around(Future, "done")
-@around(Event, "done")
-def _ask_if_done(world: World, call: Method, subject: Any) -> Any:
-    caller = sys._getframe(2)
-    if not is_ours(caller) and not call():
-        world.poll(subject)
-    elif caller.f_code is until_done.__code__ and not call():
-        world.poll(subject, patience=_LOOP_TURNS)
+@around(Event, "_has_settled")
+def _has_settled(world: World, call: Method, event: Event) -> Any:
     if is_done := call():
-        _acquire_from(world, subject)
+        _acquire_from(world, event)
     return is_done
 
 
-@around(Task, "_is_told_to_stop")
+def _poll(world: World, subject: Future[Any] | Event, patience: int) -> bool:
+    if not subject._has_settled():
+        world.poll(subject, patience=patience)
+    return subject._has_settled()
+
+
+@around(Future, "done")
+@around(Event, "done")
+def _ask_if_done(world: World, call: Method, subject: Future[Any] | Event) -> bool:
+    return _poll(world, subject, patience=1)
+
+
+@around(awaiting, "poll_to_await")
+def _poll_to_await(world: World, call: Method, subject: object) -> Any:
+    return _poll(world, subject, _LOOP_TURNS) if isinstance(subject, Future | Event) else call()
+
+
+@around(Task, "_poll_for_stop")
 def _check_cancelled(world: World, call: Method, task: Task[Any]) -> Any:
-    if sys._getframe(2).f_code is check_cancelled.__code__:
-        world.poll(task, is_working=True)
+    world.poll(task, is_working=True)
     return call()
 
 
@@ -214,6 +228,7 @@ def _wait_or_poll(world: World, call: Method, subject: Any, timeout: float | Non
 @around(Scheduler, "submit")
 def _submit(world: World, call: Method, scheduler: Scheduler, task: Task[Any], *_: Any) -> None:
     world.expects_outsiders |= scheduler.platform is not world
+    horizons.mark(world, task)
     call()
     if scheduler.platform is world and task._is_users():  # an op's dispatcher pauses instead
         world.pause()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.host import HostRun
+from runnext.backends.host import HostRun, compile_program
 from runnext.core.lowlevel import Job, Scheduler, WatchedFailure
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
@@ -24,8 +24,10 @@ from runnext.tensor.graphs.programs import program_for
 class Execution(JobRunner):
     """Its result has the failure of each op that has failed by itself, by that op's number."""
 
-    def __init__(self, scheduler: Scheduler, draft: Draft) -> None:
+    def __init__(self, scheduler: Scheduler, draft: Draft, *, in_numpy: bool = False) -> None:
+        """With `in_numpy` the reference back end runs it, even if there is a native engine."""
         super().__init__(scheduler)
+        self._in_numpy = in_numpy
         self._draft = draft
         self._calls = _LibraryCalls(scheduler, draft.rows)
 
@@ -76,7 +78,8 @@ class Execution(JobRunner):
         sizes = [draft.sizes[number] for number in results]
         new = [np.empty(size, np.uint8) for size in (*sizes, *program.scratch)]
         scalars = [*chain(*given, program.constants)]
-        run = HostRun(program, [*inputs.values(), *new], scalars)
+        code = compile_program(program, False) if self._in_numpy else program
+        run = HostRun(code, [*inputs.values(), *new], scalars)
         self._calls.errors += run.compiled.overflows(scalars)
         job = Job(run.nodes(partial(self._calls.run, run)), is_timed, run)
         for replica, block in zip(results.values(), new, strict=False):

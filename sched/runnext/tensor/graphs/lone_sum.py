@@ -26,8 +26,10 @@ def sum_alone(
     op, modes = bound.op, frozenset(note.errstate.values())
     if op.name not in SUMS or bound.outs or not can_report(modes):
         return None
-    if getattr(getattr(bound.inputs[0], "_dispatcher", None), "is_watched", False):
-        return None  # race mode has no graphs
+    dispatcher: Any = getattr(bound.inputs[0], "_dispatcher", None)
+    is_watched = dispatcher is not None and dispatcher.is_watched
+    if is_watched and dispatcher.recorder is None:
+        return None  # this run of race mode has no graphs
     bound = BoundOp(op, [operand], bound.params)
     (layout,) = results = infer(bound, op.shape([operand.shape], bound.params))
     if not isinstance(layout, Layout) or layout.dtype.kind not in "fc":
@@ -39,7 +41,7 @@ def sum_alone(
     buffers = draft.add_input(source, block.nbytes), draft.add_buffer(result, layout.nbytes)
     call = Call(op, (View(0, within),), tuple(bound.params.items()), (View(1, layout),), False)
     draft.rows.append((form_of(call, 0.0), buffers, (), note))
-    execution = Execution(scheduler, draft)
+    execution = Execution(scheduler, draft, in_numpy=is_watched)
     try:
         execution.run(is_nested=True)
     except BaseException:

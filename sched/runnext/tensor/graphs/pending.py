@@ -106,19 +106,19 @@ class PendingGraph(HostOp, Maker):
 
     def list_read(self, history: History) -> None:
         """As `enter` would. The caller holds the lock, here and in `list_write`."""
-        if (work := self.work) is not None and work not in history.reads:
+        if (work := self.work) is not None and work not in history.reads_relaxed:
             self._read.append(history)
-            history.reads[work] = history.epoch = None
+            history.reads_relaxed[work] = history.epoch = None
 
     def list_write(self, storage: Storage, earlier: Awaited) -> None:
         """On the host. It waits for all that is `earlier`, so later accesses need not."""
         if (work := self.work) is not None:
             self._written.append(history := storage.history)
-            history.writes[work] = history.epoch = None
-            for other in (*history.reads, *history.writes) if earlier else ():
+            history.writes_relaxed[work] = history.epoch = None
+            for other in (*history.reads_relaxed, *history.writes_relaxed) if earlier else ():
                 if other.done in earlier:
-                    history.reads.pop(other, None)
-                    history.writes.pop(other, None)
+                    history.reads_relaxed.pop(other, None)
+                    history.writes_relaxed.pop(other, None)
             storage.note_write(HOST, storage.replicas[HOST])
 
     def store(self, tensor: TensorImpl) -> None:
@@ -167,7 +167,7 @@ class PendingGraph(HostOp, Maker):
         else:
             draft.numbers[ref(storage.replicas[device])] = tensor._cached
             self._written.append(storage.history)
-        storage.history.writes[work] = None
+        storage.history.writes_relaxed[work] = None
         tensor._take(storage)
 
     def _store_results(self) -> None:

@@ -1,6 +1,6 @@
 """Adding an op to its thread's open graph, in its place in the order of reads and writes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
 from threading import get_ident
 from typing import Any
@@ -16,6 +16,7 @@ from runnext.tensor.graphs.admission import admit, outlook
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import Form, Row, note_of
 from runnext.tensor.graphs.execution import Execution
+from runnext.tensor.graphs.jobs import JobRunner
 from runnext.tensor.graphs.notes import note_from, origin_now
 from runnext.tensor.graphs.on_device import DeviceGraph
 from runnext.tensor.graphs.on_host import HostGraph, Outcome
@@ -42,8 +43,9 @@ _new = object.__new__
 class Recorder:
     """Each thread has at most one open graph on each device, which only that thread adds to."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, owner: Callable[[], int] = get_ident) -> None:
         self._scheduler = scheduler
+        self._owner = owner  # says whose open graphs the caller adds to
         self.open: dict[tuple[int, Device], PendingGraph] = {}  # one that is sealed may linger
         # What graphs could have saved on inline ops since a value was last read. Anyone writes it.
         self.forgone = 0.0
@@ -61,7 +63,7 @@ class Recorder:
         """`bound` holds tensors and scalars only. Returns None if it has to go by itself."""
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
-        graph = self.open.get((get_ident(), device))
+        graph = self.open.get((self._owner(), device))
         if graph is not None and graph.scope is not scope:
             graph = None
         hazards = Hazards(scheduler, bound, device, results)
@@ -106,7 +108,7 @@ class Recorder:
         if RECORDINGS and recording_here():
             return None
         device, scheduler, cls = tensor._device, self._scheduler, type(tensor)
-        graph = self.open.get((get_ident(), device))
+        graph = self.open.get((self._owner(), device))
         key = [op, device, details]
         buffers: list[Any] = []  # a tensor with a storage stands for its own, until it is admitted
         scalars: tuple[Any, ...] = ()
@@ -175,16 +177,16 @@ class Recorder:
 
     def flush(self, device: Device) -> None:
         """Set this thread's graph on that device going."""
-        if (graph := self.open.get((get_ident(), device))) is not None:
+        if (graph := self.open.get((self._owner(), device))) is not None:
             was_open = graph.draft is not None
             graph.start()
-            self.open.pop((get_ident(), device), None)
+            self.open.pop((self._owner(), device), None)
             if was_open and device is HOST:
                 backpressure.throttle(self._scheduler, backpressure.GRAPH_WINDOW.get())
 
     def flush_all(self) -> None:
         for thread, device in [*self.open]:
-            if thread == get_ident():
+            if thread == self._owner():
                 self.flush(device)
 
     def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
@@ -225,6 +227,9 @@ class Recorder:
             return None, {}
         return graph or self._begin(device, scope, {}), awaited
 
+    def _execution_of(self, draft: Draft) -> JobRunner:
+        return Execution(self._scheduler, draft)
+
     def _begin(self, device: Device, scope: Scope | None, outside: Awaited) -> PendingGraph:
         if len(self.open) > _MAX_OPEN:  # of threads that may have ended
             for key, stale in {**self.open}.items():
@@ -236,10 +241,10 @@ class Recorder:
             graph = DeviceGraph(scheduler, device, scope)
         else:
             draft = Draft(HOST)
-            graph = HostGraph(scheduler, scope, draft, Execution(scheduler, draft))
+            graph = HostGraph(scheduler, scope, draft, self._execution_of(draft))
         graph.outside, work = outside, graph.work
         scheduler.deferred[graph] = graph.start
-        self.open[get_ident(), device] = graph
+        self.open[self._owner(), device] = graph
         if scope is not None and work is not None:
             scope.watch(graph)
             if work.done is not graph:

@@ -1,0 +1,193 @@
+"""Fused graphs under a schedule. The usual code records, orders and starts them.
+
+On the host each op is an actor with one step, in which the reference back end runs it. It comes
+after its issuer, the graph's earlier ops and what the graph then waited for. It does not come after
+whoever starts the graph, which without race mode could happen at any time. On a simulated device,
+each kernel is a step of its stream.
+"""
+
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from copy import copy
+from threading import get_ident
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from runnext.core.lowlevel import Future, Scheduler, Scope
+from runnext.graph.ir import View
+from runnext.memory.storage import Replica
+from runnext.race.detector.accesses import How
+from runnext.race.detector.reach import is_plain_data
+from runnext.race.simulation import horizons
+from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation.probes import clock_of
+from runnext.race.simulation.schedule import World
+from runnext.tensor.graphs.draft import Draft
+from runnext.tensor.graphs.entries import Entry, Row, note_of
+from runnext.tensor.graphs.execution import Execution
+from runnext.tensor.graphs.jobs import Failures, JobRunner
+from runnext.tensor.graphs.pending import PendingGraph
+from runnext.tensor.graphs.recorder import Recorder
+from runnext.tensor.impl import TensorImpl
+from runnext_devices.cpu import HOST
+from runnext_devices.device import Device
+
+
+class _Issued(NamedTuple):
+    """An op as it was recorded."""
+
+    actor: Actor
+    awaited: tuple[Future[Any], ...]
+    horizon: int
+
+
+class SteppedRecorder(Recorder):
+    """Graphs are open for an actor and not a thread, as a schedule says nothing of threads."""
+
+    def __init__(self, world: World, scheduler: Scheduler) -> None:
+        super().__init__(scheduler, lambda: getattr(world.running_actor(), "age", get_ident()))
+        self._world = world
+        self._issued: WeakKeyDictionary[Draft, list[_Issued]] = WeakKeyDictionary()
+
+    def repeat(
+        self, op: Any, tensor: TensorImpl, operands: Sequence[Any], details: Hashable = 0
+    ) -> Any:
+        if (result := super().repeat(op, tensor, operands, details)) is not None:
+            if (graph := self.open.get((self._owner(), HOST))) is not None:
+                self._note_new_ops(graph)
+            self._world.pause()
+        return result
+
+    def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
+        self._note_new_ops(graph)
+        super()._start_if_due(graph, device, scope)
+
+    def _execution_of(self, draft: Draft) -> JobRunner:
+        issued = self._issued[draft] = []
+        return _SteppedExecution(self._world, self._scheduler, draft, issued)
+
+    def _note_new_ops(self, graph: PendingGraph) -> None:
+        if (draft := graph.draft) is not None and (issued := self._issued.get(draft)) is not None:
+            issued += [_issue(self._world, x, graph.awaited) for x in draft.rows[len(issued) :]]
+
+
+def _issue(world: World, row: Row, awaited: Iterable[Future[Any]]) -> _Issued:
+    """Its actor has the name that it would have as a task."""
+    name, site = row[0].call.op.name, user_line(sys._getframe())
+    actor = world.new_actor(name, f"the tensor op {name!r}", f"issued at {site}")
+    world.opening = world.opening or actor.identity
+    return _Issued(actor, (*awaited,), world.detector.finished)
+
+
+class _SteppedExecution(JobRunner):
+    """Each op is a program of its own. No job is prepared for the whole, so no thread helps."""
+
+    def __init__(
+        self, world: World, scheduler: Scheduler, draft: Draft, issued: list[_Issued]
+    ) -> None:
+        super().__init__(scheduler)
+        self._world = world
+        self._draft = draft
+        self._issued = issued
+        # The rest is for the thread that runs it. After Ctrl-C, another goes on from here.
+        self._next = 0
+        self._current: Execution | None = None
+        self._replicas: dict[int, Replica] = {}  # by buffer
+        self._failures: Failures = {}
+        self._clock = 0  # of the ops so far
+
+    def run(self, is_nested: bool = False) -> Failures:
+        draft, issued = self._draft.frozen or self._draft, self._issued
+        # A signal handler or a finalizer may start a graph before its last op has been noted.
+        issued += [_issue(self._world, row, ()) for row in draft.rows[len(issued) :]]
+        kept = {**draft.inputs, **draft.live_results()}
+        self._replicas.update(kept)
+        last_uses = {x: number for number, row in enumerate(draft.rows) for x in row[1]}
+        try:
+            for number in range(self._next, len(draft.rows)):
+                row = draft.rows[number]
+                if self._failures.keys().isdisjoint(note_of(row).risks):
+                    with self._step_of(issued[number], row):
+                        self._run_op(draft, number, is_nested)
+                self._next, self._current = number + 1, None
+                for buffer in {*row[1]} - kept.keys():
+                    if last_uses[buffer] == number:
+                        self._replicas.pop(buffer, None)
+        finally:
+            self._world.detector.acquire(self._world.running_actor(), self._clock)
+        self._world.pause()  # what follows is a step of the graph's task, or of its waiter
+        return self._failures
+
+    def release(self) -> None:
+        self._replicas, self._current = {}, None
+        self._issued.clear()
+
+    def _run_op(self, draft: Draft, number: int, is_nested: bool) -> None:
+        if self._is_cancelled:
+            raise CancelledError
+        if self._current is None:
+            alone = self._draft_of(draft, draft.rows[number])
+            self._current = Execution(self._scheduler, alone, in_numpy=True)
+        if failures := self._current.run(is_nested):
+            self._failures[number] = failures[0]
+
+    def _draft_of(self, whole: Draft, row: Row) -> Draft:
+        form, buffers, scalars, _ = row
+        draft, numbers = Draft(HOST), {}
+        draft.borrowers = whole.borrowers
+        targets = buffers[-len(form.call.outputs) :]
+        for buffer in dict.fromkeys(buffers):
+            is_new = buffer in targets and not form.is_write
+            add = draft.add_buffer if is_new else draft.add_input
+            numbers[buffer] = add(self._replicas.setdefault(buffer, Replica()), whole.sizes[buffer])
+        if form.is_write:
+            draft.written.update(numbers[x] for x in targets)
+        note = copy(note_of(row))
+        note.risks = (0,) if note.may_fail else ()
+        draft.rows.append((form, tuple(numbers[x] for x in buffers), scalars, note))
+        return draft
+
+    @contextmanager
+    def _step_of(self, op: _Issued, row: Row) -> Iterator[None]:
+        """The calling thread is the op's actor for the block."""
+        world, detector = self._world, self._world.detector
+        member, runner = world.holder, world.running_actor()
+        if runner is None:
+            yield
+            return
+        detector.end_step(runner)
+        member.actor = op.actor
+        try:
+            world.pause()
+            yield
+            if world.holds_baton():
+                self._note_accesses(op, row)
+        finally:
+            op.actor.is_finished = True
+            member.actor = runner
+            if world.holds_baton():
+                detector.end_step(op.actor)
+                self._clock |= op.actor.clock
+                detector.begin_step(runner)
+
+    def _note_accesses(self, op: _Issued, row: Row) -> None:
+        world, actor, call = self._world, op.actor, Entry.of(row).call
+        ended = [future for future in op.awaited if future._done_relaxed]
+        for clock in (self._clock, *[clock_of(world, future) for future in ended]):
+            world.detector.acquire(actor, clock)
+        horizon = op.horizon | horizons.of(world, ended)
+        horizons.follow_ops(world, actor, horizon)
+        uses = [
+            (x.layout.view(block), writes)
+            for views, writes in ((call.inputs, False), (call.outputs, True))
+            for x in views
+            if type(x) is View and (block := self._replicas[x.buffer].buffer) is not None
+        ]
+        uses = [(array, writes) for array, writes in uses if is_plain_data(array)]
+        for array, writes in uses:
+            horizons.follow_declared(world, actor, array, writes, horizon)
+        for array, writes in uses:
+            world.detector.record(actor, array, writes, How.OBSERVED)
+        horizons.note_op(world, actor)
