@@ -107,6 +107,69 @@ def test_any_graph_gives_the_serial_answer(mode, graph, seed, workers):
     assert [future.result(0) for future in futures] == expected
 
 
+def add_in_place(ex, x, y):
+    x += y
+
+
+def combine(ex, x, y):
+    x[...] = x * 2 - y
+
+
+def add_on_the_device(ex, x, y):
+    x[...] = (x + y) if ex is None else (x.to("sim:0") + y)
+
+
+def add_in_a_task(ex, x, y):
+    if ex is None:
+        x += y
+    else:
+        ex.submit(add_in_place, None, runnext.writes(x), runnext.reads(y))
+
+
+def add_by_a_tasks_own_ops(ex, x, y):
+    def task(x, y):
+        add_in_place(ex, ex.tensor(x, copy=False), ex.tensor(y, copy=False))
+
+    if ex is None:
+        x += y
+    else:
+        ex.submit(task, runnext.writes(x), runnext.reads(y))
+
+
+def start_graph(ex, x, y):
+    return ex and x.event
+
+
+def read(ex, x, y):
+    return float(x.sum())
+
+
+MOVES = [
+    *(add_in_place, combine, add_on_the_device, add_in_a_task, add_by_a_tasks_own_ops),
+    *(start_graph, read),
+]
+halves = st.tuples(st.integers(0, 2), st.sampled_from([slice(2), slice(2, 4), slice(1, 3)]))
+
+
+@pytest.mark.filterwarnings("default::RuntimeWarning")  # or no op would join a graph on the host
+@settings(max_examples=EXAMPLES // 4)
+@given(
+    st.lists(st.tuples(st.sampled_from(MOVES), halves, halves), min_size=3, max_size=10),
+    st.integers(0, 1000),
+    st.integers(1, 3),
+)
+def test_any_mix_of_fused_graphs_tasks_and_transfers_gives_the_serial_answer(moves, seed, workers):
+    def program(ex):
+        xs = [np.arange(4.0) + number for number in range(3)]
+        if ex is not None:
+            xs = [ex.tensor(xs[0]), ex.tensor(xs[1], copy=False), ex.tensor(xs[2]) * 1]
+        values = [move(ex, xs[i][part], xs[j][other]) for move, (i, part), (j, other) in moves]
+        return [x for x in values if type(x) is float], [x.tolist() for x in xs]
+
+    options = {"max_workers": workers, "devices": ["sim:0"]}
+    assert runnext.explore(program, runs=6, seed=seed, **options) == program(None)
+
+
 @given(st.lists(st.tuples(windows, st.sampled_from("Bhd"), st.booleans()), min_size=2, max_size=2))
 def test_two_regions_meet_exactly_where_their_bytes_do(choices):
     raw, painted, regions = np.zeros(8 * SIDE * SIDE, np.uint8), [], []

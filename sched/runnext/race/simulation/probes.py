@@ -19,6 +19,7 @@ from runnext.core.when_all import WhenAll
 from runnext.memory import history
 from runnext.memory.addresses import AddressMap
 from runnext.memory.history import History
+from runnext.memory.storage import Export, Storage
 from runnext.race.detector.reach import is_plain_data
 from runnext.race.simulation import horizons
 from runnext.race.simulation.instrumenting import Method, around, calling_world, swap
@@ -27,7 +28,6 @@ from runnext.tensor.access import TaskArgument
 from runnext.tensor.declared import Granted
 from runnext_devices.sync import awaiting
 from runnext_devices.sync.event import Event
-
 
 _LOOP_TURNS = 8  # that an event loop's other coroutines get before an awaited task must run
 
@@ -128,14 +128,26 @@ def _is_ordered_by_us(task: Task[Any]) -> bool:
 
 
 @around(AddressMap, "histories_of")
-@around(AddressMap, "register")
-def _consult_addresses(world: World, call: Method, addresses: Any, array: Any, *rest: Any) -> Any:
-    """Whoever does has waited for the tasks that declared the array, or made its ops wait."""
-    actor = world.running_actor()
-    if actor is not None and is_plain_data(array):
-        world.detector.follow_declared(actor, array, writes=True)
-        horizons.follow_ops(world, actor, world.detector.finished)
+def _consult_addresses(world: World, call: Method, addresses: AddressMap, array: Any) -> Any:
+    _follow_ended(world, array, with_ops=True)
     return call()
+
+
+@around(AddressMap, "register")
+def _register(
+    world: World, call: Method, addresses: AddressMap, array: Any, storage: Storage, export: Export
+) -> None:
+    """A new borrower's history lacks the ops of earlier ones. Any other storage's has its own."""
+    _follow_ended(world, array, with_ops=export is storage.borrowed)
+    call()
+
+
+def _follow_ended(world: World, array: Any, *, with_ops: bool) -> None:
+    """The caller has waited for the tasks that declared the array, or made its ops wait."""
+    if (actor := world.running_actor()) is not None and is_plain_data(array):
+        world.detector.follow_declared(actor, array, writes=True)
+        if with_ops:
+            horizons.follow_ops(world, actor, world.detector.finished)
 
 
 @around(Scope, "_on_done")
