@@ -65,6 +65,12 @@ class MemoryLimit(AdmissionPolicy):
         tickets = (*self._continuations.copy(), *self._roots.copy())
         return [task for ticket in tickets for task in [*ticket]]
 
+    def exempt(self, task: Task[Any]) -> bool:
+        """A task waits for this held one, and has lent it no worker. False if that is no news."""
+        is_news = not vars(task).get("_is_exempt")
+        vars(task)["_is_exempt"] = True
+        return is_news
+
     def review(self) -> bool:
         """Memory may be freed by any thread, so the monitor looks."""
         if not self.is_holding:
@@ -153,7 +159,8 @@ class MemoryLimit(AdmissionPolicy):
                 return False
         if (has_room and not self.is_holding) or not self._is_root(task):
             return False
-        if worker.demand is not None and worker.demand.is_for(task):
+        demand = worker.demand
+        if vars(task).get("_is_exempt") or (demand is not None and demand.is_for(task)):
             return False  # it takes its waiter's place
         self.is_holding = True
         self.scheduler.block(self._placeholder)

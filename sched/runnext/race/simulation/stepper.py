@@ -6,6 +6,7 @@ from heapq import heappop
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from runnext.admission.memory_limit import MemoryLimit
 from runnext.core.admission import AdmissionPolicy, NextTask
 from runnext.core.blas import GOVERNOR
 from runnext.core.current import current
@@ -15,6 +16,7 @@ from runnext.core.runner import Runner
 from runnext.core.scheduler import Scheduler
 from runnext.core.settings import Settings
 from runnext.core.task import Task
+from runnext.core.waitable import Waitable
 from runnext.core.worker import Worker
 from runnext.race.simulation.actors import Actor
 from runnext.race.simulation.observer import Cast
@@ -89,6 +91,9 @@ class Stepper(AdmissionPolicy):
                 self._offer_next_in_order()
             else:
                 break
+        for policy in scheduler.policies:
+            if isinstance(policy, MemoryLimit) and policy.is_holding:
+                self._release_awaited(policy)
         if pool.idle and pool.has_work():
             pool.wake()
         elif (
@@ -129,6 +134,19 @@ class Stepper(AdmissionPolicy):
             scheduler.release(task, ticket)
         scheduler.wake_worker()
         self._let_threads_end()
+
+    def _release_awaited(self, limit: MemoryLimit) -> None:
+        """Without race mode a waiter runs these in its own place, whatever the limit."""
+        waits = [runner.suspender.wait for runner in self._scheduler.pool.suspended.copy()]
+        stack = [future for wait in waits if wait is not None for future in wait.futures]
+        awaited: set[Waitable] = set()
+        while stack:
+            if (future := stack.pop()) not in awaited:
+                awaited.add(future)
+                stack += future._prerequisites()
+        for task in limit.held():
+            if task in awaited and limit.exempt(task):
+                self._scheduler.release(task, task._ticket, wakes=False)
 
     def _let_threads_end(self) -> None:
         self.keeps_threads = False
