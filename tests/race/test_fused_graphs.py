@@ -1,5 +1,6 @@
 """Fused graphs under a schedule: correct programs are silent, and a missing wait is found."""
 
+import asyncio
 import warnings
 from typing import NamedTuple
 
@@ -242,3 +243,10 @@ def test_the_ops_of_a_captured_function_are_seen():
 
     with pytest.raises(runnext.RaceError, match="data race"):
         explore(program, runs=1)
+
+
+def test_an_await_under_an_event_loop_starts_a_graph():
+    async def main(ex):
+        return float(await (ex.tensor(np.ones(2)) + 1).sum())
+
+    assert explore(lambda ex: asyncio.run(main(ex)), runs=5) == 4

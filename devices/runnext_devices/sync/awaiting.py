@@ -76,9 +76,13 @@ def until_done(completion: Completion) -> Generator[Any, None, None]:
     elif poll_to_await(completion):
         yield from loop.checkpoint().__await__()
     elif this_thread.platform is not None:  # asleep in the loop, it would let no other thread run
-        with _without_worker():
-            while not poll_to_await(completion):
-                yield from loop.pass_turn().__await__()
+        unsubscribe = completion._subscribe(lambda: None)  # a graph starts once someone listens
+        try:
+            with _without_worker():
+                while not poll_to_await(completion):
+                    yield from loop.pass_turn().__await__()
+        finally:
+            unsubscribe()
     else:
         with _without_worker():
             yield from loop.sleep_until(completion).__await__()
