@@ -196,7 +196,7 @@ def test_a_task_can_run_between_two_ops_of_a_graph():
         ex.submit(lambda: seen.add(data[0]))  # a read that changes no array and no result
         x.event.wait()
 
-    explore(program, runs=60)
+    explore(program, runs=60, switch="sync")
     assert seen == {0, 1, 2}
 
 
@@ -250,3 +250,12 @@ def test_an_await_under_an_event_loop_starts_a_graph():
         return float(await (ex.tensor(np.ones(2)) + 1).sum())
 
     assert explore(lambda ex: asyncio.run(main(ex)), runs=5) == 4
+
+
+@pytest.mark.parametrize("switch", ["lines", "sync", "tasks"])
+def test_each_op_is_a_task_only_where_older_tokens_need_that(switch):
+    def program(ex):
+        (ex.tensor(np.ones(2)) * 2 + 1 - 3).event.wait()
+        return ex.stats().tasks_run
+
+    assert explore(program, runs=1, switch=switch) == (3 if switch == "tasks" else 1)

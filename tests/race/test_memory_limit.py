@@ -70,7 +70,8 @@ def test_the_limit_holds_for_results_that_fused_graphs_read():
             sums = [ex.submit(reduce, loads.pop(0)) for _ in range(12)]
             return sum(ex.gather(sums).result())
 
-        assert runnext.explore(program, runs=6, max_workers=2, memory_limit=limit) == 12 * 37_500
+        options = {"max_workers": 2, "memory_limit": limit, "switch": "sync"}
+        assert runnext.explore(program, runs=6, **options) == 12 * 37_500
         return max(counts)
 
     assert peak("300kB") <= 3 + 2 < peak(None)

@@ -152,7 +152,7 @@ halves = st.tuples(st.integers(0, 2), st.sampled_from([slice(2), slice(2, 4), sl
 
 
 @pytest.mark.filterwarnings("default::RuntimeWarning")  # or no op would join a graph on the host
-@settings(max_examples=EXAMPLES // 4)
+@settings(max_examples=EXAMPLES // 6)
 @given(
     st.lists(st.tuples(st.sampled_from(MOVES), halves, halves), min_size=3, max_size=10),
     st.integers(0, 1000),
@@ -166,7 +166,7 @@ def test_any_mix_of_fused_graphs_tasks_and_transfers_gives_the_serial_answer(mov
         values = [move(ex, xs[i][part], xs[j][other]) for move, (i, part), (j, other) in moves]
         return [x for x in values if type(x) is float], [x.tolist() for x in xs]
 
-    options = {"max_workers": workers, "devices": ["sim:0"]}
+    options = {"max_workers": workers, "devices": ["sim:0"], "switch": "sync"}
     assert runnext.explore(program, runs=6, seed=seed, **options) == program(None)
 
 

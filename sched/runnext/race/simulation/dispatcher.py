@@ -30,7 +30,7 @@ class RaceDispatcher(Dispatcher):
         self.inline_seconds = -1.0
         self.allows_shortcuts = False
         # Tokens of version 1 name the steps of a run in which each op is a task.
-        has_graphs = not by_cost and getattr(world, "switch", "sync") != "tasks"
+        has_graphs = not by_cost and world.recipe.switching.switch != "tasks"
         self.recorder = SteppedRecorder(world, scheduler) if has_graphs else None
         self.cost_placement = _NominalCostPlacement(scheduler, devices) if by_cost else None
         self._world = world

@@ -102,19 +102,8 @@ class _SteppedExecution(JobRunner):
         draft, issued = self._draft.frozen or self._draft, self._issued
         # A signal handler or a finalizer may start a graph before its last op has been noted.
         issued += [_issue(self._world, row, ()) for row in draft.rows[len(issued) :]]
-        kept = {**draft.inputs, **draft.live_results()}
-        self._replicas.update(kept)
-        last_uses = {x: number for number, row in enumerate(draft.rows) for x in row[1]}
         try:
-            for number in range(self._next, len(draft.rows)):
-                row = draft.rows[number]
-                if self._failures.keys().isdisjoint(note_of(row).risks):
-                    with self._step_of(issued[number], row):
-                        self._run_op(draft, number, is_nested)
-                self._next, self._current = number + 1, None
-                for buffer in {*row[1]} - kept.keys():
-                    if last_uses[buffer] == number:
-                        self._replicas.pop(buffer, None)
+            self._run_ops(draft, is_nested)
         finally:
             self._world.detector.acquire(self._world.running_actor(), self._clock)
         self._world.pause()  # what follows is a step of the graph's task, or of its waiter
@@ -123,6 +112,20 @@ class _SteppedExecution(JobRunner):
     def release(self) -> None:
         self._replicas, self._current = {}, None
         self._issued.clear()
+
+    def _run_ops(self, draft: Draft, is_nested: bool) -> None:
+        kept = {**draft.inputs, **draft.live_results()}
+        self._replicas.update(kept)
+        last_uses = {x: number for number, row in enumerate(draft.rows) for x in row[1]}
+        for number in range(self._next, len(draft.rows)):
+            row = draft.rows[number]
+            if self._failures.keys().isdisjoint(note_of(row).risks):
+                with self._step_of(self._issued[number], row):
+                    self._run_op(draft, number, is_nested)
+            self._next, self._current = number + 1, None
+            for buffer in row[1]:
+                if last_uses[buffer] == number and buffer not in kept:
+                    self._replicas.pop(buffer, None)
 
     def _run_op(self, draft: Draft, number: int, is_nested: bool) -> None:
         if self._is_cancelled:
