@@ -59,7 +59,7 @@ class SendContext(_Context):
             buffer, written = admit_in_c_order(source, home)
             written._subscribe(lambda: self._copy_across(home, buffer, written))
         else:
-            first_leg = ReceiveContext(source)
+            first_leg = InternalReceive(source)
             first_leg.event._subscribe(lambda: self._go_on_from(first_leg))
 
     def _start(self, source: Array) -> None:
@@ -110,6 +110,12 @@ class ReceiveContext(_Context):
 
     def _array(self) -> Array:
         return self._out
+
+
+class InternalReceive(ReceiveContext):
+    """A part of some other call. Race mode ends a step only where the user makes a context."""
+
+    __init__ = ReceiveContext.__init__
 
 
 def admit_in_c_order(array: DeviceArray, home: StreamDevice) -> tuple[StreamBuffer, Event]:

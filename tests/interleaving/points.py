@@ -36,6 +36,7 @@ def preemption_points(modules):
         for instruction in _instructions(code)
         if instruction.opname == "STORE_ATTR"
     }
+    variables |= {"_done_relaxed", "_done_for_result"}  # other names for `_done`
     variables -= _COUNTERS | _UNSHARED
     own_names = {name for code in codes for name in code.co_qualname.split(".")}
     harmless_calls = (own_names - _OPAQUE) | _PURE

@@ -37,4 +37,4 @@ class StreamBuffer:
         self.last_use = 0
 
     def note_copy_out(self, event: Event) -> None:
-        self.copies_out = [*(earlier for earlier in self.copies_out if not earlier.done()), event]
+        self.copies_out = [*(x for x in self.copies_out if not x._has_settled()), event]

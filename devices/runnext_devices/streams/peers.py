@@ -57,7 +57,7 @@ class Peers:
         elif error is None:
             loan.block, loan.last_write = buffer.block, buffer.last_write
             buffer.note_copy_out(loan.released)
-            self._lent = [*(event for event in self._lent if not event.done()), loan.released]
+            self._lent = [*(x for x in self._lent if not x._has_settled()), loan.released]
         loan.ready.settle(error)
 
     def copy(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:

@@ -130,7 +130,7 @@ __all__ = [
 # Users hold futures, so even the members that are meant for other packages have an underscore.
 FUTURE_API = frozenset(
     {
-        *("_done", "_error", "_exception", "_result"),  # its outcome
+        *("_done", "_done_relaxed", "_error", "_exception", "_result"),  # its outcome
         *("_listen", "_settle_unstarted", "_subscribe", "_wait"),  # its end
         *("_bind", "_unfinished", "_value"),  # as an argument
         *("_call", "_code", "_device", "_fn", "_inputs", "_label", "_name", "_offset"),  # a task

@@ -72,7 +72,7 @@ class Finish(Case):
         self._unsubscribe: Callable[[], object] | None = None
 
     def attempt(self) -> bool:
-        return self.source.done()
+        return self.source._has_settled()
 
     is_ready = attempt
 

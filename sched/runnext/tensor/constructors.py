@@ -26,7 +26,7 @@ from runnext.tensor.handlers.binding import is_numeric
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.tensor import Tensor
-from runnext_devices.contexts import ReceiveContext
+from runnext_devices.contexts import InternalReceive
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.host_arrays import as_words, require_plain_elements
@@ -234,7 +234,7 @@ def _as_array(
     dispatcher: Dispatcher, source: Any, dtype: np.dtype[Any] | None, copy: bool, order: Any = "K"
 ) -> Array:
     if device_of(source) is not None:
-        source = ReceiveContext(source).result()
+        source = InternalReceive(source).result()
     if copy and isinstance(source, np.ndarray):
         dispatcher.synchronize(source, to_write=False)
     return plain_array(source, dtype, copy, order)

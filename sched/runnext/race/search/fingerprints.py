@@ -46,7 +46,8 @@ def fingerprint(value: Any, is_left_out: Callable[[Any], bool] | None = None) ->
 
 def outcome_of(future: concurrent.futures.Future[Any]) -> Any:
     """Its value or its error, which does not count as read."""
-    if not future.done() or future.cancelled():
+    is_done = future._done if isinstance(future, Future) else future.done()
+    if not is_done or future.cancelled():
         return None
     error = future._exception if isinstance(future, Future) else future.exception()
     return future.result() if error is None else error

@@ -82,10 +82,6 @@ def digest(text: str) -> int:
     return crc32(text.encode("utf-8", "surrogatepass"))
 
 
-def is_ours(frame: FrameType) -> bool:
-    return _package(frame) in OUR_PACKAGES
-
-
 def user_line(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, at or above `frame`."""
     while frame is not None and _package(frame) in _INTERNAL:

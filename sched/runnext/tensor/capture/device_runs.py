@@ -43,7 +43,7 @@ def device_runs(
     for device, group in groupby(recorded.steps, lambda step: step.fuses_on):
         steps = [*group]
         end = start + len(steps)
-        if device is not None and dispatcher.recorder is not None:
+        if device is not None and dispatcher.recorder is not None and not dispatcher.is_watched:
             made = [x for step in steps if not step.call.is_write for x in step.call.outputs]
             results = [x for x in made if last_uses.get(x.buffer, end) >= end]
             runs[start] = DeviceRun(dispatcher, recorded, device, steps, made, results)

@@ -47,7 +47,9 @@ class Graph:
         self._written = frozenset(x for x in recorded.written if x not in recorded.reached)
         self._plan: Plan | None = None
         self._issuer: Issuer | None = None
-        if recorded.is_on_host and dispatcher.recorder is not None:
+        # Race mode has to see each op's accesses, which a plan would hide.
+        self._fuses = dispatcher.recorder is not None and not dispatcher.is_watched
+        if recorded.is_on_host and self._fuses:
             self._plan = Plan(recorded, dispatcher.scheduler.settings.workers)
             self._issuer = Issuer(dispatcher, recorded, self._plan)
 
@@ -69,7 +71,7 @@ class Graph:
         """A table of its kernels, with the ops in each and their lines."""
         if self._plan is not None:
             lines = explaining.kernels_of(self._plan)
-        elif self._dispatcher.recorder is None:
+        elif not self._fuses:
             lines = explaining.ops_of(self._recorded)
         else:
             lines = explaining.submissions_of(self._recorded, self._stepwise.runs)

@@ -24,7 +24,7 @@ from runnext.tensor.devices.working_copy import WorkingCopy
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import take_over
 from runnext.tensor.runtime.launch import view_on
-from runnext_devices.contexts import ReceiveContext, admit_in_c_order, for_a_device
+from runnext_devices.contexts import InternalReceive, admit_in_c_order, for_a_device
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.host_arrays import Array, as_words
@@ -120,7 +120,7 @@ def _from_any_device(value: Any, device: StreamDevice) -> Any:
         return _Resident(device._parts.external.admit(value, None)[0], None)
     if device._reaches(home):
         return _OnPeer(home, *admit_in_c_order(value, home), Layout.dense(value.shape, value.dtype))
-    return _InTransit(ReceiveContext(value))
+    return _InTransit(InternalReceive(value))
 
 
 class _OnPeer(NamedTuple):
@@ -131,7 +131,7 @@ class _OnPeer(NamedTuple):
 
 
 class _InTransit(NamedTuple):
-    first_leg: ReceiveContext
+    first_leg: InternalReceive
 
 
 class DeviceCall(GatedCall):
