@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from runnext.core.future import _BARE_FUTURES_LOCK
 from runnext.race.simulation import platform as baton
-from runnext.race.simulation.platform import Baton, BatonLock, Dismissed, calling
+from runnext.race.simulation.platform import Aborted, Baton, ManagedLock, calling
 from runnext_devices.sync.waiting import Parker
 from support import PATIENCE
 
@@ -99,7 +99,7 @@ class Stage(Baton):
         try:
             self._guarded(partial(self._perform, case))
         finally:
-            self.dissolve(dismiss=True)
+            self.dissolve(abort=True)
             self.leave()
         for thread in self._threads:
             thread.join(PATIENCE)
@@ -110,7 +110,7 @@ class Stage(Baton):
     def fail(self, reason):
         if not self.is_dissolved:
             self._failure = reason
-            self.dissolve(dismiss=True)
+            self.dissolve(abort=True)
 
     def offer_switch(self, member, code, offset):
         if self.is_dissolved:
@@ -118,7 +118,7 @@ class Stage(Baton):
         self._steps += 1
         if self._steps > _MAX_STEPS:
             self.fail(f"{member.name} never stops")
-            raise Dismissed
+            raise Aborted
         if not self._is_exploring or not (self._runnable or self._preempted):
             return
         if _BARE_FUTURES_LOCK._is_owned():  # a real lock, which would block the next holder
@@ -172,7 +172,7 @@ class Stage(Baton):
         try:
             with self._tracing.on_this_thread():
                 body()
-        except Dismissed:
+        except Aborted:
             pass
         except Exception:
             self.fail(f"{calling.member.name} raised:\n{traceback.format_exc()}")
@@ -202,7 +202,7 @@ class _ReentrantLock:
     """Its holder can be preempted, since whoever waits for it passes the baton on."""
 
     def __init__(self, stage):
-        self._lock = BatonLock(stage)
+        self._lock = ManagedLock(stage)
         self._owner = None
         self._depth = 0
 

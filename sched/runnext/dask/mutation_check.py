@@ -12,7 +12,7 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from runnext.dask.internals import STORING, run_fused
 from runnext.memory.layout import Array
 from runnext.race.detector.reach import explore_from
-from runnext.race.findings import Finding, Trouble
+from runnext.race.findings import FailureKind, Finding
 from runnext.race.simulation.run import current_run
 
 _IN_GRAPH = "an array in the graph"
@@ -45,7 +45,7 @@ class MutationCheck:
         for array, what, contents in before:
             if array.tobytes() != contents and (run := current_run()) is not None:
                 text = f"the Dask task {name!r} changes its input, {what}, which is shared"
-                run.findings.append(Finding(Trouble.RACE, text, name))
+                run.findings.append(Finding(FailureKind.RACE, text, name))
 
     def _describe(self, array: Array) -> str | None:
         reference, description = self._shared.get(id(_owner(array)), (None, None))

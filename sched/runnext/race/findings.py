@@ -20,7 +20,7 @@ class RaceError(RuntimeError):
         return type(self), self.args, vars(self)
 
 
-class Trouble(Enum):
+class FailureKind(Enum):
     """Tokens hold a mark of these values."""
 
     RACE = "race"
@@ -34,14 +34,14 @@ class Trouble(Enum):
 
 @dataclass(frozen=True)
 class Finding:
-    trouble: Trouble
+    kind: FailureKind
     text: str
     subject: Any = ""  # tells two failures of one kind apart, alike in every process
     cause: BaseException | None = None
 
     @property
     def signature(self) -> tuple[str, object]:
-        return self.trouble.value, self.subject
+        return self.kind.value, self.subject
 
     def as_error(self, token: str, *more: str) -> RaceError:
         error = RaceError("\n".join([self.text, *more]), token)
@@ -53,5 +53,5 @@ def raised(who: str, error: BaseException) -> Finding:
     summary = "".join(traceback.format_exception_only(error)).strip().replace("\n", "\n  ")
     summary = re.sub(" at 0x[0-9a-f]+", "", summary)  # so that a replay gives the same text
     if isinstance(error, DeadlockError):
-        return Finding(Trouble.DEADLOCK, f"deadlock: {summary}", cause=error)
-    return Finding(Trouble.EXCEPTION, f"{who} raised {summary}", type(error).__name__, error)
+        return Finding(FailureKind.DEADLOCK, f"deadlock: {summary}", cause=error)
+    return Finding(FailureKind.EXCEPTION, f"{who} raised {summary}", type(error).__name__, error)

@@ -14,7 +14,7 @@ import runnext
 import runnext_stress
 from runnext.core.lowlevel import printable
 from runnext.exploring import DEFAULT_RUNS
-from runnext.race.detector.masking import Suspicion
+from runnext.race.detector.masking import CandidateRace
 from runnext.race.findings import RaceError
 from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.search.attempts import Attempt
@@ -109,9 +109,9 @@ def _explore(program: Script, switching: Switching, runs: int, seed: int) -> lis
     ) as progress:
         bar = progress.add_task("schedules", total=runs)
 
-        def attempt(recipe: Recipe, veiled: Suspicion | None) -> Attempt:
+        def attempt(recipe: Recipe, masked: CandidateRace | None) -> Attempt:
             progress.update(bar, completed=program.runs, refresh=True)
-            return program.attempt(recipe, veiled)
+            return program.attempt(recipe, masked)
 
         search = Search(attempt, program.target.name, 0, partial(_advice, program), switching)
         try:

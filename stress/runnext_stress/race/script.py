@@ -16,7 +16,7 @@ from tempfile import TemporaryFile
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-from runnext.race.detector.masking import Suspicion
+from runnext.race.detector.masking import CandidateRace
 from runnext.race.search.attempts import Attempt, attempt
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.run import current_run
@@ -54,7 +54,7 @@ class Script:
         self.output, self.errors = _Capture(), _Capture()  # of the latest run
         self._exit_handlers: list[Callable[[], object]] = []
 
-    def attempt(self, recipe: Recipe, veiled: Suspicion | None = None) -> Attempt:
+    def attempt(self, recipe: Recipe, masked: CandidateRace | None = None) -> Attempt:
         self.runs += 1
         with ExitStack() as stack:
             stack.enter_context(self._as_main_module())
@@ -74,7 +74,7 @@ class Script:
                 nothing = stack.enter_context(open(os.devnull))
                 stack.enter_context(patch.object(sys, "stdin", nothing))
             began = time.perf_counter()
-            result = attempt(self._main, self.timeout, recipe, veiled)
+            result = attempt(self._main, self.timeout, recipe, masked)
         self.longest_run = max(self.longest_run, time.perf_counter() - began)
         return result
 

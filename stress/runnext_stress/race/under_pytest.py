@@ -13,14 +13,14 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 import runnext
-from runnext.race.detector.masking import Suspicion
-from runnext.race.findings import Finding, Trouble, raised
+from runnext.race.detector.masking import CandidateRace
+from runnext.race.findings import FailureKind, Finding, raised
 from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.explorer import Search
 from runnext.race.search.strategies import PLAIN, Recipe
 from runnext.race.search.tokens import parse
-from runnext.race.simulation.platform import Dismissed
+from runnext.race.simulation.platform import Aborted
 from runnext.race.simulation.primitives.patches import as_outsider
 from runnext.race.simulation.run import Run
 from runnext_stress.pytest_plugin import MARKER, is_asked_for
@@ -53,7 +53,7 @@ class Explorer:
         # Of the present run of the present test:
         self._item: pytest.Item | None = None
         self._recipe = PLAIN
-        self._veiled: Suspicion | None = None
+        self._veiled: CandidateRace | None = None
         self._run: Run | None = None
         self._ending = ExitStack()  # closing it ends `_run`
         self._is_logged = False
@@ -120,8 +120,8 @@ class Explorer:
             if self._is_logged and self._verdict is None:
                 raise
             if isinstance(error, pytest.fail.Exception) and str(error).startswith("Timeout"):
-                run.give_up(Finding(Trouble.STUCK, str(error)))
-                run.findings.append(Finding(Trouble.STUCK, str(error), cause=error))
+                run.give_up(Finding(FailureKind.STUCK, str(error)))
+                run.findings.append(Finding(FailureKind.STUCK, str(error), cause=error))
             elif run.gave_up is None:
                 run.findings.append(raised("the test", error))
         if self._unseen:
@@ -166,13 +166,13 @@ class Explorer:
         if self._run is None:
             assert self._item is not None
             timeout = self._settings.timeout
-            run = self._run = Run(self._recipe, timeout, is_explored=True, veiled=self._veiled)
+            run = self._run = Run(self._recipe, timeout, is_explored=True, masked=self._veiled)
             self._ending.callback(_unless_dismissed, run.end)
             self._ending.enter_context(_interruptible(run))
             self._ending.callback(_unless_dismissed, run.finish_work)
             add = self._item.addfinalizer
             add(self._ending.close)
-            # pytest would drop the remaining finalizers after one that raises `Dismissed`.
+            # pytest would drop the remaining finalizers after one that raises `Aborted`.
             self._ending.enter_context(
                 patch.object(
                     self._item, "addfinalizer", lambda x: add(partial(_unless_dismissed, x))
@@ -207,8 +207,8 @@ class Explorer:
         self._unseen = search.unseen()
         return plain if self._token is None else self._token.recipe, None
 
-    def _attempt(self, item: pytest.Item, recipe: Recipe, veiled: Suspicion | None) -> Attempt:
-        self._recipe, self._veiled = recipe, veiled
+    def _attempt(self, item: pytest.Item, recipe: Recipe, masked: CandidateRace | None) -> Attempt:
+        self._recipe, self._veiled = recipe, masked
         reports = self._run_test(item, item.parent)  # which keeps wider fixtures alive
         run: Run | None = self._run
         if run is None or any(report.skipped for report in reports):
@@ -217,7 +217,7 @@ class Explorer:
             # A strict xfail fails with plain text here, since the call's error was taken.
             if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
                 text = f"the test's {report.when} failed: {crash.message}"
-                run.findings.append(Finding(Trouble.EXCEPTION, text, report.when))
+                run.findings.append(Finding(FailureKind.EXCEPTION, text, report.when))
         return Attempt.of(run)
 
     def _run_test(self, item: pytest.Item, nextitem: Any) -> list[pytest.TestReport]:
@@ -248,11 +248,11 @@ def _interruptible(run: Run) -> Iterator[None]:
         yield
         return
 
-    def dismiss(number: int, frame: object) -> None:
+    def abort(number: int, frame: object) -> None:
         if run.gave_up is not None:
-            raise Dismissed
+            raise Aborted
 
-    before = signal.signal(signal.SIGURG, dismiss)
+    before = signal.signal(signal.SIGURG, abort)
     run.interrupt_first = partial(signal.pthread_kill, threading.get_ident(), signal.SIGURG)
     try:
         yield
@@ -261,7 +261,7 @@ def _interruptible(run: Run) -> Iterator[None]:
 
 
 def _unless_dismissed(function: Callable[[], object]) -> None:
-    with suppress(Dismissed):
+    with suppress(Aborted):
         function()
 
 

@@ -11,7 +11,7 @@ from runnext.memory.footprint import Footprint
 from runnext.memory.index import Index
 from runnext.memory.layout import Array
 from runnext.race.detector.regions import Frame, Region, anchor_and_owner
-from runnext.race.findings import Finding, Trouble
+from runnext.race.findings import FailureKind, Finding
 from runnext.race.simulation.actors import Actor
 
 
@@ -34,7 +34,7 @@ class Access:
     region: Region
     writes: bool
     how: How
-    strand: int
+    segment: int
     clock: int
     time: int  # its place in the run
     note: str = ""
@@ -97,11 +97,11 @@ class Memory:
             old
             for near in tile.overlapping
             for old in ((*near.writes, *near.reads) if new.writes else near.writes)
-            if not old.strand & new.clock and not {old.how, new.how} <= _ORDERED_BY_US
+            if not old.segment & new.clock and not {old.how, new.how} <= _ORDERED_BY_US
         ]
         if new.writes and new.region.mask is None:  # whatever races with those races with this
-            tile.reads = [old for old in tile.reads if not old.strand & new.clock]
-            tile.writes = [old for old in tile.writes if not old.strand & new.clock]
+            tile.reads = [old for old in tile.reads if not old.segment & new.clock]
+            tile.writes = [old for old in tile.writes if not old.segment & new.clock]
         (tile.writes if new.writes else tile.reads).append(new)
         for old in sorted(rivals, key=lambda access: access.time):
             if (finding := race_between(old, new)) is not None:
@@ -166,8 +166,8 @@ def race_between(first: Access, second: Access) -> Finding | None:
         place = first.memory.describe(common)
     lines = [f"data race on {place}", f"  {first}", f"  {second}"]
     lines.append(f"Nothing orders the two. Fix: {_fix(first, second, kinds)}.")
-    trouble = Trouble.UNDECLARED_READ if How.POSSIBLE in kinds else Trouble.RACE
-    return Finding(trouble, "\n".join(lines), sorted([first.actor.identity, second.actor.identity]))
+    kind = FailureKind.UNDECLARED_READ if How.POSSIBLE in kinds else FailureKind.RACE
+    return Finding(kind, "\n".join(lines), sorted([first.actor.identity, second.actor.identity]))
 
 
 def _fix(first: Access, second: Access, kinds: set[How]) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 from runnext.memory.layout import Array
 from runnext.memory.masks import with_mask
 from runnext.race.detector.accesses import Access, How, Memories, Memory, Tile
-from runnext.race.detector.masking import Veil
+from runnext.race.detector.masking import WriteMask
 from runnext.race.detector.reach import Named, Reach, explore_from, is_held, is_plain_data
 from runnext.race.detector.regions import Region
 from runnext.race.detector.snapshots import Watch
@@ -43,9 +43,9 @@ class Detector:
         self.memories = Memories()
         self.conduct: dict[int, Conduct] = {}  # by identity; only if runs are compared
         self.writes: list[Access] = []  # likewise
-        self.backstage = 0  # the clock that all of runnext's own threads share
+        self.runtime_clock = 0  # the clock that all of runnext's own threads share
         self.finished = 0  # all that has been released
-        self.veil: Veil | None = None
+        self.mask: WriteMask | None = None
         self._findings = findings
         self._compares_runs = compares_runs
         self._strands, self._times = count(), count()
@@ -55,10 +55,10 @@ class Detector:
 
     def release(self, actor: Actor | None) -> int:
         if actor is None:
-            return self.backstage
+            return self.runtime_clock
         if actor.watches:
             self._note_changes(actor)
-        actor.strand = 0
+        actor.segment = 0
         self.finished |= actor.clock
         return actor.clock
 
@@ -84,8 +84,8 @@ class Detector:
         self.release(actor)
         for watch in actor.watches.values():
             watch.end()
-        if self.veil is not None:
-            self.veil.lift()
+        if self.mask is not None:
+            self.mask.lift()
 
     def share(self, actor: Actor, roots: Named) -> Reach:
         """`actor` has these in hand, and so may write to any array among them."""
@@ -174,15 +174,15 @@ class Detector:
             note = self._note_for(actor, change.region)
             write = self._access(actor, watch.memory, change.region, True, How.OBSERVED, note)
             self._add(write)
-            if self.veil is not None and self.veil.covers(actor):
-                self.veil.note(write, Watch(watch.anchor, write.region, watch.memory), change.old)
+            if self.mask is not None and self.mask.covers(actor):
+                self.mask.note(write, Watch(watch.anchor, write.region, watch.memory), change.old)
             if (conduct := self.conduct.get(actor.identity)) is not None:
                 conduct.effects.update(change.new.tobytes())
 
     def _redraw_veil(self, actor: Actor) -> None:
-        if self.veil is not None and actor.identity == self.veil.suspicion.reader:
-            self.veil.lift()
-            self.veil.draw(actor)
+        if self.mask is not None and actor.identity == self.mask.candidate.reader:
+            self.mask.lift()
+            self.mask.draw(actor)
             for watch in actor.watches.values():
                 watch.begin()
 
@@ -200,11 +200,11 @@ class Detector:
     def _access(
         self, actor: Actor, memory: Memory, region: Region, writes: bool, how: How, note: str = ""
     ) -> Access:
-        if not actor.strand:
-            actor.strand = 1 << next(self._strands)
-            actor.clock |= actor.strand
+        if not actor.segment:
+            actor.segment = 1 << next(self._strands)
+            actor.clock |= actor.segment
         time = next(self._times)
-        return Access(actor, memory, region, writes, how, actor.strand, actor.clock, time, note)
+        return Access(actor, memory, region, writes, how, actor.segment, actor.clock, time, note)
 
     def _add(self, access: Access) -> None:
         if self._findings:

@@ -11,21 +11,21 @@ from runnext.race.detector.snapshots import Watch
 from runnext.race.simulation.actors import Actor
 
 
-class Suspicion(NamedTuple):
+class CandidateRace(NamedTuple):
     """By the identities of actors. No writer means all of them."""
 
     reader: int
     writer: int | None = None
 
 
-class Veil:
-    def __init__(self, suspicion: Suspicion) -> None:
-        self.suspicion = suspicion
+class WriteMask:
+    def __init__(self, candidate: CandidateRace) -> None:
+        self.candidate = candidate
         self._writes: list[tuple[Access, Watch, Array]] = []  # and the words as they were before
         self._drawn: list[tuple[Watch, Array, Array]] = []  # the words put there, and the true ones
 
     def covers(self, writer: Actor) -> bool:
-        reader, wanted = self.suspicion
+        reader, wanted = self.candidate
         return writer.identity != reader and wanted in (None, writer.identity)
 
     def note(self, write: Access, watch: Watch, before: Array) -> None:
@@ -34,7 +34,7 @@ class Veil:
     def draw(self, reader: Actor) -> None:
         """Undo the writes that need not have happened yet."""
         for write, watch, before in reversed(self._writes):
-            if not write.strand & reader.clock and (true := watch.values()) is not None:
+            if not write.segment & reader.clock and (true := watch.values()) is not None:
                 watch.put(before)
                 self._drawn.append((watch, before, true))
 

@@ -15,13 +15,13 @@ import numpy as np
 from runnext.core.lowlevel import printable
 from runnext.race.detector.accesses import Access, race_between
 from runnext.race.detector.happens_before import Conduct
-from runnext.race.detector.masking import Suspicion
-from runnext.race.findings import Finding, Trouble, raised
+from runnext.race.detector.masking import CandidateRace
+from runnext.race.findings import FailureKind, Finding, raised
 from runnext.race.search.fingerprints import fingerprint, outcome_of
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.actors import Step
 from runnext.race.simulation.coverage import Coverage
-from runnext.race.simulation.platform import Dismissed, ProgramThread
+from runnext.race.simulation.platform import Aborted, ProgramThread
 from runnext.race.simulation.run import Run
 from runnext.tensor.tensor import Tensor
 from runnext_devices.sync.platform import SYSTEM
@@ -81,7 +81,7 @@ class Attempt:
             return None
         before, now = plain.shown_beside(self), self.shown_beside(plain)
         text = f"the result differs between schedules\n  plain:    {before}\n  this one: {now}"
-        return Finding(Trouble.OTHER_RESULT, text)
+        return Finding(FailureKind.OTHER_RESULT, text)
 
     def shown_beside(self, other: "Attempt") -> str:
         """The part of its value in which the two first differ, if their text shows any."""
@@ -95,13 +95,13 @@ class Attempt:
         ours, theirs = self.conduct.get(identity), other.conduct.get(identity)
         return bool(ours and theirs and ours.effects.digest() != theirs.effects.digest())
 
-    def suspects(self, plain: "Attempt", reader: int) -> Iterator[tuple[Suspicion, Finding]]:
+    def suspects(self, plain: "Attempt", reader: int) -> Iterator[tuple[CandidateRace, Finding]]:
         """If the task acts differently: the unordered writes in its reach that changed sides."""
         if self.acts_unlike(plain, reader):
             ours, theirs = self._rivals(reader), plain._rivals(reader)
             for (writer, is_before), pair in ours.items():
                 if (writer, not is_before) in theirs and (race := race_between(*pair)):
-                    yield Suspicion(reader, writer), race
+                    yield CandidateRace(reader, writer), race
 
     def _rivals(self, identity: int) -> dict[tuple[int, bool], tuple[Access, Access]]:
         return {
@@ -109,13 +109,13 @@ class Attempt:
             for read in self.conduct[identity].reads
             for write in self.writes
             if write.memory is read.memory
-            and not (write.strand & read.clock or read.strand & write.clock)
+            and not (write.segment & read.clock or read.segment & write.clock)
             and write.region.footprint.overlaps(read.region.footprint)
         }
 
 
 def attempt(
-    program: Callable[[], Any], timeout: float, recipe: Recipe, veiled: Suspicion | None = None
+    program: Callable[[], Any], timeout: float, recipe: Recipe, masked: CandidateRace | None = None
 ) -> Attempt:
     """On a thread of its own, so that the caller can report on a program that is stuck."""
     runs: list[Run] = []
@@ -125,7 +125,7 @@ def attempt(
     def main() -> None:
         thread.is_main = recipe.switching.switch != "tasks"
         try:
-            runs.append(run := Run(recipe, timeout, is_explored=True, veiled=veiled))
+            runs.append(run := Run(recipe, timeout, is_explored=True, masked=masked))
             outcome.extend(_perform(run, program))
         finally:
             has_ended.unpark()
@@ -136,7 +136,7 @@ def attempt(
         _wait(has_ended, runs)
     except BaseException:
         for run in runs:
-            run.give_up(Finding(Trouble.STUCK, "interrupted"))
+            run.give_up(Finding(FailureKind.STUCK, "interrupted"))
         raise
     finally:
         for run in runs:
@@ -166,6 +166,6 @@ def _perform(run: Run, program: Callable[[], Any]) -> tuple[Any, ...]:
                 run.finish_work()
         finally:
             run.end()
-    except Dismissed:
+    except Aborted:
         pass
     return ()

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from runnext.core.lowlevel import on_one_thread
-from runnext.race.findings import Finding, RaceError, Trouble
+from runnext.race.findings import FailureKind, Finding, RaceError
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.blind_spots import BlindSpots
 from runnext.race.search.conflicts import Guide
 from runnext.race.search.interleaving import side_by_side, source_of
-from runnext.race.search.oracle import Attempter, Judge
+from runnext.race.search.oracle import Attempter, Oracle
 from runnext.race.search.shrinking import blame, shrink
 from runnext.race.search.strategies import PLAIN, Kind, Recipe, holding, portfolio
 from runnext.race.search.tokens import PYTHON, Token, mark, parse
@@ -21,9 +21,13 @@ from runnext.race.switching import Switching
 _BY_LINES = Switching()
 _MAX_HOLDS = 12  # a longer list makes too long a token, unless the recipe that found it is longer
 _CONFIRMATIONS = 4
-_COMPARED = (Trouble.OTHER_RESULT, Trouble.UNDECLARED_READ)
-_NEEDS_BLAME = (Trouble.EXCEPTION, Trouble.OTHER_RESULT, Trouble.DEADLOCK)
-_PROVEN = (Trouble.RACE, Trouble.UNDECLARED_READ, Trouble.STUCK)  # with no need to repeat them
+_COMPARED = (FailureKind.OTHER_RESULT, FailureKind.UNDECLARED_READ)
+_NEEDS_BLAME = (FailureKind.EXCEPTION, FailureKind.OTHER_RESULT, FailureKind.DEADLOCK)
+_PROVEN = (
+    FailureKind.RACE,
+    FailureKind.UNDECLARED_READ,
+    FailureKind.STUCK,
+)  # with no need to repeat them
 
 
 class Search:
@@ -37,7 +41,7 @@ class Search:
         advice: Callable[[str], str],
         switching: Switching = _BY_LINES,
     ) -> None:
-        self._attempt: Attempter = lambda recipe, veiled: attempt(self._switched(recipe), veiled)
+        self._attempt: Attempter = lambda recipe, masked: attempt(self._switched(recipe), masked)
         self._name = name
         self._workers = workers
         self._advice = advice
@@ -60,12 +64,12 @@ class Search:
         return recipe._replace(switching=self._switching)
 
     def _explore(self, runs: int, seed: int) -> Attempt:
-        judge = Judge(self._attempt)
-        last = plain = judge.plain
+        oracle = Oracle(self._attempt)
+        last = plain = oracle.plain
         if plain.finding is not None:
-            raise self._investigate(judge, PLAIN, plain, plain.finding)
+            raise self._investigate(oracle, PLAIN, plain, plain.finding)
         if runs > 1:
-            last = self._require_repeatable(judge)
+            last = self._require_repeatable(oracle)
             self._warms_up = last.keys() != plain.keys()
         guide, self._blind_spots = Guide(seed), BlindSpots(self._switching)
         recipes = _in_turn(guide, portfolio(seed, last.trace))
@@ -73,8 +77,8 @@ class Search:
             guide.learn(last.trace)
             self._blind_spots.learn(last)
             recipe = next(recipes)
-            if (finding := judge.verdict(recipe, last := judge.attempt(recipe))) is not None:
-                raise self._investigate(judge, recipe, last, finding)
+            if (finding := oracle.verdict(recipe, last := oracle.attempt(recipe))) is not None:
+                raise self._investigate(oracle, recipe, last, finding)
         self._blind_spots.learn(last)
         return last
 
@@ -85,11 +89,11 @@ class Search:
         if token.is_of_nondeterminism:
             return self.explore(2, 0)
         with as_recorded(token), intercepting(self._switching):
-            judge = Judge(self._attempt) if token.compares else None
-            if token.warms_up and judge is None:
+            oracle = Oracle(self._attempt) if token.compares else None
+            if token.warms_up and oracle is None:
                 self._attempt(PLAIN, None)
             attempt = self._attempt(token.recipe, None)
-            finding = attempt.finding if judge is None else judge.verdict(token.recipe, attempt)
+            finding = attempt.finding if oracle is None else oracle.verdict(token.recipe, attempt)
         self.changes = _changes(token, attempt)
         if finding is None or self.changes or mark(*finding.signature) != token.failure:
             self._require_fit(token, attempt)
@@ -109,51 +113,53 @@ class Search:
                 + "".join(f"\n{change}" for change in self.changes)
             )
 
-    def _require_repeatable(self, judge: Judge) -> Attempt:
-        again = judge.attempt(PLAIN)
-        if again.finding is not None and again.finding.trouble in _PROVEN:
-            raise self._error(self._token(judge, PLAIN, again, again.finding), again, again.finding)
-        if (variation := judge.variation(again)) is not None:
-            raise self._not_repeatable(judge, variation, again.finding)
+    def _require_repeatable(self, oracle: Oracle) -> Attempt:
+        again = oracle.attempt(PLAIN)
+        if again.finding is not None and again.finding.kind in _PROVEN:
+            raise self._error(
+                self._token(oracle, PLAIN, again, again.finding), again, again.finding
+            )
+        if (variation := oracle.variation(again)) is not None:
+            raise self._not_repeatable(oracle, variation, again.finding)
         return again
 
-    def _not_repeatable(self, judge: Judge, what: str, seen: Finding | None) -> RaceError:
+    def _not_repeatable(self, oracle: Oracle, what: str, seen: Finding | None) -> RaceError:
         text = (
             f"the program is nondeterministic by itself: under the same schedule it {what}\n"
             "Look for unseeded random numbers, clocks, threads of its own, and state that one "
             "run leaves for the next."
         )
-        finding = Finding(Trouble.NONDETERMINISM, text, cause=seen.cause if seen else None)
-        return finding.as_error(str(self._token(judge, PLAIN, judge.plain, finding)))
+        finding = Finding(FailureKind.NONDETERMINISM, text, cause=seen.cause if seen else None)
+        return finding.as_error(str(self._token(oracle, PLAIN, oracle.plain, finding)))
 
     def _investigate(
-        self, judge: Judge, recipe: Recipe, attempt: Attempt, finding: Finding
+        self, oracle: Oracle, recipe: Recipe, attempt: Attempt, finding: Finding
     ) -> RaceError:
-        if finding.trouble is Trouble.STUCK:  # each further run would take the whole timeout
-            return self._error(self._token(judge, recipe, attempt, finding), attempt, finding)
-        with impatiently() if finding.trouble is Trouble.DEADLOCK else nullcontext():
-            return self._explain(judge, recipe, attempt, finding)
+        if finding.kind is FailureKind.STUCK:  # each further run would take the whole timeout
+            return self._error(self._token(oracle, recipe, attempt, finding), attempt, finding)
+        with impatiently() if finding.kind is FailureKind.DEADLOCK else nullcontext():
+            return self._explain(oracle, recipe, attempt, finding)
 
     def _explain(
-        self, judge: Judge, recipe: Recipe, attempt: Attempt, finding: Finding
+        self, oracle: Oracle, recipe: Recipe, attempt: Attempt, finding: Finding
     ) -> RaceError:
         if recipe != PLAIN:
-            holds = shrink(attempt.keys(), lambda x: bool(judge.shows(holding(x), finding)))
+            holds = shrink(attempt.keys(), lambda x: bool(oracle.shows(holding(x), finding)))
             if len(holds) <= max(_MAX_HOLDS, len(recipe.numbers)):
                 recipe = holding(holds)
-        for _ in range(1 if finding.trouble in _PROVEN else _CONFIRMATIONS):
-            if finding.trouble not in _PROVEN and judge.plain.finding is None:
-                self._require_repeatable(judge)
-            if (shown := judge.shows(recipe, finding)) is not None:
+        for _ in range(1 if finding.kind in _PROVEN else _CONFIRMATIONS):
+            if finding.kind not in _PROVEN and oracle.plain.finding is None:
+                self._require_repeatable(oracle)
+            if (shown := oracle.shows(recipe, finding)) is not None:
                 attempt, finding = shown
-            elif finding.trouble not in _PROVEN:
+            elif finding.kind not in _PROVEN:
                 what = f"sometimes passes, and once {finding.text}"
-                return self._not_repeatable(judge, what, finding)
-        token = self._token(judge, recipe, attempt, finding)
-        if recipe.kind is Kind.HOLDS and finding.trouble in _NEEDS_BLAME:
+                return self._not_repeatable(oracle, what, finding)
+        token = self._token(oracle, recipe, attempt, finding)
+        if recipe.kind is Kind.HOLDS and finding.kind in _NEEDS_BLAME:
 
             def fails_alike(steps: list[int]) -> bool:
-                shown = judge.shows(holding(steps), finding)
+                shown = oracle.shows(holding(steps), finding)
                 return shown is not None and shown[0].fingerprint == attempt.fingerprint
 
             early, late = blame(attempt.trace, recipe.numbers, fails_alike)
@@ -163,22 +169,22 @@ class Search:
     def _error(self, token: Token, attempt: Attempt, finding: Finding) -> RaceError:
         lines, trace = [], attempt.trace
         is_blamed = token.early < token.late < len(trace)
-        if finding.trouble in _NEEDS_BLAME:
+        if finding.kind in _NEEDS_BLAME:
             lines += side_by_side(trace, (token.early, token.late) if is_blamed else ())
-        if token.recipe == self._switched(PLAIN) and finding.trouble in _NEEDS_BLAME:
+        if token.recipe == self._switched(PLAIN) and finding.kind in _NEEDS_BLAME:
             lines.append("It happens in the plain schedule, where tasks run as they are submitted.")
         elif is_blamed:
             lines += _order_of(trace[token.early], trace[token.late], finding)
         return finding.as_error(str(token), *lines, *self.changes, self._advice(str(token)))
 
-    def _token(self, judge: Judge, recipe: Recipe, attempt: Attempt, finding: Finding) -> Token:
-        marks = mark(self._name, judge.plain.opening), mark(*finding.signature)
+    def _token(self, oracle: Oracle, recipe: Recipe, attempt: Attempt, finding: Finding) -> Token:
+        marks = mark(self._name, oracle.plain.opening), mark(*finding.signature)
         return Token(
             self._switched(recipe),
-            finding.trouble in _COMPARED,
+            finding.kind in _COMPARED,
             self._workers,
             *marks,
-            is_limited=judge.plain.is_limited,
+            is_limited=oracle.plain.is_limited,
             source=attempt.coverage.source_mark(),
             warms_up=self._warms_up,
         )
@@ -214,7 +220,7 @@ def _order_of(early: Step, late: Step, finding: Finding) -> list[str]:
         fix = "hold one lock around all that belongs together, or make one wait for the other"
     if finding.text.startswith("deadlock: a cycle of locks"):
         fix = "take the locks in the same order everywhere"
-    what = "This one comes" if finding.trouble is Trouble.OTHER_RESULT else "It happens"
+    what = "This one comes" if finding.kind is FailureKind.OTHER_RESULT else "It happens"
     lines = {"first": early.line, "then": late.line}
     return [
         f"{what} when {early.actor}\n  runs before {late.actor}.",

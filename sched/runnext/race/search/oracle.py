@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from runnext.race.detector.masking import Suspicion
-from runnext.race.findings import Finding, Trouble
+from runnext.race.detector.masking import CandidateRace
+from runnext.race.findings import FailureKind, Finding
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.strategies import PLAIN, Recipe
 
-Attempter: TypeAlias = Callable[[Recipe, Suspicion | None], Attempt]
+Attempter: TypeAlias = Callable[[Recipe, CandidateRace | None], Attempt]
 
 
-class Judge:
+class Oracle:
     """Making one runs the plain schedule."""
 
     def __init__(self, attempt: Attempter) -> None:
         self._attempt = attempt
         self.plain = self.attempt(PLAIN)
         _ = self.plain.shown  # now, as a later run may change a value that the two share
-        self._cleared: set[Suspicion] = set()
+        self._cleared: set[CandidateRace] = set()
 
     def attempt(self, recipe: Recipe) -> Attempt:
         return self._attempt(recipe, None)
@@ -33,7 +33,7 @@ class Judge:
         attempt, plain = self.attempt(recipe), self.plain
         if attempt.finding is not None or plain.finding is not None:
             found = [attempt.finding]
-        elif wanted.trouble is Trouble.UNDECLARED_READ:
+        elif wanted.kind is FailureKind.UNDECLARED_READ:
             readers = [reader for reader in wanted.subject if reader in attempt.conduct]
             found = [race for reader in readers for _, race in attempt.suspects(plain, reader)]
         else:
@@ -53,23 +53,23 @@ class Judge:
 
     def _undeclared_read(self, recipe: Recipe, attempt: Attempt) -> Finding | None:
         for reader in attempt.conduct:
-            if (of_any := Suspicion(reader)) in self._cleared:
+            if (of_any := CandidateRace(reader)) in self._cleared:
                 continue
             suspects = list(attempt.suspects(self.plain, reader))
             if suspects and self._is_proven(of_any, recipe, attempt):
-                for suspicion, race in suspects:
-                    if self._is_proven(suspicion, recipe, attempt):
+                for candidate, race in suspects:
+                    if self._is_proven(candidate, recipe, attempt):
                         return race
         return None
 
-    def _is_proven(self, suspicion: Suspicion, recipe: Recipe, attempt: Attempt) -> bool:
+    def _is_proven(self, candidate: CandidateRace, recipe: Recipe, attempt: Attempt) -> bool:
         """The task acts differently with the write hidden, and not when it is merely run again."""
-        if suspicion in self._cleared:
+        if candidate in self._cleared:
             return False
         for schedule, usual in ((recipe, attempt), (PLAIN, self.plain)):
-            if self._attempt(schedule, suspicion).acts_unlike(usual, suspicion.reader):
+            if self._attempt(schedule, candidate).acts_unlike(usual, candidate.reader):
                 reruns = (self.attempt(schedule) for _ in range(2))
-                if not any(rerun.acts_unlike(usual, suspicion.reader) for rerun in reruns):
+                if not any(rerun.acts_unlike(usual, candidate.reader) for rerun in reruns):
                     return True
-        self._cleared.add(suspicion)
+        self._cleared.add(candidate)
         return False

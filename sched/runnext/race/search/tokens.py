@@ -17,7 +17,7 @@ from base64 import b32decode, b32encode
 from typing import NamedTuple
 from zlib import crc32
 
-from runnext.race.findings import Finding, Trouble
+from runnext.race.findings import FailureKind, Finding
 from runnext.race.search.strategies import Kind, Recipe
 from runnext.race.simulation.actors import digest
 from runnext.race.switching import AT_TASKS, SWITCHES, Switching
@@ -45,7 +45,7 @@ class Token(NamedTuple):
 
     @property
     def is_of_nondeterminism(self) -> bool:
-        return self.failure == mark(*Finding(Trouble.NONDETERMINISM, "").signature)
+        return self.failure == mark(*Finding(FailureKind.NONDETERMINISM, "").signature)
 
     def __str__(self) -> str:
         flags = self.compares | self.is_limited << 1 | self.warms_up << 2

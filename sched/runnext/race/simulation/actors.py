@@ -32,9 +32,9 @@ class Actor:
         # By identity, how many steps of others precede it through starts and joins. Never changed.
         self.after: Mapping[int, int] = {}
         self._children: Counter[str] = Counter()
-        # The detector's. A strand is a stretch between two synchronisations, and has one bit.
-        self.clock = 0  # the strands that happened before now
-        self.strand = 0  # the present one, once it has touched memory
+        # The detector's. A segment is a stretch between two synchronisations, and has one bit.
+        self.clock = 0  # the segments that happened before now
+        self.segment = 0  # the present one, once it has touched memory
         self.watches: dict[object, Watch] = {}
 
     def child_identity(self, kind: str) -> int:

@@ -20,7 +20,7 @@ from runnext_devices.streams.device import StreamDevice
 
 @around(EventFuture, "follow")
 def _follow_device(world: World, call: Method, *args: Any) -> None:
-    world.detector.backstage |= world.detector.release(world.running_actor())
+    world.detector.runtime_clock |= world.detector.release(world.running_actor())
     call()
 
 
@@ -51,7 +51,7 @@ def _transfer(world: World, title: str, host: memoryview, *, writes: bool) -> No
     transfer = world.new_actor(title, title, f"issued at {line}" if line else issuer.site)
     world.detector.follow_declared(transfer, array, writes)
     world.detector.record(transfer, array, writes, How.TRANSFER)
-    world.detector.backstage |= world.detector.release(transfer)
+    world.detector.runtime_clock |= world.detector.release(transfer)
 
 
 @around(SendContext, "__init__")

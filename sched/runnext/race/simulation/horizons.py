@@ -27,7 +27,7 @@ def of(world: World, futures: Iterable[object]) -> int:
 
 def note_op(world: World, op: Actor) -> None:
     """It has made its accesses."""
-    world.detector.publish(world, op.strand, "ops")
+    world.detector.publish(world, op.segment, "ops")
 
 
 def follow_ops(world: World, actor: Actor, horizon: int) -> None:

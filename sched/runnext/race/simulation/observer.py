@@ -26,7 +26,7 @@ swap(Declared, "_bind_call", untraced(vars(Declared)["_bind_call"]))
 swap(ReleaseToken, "_finish", untraced(vars(ReleaseToken)["_finish"]))
 
 
-class Cast:
+class TaskObserver:
     """One scheduler's actors. Another thread may add one; the holder of the baton does the rest."""
 
     def __init__(self, world: "Run") -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from runnext_devices.sync.platform import SYSTEM, Platform, Thread
 from runnext_devices.sync.waiting import this_thread
 
-_DISMISSAL_CHECK = 0.02
+_ABORT_CHECK = 0.02
 # Taken before any run has intercepted them, which makes each look-up slower.
 _acquire, _release = _thread.LockType.acquire, _thread.LockType.release
 _is_locked = _thread.LockType.locked
@@ -23,7 +23,7 @@ class Mutex(_thread.RLock):  # type: ignore[misc]
     __enter__, __exit__ = _thread.RLock.__enter__, _thread.RLock.__exit__
 
 
-class Dismissed(BaseException):
+class Aborted(BaseException):
     """Unwinds a thread whose run has been given up."""
 
 
@@ -41,7 +41,7 @@ class ProgramThread(OwnThread):
         return not self.is_main
 
 
-class Member:
+class ManagedThread:
     """A thread that runs only while it has the baton."""
 
     def __init__(self, baton: "Baton", name: str, body: Callable[[], None] | None) -> None:
@@ -56,14 +56,14 @@ class Member:
         self.is_cancelled = False  # the holder raises it, for a thread that outlives its program
         self.turn = threading.Lock()  # released to give it the baton
         _acquire(self.turn)
-        self.alive = BatonLock(baton)
+        self.alive = ManagedLock(baton)
         self.alive.acquire()
 
     def is_alive(self) -> bool:
         return _is_locked(self.alive.real)
 
     def is_unwanted(self) -> bool:
-        return self.is_cancelled or self.baton.is_dismissed
+        return self.is_cancelled or self.baton.is_aborted
 
     def holds_own_lock(self) -> bool:
         """If so it must keep the baton, since others would wait for that lock in earnest."""
@@ -81,13 +81,13 @@ def _is_held(lock: Any) -> bool:
 
 
 class _Calling(threading.local):
-    member: Member | None = None
+    member: ManagedThread | None = None
 
 
 calling = _Calling()
 
 
-class BatonLock:
+class ManagedLock:
     """A real lock, for which a member waits by passing the baton on."""
 
     __slots__ = ("baton", "real", "waiters")
@@ -95,7 +95,7 @@ class BatonLock:
     def __init__(self, baton: "Baton") -> None:
         self.baton = baton
         self.real = threading.Lock()
-        self.waiters: list[Member] = []  # guarded by the baton's mutex
+        self.waiters: list[ManagedThread] = []  # guarded by the baton's mutex
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if _acquire(self.real, False):
@@ -121,24 +121,24 @@ class Baton(Platform):
 
     def __init__(self) -> None:
         super().__init__()
-        self.lock = lambda: BatonLock(self)
+        self.lock = lambda: ManagedLock(self)
         self.clock = self.cpu_clock = self._read_clock
         self.now = 0.0  # written by the holder
-        self.is_dissolved = self.is_dismissed = False  # only ever raised, under the mutex
+        self.is_dissolved = self.is_aborted = False  # only ever raised, under the mutex
         self.mutex = Mutex()
         # Guarded by the mutex:
-        self.waiting: dict[Member, tuple[BatonLock, float | None]] = {}  # and until when
-        self.first = self.holder = Member(self, "the submitting code", None)
+        self.waiting: dict[ManagedThread, tuple[ManagedLock, float | None]] = {}  # and until when
+        self.first = self.holder = ManagedThread(self, "the submitting code", None)
         self.members = {self.first: None}
         self.first.thread = threading.current_thread()
         self._outer = calling.member, this_thread.platform
         calling.member, this_thread.platform = self.first, self
 
-    def on_runnable(self, member: Member) -> None:
+    def on_runnable(self, member: ManagedThread) -> None:
         """Called under the mutex: `member` waits for nothing but the baton."""
         raise NotImplementedError
 
-    def choose(self) -> Member | None:
+    def choose(self) -> ManagedThread | None:
         """Called by the holder as it stops. None only after `dissolve`."""
         raise NotImplementedError
 
@@ -152,13 +152,13 @@ class Baton(Platform):
     def start_thread(self, body: Callable[[], None], name: str, *, daemon: bool) -> Thread:
         with self.mutex:
             if not self.is_dissolved:
-                self.enrol(member := Member(self, name, body))
+                self.enrol(member := ManagedThread(self, name, body))
                 return member
-            if self.is_dismissed:
+            if self.is_aborted:
                 raise RuntimeError("the run has been given up")
         return SYSTEM.start_thread(body, name, daemon=True)
 
-    def enrol(self, member: Member) -> None:
+    def enrol(self, member: ManagedThread) -> None:
         """A member with a thread already waits for its turn, and then calls `live_as`."""
         with self.mutex:
             self.members[member] = None
@@ -167,13 +167,13 @@ class Baton(Platform):
             else:
                 self.on_runnable(member)
 
-    def live_as(self, member: Member, body: Callable[[], None]) -> None:
+    def live_as(self, member: ManagedThread, body: Callable[[], None]) -> None:
         """On the member's thread, once it has the baton."""
         calling.member, this_thread.platform = member, self
         try:
             self.on_start(member)
             body()
-        except Dismissed:
+        except Aborted:
             pass
         finally:
             del body
@@ -182,10 +182,10 @@ class Baton(Platform):
             member.alive.release()
             self._hand_over(member)
 
-    def on_start(self, member: Member) -> None:
+    def on_start(self, member: ManagedThread) -> None:
         """Called on a new member's own thread."""
 
-    def pass_on(self, member: Member) -> None:
+    def pass_on(self, member: ManagedThread) -> None:
         """For the holder. Returns when it has been chosen again, or the baton is dissolved."""
         try:
             if self._hand_over(member):
@@ -193,13 +193,13 @@ class Baton(Platform):
         except BaseException:  # Ctrl-C
             self.dissolve()
             raise
-        self.raise_if_dismissed(member)
+        self.raise_if_aborted(member)
 
-    def raise_if_dismissed(self, member: Member) -> None:
-        if self.is_dismissed:
-            raise Dismissed
+    def raise_if_aborted(self, member: ManagedThread) -> None:
+        if self.is_aborted:
+            raise Aborted
 
-    def wait_for(self, lock: BatonLock, member: Member, timeout: float | None) -> bool:
+    def wait_for(self, lock: ManagedLock, member: ManagedThread, timeout: float | None) -> bool:
         deadline = None if timeout is None else self.clock() + timeout
         while True:
             with self.mutex:
@@ -214,31 +214,31 @@ class Baton(Platform):
                 self.waiting[member] = lock, deadline
             self.pass_on(member)
         while deadline is None or self.clock() < deadline:
-            self.raise_if_dismissed(member)
-            if lock.real.acquire(True, _DISMISSAL_CHECK):
+            self.raise_if_aborted(member)
+            if lock.real.acquire(True, _ABORT_CHECK):
                 return True
         return False
 
-    def wake_waiters(self, lock: BatonLock) -> None:
+    def wake_waiters(self, lock: ManagedLock) -> None:
         with self.mutex:
             for member in [*lock.waiters]:
                 self._wake(member)
 
-    def next_timer(self) -> tuple[float, Member] | None:
+    def next_timer(self) -> tuple[float, ManagedThread] | None:
         with self.mutex:
             waiting = list(self.waiting.items())
         timers = [(at, member) for member, (_, at) in waiting if at is not None]
         return min(timers, key=lambda timer: timer[0], default=None)
 
-    def fire(self, deadline: float, member: Member) -> None:
+    def fire(self, deadline: float, member: ManagedThread) -> None:
         with self.mutex:
             self.now = max(self.now, deadline)
             self._wake(member)
 
-    def dissolve(self, *, dismiss: bool = False) -> None:
-        """Let all run freely. With `dismiss`, a member that would wait raises instead."""
+    def dissolve(self, *, abort: bool = False) -> None:
+        """Let all run freely. With `abort`, a member that would wait raises instead."""
         with self.mutex:
-            self.is_dismissed |= dismiss
+            self.is_aborted |= abort
             if self.is_dissolved:
                 return
             self._dissolved_at = time.perf_counter()
@@ -256,12 +256,12 @@ class Baton(Platform):
             return self.now + time.perf_counter() - self._dissolved_at
         return self.now
 
-    def _wake(self, member: Member) -> None:
+    def _wake(self, member: ManagedThread) -> None:
         if (wait := self.waiting.pop(member, None)) is not None:
             wait[0].waiters.remove(member)
             self.on_runnable(member)
 
-    def _hand_over(self, member: Member) -> bool:
+    def _hand_over(self, member: ManagedThread) -> bool:
         heir = None if self.is_dissolved else self.choose()
         with self.mutex:
             if heir is None or heir is member or self.is_dissolved:
@@ -270,7 +270,7 @@ class Baton(Platform):
             self._let_run(heir)
         return True
 
-    def _let_run(self, member: Member) -> None:
+    def _let_run(self, member: ManagedThread) -> None:
         if member.thread is None:
             member.thread = OwnThread(
                 target=self._main, args=(member,), name=member.name, daemon=True
@@ -279,11 +279,11 @@ class Baton(Platform):
         elif _is_locked(member.turn):
             _release(member.turn)
 
-    def _main(self, member: Member) -> None:
+    def _main(self, member: ManagedThread) -> None:
         self.live_as(member, partial(_run_body, member))
 
 
-def _run_body(member: Member) -> None:
+def _run_body(member: ManagedThread) -> None:
     body, member.body = member.body, None
     assert body is not None
     body()

@@ -213,7 +213,7 @@ def _add_callback(world: World, call: Any, subject: Any, fn: Method | None = Non
             detector.acquire(actor, clock)
             detector.share(actor, [("", callback)])
         elif world.holds_baton():
-            detector.backstage |= clock
+            detector.runtime_clock |= clock
         try:
             callback(finished)
         finally:  # now, while the callback keeps its arrays alive

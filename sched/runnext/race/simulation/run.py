@@ -19,8 +19,8 @@ from runnext.core.lowlevel import (
     WatchedFailure,
 )
 from runnext.race.detector.happens_before import Detector
-from runnext.race.detector.masking import Suspicion, Veil
-from runnext.race.findings import Finding, RaceError, Trouble, raised
+from runnext.race.detector.masking import CandidateRace, WriteMask
+from runnext.race.findings import FailureKind, Finding, RaceError, raised
 from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.search.strategies import Recipe, from_seed
 from runnext.race.search.tokens import Token, mark
@@ -34,7 +34,7 @@ from runnext.race.simulation import (
 from runnext.race.simulation.actors import Actor
 from runnext.race.simulation.interception import intercepting
 from runnext.race.simulation.lines.tracing import trace_this_thread
-from runnext.race.simulation.platform import Dismissed, Member, calling
+from runnext.race.simulation.platform import Aborted, ManagedThread, calling
 from runnext.race.simulation.primitives.clocks import Clocks
 from runnext.race.simulation.primitives.patches import as_outsider
 from runnext.race.simulation.primitives.threads import Threads
@@ -53,7 +53,12 @@ class Run(World):
     """The thread that makes it takes part, and calls `end`. Executors that it makes join in."""
 
     def __init__(
-        self, recipe: Recipe, timeout: float, *, is_explored: bool, veiled: Suspicion | None = None
+        self,
+        recipe: Recipe,
+        timeout: float,
+        *,
+        is_explored: bool,
+        masked: CandidateRace | None = None,
     ) -> None:
         super().__init__(recipe, timeout, is_explored=is_explored)
         self.schedulers: list[Scheduler] = []
@@ -62,7 +67,7 @@ class Run(World):
         self.has_ended = False
         self.default_executor: Any = None  # stands in for the process's, while exploring
         self.final_error: RaceError | None = None  # for waits that come after it was given up
-        self.detector.veil = None if veiled is None else Veil(veiled)
+        self.detector.mask = None if masked is None else WriteMask(masked)
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self.threads, self.clocks = Threads(self), Clocks()
         self._undo = ExitStack()
@@ -91,7 +96,7 @@ class Run(World):
     def is_concurrent(self) -> bool:
         return bool(self.schedulers or self.threads.members)
 
-    def on_start(self, member: Member) -> None:
+    def on_start(self, member: ManagedThread) -> None:
         if self.waits.switches:
             member.on_point = self.preemption.on_point
             trace_this_thread()
@@ -102,16 +107,16 @@ class Run(World):
         return limits
 
     def note_failure(self, actor: Actor | None, failure: WatchedFailure) -> None:
-        if self.is_dismissed:
+        if self.is_aborted:
             failure.is_read = True
         elif self.is_explored:
             self._failures.append((actor, failure))
 
-    def raise_if_dismissed(self, member: Member) -> None:
+    def raise_if_aborted(self, member: ManagedThread) -> None:
         if member is not self.first or self.gave_up is None:
-            super().raise_if_dismissed(member)
+            super().raise_if_aborted(member)
         elif self.is_explored:
-            raise Dismissed
+            raise Aborted
         else:
             self._conclude()
 
@@ -153,7 +158,7 @@ class Run(World):
         """From any thread."""
         WATCHDOG.forget(self)
         self.note_outsiders()
-        self.dissolve(dismiss=self.gave_up is not None)
+        self.dissolve(abort=self.gave_up is not None)
         if self.waits.switches and self.findings:
             self._let_unwind()
         self.preemption.objects.clear()
@@ -170,7 +175,7 @@ class Run(World):
 
     def verdict(self) -> Finding | None:
         """A race comes first, as the likely cause of the rest."""
-        return min(self.findings, key=lambda x: x.trouble is not Trouble.RACE, default=None)
+        return min(self.findings, key=lambda x: x.kind is not FailureKind.RACE, default=None)
 
     def _let_unwind(self) -> None:
         deadline, caller = time.monotonic() + _UNWINDING, threading.current_thread()
@@ -256,7 +261,7 @@ def _finish_at_exit() -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and record.exc_info[0] is Dismissed)
+    return not (record.exc_info and record.exc_info[0] is Aborted)
 
 
 _open_runs: set[Run] = set()

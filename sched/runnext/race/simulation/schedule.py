@@ -16,12 +16,12 @@ from types import CodeType
 from typing import NamedTuple, Protocol
 
 from runnext.race.detector.happens_before import Detector
-from runnext.race.findings import Finding, Trouble
+from runnext.race.findings import FailureKind, Finding
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.actors import Actor, Step, Touch, next_step, user_line
 from runnext.race.simulation.lines.preemption import Preemption
 from runnext.race.simulation.lines.untraced import untraced
-from runnext.race.simulation.platform import Baton, Member, Mutex, OwnThread, calling
+from runnext.race.simulation.platform import Baton, ManagedThread, Mutex, OwnThread, calling
 from runnext.race.simulation.primitives.waits import Waits
 from runnext_devices.sync.timers import THREAD_NAME
 
@@ -35,16 +35,16 @@ _NEWS_CHECK = 0.0002
 _LONGEST_PAUSE = 0.05
 
 
-class Offer(NamedTuple):
+class EnabledStep(NamedTuple):
     rank: float
     age: int
     serial: int
     step: Step
-    take: Callable[[], Member | None]  # gives the member that is to run, if any
+    take: Callable[[], ManagedThread | None]  # gives the member that is to run, if any
 
 
 class _Poller(NamedTuple):
-    member: Member
+    member: ManagedThread
     seconds: float | None  # of virtual time that its turn has taken; None if it only asks
     is_waiting: bool = False  # in a loop of the user's that gets nothing done
     pause: float = 0.0  # real seconds to leave to threads outside, if there are any
@@ -53,10 +53,10 @@ class _Poller(NamedTuple):
 class Part(Protocol):
     """A scheduler or a simulated device."""
 
-    def tidy(self) -> None:
+    def quiesce(self) -> None:
         """Do what needs no choice. Called when no thread can run."""
 
-    def line(self) -> list[Offer]:
+    def line(self) -> list[EnabledStep]:
         """A heap of the steps that it could take now."""
 
     def stalls(self) -> list[str]:
@@ -92,11 +92,11 @@ class World(Baton):
         self._ages, self._serials = count(), count()
         self.first.actor = Actor(0, next(self._ages), "the submitting code")
         self._outside = Actor(1, next(self._ages), "another thread")
-        self._backstage: deque[Member] = deque()
-        self._resumptions: list[Offer] = []
+        self._runtime_threads: deque[ManagedThread] = deque()
+        self._resumptions: list[EnabledStep] = []
         self._pollers: deque[_Poller] = deque()
         self._asking_again: set[Actor] = set()
-        self._drainer: Member | None = None
+        self._drainer: ManagedThread | None = None
         self._is_choosing = False
         self._idle_polls = 0  # since the last step
         self._threads_before = set(threading.enumerate())
@@ -122,10 +122,14 @@ class World(Baton):
         actor.clock = self.detector.release(parent) if parent else self.detector.finished
         return actor
 
-    def offer(self, line: list[Offer], actor: Actor, take: Callable[[], Member | None]) -> None:
+    def offer(
+        self, line: list[EnabledStep], actor: Actor, take: Callable[[], ManagedThread | None]
+    ) -> None:
         with self.mutex:
             step = next_step(actor)
-            heappush(line, Offer(self._rank(step), actor.age, next(self._serials), step, take))
+            heappush(
+                line, EnabledStep(self._rank(step), actor.age, next(self._serials), step, take)
+            )
 
     def preempt(
         self, actor: Actor, line: tuple[CodeType, int] | None, site: int, touches: list[Touch]
@@ -135,12 +139,12 @@ class World(Baton):
         step.line, step.site, step.touches = line, site, touches
         if self.waits.holdings:
             step.locks = frozenset(map(self.preemption.objects.number, self.waits.held_by(actor)))
-        offer = Offer(self._rank(step), actor.age, next(self._serials), step, lambda: member)
+        offer = EnabledStep(self._rank(step), actor.age, next(self._serials), step, lambda: member)
         self._is_choosing = True
         try:
             self._tidy()
             with self.mutex:
-                is_next = not self._backstage and self._is_best(offer)
+                is_next = not self._runtime_threads and self._is_best(offer)
                 if not is_next:
                     heappush(self._resumptions, offer)
             if is_next:
@@ -169,7 +173,7 @@ class World(Baton):
             return 0
         taken: list[int] = []
 
-        def take(number: int) -> Member | None:
+        def take(number: int) -> ManagedThread | None:
             taken.append(number)
             return member if len(taken) == 1 else None
 
@@ -195,13 +199,13 @@ class World(Baton):
             self._drainer = self.first
             self.pass_on(self.first)
 
-    def give_up(self, finding: Finding, *, dismiss: bool = True) -> None:
+    def give_up(self, finding: Finding, *, abort: bool = True) -> None:
         with self.mutex:
             if self.is_dissolved:
                 return
             self.gave_up = finding
             self.findings.append(finding)
-        self.dissolve(dismiss=dismiss)
+        self.dissolve(abort=abort)
 
     def is_kept_waiting(self) -> bool:
         """For the watchdog. Under `race=`, its maker may idle while nothing else is due."""
@@ -217,25 +221,25 @@ class World(Baton):
         self.dissolve()
         self.leave()
 
-    def where_is(self, member: Member) -> str:
+    def where_is(self, member: ManagedThread) -> str:
         frame = sys._current_frames().get(getattr(member.thread, "ident", 0))
         line = user_line(frame)
         return f" at {line}" if line else ""
 
-    def dissolve(self, *, dismiss: bool = False) -> None:
-        super().dissolve(dismiss=dismiss)
+    def dissolve(self, *, abort: bool = False) -> None:
+        super().dissolve(abort=abort)
         self.waits.open_gates()
         for part in self.parts:
             part.set_free()
 
-    def on_runnable(self, member: Member) -> None:
+    def on_runnable(self, member: ManagedThread) -> None:
         if member.actor is None:
-            self._backstage.append(member)
+            self._runtime_threads.append(member)
         else:
             self.offer(self._resumptions, member.actor, lambda: member)
 
     @untraced
-    def pass_on(self, member: Member) -> None:
+    def pass_on(self, member: ManagedThread) -> None:
         actor = self.running_actor()
         if actor is not None:
             self.detector.end_step(actor)
@@ -243,7 +247,7 @@ class World(Baton):
         if actor is not None and not self.is_dissolved:
             self.detector.begin_step(actor)
 
-    def choose(self) -> Member | None:
+    def choose(self) -> ManagedThread | None:
         self._is_choosing = True  # what happens meanwhile is no actor's doing
         try:
             member = None
@@ -258,15 +262,15 @@ class World(Baton):
         return not self.waits.switches and self.detector.holds_lock(actor)
 
     def _tidy(self) -> None:
-        if not self._backstage:
+        if not self._runtime_threads:
             self.waits.wake_ready()
             for part in self.parts:
-                part.tidy()
+                part.quiesce()
 
-    def _advance(self) -> Member | None:
+    def _advance(self) -> ManagedThread | None:
         self._tidy()
-        if self._backstage:
-            return self._backstage.popleft()
+        if self._runtime_threads:
+            return self._runtime_threads.popleft()
         if (offer := self._best_offer()) is not None:
             self._count(offer.step)
             return offer.take()
@@ -288,7 +292,7 @@ class World(Baton):
             self.give_up(self._deadlock())
         return None
 
-    def _resume(self, poller: _Poller, *, has_timer: bool) -> Member:
+    def _resume(self, poller: _Poller, *, has_timer: bool) -> ManagedThread:
         """Nobody else has a step to take."""
         self._idle_polls += 1
         self.now += _POLL_PAUSE if poller.seconds is None else poller.seconds
@@ -298,7 +302,7 @@ class World(Baton):
             time.sleep(min(poller.pause, _LONGEST_PAUSE))
         elif poller.is_waiting and self._idle_polls > _MAX_IDLE_TURNS and not has_timer:
             head = "a loop waits without end, as nobody is left who could end it"
-            self.give_up(Finding(Trouble.STUCK, self._list_waits(head)))
+            self.give_up(Finding(FailureKind.STUCK, self._list_waits(head)))
         return poller.member
 
     def _is_lost(self) -> bool:
@@ -310,13 +314,13 @@ class World(Baton):
             return self._idle_polls > _MAX_IDLE_TURNS and all(x.is_waiting for x in self._pollers)
         return self._idle_polls > _VAIN_POLLS
 
-    def _is_best(self, offer: Offer) -> bool:
+    def _is_best(self, offer: EnabledStep) -> bool:
         return all(offer < line[0] for line in self._lines())
 
-    def _lines(self) -> list[list[Offer]]:
+    def _lines(self) -> list[list[EnabledStep]]:
         return list(filter(None, (self._resumptions, *[x.line() for x in self.parts])))
 
-    def _best_offer(self) -> Offer | None:
+    def _best_offer(self) -> EnabledStep | None:
         with self.mutex:
             lines = self._lines()
             return heappop(min(lines, key=lambda line: line[0])) if lines else None
@@ -335,7 +339,7 @@ class World(Baton):
                 self.on_runnable(poller)
         if len(self.trace) > MAX_STEPS:
             text = f"the run did not end within {MAX_STEPS:,} steps; the last was by {step.actor}"
-            self.give_up(Finding(Trouble.STUCK, text))
+            self.give_up(Finding(FailureKind.STUCK, text))
 
     def _outsider_came(self, at_most: float, grace: float) -> bool:
         """Wait in real time for a thread that is no member to make something runnable."""
@@ -360,13 +364,13 @@ class World(Baton):
 
     def _has_news(self) -> bool:
         with self.mutex:
-            return bool(self.is_dissolved or self._backstage or self._lines())
+            return bool(self.is_dissolved or self._runtime_threads or self._lines())
 
     def _deadlock(self) -> Finding:
         head = "deadlock: nothing can run, unless something outside the scheduler steps in"
         if self.waits.has_cycle():
             head = "deadlock: a cycle of locks, in which each waits for one that the next holds"
-        return Finding(Trouble.DEADLOCK, self._list_waits(head))
+        return Finding(FailureKind.DEADLOCK, self._list_waits(head))
 
     def _list_waits(self, head: str) -> str:
         members = sorted((x for x in self.members if x.actor), key=lambda x: x.actor.age)
@@ -377,6 +381,6 @@ class World(Baton):
         return "\n  ".join([head, *lines])
 
 
-def _is_programs(sleeper: Member) -> bool:
+def _is_programs(sleeper: ManagedThread) -> bool:
     """Whether its timeout is one that the program has set, which must not cut work short."""
     return sleeper.actor is not None or sleeper.name == THREAD_NAME

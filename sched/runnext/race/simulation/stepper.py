@@ -19,8 +19,8 @@ from runnext.core.task import Task
 from runnext.core.waitable import Waitable
 from runnext.core.worker import Worker
 from runnext.race.simulation.actors import Actor
-from runnext.race.simulation.observer import Cast
-from runnext.race.simulation.schedule import Offer
+from runnext.race.simulation.observer import TaskObserver
+from runnext.race.simulation.schedule import EnabledStep
 
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
@@ -34,7 +34,7 @@ def stepped_scheduler(settings: Settings, world: "Run") -> Scheduler:
     )
     blas_threads = None if settings.blas_threads is None else 1
     scheduler = Scheduler(replace(settings, blas_threads=blas_threads, internals=internals))
-    scheduler.costly_seconds = inf  # so nothing is learnt, and `tidy` alone wakes workers
+    scheduler.costly_seconds = inf  # so nothing is learnt, and `quiesce` alone wakes workers
     world.parts.append(stepper)
     world.schedulers.append(scheduler)
     return scheduler
@@ -45,10 +45,10 @@ class Stepper(AdmissionPolicy):
 
     def __init__(self, world: "Run") -> None:
         self.world = world
-        self.cast = Cast(world)
+        self.cast = TaskObserver(world)
         self.keeps_threads = True  # while tasks are held, or each would need a new thread
         self._chosen: set[Actor] = set()  # queued, with no further choice to be made
-        self._line: list[Offer] = []
+        self._line: list[EnabledStep] = []
         self._tickets: dict[Actor, Ticket] = {}  # of those in the line
         # On one worker, tasks from outside that need nothing start in order, and users count on it.
         self._in_order: dict[Actor, tuple[Task[Any], Ticket]] = {}
@@ -81,7 +81,7 @@ class Stepper(AdmissionPolicy):
         self.world.detector.acquire(self.world.running_actor(), self.cast.finished)
         self.world.after_shutdown()
 
-    def tidy(self) -> None:
+    def quiesce(self) -> None:
         scheduler, pool = self._scheduler, self._scheduler.pool
         while True:
             if self._line and not self._tickets[self._line[0].step.actor]:  # cancelled
@@ -103,7 +103,7 @@ class Stepper(AdmissionPolicy):
         ):
             self._let_threads_end()
 
-    def line(self) -> list[Offer]:
+    def line(self) -> list[EnabledStep]:
         return self._line if self._scheduler.load.idle_workers() else []
 
     def stalls(self) -> list[str]:
@@ -116,9 +116,9 @@ class Stepper(AdmissionPolicy):
 
     def set_free(self) -> None:
         scheduler, self.keeps_threads = self._scheduler, False
-        if self.world.gave_up is not None or self.world.is_dismissed:
+        if self.world.gave_up is not None or self.world.is_aborted:
             PROCESS.schedulers.discard(scheduler)  # or the process would wait for it at exit
-        if self.world.is_dismissed:
+        if self.world.is_aborted:
             scheduler.close(cancel=True)
             for scope in [*scheduler.scopes]:
                 scope.disown()

@@ -12,7 +12,7 @@ from functools import partial
 from runnext.race.detector.accesses import How
 from runnext.race.detector.reach import is_plain_data
 from runnext.race.simulation.actors import STREAM_AGE, Actor, digest, user_line
-from runnext.race.simulation.schedule import Offer, World
+from runnext.race.simulation.schedule import EnabledStep, World
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.simulated.device import SimulatedDevice
@@ -83,7 +83,7 @@ class _SteppedStream(Stream):
     def record(self) -> StreamEvent:
         stream_event, timeline = super().record(), self._timeline
         if timeline.world.holds_baton():
-            self.actor.strand = 0
+            self.actor.segment = 0
             timeline.world.detector.publish(stream_event, self.actor.clock)
         return stream_event
 
@@ -102,7 +102,7 @@ class _SteppedTimeline(Timeline):
         self.world = world
         self.device = device
         self.host_clock: int = max((x.host_clock for x in _timelines(world)), default=0)
-        self._line: list[Offer] = []
+        self._line: list[EnabledStep] = []
         self._awaited: list[tuple[StreamEvent, Parker]] = []
         super().__init__(world, old.latency, old.bandwidth, None)
         is_rerun = isinstance(old, _SteppedTimeline) and old.world.is_explored
@@ -129,13 +129,13 @@ class _SteppedTimeline(Timeline):
         for timeline in (self, *_timelines(self.world)):
             timeline.host_clock |= self.clock_at(stream_event)
 
-    def tidy(self) -> None:
+    def quiesce(self) -> None:
         with self._lock:
             while any(map(self._run_to_work, self.streams)):
                 pass
             self._unpark(lambda stream_event: stream_event.reached or self._fault is not None)
 
-    def line(self) -> list[Offer]:
+    def line(self) -> list[EnabledStep]:
         return self._line
 
     def stalls(self) -> list[str]:
@@ -143,7 +143,7 @@ class _SteppedTimeline(Timeline):
 
     def set_free(self) -> None:
         self._unpark(lambda stream_event: True)
-        if self.world.is_dismissed and not self.world.is_explored:  # its threads are gone
+        if self.world.is_aborted and not self.world.is_explored:  # its threads are gone
             fresh = Timeline(SYSTEM, self.latency, self.bandwidth, None)
             self.device._build(self.device.name, fresh, self.device._pool.capacity)
 

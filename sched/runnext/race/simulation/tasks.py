@@ -6,7 +6,7 @@ from runnext.core import submitter
 from runnext.core.future import CANCELLED
 from runnext.core.task import Task
 from runnext.race.simulation.instrumenting import calling_world, swap
-from runnext.race.simulation.platform import Dismissed
+from runnext.race.simulation.platform import Aborted
 
 
 class _RaceTask(Task[Any]):
@@ -25,7 +25,7 @@ class _RaceTask(Task[Any]):
         super()._wait(timeout)
 
     def _raised(self, error: BaseException) -> None:
-        if isinstance(error, Dismissed):
+        if isinstance(error, Aborted):
             self._exception = CANCELLED
         else:
             super()._raised(error)

@@ -4,7 +4,7 @@ import sys
 import time
 from traceback import walk_stack
 
-from runnext.race.findings import Finding, Trouble
+from runnext.race.findings import FailureKind, Finding
 from runnext.race.simulation.platform import OwnThread
 from runnext.race.simulation.schedule import World
 from runnext_devices.sync.callbacks import logger
@@ -93,7 +93,7 @@ def _report(world: World) -> None:
     if interrupt is None and not isinstance(holder.thread, OwnThread) and holder is world.first:
         logger.error("%s", text)  # if it stays stuck, nobody will raise the error
     # The others are set free, not dismissed, since it may be waiting for one of them.
-    world.give_up(Finding(Trouble.STUCK, text), dismiss=False)
+    world.give_up(Finding(FailureKind.STUCK, text), abort=False)
     if interrupt is not None:
         interrupt()
 

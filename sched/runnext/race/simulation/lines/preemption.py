@@ -9,7 +9,7 @@ from runnext.race.simulation.actors import Actor, Touch
 from runnext.race.simulation.authors import Author, author_of
 from runnext.race.simulation.lines.points import Loop, Point
 from runnext.race.simulation.lines.touches import Objects
-from runnext.race.simulation.platform import Dismissed, Member, calling
+from runnext.race.simulation.platform import Aborted, ManagedThread, calling
 
 if TYPE_CHECKING:
     from runnext.race.simulation.schedule import World
@@ -45,7 +45,7 @@ class Preemption:
         if point.loop is not None:
             member = calling.member
             if member is not None and member.is_unwanted() and _is_interruptible(member, frame):
-                raise Dismissed
+                raise Aborted
         if (actor := world.running_actor()) is None:
             return
         if id(point.code) not in self.codes:
@@ -121,5 +121,5 @@ def _is_incidental(frame: FrameType | None) -> bool:
     return False
 
 
-def _is_interruptible(member: Member, frame: FrameType) -> bool:
+def _is_interruptible(member: ManagedThread, frame: FrameType) -> bool:
     return not (member.holds_own_lock() or _is_incidental(frame))

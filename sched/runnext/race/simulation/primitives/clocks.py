@@ -16,7 +16,7 @@ from typing import Any
 
 from runnext.core.lowlevel import OUR_PACKAGES
 from runnext.race.simulation.authors import Author, author_of
-from runnext.race.simulation.platform import Dismissed, calling
+from runnext.race.simulation.platform import Aborted, calling
 from runnext.race.simulation.primitives.patches import calling_run
 
 _TICK = 1e-6  # from one reading to the next
@@ -84,7 +84,7 @@ def _sleep(seconds: float, frame: FrameType) -> bool:
     if author is Author.RUNNEXT and "sleep" in frame.f_code.co_names:  # or it is a task's function
         return False
     if (member := calling.member) is not None and member.is_unwanted():
-        raise Dismissed
+        raise Aborted
     actor, preemption, end = run.running_actor(), run.preemption, run.now + seconds
     module = str(frame.f_globals.get("__name__")).partition(".")[0]
     if actor is None or module in ("subprocess", "multiprocessing", "asyncio"):

@@ -21,7 +21,7 @@ from runnext.race.detector.reach import call_roots
 from runnext.race.findings import raised
 from runnext.race.simulation.actors import Actor, user_line
 from runnext.race.simulation.authors import Author, caller_of
-from runnext.race.simulation.platform import Dismissed, Member, calling
+from runnext.race.simulation.platform import Aborted, ManagedThread, calling
 from runnext.race.simulation.primitives.patches import as_outsider, calling_run, intercept
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Threads:
     """One run's. The holder of the baton writes every field."""
 
     def __init__(self, run: "Run") -> None:
-        self.members: dict[threading.Thread, Member] = {}
+        self.members: dict[threading.Thread, ManagedThread] = {}
         # A pool may be older than the run and outlive it, so a copy does the run's work.
         self.pools: weakref.WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor] = (
             weakref.WeakKeyDictionary()
@@ -64,7 +64,7 @@ class Threads:
         number = self._kinds[kind] = self._kinds.get(kind, 0) + 1
         title = f"thread {kind!r}" + f" #{number}" * (number > 1)
         actor = run.new_actor(f"thread {kind}", title, f"started at {user_line(frame)}")
-        actor.is_thread, member = True, Member(run, title, None)
+        actor.is_thread, member = True, ManagedThread(run, title, None)
         member.thread, member.actor = thread, actor
         is_timer = getattr(body, "__func__", None) is threading.Timer.run
         # One that a timer starts must wait, or a chain of them would keep the run to itself.
@@ -150,7 +150,7 @@ class Threads:
         run.detector.share(actor, _roots(thread))
         try:
             body()
-        except (SystemExit, Dismissed):
+        except (SystemExit, Aborted):
             pass
         except BaseException as error:
             if threading.excepthook is not self._excepthook:  # the program deals with it

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from runnext.core.lowlevel import line_text
 from runnext.race.simulation.actors import Actor
 from runnext.race.simulation.authors import Author, caller_of
-from runnext.race.simulation.platform import BatonLock, Dismissed, Member, calling
+from runnext.race.simulation.platform import Aborted, ManagedLock, ManagedThread, calling
 from runnext.race.simulation.primitives.patches import used_outside
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Holding(NamedTuple):
 class _Wait(NamedTuple):
     subject: object
     is_over: Callable[[], bool]
-    gate: BatonLock
+    gate: ManagedLock
 
 
 class Waits:
@@ -42,7 +42,7 @@ class Waits:
         self.threads: dict[object, Actor] = {}  # by the `Thread`
         self.waiters: WeakSet[Any] = WeakSet()  # the locks on which its members wait for conditions
         self._world = world
-        self._blocked: dict[Member, _Wait] = {}
+        self._blocked: dict[ManagedThread, _Wait] = {}
         self._include = world.recipe.switching.include
         self.switches = world.recipe.switching.switch != "tasks"
 
@@ -76,7 +76,7 @@ class Waits:
             detector = world.detector
             clock = detector.finished if subject in used_outside else detector.published(subject)
             if (actor := world.running_actor()) is None:
-                detector.backstage |= clock
+                detector.runtime_clock |= clock
             detector.acquire(actor, clock)
 
     def hold(self, lock: object, frame: FrameType, *, is_inner: bool) -> None:
@@ -101,7 +101,7 @@ class Waits:
         deadline = None if timeout is None else world.clock() + timeout
         while not take():
             if member.is_unwanted():
-                raise Dismissed
+                raise Aborted
             left = -1 if deadline is None else deadline - world.clock()
             if deadline is not None and left <= 0:
                 member.waited += timeout or 0
@@ -109,7 +109,7 @@ class Waits:
             if not world.holds_baton():
                 time.sleep(_REAL_POLL)
                 continue
-            gate = BatonLock(world)
+            gate = ManagedLock(world)
             gate.acquire()
             self._blocked[member] = _Wait(subject, is_over, gate)
             try:
@@ -141,7 +141,7 @@ class Waits:
                 getattr(lock, "_at_fork_reinit", int)()
         self.holdings.clear()
 
-    def reason(self, member: Member) -> str:
+    def reason(self, member: ManagedThread) -> str:
         """What follows "waits at a line" in the report of a deadlock."""
         if (wait := self._blocked.get(member)) is None:
             return ""
