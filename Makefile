@@ -56,7 +56,7 @@ fuzz: shuffled
 	for seed in $(SEEDS); do \
 		RUNNEXT_RACE=$$seed $(PYTEST) -m "not gpu" -k "not mock" $(BEHAVIOUR) || exit; \
 	done
-	RUNNEXT_TEST_EFFORT=$(EFFORT) $(PYTEST) tests/race/test_programs.py tests/race/test_random_graphs.py
+	RUNNEXT_TEST_EFFORT=$(EFFORT) $(PYTEST) $(patsubst %,tests/race/test_%.py,programs random_graphs threaded)
 
 # The installed Dask's own tests, on our scheduler. QUICK=1 runs a part of them.
 dask-check: $(VENV)/.has-test
