@@ -131,7 +131,7 @@ def test_generated_programs(ex, put, seed):
 def test_wide_indices_and_a_grid_smaller_than_its_loop(put, monkeypatch):
     monkeypatch.setattr(indexing, "NARROW_LIMIT", 0)
     monkeypatch.setattr(source, "_MAX_BLOCKS", 1)
-    launching._load.cache_clear()
+    launching.load.cache_clear()
     array = sample((30, 41), "i4")
     x = put(array)
     assert_same(np.roll(x[::-1], 3, 1) + x[0], np.roll(array[::-1], 3, 1) + array[0])

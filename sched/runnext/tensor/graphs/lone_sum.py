@@ -27,7 +27,7 @@ def sum_alone(
     if op.name not in SUMS or bound.outs or not can_report(modes):
         return None
     dispatcher: Any = getattr(bound.inputs[0], "_dispatcher", None)
-    is_watched = dispatcher is not None and dispatcher.is_watched
+    is_watched = getattr(dispatcher, "is_watched", False)  # `parallel` has only a stand-in
     if is_watched and dispatcher.recorder is None:
         return None  # this run of race mode has no graphs
     bound = BoundOp(op, [operand], bound.params)
