@@ -275,3 +275,20 @@ def test_everything_is_put_back():
     before = state()
     failure(lambda ex: in_threads(lambda: threading.Event().wait()), timeout=0.05)
     assert state() == before
+
+
+def test_a_thread_that_runs_without_end_is_located_while_it_runs():
+    stop = []
+
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    def program(ex):
+        while not stop:
+            descend(30)
+
+    try:
+        text = failure(program, switch="tasks", timeout=0.01)
+    finally:
+        stop.append(True)
+    assert f"is blocked outside the scheduler at {__file__}:" in text

@@ -39,6 +39,7 @@ from runnext.core.scope import Scope, check_cancelled, scope_for_op
 from runnext.core.second_interrupt import is_second_interrupt, note_interrupt
 from runnext.core.select import aselect, select
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
+from runnext.core.stacks import Frame, frames_by_thread
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import DeviceTarget, Submitter, adopt
 from runnext.core.task import InternalTask, OpTask, Task
@@ -68,6 +69,7 @@ __all__ = [
     "DeviceTarget",
     "EventFuture",
     "Failure",
+    "Frame",
     "Future",
     "Group",
     "GroupBlock",
@@ -103,6 +105,7 @@ __all__ = [
     "current",
     "dump",
     "dump_of",
+    "frames_by_thread",
     "is_loop_cancellation",
     "is_second_interrupt",
     "label_of",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakKeyDictionary
 from zlib import crc32
 
-from runnext.core.lowlevel import OUR_PACKAGES, line_text
+from runnext.core.lowlevel import OUR_PACKAGES, Frame, line_text
 
 if TYPE_CHECKING:
     from runnext.race.detector.snapshots import Watch
@@ -83,10 +83,18 @@ def digest(text: str) -> int:
 
 
 def user_line(frame: FrameType | None) -> str:
-    """The innermost line of the user's own code, at or above `frame`."""
+    """The innermost line of the user's own code, at or above a frame of the calling thread."""
     while frame is not None and _package(frame) in _INTERNAL:
         frame = frame.f_back
     return "" if frame is None else line_text(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_line_in(stack: list[Frame]) -> str:
+    """The same for any thread. A frozen module's package may not be known."""
+    for frame in reversed(stack):
+        if frame.package not in _INTERNAL and not frame.file.startswith("<frozen "):
+            return line_text(frame.file, frame.line)
+    return ""
 
 
 def _package(frame: FrameType) -> str:

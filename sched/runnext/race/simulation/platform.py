@@ -59,6 +59,11 @@ class ManagedThread:
         self.alive = ManagedLock(baton)
         self.alive.acquire()
 
+    @property
+    def ident(self) -> int:
+        """0 until it has a thread."""
+        return getattr(self.thread, "ident", None) or 0
+
     def is_alive(self) -> bool:
         return _is_locked(self.alive.real)
 

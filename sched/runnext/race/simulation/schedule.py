@@ -4,7 +4,6 @@ runnext's own threads run first, in a fixed order, until all of them sleep. Only
 a choice, among the steps of actors. So a schedule says nothing of workers, queues or threads.
 """
 
-import sys
 import threading
 import time
 from collections import deque
@@ -15,10 +14,11 @@ from itertools import count
 from types import CodeType
 from typing import NamedTuple, Protocol
 
+from runnext.core.lowlevel import Frame, frames_by_thread
 from runnext.race.detector.happens_before import Detector
 from runnext.race.findings import FailureKind, Finding
 from runnext.race.search.strategies import Recipe
-from runnext.race.simulation.actors import Actor, Step, Touch, next_step, user_line
+from runnext.race.simulation.actors import Actor, Step, Touch, next_step, user_line_in
 from runnext.race.simulation.lines.preemption import Preemption
 from runnext.race.simulation.lines.untraced import untraced
 from runnext.race.simulation.platform import Baton, ManagedThread, Mutex, OwnThread, calling
@@ -221,11 +221,6 @@ class World(Baton):
         self.dissolve()
         self.leave()
 
-    def where_is(self, member: ManagedThread) -> str:
-        frame = sys._current_frames().get(getattr(member.thread, "ident", 0))
-        line = user_line(frame)
-        return f" at {line}" if line else ""
-
     def dissolve(self, *, abort: bool = False) -> None:
         super().dissolve(abort=abort)
         self.waits.open_gates()
@@ -374,11 +369,17 @@ class World(Baton):
 
     def _list_waits(self, head: str) -> str:
         members = sorted((x for x in self.members if x.actor), key=lambda x: x.actor.age)
-        lines = [f"{x.actor} waits{self.where_is(x)}{self.waits.reason(x)}" for x in members]
+        stacks = frames_by_thread()
+        lines = [f"{x.actor} waits{where_is(x, stacks)}{self.waits.reason(x)}" for x in members]
         lines += [line for part in self.parts for line in part.stalls()]
         if len(lines) > _MAX_LINES:
             lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES:,} more"]
         return "\n  ".join([head, *lines])
+
+
+def where_is(member: ManagedThread, stacks: dict[int, list[Frame]]) -> str:
+    line = user_line_in(stacks.get(member.ident, []))
+    return f" at {line}" if line else ""
 
 
 def _is_programs(sleeper: ManagedThread) -> bool:

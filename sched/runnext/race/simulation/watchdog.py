@@ -1,12 +1,11 @@
 """The thread that notices a step which does not come back to the scheduler."""
 
-import sys
 import time
-from traceback import walk_stack
 
+from runnext.core.lowlevel import frames_by_thread
 from runnext.race.findings import FailureKind, Finding
 from runnext.race.simulation.platform import OwnThread
-from runnext.race.simulation.schedule import World
+from runnext.race.simulation.schedule import World, where_is
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.platform import SYSTEM
@@ -67,16 +66,15 @@ def _readings(world: World) -> tuple[int, float, float]:
 
 
 def _is_debugged(world: World) -> bool:
-    frame = sys._current_frames().get(getattr(world.holder.thread, "ident", 0))
-    frames = () if frame is None else walk_stack(frame)
-    return any(str(x.f_globals.get("__name__")).startswith(_DEBUGGERS) for x, _ in frames)
+    frames = frames_by_thread().get(world.holder.ident, ())
+    return any(frame.package.startswith(_DEBUGGERS) for frame in frames)
 
 
 def _report(world: World) -> None:
     holder = world.holder
     text = (
         f"{holder.actor or 'a callback or an initializer'} is blocked outside the scheduler"
-        f"{world.where_is(holder)}, or runs without end\n"
+        f"{where_is(holder, frames_by_thread())}, or runs without end\n"
         "Race mode runs one step at a time, so nothing else can go on meanwhile. "
     )
     if world.waits.switches:
