@@ -1,10 +1,14 @@
 """The standard library's locks, queues, threads and clocks under `explore`."""
 
 import _thread
+import asyncio
 import concurrent.futures
+import itertools
 import logging
+import operator
 import pickle
 import queue
+import signal
 import sys
 import threading
 import time
@@ -292,3 +296,83 @@ def test_a_thread_that_runs_without_end_is_located_while_it_runs():
     finally:
         stop.append(True)
     assert f"is blocked outside the scheduler at {__file__}:" in text
+
+
+def test_a_pool_that_a_library_feeds_stays_outside_the_run_and_works_afterwards():
+    async def ask():
+        return await asyncio.get_running_loop().run_in_executor(pool, abs, -2)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert runnext.explore(lambda ex: asyncio.run(ask()), runs=3) == 2
+        assert pool.submit(abs, -3).result(PATIENCE) == 3
+
+
+def test_a_subclass_of_thread_may_use_any_names():
+    class Job(threading.Thread):
+        def __init__(self):
+            super().__init__(daemon=True)
+            self.function, self._args, self._kwargs = "sum", 3, None
+
+        def run(self):
+            self._args += 1
+
+    def program(ex):
+        (job := Job()).start()
+        job.join()
+        return job._args
+
+    assert runnext.explore(program, runs=3) == 4
+
+
+def test_a_condition_may_have_a_subclass_of_a_lock():
+    class Named(_thread.RLock):
+        name = "named"
+
+    def program(ex):
+        lock, arrived = Named(), []
+        condition = threading.Condition(lock)
+
+        def meet():
+            with lock:
+                arrived.append(1)
+            with condition:
+                arrived.append(2)
+                condition.notify_all()
+                condition.wait_for(lambda: len(arrived) == 4)
+
+        in_threads(meet, meet)
+
+    runnext.explore(program, runs=20)
+
+
+def test_a_thread_with_no_python_frame_may_sleep_and_use_a_queue():
+    box = queue.SimpleQueue()
+
+    def program(ex):
+        slept = map(time.sleep, [0])
+        calls = map(operator.methodcaller("put", 7), itertools.compress([box], map(str, slept)))
+        _thread.start_new_thread(list, (calls,))
+        return box.get()
+
+    assert runnext.explore(program, runs=1) == 7
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no pthread_kill")
+def test_ctrl_c_leaves_nothing_held_or_replaced():
+    lock, usual = threading.Lock(), (dict(vars(_thread.LockType)), time.sleep)
+    unwound = []
+
+    def program(ex):
+        with lock:
+            try:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                while True:
+                    unwound.clear()
+            finally:
+                unwound.append(lock.locked())
+
+    with pytest.raises(KeyboardInterrupt):
+        runnext.explore(program)
+    until(lambda: unwound and not lock.locked())
+    assert unwound == [True]
+    until(lambda: (dict(vars(_thread.LockType)), time.sleep) == usual)

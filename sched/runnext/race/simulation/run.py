@@ -34,7 +34,7 @@ from runnext.race.simulation import (
 from runnext.race.simulation.actors import Actor
 from runnext.race.simulation.interception import intercepting
 from runnext.race.simulation.lines.tracing import trace_this_thread
-from runnext.race.simulation.platform import Aborted, ManagedThread, calling
+from runnext.race.simulation.platform import Aborted, ManagedThread, Mutex, calling
 from runnext.race.simulation.primitives.clocks import Clocks
 from runnext.race.simulation.primitives.patches import as_outsider
 from runnext.race.simulation.primitives.threads import Threads
@@ -71,6 +71,9 @@ class Run(World):
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self.threads, self.clocks = Threads(self), Clocks()
         self._undo = ExitStack()
+        self._stopping = (
+            Mutex()
+        )  # after a failure, its maker and the caller of `explore` both stop it
         self._untrace: Callable[[], None] = lambda: None
         self.expects_outsiders = any(each.load.is_busy() for each in PROCESS.schedulers.members())
         if is_explored:
@@ -161,6 +164,14 @@ class Run(World):
         self.dissolve(abort=self.gave_up is not None)
         if self.waits.switches and self.findings:
             self._let_unwind()
+        with self._stopping:
+            self._clean_up()
+
+    def verdict(self) -> Finding | None:
+        """A race comes first, as the likely cause of the rest."""
+        return min(self.findings, key=lambda x: x.kind is not FailureKind.RACE, default=None)
+
+    def _clean_up(self) -> None:
         self.preemption.objects.clear()
         instrumenting.uninstall(self)
         self._undo.close()
@@ -173,20 +184,17 @@ class Run(World):
         self.default_executor = None
         self.parts, self.simulated = [], {}  # a finished task may keep all this for long
 
-    def verdict(self) -> Finding | None:
-        """A race comes first, as the likely cause of the rest."""
-        return min(self.findings, key=lambda x: x.kind is not FailureKind.RACE, default=None)
-
     def _let_unwind(self) -> None:
         deadline, caller = time.monotonic() + _UNWINDING, threading.current_thread()
         with self.mutex:
             members = list(self.members)
         others = [x for x in members if x.actor and x is not self.first]
-        for member in others:
+        for member in (*others, self.first):
             if member.thread is not caller and member.thread is not None:
                 member.thread.join(max(0.0, deadline - time.monotonic()))
         if not any(member.is_alive() for member in others):
-            self.waits.free_locks()
+            with self._stopping:
+                self.waits.free_locks()
 
     def _conclude(self) -> None:
         _open_runs.discard(self)

@@ -71,7 +71,7 @@ def _in_units(seconds: float, unit: int) -> float:
 
 class _Sleep(_StandIn):
     def __call__(self, seconds: float, /) -> None:
-        if not _sleep(seconds, sys._getframe(1)):
+        if calling.member is None or not _sleep(seconds, sys._getframe(1)):
             self.usual(seconds)
 
 

@@ -9,13 +9,14 @@ import queue
 import sys
 import threading
 from functools import partial
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 from typing import Any
 
 from runnext.race.simulation.platform import calling
 from runnext.race.simulation.primitives import patches
 from runnext.race.simulation.primitives.patches import Method, calling_run, intercept
 
+_OUTSIDERS_TURN = 0.05  # seconds
 _LOCK: Any = _thread.LockType
 _RLOCK: Any = _thread.RLock
 _acquire_rlock, _release_rlock = _RLOCK.acquire, _RLOCK.release
@@ -28,7 +29,7 @@ _probes: dict[tuple[type, str], Method] = {}
 
 def _is_free(lock: Any) -> bool:
     """Asked on any thread, so it may be the owner's."""
-    if type(lock) is _LOCK:
+    if isinstance(lock, _LOCK):
         return not _is_locked(lock)
     if _is_owned(lock) or not _acquire_rlock(lock, False):
         return False
@@ -57,11 +58,14 @@ def _acquiring(usual: Method) -> Method:
             return is_taken
         if (role := _role(frame)) != "own" or frame.f_code.co_name == "_acquire_restore":
             waits.before(frame, lock)
-        if not usual(lock, False):
+        is_taken = usual(lock, False)
+        if not is_taken and blocking and role != "own" and waits.is_held_outside(lock):
+            # Waiting in earnest takes no step, so the schedule does not depend on that thread.
+            is_taken = usual(lock, True, _OUTSIDERS_TURN)
+            run.expects_outsiders |= not is_taken
+        if not is_taken:
             if not blocking:
                 return False
-            is_outsiders = lock not in waits.holdings and lock in patches.used_outside
-            run.expects_outsiders |= is_outsiders and role != "own"
             take, limit = partial(usual, lock, False), None if timeout < 0 else timeout
             if not waits.block(lock, take, partial(_is_free, lock), limit):
                 return False
@@ -95,7 +99,7 @@ def _releasing(usual: Method) -> Method:
         if waits.switches and frame.f_code.co_qualname == "Condition.notify":
             run.expects_outsiders |= lock not in waits.waiters  # it wakes one, who may answer
         usual(lock)
-        if type(lock) is _LOCK or not _is_owned(lock):
+        if isinstance(lock, _LOCK) or not _is_owned(lock):
             waits.holdings.pop(lock, None)
         if waits.switches and _role(frame) != "own":
             waits.after(frame)
@@ -193,8 +197,9 @@ class _Bound:
             if self._default is None:
                 raise AttributeError(self._name)
             return self._default.__get__(condition, kind)
-        lock = getattr(method, "__self__", None)
-        if (probe := _probes.get((type(lock), self._name))) is None:
+        lock = method.__self__ if isinstance(method, BuiltinMethodType) else None
+        base = next((base for base in (_LOCK, _RLOCK) if isinstance(lock, base)), object)
+        if (probe := _probes.get((base, self._name))) is None:
             return method
         if calling.member is None:
             patches.used_outside.add(lock)

@@ -42,7 +42,9 @@ class _ByCaller:
         self._is_with = name == "__exit__"
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
-        member, frame = calling.member, sys._getframe(1)
+        if (frame := sys._getframe().f_back) is None:  # a thread that runs only C
+            return self._usual.__get__(instance, kind)
+        member = calling.member
         module = str(frame.f_globals.get("__name__"))
         if module.partition(".")[0] in OUR_PACKAGES:
             if self._is_with and member is not None:

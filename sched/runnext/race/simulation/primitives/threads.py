@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from operator import itemgetter
 from queue import SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
 _LONG_TIMER = 1.0  # seconds
 _start, _join, _is_alive = threading.Thread.start, threading.Thread.join, threading.Thread.is_alive
 _submit, _shutdown = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
+_adjust_thread_count = ThreadPoolExecutor._adjust_thread_count
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -59,7 +59,8 @@ class Threads:
     def start(self, thread: Any, frame: FrameType) -> None:
         run, own_run = self._run, vars(thread).get("run")
         body, is_pooled = thread.run, run.running_actor() in self.submitting
-        target = getattr(thread, "function", None) or thread._target or type(thread)
+        call, roots = _call_of(thread), _roots(thread)
+        target = type(thread) if call is None else call[0]
         kind = "pool" if is_pooled else label_of(target).rpartition("<locals>.")[2]
         number = self._kinds[kind] = self._kinds.get(kind, 0) + 1
         title = f"thread {kind!r}" + f" #{number}" * (number > 1)
@@ -94,7 +95,7 @@ class Threads:
         self.members[thread], run.waits.threads[thread] = member, actor
         run.opening = run.opening or actor.identity
         if (parent := run.running_actor()) is not None:
-            run.detector.share(parent, _roots(thread))
+            run.detector.share(parent, roots)
         run.enrol(member)
 
     def join(self, thread: threading.Thread, timeout: float | None) -> None:
@@ -164,11 +165,23 @@ class Threads:
             run.detector.forget(actor)
 
 
-def _roots(thread: Any) -> list[tuple[str, Any]]:
-    if isinstance(thread, threading.Timer):
-        return list(call_roots(thread.function, thread.args, dict(thread.kwargs)))
-    call = itemgetter("_target", "_args", "_kwargs")(vars(thread))
-    return [*call_roots(*call), ("self", thread)]
+def _call_of(thread: threading.Thread) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """A subclass may use these names for anything, and the arguments may be an iterator."""
+    is_timer = isinstance(thread, threading.Timer)
+    names = ("function", "args", "kwargs") if is_timer else ("_target", "_args", "_kwargs")
+    target, args, kwargs = map(vars(thread).get, names)
+    if not callable(target):
+        return None
+    return (
+        target,
+        tuple(args) if isinstance(args, tuple | list) else (),
+        dict(kwargs) if isinstance(kwargs, dict) else {},
+    )
+
+
+def _roots(thread: threading.Thread) -> list[tuple[str, Any]]:
+    roots = [] if (call := _call_of(thread)) is None else list(call_roots(*call))
+    return roots if isinstance(thread, threading.Timer) else [*roots, ("self", thread)]
 
 
 def _users_run(frame: FrameType) -> "Run | None":
@@ -178,6 +191,8 @@ def _users_run(frame: FrameType) -> "Run | None":
         return None
     if actor in run.threads.submitting:
         return run
+    if frame.f_code is _adjust_thread_count.__code__:
+        return None  # the pool is no copy, so its threads must outlive the run
     is_users = caller_of(frame, run.recipe.switching.include)[1] is not Author.LIBRARY
     return run if is_users and run.preemption.may_switch(frame) else None
 

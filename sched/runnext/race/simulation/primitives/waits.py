@@ -85,6 +85,10 @@ class Waits:
             line = line_text(frame.f_code.co_filename, frame.f_lineno)
             self.holdings.setdefault(lock, Holding(actor, line, is_inner))
 
+    def is_held_outside(self, lock: object) -> bool:
+        """For a lock that is not free."""
+        return lock not in self.holdings and lock in used_outside
+
     def held_by(self, actor: Actor) -> list[object]:
         return [lock for lock, holding in self.holdings.items() if holding.actor is actor]
 
