@@ -24,6 +24,7 @@ class Coverage(NamedTuple):
     thinned: set[tuple[str, int]]  # lines that were not always a switch point
     outsiders: set[str]  # threads
     included: set[str]  # the names in `include` whose code ran
+    has_met_outsiders: bool  # so their timing may have decided who had to wait
 
     @staticmethod
     def of(run: "Run") -> "Coverage":
@@ -36,6 +37,7 @@ class Coverage(NamedTuple):
             preemption.thinned,
             {re.sub(r"-[0-9_]+", "", name) for name in run.outsiders},
             {x for x in include if any(is_within(module, x) for module in preemption.modules)},
+            run.waits.has_met_outsiders or run.expects_outsiders or bool(run.outsiders),
         )
 
     def source_mark(self) -> int:

@@ -41,6 +41,7 @@ class Waits:
         self.holdings: dict[Any, Holding] = {}  # by lock
         self.threads: dict[object, Actor] = {}  # by the `Thread`
         self.waiters: WeakSet[Any] = WeakSet()  # the locks on which its members wait for conditions
+        self.has_met_outsiders = False  # at a primitive that both have used
         self._world = world
         self._blocked: dict[ManagedThread, _Wait] = {}
         self._include = world.recipe.switching.include
@@ -73,8 +74,9 @@ class Waits:
     def follow(self, subject: object) -> None:
         """The caller comes after all who have published to it. An outsider may follow anything."""
         if (world := self._world).holds_baton():
-            detector = world.detector
-            clock = detector.finished if subject in used_outside else detector.published(subject)
+            detector, is_shared = world.detector, subject in used_outside
+            self.has_met_outsiders |= is_shared
+            clock = detector.finished if is_shared else detector.published(subject)
             if (actor := world.running_actor()) is None:
                 detector.runtime_clock |= clock
             detector.acquire(actor, clock)
