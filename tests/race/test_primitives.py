@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic, sleep
 
@@ -20,6 +21,7 @@ import pytest
 
 import runnext
 from race.threaded import in_threads
+from runnext.race.detector import reach
 from support import PATIENCE, until
 
 either_switch = pytest.mark.parametrize("switch", ["lines", "sync"])
@@ -376,3 +378,11 @@ def test_ctrl_c_leaves_nothing_held_or_replaced():
     until(lambda: unwound and not lock.locked())
     assert unwound == [True]
     until(lambda: (dict(vars(_thread.LockType)), time.sleep) == usual)
+
+
+def test_a_container_may_change_while_the_detector_looks_through_it():
+    items = deque("ab")
+    parts = reach._parts("items", items)
+    assert next(parts) == ("items[0]", "a")
+    items.append("c")  # as a thread outside the run would
+    assert list(parts) == [("items[1]", "b")]

@@ -96,10 +96,10 @@ def _parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     kind = type(item)
     for container in (list, tuple, deque):
         if issubclass(kind, container):
-            for index, part in enumerate(container.__iter__(item)):
+            for index, part in enumerate(_snapshot(container.__iter__(item))):
                 yield name and f"{name}[{index}]", part
     if issubclass(kind, dict):
-        for key, part in list(islice(dict.items(item), MAX_OBJECTS)):
+        for key, part in _snapshot(dict.items(item)):
             yield f"{name}[{key!r}]" if name and type(key) in (str, int) else "", part
     elif kind is FunctionType:
         yield from _function_parts(item)
@@ -151,7 +151,7 @@ def _instance_parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     except AttributeError:
         pass
     for kind in filter(_is_open, type(item).__mro__):
-        for attribute, member in vars(kind).items():
+        for attribute, member in _snapshot(vars(kind).items()):
             if type(member) is MemberDescriptorType:
                 try:
                     yield name and f"{name}.{attribute}", member.__get__(item)
@@ -162,7 +162,15 @@ def _instance_parts(name: str, item: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(name: str, attributes: Any) -> Named:
-    return [(name and f"{name}.{key}", value) for key, value in attributes.items()]
+    return [(name and f"{name}.{key}", value) for key, value in _snapshot(attributes.items())]
+
+
+def _snapshot(items: Iterable[Any]) -> list[Any]:
+    """A thread outside the run may change the container meanwhile, which cuts it short."""
+    taken: list[Any] = []
+    with suppress(RuntimeError):
+        taken += islice(items, MAX_OBJECTS)
+    return taken
 
 
 def _is_open(definition: Any) -> bool:
