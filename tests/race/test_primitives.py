@@ -1,13 +1,18 @@
 """The standard library's locks, queues, threads and clocks under `explore`."""
 
 import _thread
+import asyncio
 import concurrent.futures
+import itertools
 import logging
+import operator
 import pickle
 import queue
+import signal
 import sys
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic, sleep
 
@@ -16,6 +21,7 @@ import pytest
 
 import runnext
 from race.threaded import in_threads
+from runnext.race.detector import reach
 from support import PATIENCE, until
 
 either_switch = pytest.mark.parametrize("switch", ["lines", "sync"])
@@ -275,3 +281,108 @@ def test_everything_is_put_back():
     before = state()
     failure(lambda ex: in_threads(lambda: threading.Event().wait()), timeout=0.05)
     assert state() == before
+
+
+def test_a_thread_that_runs_without_end_is_located_while_it_runs():
+    stop = []
+
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    def program(ex):
+        while not stop:
+            descend(30)
+
+    try:
+        text = failure(program, switch="tasks", timeout=0.01)
+    finally:
+        stop.append(True)
+    assert f"is blocked outside the scheduler at {__file__}:" in text
+
+
+def test_a_pool_that_a_library_feeds_stays_outside_the_run_and_works_afterwards():
+    async def ask():
+        return await asyncio.get_running_loop().run_in_executor(pool, abs, -2)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert runnext.explore(lambda ex: asyncio.run(ask()), runs=3) == 2
+        assert pool.submit(abs, -3).result(PATIENCE) == 3
+
+
+def test_a_subclass_of_thread_may_use_any_names():
+    class Job(threading.Thread):
+        def __init__(self):
+            super().__init__(daemon=True)
+            self.function, self._args, self._kwargs = "sum", 3, None
+
+        def run(self):
+            self._args += 1
+
+    def program(ex):
+        (job := Job()).start()
+        job.join()
+        return job._args
+
+    assert runnext.explore(program, runs=3) == 4
+
+
+def test_a_condition_may_have_a_subclass_of_a_lock():
+    class Named(_thread.RLock):
+        name = "named"
+
+    def program(ex):
+        lock, arrived = Named(), []
+        condition = threading.Condition(lock)
+
+        def meet():
+            with lock:
+                arrived.append(1)
+            with condition:
+                arrived.append(2)
+                condition.notify_all()
+                condition.wait_for(lambda: len(arrived) == 4)
+
+        in_threads(meet, meet)
+
+    runnext.explore(program, runs=20)
+
+
+def test_a_thread_with_no_python_frame_may_sleep_and_use_a_queue():
+    box = queue.SimpleQueue()
+
+    def program(ex):
+        slept = map(time.sleep, [0])
+        calls = map(operator.methodcaller("put", 7), itertools.compress([box], map(str, slept)))
+        _thread.start_new_thread(list, (calls,))
+        return box.get()
+
+    assert runnext.explore(program, runs=1) == 7
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no pthread_kill")
+def test_ctrl_c_leaves_nothing_held_or_replaced():
+    lock, usual = threading.Lock(), (dict(vars(_thread.LockType)), time.sleep)
+    unwound = []
+
+    def program(ex):
+        with lock:
+            try:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                while True:
+                    unwound.clear()
+            finally:
+                unwound.append(lock.locked())
+
+    with pytest.raises(KeyboardInterrupt):
+        runnext.explore(program)
+    until(lambda: unwound and not lock.locked())
+    assert unwound == [True]
+    until(lambda: (dict(vars(_thread.LockType)), time.sleep) == usual)
+
+
+def test_a_container_may_change_while_the_detector_looks_through_it():
+    items = deque("ab")
+    parts = reach._parts("items", items)
+    assert next(parts) == ("items[0]", "a")
+    items.append("c")  # as a thread outside the run would
+    assert list(parts) == [("items[1]", "b")]

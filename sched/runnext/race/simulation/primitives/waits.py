@@ -41,6 +41,7 @@ class Waits:
         self.holdings: dict[Any, Holding] = {}  # by lock
         self.threads: dict[object, Actor] = {}  # by the `Thread`
         self.waiters: WeakSet[Any] = WeakSet()  # the locks on which its members wait for conditions
+        self.has_met_outsiders = False  # at a primitive that both have used
         self._world = world
         self._blocked: dict[ManagedThread, _Wait] = {}
         self._include = world.recipe.switching.include
@@ -73,8 +74,9 @@ class Waits:
     def follow(self, subject: object) -> None:
         """The caller comes after all who have published to it. An outsider may follow anything."""
         if (world := self._world).holds_baton():
-            detector = world.detector
-            clock = detector.finished if subject in used_outside else detector.published(subject)
+            detector, is_shared = world.detector, subject in used_outside
+            self.has_met_outsiders |= is_shared
+            clock = detector.finished if is_shared else detector.published(subject)
             if (actor := world.running_actor()) is None:
                 detector.runtime_clock |= clock
             detector.acquire(actor, clock)
@@ -84,6 +86,10 @@ class Waits:
             frame = caller_of(frame, self._include)[0]
             line = line_text(frame.f_code.co_filename, frame.f_lineno)
             self.holdings.setdefault(lock, Holding(actor, line, is_inner))
+
+    def is_held_outside(self, lock: object) -> bool:
+        """For a lock that is not free."""
+        return lock not in self.holdings and lock in used_outside
 
     def held_by(self, actor: Actor) -> list[object]:
         return [lock for lock, holding in self.holdings.items() if holding.actor is actor]
