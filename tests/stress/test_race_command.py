@@ -12,8 +12,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from runnext_stress.quoting import shell_command
 from runnext_stress.race.command import race
-from runnext_stress.race.quoting import shell_command
 from runnext_stress.race.targets import BadTarget, file_target, module_target
 from support import PATIENCE
 
@@ -353,7 +353,10 @@ def test_a_library_is_explored_when_it_is_included(invoke):
 
 @pytest.mark.parametrize(
     ("call", "message"),
-    [("wait()", "exits with code 1"), ("Thread(target=wait).start()", "ends one of its threads")],
+    [
+        ("wait()", "exited with status 1"),
+        ("Thread(target=wait).start()", "ended one of its threads"),
+    ],
 )
 def test_a_script_that_fails_only_on_a_real_clock_does_not_pass(invoke, call, message):
     source = f"""
@@ -497,3 +500,47 @@ def test_the_fixtures_of_a_marked_test_take_part_and_survive_a_deadlock(shell):
     assert (code, "2 failed, 1 passed in" in output, "deadlock" in output) == (1, True, True), (
         output
     )
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        "io.TextIOWrapper(sys.stdout.buffer)",
+        "io.TextIOWrapper(sys.stdout.detach())",
+        "open(sys.stdout.fileno(), 'w'); atexit.register(sys.stdout.close)",
+        "sys.stdout; atexit.register(sys.stdout.close)",
+    ],
+)
+def test_a_script_may_replace_or_close_its_standard_output(invoke, stream):
+    printing = COUNTER.replace('assert counts["n"] == 2', 'print(counts["n"])')
+    source = f"\n    import atexit, io, sys; sys.stdout = {stream}{printing}"
+    code, output = invoke("runnext race script.py", script=source)
+    assert (code, "this one: ['1']" in output) == (1, True), output
+
+
+def test_a_failure_that_an_earlier_run_caused_is_not_blamed_on_the_schedule(invoke):
+    code, output = invoke("runnext race script.py", script="import os; os.mkdir('made')")
+    assert (code, "state that one run leaves for the next" in output) == (1, True), output
+
+
+def test_the_report_shows_the_read_that_went_stale(invoke):
+    split = 'seen = counts["n"]\n        counts["m"] = 0\n        counts["n"] = seen + 1'
+    _, output = invoke("runnext race script.py", script=COUNTER.replace('counts["n"] += 1', split))
+    table = output.partition("as they ran:")[2].partition("It happens")[0]
+    assert table.count('seen = counts["n"]') == 2, output
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_stopping_the_command_ends_its_plain_run(shell, tmp_path, name):
+    source = f"""
+        import os, pathlib, signal, sys, threading
+        threading.Thread().start()
+        if "runnext" not in sys.modules:
+            pathlib.Path("pid").write_text(str(os.getpid()))
+            os.kill(os.getppid(), signal.{name})
+            threading.Event().wait({PATIENCE})
+    """
+    code, output = shell(f"runnext race script.py --runs 1 --timeout {PATIENCE}", script=source)
+    assert (code, output.strip()) == (130, "")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)

@@ -1,6 +1,7 @@
 """`runnext race`."""
 
 import os
+import sys
 import traceback
 from functools import partial
 from pathlib import Path
@@ -22,8 +23,8 @@ from runnext.race.search.explorer import Search
 from runnext.race.search.strategies import Recipe
 from runnext.race.search.tokens import parse
 from runnext.race.switching import SWITCHES, Switching
+from runnext_stress.quoting import shell_command
 from runnext_stress.race.plain_run import run_plainly
-from runnext_stress.race.quoting import shell_command
 from runnext_stress.race.script import Script, importing_from
 from runnext_stress.race.targets import BadTarget, Target, file_target, module_target
 from runnext_stress.script_arguments import ScriptArguments
@@ -57,7 +58,10 @@ def race(
         str | None, typer.Option(metavar="TOKEN", help="Run the schedule of a failure.")
     ] = None,
 ) -> None:
-    """Run a script under many schedules, and report a race, a deadlock or a failure."""
+    """Run a script under many schedules, and report a race, a deadlock or a failure.
+
+    If all of them pass, run it once more under plain Python, with real sleeps and timeouts.
+    """
     try:
         switching = Switching.checked(switch, include or [])
     except ValueError as error:
@@ -74,7 +78,10 @@ def race(
         typer.echo(f"FAILED: {error}")
         raise typer.Exit(1) from None
     if not program.is_concurrent:
-        what = "it started no thread and made no runnext.Executor to explore"
+        what = (
+            "it started no thread and made no runnext.Executor to explore. An import is one step, "
+            "so if a module starts threads as it is imported, run that module instead"
+        )
         if switch == "tasks":
             what = "it made no runnext.Executor, and --switch tasks does not explore threads"
         raise typer.BadParameter(what, param_hint="script")
@@ -118,7 +125,9 @@ def _explore(program: Script, switching: Switching, runs: int, seed: int) -> lis
             search.explore(runs, seed)
             return search.unseen()
         except RaceError as error:
-            if not (program.compares_output and parse(error.token).is_of_nondeterminism):
+            # An exception that comes and goes has nothing to do with what is printed.
+            varies = parse(error.token).is_of_nondeterminism and error.__cause__ is None
+            if not (program.compares_output and varies):
                 raise
         program.compares_output, program.runs = False, 0
         search.explore(runs, seed)
@@ -128,17 +137,19 @@ def _explore(program: Script, switching: Switching, runs: int, seed: int) -> lis
 def _require_plain_pass(program: Script) -> list[str]:
     words = [*program.target.words, *program.arguments]
     seconds = program.timeout + program.longest_run
-    plain = run_plainly(words, seconds)
+    notice = f"Running it once more under plain Python, for up to {seconds:.1f} s"
+    with Console(stderr=True).status(notice):
+        plain = run_plainly(words, seconds)
     if plain.failure is not None:
         _show_errors(plain.errors)
         typer.echo(f"FAILED: under plain Python {plain.failure}, though no schedule failed.")
         typer.echo("Look for a timeout that is too short, or code that runs as a single step.")
-        typer.echo(f"Run it with: {shell_command(['python', *words])}")
+        typer.echo(f"Run it with: {shell_command([sys.executable, *words])}")
         raise typer.Exit(1)
     if plain.exit_code is None:
         return [
-            f"A run under plain Python did not end within {seconds:.1f} s, so it was not checked. "
-            "Raise --timeout to wait for it."
+            f"A run under plain Python did not end within {seconds:.1f} s, and was killed. "
+            "It may be slow, or it may hang. Raise --timeout to wait for it."
         ]
     return []
 

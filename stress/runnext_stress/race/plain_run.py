@@ -7,10 +7,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from tempfile import TemporaryFile
+
+from runnext_stress.signals import stop_requests
+from runnext_stress.stress.processes import how_it_ended
+
+_POLL_SECONDS = 0.05
+_KEPT_BYTES = 1 << 20  # of the end of its standard error
 
 
 @dataclass(frozen=True)
@@ -21,31 +28,34 @@ class PlainRun:
     @property
     def failure(self) -> str | None:
         if self.exit_code:
-            return f"it exits with code {self.exit_code}"
+            return f"it {how_it_ended(self.exit_code)}"
         # Python prints this, and then exits with 0.
         if any(line.startswith("Exception in thread ") for line in self.errors):
-            return "an exception ends one of its threads"
+            return "an exception ended one of its threads"
         return None
 
 
 def run_plainly(words: Sequence[str], seconds: float) -> PlainRun:
+    """A signal to stop does not reach the run, so it is killed, and `KeyboardInterrupt` raised."""
     with TemporaryFile() as errors:
-        child = subprocess.Popen(
-            [sys.executable, *words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
-            start_new_session=True,
-        )
-        try:
-            exit_code = child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            exit_code = None
-        finally:
-            if child.returncode is None:
+        with stop_requests() as stop:
+            child = subprocess.Popen(
+                [sys.executable, *words],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                start_new_session=True,
+            )
+            deadline = time.monotonic() + seconds
+            while child.returncode is None and not stop and time.monotonic() < deadline:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_POLL_SECONDS)
+            if (exit_code := child.returncode) is None:
                 _kill_with_children(child)
-        errors.seek(0)
-        return PlainRun(exit_code, errors.read().decode(errors="replace").splitlines())
+        if stop:
+            raise KeyboardInterrupt
+        errors.seek(max(0, errors.seek(0, os.SEEK_END) - _KEPT_BYTES))
+        return PlainRun(exit_code, errors.read(_KEPT_BYTES).decode(errors="replace").splitlines())
 
 
 def _kill_with_children(child: subprocess.Popen[bytes]) -> None:

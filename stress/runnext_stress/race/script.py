@@ -2,17 +2,14 @@
 
 import atexit
 import importlib
-import io
 import os
 import signal
 import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -20,24 +17,8 @@ from runnext.race.detector.masking import CandidateRace
 from runnext.race.search.attempts import Attempt, attempt
 from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.run import current_run
+from runnext_stress.race.capture import Capture
 from runnext_stress.race.targets import Target
-
-
-class _Capture:
-    """One real file for all runs, as a logging handler keeps it and a subprocess needs it."""
-
-    def __init__(self) -> None:
-        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
-        raw = io.FileIO(self._file.fileno(), "w", closefd=False)
-        self.stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-        weakref.finalize(self.stream, self._file.close).atexit = False
-
-    def clear(self) -> None:
-        self._file.truncate(self._file.seek(0))
-
-    def lines(self) -> list[str]:
-        self._file.seek(0)
-        return self._file.read().decode(errors="replace").splitlines()
 
 
 class Script:
@@ -51,7 +32,7 @@ class Script:
         self.runs = 0
         self.longest_run = 0.0  # in seconds
         self._pid = os.getpid()
-        self.output, self.errors = _Capture(), _Capture()  # of the latest run
+        self.output, self.errors = Capture(), Capture()  # of the latest run
         self._exit_handlers: list[Callable[[], object]] = []
 
     def attempt(self, recipe: Recipe, masked: CandidateRace | None = None) -> Attempt:
@@ -67,10 +48,8 @@ class Script:
             stack.enter_context(patch.object(signal, "signal", lambda *_: signal.SIG_DFL))
             stack.enter_context(patch.object(signal, "set_wakeup_fd", lambda *_, **__: -1))
             if self.is_quiet:
-                self.output.clear()
-                self.errors.clear()
-                stack.enter_context(redirect_stdout(self.output.stream))
-                stack.enter_context(redirect_stderr(self.errors.stream))
+                stack.enter_context(redirect_stdout(self.output.restart()))
+                stack.enter_context(redirect_stderr(self.errors.restart()))
                 nothing = stack.enter_context(open(os.devnull))
                 stack.enter_context(patch.object(sys, "stdin", nothing))
             began = time.perf_counter()
@@ -113,6 +92,9 @@ class Script:
         run.finish_work()
         while self._exit_handlers:
             self._exit_handlers.pop()()
+        for stream in (sys.stdout, sys.stderr):  # which the script may have replaced
+            with suppress(AttributeError, ValueError):
+                stream.flush()
         self.is_concurrent |= run.is_concurrent
         # Sorted, since tasks that print may do so in any order.
         return sorted(self.output.lines()) if self.compares_output and self.is_quiet else None

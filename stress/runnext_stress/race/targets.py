@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from runnext_stress.race.quoting import not_an_option
+from runnext_stress.quoting import not_an_option
 
 
 class BadTarget(Exception):

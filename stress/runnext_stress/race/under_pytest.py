@@ -24,8 +24,8 @@ from runnext.race.simulation.platform import Aborted
 from runnext.race.simulation.primitives.patches import as_outsider
 from runnext.race.simulation.run import Run
 from runnext_stress.pytest_plugin import MARKER, is_asked_for
+from runnext_stress.quoting import not_an_option, shell_command
 from runnext_stress.race.pytest_settings import Settings
-from runnext_stress.race.quoting import not_an_option, shell_command
 
 _FIXTURE = "runnext_executor"
 _NOT_FAILURES = (

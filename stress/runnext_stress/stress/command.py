@@ -19,13 +19,13 @@ from runnext.core.lowlevel import usable_cpus
 from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_devices.sizes import parse_size
+from runnext_stress.quoting import shell_command
 from runnext_stress.stress import plan, saved
 from runnext_stress.stress.display import Display
 from runnext_stress.stress.plan import Mode, Round
 from runnext_stress.stress.program import invocation
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.workload import CannotStartError, ProgramWorkload
-from runnext_stress.stress.quoting import quoted
 from runnext_stress.stress.run import Limits, run
 from runnext_stress.stress.tally import Tally
 from runnext_stress.stress.workload import RoundWorkload
@@ -193,7 +193,7 @@ def _invocation(words: list[str], seed: int | None, timeout: int | None) -> Invo
 def _stress_program(first: Invocation, limits: Limits, folder: Path, display: Display) -> Tally:
     workload = ProgramWorkload(first, folder, display)
     length = f"{_length(limits, 'run' if limits.runs == 1 else 'runs')} from seed {first.seed}"
-    display.say(f"{length}, {limits.processes} at a time: {quoted(first.words)}")
+    display.say(f"{length}, {limits.processes} at a time: {shell_command(first.words)}")
     try:
         run(workload, limits, display)
     except CannotStartError as error:

@@ -7,7 +7,7 @@ from typing import Any, Self, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from runnext_stress.stress.quoting import quoted
+from runnext_stress.quoting import shell_command
 from runnext_stress.stress.tally import Tally
 
 _PROBLEMS_SHOWN = 5
@@ -59,7 +59,7 @@ class Display:
             lines.append(f"and {len(problems) - _PROBLEMS_SHOWN} more")
         lines += [*failure["details"], f"replay: {failure['replay']}"]
         if failure["file"] is not None:
-            lines.append(f"saved: {quoted([failure['file']])}")
+            lines.append(f"saved: {shell_command([failure['file']])}")
         self.say(f"FAILED: {failure['command']}", *(f"  {line}" for line in lines))
 
     def summary(self, tally: Tally) -> None:

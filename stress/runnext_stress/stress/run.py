@@ -1,13 +1,11 @@
 """Starting rounds until a limit is reached, or the user has had enough."""
 
-import signal
-import threading
-from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from runnext_stress.signals import stop_requests
 from runnext_stress.stress.display import Display
 from runnext_stress.stress.tally import Tally
 
@@ -53,9 +51,9 @@ class Limits:
 
 
 def run(workload: Workload, limits: Limits, display: Display) -> None:
-    with _stop_requests() as stop_requests, display:
-        _play_rounds(workload, limits, display, stop_requests)
-    workload.tally.was_interrupted = bool(stop_requests)
+    with stop_requests() as stop, display:
+        _play_rounds(workload, limits, display, stop)
+    workload.tally.was_interrupted = bool(stop)
 
 
 def _play_rounds(workload: Workload, limits: Limits, display: Display, stop: list[int]) -> None:
@@ -75,20 +73,3 @@ def _play_rounds(workload: Workload, limits: Limits, display: Display, stop: lis
                 workload.finish(answer)
             workload.tick()
             display.progress(tally, limits.fraction_done(tally, tally.rounds))
-
-
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """These signals only leave a note, so they cannot cut short a start or a clean-up."""
-    requests: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    # A terminal's other signals do not reach the children either. `nohup` must still work.
-    for name in ("SIGHUP", "SIGQUIT"):
-        if (other := getattr(signal, name, None)) and signal.getsignal(other) is signal.SIG_DFL:
-            numbers.append(other)
-    with ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in numbers:
-                before = signal.signal(number, lambda number, frame: requests.append(number))
-                restore.callback(signal.signal, number, before)
-        yield requests

@@ -25,7 +25,7 @@ def source_of(line: tuple[CodeType, int], *, with_file: bool = True) -> str:
 
 def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
     """Of the lines that touch something shared. `deciding` has places in the trace to mark."""
-    shown = {*deciding, *(place for conflict in conflicts(trace) for place in conflict[:2])}
+    shown = {*deciding, *_sharing(trace)}
     rows: list[tuple[Step, bool]] = []
     for place, step in enumerate(trace):
         is_marked = place in deciding
@@ -57,6 +57,20 @@ def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
         lines.append(margin + cell(source_of(step.line, with_file=len(files) > 1)))
     where = f" of {printable(os.path.basename(*files))}" if len(files) == 1 else ""
     return [f"The lines{where} that share objects, as they ran:", *map(str.rstrip, lines)]
+
+
+def _sharing(trace: Sequence[Step]) -> list[int]:
+    """Conflicts pair only the latest touches, but an earlier read may be the stale one."""
+    contested = set()
+    for first, second, _ in conflicts(trace):
+        pair = trace[first], trace[second]
+        common = {x[:2] for x in pair[0].touches} & {x[:2] for x in pair[1].touches}
+        contested |= {(step.actor, target) for step in pair for target in common}
+    return [
+        place
+        for place, step in enumerate(trace)
+        if any((step.actor, touch[:2]) in contested for touch in step.touches)
+    ]
 
 
 def _around_marks(rows: list[tuple[Step, bool]]) -> list[int]:

@@ -3,8 +3,8 @@
 import sys
 from dataclasses import dataclass
 
+from runnext_stress.quoting import shell_command
 from runnext_stress.stress.plan import DEFAULT_TIMEOUT
-from runnext_stress.stress.quoting import quoted
 
 DEFAULT_RUNS = 100
 
@@ -25,10 +25,10 @@ class Invocation:
 
     def command(self) -> str:
         """By itself, as for a debugger."""
-        return f"RUNNEXT_SHUFFLE={self.seed} {quoted(self.arguments())}"
+        return f"RUNNEXT_SHUFFLE={self.seed} {shell_command(self.arguments())}"
 
     def replay(self) -> str:
         flags = ["--seed", str(self.seed), "--runs", "1"]
         if self.timeout != DEFAULT_TIMEOUT:
             flags += ["--timeout", str(self.timeout)]
-        return quoted(["runnext", "stress", *flags, "--", *self.words])
+        return shell_command(["runnext", "stress", *flags, "--", *self.words])

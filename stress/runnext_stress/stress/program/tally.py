@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from runnext_stress.quoting import shell_command
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.signature import Signature
-from runnext_stress.stress.quoting import quoted
 from runnext_stress.stress.tally import Tally
 
 
@@ -44,7 +44,7 @@ class ProgramTally(Tally):
             yield f"kind {kind.number}, {share}: {kind.title}"
             yield f"  replay: {kind.replay}"
             if kind.file is not None:
-                yield f"  saved: {quoted([kind.file])}"
+                yield f"  saved: {shell_command([kind.file])}"
         if self.passes_with_traceback:
             yield (
                 f"{self.passes_with_traceback:,} printed a traceback and passed; "

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from runnext_stress.quoting import shell_command
 from runnext_stress.stress import saved
 from runnext_stress.stress.display import Display
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.process import Outcome, ProgramProcess
 from runnext_stress.stress.program.signature import names_a_library, signature
 from runnext_stress.stress.program.tally import ProgramTally
-from runnext_stress.stress.quoting import quoted
 
 _OUTPUT_SHOWN, _DUMP_SHOWN = 30, 100  # lines
 _COLUMNS_SHOWN = 300
@@ -80,7 +80,7 @@ class ProgramWorkload:
             kind.file = file
             self._display.failure({**self.tally.failures[-1], "details": _excerpt(outcome)})
         else:
-            where = "" if file is None else f", saved: {quoted([file])}"
+            where = "" if file is None else f", saved: {shell_command([file])}"
             self._display.say(f"FAILED again, kind {kind.number}: seed {plan.seed}{where}")
 
 

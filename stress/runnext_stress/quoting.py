@@ -18,7 +18,7 @@ def _quoted(word: str) -> str:
         return shlex.quote(word)
     # Plain quotes would pass control characters on to the terminal.
     escaped = (
-        x if x.isprintable() and x not in "\\'" else "".join(map("\\{:03o}".format, os.fsencode(x)))
+        x if x.isprintable() and x not in "\\'!" else "".join(f"\\{n:03o}" for n in os.fsencode(x))
         for x in word
     )
     return f"$'{''.join(escaped)}'"
