@@ -22,6 +22,7 @@ import pytest
 import runnext
 from race.threaded import in_threads
 from runnext.race.detector import reach
+from runnext.race.simulation.platform import ProgramThread
 from support import PATIENCE, until
 
 either_switch = pytest.mark.parametrize("switch", ["lines", "sync"])
@@ -386,3 +387,35 @@ def test_a_container_may_change_while_the_detector_looks_through_it():
     assert next(parts) == ("items[0]", "a")
     items.append("c")  # as a thread outside the run would
     assert list(parts) == [("items[1]", "b")]
+
+
+@pytest.mark.parametrize("make", [threading.Lock, threading.RLock])
+def test_a_daemon_that_is_ended_lets_go_of_its_locks(make):
+    lock = make()
+
+    def program(ex):
+        has_it = threading.Event()
+
+        def keep():
+            lock.acquire()
+            has_it.set()
+            threading.Event().wait()
+
+        threading.Thread(target=keep, daemon=True).start()
+        has_it.wait()
+
+    runnext.explore(program, runs=3)
+    assert lock.acquire(blocking=False)
+
+
+def test_ctrl_c_as_a_run_starts_is_raised_as_itself():
+    def interrupt(state):
+        raise KeyboardInterrupt
+
+    thread = ProgramThread(daemon=True)
+    condition, set_started = thread._started._cond, thread._started.set
+    condition._acquire_restore = interrupt
+    thread._started.set = lambda: (until(lambda: condition._waiters), set_started())
+    with pytest.raises(KeyboardInterrupt):
+        thread.start()
+    thread.join(PATIENCE)

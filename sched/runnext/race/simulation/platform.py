@@ -40,6 +40,15 @@ class ProgramThread(OwnThread):
     def daemon(self) -> bool:  # type: ignore[override]
         return not self.is_main
 
+    def start(self) -> None:
+        try:
+            super().start()
+        except RuntimeError as error:
+            # Ctrl-C as `Condition.wait` ends makes Python release a lock that it has not retaken.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
+
 
 class ManagedThread:
     """A thread that runs only while it has the baton."""

@@ -159,6 +159,8 @@ class Threads:
                 threading.excepthook(threading.ExceptHookArgs(details))
             elif not member.is_unwanted():
                 run.findings.append(raised(str(actor), error))
+        if run.findings or member.is_unwanted():
+            run.waits.free_locks(actor)  # on their owner's thread, which wakes any who wait outside
         if run.holds_baton():
             run.waits.publish(thread)
             run.detector.end_step(actor)

@@ -138,14 +138,15 @@ class Waits:
             with suppress(RuntimeError):
                 wait.gate.release()
 
-    def free_locks(self) -> None:
-        """After a failure, as a lock that outlives the run would stop the next."""
-        for lock in list(self.holdings):
+    def free_locks(self, actor: Actor | None = None) -> None:
+        """Those of `actor`, or else all, as one that outlives the run would stop the next."""
+        for lock, holding in self.holdings.copy().items():
+            if actor not in (None, holding.actor) or self.holdings.pop(lock, None) is None:
+                continue
             try:
                 getattr(lock, "_release_save", lock.release)()
             except RuntimeError:  # from Python 3.14, only its owner may
                 getattr(lock, "_at_fork_reinit", int)()
-        self.holdings.clear()
 
     def reason(self, member: ManagedThread) -> str:
         """What follows "waits at a line" in the report of a deadlock."""
