@@ -140,7 +140,7 @@ class Waits:
 
     def free_locks(self, actor: Actor | None = None) -> None:
         """Those of `actor`, or else all, as one that outlives the run would stop the next."""
-        for lock, holding in self.holdings.copy().items():
+        for lock, holding in {**self.holdings}.items():
             if actor not in (None, holding.actor) or self.holdings.pop(lock, None) is None:
                 continue
             try:
