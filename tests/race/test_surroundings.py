@@ -16,7 +16,7 @@ import trio
 import runnext
 from runnext.race.simulation import run as race_run
 from runnext_devices.sync.platform import SYSTEM
-from support import PATIENCE, fail
+from support import PATIENCE, fail, until
 
 
 def in_asyncio(*functions):
@@ -184,3 +184,28 @@ def test_an_array_is_found_behind(holder):
 
     with pytest.raises(runnext.RaceError, match="data race"):
         runnext.explore(program, runs=1)
+
+
+def test_it_is_no_failure_that_a_thread_outside_answers_early_in_one_run_and_late_in_another():
+    asked, answers = queue.Queue(), queue.Queue()
+
+    def program(ex):
+        threading.Thread(target=asked.put, args=[True]).start()  # which runs once this one waits
+        answer = answers.get()
+        (idler := threading.Thread(target=int)).start()
+        idler.join()
+        return answer
+
+    def serve():
+        answers.put(7)
+        asked.get()
+        while asked.get():
+            answers.put(7)
+
+    (server := threading.Thread(target=serve, daemon=True)).start()
+    try:
+        until(answers.qsize)
+        assert runnext.explore(program, runs=3) == 7
+    finally:
+        asked.put(False)
+        server.join(PATIENCE)

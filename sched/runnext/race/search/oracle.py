@@ -47,7 +47,8 @@ class Oracle:
             return f"passed, and then {again.finding.text}"
         if again.fingerprint != plain.fingerprint:
             return f"gave {plain.shown_beside(again)}, and then {again.shown_beside(plain)}"
-        if again.outline() != plain.outline():
+        is_alone = not (plain.coverage.has_met_outsiders or again.coverage.has_met_outsiders)
+        if is_alone and again.outline() != plain.outline():
             return "submitted or waited for different tasks"
         return None
 
