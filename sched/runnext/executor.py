@@ -39,6 +39,7 @@ from runnext.tensor.capture.graph import Graph
 from runnext.tensor.constructors import blank, make_tensor
 from runnext.tensor.devices.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.runtime.device_work import log_unread_faults
 from runnext.tensor.tensor import Tensor
 from runnext.tracing import whole_process
 from runnext.tracing.dump_signal import DUMP_SIGNAL
@@ -211,6 +212,7 @@ class Executor(Submitter, ThreadPoolExecutor):
         self._scheduler.close(cancel=cancel_futures)
         if wait:
             self._scheduler.join()
+            log_unread_faults(self._dispatcher.devices.opened())
 
     def __exit__(
         self,
@@ -252,6 +254,7 @@ class Executor(Submitter, ThreadPoolExecutor):
             interruption = await shielded_wait(scheduler.next_to_await, cancel, cancelled_by)
         finally:
             scheduler.stalls.hold(None)
+        log_unread_faults(self._dispatcher.devices.opened())
         if interruption is not None and (error is None or not is_loop_cancellation(interruption)):
             raise interruption
 

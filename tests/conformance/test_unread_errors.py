@@ -69,6 +69,7 @@ def test_a_fault_is_logged_once_for_all_its_ops(kind, is_read, monkeypatch, capl
         if is_read:
             with pytest.raises(runnext.DeviceError):
                 events[-1].wait()
+    assert len(logged(caplog)) == (not is_read)  # by the shutdown
     _log_the_rest()
     assert len(logged(caplog)) == (not is_read)
 

@@ -5,11 +5,13 @@ gone already. So the error carries its own report, which lasts for as long as it
 """
 
 import traceback
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from typing import Any
 
 from runnext.core.lowlevel import EventFuture, WatchedFailure, safe_to_raise
-from runnext_devices.device import DeviceError
+from runnext_devices.device import Device, DeviceError
+from runnext_devices.streams.device import StreamDevice
 
 _KEY = "_runnext_report"
 
@@ -61,6 +63,14 @@ class DeviceOp(Transfer):
 def take_over(error: BaseException) -> None:
     """The error is about to be raised, to the user or in a task that will report it."""
     _report_of(error, "").is_read = True
+
+
+def log_unread_faults(devices: Iterable[Device]) -> None:
+    """A device keeps its fault for good, so that report would otherwise wait for the exit."""
+    for device in devices:
+        for fault in device._parts.context.faults if isinstance(device, StreamDevice) else ():
+            if (report := vars(fault).get(_KEY)) is not None:
+                report.log_if_unread()
 
 
 def _report_of(error: BaseException, label: str) -> _Report:
