@@ -254,7 +254,10 @@ def test_a_working_copy_is_compared_by_its_bits(put, there, dtype, view):
     assert_same(there.submit(lambda x: x, view(tensor)).result().get(), view(values))
 
     def write(x):
-        x[-1, -1] = {"?": True, "f2": -0.0, "c16": 1j}[dtype]
+        if dtype == "f2":
+            x[-1, -1:] *= -1  # CuPy would store the number -0.0 as 0.0
+        else:
+            x[-1, -1] = {"?": True, "c16": 1j}[dtype]
 
     with pytest.raises(ValueError, match="wrote to"):
         there.submit(write, view(tensor)).result()
