@@ -34,12 +34,16 @@ def one_of_twenty_tasks_lacks_a_dependency(ex, fixed=False):
 
 @bug("the result differs", " 20\n", " 30\n", "deposit' @`deposits =`")
 def update_is_lost_across_a_wait(ex, fixed=False):
-    account = {"balance": 0}
+    account, lock = {"balance": 0}, threading.Lock()
 
     def deposit(amount):
         balance = account["balance"]
         cleared = ex.submit(fetch, amount).result()
-        account["balance"] = (account["balance"] if fixed else balance) + cleared
+        if fixed:
+            with lock:
+                account["balance"] += cleared
+        else:
+            account["balance"] = balance + cleared
 
     deposits = [ex.submit(deposit, amount) for amount in (10, 20)]
     ex.gather(deposits).result()
@@ -214,10 +218,14 @@ def callback_is_assumed_to_have_run(ex, fixed=False):
 
 @bug("{'done': 1}", "when 'part 2' @`submit`", "runs before 'part 1'")
 def callback_reports_the_latest_as_the_last(ex, fixed=False):
-    progress = {"done": 0}
+    progress, lock = {"done": 0}, threading.Lock()
 
     def report(future):
-        progress["done"] = progress["done"] + 1 if fixed else future.result()
+        if fixed:
+            with lock:
+                progress["done"] += 1
+        else:
+            progress["done"] = future.result()
 
     for number in (1, 2):
         ex.options(name=f"part {number}").submit(fetch, number).add_done_callback(report)

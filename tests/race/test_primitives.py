@@ -361,7 +361,7 @@ def test_a_thread_with_no_python_frame_may_sleep_and_use_a_queue():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no pthread_kill")
-def test_ctrl_c_leaves_nothing_held_or_replaced():
+def test_ctrl_c_leaves_nothing_held_or_replaced(ctrl_c):
     lock, usual = threading.Lock(), (dict(vars(_thread.LockType)), time.sleep)
     unwound = []
 
