@@ -231,7 +231,7 @@ def test_a_limit_that_begins_during_a_task_and_ends_after_it(ex):
     for limit in (1, 2, CORES):
         release = threading.Event()
         future = ex.submit(make_small(ex, release.wait), PATIENCE)
-        until(lambda: threads() == 1)
+        until(lambda: threads() == 1 and not blas._is_reserved())  # or the limit would be ignored
         with threadpool_limits(limit):
             release.set()
             future.result()
