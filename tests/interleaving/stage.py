@@ -59,6 +59,7 @@ class Stage(Baton):
         self._preempted = []  # these go last by default, so that one switch opens a wide window
         self._heir = None
         self._threads = []
+        self.enter()
 
     @property
     def has_gil(self):

@@ -22,6 +22,7 @@ import pytest
 import runnext
 from race.threaded import in_threads
 from runnext.race.detector import reach
+from runnext.race.simulation.actors import Actor
 from runnext.race.simulation.platform import ProgramThread
 from support import PATIENCE, until
 
@@ -406,6 +407,19 @@ def test_a_daemon_that_is_ended_lets_go_of_its_locks(make):
 
     runnext.explore(program, runs=3)
     assert lock.acquire(blocking=False)
+
+
+def test_a_finalizer_may_take_a_lock_while_a_run_is_being_made(monkeypatch):
+    lock, made = threading.Lock(), []
+
+    def actor(*args):
+        with lock:
+            made.append(Actor(*args))
+        return made[-1]
+
+    monkeypatch.setattr("runnext.race.simulation.schedule.Actor", actor)
+    assert runnext.explore(lambda ex: 7, runs=3) == 7
+    assert len(made) >= 6
 
 
 def test_ctrl_c_as_a_run_starts_is_raised_as_itself():

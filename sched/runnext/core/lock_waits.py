@@ -16,6 +16,7 @@ from runnext.core.task import Task
 
 _ENDLESS_CALLS = frozenset({"acquire", "get", "__enter__"})  # `get` is `SimpleQueue`'s
 _CALLS = frozenset({"PRECALL", "CALL", "CALL_KW"})
+_CONSTANTS = frozenset({"LOAD_CONST", "LOAD_COMMON_CONSTANT"})
 _PREPARATIONS = frozenset({"PRECALL", "KW_NAMES", "PUSH_NULL", "EXTENDED_ARG"})
 # These wait on a lock for a pool or an event loop, which may be only slow.
 _DELEGATORS = frozenset({"anyio", "concurrent", "trio"})
@@ -58,7 +59,7 @@ def _waits_at(code: CodeType, offset: int) -> bool:
     steps = [step for step in steps if step.opname not in _PREPARATIONS]
     if call.opname == "CALL_KW":
         steps.pop()  # the keywords
-    if call.arg == 1 and steps[-1].opname == "LOAD_CONST" and steps[-1].argval is True:
+    if call.arg == 1 and steps[-1].opname in _CONSTANTS and steps[-1].argrepr == "True":
         steps.pop()  # `blocking`
     elif call.arg:
         return False

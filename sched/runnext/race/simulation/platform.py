@@ -146,6 +146,9 @@ class Baton(Platform):
         self.members = {self.first: None}
         self.first.thread = threading.current_thread()
         self._outer = calling.member, this_thread.platform
+
+    def enter(self) -> None:
+        """For its maker, once it is whole: a finalizer could meet a probe from here on."""
         calling.member, this_thread.platform = self.first, self
 
     def on_runnable(self, member: ManagedThread) -> None:

@@ -71,9 +71,8 @@ class Run(World):
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self.threads, self.clocks = Threads(self), Clocks()
         self._undo = ExitStack()
-        self._stopping = (
-            Mutex()
-        )  # after a failure, its maker and the caller of `explore` both stop it
+        # After a failure, its maker and the caller of `explore` both stop it.
+        self._stopping = Mutex()
         self._untrace: Callable[[], None] = lambda: None
         self.expects_outsiders = any(each.load.is_busy() for each in PROCESS.schedulers.members())
         if is_explored:
@@ -90,6 +89,7 @@ class Run(World):
         instrumenting.install(self)
         with as_outsider():
             WATCHDOG.watch(self)
+        self.enter()
         self._undo.enter_context(intercepting(recipe.switching))
         if self.waits.switches:
             self.first.on_point = self.preemption.on_point
