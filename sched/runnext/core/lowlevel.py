@@ -43,7 +43,7 @@ from runnext.core.stacks import Frame, frames_by_thread
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import DeviceTarget, Submitter, adopt
 from runnext.core.task import InternalTask, OpTask, Task
-from runnext.core.text import aligned, label_of, line_text, name_of, printable
+from runnext.core.text import aligned, counted, label_of, line_text, name_of, printable
 from runnext.core.timer import timer
 from runnext.core.waitable import Waitable
 from runnext.core.when_all import WhenAll
@@ -102,6 +102,7 @@ __all__ = [
     "aselect",
     "blocking",
     "check_cancelled",
+    "counted",
     "current",
     "dump",
     "dump_of",

@@ -10,7 +10,7 @@ import numpy as np
 from runnext import ops
 from runnext.backends import reference
 from runnext.backends.cuda import launching, replaying
-from runnext.core.lowlevel import Cost, scope_for_op
+from runnext.core.lowlevel import scope_for_op
 from runnext.graph.ir import View
 from runnext.graph.program import Program
 from runnext.memory.storage import Replica
@@ -26,12 +26,12 @@ from runnext.tensor.graphs.programs import program_for
 from runnext.tensor.graphs.recorder import awaited_by
 from runnext.tensor.runtime import launch
 from runnext.tensor.runtime.hazards import Hazards
+from runnext.tensor.runtime.op_tasks import LAUNCH_COST
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cuda.cards import CudaDevice
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.event import Event
 
-_COST = Cost(0.0, may_use_blas=False)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -102,7 +102,7 @@ class DeviceRun:
         targets = [x._storage.replicas[device] for x in new]
         kernel = _Submission(self._kernels, spans)
         start = partial(self._start, kernel, hazards.replicas, targets)
-        launch.issue(scheduler, kernel.__name__, start, _COST, hazards)
+        launch.issue(scheduler, kernel.__name__, start, LAUNCH_COST, hazards)
         wholes.update(zip([x.buffer for x in self._results], new, strict=True))
         return True
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
-from runnext.core.lowlevel import aligned, printable
+from runnext.core.lowlevel import aligned, counted, printable
 from runnext.tensor.capture.device_runs import DeviceRun
 from runnext.tensor.capture.plan import Plan
 from runnext.tensor.capture.steps import Recorded, Step
@@ -45,10 +45,6 @@ def submissions_of(recorded: Recorded, runs: Mapping[int, DeviceRun]) -> list[st
         rows.append((str(len(rows)), way, *_ops_and_lines(steps)))
         number += len(steps)
     return [counted(len(rows) - 1, "submission"), *aligned(rows, 4)]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _ops_and_lines(steps: list[Step]) -> tuple[str, str]:

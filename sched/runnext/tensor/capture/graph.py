@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from runnext.core.lowlevel import label_of, printable
+from runnext.core.lowlevel import counted, label_of, printable
 from runnext.tensor.autograd_hooks import LISTENERS, listeners_of
 from runnext.tensor.capture import explaining
 from runnext.tensor.capture.arguments import Arguments, Signature, overlapping
@@ -75,11 +75,11 @@ class Graph:
             lines = explaining.ops_of(self._recorded)
         else:
             lines = explaining.submissions_of(self._recorded, self._stepwise.runs)
-        ops = explaining.counted(len(self._recorded.steps), "op")
+        ops = counted(len(self._recorded.steps), "op")
         return "\n".join([f"{printable(self.__name__)}: {ops}, {lines[0]}", *lines[1:]])
 
     def __repr__(self) -> str:
-        ops = explaining.counted(len(self._recorded.steps), "op")
+        ops = counted(len(self._recorded.steps), "op")
         return f"<Graph of {printable(self.__name__)}, {ops}>"
 
     def _issue(self, arrays: Sequence[Any], issuer: Issuer | None) -> list[Tensor]:

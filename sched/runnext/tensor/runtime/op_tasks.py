@@ -9,7 +9,7 @@ from runnext.tensor.runtime.device_work import DeviceOp, Transfer
 from runnext_devices.device import Device
 from runnext_devices.sync.event import Event
 
-_LAUNCH_COST = Cost(0.0, may_use_blas=False)
+LAUNCH_COST = Cost(0.0, may_use_blas=False)
 
 
 def start_on(
@@ -29,7 +29,7 @@ def start_on(
         if not future._done and (start_deferred := scheduler.deferred.get(future)):
             start_deferred()
         if not future._done or future._exception is not None or (scope and scope.cancelled):
-            launched = task = InternalTask(scheduler, name, start, _LAUNCH_COST, needs, follows)
+            launched = task = InternalTask(scheduler, name, start, LAUNCH_COST, needs, follows)
             scheduler.submit_op(task, scope)
             break
     else:
