@@ -1,7 +1,8 @@
 """Train a small convolutional network on the handwritten digits that scikit-learn ships.
 
 The data are the UCI test set of optical digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).
-The training step, with its tape and its updates, is captured once and then replayed.
+The whole training step, including its gradients and its updates, is captured once and then
+replayed for each batch. See docs/capture.md and docs/networks.md.
 The weights come out the same, bit for bit, for any number of workers and any RUNNEXT_RACE seed.
 """
 
@@ -23,6 +24,8 @@ MOMENTUM = 0.9
 
 
 def network(layers, images):
+    """Return a score for each of the ten digits, for each image."""
+
     def biased(name, x):
         return x + layers[name]["bias"]
 
@@ -33,7 +36,7 @@ def network(layers, images):
 
 
 def initial_layer(ex, rng, shape, device):
-    spread = np.sqrt(2 / np.prod(shape[:-1]))
+    spread = np.sqrt(2 / np.prod(shape[:-1]))  # He initialisation
     return {
         "weights": ex.tensor(rng.normal(0, spread, shape), dtype="f4", device=device),
         "bias": ex.zeros(shape[-1], "f4", device=device),
@@ -59,13 +62,13 @@ def train(ex, images, labels, epochs, device):
         return loss
 
     def arguments(batch, epoch):
-        """The rate is among the tensors, since a number would be fixed in the graph."""
+        """The learning rate is passed as a tensor, because a graph cannot vary a plain number."""
         arrays = images[batch], one_hot[batch], RATE * (1 - epoch / epochs)
         return [ex.tensor(array, dtype="f4", device=device) for array in arrays]
 
     graph = ex.capture(step, *arguments(slice(BATCH), 0))
     for epoch in range(epochs):
-        # A graph has one size of batch, so each epoch leaves out a few digits.
+        # A graph accepts only one batch size, so each epoch skips the few digits left over.
         for batch in rng.permutation(len(images))[len(images) % BATCH :].reshape(-1, BATCH):
             loss = graph(*arguments(batch, epoch))
         print(f"epoch {epoch + 1}: loss {float(loss):.4f}")
@@ -84,12 +87,14 @@ def main(
         raise typer.BadParameter(str(error), param_hint="--device") from None
     digits = load_digits()
     images = (digits.images[..., None] / 16).astype("f4")
-    seen, unseen, labels, answers = train_test_split(images, digits.target, random_state=0)
+    train_images, test_images, train_labels, test_labels = train_test_split(
+        images, digits.target, random_state=0
+    )
     with executor as ex:
-        layers = train(ex, seen, labels, epochs, device)
-        guesses = network(layers, ex.tensor(unseen, device=device)).argmax(axis=1).numpy()
+        layers = train(ex, train_images, train_labels, epochs, device)
+        guesses = network(layers, ex.tensor(test_images, device=device)).argmax(axis=1).numpy()
         weights = b"".join(x.tobytes() for layer in layers.values() for x in layer.values())
-    print(f"held-out accuracy {np.mean(guesses == answers):.1%} of {len(answers)} digits")
+    print(f"held-out accuracy {np.mean(guesses == test_labels):.1%} of {len(test_labels)} digits")
     print(f"the weights' SHA-256 begins {hashlib.sha256(weights).hexdigest()[:16]}")
 
 

@@ -1,8 +1,8 @@
-"""Rank sentences by their likeness to the first, with a transformer written in plain NumPy.
+"""Rank sentences by their similarity to the first, with a transformer written in plain NumPy.
 
-The weights and vocabulary are those of sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0). They
-come from Hugging Face, 91 MB, once. Install what that takes with `pip install ".[encoder]"`.
-The same `encode` runs on arrays, and as a captured graph.
+The weights and vocabulary are those of sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0). The
+first run downloads them from Hugging Face (91 MB). `pip install ".[encoder]"` installs the packages
+that this needs. The same `encode` function is timed on NumPy arrays and as a captured graph.
 """
 
 import timeit
@@ -20,7 +20,7 @@ from tokenizers import Padding, Tokenizer, Truncation
 import runnext
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-LAYERS, HEADS, MOST_TOKENS = 6, 12, 256
+LAYERS, HEADS, MAX_TOKENS = 6, 12, 256
 SENTENCES = [
     "How do I make my program use every core?",
     "The bread needs another ten minutes in the oven.",
@@ -54,7 +54,7 @@ def encode(weights, tokens, mask):
     def gelu(x):
         return 0.5 * x * (1 + erf(x / sqrt(2)))
 
-    penalty = (mask[:, None, None, :] - 1) * 1e9
+    penalty = (mask[:, None, None, :] - 1) * 1e9  # so that padding gets no attention
     x = weights["embeddings.word_embeddings.weight"][tokens]
     x = x + weights["embeddings.token_type_embeddings.weight"][0]
     x = norm("embeddings", x + weights["embeddings.position_embeddings.weight"][: x.shape[1]])
@@ -72,24 +72,24 @@ def load_weights():
 
 
 def tokenize(sentences):
-    """The tokens, padded to the longest sentence, and their mask."""
+    """Return the tokens, padded to the longest sentence, and their mask."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    rows = tokenizer.encode_batch(sentences, padding=Padding(), truncation=Truncation(MOST_TOKENS))
+    rows = tokenizer.encode_batch(sentences, padding=Padding(), truncation=Truncation(MAX_TOKENS))
     return np.array([x.ids for x in rows], "i8"), np.array([x.attention_mask for x in rows], "f4")
 
 
 def captured(ex, weights, tokens, mask):
-    """It takes any tokens and mask of these shapes."""
+    """Return `encode` as a graph, which accepts any tokens and mask of these shapes."""
     tensors = {name: ex.tensor(array) for name, array in weights.items()}
     return ex.capture(partial(encode, tensors), tokens, mask)
 
 
 def main(
-    sentences: Annotated[list[str] | None, typer.Argument(show_default="five of its own")] = None,
+    sentences: Annotated[list[str] | None, typer.Argument(show_default="five samples")] = None,
     workers: Annotated[int | None, typer.Option(min=1, show_default="all CPUs")] = None,
     explain: Annotated[bool, typer.Option(help="List the graph's kernels.")] = False,
 ):
-    """Print the sentences, with the cosine between each and the first, the likest first."""
+    """Print each sentence with its cosine similarity to the first, from most to least similar."""
     sentences = sentences or SENTENCES
     weights, inputs = load_weights(), tokenize(sentences)
     with runnext.Executor(workers) as ex:
@@ -97,12 +97,15 @@ def main(
         if explain:
             print(graph.explain())
         vectors = graph(*inputs).numpy()
-        ours = min(timeit.repeat(lambda: graph(*inputs).numpy(), number=1))
-    plain = min(timeit.repeat(lambda: encode(weights, *inputs), number=1))
+        graph_seconds = min(timeit.repeat(lambda: graph(*inputs).numpy(), number=1))
+    numpy_seconds = min(timeit.repeat(lambda: encode(weights, *inputs), number=1))
     cosines = vectors @ vectors[0]
     for number in np.argsort(-cosines, stable=True):
         print(f"{cosines[number]:5.2f}  {sentences[number]}")
-    print(f"{ours * 1e3:.1f} ms captured, {plain * 1e3:.1f} ms on arrays, each the best of five")
+    print(
+        f"{graph_seconds * 1e3:.1f} ms captured, {numpy_seconds * 1e3:.1f} ms on arrays, "
+        "each the best of five"
+    )
 
 
 if __name__ == "__main__":

@@ -18,14 +18,15 @@ from runnext_stress.inventory import environment
 
 PATCH = (6, 6, 3)
 REPEATS = 3
-PAUSE = 0.2  # seconds; BLAS's threads spin for a while after their last job
+# BLAS's threads keep spinning after a job, which would slow the next timed run.
+PAUSE_SECONDS = 0.2
 
 
 def kmeans(points, centres, iterations):
-    """Lloyd's algorithm. Nothing here knows whether it has arrays or tensors."""
+    """Lloyd's algorithm. The same code runs on NumPy arrays and on tensors."""
     cluster_numbers = np.arange(len(centres))
     for _ in range(iterations):
-        # Squared, less each point's own square, which is the same for every centre.
+        # The squared distance is p² - 2 p·c + c². p² cannot change which centre is nearest.
         distances = points @ (-2 * centres.T)
         distances += (centres * centres).sum(axis=1)
         members = (distances.argmin(axis=1)[:, None] == cluster_numbers).astype(float)
@@ -40,7 +41,7 @@ def load_points(path):
         from sklearn.datasets import load_sample_image
 
         patches = np.lib.stride_tricks.sliding_window_view(load_sample_image("china.jpg"), PATCH)
-        # As whole numbers, so that rounding never decides a tie between two patches.
+        # The pixels stay whole numbers, so that rounding never decides a tie between two patches.
         return patches[::2, ::2].reshape(-1, np.prod(PATCH)).astype(float)
     try:
         data = np.lib.format.open_memmap(path, mode="r")
@@ -56,7 +57,7 @@ def load_points(path):
 
 def main(
     file: Annotated[
-        Path | None, typer.Argument(exists=True, dir_okay=False, help="A .npy file, a point a row.")
+        Path | None, typer.Argument(exists=True, dir_okay=False, help="A .npy file of row vectors.")
     ] = None,
     clusters: Annotated[int, typer.Option(min=1)] = 64,
     iterations: Annotated[int, typer.Option(min=1)] = 15,
@@ -70,7 +71,7 @@ def main(
     print(f"{len(points):,} points of {points.shape[1]} dimensions, {clusters} clusters")
 
     def run(data, centres):
-        time.sleep(PAUSE)
+        time.sleep(PAUSE_SECONDS)
         began = time.perf_counter()
         return np.asarray(kmeans(data, centres, iterations)), time.perf_counter() - began
 
@@ -83,9 +84,11 @@ def main(
             our_times.append(seconds)
             np.testing.assert_allclose(centres, expected, rtol=1e-9)
 
-    theirs, ours = statistics.median(numpy_times), statistics.median(our_times)
-    print(f"NumPy    {theirs:.3f} s  (with BLAS's own threads)")
-    print(f"runnext  {ours:.3f} s  ({theirs / ours:.2f}x), and the centres match NumPy's")
+    numpy_time, our_time = statistics.median(numpy_times), statistics.median(our_times)
+    print(f"NumPy    {numpy_time:.3f} s  (with BLAS's own threads)")
+    print(
+        f"runnext  {our_time:.3f} s  ({numpy_time / our_time:.2f}x), and the centres match NumPy's"
+    )
     in_use = {"native engine": environment()["compiled"], "JIT": jit.is_available()}
     print(", ".join(f"{name} {'on' if is_on else 'off'}" for name, is_on in in_use.items()))
     print()

@@ -2,7 +2,8 @@
 
 One task reads, several compute and one writes. The channels between them are bounded, so a fast
 reader waits for a slow writer, and only a few arrays exist at once however many files there are.
-A failure in any stage, or Ctrl-C, ends the others' waits.
+The stages run in a group, so a failure in any of them, or Ctrl-C, stops the others.
+See docs/channels.md.
 """
 
 import tempfile
@@ -25,7 +26,7 @@ def standardize(array):
 def read(paths, loaded):
     for path in paths:
         try:
-            with runnext.blocking():  # the disk needs no worker
+            with runnext.blocking():  # lets another task use the worker during the read
                 array = np.load(path)
         except (OSError, ValueError, EOFError) as error:
             raise ValueError(f"{path.name}: {error}") from error
@@ -55,6 +56,7 @@ def run(paths, folder, workers, depth):
     with runnext.Executor(workers) as ex, ex.group() as group:
         group.submit(read, paths, loaded)
         computers = [group.submit(compute, loaded, computed) for _ in range(workers)]
+        # Several tasks send to `computed`, so it is closed only after all of them have finished.
         group.options(after=computers).submit(computed.close)
         written = group.submit(write, computed, folder)
     return written.result()
@@ -68,7 +70,7 @@ def convert(source, target, workers, depth):
         for error in errors.exceptions:
             typer.echo(f"error: {error}", err=True)
         count = None
-    if count is None:
+    if count is None:  # before Python 3.11.4, `except*` would wrap an Exit in an ExceptionGroup
         raise typer.Exit(1)
     print(f"wrote {count} files")
 
@@ -79,7 +81,7 @@ def main(
     workers: Annotated[int, typer.Option(min=1, help="Tasks that compute.")] = 2,
     depth: Annotated[int, typer.Option(min=0, help="Arrays that each channel holds.")] = 2,
 ):
-    """Standardize each array in SOURCE into TARGET. With no folders, it makes up some files."""
+    """Standardize each array in SOURCE into TARGET. With no folders, use random sample files."""
     if source is None:
         with tempfile.TemporaryDirectory() as name:
             folder, rng = Path(name), np.random.default_rng(0)

@@ -1,7 +1,7 @@
 """Classify images with ResNet-18, using the weights of timm/resnet18.a1_in1k (Apache 2.0).
 
-They come from Hugging Face, 47 MB, once, and the names of the classes from microsoft/resnet-50
-(Apache 2.0). Install what that takes with `pip install ".[resnet]"`.
+The first run downloads them from Hugging Face (47 MB), along with the class names of
+microsoft/resnet-50 (Apache 2.0). `pip install ".[resnet]"` installs the packages that this needs.
 The network is captured once, and replayed for each image.
 By default it looks at a photograph that scikit-learn ships (china.jpg, by danielbuechele,
 CC BY 2.0).
@@ -25,11 +25,11 @@ from runnext import nn
 MODEL = "timm/resnet18.a1_in1k"
 MODEL_WITH_LABELS = "microsoft/resnet-50"  # the same classes, in the same order
 SIDE, CROP = 224, 0.95
-MEAN, SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # of ImageNet's colour channels
 
 
 def resnet18(layers, images):
-    """The logits of `images`, which are NHWC."""
+    """Return the logits of `images`, whose axes are batch, height, width and channel."""
 
     def conv(name, x, stride=1):
         filters, bias = layers[name]
@@ -46,7 +46,10 @@ def resnet18(layers, images):
 
 
 def layers_of(state):
-    """Each convolution as HWIO filters and a bias, with its batch norm folded in."""
+    """Yield each layer's name, weights and bias, with any batch normalisation folded into them.
+
+    The axes of a convolution's weights are height, width, input channel and output channel.
+    """
     yield "fc", state["fc.weight"].T, state["fc.bias"]
     for name in (key.removesuffix(".weight") for key, array in state.items() if array.ndim == 4):
         norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
@@ -60,7 +63,7 @@ def load_state():
 
 
 def load_image(path):
-    """As the model was evaluated: the middle square, scaled to its input and standardised."""
+    """Prepare an image as the model expects: its middle square, resized and standardised."""
     if path is None:
         from sklearn.datasets import load_sample_image
 
@@ -70,17 +73,17 @@ def load_image(path):
             image = ImageOps.exif_transpose(Image.open(path))
         except OSError as error:
             raise typer.BadParameter(str(error)) from None
-        if image.mode.startswith("I;16"):  # which `convert` would clip
+        if image.mode.startswith("I;16"):  # `convert` would clip 16-bit pixels
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         image = image.convert("RGB")
     side = int(SIDE / CROP)
     square = np.asarray(ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC))
     middle = slice((side - SIDE) // 2, (side + SIDE) // 2)
-    return ((square[None, middle, middle] / 255 - MEAN) / SPREAD).astype(np.float32)
+    return ((square[None, middle, middle] / 255 - MEAN) / STD).astype(np.float32)
 
 
 def captured(ex, state, device="cpu"):
-    """A graph from one image on `device` to its logits."""
+    """Return a graph that takes one image on `device` and computes its logits."""
     layers = {
         name: [ex.tensor(array, device=device) for array in arrays]
         for name, *arrays in layers_of(state)

@@ -17,11 +17,12 @@ import runnext
 LOOPBACK = "127.0.0.1"
 SIZE = 1000
 MAX_DIGITS = 9
-STEPS_PER_WAIT = 16  # bounds what one request has queued
+MAX_LINE_BYTES = 80
+STEPS_PER_WAIT = 16  # awaiting this often limits how many ops one request can have queued
 
 
 async def largest_eigenvalue(ex, matrix, steps):
-    # If the deadline passes, leaving the group drops this request's queued ops.
+    # If the deadline passes, the group cancels this request's queued ops.
     async with ex.group():
         vector = ex.tensor(np.ones(SIZE))
         for step in range(steps):
@@ -44,7 +45,7 @@ async def receive_line(stream):
     line = b""
     async for data in stream:
         line += data
-        if b"\n" in line or len(line) > 80:
+        if b"\n" in line or len(line) > MAX_LINE_BYTES:
             break
     return line.partition(b"\n")[0]
 
@@ -85,7 +86,7 @@ def main(
     ] = None,
     deadline: Annotated[float, typer.Option(min=0, help="Seconds for each request.")] = 0.5,
 ):
-    """Answer requests for power iteration. One that runs out of time holds up no other."""
+    """Answer requests for power iteration. One that runs out of time delays no other."""
     try:
         trio.run(run, port, deadline)
     except* KeyboardInterrupt:

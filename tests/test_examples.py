@@ -1,8 +1,10 @@
-"""The examples, and every Python block of the README and the docs, run as they stand."""
+"""The examples, and every Python block of the manual, run as they stand."""
 
 import ast
+import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -14,21 +16,84 @@ import runnext
 from support import PATIENCE, run_script
 
 ROOT = Path(__file__).parent.parent
-BLOCKS = [
-    pytest.param(block, id=f"{page.name}-{number}")
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for number, block in enumerate(
-        re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
-    )
-]
+PAGES = [ROOT / "README.md", *ROOT.glob("CONTRIBUTING.md"), *sorted(ROOT.glob("docs/*.md"))]
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
+PROGRAMS = {"python": [sys.executable], "runnext": [sys.executable, "-m", "runnext_stress"]}
+TOKEN = re.compile(r"rn2-\w+")
 
 
-@pytest.mark.parametrize("block", BLOCKS)
+def blocks_of(page):
+    """The language and the text of each fenced block."""
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+def files_of(page):
+    return [text for _, text in blocks_of(page) if FILE_NAME.match(text)]
+
+
+def scripts_of(page):
+    return [
+        text for kind, text in blocks_of(page) if kind == "python" and not FILE_NAME.match(text)
+    ]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        pytest.param(block, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, block in enumerate(scripts_of(page))
+    ],
+)
 def test_doc_block(tmp_path, block):
     """A comment after a `print` is what it prints."""
     child = run_script(tmp_path, block)
     assert (child.returncode, child.stderr) == (0, "")
     assert child.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", block)
+
+
+def assert_shows(output, shown):
+    """`...` stands for any text. A line of only that marks an excerpt.
+
+    An excerpt's lines may come in any order, since a profile sorts its rows by their times.
+    """
+    printed, expected = ([" ".join(x.split()) for x in y.splitlines()] for y in (output, shown))
+    patterns = [".*".join(map(re.escape, line.split("..."))) for line in expected]
+    if "..." in expected:
+        for pattern in patterns:
+            assert any(re.fullmatch(pattern, line) for line in printed), (pattern, output)
+    else:
+        assert re.fullmatch("\n".join(patterns), "\n".join(printed)), (shown, output)
+
+
+@pytest.mark.parametrize("page", [*filter(files_of, PAGES)], ids=lambda page: page.name)
+def test_page_that_builds_up_files(tmp_path, page):
+    """Follow a page as its reader would, in one folder.
+
+    A block whose first line is `# name.py` is saved under that name. In a `console` block, each
+    `$` line is run, and prints what follows it. `rn2-...` stands for the last token printed.
+    """
+    token = ""
+    for kind, text in blocks_of(page):
+        if name := FILE_NAME.match(text):
+            (tmp_path / name[1]).write_text(text, "utf-8")
+        elif kind == "console":
+            for session in re.split(r"^\$ ", text, flags=re.M)[1:]:
+                line, _, shown = session.partition("\n")
+                program, *arguments = shlex.split(line.replace("rn2-...", token))
+                child = subprocess.run(
+                    [*PROGRAMS[program], *arguments],
+                    cwd=tmp_path,
+                    # A file that is replaced within a second could be run from its old bytecode.
+                    env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    text=True,
+                    timeout=PATIENCE,
+                )
+                assert child.returncode == (1 if shown.startswith("FAILED") else 0), child.stdout
+                assert_shows(child.stdout, shown)
+                token = [token, *TOKEN.findall(child.stdout)][-1]
 
 
 def example(name, *arguments):
@@ -132,8 +197,14 @@ def test_the_encoder_ranks_by_meaning(encoder):
 
 def test_the_benchmark_times_the_examples_encoder():
     def source_in(path):
+        """That of `encode`, without its annotations."""
         tree = ast.parse((ROOT / path).read_bytes())
         (encode,) = [x for x in tree.body if getattr(x, "name", "") == "encode"]
-        return re.sub(r": (str|Any|dict\[str, Any\])| -> Any", "", ast.unparse(encode))
+        for node in ast.walk(encode):
+            if isinstance(node, ast.arg):
+                node.annotation = None
+            elif isinstance(node, ast.FunctionDef):
+                node.returns = None
+        return ast.unparse(encode)
 
     assert source_in("stress/runnext_stress/bench/encoder.py") == source_in("examples/encoder.py")
