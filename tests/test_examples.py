@@ -66,6 +66,7 @@ def assert_shows(output, shown):
         assert re.fullmatch("\n".join(patterns), "\n".join(printed)), (shown, output)
 
 
+@pytest.mark.timeout(0)  # each command has a limit of its own
 @pytest.mark.parametrize("page", [*filter(files_of, PAGES)], ids=lambda page: page.name)
 def test_page_that_builds_up_files(tmp_path, page):
     """Follow a page as its reader would, in one folder.
