@@ -1,9 +1,24 @@
 """An embeddable scheduler for tasks and tensor ops, modelled on Go's runtime.
 
-The public API is the names in `__all__`, `runnext.dask.get` and `runnext.cluster.ClusterDevice`.
+`Executor` runs functions on all cores, and makes the `Tensor`s on which NumPy code is scheduled.
+`parallel` speeds up a function of plain arrays, `Tape` computes gradients, and `explore` looks for
+races.
+
+The public API is the names in `__all__`, and these modules:
+
+| Module | Public names |
+|---|---|
+| `runnext.nn` | Neural-network ops: those in its `__all__` |
+| `runnext.array_api` | The namespace of the Python array API standard, for tensors |
+| `runnext.dask` | `get`, a scheduler for Dask |
+| `runnext.cluster` | `ClusterDevice`, a Dask cluster as a device |
+| `runnext.joblib` | None. Importing it registers the joblib backend "runnext". |
+
+Everything else is internal, and may change in any release.
 """
 
 from runnext import nn
+from runnext.autodiff.custom import custom_gradient
 from runnext.autodiff.tape import Tape
 from runnext.core.lowlevel import (
     Channel,
@@ -56,6 +71,7 @@ __all__ = [
     "aselect",
     "blocking",
     "check_cancelled",
+    "custom_gradient",
     "default_executor",
     "dump",
     "explore",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from runnext import nn
+from runnext import custom_gradient, nn
 
 special = pytest.importorskip("scipy.special")
 
@@ -64,6 +64,33 @@ EXPRESSIONS = [
     ("np.linalg.solve(a + 2 * np.eye(3), b)", (2, 3, 3), (3,)),
     ("np.linalg.solve(a + 2 * np.eye(3), b)", (3, 3), (2, 3, 2)),
     ("np.linalg.inv(a + 2 * np.eye(3)) * np.linalg.det(a[0] + 2 * np.eye(3))", (2, 3, 3)),
+    *[(f"np.linalg.slogdet(a - 2 * np.eye(3)){part}", (2, 3, 3)) for part in ("[0]", "[1]")],
+    ("np.multiply(*np.linalg.slogdet(a - 2 * np.eye(3)))", (3, 3)),
+    # These matrices are not symmetric, so it matters which triangle is read.
+    *[
+        (call, shape)
+        for shape in ((3, 3), (2, 1, 3, 3))
+        for call in (
+            "np.linalg.cholesky(a + 2 * np.eye(3))",
+            "np.linalg.cholesky(a + 2 * np.eye(3), upper=True)",
+            "np.linalg.eigvalsh(a) + 2 * np.linalg.eigh(a, 'U').eigenvalues",
+            "np.linalg.eigvalsh(a, 'u') + 2 * np.linalg.eigh(a).eigenvalues",
+            "np.linalg.eigh(a, UPLO='U').eigenvectors ** 2",
+            "(lambda w, v: v * np.exp(w)[..., None, :] @ v.mT)(*np.linalg.eigh(a))",
+        )
+    ],
+    ("np.logaddexp.reduce(a * 9) + np.logaddexp2.reduce(a, (0, 1), keepdims=True)", (3, 4)),
+    ("np.logaddexp.reduce(np.where(MASK, a, -np.inf), 1)", (3, 4)),
+    ("nn.logsumexp(a * 9) + nn.logsumexp(a, (0, -1), keepdims=True)", (2, 3, 4)),
+    ("nn.logsumexp(a, 1, b) + nn.logsumexp(a, b=b) + nn.logsumexp(a[0, 0], b=2)", (3, 1), (4,)),
+    ("nn.logsumexp(a, 1, b * MASK) + nn.logsumexp(np.ones((3, 4)), -1, b - 0.2)", (3, 4), (4,)),
+    ("np.average(a) + np.average(a, 1) + np.average(a, (0, 1), keepdims=True)", (3, 4)),
+    ("np.average(a, 1, b) + np.average(a, 1, [1, 2, 3, 4]) + np.average(MASK, 1, b)", (3, 4), (4,)),
+    ("np.average(a, weights=b) + np.average(a, 0, b) + np.average(a, weights=a)", (3, 4), (3, 4)),
+    ("np.subtract(*np.average(a, (2, 0), b, True, keepdims=True))", (2, 3, 4), (4, 2)),
+    ("np.subtract(*np.average(a, (1, 2, 0), b, returned=True))", (2, 3, 4), (3, 4, 2)),
+    ("np.multiply(*np.average(a, -1, returned=True))", (3, 4)),
+    ("np.average(a=a, axis=0, weights=b, returned=True)[1]", (3, 4), (3, 4)),
     # Views
     ("a.T.reshape(2, 6) * a.reshape(6, 2).T + a.T.ravel()[::2]", (3, 4)),
     ("a[::-1, 1:3] * a[1, ::2] + a[2, 3] + np.flip(a)[:, :2]", (3, 4)),
@@ -91,6 +118,16 @@ EXPRESSIONS = [
     ("np.concatenate([a, b, a], -1) + np.concatenate([a, b], None)[:5]", (3, 2), (3, 1)),
     ("np.stack([a, b], 1) + np.stack([a[0], b.sum()])", (3,), (3,)),
     ("np.hstack([a, a]) + np.vstack([b, b]).sum(0) + np.hstack([b[:3], b[3]])", (3, 2), (4,)),
+    ("np.dstack([a, b, MASK, a])", (3, 4), (3, 4, 2)),
+    ("np.column_stack((a, b, [1, 2, 3], a[:, 0]))", (3, 2), (3,)),
+    ("np.block([[a, b[:, None]], [b[:2], 1.0]]) + np.block([b[0], b[1:]])", (3, 2), (3,)),
+    ("np.block([[[a]], [[b]]]) + np.block(a)", (2, 3), (2, 3)),
+    ("np.hstack([a, 1.0, b]) + np.stack([b, 2.0, b, b, b]) + np.append(a, [b, 1])", (3,), ()),
+    ("np.vstack(a) + np.hstack(tup=a).T.reshape(6, 4) + np.append(a[0], a[1], 0)", (2, 3, 4)),
+    ("np.stack(np.unstack(a, axis=1)[::-1]) * np.stack(np.unstack(b)[::-1])", (3, 4), (3,)),
+    ("np.concatenate(np.array_split(a, 5)[::-1]) + np.vstack(np.split(a, [0, 2])[::-1])", (3, 4)),
+    ("np.hsplit(a, 2)[1].sum() * np.vsplit(a, [1])[1] * np.dsplit(a, 2)[0].sum()", (3, 4, 2)),
+    ("np.sort(a) + 2 * np.sort(a, 0) + np.sort(a.T, None).reshape(a.shape)", (2, 3, 4)),
     *[
         (f"np.pad(a, ((1, 4), (0, 2)), {mode!r})", (3, 4))
         for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -150,6 +187,28 @@ def scatters(a, b):
     return h
 
 
+def sorts_in_place(a, b):
+    h = a * b
+    h[1:].sort(axis=0)
+    return h
+
+
+@custom_gradient
+def _scaled_pair(a, b, *, power):
+    product = a * b
+
+    def grad(of_product, of_power):
+        inner = of_product + of_power * power * product ** (power - 1)
+        return inner * b, (inner * a).sum(0)
+
+    return (product, product**power), grad
+
+
+def has_a_custom_gradient(a, b):
+    product, cube = _scaled_pair(a[::-1], b * 2, power=3)
+    return product * cube + _scaled_pair(a, a[0], power=2)[1]
+
+
 def writes_an_input(a, b):
     before = a.sum(0)
     a[0] = b * b
@@ -162,6 +221,14 @@ MOVES = [
     ("np.repeat(a, [2, 0, 1], 0) + a.repeat(2, 1)[:, 3:7]", (3, 4)),
     ("np.tril(a, -1) + 2 * np.triu(a, 1)", (3, 4)),
     ("np.diag(a, 1)", (3,)),
+    ("np.dstack([a, a * a]).sum(2) + np.column_stack([a[0, :3], a[:, 1:]])", (3, 4)),
+    ("np.block([[a], [b]]) + np.append(a, b[None], 0)", (3, 4), (4,)),
+    ("np.average(a, 1) + np.average(a, 1, [1, 2, 3, 4])", (3, 4)),
+    ("np.stack(np.unstack(a)[::-1]) * np.hstack(np.split(a, 2, 1)[::-1])", (3, 4)),
+    # These have ops, and their rules make constants.
+    ("np.sort(a) + nn.logsumexp(a, 0, b)", (3, 4), (4,)),
+    ("np.linalg.cholesky(a + 2 * np.eye(3)) * np.linalg.slogdet(a)[1]", (3, 3)),
+    ("np.linalg.eigh(a)[1] ** 2 + np.linalg.eigvalsh(a)", (3, 3)),
     ("np.delete(a, [0, 2], 1)", (3, 4)),
     ("np.resize(a, (5, 3))", (3, 4)),
     ("np.reshape(a, (2, 6), order='F')", (3, 4)),
@@ -179,6 +246,7 @@ def _compiled(source, count):
 
 
 CAPTURED_CASES = {source: (_compiled(source, len(shapes)), shapes) for source, *shapes in MOVES}
+CAPTURED_CASES["custom"] = has_a_custom_gradient, [(3, 4), (4,)]
 
 CASES = {
     **{
@@ -187,6 +255,9 @@ CASES = {
     },
     **{
         fn.__name__: (fn, [(3, 4), (4,)])
-        for fn in (updates, fills_rows, overwrites_parts, scatters, writes_an_input)
+        for fn in (
+            *(updates, fills_rows, overwrites_parts, scatters, writes_an_input),
+            *(sorts_in_place, has_a_custom_gradient),
+        )
     },
 }

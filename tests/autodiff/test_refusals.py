@@ -18,7 +18,8 @@ def store(target, key, value):
 @pytest.mark.parametrize(
     ("fn", "name"),
     [
-        (np.sort, "sort"),
+        (np.median, "median"),
+        (lambda x: np.average(x[0], weights=[x[1, 0], 1, 2]), "average"),
         (np.sinc, "sinc"),
         (special.gamma, "gamma"),
         (lambda x: np.modf(x)[0], "modf"),

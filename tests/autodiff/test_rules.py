@@ -7,7 +7,9 @@ import pytest
 
 import runnext
 from autodiff.cases import CAPTURED_CASES, CASES
+from autodiff.taped import gradient_of
 from rigs import MOCK_KIND, open_rig
+from runnext import nn
 from runnext.autodiff import recorder
 from runnext.autodiff.rules import RULES
 from runnext.nn import definitions, patches
@@ -156,3 +158,35 @@ def test_a_products_gradient_is_right_wherever_it_can_be_represented(put, values
     found = tape.gradient(product, x).numpy()
     assert found.dtype == np.float32
     np.testing.assert_allclose(found, np.array(expected, np.float32), rtol=1e-5)
+
+
+@pytest.mark.parametrize("values_of", [np.linalg.eigvalsh, lambda a: np.linalg.eigh(a)[0]])
+def test_eigenvalues_may_repeat_if_their_vectors_are_unused(put, values_of):
+    found = gradient_of(lambda a: values_of(a) ** 2, put(np.diag([2.0, 2.0, 5.0])))
+    np.testing.assert_allclose(found.numpy(), np.diag([4.0, 4.0, 10.0]))
+
+
+def test_an_eigenvector_has_a_gradient_though_other_values_repeat(put):
+    def tilt(a):
+        top = np.linalg.eigh(a).eigenvectors[:, 2]
+        return top[0] * top[2]
+
+    found = gradient_of(tilt, put(np.diag([2.0, 2.0, 6.0])))
+    np.testing.assert_allclose(found.numpy(), [[0, 0, 0], [0, 0, 0], [0.25, 0, 0]])
+
+
+def test_equal_values_keep_their_order_in_the_gradient_of_a_sort(put):
+    found = gradient_of(lambda a: np.sort(a) * np.arange(4), put(np.array([1, np.nan, 0, 1])))
+    assert found.tolist() == [1, 3, 0, 2]
+
+
+@pytest.mark.parametrize("fn", [np.logaddexp.reduce, partial(nn.logsumexp, axis=0)])
+def test_the_gradient_of_a_log_sum_does_not_overflow(put, fn):
+    values = np.array([[1000, -1000, -np.inf, 0], [1000, -1000, -np.inf, -np.inf]])
+    found = gradient_of(fn, put(values))
+    np.testing.assert_allclose(found.numpy(), [[0.5, 0.5, 0, 1], [0.5, 0.5, 0, 0]])
+
+
+def test_tied_values_share_a_log_sums_gradient_by_their_weights(put):
+    found = gradient_of(lambda a: nn.logsumexp(a, b=[1, 3, 0]), put(np.array([5, 5, 1e4])))
+    np.testing.assert_allclose(found.numpy(), [0.25, 0.75, 0])

@@ -11,7 +11,7 @@ import runnext
 from against_numpy import pending
 from autodiff.taped import VALUES, gradient_of
 from runnext import Tape, nn
-from runnext.autodiff.tally import Tally
+from runnext.autodiff.accumulator import Accumulator
 from runnext.memory.footprint import Footprint
 from support import AWKWARD, PATIENCE, assert_same, awkward, until
 
@@ -281,7 +281,7 @@ def test_sources_in_one_buffer_are_not_each_compared_with_all(ex, monkeypatch):
 
 
 def test_saved_values_go_as_the_walk_passes_them(ex, w, monkeypatch, no_collector):
-    storages, alive, add = [], [], Tally.add
+    storages, alive, add = [], [], Accumulator.add
     with Tape() as tape:
         tape.watch(w)
         x = w
@@ -296,7 +296,7 @@ def test_saved_values_go_as_the_walk_passes_them(ex, w, monkeypatch, no_collecto
         alive.append(sum(storage() is not None for storage in storages))
         return add(self, *args)
 
-    monkeypatch.setattr(Tally, "add", counting)
+    monkeypatch.setattr(Accumulator, "add", counting)
     ex._dispatcher.inline_seconds = float("inf")
     tape.gradient(x, w)
     assert alive == [5, 5, 5, 4, 3, 2, 1]

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from runnext.autodiff.graph import Edge, Node, Origin, Saved, Use, layout_of
+from runnext.autodiff.accumulator import Accumulator
+from runnext.autodiff.graph import CustomNode, Edge, Node, OpSite, Saved, Use, layout_of
 from runnext.autodiff.rules import RULES
-from runnext.autodiff.rules.rule import Call, as_array, widened
-from runnext.autodiff.tally import Tally
+from runnext.autodiff.rules.rule import OpCall, as_array, widened
 from runnext.memory.layout import Layout
 from runnext.tensor.impl import TensorImpl
 
 
 class Backward:
-    """The order of its ops follows from the graph alone, so no schedule changes a sum."""
+    """One backward pass. It counts each node's uses, and visits it once all have given their share.
+
+    The order of its ops follows from the graph alone, so no schedule changes a sum.
+    """
 
     def __init__(self, target: Use, sources: Sequence[Use | None]) -> None:
         self._target = target
@@ -26,7 +29,8 @@ class Backward:
                 self._wanted[source.node].append((number, source.layout))
         # For each node between the sources and the target, the uses whose gradient is still due.
         self._uses: Counter[Node] = Counter()
-        self._tallies: dict[Node, Tally] = {}
+        self._accumulators: dict[Node, Accumulator] = {}
+        self._upstream: dict[Node, dict[int, Any]] = {}  # of each `CustomNode`, by its output
         self._count_uses()
 
     def check(self, writer_of: Callable[[TensorImpl], object]) -> None:
@@ -40,17 +44,22 @@ class Backward:
                 _check_edge(node, edge)
                 for position in edge.rule.saves(edge.position, len(node.forms)):
                     _check_saved(node, node.saved[position], writer_of)
+            if isinstance(node, CustomNode):
+                for saved in node.saved.values():
+                    _check_saved(node, saved, writer_of)
 
     def run(self, seed: Any, *, releasing: bool) -> list[Any]:
         node, layout = self._target
         ready = [node] if node in self._uses else []
-        self._tally_of(node).add(layout, seed)
+        self._accumulator_of(node).add(layout, seed)
         del self._target, seed
         while ready:
             node = ready.pop()
-            if (tally := self._tallies.pop(node, None)) is not None:
-                self._visit(node, tally)
-            del tally, self._uses[node]
+            if (accumulator := self._accumulators.pop(node, None)) is not None:
+                self._visit(node, accumulator)
+            elif isinstance(node, CustomNode) and node in self._upstream:
+                self._visit_custom(node)
+            del accumulator, self._uses[node]
             for earlier in node.inputs():
                 if earlier in self._uses:
                     self._uses[earlier] -= 1
@@ -78,44 +87,58 @@ class Backward:
     def _edges_of(self, node: Node) -> list[Edge]:
         return [edge for edge in node.edges if edge.node in self._uses]
 
-    def _tally_of(self, node: Node) -> Tally:
-        if (tally := self._tallies.get(node)) is None:
-            tally = self._tallies[node] = Tally(node.nbytes or layout_of(node.form).nbytes)
-        return tally
+    def _accumulator_of(self, node: Node) -> Accumulator:
+        if (accumulator := self._accumulators.get(node)) is None:
+            accumulator = self._accumulators[node] = Accumulator(
+                node.nbytes or layout_of(node.form).nbytes
+            )
+        return accumulator
 
-    def _visit(self, node: Node, tally: Tally) -> None:
+    def _visit(self, node: Node, accumulator: Accumulator) -> None:
         prior = node.prior if node.prior in self._uses else None
         wanted = self._wanted.get(node, [])
         for (number, layout), is_reached in zip(
-            wanted, tally.reaches([layout for _, layout in wanted]), strict=True
+            wanted, accumulator.reaches([layout for _, layout in wanted]), strict=True
         ):
             if is_reached:
-                self._gradients[number] = tally.at(layout, lasting=prior is not None)
+                self._gradients[number] = accumulator.at(layout, lasting=prior is not None)
         edges, written = self._edges_of(node), layout_of(node.form)
-        grad: Any = tally.at(written, lasting=prior is not None) if edges else None
+        grad: Any = accumulator.at(written, lasting=prior is not None) if edges else None
         if prior is not None:
             # The buffer is handed on, so a loop that fills rows costs its rows and no more.
-            tally.clear(written)
-            if (earlier := self._tallies.get(prior)) is not None:
-                tally.absorb(earlier)
-            self._tallies[prior] = tally
+            accumulator.clear(written)
+            if (earlier := self._accumulators.get(prior)) is not None:
+                accumulator.absorb(earlier)
+            self._accumulators[prior] = accumulator
         if not edges:
             return
         if grad._dispatcher.cost_placement is None and not node.device._is_retired:
             grad = grad.to(node.device)
         grad = widened(grad)
-        call = Call(node.params, [_shape(x) for x in node.forms], node.saved)
+        call = OpCall(node.params, [_shape(x) for x in node.forms], node.saved)
         for edge in edges:
-            layout = layout_of(edge.form)
-            self._tally_of(edge.node).add(
-                layout, _fit(edge.rule(grad, call, edge.position), layout)
-            )
+            if isinstance(edge.node, CustomNode):
+                self._upstream.setdefault(edge.node, {})[edge.position] = grad
+            else:
+                self._pass_along(edge, edge.rule(grad, call, edge.position))
+
+    def _visit_custom(self, node: CustomNode) -> None:
+        gradients = node.backward(self._upstream.pop(node))
+        for edge in self._edges_of(node):
+            if edge.position in gradients:
+                self._pass_along(edge, gradients[edge.position])
+
+    def _pass_along(self, edge: Edge, grad: Any) -> None:
+        layout = layout_of(edge.form)
+        grad = _fit(grad, layout)
+        self._accumulator_of(edge.node).add(layout, grad)
 
 
 def _check_edge(node: Node, edge: Edge) -> None:
     if edge.rule is None:
-        has_some = isinstance(node.origin, Origin) and node.origin.name in RULES
-        raise RuntimeError(f"{node.origin} has no gradient{' with these arguments' * has_some}")
+        has_some = isinstance(node.origin, OpSite) and node.origin.name in RULES
+        reason = edge.reason or " with these arguments" * has_some
+        raise RuntimeError(f"{node.origin} has no gradient{reason}")
     if layout_of(node.form).dtype.kind != "f":
         raise RuntimeError(f"{node.origin} has no gradient, as its result is not a real float")
     _check_reading(node.origin, layout_of(edge.form), edge.node)
@@ -141,7 +164,7 @@ def _shape(form: Any) -> tuple[int, ...]:
 
 
 def _fit(grad: Any, layout: Layout) -> Any:
-    """Undo the op's broadcasting and promotion of this operand, and do the rule's."""
+    """Give a rule's result the operand's shape and dtype, by summing, broadcasting and casting."""
     grad, shape = as_array(grad), layout.shape
     if grad.shape != shape:
         extra = grad.ndim - len(shape)

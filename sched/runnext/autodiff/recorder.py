@@ -1,34 +1,44 @@
 """Turning the ops on a tape's tensors into nodes."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from runnext.autodiff import fallback
-from runnext.autodiff.graph import Edge, Node, Origin, Saved, form_of
+from runnext.autodiff.graph import Edge, Node, OpSite, Saved, edges_without_rule, form_of, layout_of
 from runnext.autodiff.rules import CONSTANTS, rule_for
-from runnext.autodiff.rules.rule import RESULT
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Storage
 from runnext.nn.quantizing import QUANTIZE
-from runnext.tensor.autograd_hooks import OPEN_HERE, FallbackCall, mark
+from runnext.ops import Op, ufunc_op
+from runnext.tensor.autograd_hooks import OPEN_HERE, FallbackCall, live_listeners, mark
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.call_site import user_frame
 from runnext.tensor.handlers.views import copied
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.tensor import Tensor
 
-_REWINDING: ContextVar[tuple[object, ...]] = ContextVar("runnext rewinding tapes", default=())
+# By a tape's key, the nodes whose values have left tensors behind, each with a tensor of it.
+Escapes: TypeAlias = Mapping[object, dict[Node, TensorImpl]]
+
+# The keys of the tapes whose backward pass is running here. None stands for one that records it.
+_IN_BACKWARD: ContextVar[tuple[object, ...]] = ContextVar("runnext backward passes", default=())
+# Set while the user's code under `custom_gradient` runs. Its tasks add to the same dicts.
+_ESCAPES: ContextVar[Escapes | None] = ContextVar("runnext escaped values", default=None)
+
+# In a captured graph, it reads each argument of a function under `custom_gradient`.
+CUSTOM_MARKER = replace(cast("Op", ufunc_op(np.positive)))
 
 _UNSEEN_WRITER = "a task, or through a NumPy array"
 
 
-class Entry:
+class StorageState:
     """What a tape knows of a storage. Whoever issues an op on the storage updates it."""
 
     __slots__ = ("node", "version", "watched", "writer")
@@ -37,19 +47,21 @@ class Entry:
         self.node: Node | None = None  # None if it depends on nothing that is watched
         self.version = 0  # the storage's `write_count` when it was as `node` says
         self.watched: dict[Layout | None, Node] = {}  # by the view; None if not known yet
-        self.writer: tuple[int, Origin | str] = 0, _UNSEEN_WRITER  # the last, and its version
+        self.writer: tuple[int, OpSite | str] = 0, _UNSEEN_WRITER  # the last, and its version
 
 
-class Recorder:
+class TapeRecorder:
+    """The listener of one tape; see `tensor/autograd_hooks.py`."""
+
     def __init__(self) -> None:
         self.key = object()
         self.is_live = True
         self.is_open = False
-        self.entries: weakref.WeakKeyDictionary[Storage, Entry] = weakref.WeakKeyDictionary()
+        self.entries: weakref.WeakKeyDictionary[Storage, StorageState] = weakref.WeakKeyDictionary()
 
     def watch(self, tensor: TensorImpl) -> None:
-        node = self.node_of(tensor) or Node(_here("watch"), tensor)
-        self._set(tensor, node).watched[tensor._layout_now()] = node
+        node = self.node_of(tensor) or Node(OpSite.here("watch"), tensor)
+        self.set_node(tensor, node).watched[tensor._layout_now()] = node
 
     def storages(self) -> list[Storage]:
         return [x for reference in self.entries.keyrefs() if (x := reference()) is not None]
@@ -62,75 +74,98 @@ class Recorder:
         if operand._storage.write_count() != entry.version:
             writer = self.writer_of(operand)
             origin = f"the write by {writer}, which the tape did not record,"
-            self._set(operand, _blocked(origin, operand, [entry.node]))
+            self.set_node(operand, _node_without_rule(origin, operand, [entry.node]))
         return entry.node
 
-    def writer_of(self, tensor: TensorImpl) -> Origin | str:
+    def writer_of(self, tensor: TensorImpl) -> OpSite | str:
         version, writer = self._entry(tensor).writer
         return writer if tensor._storage.write_count() == version else _UNSEEN_WRITER
 
     @contextmanager
-    def rewinding(self, *, records_it: bool) -> Iterator[None]:
-        token = _REWINDING.set((*_REWINDING.get(), None if records_it else self.key))
+    def paused(self, *, records_itself: bool = False) -> Iterator[None]:
+        """For a backward pass. Only tapes that are open on this thread record its ops."""
+        token = _IN_BACKWARD.set((*_IN_BACKWARD.get(), None if records_itself else self.key))
         try:
             yield
         finally:
-            _REWINDING.reset(token)
+            _IN_BACKWARD.reset(token)
 
     def before_op(self, bound: BoundOp) -> Callable[[list[Any]], None]:
-        origin = _here(bound.op.name)
-        if not self._records():
+        origin = OpSite.here(bound.op.name)
+        if not self.records_here():
             return lambda results: self._note_writes(origin, bound.outs)
         edges = [
             Edge(position, node, form_of(x), rule_for(bound, position))
             for position, x in enumerate(() if bound.op.name in CONSTANTS else bound.inputs)
             if (node := self.node_of(x)) is not None
         ]
+        if edges and bound.op is CUSTOM_MARKER:
+            way = "given to a captured graph with a custom_gradient that a replay cannot use"
+            self._escape(bound.inputs, way, "open the Tape inside the function that you capture")
         if edges and any(map(fallback.is_plain_value, bound.outs)):
-            self._refuse(f"written to a NumPy array by {origin.name!r}")
+            self._escape(bound.inputs, f"written to a NumPy array by {origin.name!r}")
         if edges and any(map(_is_borrowed, bound.outs)):  # other tensors may borrow it too
-            self._refuse(f"written to a borrowed array by {origin.name!r}")
-        wanted = {x for e in edges if e.rule for x in e.rule.saves(e.position, len(bound.inputs))}
-        saved = {x: self._save(bound.inputs[x], bound) for x in sorted(wanted - {RESULT})}
+            self._escape(bound.inputs, f"written to a borrowed array by {origin.name!r}")
+        wanted = _saved_positions(edges, len(bound.inputs))
+        saved = {
+            x: self._save(bound.inputs[x], bound.operands, bound.outs) for x in wanted if x >= 0
+        }
         priors = list(map(self.node_of, bound.outs))
-        return partial(self._after_op, bound, origin, edges, saved, RESULT in wanted, priors)
+        return partial(self._after_op, bound, origin, edges, saved, wanted, priors)
 
     def before_call(self, call: FallbackCall) -> Callable[[Any], None]:
-        origin, written = _here(call.name), fallback.written_by(call)
-        nodes = [self.node_of(tensor) for _, tensor in call.tensors] if self._records() else []
-        inputs = [node for node in nodes if node is not None]
+        origin, written = OpSite.here(call.name), fallback.written_by(call)
+        tensors = [tensor for _, tensor in call.tensors]
+        inputs = [*filter(None, map(self.node_of, tensors))] if self.records_here() else []
         if inputs and call.may_write and any(map(fallback.is_writable_value, call.plain)):
-            self._refuse(f"given to {call.name!r}, which may write it to a NumPy array")
+            self._escape(tensors, f"given to {call.name!r}, which may write it to a NumPy array")
         return partial(self._after_call, call, origin, inputs, written)
 
-    def follows(self, tensor: TensorImpl) -> bool:
-        return self._records() and self.node_of(tensor) is not None
-
     def before_export(self, tensor: TensorImpl, way: str) -> None:
-        if self.follows(tensor):
-            self._refuse(way)
+        if self.records_here() and self.node_of(tensor) is not None:
+            self._escape([tensor], way)
 
-    def _records(self) -> bool:
+    def before_read(self, tensor: TensorImpl) -> None:
+        self._note_escape([tensor])
+
+    def records_here(self) -> bool:
         """Any thread's ops are recorded, unless that thread is busy with other tapes."""
         if not self.is_open:
             return False
-        open_here, rewinding = OPEN_HERE.get(), _REWINDING.get()
-        return self.key not in rewinding and (self.key in open_here or not (open_here or rewinding))
+        open_here, in_backward = OPEN_HERE.get(), _IN_BACKWARD.get()
+        return self.key not in in_backward and (
+            self.key in open_here or not (open_here or in_backward)
+        )
 
-    def _refuse(self, way: str) -> None:
-        if self.key in OPEN_HERE.get():  # to other threads, the tape opens and closes at random
+    def _escape(
+        self,
+        operands: Sequence[Any],
+        way: str,
+        advice: str = "keep to ops on tensors, use custom_gradient, "
+        "or take its value as a constant with .numpy()",
+    ) -> None:
+        """Recorded values are about to leave tensors, which only `custom_gradient` allows."""
+        # To other threads the tape opens and closes at random, so they get no error.
+        if not self._note_escape(operands) and self.key in OPEN_HERE.get():
             raise TypeError(
                 f"a tensor that a Tape is recording was {way}, where its gradient would be lost; "
-                "keep to ops on tensors, or take its value as a constant with .numpy()"
+                f"{advice}"
             )
+
+    def _note_escape(self, operands: Sequence[Any]) -> bool:
+        """Returns False outside `noting_escapes`."""
+        if (escapes := _ESCAPES.get()) is None or self.key not in escapes:
+            return False
+        escapes[self.key].update({node: x for x in operands if (node := self.node_of(x))})
+        return True
 
     def _after_op(
         self,
         bound: BoundOp,
-        origin: Origin,
+        origin: OpSite,
         edges: list[Edge],
         saved: dict[int, Any],
-        saves_result: bool,
+        wanted: list[int],
         priors: list[Node | None],
         results: list[Any],
     ) -> None:
@@ -143,19 +178,21 @@ class Recorder:
                 continue
             node = Node(origin, tensor)
             node.edges, node.prior, node.params, node.saved = edges, prior, bound.params, saved
-            node.forms = [
-                form_of(x) if isinstance(x, TensorImpl) else np.shape(x) for x in bound.inputs
-            ]
+            if bound.op.outputs > 1:
+                node.edges = [
+                    x._replace(rule=x.rule and x.rule.for_result(position)) for x in edges
+                ]
+            node.forms = _forms_of(bound.inputs)
             if prior is not None and _fills_its_storage(tensor):
                 node.prior = None
-            self._set(tensor, node)
-            if saves_result:
-                saved[RESULT] = self._save(tensor, None)
+            self.set_node(tensor, node)
+            if ~position in wanted:
+                saved[~position] = self._save(tensor)
 
     def _after_call(
         self,
         call: FallbackCall,
-        origin: Origin,
+        origin: OpSite,
         inputs: list[Node],
         written: list[TensorImpl],
         result: Any,
@@ -166,32 +203,57 @@ class Recorder:
         if not inputs:
             return
         for tensor in written:
-            self._set(tensor, _blocked(origin, tensor, inputs))
-        old = {tensor._storage for _, tensor in call.tensors}
-        for value in fallback.values_in(result):
-            if fallback.is_plain_value(value):
-                self._refuse(f"turned into a {type(value).__name__} by {call.name!r}")
-            elif type(value) is Tensor and value._storage not in old and value.dtype.kind in "fcSV":
-                node = _blocked(origin, value, inputs)
-                first = fallback.first_of(call) if len(inputs) == 1 and value is result else None
-                if first is not None and self.node_of(first) is not None:
-                    fallback.explain_as_move(node, call, first)
-                self._set(value, node)
+            self.set_node(tensor, _node_without_rule(origin, tensor, inputs))
+        tensors = [tensor for _, tensor in call.tensors]
+        old, values = {tensor._storage for tensor in tensors}, [*fallback.values_in(result)]
+        if plain := [*filter(fallback.is_plain_value, values)]:
+            self._escape(tensors, f"turned into a {type(plain[0]).__name__} by {call.name!r}")
+        derivations = [] if plain else fallback.derivations_of(call, result)
+        for number, value in enumerate(values):
+            if type(value) is not Tensor or value._storage in old or value.dtype.kind not in "fcSV":
+                continue
+            node = _node_without_rule(origin, value, inputs)
+            if number < len(derivations):
+                self._derive(node, value, derivations[number], tensors)
+            elif not value.size:  # such as a part of a split, which NumPy does not call a view
+                continue
+            self.set_node(value, node)
 
-    def _save(self, operand: Any, reader: BoundOp | None) -> Any:
-        """A copy, if it could change unseen or its reader is about to overwrite it."""
-        if isinstance(operand, np.ndarray):
-            assert reader is not None
-            tensor = next(x for x in reader.operands if isinstance(x, TensorImpl))
-            operand = tensor._dispatcher.detach(operand)
-        elif not isinstance(operand, TensorImpl):
-            return operand
-        elif _may_change(operand, () if reader is None else reader.outs):
-            operand = copied(operand, "K")
-        self._entry(operand)
-        return Saved(operand, operand._storage.write_count())
+    def _derive(
+        self, node: Node, result: Tensor, how: fallback.Derivation, tensors: list[TensorImpl]
+    ) -> None:
+        """Give rules to the node of a fallback's result, if they cover every recorded input."""
+        edges = [
+            Edge(position, earlier, form_of(x), rule)
+            for position, (x, rule) in enumerate(zip(how.operands, how.rules, strict=False))
+            if (earlier := self.node_of(x)) is not None
+        ]
+        uncovered = Counter(node.inputs()) - Counter(edge.node for edge in edges)
+        if uncovered:
+            return
+        node.edges, node.params, node.forms = edges, how.params, _forms_of(how.operands)
+        for x in _saved_positions(edges, len(how.operands)):
+            node.saved[x] = self._save(result if x < 0 else how.operands[x], tensors)
+        if how.shape is not None:
+            node.form = layout_of(node.form)._replace(shape=how.shape)
 
-    def _note_writes(self, origin: Origin, outs: Sequence[Any]) -> None:
+    def _save(self, value: Any, operands: Sequence[Any] = (), outs: Sequence[Any] = ()) -> Any:
+        """A copy, if it could change unseen or its op is about to overwrite it."""
+        if isinstance(value, np.ndarray):
+            tensor = next(x for x in operands if isinstance(x, TensorImpl))
+            value = tensor._dispatcher.detach(value)
+        elif not isinstance(value, TensorImpl):
+            return value
+        elif _may_change(value, outs):
+            value = copied(value, "K")
+        return self.hold(value)
+
+    def hold(self, tensor: TensorImpl) -> Saved:
+        """From now on the tape learns of writes to it, and arrays over it are read-only."""
+        self._entry(tensor)
+        return Saved(tensor, tensor._storage.write_count())
+
+    def _note_writes(self, origin: OpSite, outs: Sequence[Any]) -> None:
         for out in outs:
             if (
                 isinstance(out, TensorImpl)
@@ -199,27 +261,46 @@ class Recorder:
             ):
                 entry.writer = out._storage.write_count(), origin
 
-    def _entry(self, tensor: TensorImpl) -> Entry:
+    def _entry(self, tensor: TensorImpl) -> StorageState:
         if (entry := self.entries.get(tensor._storage)) is None:
             mark(tensor._storage, self)
-            entry = self.entries.setdefault(tensor._storage, Entry())
+            entry = self.entries.setdefault(tensor._storage, StorageState())
         return entry
 
-    def _set(self, tensor: TensorImpl, node: Node) -> Entry:
+    def set_node(self, tensor: TensorImpl, node: Node) -> StorageState:
         entry = self._entry(tensor)
         entry.node, entry.version = node, tensor._storage.write_count()
         return entry
 
 
-def _here(name: str) -> Origin:
-    frame = user_frame(1)
-    return Origin(name, (frame.f_code.co_filename, frame.f_lineno))
+def active_recorders() -> list[TapeRecorder]:
+    """Those that would record an op of this thread."""
+    return [x for x in live_listeners() if isinstance(x, TapeRecorder) and x.records_here()]
 
 
-def _blocked(origin: Origin | str, tensor: TensorImpl, inputs: list[Node]) -> Node:
+@contextmanager
+def noting_escapes(recorders: Sequence[TapeRecorder]) -> Iterator[Escapes]:
+    """In the block, these tapes let values be taken out of tensors, and note which."""
+    escapes: Escapes = {recorder.key: {} for recorder in recorders}
+    token = _ESCAPES.set(escapes)
+    try:
+        yield escapes
+    finally:
+        _ESCAPES.reset(token)
+
+
+def _node_without_rule(origin: OpSite | str, tensor: TensorImpl, inputs: list[Node]) -> Node:
     node = Node(origin, tensor)
-    node.edges = [Edge(0, earlier, earlier.form, None) for earlier in inputs]
+    node.edges = edges_without_rule(inputs)
     return node
+
+
+def _forms_of(operands: Sequence[Any]) -> list[Any]:
+    return [form_of(x) if isinstance(x, TensorImpl) else np.shape(x) for x in operands]
+
+
+def _saved_positions(edges: list[Edge], operands: int) -> list[int]:
+    return sorted({x for e in edges if e.rule for x in e.rule.saves(e.position, operands)})
 
 
 def _carries_gradient(tensor: TensorImpl, bound: BoundOp, edges: list[Edge]) -> bool:

@@ -1,6 +1,5 @@
-"""`Tape`: the public face."""
+"""`Tape`: the public class, which checks its arguments and starts the backward pass."""
 
-from collections.abc import Iterator, Mapping
 from contextvars import Token
 from typing import Any, Self
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from runnext.autodiff.backward import Backward
 from runnext.autodiff.graph import Use, footprint_of, layout_of
-from runnext.autodiff.recorder import Recorder
+from runnext.autodiff.nests import leaves, with_leaves
+from runnext.autodiff.recorder import TapeRecorder
 from runnext.autodiff.rules.rule import as_array
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.memory.storage import Storage
@@ -19,19 +19,35 @@ from runnext.tensor.tensor import Tensor
 
 
 class Tape:
-    """Records the ops that depend on watched tensors, to give gradients.
+    """Records the ops that depend on watched tensors, so that it can compute their gradients.
 
-        with Tape() as tape:
-            tape.watch(w)
-            loss = ((x @ w - y) ** 2).mean()
-        (slope,) = tape.gradient(loss, [w])
+    A tape is a context manager, and records while its `with` block is open.
 
-    `gradient` can be called once, or with `persistent=True` until the tape is dropped.
+    ```python
+    with runnext.Tape() as tape:
+        tape.watch(w)
+        loss = ((x @ w - y) ** 2).mean()
+    w -= 0.1 * tape.gradient(loss, w)
+    ```
+
+    It also records the ops of tasks and other threads, unless those are inside a tape of their own.
+    Plain NumPy arrays are constants. Inside the block, converting a recorded tensor to an array or
+    passing it to a task raises `TypeError`, since its gradient would be lost. `tensor.numpy()`
+    gives its value as a constant.
+
+    For a second derivative, call `gradient` inside the block of another tape.
+
+    Args:
+        persistent: Allow any number of calls of `gradient`. The tape then keeps the values that
+            it saved until it is dropped. Otherwise the one call frees them as it goes.
+
+    Raises:
+        RuntimeError: On entering a tape that is recording already, or that has been used up.
     """
 
     def __init__(self, *, persistent: bool = False) -> None:
         self._persistent = persistent
-        self._recorder: Recorder | None = Recorder()  # None once it is used up
+        self._recorder: TapeRecorder | None = TapeRecorder()  # None once it is used up
         self._entered: Token[tuple[object, ...]] | None = None
 
     def __enter__(self) -> Self:
@@ -50,26 +66,49 @@ class Tape:
             OPEN_HERE.reset(entered)
 
     def watch(self, tensors: Any) -> None:
-        """Record what depends on a tensor of floats, or on those in lists, tuples and dicts."""
-        recorder, flat = self._unused(), list(_leaves(tensors, "watch"))
+        """Record the ops that depend on these tensors from now on.
+
+        Args:
+            tensors: A tensor of real floats, or lists, tuples and dicts of such tensors.
+
+        Raises:
+            TypeError: If an item is not a tensor, or does not hold real floats.
+            RuntimeError: If the tape has been used up.
+        """
+        recorder, flat = self._unused(), _tensors_in(tensors, "watch")
         for tensor in flat:
             _require_floats(tensor, "watch")
         for tensor in flat:
             recorder.watch(tensor)
 
     def gradient(self, target: Tensor, sources: Any, *, output_gradient: Any = None) -> Any:
-        """The gradient of `target`'s sum for each source, in the structure of `sources`.
+        """Compute the gradient of the sum of `target` with respect to each source.
 
-        It returns at once. A source that the recorded `target` does not depend on gives None.
-        `output_gradient` weights the sum, and must have the target's shape.
+        The backward pass is issued as ordinary tensor ops, and the call does not wait for them.
+
+        Args:
+            target: A tensor of real floats that was computed in the tape's block.
+            sources: A watched tensor or a recorded result, or lists, tuples and dicts of them.
+            output_gradient: Weights for the sum, as a tensor or an array of the target's shape.
+
+        Returns:
+            The gradients, in the structure of `sources`. Each is a new tensor with the shape, dtype
+            and device of its source, or `None` if the recorded target does not depend on it.
+
+        Raises:
+            RuntimeError: If an op between a source and the target has no gradient, if a value that
+                the tape saved has been overwritten, or if the tape has been used up.
+            TypeError: If the target or a source is not a tensor of real floats.
+            ValueError: If `output_gradient` has another shape than the target, or if the elements
+                of a source share memory, as after `np.broadcast_to`.
         """
-        recorder, flat = self._unused(), list(_leaves(sources, "gradient"))
+        recorder, flat = self._unused(), _tensors_in(sources, "gradient")
         if type(target) is not Tensor:
             raise TypeError(f"the target must be a tensor, not {type(target).__name__}")
         for tensor in (target, *flat):
             _require_floats(tensor, "gradient")
-        records_it = self._persistent and recorder.key in OPEN_HERE.get()
-        with recorder.rewinding(records_it=records_it), running_ahead():
+        records_itself = self._persistent and recorder.key in OPEN_HERE.get()
+        with recorder.paused(records_itself=records_itself), running_ahead():
             seed = _seed(target, output_gradient)
             backward = _plan(recorder, target, flat)
             if not self._persistent:
@@ -80,20 +119,20 @@ class Tape:
                 gradients = backward.run(seed, releasing=not self._persistent)
             gradients = [_own(*pair, taken) for pair in zip(gradients, flat, strict=True)]
             target._dispatcher.start_deferred()  # which holds saved values until it has run
-        return _like(sources, iter(gradients))
+        return with_leaves(sources, iter(gradients))
 
     def __repr__(self) -> str:
         state = "recording" if self._entered is not None else "not recording"
         kind = "persistent, " if self._persistent else ""
         return f"<Tape {kind}{'used up' if self._recorder is None else state}>"
 
-    def _unused(self) -> Recorder:
+    def _unused(self) -> TapeRecorder:
         if self._recorder is None:
             raise RuntimeError("this tape has given its gradient; for more, use persistent=True")
         return self._recorder
 
 
-def _plan(recorder: Recorder, target: Tensor, sources: list[Tensor]) -> Backward | None:
+def _plan(recorder: TapeRecorder, target: Tensor, sources: list[Tensor]) -> Backward | None:
     uses = [_as_source(recorder, tensor) for tensor in sources]
     if (node := recorder.node_of(target)) is None:
         return None
@@ -102,8 +141,8 @@ def _plan(recorder: Recorder, target: Tensor, sources: list[Tensor]) -> Backward
     return backward
 
 
-def _as_source(recorder: Recorder, tensor: Tensor) -> Use | None:
-    """A watched tensor as it was then, and any other as the tape last saw it."""
+def _as_source(recorder: TapeRecorder, tensor: Tensor) -> Use | None:
+    """A watched tensor as it was when it was watched, and any other as the tape last saw it."""
     layout = tensor._final_layout()
     if layout.nbytes and overlaps_itself(layout):
         raise ValueError(
@@ -130,7 +169,7 @@ def _as_source(recorder: Recorder, tensor: Tensor) -> Use | None:
 def _seed(target: Tensor, given: Any) -> Any:
     dtype = target.dtype.newbyteorder("=")
     if given is None:
-        one = target._dispatcher.own(np.ones((), dtype), target.device)
+        one = target._dispatcher.own(np.ones((), dtype), target._device)
         return np.broadcast_to(one, target.shape)
     if np.iscomplexobj(given):
         raise TypeError("output_gradient must be real")
@@ -141,7 +180,7 @@ def _seed(target: Tensor, given: Any) -> Any:
 
 
 def _own(grad: Any, source: Tensor, taken: set[Storage]) -> Any:
-    """As the source is, and with memory of its own, so that it can be changed in place."""
+    """On the source's device, and with memory of its own so that it can be changed in place."""
     if grad is None:
         return None
     layout = grad._final_layout()
@@ -150,7 +189,7 @@ def _own(grad: Any, source: Tensor, taken: set[Storage]) -> Any:
     elif grad._storage in taken or not layout.writeable or layout.nbytes < grad._storage.nbytes():
         grad = grad[...].copy("K")
     taken.add(grad._storage)
-    return grad if source.device._is_retired else grad.to(source.device)
+    return grad if source._device._is_retired else grad.to(source._device)
 
 
 def _require_floats(tensor: Tensor, method: str) -> None:
@@ -158,24 +197,12 @@ def _require_floats(tensor: Tensor, method: str) -> None:
         raise TypeError(f"{method} takes tensors of real floats, not of {tensor.dtype}")
 
 
-def _leaves(nest: Any, method: str) -> Iterator[Tensor]:
-    if type(nest) is Tensor:
-        yield nest
-    elif isinstance(nest, list | tuple | Mapping):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from _leaves(item, method)
-    else:
-        kind = type(nest).__name__
-        raise TypeError(
-            f"{method} takes tensors, or lists, tuples and dicts of them, not {kind}; "
-            "make one with Executor.tensor"
-        )
-
-
-def _like(nest: Any, values: Iterator[Any]) -> Any:
-    if isinstance(nest, Mapping):
-        return {key: _like(item, values) for key, item in nest.items()}
-    if isinstance(nest, list | tuple):
-        kind = getattr(nest, "_make", list if isinstance(nest, list) else tuple)
-        return kind([_like(item, values) for item in nest])
-    return next(values)
+def _tensors_in(nest: Any, method: str) -> list[Tensor]:
+    found = [*leaves(nest)]
+    for item in found:
+        if type(item) is not Tensor:
+            raise TypeError(
+                f"{method} takes tensors, or lists, tuples and dicts of them, "
+                f"not {type(item).__name__}; make one with Executor.tensor"
+            )
+    return found

@@ -2,6 +2,7 @@
 
 from runnext.nn.blocks import depth_to_space, space_to_depth
 from runnext.nn.convolution import conv2d
+from runnext.nn.log_sums import logsumexp
 from runnext.nn.normalizing import log_softmax, softmax
 from runnext.nn.pooling import avg_pool, max_pool
 from runnext.nn.quantizing import dequantize, quantize
@@ -13,6 +14,7 @@ __all__ = [
     "depth_to_space",
     "dequantize",
     "log_softmax",
+    "logsumexp",
     "max_pool",
     "quantize",
     "resize_bilinear",

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from runnext.memory.history import History
 from runnext.memory.storage import Storage
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import user_frame
@@ -50,6 +49,9 @@ class Listener(Protocol):
     def before_export(self, tensor: TensorImpl, way: str) -> None:
         """Its value is about to leave tensors behind, and the user has not asked for that."""
 
+    def before_read(self, tensor: TensorImpl) -> None:
+        """The user has asked for its value, as with `numpy()` or `float`."""
+
 
 def mark(storage: Storage, listener: Listener) -> None:
     """The mark goes when the listener does."""
@@ -59,11 +61,9 @@ def mark(storage: Storage, listener: Listener) -> None:
     LISTENERS.setdefault(weakref.ref(listener, LISTENERS.pop))
 
 
-def held_with(histories: list[History]) -> list[Storage]:
-    """The storages that tapes hold, among those that share one of these histories."""
-    listeners = [reference() for reference in [*LISTENERS]] if histories else []
-    live = [listener for listener in listeners if listener is not None and listener.is_live]
-    return [x for listener in live for x in listener.storages() if x.history in histories]
+def live_listeners() -> list[Listener]:
+    listeners = [reference() for reference in [*LISTENERS]]
+    return [listener for listener in listeners if listener is not None and listener.is_live]
 
 
 def is_held(tensor: TensorImpl) -> bool:
@@ -72,7 +72,8 @@ def is_held(tensor: TensorImpl) -> bool:
     if storage.tapes and listeners_of([tensor]):
         return True
     may_share = storage.exports or (storage.borrowed is not None and storage.borrowed.is_users)
-    return bool(may_share and held_with([storage.history]))
+    tapes = live_listeners() if may_share else []
+    return any(x.history is storage.history for tape in tapes for x in tape.storages())
 
 
 def listeners_of(operands: Iterable[Any]) -> list[Listener]:
@@ -97,3 +98,8 @@ def note_export(tensor: TensorImpl, way: str) -> None:
     if tensor._storage.tapes:
         for listener in listeners_of([tensor]):
             listener.before_export(tensor, way)
+
+
+def note_read(tensor: TensorImpl) -> None:
+    for listener in listeners_of([tensor]):
+        listener.before_read(tensor)

@@ -1,12 +1,16 @@
-"""The ops' gradients, by name."""
+"""The ops' gradients, by the name of the op.
+
+They have a table of their own because they are written in tensor ops, which are above the op table.
+"""
 
 import sys
 from typing import Any
 
-from runnext.autodiff.rules import moving, neural, pointwise, products, reductions
+from runnext.autodiff.rules import linalg, manipulation, neural, pointwise, products, reductions
 from runnext.autodiff.rules.rule import Rule
 from runnext.tensor.bound_op import BoundOp
 
+# Ops that take only the shape and dtype of their operand.
 CONSTANTS = frozenset({"empty_like", "zeros_like", "ones_like"})
 
 
@@ -18,7 +22,7 @@ def _compiled(rules: Any) -> Any:
 
 RULES: dict[str, Rule | tuple[Rule, ...]] = {
     name: _compiled(rules)
-    for family in (pointwise, reductions, products, moving, neural)
+    for family in (pointwise, reductions, products, linalg, manipulation, neural)
     for names, rules in family.RULES.items()
     for name in names.split()
 }

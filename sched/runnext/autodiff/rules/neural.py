@@ -4,35 +4,35 @@ from typing import Any
 
 import numpy as np
 
-from runnext.autodiff.rules.rule import Call, Rules
+from runnext.autodiff.rules.rule import OpCall, Rules
 from runnext.nn import blocks, pooling
 from runnext.nn.convolution import CONVOLVE, filters_gradient, images_gradient
 from runnext.nn.definitions import issue
 from runnext.nn.resizing import stretched
 
 
-def _geometry(call: Call) -> dict[str, Any]:
+def _geometry(call: OpCall) -> dict[str, Any]:
     return {name: call.params[name] for name in ("window", "groups")}
 
 
-def _softmax(grad: Any, result: Any, call: Call) -> Any:
+def _softmax(grad: Any, result: Any, call: OpCall) -> Any:
     return result * (grad - (grad * result).sum(call.params["axis"], keepdims=True))
 
 
-def _log_softmax(grad: Any, result: Any, call: Call) -> Any:
+def _log_softmax(grad: Any, result: Any, call: OpCall) -> Any:
     return grad - np.exp(result) * grad.sum(call.params["axis"], keepdims=True)
 
 
-def _resized(grad: Any, call: Call) -> Any:
+def _resized(grad: Any, call: OpCall) -> Any:
     stretch = call.params["stretch"]
     return stretched(grad, stretch._replace(backwards=not stretch.backwards))
 
 
-def _averaged(grad: Any, b: Any, call: Call) -> Any:
+def _averaged(grad: Any, b: Any, call: OpCall) -> Any:
     return issue(pooling.AVG_POOL_GRADIENT, grad, b, image=call.shape[1:3], **call.params)
 
 
-def _largest(grad: Any, a: Any, result: Any, call: Call) -> Any:
+def _largest(grad: Any, a: Any, result: Any, call: OpCall) -> Any:
     return issue(pooling.MAX_POOL_GRADIENT, grad, a, result, **call.params)
 
 

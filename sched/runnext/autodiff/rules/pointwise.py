@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.autodiff.rules.rule import Call, Rules, in_type_of
+from runnext.autodiff.rules.rule import OpCall, Rules, in_type_of
 from runnext.tensor.tensor import Tensor
 
 _LN_2, _LN_10 = math.log(2), math.log(10)
@@ -59,8 +59,8 @@ def _low_bound(grad: Any, others: list[Any], b: Any, result: Any) -> Any:
     return _first_bound(grad, a, b, result)
 
 
-def _fill_value(grad: Any, call: Call) -> Any:
-    """The model comes first, while its layout is unknown."""
+def _fill_value(grad: Any, call: OpCall) -> Any:
+    """For `full_like`. The array to imitate is an operand too while its layout is unknown."""
     return grad if call.position == len(call.shapes) - 1 else _flat(grad).sum()
 
 

@@ -1,4 +1,4 @@
-"""Gradients of products, and of the linear algebra that has one."""
+"""Gradients of products: `matmul`, `einsum` and their relatives."""
 
 from collections.abc import Sequence
 from math import prod
@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from runnext.autodiff.rules.rule import Call, Rules, as_array
+from runnext.autodiff.rules.rule import OpCall, Rules, as_array
 from runnext.ops.contractions import Labels, einsum_labels
 
 
-def _as_matrices(grad: Any, call: Call) -> Any:
+def _as_matrices(grad: Any, call: OpCall) -> Any:
     """With the axis that each vector lacks."""
     left, right = call.shapes
     grad = grad[..., None] if len(right) == 1 else grad
     return grad[..., None, :] if len(left) == 1 else grad
 
 
-def _left(grad: Any, b: Any, call: Call) -> Any:
+def _left(grad: Any, b: Any, call: OpCall) -> Any:
     return _as_matrices(grad, call) @ (b[None] if b.ndim == 1 else b.mT)
 
 
-def _right(grad: Any, a: Any, call: Call) -> Any:
+def _right(grad: Any, a: Any, call: OpCall) -> Any:
     grad, a = _as_matrices(grad, call), a[None] if a.ndim == 1 else a
     if len(call.shape) <= 2:  # one product over all rows, and not one for each matrix of a batch
         rows = prod(a.shape[:-1])
@@ -33,7 +33,7 @@ def _right(grad: Any, a: Any, call: Call) -> Any:
 
 
 def _contracted(
-    grad: Any, others: list[Any], call: Call, terms: Sequence[Labels], out: Labels
+    grad: Any, others: list[Any], call: OpCall, terms: Sequence[Labels], out: Labels
 ) -> Any:
     """For any sum of products, with a label for each axis."""
     own = terms[call.position]
@@ -61,12 +61,12 @@ def _contracted(
     return spread
 
 
-def _einsum(grad: Any, others: list[Any], call: Call) -> Any:
+def _einsum(grad: Any, others: list[Any], call: OpCall) -> Any:
     labels = einsum_labels(call.params["subscripts"], tuple(map(len, call.shapes)))
     return _contracted(grad, others, call, *labels)
 
 
-def _over_axes(grad: Any, others: list[Any], call: Call, ours: Any, theirs: Any) -> Any:
+def _over_axes(grad: Any, others: list[Any], call: OpCall, ours: Any, theirs: Any) -> Any:
     left, right = map(len, call.shapes)
     first, second = list(range(left)), list(range(left, left + right))
     for axis, partner in zip(ours, theirs, strict=True):
@@ -75,34 +75,20 @@ def _over_axes(grad: Any, others: list[Any], call: Call, ours: Any, theirs: Any)
     return _contracted(grad, others, call, [tuple(first), tuple(second)], kept)
 
 
-def _tensordot(grad: Any, others: list[Any], call: Call) -> Any:
+def _tensordot(grad: Any, others: list[Any], call: OpCall) -> Any:
     axes = call.params.get("axes", 2)
     if type(axes) is not tuple:
         axes = tuple(range(-axes, 0)), tuple(range(axes))
     return _over_axes(grad, others, call, *(x if type(x) is tuple else (x,) for x in axes))
 
 
-def _dot(grad: Any, others: list[Any], call: Call) -> Any:
+def _dot(grad: Any, others: list[Any], call: OpCall) -> Any:
     left, right = map(len, call.shapes)
     if not left or not right:
         return grad * others[0]
     if right <= 2:
         return (_right if call.position else _left)(grad, others[0], call)
     return _over_axes(grad, others, call, [-1], [-2])
-
-
-def _solved_back(grad: Any, a: Any, call: Call) -> Any:
-    return np.linalg.solve(a.mT, grad[..., None] if len(call.shapes[1]) == 1 else grad)
-
-
-def _solve_matrix(grad: Any, a: Any, result: Any, call: Call) -> Any:
-    solution = result[..., None] if len(call.shapes[1]) == 1 else result
-    return -_solved_back(grad, a, call) @ solution.mT
-
-
-def _solve_side(grad: Any, a: Any, call: Call) -> Any:
-    back = _solved_back(grad, a, call)
-    return back[..., 0] if len(call.shape) == 1 else back
 
 
 RULES: Rules = {
@@ -123,7 +109,4 @@ RULES: Rules = {
         lambda grad, b: (b @ grad[..., None])[..., 0],
         lambda grad, a: a[..., None] * grad[..., None, :],
     ),
-    "solve": (_solve_matrix, _solve_side),
-    "inv": lambda grad, result: -(result.mT @ grad @ result.mT),
-    "det": lambda grad, a, result: as_array(grad * result)[..., None, None] * np.linalg.inv(a).mT,
 }

@@ -1,8 +1,15 @@
 """A rule: a function that gives one operand's gradient, and whose parameters say what it needs.
 
-`grad` is the result's gradient. `a`, `b` and `c` are the first operands, `others` all but this
-one, and `result` the op's own; a tape saves just those. `call` has the rest, which costs nothing.
-What a rule returns is summed or broadcast to the operand's shape, and cast to its dtype.
+| Parameter | Value |
+|---|---|
+| `grad` | The gradient of the op's result. It always comes first. |
+| `a`, `b`, `c` | The first three operands |
+| `others` | A list of all operands but this one |
+| `result`, `second` | The op's first and second results |
+| `call` | The op's parameters and its operands' shapes, which cost nothing to keep |
+
+A tape saves only the values that a rule names. What a rule returns is summed or broadcast to the
+operand's shape, and cast to its dtype.
 """
 
 import inspect
@@ -17,11 +24,12 @@ from runnext.ops.shapes import Params
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.tensor import Tensor
 
-RESULT = -1
-_POSITIONS = {"a": 0, "b": 1, "c": 2, "result": RESULT}
+_POSITIONS = {"a": 0, "b": 1, "c": 2, "result": -1, "second": -2}  # as in `Node.saved`
 
 
-class Call:
+class OpCall:
+    """What a tape kept of one call of an op."""
+
     __slots__ = ("memo", "params", "position", "saved", "shapes")
 
     def __init__(self, params: Params, shapes: Sequence[Dims], saved: Mapping[int, Any]) -> None:
@@ -47,10 +55,29 @@ class Rule:
         others = range(operands if "others" in self._names else 0)
         return [*named, *(other for other in others if other != position)]
 
-    def __call__(self, grad: Any, call: Call, position: int) -> Any:
+    def for_result(self, number: int) -> "Rule":
+        return self
+
+    def __call__(self, grad: Any, call: OpCall, position: int) -> Any:
         call.position = position
         return self._fn(grad, *[_argument(name, call) for name in self._names])
 
+
+class RuleByResult(Rule):
+    """For an op with several results. Each has a rule, and the operand's gradient is their sum."""
+
+    def __init__(self, *fns: Callable[..., Any]) -> None:
+        self._rules = [*map(Rule, fns)]
+        self.unless = None
+
+    def saves(self, position: int, operands: int) -> list[int]:
+        return [x for rule in self._rules for x in rule.saves(position, operands)]
+
+    def for_result(self, number: int) -> Rule:
+        return self._rules[number]
+
+
+IDENTITY = Rule(lambda grad: grad)
 
 # By an op's name: a rule for each operand in turn. A single one that is no tuple serves them all.
 Rules: TypeAlias = dict[str, Any]
@@ -76,7 +103,7 @@ def in_type_of(model: Any, value: Any) -> Any:
     )
 
 
-def _argument(name: str, call: Call) -> Any:
+def _argument(name: str, call: OpCall) -> Any:
     if name == "call":
         return call
     if name == "others":

@@ -1,4 +1,4 @@
-"""Gradients of the ops that move elements: indexing, joining and padding."""
+"""Gradients of the ops that move elements: indexing, joining, padding and sorting."""
 
 from itertools import accumulate
 from math import prod
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runnext.autodiff.rules.rule import Call, Rule, Rules, as_array
+from runnext.autodiff.rules.rule import OpCall, Rule, Rules, as_array
 from runnext.nn.definitions import along
 from runnext.ops.builders import on_gpus
 from runnext.ops.costs import per_element
@@ -47,13 +47,13 @@ def added_at(values: Any, shape: Dims, *index: Any) -> Any:
     return values._dispatcher.dispatch(BoundOp(op, operands, params))
 
 
-def _gathered(grad: Any, others: list[Any], call: Call) -> Any:
+def _gathered(grad: Any, others: list[Any], call: OpCall) -> Any:
     if "key" not in call.params:  # one element, copied from a view of it
         return grad
     return added_at(grad, call.shape, *joined_key(call.params["key"], others))
 
 
-def _written(grad: Any, others: list[Any], call: Call) -> Any:
+def _written(grad: Any, others: list[Any], call: OpCall) -> Any:
     """Operands are a value alone, or the target, the value and the arrays of an index."""
     if "key" not in call.params:
         return grad
@@ -68,7 +68,7 @@ def _written(grad: Any, others: list[Any], call: Call) -> Any:
     return np.where(last[index] == numbers, picked, 0)
 
 
-def _taken(grad: Any, b: Any, call: Call) -> Any:
+def _taken(grad: Any, b: Any, call: OpCall) -> Any:
     axis, mode = call.params.get("axis"), call.params.get("mode", "raise")
     shape = (prod(call.shape),) if axis is None or not call.shape else call.shape
     axis = normalize_axis_index(axis or 0, len(shape))
@@ -76,29 +76,47 @@ def _taken(grad: Any, b: Any, call: Call) -> Any:
     return added_at(grad, shape, *along(axis, positions)).reshape(call.shape)
 
 
-def _from_positions(grad: Any, b: Any, call: Call) -> Any:
+def _from_positions(grad: Any, b: Any, call: OpCall) -> Any:
     """`b` numbers the operand's elements from 1."""
     return added_at(grad, (prod(call.shape) + 1,), b)[1:].reshape(call.shape)
 
 
-def _share(grad: Any, call: Call, axis: int, length: Any) -> Any:
+def _from_joined(grad: Any, call: OpCall) -> Any:
+    """`positions` has the place in the result of each element of each operand, in order."""
+    start, end = call.params["starts"][call.position : call.position + 2]
+    return grad.reshape(-1)[call.params["positions"][start:end]].reshape(call.shape)
+
+
+def _sorted(grad: Any, a: Any, call: OpCall) -> Any:
+    """Equal values keep their order, as in a stable sort."""
+    axis = call.params.get("axis", -1)
+    values, axis = (a.reshape(-1), 0) if axis is None else (a, axis)
+    index = [*np.ix_(*map(np.arange, values.shape))]
+    index[axis] = np.argsort(values, axis, stable=True)
+    unsorted = np.zeros_like(grad)
+    unsorted[tuple(index)] = grad
+    return unsorted.reshape(call.shape)
+
+
+def _share(grad: Any, call: OpCall, axis: int, length: Any) -> Any:
+    """One operand's slice of a join. `length` gives its extent along `axis` from its shape."""
     if call.memo is None:
         call.memo = [0, *accumulate(map(length, call.shapes))]
     part = slice(*call.memo[call.position : call.position + 2])
     return grad[along(axis % grad.ndim, part)].reshape(call.shape)
 
 
-def _concatenated(grad: Any, call: Call) -> Any:
+def _concatenated(grad: Any, call: OpCall) -> Any:
     if (axis := call.params.get("axis", 0)) is None:
         return _share(grad, call, 0, prod)
     return _share(grad, call, axis, lambda shape: shape[axis])
 
 
-def _side_by_side(grad: Any, call: Call) -> Any:
+def _side_by_side(grad: Any, call: OpCall) -> Any:
     return _share(grad, call, 1, lambda x: x[1]) if grad.ndim > 1 else _share(grad, call, 0, prod)
 
 
-def _padded(grad: Any, call: Call) -> Any:
+def _padded(grad: Any, call: OpCall) -> Any:
     mode = call.params.get("mode", "constant")
     widths = np.broadcast_to(call.params["pad_width"], (len(call.shape), 2)).tolist()
     for axis, (size, (before, after)) in enumerate(zip(call.shape, widths, strict=True)):
@@ -111,13 +129,15 @@ def _padded(grad: Any, call: Call) -> Any:
     return grad
 
 
-def _rolled(grad: Any, call: Call) -> Any:
+def _rolled(grad: Any, call: OpCall) -> Any:
     shift = call.params["shift"]
     back = tuple(-int(x) for x in shift) if type(shift) is tuple else -int(shift)
     return np.roll(grad, back, call.params.get("axis"))
 
 
+# For functions with no op; see `fallback`.
 FROM_POSITIONS = Rule(_from_positions)
+FROM_JOINED = Rule(_from_joined)
 
 RULES: Rules = {
     "getitem": (_gathered,),
@@ -130,4 +150,5 @@ RULES: Rules = {
     "vstack": lambda grad, call: _share(grad, call, 0, lambda x: x[0] if len(x) > 1 else 1),
     "pad": (Rule(_padded, unless=lambda bound: bound.params.get("reflect_type") == "odd"),),
     "roll": _rolled,
+    "sort": _sorted,
 }

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from runnext.autodiff.graph import footprint_of
-from runnext.autodiff.rules.moving import added_at
+from runnext.autodiff.rules.manipulation import added_at
 from runnext.autodiff.rules.rule import as_array, widened
 from runnext.memory.index import Index
 from runnext.memory.layout import Layout, axis_order, overlaps_itself
 from runnext.tensor.constructors import blank
 
 
-class Tally:
+class Accumulator:
     """Most storages are used whole, and need no buffer: a sum for one layout is all there is."""
 
     __slots__ = ("_buffer", "_nbytes", "_part_bytes", "_parts", "_reached")
@@ -43,7 +43,7 @@ class Tally:
         if self._part_bytes > 2 * self._nbytes:
             self._flush()
 
-    def absorb(self, other: "Tally") -> None:
+    def absorb(self, other: "Accumulator") -> None:
         self._reached |= other._reached
         for layout, grad in other._parts.items():
             self.add(layout, grad)
@@ -85,7 +85,7 @@ class Tally:
         for layout, grad in parts.items():
             if self._buffer is None:
                 count = -(-self._nbytes // layout.dtype.itemsize)
-                self._buffer = blank(grad._dispatcher, np.zeros, count, layout.dtype, grad.device)
+                self._buffer = blank(grad._dispatcher, np.zeros, count, layout.dtype, grad._device)
             if overlaps_itself(layout):
                 grad = added_at(grad, self._buffer.shape, _positions(layout))
                 layout = self._buffer._final_layout()
