@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import runnext
 import runnext.dask
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.tasks import NodeTask
 from support import PATIENCE, all_parked, fail, run_child, until, workers_held
 
@@ -184,7 +184,7 @@ def test_a_run_leaves_no_cycles(ex, get, no_collector):
     get({("x", i): (np.ones, 10) for i in range(5)}, [("x", i) for i in range(5)])
     until(lambda: all_parked(ex))
     # Not `isinstance`, which raises for any dead weak proxy in the process.
-    until(lambda: not [item for item in gc.get_objects() if type(item) in (NodeTask, Graph)])
+    until(lambda: not [item for item in gc.get_objects() if type(item) in (NodeTask, TaskGraph)])
 
 
 def test_rerunning_a_failed_task_on_the_calling_thread(get):

@@ -13,11 +13,9 @@ def share_in_turn(ex, alone, together):
     trials = GilContention(scheduler, 2)
     cost, in_turn = GroupCost(trials), 0
     for _ in range(5000):
-        in_turn += trials.is_in_turn
-        cost.learn(alone if trials.is_in_turn else together, scheduler.costly_seconds)
-        assert (
-            not trials.is_in_turn or trials._count == 0 or cost.seconds < scheduler.costly_seconds
-        )
+        in_turn += trials.is_serial
+        cost.learn(alone if trials.is_serial else together, scheduler.costly_seconds)
+        assert not trials.is_serial or trials._count == 0 or cost.seconds < scheduler.costly_seconds
     return in_turn / 5000
 
 

@@ -11,7 +11,7 @@ import xarray
 import runnext.dask
 from dask_scheduler.array_jobs import SIDE, STEPS, Sink, generate, record, scaled_size
 from runnext.dask import order, sizes
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext_stress.bench import dask_jobs
 
 pytestmark = pytest.mark.not_in_race_mode
@@ -147,7 +147,7 @@ def test_jobs_that_cannot_stream_hold_no_more_than_under_dask(peaks, make):
 
 def test_dasks_order_is_the_one_that_its_scheduler_takes():
     recording = record(dask_jobs.overlap(SIDE, 4))
-    graph = Graph(recording.nodes, recording.wanted, {})
+    graph = TaskGraph(recording.nodes, recording.wanted, {})
     assert [graph.keys[task] for task in order.dasks_order(graph)] == list(recording.values)
 
 

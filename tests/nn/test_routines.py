@@ -11,7 +11,7 @@ import runnext
 from native_rig import needs_engine
 from runnext import nn
 from runnext.backends import native
-from runnext.nn import eager, patches, pool_routines
+from runnext.nn import native_kernels, patches, pool_routines
 
 VIEWS = {
     "dense": lambda x: x,
@@ -39,7 +39,7 @@ def agree(executors, monkeypatch):
 
         single, several = executors
         with monkeypatch.context() as patch:
-            patch.setattr(eager, "_compiled", lambda routine: None)
+            patch.setattr(native_kernels, "_compiled", lambda routine: None)
             expected = bits(single, fn)
         graph = several.capture(fn, *map(several.tensor, arrays))
         assert bits(several, fn) == expected

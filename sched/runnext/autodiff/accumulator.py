@@ -14,7 +14,10 @@ from runnext.tensor.constructors import blank
 
 
 class Accumulator:
-    """Most storages are used whole, and need no buffer: a sum for one layout is all there is."""
+    """Keeps one sum for each layout that is used, until it has to add them into one buffer.
+
+    Most storages are only used whole, and never need that buffer.
+    """
 
     __slots__ = ("_buffer", "_nbytes", "_part_bytes", "_parts", "_reached")
 
@@ -44,6 +47,7 @@ class Accumulator:
             self._flush()
 
     def absorb(self, other: "Accumulator") -> None:
+        """Add all that `other` has. It must not be used afterwards."""
         self._reached |= other._reached
         for layout, grad in other._parts.items():
             self.add(layout, grad)
@@ -77,6 +81,7 @@ class Accumulator:
         return view.copy("K") if lasting else view
 
     def clear(self, layout: Layout) -> None:
+        """Zero the gradient of a view that was overwritten, and so had no effect."""
         self._flush()
         self._buffer._view(_plain(layout))[...] = 0
 
@@ -109,13 +114,14 @@ def _same_bytes(one: Layout, other: Layout) -> bool:
 
 
 def _rearranged(grad: Any, source: Layout, target: Layout) -> Any:
+    """The gradient of one dense view, as that of another over the same bytes."""
     order = axis_order(target.strides)
     in_memory = grad.transpose(axis_order(source.strides)).reshape([target.shape[x] for x in order])
     return in_memory.transpose([*map(order.index, range(len(order)))])
 
 
 def _positions(layout: Layout) -> Any:
-    """Of each of its elements in the buffer."""
+    """The index in the buffer of each of the view's elements."""
     if any(step % layout.dtype.itemsize for step in (layout.offset, *layout.strides)):
         raise ValueError("a view whose elements may partly overlap each other has no gradient")
     steps = (np.arange(n) * stride for n, stride in zip(layout.shape, layout.strides, strict=True))

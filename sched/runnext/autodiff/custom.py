@@ -171,10 +171,11 @@ def _call_on_tapes(
     for recorder, found in edges.items():
         used = [*filter(None, map(recorder.node_of, values)), *escapes[recorder.key]]
         found += edges_without_rule(_closed_over(used, start, entries), _NOT_AN_ARGUMENT)
-    models = [*copies.values(), *(x for found in escapes.values() for x in found.values()), *values]
     if not any(edges.values()):
         return outputs
-    model = next(x for x in models if type(x) is Tensor)
+    # Arrays among the outputs become tensors with the executor and device of this one.
+    escaped = [x for found in escapes.values() for x in found.values()]
+    model = next(x for x in (*copies.values(), *escaped, *values) if type(x) is Tensor)
     results = [_as_output(value, model) for value in values]
     inexact = {at: x for at, x in enumerate(results) if is_tensor_of(x, "fc")}
     if not (floats := [x for x in inexact.values() if is_tensor_of(x, "f")] or [*inexact.values()]):

@@ -27,7 +27,7 @@ _FIRST_ORDER_ONLY = (
 
 
 class CustomBackward:
-    """Calls the user's gradient function, and checks what it returns. It keeps no tensor's data."""
+    """Calls the user's gradient function, and checks what it returns."""
 
     def __init__(
         self,
@@ -84,6 +84,7 @@ class CustomBackward:
         return grad.astype(spec.dtype)
 
     def _per_argument(self, returned: Any) -> Sequence[Any]:
+        """If only the first argument needs a gradient, the function may return it by itself."""
         is_bare = not isinstance(returned, list | tuple) or (
             self._least <= 1 and bool(self._args) and _is_like(self._args[0], returned)
         )

@@ -1,7 +1,8 @@
 """`options(device="cluster").submit`: a user's function on the cluster.
 
-A call is two tasks, and holds no thread between them. The first waits for the arguments,
-pickles them and posts the call. The second is the user's future, and waits for Dask.
+A call is two tasks. The first waits for the arguments, pickles them and posts the call. The second
+is the user's future, and takes the outcome from Dask. Between them the call holds no thread, and it
+can be cancelled.
 """
 
 import inspect
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple
 
 import distributed
 
-from runnext.cluster import steps
-from runnext.cluster.courier import Courier
-from runnext.cluster.errands import RemoteValue
+from runnext.cluster import on_worker
+from runnext.cluster.client_thread import ClientThread
 from runnext.cluster.future import ClusterFuture
-from runnext.cluster.packing import pack
+from runnext.cluster.requests import RemoteValue
+from runnext.cluster.serialize import pack
 from runnext.core.lowlevel import (
     Cost,
     Dependency,
@@ -37,8 +38,8 @@ from runnext_devices.sync.event import Event
 _PICKLING = Cost(0.0, may_use_blas=False)
 
 
-def place_on(device: Device, courier: Courier) -> DeviceTarget:
-    return DeviceTarget(device, partial(_rewrite, device, courier), _ClusterSubmitter)
+def place_on(device: Device, client_thread: ClientThread) -> DeviceTarget:
+    return DeviceTarget(device, partial(_rewrite, device, client_thread), _ClusterSubmitter)
 
 
 class _ClusterSubmitter(Submitter):
@@ -50,7 +51,7 @@ class _ClusterSubmitter(Submitter):
         call.value.name = label
         launcher: Task[Any] = Task(scheduler, call, args, kwargs or None, _PICKLING)
         ended = EventFuture(scheduler, label)
-        future = ClusterFuture(self._place.device, call.courier, call.value, launcher, ended)
+        future = ClusterFuture(self._place.device, call.client_thread, call.value, launcher, ended)
         try:
             scope, outer = self._mark(future), self._mark(launcher, is_part=True)
             for task in (launcher, future):
@@ -75,8 +76,13 @@ class _ClusterSubmitter(Submitter):
 
 
 def _rewrite(
-    device: Device, courier: Courier, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    device: Device,
+    client_thread: ClientThread,
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Wraps the arguments that are to be used on the cluster, so that the host fetches none."""
     if inspect.iscoroutinefunction(fn):
         raise TypeError("an async function cannot run on the cluster")
 
@@ -88,16 +94,20 @@ def _rewrite(
         if isinstance(argument, ClusterFuture) and argument._device is device:
             return _ResultArgument(argument)
         if isinstance(argument, distributed.Future):
-            if argument.client is not courier.client:
+            if argument.client is not client_thread.client:
                 raise ValueError("a distributed.Future argument must be of this device's client")
-            return _Resident(RemoteValue.of(argument))
+            return _RemoteArgument(RemoteValue.of(argument))
         return argument
 
-    return _Call(fn, courier), tuple(map(bind, args)), {k: bind(v) for k, v in kwargs.items()}
+    return (
+        _ClusterCall(fn, client_thread),
+        tuple(map(bind, args)),
+        {k: bind(v) for k, v in kwargs.items()},
+    )
 
 
-class _Resident(NamedTuple):
-    """An argument that is on the cluster already. The last two are as in `steps.Input`."""
+class _RemoteArgument(NamedTuple):
+    """An argument that is on the cluster already. The last two fields are as in `InputRef`."""
 
     value: RemoteValue
     layout: Layout | None = None
@@ -105,6 +115,8 @@ class _Resident(NamedTuple):
 
 
 class _TensorArgument(Dependency):
+    """A tensor, which the call waits for on the cluster."""
+
     __slots__ = ("device", "layout", "replica", "tensor")
 
     def __init__(self, tensor: TensorImpl, device: Device) -> None:
@@ -116,11 +128,13 @@ class _TensorArgument(Dependency):
         self.replica, self.layout = bind_tensor(self.device, self.tensor, reader, inputs)
         return self
 
-    def _value(self) -> _Resident:
-        return _Resident(self.replica.buffer.value, self.layout)
+    def _value(self) -> _RemoteArgument:
+        return _RemoteArgument(self.replica.buffer.value, self.layout)
 
 
 class _ResultArgument(Dependency):
+    """The future of another function there, whose value is passed on without being fetched."""
+
     __slots__ = ("future",)
 
     def __init__(self, future: ClusterFuture) -> None:
@@ -130,29 +144,31 @@ class _ResultArgument(Dependency):
         inputs.append(self.future)
         return self
 
-    def _value(self) -> _Resident:
-        return _Resident(self.future._result, is_packed=True)
+    def _value(self) -> _RemoteArgument:
+        return _RemoteArgument(self.future._result, is_packed=True)
 
 
-class _Call:
-    def __init__(self, fn: Callable[..., Any], courier: Courier) -> None:
+class _ClusterCall:
+    """The function of a call's first task. It posts the call, and returns the event of its end."""
+
+    def __init__(self, fn: Callable[..., Any], client_thread: ClientThread) -> None:
         self.fn = fn
-        self.courier = courier
-        self.value = RemoteValue("", steps.call)  # made now, so that it can be cancelled
+        self.client_thread = client_thread
+        self.value = RemoteValue("", on_worker.call)  # made now, so that it can be cancelled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Event]:
         value = self.value
         positions: dict[RemoteValue, int] = {}
 
-        def stand_in(argument: Any) -> Any:
-            if type(argument) is not _Resident:
+        def placeholder(argument: Any) -> Any:
+            if type(argument) is not _RemoteArgument:
                 return argument
             position = positions.setdefault(argument.value, len(positions))
-            return steps.Input(position, argument.layout, argument.is_packed)
+            return on_worker.InputRef(position, argument.layout, argument.is_packed)
 
-        arguments = list(map(stand_in, args)), {k: stand_in(v) for k, v in kwargs.items()}
-        call = (self.fn, value.name, *arguments, steps.errstate_to_send())
+        arguments = list(map(placeholder, args)), {k: placeholder(v) for k, v in kwargs.items()}
+        call = (self.fn, value.name, *arguments, on_worker.errstate_to_send())
         payload = pack(call, f"{value.name!r} or one of its arguments")
         value.payload, value.inputs = payload, list(positions)
-        self.courier.post(value)
+        self.client_thread.post(value)
         return (value.event,)

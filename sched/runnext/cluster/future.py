@@ -1,4 +1,7 @@
-"""The future of a function on the cluster, whose value stays there until the host wants it."""
+"""The future of a function on the cluster, whose value stays there until the host wants it.
+
+It is a subclass that fetches on demand, so that ordinary tasks pay nothing for that.
+"""
 
 import pickle
 from collections.abc import Callable, Generator
@@ -8,10 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from runnext.cluster import steps
-from runnext.cluster.courier import Courier
-from runnext.cluster.errands import Buffer, Download, RemoteValue
-from runnext.cluster.packing import unpack
+from runnext.cluster import on_worker
+from runnext.cluster.client_thread import ClientThread
+from runnext.cluster.requests import Download, RemoteBuffer, RemoteValue
+from runnext.cluster.serialize import unpack
 from runnext.core.lowlevel import (
     Cost,
     Dependency,
@@ -32,28 +35,27 @@ from runnext_devices.sync.callbacks import run_callback
 from runnext_devices.sync.event import Event
 
 _FREE = Cost(0.0, may_use_blas=False)
-_UNPICKLING = Cost(0.0, may_use_blas=False)
 
 
 class ClusterFuture(RemoteResult):
     """Done once the function has returned there. Its `_result` is a `RemoteValue`.
 
-    It runs as a task only to take the outcome. So it can be cancelled until then, and
-    its listeners are told by a worker, never by the courier that they may need.
+    It runs as a task only to take the outcome. So it can be cancelled until then. And a worker
+    calls its listeners, which may need the client thread and so must not run on it.
     """
 
-    __slots__ = ("_courier", "_fetches")
+    __slots__ = ("_client_thread", "_fetches")
 
     def __init__(
         self,
         device: Device,
-        courier: Courier,
+        client_thread: ClientThread,
         value: RemoteValue,
         launcher: Task[Any],
         ended: Future[Any],
     ) -> None:
         self._device = device
-        self._courier = courier
+        self._client_thread = client_thread
         # Any thread appends. The first that shutdown did not cancel counts.
         self._fetches: list[Future[Any]] = []
         super().__init__(launcher._scheduler, _outcome, (value,), None, _FREE)
@@ -98,10 +100,11 @@ class ClusterFuture(RemoteResult):
         for launcher in launchers:
             launcher.cancel()
         for value in values:
-            self._courier.cancel(value)
+            self._client_thread.cancel(value)
         super()._abandon()
 
     def _fetched(self) -> Future[Any]:
+        """A future of the value on the host. The first call starts the fetch."""
         if self._done and self._exception is not None:
             return self
         if (fetch := self._live_fetch()) is not None:
@@ -112,7 +115,7 @@ class ClusterFuture(RemoteResult):
             self._device, scheduler, "receive", start, [self], kind=Transfer
         )
         opening = partial(_unpack_from, arrived, f"the result of {self._label()!r}")
-        fetch = InternalTask(scheduler, self._label(), opening, _UNPICKLING, [work.done])
+        fetch = InternalTask(scheduler, self._label(), opening, _FREE, [work.done])
         scheduler.submit_op(fetch)
         self._fetches.append(fetch)
         return self._live_fetch() or fetch
@@ -129,18 +132,23 @@ class ClusterFuture(RemoteResult):
         return next((fetch for fetch in self._fetches if not fetch.cancelled()), None)
 
     def _download(self, deliver: Callable[[bytes], object]) -> tuple[Event]:
-        return (self._courier.post(Download(self._result, deliver)).event,)
+        return (self._client_thread.post(Download(self._result, deliver)).event,)
 
     def _fill_there(
         self, scheduler: Scheduler, storage: Storage, dtype: np.dtype[Any] | None, spec: TensorSpec
     ) -> None:
-        post, replica, layouts = self._courier.post, storage.replicas[self._device], list[bytes]()
+        """Makes the result a tensor's storage on the cluster, without fetching it."""
+        post, replica, layouts = (
+            self._client_thread.post,
+            storage.replicas[self._device],
+            list[bytes](),
+        )
         needs_layout, scope = storage.layout is None, scope_for_op(scheduler)
         payload = pickle.dumps((dtype, spec, "K" if needs_layout else "C"))
 
         def convert() -> tuple[Event]:
-            pair = post(RemoteValue("tensor", steps.to_tensor, payload, [self._result]))
-            replica.buffer = Buffer(post(pair.part(0)))
+            pair = post(RemoteValue("tensor", on_worker.to_tensor, payload, [self._result]))
+            replica.buffer = RemoteBuffer(post(pair.part(0)))
             if needs_layout:
                 return (post(Download(post(pair.part(1)), layouts.append)).event,)
             return (replica.buffer.value.event,)

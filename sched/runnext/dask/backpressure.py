@@ -1,4 +1,8 @@
-"""Keeps the other workers from piling up results while one is slow."""
+"""Keeps the other workers from loading the whole input while one task is slow.
+
+A task waits while the results that the order would have freed by its turn are too many: more than
+an allowance in bytes, and also more than a few for each worker.
+"""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -11,10 +15,10 @@ _RESULTS_PER_WORKER = 4
 
 
 class Backpressure:
-    """The sizeable results that still have a reader to start. Guarded by its run's lock.
+    """The large results that still have a reader to start. Guarded by its run's lock.
 
-    The readers of a view count as those of its owner. A result is *overdue* at a rank if all its
-    readers come earlier. One worker, going by the order, would have freed it by then.
+    A view's memory belongs to its *owner*, the task that allocated it, and its readers count as
+    that task's. A result is *overdue* at a rank if all its readers come earlier in the order.
     """
 
     def __init__(self, workers: int, measured: MeasuredSizes) -> None:
@@ -50,12 +54,13 @@ class Backpressure:
                     self._remove(owner)
 
     def would_free_any(self, tasks: Sequence[int]) -> bool:
-        """Whether a reader of these results would be the last of some memory."""
+        """Whether a task that reads these results would be the last reader of one of them."""
         reads = Counter(self._owners.get(task, task) for task in tasks)
         results = self._results
         return any(owner in results and results[owner][0] == reads[owner] for owner in reads)
 
-    def is_too_long_at(self, rank: int) -> bool:
+    def has_too_many_overdue(self, rank: int) -> bool:
+        """Whether too many results are overdue at this rank."""
         if self.bytes <= _ALLOWANCE:
             return False
         deadlines = self._deadlines[: bisect_left(self._deadlines, (rank,))]

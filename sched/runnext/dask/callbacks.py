@@ -6,10 +6,12 @@ from typing import Any
 
 from runnext.core.lowlevel import Scheduler
 from runnext.dask.evaluation import evaluate
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.internals import Callback, Key, Nodes
 from runnext.dask.run import NEVER, GraphRun
 from runnext.memory.sizeof import TINY_TYPES
+
+_START, _START_STATE, _PRETASK, _POSTTASK, _FINISH = range(5)  # the places in a `Callback`
 
 
 class CallbackState:
@@ -29,11 +31,11 @@ class CallbackState:
     def start(self) -> None:
         """The callbacks may rewrite the nodes."""
         for callback in self._callbacks:
-            if callback[0]:
-                callback[0](self._nodes)
+            if callback[_START]:
+                callback[_START](self._nodes)
             self._started.append(callback)
 
-    def start_state(self, graph: Graph, order: Sequence[int], wanted: Iterable[Key]) -> None:
+    def start_state(self, graph: TaskGraph, order: Sequence[int], wanted: Iterable[Key]) -> None:
         self._wanted = set(wanted)
         self.store.update(graph.literals)
         dependencies: dict[Key, set[Key]] = {key: set() for key in graph.literals}
@@ -58,7 +60,7 @@ class CallbackState:
             finished=set(),
             released=set(),
         )
-        self._tell(1, self._nodes, self._state)
+        self._tell(_START_STATE, self._nodes, self._state)
 
     def before(self, key: Key) -> None:
         state = self._state
@@ -67,7 +69,7 @@ class CallbackState:
         last = ready.pop()
         if at < len(ready):
             ready[at], self._ready_at[last] = last, at
-        self._tell(2, key, self._nodes, state)
+        self._tell(_PRETASK, key, self._nodes, state)
 
     def after(self, key: Key, value: Any) -> None:
         state = self._state
@@ -85,12 +87,12 @@ class CallbackState:
                 state["released"].add(source)
         state["finished"].add(key)
         state["running"].remove(key)
-        self._tell(3, key, value, self._nodes, state, get_ident())
+        self._tell(_POSTTASK, key, value, self._nodes, state, get_ident())
 
     def finish(self, *, has_failed: bool) -> None:
         for callback in self._started:
-            if callback[4]:
-                callback[4](self._nodes, self._state, has_failed)
+            if callback[_FINISH]:
+                callback[_FINISH](self._nodes, self._state, has_failed)
 
     def _tell(self, which: int, *arguments: Any) -> None:
         for callback in self._callbacks:
@@ -99,42 +101,46 @@ class CallbackState:
 
 
 class CallbackRun(GraphRun):
-    """Its values are in the reporter's store, which need not be safe for threads."""
+    """A run with callbacks or a cache. Its values are in a store that need not be thread-safe."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        graph: Graph,
+        graph: TaskGraph,
         order: Sequence[int],
         width: int,
-        reporter: CallbackState,
+        callback_state: CallbackState,
     ) -> None:
         super().__init__(scheduler, graph, order, width)
-        self._unread = [NEVER] * len(order)  # the reporter frees values
-        self._reporter = reporter
-        self._reporting = scheduler.platform.reentrant_lock()  # guards the reporter and its store
+        self._unread = [NEVER] * len(order)  # `CallbackState` frees values
+        self._callback_state = callback_state
+        self._callback_lock = scheduler.platform.reentrant_lock()  # guards the state and store
 
-    def let_go(self) -> None:
-        super().let_go()
-        with self._reporting:  # after this, no worker calls back
+    def drop_results(self) -> None:
+        super().drop_results()
+        with self._callback_lock:  # after this, no worker calls back
             pass
 
     def _perform(self, task: int) -> None:
-        key, node, reporter = self.graph.keys[task], self.graph.nodes[task], self._reporter
+        key, node, callback_state = (
+            self.graph.keys[task],
+            self.graph.nodes[task],
+            self._callback_state,
+        )
         inputs = None
         try:
-            with self._reporting:
+            with self._callback_lock:
                 if self.is_over:
                     return
-                reporter.before(key)
-                inputs = {source: reporter.store[source] for source in node.dependencies}
+                callback_state.before(key)
+                inputs = {source: callback_state.store[source] for source in node.dependencies}
             value = evaluate(node, inputs)
             if type(value) not in TINY_TYPES:
                 self._sizes.measure(task, value, inputs)
             inputs = None
-            with self._reporting:
+            with self._callback_lock:
                 if not self.is_over:
-                    reporter.after(key, value)
+                    callback_state.after(key, value)
         except BaseException as error:
             if inputs is not None and not self.is_over:
                 self.rerun = node, inputs

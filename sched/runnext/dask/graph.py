@@ -10,7 +10,7 @@ from runnext.dask.internals import Key, Nodes
 _LITERAL = -1
 
 
-class Graph:
+class TaskGraph:
     """Tasks are indices into its lists. The wanted ones come first, in the order asked for."""
 
     def __init__(self, nodes: Nodes, wanted: Iterable[Key], stored: Mapping[Key, Any]) -> None:
@@ -23,7 +23,7 @@ class Graph:
         self.readers = self._collect(wanted)
 
     def _collect(self, wanted: Iterable[Key]) -> list[Sequence[int]]:
-        """Breadth first. Most tasks are plain, and take the short way that is written out twice."""
+        """Breadth first. Returns each task's readers. The common case is inlined for speed."""
         keys, nodes, inputs, find = self.keys, self.nodes, self.inputs, self._all_nodes.get
         indices: dict[Key, int] = {}
         for key in wanted:

@@ -3,19 +3,21 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.order import deepest_last, depth_first
 
 _MAX_DESCENT = 32  # keeps the search linear on deep graphs
 
 
 class GreedyOrder:
-    """A task that is no larger than its share of its inputs follows them at once.
+    """Builds such orders. A *group* is a set of like tasks, such as the chunks of one array.
 
-    Any other runs when the group that holds the most bytes needs it to free its oldest result.
+    A task is *eager* if its result is no larger than its share of its inputs, and it then follows
+    them at once. Any other runs when the group that holds the most bytes needs it in order to free
+    its oldest result.
     """
 
-    def __init__(self, graph: Graph, topological: Sequence[int], groups: list[int]) -> None:
+    def __init__(self, graph: TaskGraph, topological: Sequence[int], groups: list[int]) -> None:
         self._groups = groups
         self._inputs = deepest_last(graph, topological)
         self.postorder = depth_first(self._inputs, graph.wanted_count)

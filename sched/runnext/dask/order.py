@@ -6,13 +6,13 @@ before the next is made. What is left to choose is the order of the sources.
 
 from collections.abc import Container, Iterable, Sequence
 
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.internals import dask_priorities
 
 _FEW = 8  # sources, or readers of one result
 
 
-def initial_order(graph: Graph) -> Sequence[int]:
+def initial_order(graph: TaskGraph) -> Sequence[int]:
     """Every task once, each after its inputs. If there is a cycle, some are left out."""
     inputs = graph.inputs
     if not any(inputs):
@@ -28,7 +28,7 @@ def initial_order(graph: Graph) -> Sequence[int]:
     return _cascade(inputs, graph.readers, order, loaders)
 
 
-def dasks_order(graph: Graph) -> list[int]:
+def dasks_order(graph: TaskGraph) -> list[int]:
     """As one worker of Dask's goes: what became ready last, and among those by priority."""
     priorities = dask_priorities(dict(zip(graph.keys, graph.nodes, strict=True)), graph.literals)
     priority_of = [priorities[key] for key in graph.keys].__getitem__
@@ -60,7 +60,7 @@ def _cascade(
     return order
 
 
-def find_loaders(graph: Graph) -> set[int]:
+def find_loaders(graph: TaskGraph) -> set[int]:
     """The tasks that read only *hubs*, and so are sources though they have inputs.
 
     A hub, such as an open file, has far more readers than there are results like it.
@@ -79,7 +79,7 @@ def find_loaders(graph: Graph) -> set[int]:
     return {task for task in readers if hubs.issuperset(graph.inputs[task])}
 
 
-def deepest_last(graph: Graph, topological: Sequence[int]) -> list[Sequence[int]]:
+def deepest_last(graph: TaskGraph, topological: Sequence[int]) -> list[Sequence[int]]:
     """Each task's inputs, from the shallowest to the deepest, and equals by falling keys."""
     inputs, key_of = graph.inputs, graph.keys.__getitem__
     heights = [0] * len(inputs)

@@ -1,4 +1,8 @@
-"""A graph under race mode: ordinary tasks, all submitted at once, for the schedule to order."""
+"""A graph under race mode.
+
+Its tasks are all submitted at once as ordinary tasks, since the schedule that is being tested must
+choose their order, and not `get`.
+"""
 
 from collections import Counter
 from typing import Any
@@ -8,7 +12,7 @@ from dask.utils import key_split
 from runnext.core.lowlevel import Future
 from runnext.dask.callbacks import CallbackState
 from runnext.dask.evaluation import evaluate, references
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.internals import Key
 from runnext.dask.mutation_check import MutationCheck
 from runnext.dask.order import depth_first
@@ -19,7 +23,7 @@ Box = list[Any]
 
 
 def run_in_race_mode(
-    executor: Executor, graph: Graph, reporter: CallbackState | None
+    executor: Executor, graph: TaskGraph, callback_state: CallbackState | None
 ) -> dict[Key, Any]:
     """Keeps every value. Callbacks hear of each task afterwards, from the calling thread."""
     boxes: dict[Key, Box | Future[Box]] = {key: [value] for key, value in graph.literals.items()}
@@ -29,14 +33,14 @@ def run_in_race_mode(
     for task in _in_fixed_order(graph):
         key, is_shared = graph.keys[task], task < graph.wanted_count or len(graph.readers[task]) > 1
         name = _name(key, counts)
-        call = _Call(name, graph.nodes[task], is_shared, check)
+        call = _NodeCall(name, graph.nodes[task], is_shared, check)
         inputs = [boxes[source] for source in call.sources]
         boxes[key] = future = executor.options(name=name).submit(call, *inputs)
         futures.append((key, future))
     values = dict(graph.literals)
     try:
         for key, future in futures:
-            values[key] = _await(key, future, reporter)
+            values[key] = _await(key, future, callback_state)
     except BaseException:
         for _, future in reversed(futures):
             if not future.cancel():
@@ -45,16 +49,16 @@ def run_in_race_mode(
     return values
 
 
-def _await(key: Key, future: Future[Box], reporter: CallbackState | None) -> Any:
-    if reporter is not None:
-        reporter.before(key)
+def _await(key: Key, future: Future[Box], callback_state: CallbackState | None) -> Any:
+    if callback_state is not None:
+        callback_state.before(key)
     (value,) = future.result()
-    if reporter is not None:
-        reporter.after(key, value)
+    if callback_state is not None:
+        callback_state.after(key, value)
     return value
 
 
-class _Call:
+class _NodeCall:
     def __init__(self, name: str, node: Any, is_shared: bool, check: MutationCheck) -> None:
         self.sources = list(dict.fromkeys(references(node)))
         self._name, self._node, self._is_shared, self._check = name, node, is_shared, check
@@ -77,7 +81,7 @@ def _name(key: Key, counts: Counter[str]) -> str:
     return stem if counts[stem] == 1 else f"{stem} #{counts[stem]}"
 
 
-def _in_fixed_order(graph: Graph) -> list[int]:
+def _in_fixed_order(graph: TaskGraph) -> list[int]:
     """Each after its inputs, going by the order of arguments and not by hashes."""
     indices = {key: task for task, key in enumerate(graph.keys)}
     inputs = [[indices[key] for key in references(node) if key in indices] for node in graph.nodes]

@@ -1,10 +1,16 @@
 """Changes a run's order for the one with the lowest peak, by simulation with measured sizes.
 
-The graph alone does not say which results are large, and Dask's order costs several times as
-much as running an empty task. So a run starts in a cheap order, and reviews it each time the
-memory that it holds reaches a new height. Dask's own order is a candidate from the point where
-that memory exceeds what Dask would have spent on its bookkeeping. To go on in that order
-takes at most its peak plus what is held by then.
+The graph alone does not say which results are large, or which are views that keep a whole chunk
+alive. So a run starts in a cheap order, and *reviews* it each time the memory that it holds reaches
+a new height, or an array's first large chunk is made. The candidates are the first order, a
+depth-first one, greedy ones that start from what is held, and Dask's own.
+
+Dask's order takes 20 to 40 microseconds a task, which is several times as much as running an empty
+one. So it is a candidate only once the run holds more than Dask would have spent on its
+bookkeeping. To go on in that order takes at most its peak plus what is held by then.
+
+While an array is unmeasured, an order is judged by its worst case among several *scenarios* of
+sizes. A single guess, of a reduction or of a copy, would pick the wrong order for the other.
 """
 
 from collections.abc import Sequence
@@ -12,7 +18,7 @@ from itertools import chain
 
 import numpy as np
 
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.greedy import GreedyOrder
 from runnext.dask.order import dasks_order
 from runnext.dask.sizes import Estimate, MeasuredSizes, SizeEstimator
@@ -24,24 +30,24 @@ _OWN_ORDERS_FROM = 0.75  # of the bytes at which Dask's is tried, as they are ch
 _GROWTH = 1.2  # from one review to the next
 _GREEDY_GROWTH = 2  # from one greedy search to the next, as it costs more than a review
 _MOST_LARGE_GROUPS = 6  # to call for a review, as each input file may be a group
-_LEAST_GAIN = 1.03
-_ROUNDING = 1.01
+_LEAST_GAIN = 1.03  # the factor by which another order has to beat the current one
+_ROUNDING = 1.01  # slack in comparing a result with its share of its inputs
 _MEAN_WEIGHT = 0.1  # of the mean beside the peak, to tell apart orders that share a peak
 
 
-def first_review(graph: Graph) -> float:
+def first_review(graph: TaskGraph) -> float:
     """The bytes that a run may hold before its order is reviewed."""
     return _OWN_ORDERS_FROM * _bookkeeping(graph)
 
 
-def _bookkeeping(graph: Graph) -> int:
+def _bookkeeping(graph: TaskGraph) -> int:
     return max(_LEAST_BYTES, _DASK_BYTES_PER_TASK * len(graph.keys))
 
 
 class Reorderer:
     """Guarded by its run's lock."""
 
-    def __init__(self, graph: Graph, order: Sequence[int]) -> None:
+    def __init__(self, graph: TaskGraph, order: Sequence[int]) -> None:
         self._next_review = 0.0  # in bytes held
         self._bookkeeping = _bookkeeping(graph)
         self._graph = graph

@@ -1,4 +1,11 @@
-"""One computation. No thread directs it: whoever ends a task launches what comes next."""
+"""One computation of a graph. No thread directs it, and the caller only waits.
+
+A task of the graph becomes a *step*, which is a task of the executor, only once it is ready and
+among the first in the order. A step for every task up front would double the cost, and an admission
+policy to hold them would slow every task of the executor. The worker that ends a step submits the
+next ones, so the first of those takes its `runnext` slot. A task's *rank* is its place in the
+order.
+"""
 
 from collections.abc import MutableMapping, Sequence
 from contextvars import copy_context
@@ -19,7 +26,7 @@ from runnext.core.lowlevel import (
 from runnext.dask.backpressure import Backpressure
 from runnext.dask.evaluation import evaluate
 from runnext.dask.gil_contention import GilContention, GroupCost
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.internals import Key, is_concatenation
 from runnext.dask.reorder import Reorderer, first_review
 from runnext.dask.sizes import MeasuredSizes
@@ -27,7 +34,7 @@ from runnext.dask.tasks import START_NODE, CompletionFuture, NodeTask
 from runnext.memory.sizeof import TINY_TYPES
 
 _FREE = Cost(0.0, may_use_blas=False)
-_MANY_TASKS = 500
+_MANY_TASKS = 500  # a smaller graph would end before `GilContention` had learnt anything
 NEVER = -1  # a count of readers that does not come down to 0
 _run_numbers = count()
 
@@ -36,13 +43,13 @@ class GraphRun:
     """Keeps up to `width` steps in the queues: the ready tasks that are first in the order."""
 
     def __init__(
-        self, scheduler: Scheduler, graph: Graph, order: Sequence[int], width: int
+        self, scheduler: Scheduler, graph: TaskGraph, order: Sequence[int], width: int
     ) -> None:
         self.graph = graph
         self.values: MutableMapping[Key, Any] = dict(graph.literals)  # each step adds its own
         self.errors: list[BaseException] = []  # anyone adds; the first counts
         self.rerun: tuple[Any, dict[Key, Any]] | None = None  # a failed node and its inputs
-        self.is_over = False  # only ever raised
+        self.is_over = False  # any thread sets it, and none clears it
         self._number = next(_run_numbers)
         self.scheduler = scheduler
         self._meter = meter_of(scheduler)
@@ -56,8 +63,8 @@ class GraphRun:
         # Only workers take it, as Ctrl-C cannot reach them.
         self._lock = scheduler.platform.lock()
         # Guarded by `_lock`:
-        self._missing = list(map(len, graph.inputs))
-        self._unread = list(map(len, graph.readers))
+        self._missing = list(map(len, graph.inputs))  # by task: its unfinished inputs
+        self._unread = list(map(len, graph.readers))  # by task: its unfinished readers
         self._unread[: graph.wanted_count] = [NEVER] * graph.wanted_count
         self._follow(order, [task for task in order if not graph.inputs[task]])
         self._steps: set[NodeTask] = set()
@@ -81,20 +88,20 @@ class GraphRun:
             raise
 
     def end(self, error: BaseException | None) -> None:
-        """Takes no lock, and may be repeated."""
+        """Ends the run, with its error if it failed. It takes no lock, and may be repeated."""
         if error is not None and not self.is_over:
             self.errors.append(error)
         self.is_over = True
         self._completion.arrive()
 
-    def let_go(self) -> None:
+    def drop_results(self) -> None:
         """An error's traceback reaches this run, and must keep no results alive."""
         self.is_over = True
         self.values.clear()
         self.errors.clear()
         self.rerun = None
 
-    def go_on_after(self, step: NodeTask) -> None:
+    def on_step_done(self, step: NodeTask) -> None:
         if step._exception is not None:  # it never started, and this may be any thread
             self.end(step._error())
             return
@@ -103,7 +110,7 @@ class GraphRun:
             self._steps.remove(step)
             if not self.is_over:
                 self._advance(step._task)
-        except BaseException as error:  # out of memory, or `let_go` came between
+        except BaseException as error:  # out of memory, or `drop_results` came between
             self.end(error)
         finally:
             self._lock.release()
@@ -132,6 +139,7 @@ class GraphRun:
         self.end(error)
 
     def _advance(self, ended: int) -> None:
+        """Frees what only that task still needed, and submits the next steps. Holds the lock."""
         graph, ready, steps, backpressure = self.graph, self._ready, self._steps, self._backpressure
         if ended != START_NODE:
             unread = self._unread
@@ -175,6 +183,7 @@ class GraphRun:
             self.end(None)
 
     def _follow(self, order: Sequence[int], ready: list[int]) -> None:
+        """Takes up an order, with these tasks ready."""
         self._order = order
         self._ranks = ranks = [0] * len(order)
         for rank, task in enumerate(order):
@@ -203,14 +212,17 @@ class GraphRun:
                 self._backpressure.add(task, readers, self._ranks)
 
     def _link(self, step: NodeTask, inputs: Sequence[int]) -> None:
+        """Tells a tracer which tasks the step depends on."""
         if (tracer := self.scheduler.tracer) is not None:
             serials = [(self._number, source) for source in inputs]
             tracer.link(step, (self._number, step._task), serials)
 
     def _must_hold(self, rank: int) -> bool:
-        if self._backpressure.is_too_long_at(rank):
+        """Whether the task of this rank is to wait for a running step, to save memory."""
+        if self._backpressure.has_too_many_overdue(rank):
             return True
-        # Each doubles its inputs, and is bound by memory, so more of them at once gain little.
+        # A large concatenation doubles its inputs and is bound by memory bandwidth, so at most
+        # half the workers run one.
         if self._is_large_copy(self._order[rank]):
             copies = sum(self._is_large_copy(step._task) for step in self._steps)
             if 2 * copies >= self._width:

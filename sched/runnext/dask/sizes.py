@@ -8,7 +8,7 @@ import numpy as np
 from dask.task_spec import Alias
 from dask.utils import key_split
 
-from runnext.dask.graph import Graph
+from runnext.dask.graph import TaskGraph
 from runnext.dask.internals import Key
 from runnext.dask.order import find_loaders
 from runnext.memory.layout import Array
@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
 class MeasuredSizes:
     """A task adds its own entry, before it counts as finished. None is ever changed."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: TaskGraph) -> None:
         self.bytes: dict[int, int] = {}  # of the sizeable results that own their memory
         self.owners: dict[int, int] = {}  # of views and aliases: the task whose memory they hold
         self._graph = graph
@@ -55,7 +55,7 @@ def _is_view(value: Any, of: Any) -> bool:
 class SizeEstimator:
     """Takes a task to be like the finished ones of its *group*, such as the chunks of one array."""
 
-    def __init__(self, graph: Graph, topological: Sequence[int]) -> None:
+    def __init__(self, graph: TaskGraph, topological: Sequence[int]) -> None:
         self._graph, self._loaders = graph, find_loaders(graph)
         names = [key[0] if type(key) is tuple and key else key for key in graph.keys]
         # Delayed calls have a name each, and are alike if only its token differs.

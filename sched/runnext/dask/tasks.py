@@ -1,4 +1,4 @@
-"""The tasks that the scheduler sees of a graph."""
+"""What the executor's scheduler sees of a graph: its steps, and the future of its end."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,7 @@ _DUMMY_LISTENERS: list[Any] = [_DummyListener()]
 
 
 class NodeTask(Task[object]):
-    """Runs one task of a graph. Its run makes it, and is the only one to hear of its end."""
+    """A step: it runs one task of a graph. Only the run that made it hears of its end."""
 
     __slots__ = ("_run", "_task")
 
@@ -41,7 +41,7 @@ class NodeTask(Task[object]):
         return "get" if self._task == START_NODE else key_split(self._run.graph.keys[self._task])
 
     def _announce(self) -> None:
-        self._run.go_on_after(self)
+        self._run.on_step_done(self)
 
 
 class CompletionFuture(Future[None]):
@@ -59,7 +59,7 @@ class CompletionFuture(Future[None]):
         return self._steps.copy()
 
     def need(self, step: NodeTask) -> None:
-        """After its submit. A caller that is a task lends its worker to each step in turn."""
+        """Called after its submit. If the caller of `get` is a task, its worker may run it."""
         if (demand := self._demand) is not None:
             demand.add(step)
 

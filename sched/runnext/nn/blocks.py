@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from runnext.nn.definitions import issue, nn_op, slabs
-from runnext.nn.operands import ImageLayout, Operands, whole
+from runnext.nn.operands import ImageLayout, Operands, checked_int
 from runnext.ops.costs import per_element
 from runnext.ops.op import Dims, Op
 from runnext.ops.pieces import RunPieces, run_serially
@@ -13,20 +13,53 @@ from runnext.ops.shapes import Params
 
 
 def space_to_depth(x: Any, block_size: int, *, layout: str = "NHWC") -> Any:
-    """Move each square block of cells into the channels of one."""
+    """Move each square block of cells into the channels of a single cell.
+
+    The new channels run over a block's rows, then its columns, and then the old channels, as in
+    ONNX's default mode.
+
+    Args:
+        x: Images, as a tensor or an array of four dimensions.
+        block_size: The side of a block, in cells.
+        layout: `"NHWC"` or `"NCHW"`, the order of the axes of `x` and of the result.
+
+    Returns:
+        Images whose height and width are divided by `block_size`, and whose channels are multiplied
+        by its square. It is a tensor if `x` is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or a size is not an integer.
+        ValueError: If `x` does not have four dimensions, or `block_size` does not divide its height
+            and width.
+    """
     return _rearranged(SPACE_TO_DEPTH, x, block_size, layout)
 
 
 def depth_to_space(x: Any, block_size: int, *, layout: str = "NHWC") -> Any:
-    """Undo `space_to_depth`."""
+    """Spread the channels of each cell over a square block of cells. This undoes `space_to_depth`.
+
+    Args:
+        x: Images, as a tensor or an array of four dimensions.
+        block_size: The side of a block, in cells.
+        layout: `"NHWC"` or `"NCHW"`, the order of the axes of `x` and of the result.
+
+    Returns:
+        Images whose height and width are multiplied by `block_size`, and whose channels are divided
+        by its square. It is a tensor if `x` is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or a size is not an integer.
+        ValueError: If `x` does not have four dimensions, or the square of `block_size` does not
+            divide its channels.
+    """
     return _rearranged(DEPTH_TO_SPACE, x, block_size, layout)
 
 
 def _rearranged(op: Op, x: Any, block_size: int, layout: str) -> Any:
     order, operands = ImageLayout(op.name, layout), Operands(op.name, x=x)
-    images = order.to_rows(*operands.natives())
+    images = order.to_nhwc(*operands.in_native_order())
     return operands.deliver(
-        order.from_rows(issue(op, images, side=whole("block_size", block_size)))
+        order.from_nhwc(issue(op, images, side=checked_int("block_size", block_size)))
     )
 
 

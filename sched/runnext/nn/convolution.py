@@ -9,8 +9,8 @@ import numpy as np
 
 from runnext.nn import patches
 from runnext.nn.definitions import issue, nn_op
-from runnext.nn.eager import with_routine
-from runnext.nn.operands import ImageLayout, Operands, whole
+from runnext.nn.native_kernels import with_routine
+from runnext.nn.operands import ImageLayout, Operands, checked_int
 from runnext.nn.windows import Slide, Window, window_over
 from runnext.ops.op import Dims
 from runnext.ops.shapes import Params
@@ -31,17 +31,37 @@ def conv2d(
     groups: int = 1,
     layout: str = "NHWC",
 ) -> Any:
-    """Slide `filters` over the images `x`, without flipping them.
+    """Slide `filters` over images, and sum the products at each position.
 
-    With `layout="NHWC"` the filters are (height, width, inputs / groups, outputs), and with "NCHW"
-    they are (outputs, inputs / groups, height, width). `stride` and `dilation` are a number or a
-    pair. `padding` is "SAME", "VALID", a number, a pair, or ((top, bottom), (left, right)).
+    The filters are not flipped, as in other neural-network libraries. There is no bias: add one to
+    the result.
+
+    Args:
+        x: Images, as a tensor or an array of four dimensions.
+        filters: With `"NHWC"`, of shape (height, width, inputs / groups, outputs). With `"NCHW"`,
+            of shape (outputs, inputs / groups, height, width).
+        stride: The step between positions, as a number or a pair for height and width.
+        padding: `"VALID"` for none. `"SAME"` for enough to give `ceil(length / stride)` outputs,
+            with an odd cell at the end. Or a number of cells, a pair for height and width, or
+            `((top, bottom), (left, right))`.
+        dilation: The step between the cells that a filter reads, as a number or a pair.
+        groups: Split the input and output channels into this many groups that are convolved apart.
+        layout: `"NHWC"` or `"NCHW"`, the order of the axes of `x` and of the result.
+
+    Returns:
+        Images of floats, with one channel for each filter. It is a tensor if `x` or `filters` is
+        one, and otherwise an array.
+
+    Raises:
+        TypeError: If an operand does not hold real numbers, or a size is not an integer.
+        ValueError: If the shapes do not fit each other or `groups`, if the filters are larger than
+            the padded images, or if an option is out of range.
     """
-    order, groups = ImageLayout("conv2d", layout), whole("groups", groups)
+    order, groups = ImageLayout("conv2d", layout), checked_int("groups", groups)
     operands = Operands("conv2d", x=x, filters=filters)
-    x, filters = operands.natives()
+    x, filters = operands.in_native_order()
     filters = filters.astype(operands.working_type(), copy=False)  # and `x` tile by tile
-    images = order.to_rows(x)
+    images = order.to_nhwc(x)
     height, width, depth, channels = _measure(x, filters, images.shape[3], groups, order.name)
     window = window_over("conv2d", images.shape[1:3], (height, width), stride, dilation, padding)
     if order.name == "NHWC":
@@ -49,7 +69,7 @@ def conv2d(
     else:  # if this takes a copy, each filter is only rearranged within itself
         matrix = filters.transpose(0, 2, 3, 1).reshape(channels, height * width * depth).T
     result = issue(CONVOLVE, images, matrix, window=window, groups=groups)
-    return operands.deliver_float(order.from_rows(result))
+    return operands.deliver_float(order.from_nhwc(result))
 
 
 def _measure(x: Any, filters: Any, inputs: int, groups: int, layout: str) -> Dims:
@@ -72,7 +92,11 @@ def _measure(x: Any, filters: Any, inputs: int, groups: int, layout: str) -> Dim
 
 
 def images_gradient(grad: Any, filters: Any, shape: Dims, window: Window, groups: int) -> Any:
-    """A convolution of the outputs' gradient for each phase of the stride, so none is on zeros."""
+    """The gradient of the images, from that of the outputs.
+
+    With a stride, it is one convolution for each *phase*, which is a set of cells a stride apart.
+    A single convolution would mostly multiply zeros.
+    """
     (down, across), (depth, channels) = window, filters.shape
     inputs, per_group = depth // (down.taps * across.taps), channels // groups
     turned = filters.reshape(down.taps, across.taps, inputs, groups, per_group)
@@ -93,7 +117,7 @@ def images_gradient(grad: Any, filters: Any, shape: Dims, window: Window, groups
 
 
 def filters_gradient(images: Any, grad: Any, window: Window, groups: int) -> Any:
-    """The sum of parts that workers can make at once."""
+    """The gradient of the filters, as a sum of parts ("lanes") that workers can make at once."""
     depth, lanes = _depth(images.shape, window, groups), 1
     if grad._device is HOST:
         lanes = patches.lanes_for(grad.shape, depth, groups, grad.dtype.itemsize)
@@ -106,7 +130,7 @@ def _depth(images: Dims, window: Window, groups: int) -> int:
 
 
 def _phases(slide: Slide, size: int) -> Iterator[tuple[slice, slice, Slide]]:
-    """Cells a stride apart, the taps that meet them, last first, and how those read the outputs."""
+    """For each phase: its cells, the taps that meet them in reverse, and those taps' path."""
     common = gcd(slide.stride, slide.dilation)
     step = slide.stride // common
     for last in range(max(0, slide.taps - step), slide.taps):

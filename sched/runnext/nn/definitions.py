@@ -31,6 +31,7 @@ def nn_op(
 
 
 def issue(op: Op, first: Any, *others: Any, **params: Any) -> Any:
+    """Dispatch an op whose first operand is a tensor."""
     return first._dispatcher.dispatch(BoundOp(op, [first, *others], params))
 
 
@@ -51,4 +52,5 @@ def slabs(xp: Any, size: int, elements: int) -> Sequence[slice]:
 
 
 def along(axis: int, part: Any) -> tuple[Any, ...]:
+    """An index that applies `part` to this axis."""
     return (*[slice(None)] * axis, part)

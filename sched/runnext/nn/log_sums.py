@@ -54,7 +54,7 @@ def _log_sum(
     xp: Any, a: Any, *weights: Any, axis: Dims, keepdims: bool, run_pieces: RunPieces = run_serially
 ) -> Any:
     if not a.size:
-        shape = shapes.reduction([a.shape], {"axis": axis, "keepdims": True})
+        shape = [1 if at in axis else size for at, size in enumerate(a.shape)]
         return filled(xp, shape, a.dtype, -np.inf)
     with np.errstate(all="ignore"):  # an infinite or NaN result is the answer, as in SciPy
         for b in weights:

@@ -23,12 +23,36 @@ _BLOCK = 2048  # elements, which stay in the first-level cache
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
-    """`exp(x)` over its sum along `axis`, with no overflow."""
+    """Compute `exp(x)` divided by its sum along `axis`. Large values do not overflow.
+
+    Args:
+        x: A tensor or array of real numbers.
+        axis: The axis to normalize along.
+
+    Returns:
+        Floats in the shape of `x`. It is a tensor if `x` is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or `axis` is not an integer.
+        ValueError: If `axis` is out of range.
+    """
     return _normalized(SOFTMAX, x, axis)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    """The logarithm of `softmax`, accurate also where that would round to 0."""
+    """Compute the logarithm of `softmax`. It is accurate also where that would round to 0.
+
+    Args:
+        x: A tensor or array of real numbers.
+        axis: The axis to normalize along.
+
+    Returns:
+        Floats in the shape of `x`. It is a tensor if `x` is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or `axis` is not an integer.
+        ValueError: If `axis` is out of range.
+    """
     return _normalized(LOG_SOFTMAX, x, axis)
 
 

@@ -38,7 +38,7 @@ class Operands:
                 raise TypeError(f"{self.op_name} needs real numbers, but {name} is {tensor.dtype}")
         return self.tensors
 
-    def natives(self) -> list[Any]:
+    def in_native_order(self) -> list[Any]:
         return [x.astype(x.dtype.newbyteorder("="), copy=False) for x in self.require_reals()]
 
     def float_type(self) -> np.dtype[Any]:
@@ -47,6 +47,7 @@ class Operands:
         return dtype if dtype.kind == "f" else np.result_type(dtype, np.float32)
 
     def working_type(self) -> np.dtype[Any]:
+        """The dtype to compute in, which is never float16."""
         return np.result_type(self.float_type(), np.float32)
 
     def floats(self) -> list[Any]:
@@ -54,6 +55,7 @@ class Operands:
         return [tensor.astype(dtype, copy=False) for tensor in self.tensors]
 
     def deliver(self, result: Any) -> Any:
+        """The result as the caller gets it: an array if no operand was a tensor."""
         if self._are_plain:
             return access.read_in_place(result)
         for future in access.unfinished(result) if self._must_finish else ():
@@ -74,7 +76,7 @@ class Operands:
         return make_tensor(self._dispatcher, value, None, not borrows, None)
 
     def _waits_for(self, array: Any) -> bool:
-        """As any op does, rather than copy a large read-only array."""
+        """Whether to borrow a large read-only array and wait for the op, rather than copy it."""
         return (
             array.nbytes > SMALL_BYTES
             and not array.flags.writeable
@@ -93,7 +95,7 @@ class ImageLayout:
         if self.name not in _LAYOUTS:
             raise ValueError(f"layout must be 'NHWC' or 'NCHW', not {layout!r}")
 
-    def to_rows(self, images: Any) -> Any:
+    def to_nhwc(self, images: Any) -> Any:
         if images.ndim != 4:
             raise ValueError(
                 f"{self._op_name} needs images of 4 dimensions ({self.name}), "
@@ -101,11 +103,11 @@ class ImageLayout:
             )
         return images if self.name == "NHWC" else images.transpose(0, 2, 3, 1)
 
-    def from_rows(self, images: Any) -> Any:
+    def from_nhwc(self, images: Any) -> Any:
         return images if self.name == "NHWC" else images.transpose(0, 3, 1, 2)
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def checked_int(name: str, value: Any, least: int = 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -115,7 +117,7 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
-def two_of(name: str, value: Any) -> tuple[Any, Any]:
+def as_pair(name: str, value: Any) -> tuple[Any, Any]:
     """One value stands for both."""
     if not isinstance(value, list | tuple) and not np.ndim(value):
         return value, value
@@ -124,6 +126,6 @@ def two_of(name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def pair(name: str, value: Any, least: int = 1) -> Pair:
-    first, second = two_of(name, value)
-    return whole(name, first, least), whole(name, second, least)
+def int_pair(name: str, value: Any, least: int = 1) -> Pair:
+    first, second = as_pair(name, value)
+    return checked_int(name, first, least), checked_int(name, second, least)

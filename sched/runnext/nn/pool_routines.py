@@ -1,4 +1,7 @@
-"""The routines of `pools.c`. They take the steps of NumPy's forms, so blocks change no bit."""
+"""Describes pooling and its gradients to the C routines of `pools.c`.
+
+They take the same steps as the NumPy kernels in `pooling`, so the size of a block changes no bit.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -41,7 +44,7 @@ def mean_gradient(layouts: Sequence[Layout], params: Params) -> Routine | None:
 
 def _pool(layouts: Sequence[Layout], params: Params, loops: tuple[LoopUse, ...]) -> Routine | None:
     images, result = layouts[0], layouts[-1]
-    if images.dtype.char == "g":  # too long for the words
+    if images.dtype.char == "g":  # a `longdouble` does not fit in `_start`
         return None
     count, height = grid = result.shape[:2]
     rows = BLOCK_BYTES // (prod(images.shape[2:]) * images.dtype.itemsize)
@@ -78,6 +81,7 @@ def _gradient(
 
 @cache
 def _start(dtype: np.dtype[Any], combine: LoopUse) -> tuple[int, ...]:
+    """The value that a window starts from, as the bytes of one integer."""
     element = np.array(lowest(dtype) if combine == _MAXIMUM else 0, dtype)
     return tuple(np.frombuffer(element.tobytes().ljust(8, b"\0"), np.intp).tolist())
 

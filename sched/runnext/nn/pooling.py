@@ -8,8 +8,8 @@ import numpy as np
 
 from runnext.nn import pool_routines
 from runnext.nn.definitions import along, issue, nn_op, slabs
-from runnext.nn.eager import with_routine
-from runnext.nn.operands import ImageLayout, Operands, pair
+from runnext.nn.native_kernels import with_routine
+from runnext.nn.operands import ImageLayout, Operands, int_pair
 from runnext.nn.windows import Slide, Window, window_over
 from runnext.ops import shapes
 from runnext.ops.costs import per_element
@@ -23,11 +23,30 @@ from runnext.ops.shapes import Params
 def max_pool(
     x: Any, size: Any, *, stride: Any = None, padding: Any = "VALID", layout: str = "NHWC"
 ) -> Any:
-    """The largest value in each window. `stride` defaults to `size`; the rest is as in `conv2d`."""
+    """Take the largest value in each window of the images, channel by channel.
+
+    Args:
+        x: Images, as a tensor or an array of four dimensions.
+        size: The window's size, as a number or a pair for height and width.
+        stride: The step between windows, in the same form. By default it is `size`.
+        padding: `"VALID"` for none. `"SAME"` for enough to give `ceil(length / stride)` outputs,
+            with an odd cell at the end. Or a number of cells, a pair for height and width, or
+            `((top, bottom), (left, right))`.
+        layout: `"NHWC"` or `"NCHW"`, the order of the axes of `x` and of the result.
+
+    Returns:
+        Images with one cell for each window, in the dtype of `x`. Padding is never the largest
+        value. It is a tensor if `x` is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or a size is not an integer.
+        ValueError: If `x` does not have four dimensions, if a window is larger than the padded
+            images or lies wholly in the padding, or if an option is out of range.
+    """
     order, operands = ImageLayout("max_pool", layout), Operands("max_pool", x=x)
-    images = order.to_rows(*operands.natives())
+    images = order.to_nhwc(*operands.in_native_order())
     window = _window("max_pool", images, size, stride, padding)
-    return operands.deliver(order.from_rows(issue(MAX_POOL, images, window=window)))
+    return operands.deliver(order.from_nhwc(issue(MAX_POOL, images, window=window)))
 
 
 def avg_pool(
@@ -39,9 +58,29 @@ def avg_pool(
     count_padding: bool = False,
     layout: str = "NHWC",
 ) -> Any:
-    """The mean of each window's cells, or with `count_padding`, of its padding's zeros too."""
+    """Take the mean of each window of the images, channel by channel.
+
+    Args:
+        x: Images, as a tensor or an array of four dimensions.
+        size: The window's size, as a number or a pair for height and width.
+        stride: The step between windows, in the same form. By default it is `size`.
+        padding: `"VALID"` for none. `"SAME"` for enough to give `ceil(length / stride)` outputs,
+            with an odd cell at the end. Or a number of cells, a pair for height and width, or
+            `((top, bottom), (left, right))`.
+        count_padding: Count the padding as zeros. By default it is left out of the mean.
+        layout: `"NHWC"` or `"NCHW"`, the order of the axes of `x` and of the result.
+
+    Returns:
+        Images of floats, with one cell for each window. It is a tensor if `x` is one, and otherwise
+        an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or a size is not an integer.
+        ValueError: If `x` does not have four dimensions, if a window is larger than the padded
+            images or lies wholly in the padding, or if an option is out of range.
+    """
     order, operands = ImageLayout("avg_pool", layout), Operands("avg_pool", x=x)
-    images = order.to_rows(*operands.floats())
+    images = order.to_nhwc(*operands.floats())
     window = _window("avg_pool", images, size, stride, padding)
     down, across = (
         np.array([slide.taps]) if count_padding else _cells_in(slide, length)
@@ -49,11 +88,11 @@ def avg_pool(
     )
     counts = np.outer(down, across)[..., None].astype(images.dtype)
     counts = images._dispatcher.own(counts)
-    return operands.deliver_float(order.from_rows(issue(AVG_POOL, images, counts, window=window)))
+    return operands.deliver_float(order.from_nhwc(issue(AVG_POOL, images, counts, window=window)))
 
 
 def _window(op_name: str, images: Any, size: Any, stride: Any, padding: Any) -> Window:
-    taps, image = pair("size", size), images.shape[1:3]
+    taps, image = int_pair("size", size), images.shape[1:3]
     window = window_over(op_name, image, taps, taps if stride is None else stride, 1, padding)
     for name, slide, length in zip(("height", "width"), window, image, strict=True):
         if not _cells_in(slide, length).all():
@@ -65,6 +104,7 @@ def _window(op_name: str, images: Any, size: Any, stride: Any, padding: Any) -> 
 
 
 def _cells_in(slide: Slide, size: int) -> Any:
+    """For each window along this axis, how many of its cells lie inside the image."""
     starts = np.arange(slide.outputs) * slide.stride - slide.before
     return np.clip(starts + slide.taps, 0, size) - np.clip(starts, 0, size)
 
@@ -130,6 +170,7 @@ def _max_pool_gradient(
 
 
 def _to_winners(xp: Any, grad: Any, source: Any, pooled: Any, axis: int, slide: Slide) -> Any:
+    """Gives each window's gradient to the first of its cells that holds its maximum."""
     result, unclaimed = filled(xp, source.shape, grad.dtype, 0), filled(xp, grad.shape, bool, True)
     for _, outputs, cells in slide.reads(source.shape[axis]):
         there, candidate = along(axis, outputs), source[along(axis, cells)]

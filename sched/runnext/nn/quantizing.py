@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.nn.definitions import issue
-from runnext.nn.operands import Operands, whole
+from runnext.nn.operands import Operands, checked_int
 from runnext.ops import shapes
 from runnext.ops.costs import per_element
 from runnext.ops.op import ELEMENTWISE, Op
@@ -16,6 +16,8 @@ _LEAST_RANGE = 1e-6
 
 
 class Quantized(NamedTuple):
+    """Integers, and the numbers that turn them back into `(values - zero_point) * scale`."""
+
     values: Any
     scale: Any
     zero_point: Any
@@ -30,14 +32,30 @@ def quantize(
     signed: bool = False,
     narrow_range: bool = False,
 ) -> Quantized:
-    """Round `x` to integers of 2 to 8 bits that span `low` to `high`, and clip what lies outside.
+    """Round real numbers to small integers that span the range from `low` to `high`.
 
-    The bounds broadcast to `x`, and default to its own least and greatest finite value.
-    The range is widened to include 0, which is always one of its steps: 10 to 11 becomes
-    0 to 11. NaN becomes 0. `narrow_range` leaves out the lowest integer.
-    Returns `(values, scale, zero_point)`, as `dequantize` takes them.
+    The range is first widened to include 0, which is always represented exactly. So the range from
+    10 to 11 becomes that from 0 to 11. Values outside it are clipped, and NaN is treated as 0.
+
+    Args:
+        x: A tensor or array of real numbers.
+        low: The start of the range. It is broadcast to `x`, so each channel can have its own. By
+            default it is the least finite value of `x`.
+        high: The end of the range, likewise. By default it is the greatest finite value.
+        bits: The width of the integers, from 2 to 8. Each takes one byte whatever the width.
+        signed: Give `int8` and not `uint8`.
+        narrow_range: Leave out the lowest integer, such as -128.
+
+    Returns:
+        The named tuple `(values, scale, zero_point)`, as `dequantize` takes it. Its items are
+        tensors if an operand is one, and otherwise arrays or scalars.
+
+    Raises:
+        TypeError: If an operand does not hold real numbers, or `bits` is not an integer.
+        ValueError: If `bits` is out of range, or a bound does not broadcast to `x`. Also if bounds
+            that are not tensors are not finite, or `low` is above `high`.
     """
-    if not _LEAST_BITS <= (bits := whole("bits", bits, 0)) <= _MOST_BITS:
+    if not _LEAST_BITS <= (bits := checked_int("bits", bits, 0)) <= _MOST_BITS:
         raise ValueError(f"bits must be from {_LEAST_BITS} to {_MOST_BITS}, not {bits}")
     first = -(1 << bits - 1) if signed else 0
     least, greatest = first + bool(narrow_range), first + (1 << bits) - 1
@@ -64,11 +82,25 @@ def quantize(
 
 
 def dequantize(values: Any, scale: Any, zero_point: Any = 0) -> Any:
-    """`(values - zero_point) * scale`, in the float type of `scale`, or else in float32."""
+    """Turn quantized integers back into floats: `(values - zero_point) * scale`.
+
+    Args:
+        values: A tensor or array of integers.
+        scale: The size of one step. It is broadcast to `values`.
+        zero_point: The integer that stands for 0. It is broadcast to `values`.
+
+    Returns:
+        Floats in the dtype of `scale`, or in float32 if `scale` is a Python number or holds
+        integers. It is a tensor if an operand is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `values` or `zero_point` does not hold integers, or `scale` is not real.
+        ValueError: If `scale` or `zero_point` does not broadcast to `values`.
+    """
     if type(scale) in (int, float):
         scale = np.float32(scale)
     operands = Operands("dequantize", values=values, scale=scale, zero_point=zero_point)
-    values, scale, zero_point = operands.natives()
+    values, scale, zero_point = operands.in_native_order()
     for name, tensor in (("values", values), ("zero_point", zero_point)):
         if tensor.dtype.kind not in "iu":
             raise TypeError(f"dequantize needs integers, but {name} is {tensor.dtype}")

@@ -8,13 +8,15 @@ import numpy as np
 
 from runnext.memory.layout import Array
 from runnext.nn.definitions import along, issue, nn_op, slabs
-from runnext.nn.operands import ImageLayout, Operands, pair
+from runnext.nn.operands import ImageLayout, Operands, int_pair
 from runnext.ops import shapes
 from runnext.ops.costs import per_element
 from runnext.ops.pieces import RunPieces, run_serially
 
 
 class Stretch(NamedTuple):
+    """A resize along one axis, from `old` cells to `new`."""
+
     axis: int
     old: int
     new: int
@@ -23,13 +25,24 @@ class Stretch(NamedTuple):
 
 
 def resize_bilinear(x: Any, size: Any, *, align_corners: bool = False, layout: str = "NHWC") -> Any:
-    """Images of this height and width, with no smoothing before they shrink.
+    """Resize images by linear interpolation. They are not smoothed before they shrink.
 
-    The old and new images share their outer edges, or with `align_corners`, the centres of
-    their corner cells.
+    Args:
+        x: Images, as a tensor or an array of four dimensions.
+        size: The new height and width, or one number for both.
+        align_corners: Make the old and new images share the centres of their corner cells. By
+            default they share their outer edges.
+        layout: `"NHWC"` or `"NCHW"`, the order of the axes of `x` and of the result.
+
+    Returns:
+        Images of floats, of the new size. It is a tensor if `x` is one, and otherwise an array.
+
+    Raises:
+        TypeError: If `x` does not hold real numbers, or a size is not an integer.
+        ValueError: If `x` does not have four dimensions, or if an old or new height or width is 0.
     """
     order, operands = ImageLayout("resize_bilinear", layout), Operands("resize_bilinear", x=x)
-    images, wanted = order.to_rows(*operands.floats()), pair("size", size)
+    images, wanted = order.to_nhwc(*operands.floats()), int_pair("size", size)
     if 0 in images.shape[1:3]:
         raise ValueError(f"resize_bilinear: the height and width are {images.shape[1:3]}")
     result = images
@@ -37,7 +50,7 @@ def resize_bilinear(x: Any, size: Any, *, align_corners: bool = False, layout: s
     for axis, new in sorted(enumerate(wanted, 1), key=lambda x: x[1] >= images.shape[x[0]]):
         if new != images.shape[axis]:
             result = stretched(result, Stretch(axis, images.shape[axis], new, bool(align_corners)))
-    return operands.deliver_float(order.from_rows(images.copy() if result is images else result))
+    return operands.deliver_float(order.from_nhwc(images.copy() if result is images else result))
 
 
 def stretched(images: Any, stretch: Stretch) -> Any:
@@ -61,7 +74,7 @@ def _table(stretch: Stretch) -> tuple[Array, Array]:
 
 
 def _transposed(cells: Array, weights: Array, old: int) -> tuple[Array, Array]:
-    """Columns that are short are filled up with weights of 0."""
+    """A column for each old cell, for the gradient. Short ones are filled with weights of 0."""
     readers, terms = np.nonzero(weights.T)
     read = cells[terms, readers]
     order = np.argsort(read, kind="stable")

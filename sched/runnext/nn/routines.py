@@ -1,4 +1,4 @@
-"""The words that the routines of a sliding window share, as `windows.h` reads them."""
+"""Describes a sliding window to a C routine, as the list of integers that `windows.h` reads."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,7 @@ def window_routine(
     nanoseconds: float,
     needs_one_blas_thread: bool = False,
 ) -> Routine | None:
+    """`own` is the routine's further integers. Returns None for operands that it cannot take."""
     dtype, words = layouts[0].dtype, [*window[0], *window[1]]
     if any(x.dtype != dtype for x in layouts) or max(map(abs, words)) > _LARGEST:
         return None

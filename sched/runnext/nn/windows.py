@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from runnext.nn.operands import Pair, pair, two_of
+from runnext.nn.operands import Pair, as_pair, int_pair
 
 
 class Slide(NamedTuple):
-    """Output `o` reads the cells `o * stride + tap * dilation - before`, where there are any."""
+    """A window's path along one axis. A *tap* is one of the window's cells.
+
+    Output `o` reads the cells `o * stride + tap * dilation - before` that lie inside the image.
+    """
 
     taps: int
     stride: int
@@ -41,7 +44,7 @@ Window: TypeAlias = tuple[Slide, Slide]  # down the height, and across the width
 def window_over(
     op_name: str, image: Pair, taps: Pair, stride: Any, dilation: Any, padding: Any
 ) -> Window:
-    strides, dilations = pair("stride", stride), pair("dilation", dilation)
+    strides, dilations = int_pair("stride", stride), int_pair("dilation", dilation)
     slides = []
     for axis, name in enumerate(("height", "width")):
         size, step = image[axis], strides[axis]
@@ -58,8 +61,9 @@ def window_over(
 
 
 def _margins(padding: Any, axis: int, size: int, reach: int, stride: int) -> Pair:
+    """The cells of padding before and after the image along this axis."""
     if not isinstance(padding, str):
-        return pair("padding", two_of("padding", padding)[axis], least=0)
+        return int_pair("padding", as_pair("padding", padding)[axis], least=0)
     if padding.strip().upper() == "VALID":
         return 0, 0
     if padding.strip().upper() != "SAME":

@@ -1,7 +1,8 @@
 """Values and errors as bytes.
 
-Dask sees nothing else of a user's objects. So it looks inside no container, its scheduler
-imports none of the user's modules, and a function that changes an argument changes a copy.
+Dask sees nothing else of a user's objects. So it reorders no array and searches no container, its
+scheduler imports none of the user's modules, and a function that changes an argument changes a
+copy.
 """
 
 import pickle
@@ -43,13 +44,13 @@ class PackedError(Exception):
 
     @staticmethod
     def of(error: BaseException) -> "PackedError":
-        story = "".join(traceback.format_exception(error)).rstrip()
+        details = "".join(traceback.format_exception(error)).rstrip()
         wrapper = PackedError(f"{type(error).__name__}: {_text_of(error)[:200]}")
-        wrapper.packed = pickle.dumps((_pack_error(error), f"on the cluster:\n{story}"))
+        wrapper.packed = pickle.dumps((_pack_error(error), f"on the cluster:\n{details}"))
         return wrapper
 
     def original(self) -> BaseException:
-        packed, story = pickle.loads(self.packed)
+        packed, details = pickle.loads(self.packed)
         error: BaseException
         try:
             error = pickle.loads(packed)
@@ -57,14 +58,14 @@ class PackedError(Exception):
             error = DeviceError(f"a task on the cluster raised {self}, which cannot be unpickled")
             error.__cause__ = cause
         try:
-            error.add_note(story)
+            error.add_note(details)
         except Exception:
             pass  # a frozen dataclass takes no notes
         return error
 
 
-class _Recipe:
-    """Pickles as it is told to. Dask registers a way for errors, which loses some fields."""
+class _Reduced:
+    """Pickles by the given `reduce`, and not by Dask's reducer for errors, which loses fields."""
 
     def __init__(self, reduce: Callable[[], Any]) -> None:
         self._reduce = reduce
@@ -93,8 +94,9 @@ def _pack_error(error: BaseException) -> bytes:
 
 
 def _tried(reduce: Callable[[], Any], kind: type, text: str | None = None) -> bytes | None:
+    """The pickle that `reduce` gives, if it loads as the same kind of error. Otherwise None."""
     try:
-        packed: bytes = cloudpickle.dumps(_Recipe(reduce))
+        packed: bytes = cloudpickle.dumps(_Reduced(reduce))
         copy = pickle.loads(packed)
     except Exception:
         return None

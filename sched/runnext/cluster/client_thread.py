@@ -14,10 +14,10 @@ import distributed
 import numpy as np
 from dask.utils import parse_bytes
 
-from runnext.cluster import steps
-from runnext.cluster.errands import Download, Errand, RemoteValue, Upload
+from runnext.cluster import on_worker
 from runnext.cluster.lineage import Lineage
-from runnext.cluster.packing import PackedError
+from runnext.cluster.requests import ClusterRequest, Download, RemoteValue, Upload
+from runnext.cluster.serialize import PackedError
 from runnext.core.lowlevel import printable
 from runnext_devices.device import DeviceError, DeviceStats
 from runnext_devices.sync import forking
@@ -25,50 +25,52 @@ from runnext_devices.sync.platform import SYSTEM
 from runnext_devices.sync.service_thread import ServiceThread
 from runnext_devices.sync.waiting import Parker
 
-E = TypeVar("E", bound=Errand)
+E = TypeVar("E", bound=ClusterRequest)
 
-# A client tells nobody that it has closed, and its event loop may stop with it.
+# A client tells nobody that it has closed, and its event loop may stop with it. So its status is
+# polled at this interval, in seconds, while work is pending.
 _CLOSE_POLL = 0.1
-_SMALLEST_PIECE = 64 << 10
-_LONGEST_NAME = 100
+_SMALLEST_PIECE = 64 << 10  # bytes of a payload that is split among tasks
+_LONGEST_NAME = 100  # characters of a name that go into a task's key
 
 
-class Courier:
-    """Starts each errand after those of its inputs, and settles its event on every path."""
+class ClientThread:
+    """Starts each request after those of its inputs, and settles its event on every path."""
 
     def __init__(self, client: distributed.Client) -> None:
         self.client: Any = client
-        self.stats = DeviceStats()  # written by the courier
+        self.stats = DeviceStats()  # written by the client thread
         self._generation = forking.generation
         self._service_thread = ServiceThread(SYSTEM, "runnext-cluster", lambda: None)
         self._parker = Parker(SYSTEM)
         # Any thread appends to these two and then unparks.
-        self._outbox: deque[Errand] = deque()
-        self._news: deque[Callable[[], None]] = deque()
-        self._pending: dict[Errand, None] = {}  # started and not ended; the courier's own
+        self._outbox: deque[ClusterRequest] = deque()
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._pending: dict[ClusterRequest, None] = {}  # running; only this thread writes it
         # The client's loop writes this, and holds its tasks only weakly.
         self._waits: set[asyncio.Task[Any]] = set()
 
-    def obstacle(self) -> DeviceError | None:
-        """Why nothing can be done any more."""
+    def closed_error(self) -> DeviceError | None:
+        """The error for any further work, or None if the client can still be used."""
         if self._generation != forking.generation:
             return DeviceError("the cluster's client belongs to the process that this forked from")
         if self.client.status in ("closing", "closed"):
             return DeviceError("the cluster's client is closed")
         return None
 
-    def post(self, errand: E) -> E:
+    def post(self, request: E) -> E:
+        """Any thread may call it. It returns at once, and the request's event tells the outcome."""
         if self._generation != forking.generation:
-            self._end(errand, self.obstacle())
+            self._end(request, self.closed_error())
         else:
-            self._outbox.append(errand)
+            self._outbox.append(request)
             self._wake()
-        return errand
+        return request
 
     def cancel(self, value: RemoteValue) -> None:
         """Before or after it is posted. Dask drops the task, or its result if it has begun."""
         if value.event.settle(CancelledError()) and self._generation == forking.generation:
-            self._news.append(partial(self._end, value, None))
+            self._callbacks.append(partial(self._end, value, None))
             self._wake()
 
     def _wake(self) -> None:
@@ -77,36 +79,37 @@ class Courier:
 
     def _work(self) -> None:
         while True:
-            if self._news:  # first, since an errand that ends frees memory on the cluster
-                self._news.popleft()()
+            if self._callbacks:  # first, since a request that ends frees memory on the cluster
+                self._callbacks.popleft()()
             elif self._outbox:
                 self._start(self._outbox.popleft())
             elif not self._pending:
                 return
-            elif self.obstacle() is not None:
-                self._give_up()
+            elif self.closed_error() is not None:
+                self._fail_pending()
             else:
                 self._parker.park(_CLOSE_POLL)
 
-    def _start(self, errand: Errand) -> None:
-        if (error := _failed_input(errand)) is None:
-            error = self.obstacle()
-        if error is not None or errand.event.done():
-            self._end(errand, error)
+    def _start(self, request: ClusterRequest) -> None:
+        if (error := _failed_input(request)) is None:
+            error = self.closed_error()
+        if error is not None or request.event.done():
+            self._end(request, error)
             return
-        if _hold_back(errand):
+        if _hold_back(request):
             return
-        self._pending[errand] = None
+        self._pending[request] = None
         try:
-            if isinstance(errand, RemoteValue):
-                wait = self._start_value(errand)
+            if isinstance(request, RemoteValue):
+                wait = self._start_value(request)
             else:
-                wait = partial(self._gather, errand.inputs[0].future)
-            self.client.loop.asyncio_loop.call_soon_threadsafe(self._watch, errand, wait)
+                wait = partial(self._gather, request.inputs[0].future)
+            self.client.loop.asyncio_loop.call_soon_threadsafe(self._watch, request, wait)
         except Exception as raised:
-            self._end(errand, self._explained(raised))
+            self._end(request, self._explained(raised))
 
     def _start_value(self, value: RemoteValue) -> Callable[[], Coroutine[Any, Any, Any]]:
+        """Submits its task. Returns what the client's loop is to wait for."""
         lineage = self._submit(value)
         if lineage.is_due():  # a task that took this future now would keep all that is behind it
             value.held_back = value.held_back or []
@@ -125,13 +128,14 @@ class Courier:
         return await self._gather(future) if lineage.review(sum(sizes.values())) else None
 
     def _replace_lineage(self, value: RemoteValue, result: Any) -> None:
+        """Gives it a task that holds its bytes, so that Dask can forget the tasks behind it."""
         payload = pickle.dumps(result, protocol=5)
         self.stats.receives += 1
         self.stats.sends += 1
         self.stats.bytes_received += len(payload)
         self.stats.bytes_sent += len(payload)
         value.future = self._task(
-            value.name, steps.perform, steps.restore, self._in_pieces(payload)
+            value.name, on_worker.perform, on_worker.restore, self._in_pieces(payload)
         )
         value.lineage = Lineage(value, len(payload), ())
 
@@ -141,13 +145,13 @@ class Courier:
             self.stats.sends += 1
             self.stats.bytes_sent += len(value.payload)
             value.released.settle()
-        elif value.step in (steps.launch, steps.call):
+        elif value.function in (on_worker.launch, on_worker.call):
             self.stats.launches += 1
         inputs = [source.future for source in value.inputs]
         behind = [source.lineage for source in value.inputs if source.lineage is not None]
         value.lineage = Lineage(value, len(value.payload), behind)
         payload, value.payload = self._in_pieces(value.payload), b""
-        value.future = self._task(value.name, steps.perform, value.step, payload, *inputs)
+        value.future = self._task(value.name, on_worker.perform, value.function, payload, *inputs)
         return value.lineage
 
     def _in_pieces(self, payload: bytes) -> Any:
@@ -162,8 +166,8 @@ class Courier:
         if len(payload) <= size:
             return payload
         starts = range(0, len(payload), size)
-        pieces = [self._task("send", steps.join, payload[at : at + size]) for at in starts]
-        return self._task("join", steps.join, *pieces)
+        pieces = [self._task("send", on_worker.join, payload[at : at + size]) for at in starts]
+        return self._task("join", on_worker.join, *pieces)
 
     def _task(self, name: str, *call: Any) -> Any:
         # A key that is not valid UTF-8, as a file's name may be, would cut the client's connection.
@@ -173,45 +177,46 @@ class Courier:
     async def _gather(self, future: Any) -> Any:
         return await self.client.gather(future, asynchronous=True)
 
-    def _watch(self, errand: Errand, wait: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+    def _watch(self, request: ClusterRequest, wait: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         """On the client's loop. Dask's own callbacks share a thread that users' may block."""
         task = asyncio.ensure_future(_caught(wait))
         self._waits.add(task)
-        task.add_done_callback(partial(self._report, errand))
+        task.add_done_callback(partial(self._report, request))
 
-    def _report(self, errand: Errand, task: "asyncio.Task[Any]") -> None:
+    def _report(self, request: ClusterRequest, task: "asyncio.Task[Any]") -> None:
+        """On the client's loop, once a wait has ended."""
         self._waits.discard(task)
-        if errand in self._pending:  # and then the courier has a thread
+        if request in self._pending:  # and then the client thread is running
             outcome = (None, CancelledError()) if task.cancelled() else task.result()
-            self._news.append(partial(self._conclude, errand, *outcome))
+            self._callbacks.append(partial(self._complete, request, *outcome))
             self._parker.unpark()
 
-    def _conclude(self, errand: Errand, result: Any, error: Exception | None) -> None:
-        if errand not in self._pending:
+    def _complete(self, request: ClusterRequest, result: Any, error: Exception | None) -> None:
+        if request not in self._pending:
             return
         failure = None
         if error is not None:
-            if (failure := _failed_input(errand)) is None:
-                is_users = any(source.is_users_failure() for source in errand.inputs)
+            if (failure := _failed_input(request)) is None:
+                is_users = any(source.is_users_failure() for source in request.inputs)
                 failure = error if is_users else self._explained(error)
-        elif isinstance(errand, Download) and errand.deliver is not None:
+        elif isinstance(request, Download) and request.deliver is not None:
             self.stats.receives += 1
             self.stats.bytes_received += memoryview(result).nbytes
             try:
-                errand.deliver(result)
+                request.deliver(result)
             except Exception as raised:
                 failure = raised.with_traceback(None)
-        elif isinstance(errand, RemoteValue) and result is not None:
+        elif isinstance(request, RemoteValue) and result is not None:
             try:
-                self._replace_lineage(errand, result)
+                self._replace_lineage(request, result)
             except Exception as raised:
                 failure = self._explained(raised)
-        self._end(errand, failure)
+        self._end(request, failure)
 
-    def _give_up(self) -> None:
-        error = self.obstacle()
-        for errand in list(self._pending):
-            self._end(errand, error)
+    def _fail_pending(self) -> None:
+        error = self.closed_error()
+        for request in list(self._pending):
+            self._end(request, error)
         try:
             self.client.loop.asyncio_loop.call_soon_threadsafe(self._stop_waiting)
         except (RuntimeError, AttributeError):
@@ -221,14 +226,15 @@ class Courier:
         for task in self._waits:
             task.cancel()
 
-    def _end(self, errand: Errand, error: BaseException | None) -> None:
-        self._pending.pop(errand, None)
-        errand.let_go()
-        errand.event.settle(error)
-        if isinstance(errand, RemoteValue):
-            self._resume_readers(errand)
-        if isinstance(errand, RemoteValue) and errand.failure() is not None:
-            future, errand.future, errand.lineage = errand.future, None, None
+    def _end(self, request: ClusterRequest, error: BaseException | None) -> None:
+        self._pending.pop(request, None)
+        request.drop_references()
+        request.event.settle(error)
+        if not isinstance(request, RemoteValue):
+            return
+        self._resume_readers(request)
+        if request.failure() is not None:
+            future, request.future, request.lineage = request.future, None, None
             try:
                 if future is not None:  # now, as a wait on the client's loop may hold it
                     future.release()  # type: ignore[no-untyped-call]
@@ -236,29 +242,30 @@ class Courier:
                 pass  # the loop has ended
 
     def _explained(self, error: Exception) -> BaseException:
+        """The task's own error, or else a `DeviceError` that says what became of the cluster."""
         if isinstance(error, PackedError):
             return error.original()
-        failure = self.obstacle() or DeviceError(
+        failure = self.closed_error() or DeviceError(
             f"the cluster failed: {type(error).__name__}: {error}"
         )
         failure.__cause__ = error.with_traceback(None)
         return failure
 
 
-def _hold_back(errand: Errand) -> bool:
-    """If the future of one of its inputs is not final. Other errands go on meanwhile."""
-    for source in errand.inputs:
+def _hold_back(request: ClusterRequest) -> bool:
+    """Sets it aside if the future of an input is not final. Other requests go on meanwhile."""
+    for source in request.inputs:
         if source.held_back is not None:
-            source.held_back.append(errand)
-            if isinstance(errand, RemoteValue):
-                errand.held_back = errand.held_back or []
+            source.held_back.append(request)
+            if isinstance(request, RemoteValue):
+                request.held_back = request.held_back or []
             return True
     return False
 
 
-def _failed_input(errand: Errand) -> BaseException | None:
-    """What fails with an input shares its error, as on the host."""
-    failures = (source.failure() for source in errand.inputs)
+def _failed_input(request: ClusterRequest) -> BaseException | None:
+    """A request whose input has failed fails with the same error, as on the host."""
+    failures = (source.failure() for source in request.inputs)
     return next((error for error in failures if error is not None), None)
 
 

@@ -1,4 +1,4 @@
-"""What the courier is asked to do: make a value on the cluster, or bring one home."""
+"""What the client thread is asked to do: make a value on the cluster, or fetch one."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -6,40 +6,40 @@ from typing import Any
 
 import distributed
 
-from runnext.cluster import steps
+from runnext.cluster import on_worker
 from runnext.cluster.lineage import Lineage
 from runnext_devices.sync.event import Event
 
 
-class Errand:
-    """Its maker fills it in and posts it. After that only the courier writes to it."""
+class ClusterRequest:
+    """Its maker fills it in and posts it. After that only the client thread writes to it."""
 
     def __init__(self, inputs: Sequence["RemoteValue"]) -> None:
         self.inputs = inputs  # held until it ends, and so are their values on the cluster
         self.event = Event()
 
-    def let_go(self) -> None:
+    def drop_references(self) -> None:
         self.inputs = ()
 
 
-class RemoteValue(Errand):
-    """The result of a step. It never changes, and Dask keeps it while this object lives."""
+class RemoteValue(ClusterRequest):
+    """The result of a worker function. It never changes, and Dask keeps it while this lives."""
 
     def __init__(
         self,
         name: str,
-        step: steps.Step | None = None,
+        function: on_worker.WorkerFunction | None = None,
         payload: bytes = b"",
         inputs: Sequence["RemoteValue"] = (),
     ) -> None:
         super().__init__(inputs)
         self.name = name
-        self.step = step
+        self.function = function
         self.payload = payload
-        self.future: distributed.Future[Any] | None = None  # from its start, unless it fails
+        self.future: distributed.Future[Any] | None = None  # set as it starts; None if it fails
         self.lineage: Lineage | None = None  # likewise
-        # A list while its future is missing or may be replaced: the errands that wait for that.
-        self.held_back: list[Errand] | None = None
+        # A list while its future is missing or may be replaced: the requests that wait for that.
+        self.held_back: list[ClusterRequest] | None = None
 
     @staticmethod
     def of(future: "distributed.Future[Any]") -> "RemoteValue":
@@ -50,14 +50,14 @@ class RemoteValue(Errand):
 
     def part(self, index: int) -> "RemoteValue":
         """One item of a tuple, to be posted after this."""
-        return RemoteValue("getitem", steps.pick, pickle.dumps(index), [self])
+        return RemoteValue("getitem", on_worker.pick, pickle.dumps(index), [self])
 
-    def let_go(self) -> None:
+    def drop_references(self) -> None:
         self.inputs, self.payload = (), b""
 
     def is_users_failure(self) -> bool:
         """Whether it is a future of the user's own that failed. Its error is not packed."""
-        return self.step is None and self.future is not None and self.future.status == "error"
+        return self.function is None and self.future is not None and self.future.status == "error"
 
     def failure(self) -> BaseException | None:
         return self.event._error() if self.event.done() else None
@@ -67,26 +67,28 @@ class Upload(RemoteValue):
     """A block with the bytes of host memory, which is read until `released` settles."""
 
     def __init__(self, source: memoryview) -> None:
-        super().__init__("send", steps.to_block)
+        super().__init__("send", on_worker.to_block)
         self.source: memoryview | None = source
         self.released = Event()
 
-    def let_go(self) -> None:
-        super().let_go()
+    def drop_references(self) -> None:
+        super().drop_references()
         self.source = None
         self.released.settle()  # not failed: all it says is that nothing reads the source
 
 
-class Download(Errand):
+class Download(ClusterRequest):
+    """Fetches a value. The client thread calls `deliver` with it."""
+
     def __init__(self, value: RemoteValue, deliver: Callable[[Any], object]) -> None:
         super().__init__([value])
         self.deliver: Callable[[Any], object] | None = deliver
 
-    def let_go(self) -> None:
+    def drop_references(self) -> None:
         self.inputs, self.deliver = (), None
 
 
-class Buffer:
+class RemoteBuffer:
     """A tensor's storage on the cluster. A write puts a new value in it.
 
     Histories order a write's launch against every other use, so it needs no lock.

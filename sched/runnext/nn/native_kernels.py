@@ -1,4 +1,7 @@
-"""Running an op's routine outside a graph, so that a replay has the same bits by construction."""
+"""Runs an op's routine, which is its C function, as its kernel outside a graph.
+
+A single op and a replayed graph then run the same code, and so give the same bits.
+"""
 
 import sys
 import warnings
@@ -19,7 +22,7 @@ from runnext.ops.routines import Routine, RoutineRule
 
 
 def with_routine(op: Op, rule: RoutineRule) -> Op:
-    """For an `nn_op`, whose kernel still serves devices, and what has no routine."""
+    """The op with a kernel that tries the routine first. Its old kernel serves the other cases."""
 
     def kernel(xp: Any, *operands: Any, run_pieces: RunPieces = run_serially, **params: Any) -> Any:
         if xp is np and native.is_available() and all(map(_suits_loops, operands)):

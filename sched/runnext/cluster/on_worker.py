@@ -1,8 +1,8 @@
 """What runs on the cluster's workers.
 
-Each step is called with a payload and then its inputs, and changes none of them: Dask may
-run it again, and other steps read the same values. An input is a *block*, the bytes of a
-tensor's storage in the order of their addresses, or else a function's pickled result.
+A *worker function* is called with a payload of bytes and then its inputs. It changes none of them,
+since Dask may run it again and other tasks read the same values. An input is either a function's
+pickled result or a *block*: the bytes of a tensor's storage, in the order of their addresses.
 """
 
 import pickle
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runnext.cluster.packing import PackedError, pack, unpack
+from runnext.cluster.serialize import PackedError, pack, unpack
 from runnext.memory.layout import Array, Layout
 from runnext.memory.masks import with_mask
 from runnext.ops.spec import check_against
@@ -20,22 +20,23 @@ from runnext.tensor.constructors import plain_array
 from runnext.tensor.devices.device_calls import lost_write
 from runnext.tensor.runtime.launch import view_on
 
-Step = Callable[..., Any]
+WorkerFunction = Callable[..., Any]
 
 _ALIGNMENT = 16  # the most that any dtype asks for
 
 
-class Input(NamedTuple):
-    """Stands in a payload for one of the step's inputs."""
+class InputRef(NamedTuple):
+    """Stands in a payload for one of the task's inputs."""
 
     position: int
     layout: Layout | None = None  # of a tensor within a block
     is_packed: bool = False
 
 
-def perform(step: Step, payload: bytes, *inputs: Any) -> Any:
+def perform(function: WorkerFunction, payload: bytes, *inputs: Any) -> Any:
+    """The function that Dask calls. Any error reaches Dask as a `PackedError`."""
     try:
-        return step(payload, *inputs)
+        return function(payload, *inputs)
     except BaseException as error:
         wrapper = PackedError.of(error)
     raise wrapper  # out here it has no context, which Dask would try to pickle
@@ -58,7 +59,7 @@ def pick(payload: bytes, values: tuple[Any, ...]) -> Any:
 
 
 def launch(payload: bytes, *inputs: Array) -> Any:
-    """Returns the new blocks and then the written ones; a single one as itself."""
+    """Runs a tensor op. Returns its new blocks and then the written ones, or the only one."""
     kernel, positions, written, errstate = unpack(payload, "a tensor op")
     blocks = [x.copy() if at in written else _readable(x) for at, x in enumerate(inputs)]
     with np.errstate(**errstate):
@@ -68,11 +69,12 @@ def launch(payload: bytes, *inputs: Array) -> Any:
 
 
 def call(payload: bytes, *inputs: Any) -> bytes:
+    """Runs a user's function, and fails if that wrote to an array among its arguments."""
     fn, label, args, kwargs, errstate = unpack(payload, "a function and its arguments")
-    values: dict[Input, Any] = {}  # so that what is given twice arrives as one object
+    values: dict[InputRef, Any] = {}  # so that what is given twice arrives as one object
 
     def value_of(argument: Any) -> Any:
-        if type(argument) is not Input:
+        if type(argument) is not InputRef:
             return argument
         if argument not in values:
             values[argument] = _opened(argument, inputs[argument.position])
@@ -107,7 +109,7 @@ def errstate_to_send() -> dict[str, Any]:
     return {kind: "warn" if x in ("call", "log") else x for kind, x in np.geterr().items()}
 
 
-def _opened(argument: Input, value: Any) -> Any:
+def _opened(argument: InputRef, value: Any) -> Any:
     if argument.layout is not None:
         return view_on(np, _readable(value), argument.layout)
     return unpack(value, "a task's result") if argument.is_packed else value

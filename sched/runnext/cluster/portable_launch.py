@@ -1,10 +1,10 @@
-"""An op's launch, less everything that belongs to this process."""
+"""An op's launch in a form that can be pickled: without tensors, storages or the executor."""
 
 import pickle
 from functools import lru_cache
 from typing import Any
 
-from runnext.cluster.packing import pack
+from runnext.cluster.serialize import pack
 from runnext.memory.layout import Array
 from runnext.ops.op import Op, run_kernel
 from runnext.tensor.bound_op import note_origin
