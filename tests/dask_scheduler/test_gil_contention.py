@@ -29,7 +29,7 @@ def test_short_tasks_run_in_turn_only_if_that_is_faster(ex, alone, together, lea
 
 def test_tasks_that_run_in_turn_can_still_meet(get, monkeypatch):
     def always_in_turn(self, cost, seconds, assumed_alone):
-        self._note_in_turn(cost, seconds)
+        self._note_serial(cost, seconds)
 
     monkeypatch.setattr(GilContention, "note", always_in_turn)
     barrier = threading.Barrier(2)
