@@ -15,6 +15,7 @@ from support import AWKWARD, with_threads_started
 RNG = np.random.default_rng(0)
 IMAGES, FILTERS = RNG.normal(size=(4, 6, 6, 4)), RNG.normal(size=(3, 3, 4, 2))
 OPS = {
+    "logsumexp": lambda x: nn.logsumexp(x, (1, -1)),
     "conv2d": lambda x: nn.conv2d(x, FILTERS.astype(x.dtype), padding="SAME"),
     "max_pool": lambda x: nn.max_pool(x, 2),
     "avg_pool": lambda x: nn.avg_pool(x, 3, stride=2, padding="SAME"),
