@@ -134,13 +134,13 @@ def _mark_in_graph(arguments: list[Any], recorders: list[TapeRecorder]) -> None:
 
     The marker reads a single element, so that it costs a replay next to nothing.
     """
+    tensors = [x for x in arguments if is_tensor_of(x, "f") and x.size]
     with ExitStack() as stack:
         for recorder in recorders:
             stack.enter_context(recorder.paused())
-        for x in arguments:
-            if is_tensor_of(x, "f") and x.size:
-                element = x._view(Layout((), x.dtype, (), offset=x._final_layout().offset))
-                x._dispatcher.dispatch(BoundOp(CUSTOM_MARKER, [element], {}))
+        for x in tensors:
+            element = x._view(Layout((), x.dtype, (), offset=x._final_layout().offset))
+            x._dispatcher.dispatch(BoundOp(CUSTOM_MARKER, [element], {}))
 
 
 def _call_on_tapes(
