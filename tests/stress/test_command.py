@@ -11,14 +11,15 @@ from typer.testing import CliRunner
 import mock_cupy
 import runnext
 from rigs import fresh_cards, open_rig
-from runnext_stress.bench import gpu_resident, scaling
-from runnext_stress.bench.metg import size_at_half
+from runnext_stress.bench import scaling
+from runnext_stress.bench.catalogue import DEVICE_NAMES, NAMES
+from runnext_stress.bench.gpu import resident as gpu_resident
 from runnext_stress.bench.model import Case, Setup
-from runnext_stress.bench.run import DEVICE_NAMES, NAMES
+from runnext_stress.bench.tasks.metg import size_at_half
 from runnext_stress.bench.timing import Timing, compare
 from runnext_stress.cli import app
 
-QUICK_BENCH = ["--scale", "0.002", "--max-iters", "2"]
+QUICK_BENCH = ["--scale", "0.002", "--max-iters", "2", "--in-process"]
 
 
 def command(*arguments):
@@ -140,7 +141,7 @@ def test_the_gpu_benchmarks_run_beside_their_peers(mock_card, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("name", gpu_resident.RESIDENT_CASES)
+@pytest.mark.parametrize("name", [x.name for x in gpu_resident.BENCHMARKS])
 def test_a_wrong_answer_on_a_device_is_caught(name, monkeypatch):
     right = gpu_resident._on_tensors
 

@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from rigs import fresh_cards, open_rig
-from runnext_stress.bench.run import DEVICE_NAMES
+from runnext_stress.bench.catalogue import DEVICE_NAMES
 from runnext_stress.gpu_check import steps, suite
 from runnext_stress.gpu_check.command import gpu_check
 from runnext_stress.gpu_check.steps import Step

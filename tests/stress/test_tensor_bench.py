@@ -3,6 +3,7 @@ import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,15 +12,17 @@ from typer.testing import CliRunner
 
 import runnext
 from runnext.backends import jit
-from runnext_stress.bench import expression_peers, run, training
-from runnext_stress.bench.agreement import agrees
-from runnext_stress.bench.expressions import ARITHMETIC, LONG, SHORT
+from runnext_stress.bench import catalogue, measuring
+from runnext_stress.bench.check import agrees
 from runnext_stress.bench.model import Case, Setup, is_installed
+from runnext_stress.bench.networks import training
+from runnext_stress.bench.tensors import expression_peers
+from runnext_stress.bench.tensors.expressions import ARITHMETIC, LONG, SHORT
 from runnext_stress.cli import app
 
 
 def bench(*arguments):
-    quick = ["--scale", "0.002", "--max-iters", "1"]
+    quick = ["--scale", "0.002", "--max-iters", "1", "--in-process"]
     return CliRunner().invoke(app, ["bench", *quick, *arguments], catch_exceptions=False)
 
 
@@ -61,10 +64,11 @@ def test_tensors_are_timed_hot_and_beside_numpys_own_blas_threads(monkeypatch):
         log.append({pool["num_threads"] for pool in threadpool_info()})
 
     log, case = [], Case(1, {"runnext": [way]}, lambda got: True)
-    monkeypatch.setitem(run._HOST_CASES, "graph-2048", lambda setup: nullcontext(case))
+    spy = replace(catalogue.BENCHMARKS["graph-2048"], work=lambda setup: nullcontext(case))
+    monkeypatch.setitem(catalogue.BENCHMARKS, "graph-2048", spy)
     monkeypatch.setattr(jit, "wait", lambda: log.append("wait"))
     with threadpool_limits(2):
-        run.measure("graph-2048", Setup(2, 1), max_iters=1, max_time=0)
+        measuring.measure("graph-2048", Setup(2, 1, max_iters=1, max_time=0))
     assert log == [{2}, {2}, {2}, "wait", {2}, {2}]
 
 

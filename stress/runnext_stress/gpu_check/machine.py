@@ -1,15 +1,14 @@
 """The hardware and the versions that a report's figures belong to."""
 
 import platform
-import re
 import subprocess
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from runnext.core.lowlevel import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
+from runnext_stress.bench.machine import cpu_model
 
 
 def describe() -> dict[str, Any]:
@@ -26,7 +25,7 @@ def describe() -> dict[str, Any]:
         "card": card,
         "card_bytes": card_bytes,
         "cards": cards,
-        "cpu": _if_known(_cpu_model) or platform.processor(),
+        "cpu": cpu_model(),
         "cpus": usable_cpus(),
         "system": platform.platform(),
     }
@@ -46,7 +45,3 @@ def _dotted(version: int) -> str:
 def _nvidia_driver() -> str:
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     return subprocess.check_output(query, text=True, timeout=30).split()[0]
-
-
-def _cpu_model() -> str:
-    return str(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"))[0])

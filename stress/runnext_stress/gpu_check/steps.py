@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
-from runnext_stress.bench.run import DEVICE_NAMES
+from runnext_stress.bench.catalogue import DEVICE_NAMES
 from runnext_stress.gpu_check import suite
 
 DEVICE = "cuda:0"
@@ -37,7 +37,7 @@ def plan(pytest_arguments: list[str], scratch: Path) -> list[Step]:
         Step("build", ["build_engine.py"], lambda: None, is_required=False),
         Step("stress", command("stress", "--runs", "12")),
         Step("tests", [*tests, *pytest_arguments], lambda: suite.outcome(junit)),
-        *(Step(name, command("bench", name)) for name in DEVICE_NAMES),
+        *(Step(name, command("bench", name, "--in-process")) for name in DEVICE_NAMES),
     ]
 
 

@@ -1,0 +1,1 @@
+"""The benchmarks of neural networks: inference, gradients and training."""

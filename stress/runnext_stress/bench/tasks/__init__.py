@@ -1,0 +1,1 @@
+"""The benchmarks of the task scheduler, beside thread pools, Dask and trio."""

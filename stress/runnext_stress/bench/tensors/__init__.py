@@ -1,0 +1,1 @@
+"""The benchmarks of NumPy code on tensors, issued op by op or captured."""
