@@ -12,8 +12,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from runnext.core.lowlevel import label_of, printable
 from runnext.executor import Executor
 from runnext.regions.explaining import explain
-from runnext.regions.functions import Form, Functions
-from runnext.regions.options import Options
+from runnext.regions.functions import Rewrite, Rewriter
+from runnext.regions.options import ParallelOptions
 from runnext.regions.syntax import package_of
 from runnext.tracing.whole_process import explain_at_exit
 from runnext_devices.device import Device
@@ -30,11 +30,14 @@ _DEBUGGER, _COVERAGE = 0, 1
 
 
 class Parallel(Protocol[P, R_co]):
+    """The type of a function that `parallel` has decorated."""
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def __get__(self, instance: object, owner: type | None = None) -> "Parallel[..., R_co]": ...
 
-    def explain(self) -> str: ...
+    def explain(self) -> str:
+        """Say, for each line, what was fused the last time, and why the rest was not."""
 
 
 class _Decorator(Protocol):
@@ -69,11 +72,43 @@ def parallel(
     device: Device | str | None = None,
     min_size: int = DEFAULT_MIN_SIZE,
 ) -> Any:
-    """Decorate a NumPy function, so that its array statements run fused on every worker.
+    """Decorate a NumPy function, so that its array statements run fused and on every worker.
 
-    `executor` defaults to `default_executor()`. With a `device` they run there, and a call raises
-    if that executor lacks it. A run of statements whose ops all have fewer than `min_size` elements
-    is left to NumPy. `f.explain()` says what has run where.
+    The function keeps taking and returning ordinary arrays. On the first call, `parallel` rewrites
+    its source so that each *region*, a straight run of array statements, runs as one program with
+    no full-size temporaries. Whatever it cannot fuse runs as you wrote it. Functions of your own
+    that it calls are treated in the same way.
+
+    ```python
+    @runnext.parallel
+    def norm(x, y):
+        return np.sqrt(x * x + y * y)
+    ```
+
+    Side effects, exceptions and warnings are those of the undecorated function. On the CPU the
+    results are NumPy's, except that very large sums of floats may round differently, and that the
+    sign of a zero or a NaN may differ where NumPy leaves it to the processor. The function runs
+    unchanged if its source cannot be found, under a debugger or a coverage tool, and in an install
+    without the native engine.
+
+    Parameters:
+
+    - `fn`: the function, or another callable. Without it, `parallel` returns a decorator that has
+      the other arguments, as in `@parallel(min_size=100_000)`.
+    - `executor`: the executor whose workers help the calling thread. The default is whatever
+      `default_executor()` returns at the time of a call.
+    - `device`: a device of that executor, or its name, such as `"cuda:0"`. The regions then run
+      there, and arrays are copied to and from it as needed. The default is the CPU.
+    - `min_size`: a region is left to NumPy unless one of its operations has at least this many
+      elements. On the CPU, a region of a single operation needs 16 times as many.
+
+    Returns a function with the signature of `fn`. Its `explain()` returns text that says, for each
+    line, what was fused the last time and why the rest was not.
+
+    Raises `TypeError` if `fn` is not callable, is a generator or an `async def` function, or is a
+    `staticmethod`, `classmethod` or `property` (put those above `@parallel`), and if another
+    argument has the wrong type. Raises `ValueError` if `min_size` is negative. A call raises
+    `DeviceError` if the executor does not have `device`, or if that device fails.
     """
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(f"executor must be a runnext.Executor, not {type(executor).__name__}")
@@ -94,7 +129,7 @@ def _wrap(fn: Any, executor: Executor | None, device: Device | str | None, min_s
             " is done; put @parallel on a plain function that it calls"
         )
 
-    decorated = _Decorated(fn, Options(executor, device, min_size))
+    decorated = _Decorated(fn, ParallelOptions(executor, device, min_size))
 
     @wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -105,27 +140,27 @@ def _wrap(fn: Any, executor: Executor | None, device: Device | str | None, min_s
 
 
 class _Decorated:
-    def __init__(self, fn: Any, options: Options) -> None:
+    def __init__(self, fn: Any, options: ParallelOptions) -> None:
         self._fn, self._options = fn, options
-        self._functions = Functions(options, package_of(_function_in(fn)))
-        self._form: Form | None = None
+        self._rewriter = Rewriter(options, package_of(_function_in(fn)))
+        self._own_rewrite: Rewrite | None = None
         self._rewritten: Any = None  # replaced whenever the function has changed
 
     def __reduce__(self) -> Any:
         return _Decorated, (self._fn, self._options)
 
     def choose(self) -> Any:
-        """What to call."""
+        """The rewritten function, or the original if a debugger or a coverage tool is watching."""
         fn, options, rewritten = self._fn, self._options, self._rewritten
-        options.sightings += 1
+        options.activity += 1
         if options.device is not None:
             options.executor._dispatcher.devices.find(options.device)._require_in_use()
         if sys.gettrace() is not None or (_tool and (_tool(_DEBUGGER) or _tool(_COVERAGE))):
             return fn
         if (
             type(fn) is FunctionType
-            and (form := self._form) is not None
-            and fn.__code__ is form.original
+            and (rewrite := self._own_rewrite) is not None
+            and fn.__code__ is rewrite.original
             and fn.__defaults__ is rewritten.__defaults__
             and fn.__kwdefaults__ is rewritten.__kwdefaults__
         ):
@@ -133,27 +168,31 @@ class _Decorated:
         return self._rewrite()
 
     def explain(self) -> str:
-        if self._form is not None:
-            return explain(label_of(self._fn), self._functions, self._form)
+        if self._own_rewrite is not None:
+            return explain(label_of(self._fn), self._rewriter, self._own_rewrite)
         if type(_function_in(self._fn)) is not FunctionType:
             state = "runs unchanged, since it is no Python function"
-        elif self._options.sightings:
+        elif self._options.activity:
             state = "has run unchanged, since a debugger or a coverage tool was on"
         else:
             state = "has not run yet"
         return f"{printable(label_of(self._fn))}: {state}"
 
     def _rewrite(self) -> Any:
-        self._rewritten = rewritten = self._functions.rewritten(self._fn)
+        self._rewritten = rewritten = self._rewriter.rewritten(self._fn)
         if type(inner := _function_in(self._fn)) is FunctionType:
-            is_first, self._form = self._form is None, self._functions.form_of(inner)
+            is_first, self._own_rewrite = (
+                self._own_rewrite is None,
+                self._rewriter.rewrite_of(inner),
+            )
             explain_at_exit(inner.__code__, self.explain)
-            if is_first and self._form.lacks_source:
+            if is_first and self._own_rewrite.lacks_source:
                 logging.getLogger("runnext").warning("%s", self.explain())
         return rewritten
 
 
 def _function_in(fn: Any) -> Any:
+    """The function behind a partial, a bound method or a callable object."""
     while isinstance(fn, partial | MethodType):
         fn = fn.func if isinstance(fn, partial) else fn.__func__
     method = type(fn).__call__

@@ -8,7 +8,7 @@ import pytest
 
 import kernel_cases
 from native_rig import SHAPES, Sketch, assert_same_bits, compile_for, laid_out, needs_engine
-from runnext.backends.native.frame import Frame
+from runnext.backends.native.stage_plan import StagePlan
 
 pytestmark = needs_engine
 
@@ -122,9 +122,9 @@ def test_partial_results_are_small(name, dtype, shape):
     sketch, x = Sketch(), np.empty(shape, dtype)
     sketch.reduce(name, sketch.put(x), (0,), "u8" if (name, dtype) == ("add", "u1") else None)
     [(kernel, _, _)] = sketch.steps()
-    frame, partials = Frame(kernel), 0
-    while frame := frame.next_stage():
-        partials += frame.kernel.loads[0].layout.nbytes
+    plan, partials = StagePlan(kernel), 0
+    while plan := plan.next_stage():
+        partials += plan.kernel.loads[0].layout.nbytes
     assert partials <= 0.03 * x.nbytes
 
 

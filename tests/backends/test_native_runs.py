@@ -24,7 +24,7 @@ from runnext.backends import jit, native, reference
 from runnext.backends.native import hot
 from runnext.backends.native.emitter import emit
 from runnext.backends.native.extension import kernels
-from runnext.backends.native.frame import Frame
+from runnext.backends.native.stage_plan import StagePlan
 from runnext.graph.fuse import Kernel
 from runnext.graph.ir import Scalar
 from runnext.memory.layout import address
@@ -99,7 +99,7 @@ def test_tiles_follow_from_size_and_cost(size, ops, fewest, most):
 
 def test_a_long_chain_reuses_its_registers():
     kernel, _, _ = chain(np.zeros(5000), 150)
-    code, _ = emit(Frame(kernel), [*enumerate(kernel.nodes)])
+    code, _ = emit(StagePlan(kernel), [*enumerate(kernel.nodes)])
     assert code[1] == 1
 
 

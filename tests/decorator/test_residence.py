@@ -15,6 +15,7 @@ import pytest
 import runnext
 from interrupting import ignore_interrupts, is_interrupted_at
 from native_rig import needs_engine
+from runnext.regions.device_cache import DeviceCache
 from wrapped import assert_alike, check, ramp
 
 from . import sources
@@ -341,7 +342,7 @@ def test_only_what_was_written_comes_home(ex):
     edge = []
 
     def as_another_thread_would(frame, event, argument):
-        if frame.f_code.co_name == "fetch" and not edge:
+        if frame.f_code is DeviceCache.write_back.__code__ and not edge:
             u[:, 0] = -1
             edge.append(True)
 

@@ -45,11 +45,8 @@ def form_of(fewest: float, with_overlaps: bool, /, *arrays: object) -> bytes | N
 def read_call_info(capsule: object, /) -> tuple[int, int, int, int, int]:
     """A ufunc loop's function, context and data, whether it needs Python, and if it is quiet."""
 
-def find_loop(name: str, /) -> int:
-    """The address of one of the extension's own loops, or 0."""
-
-def find_routine(name: str, /) -> int:
-    """Its address."""
+def find_function(name: str, /) -> int:
+    """The address of one of the extension's own loops or routines, or 0."""
 
 def stream_product(a: object, b: object, result: object, /) -> bool:
     """Of matrices of float32 that fit. False if it declines; `routines.h` says when."""

@@ -56,6 +56,6 @@ DEFINE_COMPLEX(G, g, long double)
 #define LIST_COMPLEX(code, part) \
     ENTRY(code, b) ENTRY(code, F) ENTRY(code, D) ENTRY(code, G) ENTRY(part, code)
 
-const NamedLoop cast_loops[] = {
+const Named cast_loops[] = {
     EACH_SOURCE(LIST_REAL) LIST_COMPLEX(F, f) LIST_COMPLEX(D, d) LIST_COMPLEX(G, g){NULL, NULL},
 };

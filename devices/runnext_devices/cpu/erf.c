@@ -6,8 +6,6 @@
 
 #include "kernels.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum { STRETCH = 64 };
 /* The bits of floats. From 4 on, the result rounds to 1. Below 2^-120 it could underflow. */
 enum { TINY = 0x03800000, FOUR = 0x40800000, INFINITE = 0x7f800000, MAGNITUDE = 0x7fffffff };
@@ -106,4 +104,4 @@ static int erf_loop(LOOP_PARAMETERS)
     return erf_of_floats(data, args, *count, strides, false);
 }
 
-const NamedLoop erf_loops[] = {{"erf f", erf_loop}, {NULL, NULL}};
+const Named erf_loops[] = {{"erf f", erf_loop}, {NULL, NULL}};

@@ -6,8 +6,6 @@
 
 #include "routines.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum { BATCH = 256 };
 
 typedef struct {
@@ -132,4 +130,4 @@ static int gather(const Piece *piece)
     return 0;
 }
 
-const NamedRoutine gather_routines[] = {{"gather", gather}, {NULL, NULL}};
+const Named gather_routines[] = {{"gather", gather}, {NULL, NULL}};

@@ -1,8 +1,13 @@
 /* A kernel as `runnext.backends.native` encodes it. Python decides everything, and C trusts it.
  *
- * A stage cuts its axes into blocks, and runs the same steps on each. A step finds its data in
- * slots. The first slots point to the operands, and the last to registers, each of which holds one
- * block with no gaps, in the order of the stage's axes. */
+ * A stage cuts its axes into blocks that fit the first-level cache, and runs the same steps on
+ * each. A tile is a run of blocks, which the scheduler hands to one thread.
+ *
+ * A step finds its data in slots. The first slots point to the operands, and the last to registers,
+ * each of which holds one block with no gaps, in the order of the stage's axes.
+ *
+ * In a reduction, the inputs are "terms", the running results are "totals", and to "join" is to
+ * apply the binary operation. */
 #ifndef RUNNEXT_KERNELS_H
 #define RUNNEXT_KERNELS_H
 
@@ -16,6 +21,11 @@ enum { MAX_RANK = 64, MAX_LOOP_ARGS = 8, SCALAR_BYTES = 32 };
 /* The structs of words are read in place from Python's lists of numbers. */
 typedef intptr_t word;
 
+#define INLINE static inline __attribute__((always_inline))
+
+static inline word min(word a, word b) { return a < b ? a : b; }
+static inline word max(word a, word b) { return a > b ? a : b; }
+
 /* NumPy's `PyArrayMethod_StridedLoop`. Ours have that form too. */
 #define LOOP_PARAMETERS                                                          \
     __attribute__((unused)) void *context, char *const *args, const word *count, \
@@ -26,13 +36,13 @@ typedef struct {
     word function, context, data;
 } Loop;
 
+/* A loop or a routine of ours, which Python finds by name. Each table ends with a null name. */
 typedef struct {
     const char *name;
-    LoopFunction *function;
-} NamedLoop;
+    void *function;
+} Named;
 
-/* Each ends with a null name. */
-extern const NamedLoop cast_loops[], erf_loops[], half_loops[], move_loops[], power_loops[],
+extern const Named cast_loops[], erf_loops[], half_loops[], move_loops[], power_loops[],
     search_loops[];
 
 /* A loop over matrices has more sizes than its count. */
@@ -50,7 +60,7 @@ static inline int call_loop(const Loop *loop, char *const *args, word count, con
 
 /* Steps. */
 
-enum { END, CALL, COMPILED, GATHER, SCATTER, SHIFT, FOLD, UPDATE, ROUTINE };
+enum { END, CALL, COMPILED, GATHER, SCATTER, SHIFT, REDUCE, UPDATE, ROUTINE };
 enum { NO_NODE = -1, NO_SLOT = -1 };
 
 typedef struct {
@@ -80,7 +90,8 @@ typedef struct {
     word chunk_stride; /* each chunk of a reduction may have a place of its own in the operand */
 } Move;
 
-/* A scatter of only those elements in `slot` that differ from the ones in `old`. */
+/* A scatter of only those elements in `slot` that differ from the ones in `old`. It serves a store
+ * through a mask, where another thread may own the other elements. */
 typedef struct {
     Step step;
     word operand, slot, old, size;
@@ -112,7 +123,7 @@ typedef struct {
     word identity; /* with none, joining a term twice must do no harm */
     word size;     /* of a term */
     word order;
-} Fold;
+} Reduce;
 
 /* A stage with one of these has no other step. See routines.h. */
 typedef struct {
@@ -190,6 +201,6 @@ void copy_box(word rank, const word *extent, word size, char *to, const word *to
               const char *from, const word *from_strides);
 void store_changes(const Update *update, const Block *block);
 void load_shifted(const Shift *shift, const Block *block);
-int fold(const Fold *fold, const Block *block, bool is_first);
+int reduce_block(const Reduce *reduce, const Block *block, bool is_first);
 
 #endif

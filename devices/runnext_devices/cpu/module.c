@@ -97,32 +97,21 @@ static PyObject *read_call_info(PyObject *Py_UNUSED(module), PyObject *capsule)
                          (Py_ssize_t)info->data, info->needs_python, info->raises_no_flags);
 }
 
-static PyObject *find_loop(PyObject *Py_UNUSED(module), PyObject *text)
+static PyObject *find_function(PyObject *Py_UNUSED(module), PyObject *text)
 {
-    const NamedLoop *tables[] = {move_loops, half_loops, cast_loops, search_loops,
-                                 erf_loops,  power_loops};
+    const Named *tables[] = {
+        move_loops,      half_loops,    cast_loops,     search_loops,  erf_loops,
+        power_loops,     join_routines, patch_routines, pool_routines, product_routines,
+        gather_routines, softmax_routines,
+    };
     const char *name = PyUnicode_AsUTF8(text);
     if (!name)
         return NULL;
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
-        for (const NamedLoop *loop = tables[i]; loop->name; loop++)
-            if (!strcmp(loop->name, name))
-                return PyLong_FromSsize_t((Py_ssize_t)loop->function);
+        for (const Named *entry = tables[i]; entry->name; entry++)
+            if (!strcmp(entry->name, name))
+                return PyLong_FromVoidPtr(entry->function);
     return PyLong_FromLong(0);
-}
-
-static PyObject *find_routine(PyObject *Py_UNUSED(module), PyObject *text)
-{
-    const NamedRoutine *tables[] = {gather_routines, join_routines,    patch_routines,
-                                    pool_routines,   product_routines, softmax_routines};
-    const char *name = PyUnicode_AsUTF8(text);
-    if (!name)
-        return NULL;
-    for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
-        for (const NamedRoutine *routine = tables[i]; routine->name; routine++)
-            if (!strcmp(routine->name, name))
-                return PyLong_FromSsize_t((Py_ssize_t)routine->function);
-    return PyErr_Format(PyExc_KeyError, "there is no routine %R", text);
 }
 
 static PyObject *stream_arrays(PyObject *Py_UNUSED(module), PyObject *args)
@@ -160,8 +149,7 @@ static PyMethodDef methods[] = {
     {"addresses_of", (PyCFunction)(void (*)(void))addresses_of, METH_FASTCALL, NULL},
     {"form_of", (PyCFunction)(void (*)(void))form_of, METH_FASTCALL, NULL},
     {"read_call_info", read_call_info, METH_O, NULL},
-    {"find_loop", find_loop, METH_O, NULL},
-    {"find_routine", find_routine, METH_O, NULL},
+    {"find_function", find_function, METH_O, NULL},
     {"stream_product", stream_arrays, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

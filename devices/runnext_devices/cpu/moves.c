@@ -4,18 +4,17 @@
 
 #include "kernels.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* A row shorter than this costs more to begin than to copy. */
 enum { SHORT_ROW = 8 };
 enum { CACHE_LINE = 64, FAR = 1024 };
 enum { STRETCH = 32 }; /* elements that are passed over together */
 
+/* One axis of a copy: its length, and its strides in the target and in the source. */
 typedef struct {
     word count, to, from;
-} Sweep;
+} CopyAxis;
 
-INLINE void copy_sized(char *to, const char *from, Sweep outer, Sweep inner, word size)
+INLINE void copy_sized(char *to, const char *from, CopyAxis outer, CopyAxis inner, word size)
 {
     for (word row = 0; row < outer.count; row++) {
         char *restrict target = to + row * outer.to;
@@ -43,7 +42,7 @@ INLINE void prefetch_rows(const char *first, word rows, word stride, word bytes)
                 __builtin_prefetch((const char *)((uintptr_t)first + row * stride + at), 0, 2);
 }
 
-static void copy_rows(char *to, const char *from, Sweep outer, Sweep inner, word size)
+static void copy_rows(char *to, const char *from, CopyAxis outer, CopyAxis inner, word size)
 {
     prefetch_rows(from, outer.count, outer.from, inner.count * inner.from);
     prefetch_rows(to, outer.count, outer.to, inner.count * inner.to);
@@ -57,17 +56,17 @@ static void copy_rows(char *to, const char *from, Sweep outer, Sweep inner, word
     }
 }
 
-static void copy_sweeps(char *to, const char *from, const Sweep *sweeps, word rank, word size)
+static void copy_axes(char *to, const char *from, const CopyAxis *axes, word rank, word size)
 {
     if (rank == 2) {
-        copy_rows(to, from, sweeps[0], sweeps[1], size);
+        copy_rows(to, from, axes[0], axes[1], size);
         return;
     }
-    for (word i = 0; i < sweeps->count; i++)
-        copy_sweeps(to + i * sweeps->to, from + i * sweeps->from, sweeps + 1, rank - 1, size);
+    for (word i = 0; i < axes->count; i++)
+        copy_axes(to + i * axes->to, from + i * axes->from, axes + 1, rank - 1, size);
 }
 
-static word reach(Sweep sweep) { return imaxabs(sweep.to) + imaxabs(sweep.from); }
+static word reach(CopyAxis axis) { return imaxabs(axis.to) + imaxabs(axis.from); }
 
 void dense_strides(word rank, const word *extent, word size, word *strides)
 {
@@ -81,11 +80,11 @@ void dense_strides(word rank, const word *extent, word size, word *strides)
 void copy_box(word rank, const word *extent, word size, char *to, const word *to_strides,
               const char *from, const word *from_strides)
 {
-    Sweep sweeps[MAX_RANK + 2];
-    sweeps[0] = sweeps[1] = (Sweep){1, 0, 0}; /* so that there are always two */
-    Sweep *last = sweeps + 1, *longest = last;
+    CopyAxis axes[MAX_RANK + 2];
+    axes[0] = axes[1] = (CopyAxis){1, 0, 0}; /* so that there are always two */
+    CopyAxis *last = axes + 1, *longest = last;
     for (word axis = 0; axis < rank; axis++) {
-        Sweep next = {extent[axis], to_strides[axis], from_strides[axis]};
+        CopyAxis next = {extent[axis], to_strides[axis], from_strides[axis]};
         if (next.count == 1)
             continue;
         if (last->to == next.to * next.count && last->from == next.from * next.count)
@@ -96,19 +95,19 @@ void copy_box(word rank, const word *extent, word size, char *to, const word *to
         if (last->count >= longest->count)
             longest = last;
     }
-    /* Long strides put many cache lines in one set, so rows are the sweep with the shortest. */
-    Sweep *best = longest;
-    for (Sweep *sweep = sweeps + 2; sweep <= last; sweep++)
-        if (sweep->count >= SHORT_ROW && reach(*sweep) <= reach(*best))
-            best = sweep;
-    Sweep row = *best;
+    /* Long strides put many cache lines in one set, so rows are the axis with the shortest. */
+    CopyAxis *best = longest;
+    for (CopyAxis *axis = axes + 2; axis <= last; axis++)
+        if (axis->count >= SHORT_ROW && reach(*axis) <= reach(*best))
+            best = axis;
+    CopyAxis row = *best;
     *best = *last;
     *last = row;
-    Sweep *first = last - sweeps > 2 ? sweeps + 2 : last - 1;
-    copy_sweeps(to, from, first, last - first + 1, size);
+    CopyAxis *first = last - axes > 2 ? axes + 2 : last - 1;
+    copy_axes(to, from, first, last - first + 1, size);
 }
 
-/* The others go to a spare place, because a branch on data is mispredicted. */
+/* Unchanged elements are written to a spare place, because a branch on data is mispredicted. */
 INLINE void update_row(char *to, word stride, const char *new, const char *old, word count,
                        word size)
 {
@@ -149,8 +148,8 @@ void store_changes(const Update *update, const Block *block)
 /* Its data is the size of an element. */
 static int copy(LOOP_PARAMETERS)
 {
-    Sweep row = {*count, strides[1], strides[0]};
-    copy_rows(args[1], args[0], (Sweep){1, 0, 0}, row, (word)data);
+    CopyAxis row = {*count, strides[1], strides[0]};
+    copy_rows(args[1], args[0], (CopyAxis){1, 0, 0}, row, (word)data);
     return 0;
 }
 
@@ -169,7 +168,7 @@ static const uint8_t NONE[STRETCH];
 
 /* Masks, because a branch on data is mispredicted. Each input is contiguous or uniform. Wide
  * elements are slow to load, so a stretch in which none is chosen is left unread. */
-#define WHERE(bytes, Bits, Lane)                                                            \
+#define WHERE(bytes, Bits, Part)                                                            \
     INLINE void blend##bytes(char *const *args, word count, word yes_step, word no_step)    \
     {                                                                                       \
         const uint8_t *condition = (const uint8_t *)args[0];                                \
@@ -182,7 +181,7 @@ static const uint8_t NONE[STRETCH];
                     out[i] = no[i * no_step];                                               \
             else                                                                            \
                 for (word i = first; i < end; i++) {                                        \
-                    Bits mask = (Bits){0} | (Lane)(int8_t)-(condition[i] != 0);             \
+                    Bits mask = (Bits){0} | (Part)(int8_t)-(condition[i] != 0);             \
                     out[i] = (yes[i * yes_step] & mask) | (no[i * no_step] & ~mask);        \
                 }                                                                           \
         }                                                                                   \
@@ -207,7 +206,7 @@ WHERE(4, uint32_t, uint32_t)
 WHERE(8, Bits64, uint64_t)
 WHERE(16, Bits128, uint64_t)
 
-const NamedLoop move_loops[] = {
+const Named move_loops[] = {
     {"copy", copy},      {"where", where},    {"where 1", where1},   {"where 2", where2},
     {"where 4", where4}, {"where 8", where8}, {"where 16", where16}, {NULL, NULL},
 };

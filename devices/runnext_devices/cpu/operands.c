@@ -25,7 +25,7 @@ PyObject *base_name;
 
 typedef struct {
     word first, low, high; /* its first element, and the addresses that it spans */
-} Span;
+} Extent;
 
 typedef struct {
     word length, rank;
@@ -59,7 +59,7 @@ static int is_foreign(PyObject *array)
     return answer;
 }
 
-static bool describe(Form *form, PyObject *array, const Py_buffer *view, Span *span)
+static bool describe(Form *form, PyObject *array, const Py_buffer *view, Extent *extent)
 {
     word format = 0;
     size_t letters = strlen(view->format);
@@ -69,7 +69,7 @@ static bool describe(Form *form, PyObject *array, const Py_buffer *view, Span *s
     memcpy(&format, view->format, letters);
     form->words[form->length++] = format;
     form->words[form->length++] = 2 * view->ndim + view->readonly;
-    *span = (Span){(word)view->buf, (word)view->buf, (word)view->buf + view->itemsize};
+    *extent = (Extent){(word)view->buf, (word)view->buf, (word)view->buf + view->itemsize};
     while (form->rank < view->ndim)
         form->longest[form->rank++] = 1;
     bool has_single = false;
@@ -77,7 +77,7 @@ static bool describe(Form *form, PyObject *array, const Py_buffer *view, Span *s
         word size = view->shape[axis], stride = view->strides[axis];
         form->words[form->length++] = size;
         form->words[form->length++] = stride;
-        *(stride < 0 ? &span->low : &span->high) += stride * (size - 1);
+        *(stride < 0 ? &extent->low : &extent->high) += stride * (size - 1);
         if (size > form->longest[view->ndim - 1 - axis])
             form->longest[view->ndim - 1 - axis] = size;
         has_single |= size == 1;
@@ -95,22 +95,22 @@ PyObject *form_of(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t
     if (count - 2 > MAX_ARRAYS)
         Py_RETURN_NONE;
     Form form;
-    Span spans[MAX_ARRAYS];
+    Extent extents[MAX_ARRAYS];
     form.length = form.rank = 0;
     for (word i = 0; i < count - 2; i++) {
         Py_buffer view;
         if (PyObject_GetBuffer(args[i + 2], &view, PyBUF_RECORDS_RO) < 0)
             return NULL;
-        bool is_described = describe(&form, args[i + 2], &view, &spans[i]);
+        bool is_described = describe(&form, args[i + 2], &view, &extents[i]);
         PyBuffer_Release(&view);
         if (!is_described)
             return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
         if (args[1] == Py_True && (form.words[form.length++] = is_foreign(args[i + 2])) < 0)
             return NULL;
         for (word j = 0; args[1] == Py_True && j < i; j++) {
-            if (spans[j].low < spans[i].high && spans[i].low < spans[j].high) {
+            if (extents[j].low < extents[i].high && extents[i].low < extents[j].high) {
                 form.words[form.length++] = -1 - j; /* a format is positive */
-                form.words[form.length++] = spans[i].first - spans[j].first;
+                form.words[form.length++] = extents[i].first - extents[j].first;
             }
         }
     }

@@ -4,8 +4,6 @@
 
 #include "windows.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum { MATMUL, ADD };
 enum { SHORT_RUN = 16 }; /* bytes, which are copied sooner than `memcpy` is called */
 
@@ -162,13 +160,13 @@ static int correlate_tile(const Piece *piece, const word *start, const word *ext
     return status;
 }
 
-/* The grid is the lanes, each of which has a tile or more. The own words are the groups and the
+/* The grid is the partial sums, each over a tile or more. The own words are the groups and the
  * largest tile's extent. The outputs' gradient is dense. */
 static int correlate(const Piece *piece)
 {
     const WindowWords *words = words_of(piece);
     Box outputs = box_of(piece, 1), result = box_of(piece, 2);
-    word lane = piece->block->start[0], lanes = result.shape[ROW];
+    word partial = piece->block->start[0], partials = result.shape[ROW];
     word depth = result.shape[COLUMN], channels = result.shape[CHANNEL];
     word size = words->size, groups = words->own[0], bytes = depth * channels * size;
     word start[AXES] = {0}, extent[AXES];
@@ -177,11 +175,11 @@ static int correlate(const Piece *piece)
     char *term = malloc(room + most[IMAGE] * most[ROW] * most[COLUMN] * depth * size);
     if (!term)
         return 1;
-    char *target = result.first + lane * bytes, *sum = groups > 1 ? term + bytes : target;
+    char *target = result.first + partial * bytes, *sum = groups > 1 ? term + bytes : target;
     int status = 0;
-    for (word at = lane; !status && find_tile(at, shape, most, start, extent); at += lanes) {
-        status = correlate_tile(piece, start, extent, term + room, at == lane ? sum : term);
-        if (!status && at != lane)
+    for (word at = partial; !status && find_tile(at, shape, most, start, extent); at += partials) {
+        status = correlate_tile(piece, start, extent, term + room, at == partial ? sum : term);
+        if (!status && at != partial)
             status = call_loop(&piece->loops[ADD], (char *[]){sum, term, sum}, depth * channels,
                                (word[]){size, size, size});
         note_flags(piece, ADD);
@@ -194,5 +192,5 @@ static int correlate(const Piece *piece)
     return status;
 }
 
-const NamedRoutine patch_routines[] = {
+const Named patch_routines[] = {
     {"convolve", convolve}, {"correlate", correlate}, {NULL, NULL}};

@@ -149,7 +149,7 @@ static int mean_gradient(const Piece *piece)
     return status;
 }
 
-/* A candidate that equals its pool's result, or is a NaN, takes the gradient if that still waits.
+/* The first candidate that equals its pool's result, or is a NaN, takes the pool's gradient.
  * It works with masks, since no branch could be predicted. */
 #define DEFINE_CLAIM(name, Real, Bits)                                                      \
     static inline void name##_one(Real *target, Real candidate, Real pooled, Real grad,     \
@@ -225,7 +225,7 @@ static int maximum_gradient(const Piece *piece)
     return status;
 }
 
-const NamedRoutine pool_routines[] = {{"pool", pool},
+const Named pool_routines[] = {{"pool", pool},
                                       {"mean gradient", mean_gradient},
                                       {"maximum gradient", maximum_gradient},
                                       {NULL, NULL}};

@@ -15,7 +15,7 @@
 POWER(powf, float)
 POWER(pow, double)
 
-const NamedLoop power_loops[] = {
+const Named power_loops[] = {
     {"scalar power f", scalar_powf},
     {"scalar power d", scalar_pow},
     {NULL, NULL},

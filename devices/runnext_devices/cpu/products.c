@@ -41,4 +41,4 @@ static int product(const Piece *piece)
     return status;
 }
 
-const NamedRoutine product_routines[] = {{"product", product}, {NULL, NULL}};
+const Named product_routines[] = {{"product", product}, {NULL, NULL}};

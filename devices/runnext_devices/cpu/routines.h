@@ -15,15 +15,9 @@ typedef struct {
 /* Returns 0, unless memory ran out. */
 typedef int RoutineFunction(const Piece *piece);
 
-typedef struct {
-    const char *name;
-    RoutineFunction *function;
-} NamedRoutine;
-
-/* Each ends with a null name. */
-extern const NamedRoutine gather_routines[], join_routines[];
-extern const NamedRoutine product_routines[], softmax_routines[];
-extern const NamedRoutine patch_routines[], pool_routines[];
+extern const Named gather_routines[], join_routines[];
+extern const Named product_routines[], softmax_routines[];
+extern const Named patch_routines[], pool_routines[];
 
 /* Puts the floating-point flags that have been raised since the last call down to that loop. */
 void note_flags(const Piece *piece, word loop);

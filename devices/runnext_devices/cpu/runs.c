@@ -11,7 +11,7 @@ enum { OTHER, DOUBLE, SINGLE, INT64 };
 /* Where one of a run's scalars goes. */
 typedef struct {
     word slot, kind, at;
-} Place;
+} ScalarPlace;
 
 /* Where a stage finds its kernel's flags, scalars and partial results. */
 typedef struct {
@@ -115,7 +115,7 @@ static bool convert_by(PyObject *convert, PyObject *value, PyObject *dtype, char
 static bool place_scalars(const Run *run, PyObject *scalars, PyObject *convert)
 {
     const Words *words = run->template->words;
-    const Place *places = (const Place *)words->rest;
+    const ScalarPlace *places = (const ScalarPlace *)words->rest;
     for (word i = 0; i < words->places; i++) {
         PyObject *value = PyTuple_GetItem(scalars, places[i].slot);
         PyObject *dtype = PyTuple_GET_ITEM(run->template->dtypes, i);
@@ -161,7 +161,7 @@ static PyObject *make_run(PyObject *const *args, Py_ssize_t count, Run **made)
     char *next = (char *)(run + 1), *end = next + template->tiles_bytes;
     *run = (Run){template, end + -(uintptr_t)end % SCALAR_BYTES, next};
     memcpy(run->memory, PyBytes_AS_STRING(template->image), PyBytes_GET_SIZE(template->image));
-    const Offsets *offsets = (const Offsets *)((const Place *)words->rest + words->places);
+    const Offsets *offsets = (const Offsets *)((const ScalarPlace *)words->rest + words->places);
     bool is_bound = place_scalars(run, args[2], args[3]);
     for (word i = 0; is_bound && i < words->stages; i++) {
         Tiles *tiles = (Tiles *)next;

@@ -20,7 +20,7 @@ static int along_rows(const Piece *piece, word loop, char *from, char *values, c
 }
 
 /* Joins each row into its total, less its first `skipped` terms. */
-static int fold_rows(const Piece *piece, word loop, char *from, char *totals, word skipped)
+static int reduce_rows(const Piece *piece, word loop, char *from, char *totals, word skipped)
 {
     word length = piece->words[0], size = piece->words[1];
     int status = 0;
@@ -53,11 +53,11 @@ static int softmax(const Piece *piece)
     char *powers = as_log ? totals + rows * size : target;
     for (word row = 0; row < rows; row++)
         memcpy(totals + row * size, source + row * length * size, size);
-    int status = fold_rows(piece, MAXIMUM, source, totals, 1);
+    int status = reduce_rows(piece, MAXIMUM, source, totals, 1);
     status |= along_rows(piece, SHIFT_DOWN, source, totals, target);
     status |= map(piece, EXP, target, powers, rows * length);
     memset(totals, 0, rows * size);
-    status |= fold_rows(piece, SUM, powers, totals, 0);
+    status |= reduce_rows(piece, SUM, powers, totals, 0);
     if (as_log)
         status |= map(piece, LOG, totals, totals, rows);
     status |= along_rows(piece, SCALE, target, totals, target);
@@ -65,4 +65,4 @@ static int softmax(const Piece *piece)
     return status;
 }
 
-const NamedRoutine softmax_routines[] = {{"softmax", softmax}, {NULL, NULL}};
+const Named softmax_routines[] = {{"softmax", softmax}, {NULL, NULL}};

@@ -12,7 +12,7 @@
 #include <string.h>
 
 #define WIDE __attribute__((target("avx512f")))
-#define INLINE WIDE static inline __attribute__((always_inline))
+#define WIDE_INLINE WIDE INLINE
 #define UNROLLED _Pragma("GCC unroll 16")
 
 /* A tile of the result is `ROWS` by up to `VECTORS` vectors, all in registers. */
@@ -24,8 +24,6 @@ enum {
     FEW_ROWS = 2 * PANEL,  /* of the left factor, which then makes the panels */
     MOST_REREAD = 1 << 20, /* elements; a larger factor would come from memory for each panel */
 };
-
-static word min(word a, word b) { return a < b ? a : b; }
 
 static char *at(Matrix x, word row, word column)
 {
@@ -39,16 +37,16 @@ static Matrix from(Matrix x, word row, word column)
 
 static Matrix transposed(Matrix x) { return (Matrix){x.first, x.across, x.down}; }
 
-INLINE __mmask16 first_lanes(word count) { return (1 << min(count, LANES)) - 1; }
+WIDE_INLINE __mmask16 first_lanes(word count) { return (1 << min(count, LANES)) - 1; }
 
 /* It may point past the end of the array. */
-INLINE void prefetch(const char *base, word offset)
+WIDE_INLINE void prefetch(const char *base, word offset)
 {
     __builtin_prefetch((const char *)((uintptr_t)base + offset), 0, 2);
 }
 
 /* Each round moves one bit of an element's row number into its lane number. */
-INLINE void transpose(__m512 rows[LANES])
+WIDE_INLINE void transpose(__m512 rows[LANES])
 {
     __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(LANES / 2));
@@ -64,7 +62,7 @@ INLINE void transpose(__m512 rows[LANES])
 
 /* The rows of `target` are contiguous, and so are either the rows or the columns of `source`.
  * If `pads`, each row is filled up to whole vectors, with zeros or with its last element. */
-INLINE void copy(Matrix target, Matrix source, word rows, word columns, bool pads)
+WIDE_INLINE void copy(Matrix target, Matrix source, word rows, word columns, bool pads)
 {
     for (word row = 0; row < rows; row += source.across == SIZE ? 1 : LANES)
         for (word column = 0; column < columns; column += LANES) {
@@ -87,7 +85,7 @@ INLINE void copy(Matrix target, Matrix source, word rows, word columns, bool pad
 }
 
 /* Adds the terms from `begin` to `end` to the tile. Meanwhile the next tile's rows are fetched. */
-INLINE void add_chain(float *tile, const char *const rows[ROWS], word down, const float *panel,
+WIDE_INLINE void add_chain(float *tile, const char *const rows[ROWS], word down, const float *panel,
                       word begin, word end, word vectors)
 {
     __m512 sums[ROWS][VECTORS];

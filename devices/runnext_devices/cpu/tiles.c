@@ -17,8 +17,6 @@ typedef struct {
     bool is_first;
 } Walk;
 
-static word min(word a, word b) { return a < b ? a : b; }
-static word max(word a, word b) { return a > b ? a : b; }
 static word ceiling(word a, word b) { return (a + b - 1) / b; }
 
 /* Clears this thread's flags, and returns them as NumPy's bits. */
@@ -32,7 +30,7 @@ static unsigned char take_flags(void)
            (raised & FE_UNDERFLOW ? 4 : 0) | (raised & FE_INVALID ? 8 : 0);
 }
 
-/* Follows every loop, since the next one may clear the flags. */
+/* Follows every loop, since the flags belong to the thread and some of NumPy's loops clear them. */
 static void record_flags(Tiles *tiles, word node)
 {
     unsigned char raised = take_flags();
@@ -103,10 +101,10 @@ static Outcome run_steps(const word *next, const Walk *walk)
         next += step->length;
         switch (step->kind) {
         case CALL:
-        case FOLD: {
+        case REDUCE: {
             int status = step->kind == CALL
                              ? call((const Call *)step, &walk->block)
-                             : fold((const Fold *)step, &walk->block, walk->is_first);
+                             : reduce_block((const Reduce *)step, &walk->block, walk->is_first);
             record_flags(walk->tiles, step->node);
             if (status)
                 return FAILED;
@@ -239,9 +237,9 @@ int run_tile(void *tiles, int64_t tile)
             walk.is_first = i == 0;
             outcome = run_steps(code->steps, &walk);
             if (outcome == FLAGGED) {
-                /* Only op by op can it be told whose flag that was. No input has been overwritten
-                 * yet. Flags come in crowds, so the rest of the tile goes that way too, and if the
-                 * very first block had one, so do the next tiles. */
+                /* A warning has to name its op, so the block is repeated op by op. No input has
+                 * been overwritten yet. More flags are likely, so the rest of the tile goes that
+                 * way too, and if the very first block had one, so do the next tiles. */
                 if (chunk == first && i == 0)
                     atomic_store_explicit(&stage->pause, PAUSE_TILES, memory_order_relaxed);
                 code = plain;

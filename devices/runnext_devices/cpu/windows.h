@@ -13,23 +13,20 @@ typedef struct {
 /* An array with fewer axes has ones before its shape. An axis of size 1 has the stride 0. */
 typedef struct {
     word shape[AXES], strides[AXES];
-} Form;
+} ArrayLayout;
 
 /* The slots do not follow the block: each points to its array's first element. */
 typedef struct {
     Slide down, across;
     word size;    /* of an element */
     word own[6];  /* each routine says what these mean */
-    Form forms[]; /* of each operand, and then the result */
+    ArrayLayout layouts[]; /* of each operand, and then the result */
 } WindowWords;
 
 typedef struct {
     char *first;
     word shape[AXES], strides[AXES];
 } Box;
-
-static inline word min(word a, word b) { return a < b ? a : b; }
-static inline word max(word a, word b) { return a > b ? a : b; }
 
 static inline const WindowWords *words_of(const Piece *piece)
 {
@@ -40,8 +37,8 @@ static inline Box box_of(const Piece *piece, word operand)
 {
     Box box = {.first = piece->block->slots[operand]};
     for (word axis = 0; axis < AXES; axis++) {
-        box.shape[axis] = words_of(piece)->forms[operand].shape[axis];
-        box.strides[axis] = words_of(piece)->forms[operand].strides[axis];
+        box.shape[axis] = words_of(piece)->layouts[operand].shape[axis];
+        box.strides[axis] = words_of(piece)->layouts[operand].strides[axis];
     }
     return box;
 }

@@ -17,10 +17,11 @@ from runnext.ops.float_errors import ALL_FLAGS, OVERFLOW, ErrorLog
 
 # A few tiles of doubles stay in cache, and each call is long beside a handover of the GIL.
 REFERENCE_TILE = 1 << 16
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 class Schedule(NamedTuple):
-    """For each node of a job."""
+    """The nodes of a job. Each list has an entry for every node."""
 
     kernels: list[int]  # the one that it belongs to
     in_python: list[Kernel | None]  # None for the next native stage
@@ -29,8 +30,9 @@ class Schedule(NamedTuple):
 
 
 class Compiled:
-    """With `scalars`, every run has those. Any number of threads and runs may share it.
+    """A program, compiled for the CPU. Any number of threads and runs may share it.
 
+    If `scalars` are given, every run has those.
     Routines that may fail are used only if the caller `reads_failures` after each run.
     """
 
@@ -81,7 +83,7 @@ class Compiled:
         return self._schedule([None] * len(self.kernels))
 
     def can_bind(self, addresses: Sequence[int]) -> bool:
-        """Inner loops assume alignment."""
+        """Whether every operand is aligned at these addresses, as inner loops assume."""
         for block, at, size, is_given in self._alignments:
             if (addresses[block] * is_given + at) % size:
                 return False
@@ -99,13 +101,13 @@ class Compiled:
                 yield origin, name, flags & reported
 
     def failures(self, errors: Iterable[tuple[int, int]]) -> dict[int, Exception]:
-        """Likewise, the errors of the routines that have failed, by the numbers of their ops."""
+        """The errors of the routines that have failed, by the numbers of their ops."""
         flags = dict(errors)
         found = {origin: x.failure(flags) for origin, x in self._fallible.items()} if flags else {}
         return {origin: error for origin, error in found.items() if error is not None}
 
     def overflows(self, scalars: Sequence[Any]) -> list[tuple[int, str, int]]:
-        """Likewise, for the scalars that do not fit."""
+        """An overflow, in the form of `named`, for each scalar that does not fit its dtype."""
         narrowed = self._narrowed
         return [
             (at, "cast", OVERFLOW) for x, at in narrowed if _overflows(scalars[x.slot], x.dtype)
@@ -146,7 +148,7 @@ class Compiled:
 
 
 class HostRun:
-    """`blocks` are dense arrays, in the program's order."""
+    """One run of a program. `blocks` are dense arrays, in the program's order."""
 
     def __init__(
         self,
@@ -256,9 +258,6 @@ def _overflows(value: Any, dtype: np.dtype[Any]) -> bool:
         return False
     with np.errstate(all="ignore"):
         return bool(np.isinf(dtype.type(value)) and np.isfinite(complex(value)))
-
-
-_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def _name_in_warnings(node: Node) -> str:

@@ -1,7 +1,8 @@
-"""Where it matters that NumPy's operators may write their result over a large temporary operand.
+"""NumPy's temporary elision, and the cases in which it changes a result.
 
-The result then has that operand's memory order, and if it is the right one, the two are swapped.
-Whether NumPy does so depends on reference counts and on the platform, so a region keeps clear.
+An operator may write its result over a large operand that nothing else refers to. The result then
+has that operand's memory order, and if that is the right operand, the two are swapped. Whether this
+happens depends on reference counts and on the platform, so a region leaves such cases to NumPy.
 """
 
 import operator
@@ -10,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from runnext.regions import vocabulary as words
-from runnext.regions.operating import Selection
+from runnext.regions import vocabulary
 from runnext.regions.steps import Known, Pending
+from runnext.regions.tensor_steps import Selection
 from runnext.tensor.tensor import Tensor
 
 _FEWEST_BYTES = 256 * 1024
@@ -35,8 +36,8 @@ def may_differ_in_place(
             return True
         if at == 1:  # with a fused multiply-add, a complex product depends on the order
             return step.fn is operator.mul and _has_two_parts(step.args[0], args[0])
-        if type(source) is Pending and source.fn in words.UFUNC_OF:
-            break  # the right one is never taken instead
+        if type(source) is Pending and source.fn in vocabulary.UFUNC_OF:
+            break  # NumPy reuses the left operand, and never looks at the right
     return False
 
 

@@ -10,7 +10,7 @@ from copy import copy
 from itertools import count
 from typing import Any
 
-from runnext.regions.syntax import Call, Role, Syntax, has_stars, mapped, names_in, operands
+from runnext.regions.syntax import CallNode, Role, Syntax, has_stars, mapped, names_in, operands
 
 TEMPORARY = "_runnext_t"
 _BLOCKS = ("body", "orelse", "finalbody")
@@ -18,7 +18,7 @@ _BLOCKS = ("body", "orelse", "finalbody")
 
 class Lifter:
     def __init__(self, syntax: Syntax) -> None:
-        self.originals: dict[ast.stmt, Any] = {}  # of loops
+        self.originals: dict[ast.stmt, Any] = {}  # each loop, as it was before lifting
         self.frees: dict[ast.stmt, list[str]] = {}  # the temporaries that a statement uses up
         self._syntax = syntax
         self._numbers = count()
@@ -99,7 +99,7 @@ class Lifter:
         return _at(ast.Assign([target], old), node)
 
     def _child(self, node: ast.expr, in_region: bool, *, is_whole: bool = False) -> ast.expr:
-        """`is_whole` if it is a statement's whole value, which need not move to stand alone."""
+        """Lift what must move out of an expression. `is_whole` if it is a statement's value."""
         is_traceable = self._syntax.is_traceable(node)
         must_move = self._must_move(node, in_region) and not (is_whole and is_traceable)
         node = self._inside(node, is_traceable and (in_region or self._syntax.has_work(node)))
@@ -128,7 +128,7 @@ class Lifter:
 
     def _apart(self, node: ast.expr) -> ast.expr | None:
         """A reduction's operand is computed first, since NumPy itself may have to reduce it."""
-        if isinstance(node, Call) and node.role is Role.REDUCTION and not has_stars(node):
+        if isinstance(node, CallNode) and node.role is Role.REDUCTION and not has_stars(node):
             first = node.func if node.is_method else next(iter(node.args), None)
             if first is not None and self._syntax.has_work(first):
                 return first
@@ -139,7 +139,7 @@ class Lifter:
         syntax = self._syntax
         if not in_region:
             return syntax.has_work(node)
-        is_doubtful = isinstance(node, Call) and node.role in (Role.REDUCTION, Role.HELPER)
+        is_doubtful = isinstance(node, CallNode) and node.role in (Role.REDUCTION, Role.HELPER)
         return is_doubtful or syntax.may_pick(node) or not syntax.is_traceable(node)
 
     def _moves(self, node: ast.expr, in_region: bool) -> bool:
@@ -149,6 +149,7 @@ class Lifter:
         return any(self._moves(x, in_region) for x in _eager_operands(node))
 
     def _spill(self, node: Any) -> Any:
+        """Assign it to a new temporary in a statement of its own, and return that name."""
         is_temporary = isinstance(node, ast.Name) and node.id.startswith(TEMPORARY)
         if is_temporary or isinstance(node, ast.Constant):
             return node
@@ -160,13 +161,13 @@ class Lifter:
 
 
 def _eager_operands(node: ast.expr) -> list[ast.expr]:
-    """Those that are always evaluated, in order, before anything else of it happens."""
+    """The operands that Python always evaluates, in order, before the node itself has an effect."""
     match node:
         case ast.BoolOp(values=[first, *_]) | ast.IfExp(test=first):
             return [first]
         case ast.Dict(keys=keys, values=values) if None not in keys:
             return [x for pair in zip(keys, values, strict=True) for x in pair if x]
-        case Call() if node.callee is range or node.name == "super":
+        case CallNode() if node.callee is range or node.name == "super":
             return []
         case ast.Call() | ast.Tuple() | ast.List():
             return [] if has_stars(node) else operands(node)

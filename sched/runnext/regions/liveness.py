@@ -1,10 +1,13 @@
-"""Which locals anything could read after each statement. It errs on the side of yes."""
+"""Liveness analysis: which locals anything could still read after each statement.
+
+A region gives no memory to an array whose local is dead. In doubt, a local counts as live.
+"""
 
 import ast
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runnext.regions.syntax import Call, Role, walk
+from runnext.regions.syntax import CallNode, Role, walk
 
 Names = frozenset[str]
 
@@ -85,7 +88,7 @@ class Liveness:
                     found.add(x.id)
                 elif type(x) is ast.AugAssign and type(x.target) is ast.Name:
                     found.add(x.target.id)
-                elif type(x) is Call and x.role is Role.UNKNOWN:
+                elif type(x) is CallNode and x.role is Role.UNKNOWN:
                     found |= self._own
             names = self._reads[node] = Names(found)
         return names

@@ -1,4 +1,4 @@
-"""What all the regions under one use of `parallel` have in common."""
+"""The settings that all the regions under one use of `parallel` share."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from runnext.executor import Executor
 from runnext_devices.device import Device
 
 
-class Options:
-    __slots__ = ("_executor", "device", "min_size", "sightings")
+class ParallelOptions:
+    __slots__ = ("_executor", "activity", "device", "min_size")
 
     def __init__(
         self, executor: Executor | None, device: Device | str | None, min_size: int
@@ -16,10 +16,12 @@ class Options:
         self._executor = executor
         self.device = device
         self.min_size = min_size
-        self.sightings = 0  # of large arrays, and calls. Only a hint, so threads may race to add.
+        # Counts calls of the function, and tries on large arrays, so that a `CallRouter` can tell
+        # that its callee is idle. It is only a hint, so threads may race to add to it.
+        self.activity = 0
 
     def __reduce__(self) -> Any:
-        return Options, (self._executor, self.device, self.min_size)
+        return ParallelOptions, (self._executor, self.device, self.min_size)
 
     @property
     def executor(self) -> Executor:

@@ -1,4 +1,8 @@
-"""What a region does for one form of its arrays: how many statements, and their program."""
+"""Planning a region for one set of dtypes, layouts and overlaps.
+
+A plan says how many statements the region does, and has the generated function that allocates their
+results, launches their program and returns their values.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -9,14 +13,14 @@ import numpy as np
 
 from runnext.memory.layout import Layout
 from runnext.ops.special_errors import loud_special_functions
-from runnext.regions.code import Code
+from runnext.regions.codegen import FunctionBuilder
+from runnext.regions.device_launching import DeviceLauncher
 from runnext.regions.launching import Launcher, Refused
-from runnext.regions.on_device import DeviceLauncher
-from runnext.regions.operating import Selection
-from runnext.regions.options import Options
-from runnext.regions.recording import Recording
-from runnext.regions.statements import RESIDENCE
-from runnext.regions.steps import STORED, Known, Pending, Traced, Unfit, leaves, text_of
+from runnext.regions.options import ParallelOptions
+from runnext.regions.recording import RegionRecording
+from runnext.regions.statements import DEVICE_CACHE
+from runnext.regions.steps import STORED, CannotFuse, Known, Pending, Traced, leaves, text_of
+from runnext.regions.tensor_steps import Selection
 from runnext.tensor.graphs.calls import Number
 from runnext.tensor.graphs.notes import cannot_raise
 from runnext.tensor.graphs.programs import lowered
@@ -27,8 +31,8 @@ _LONE_OP_FACTOR = 16  # one op gains only from more cores, and so needs that muc
 _MOST_THAT_MALLOC_KEEPS = 30 << 20
 
 
-class Outcome(NamedTuple):
-    """For `explain`."""
+class LastTry(NamedTuple):
+    """What a region did when it was last tried, for `explain`."""
 
     statements: int  # that it has done
     ops: Mapping[int, int]  # by line
@@ -36,23 +40,28 @@ class Outcome(NamedTuple):
     reason: str  # why it has not done the next
 
 
-class Plan(NamedTuple):
-    run: Callable[..., Any]  # takes each `Known`, and gives what a region gives
-    outcome: Outcome
+class RegionPlan(NamedTuple):
+    run: Callable[..., Any]  # takes each `Known`, and returns what `Region.run` does
+    outcome: LastTry
 
 
-def declined(reason: str, result: Sequence[Any] | None = ()) -> Plan:
-    return Plan(lambda *values: result, Outcome(0, {}, 0, reason))
+def declined(reason: str, result: Sequence[Any] | None = ()) -> RegionPlan:
+    """A plan that does nothing."""
+    return RegionPlan(lambda *values: result, LastTry(0, {}, 0, reason))
 
 
 def make_plan(
-    traced: Sequence[Traced], values: Mapping[str, Any], options: Options, file: str, writes: bool
-) -> Plan:
-    """For the most statements that can be done. Its reason is empty if those are all."""
+    traced: Sequence[Traced],
+    values: Mapping[str, Any],
+    options: ParallelOptions,
+    file: str,
+    writes: bool,
+) -> RegionPlan:
+    """Plan as many of the first statements as can be done. If those are all, it has no reason."""
     # A value that is only handed on has no guard, and so may be anything in a later run.
     used = {x.name for each in traced for step in each.steps for x in step.known}
     operands = {name: x for name, x in values.items() if name in used}
-    recording = Recording(operands, may_write=writes, on_host=options.device is None)
+    recording = RegionRecording(operands, may_write=writes, on_host=options.device is None)
     ends, fresh, reason = [], {}, ""
     for statement in traced:
         try:
@@ -60,7 +69,7 @@ def make_plan(
                 known = len(recording.made)
                 recording.record(step)
                 fresh[step] = len(recording.made) > known
-        except Unfit as error:
+        except CannotFuse as error:
             reason = str(error)
             break
         ends.append(len(recording.calls))
@@ -72,28 +81,32 @@ def make_plan(
             alone = f"one op has nothing to fuse with, and is split from {fewest:,} elements"
             is_short = reason and len(ends) == 1 and ends[0] < len(recording.calls)
             return declined(reason if is_short else SMALL if largest < options.min_size else alone)
-        writer = _Writer(recording, ends[-1], fresh, options)
+        writer = _PlanWriter(recording, ends[-1], fresh, options)
         try:
             run = writer.finish(traced[: len(ends)], [*values], file)
-        except Unfit as error:
+        except CannotFuse as error:
             reason = str(error)
             ends.pop()
         else:
             ops = Counter(recording.lines[: ends[-1]])
-            return Plan(run, Outcome(len(ends), ops, writer.kernels, reason))
+            return RegionPlan(run, LastTry(len(ends), ops, writer.kernels, reason))
     return declined(reason if not ends else "")
 
 
-class _Writer:
-    """Of the function that runs the first `count` calls."""
+class _PlanWriter:
+    """Writes the function that runs the first `count` recorded calls."""
 
     def __init__(
-        self, recording: Recording, count: int, fresh: Mapping[Pending, bool], options: Options
+        self,
+        recording: RegionRecording,
+        count: int,
+        fresh: Mapping[Pending, bool],
+        options: ParallelOptions,
     ) -> None:
         self.kernels = 0
         self._recording, self._fresh, self._options = recording, fresh, options
         self._calls = recording.calls[:count]
-        self._code = Code(Refused=Refused, cannot_raise=cannot_raise, STORED=STORED)
+        self._code = FunctionBuilder(Refused=Refused, cannot_raise=cannot_raise, STORED=STORED)
         self._results: dict[int, Pending] = {}  # by buffer
         self._names: dict[Pending, str] = {}
 
@@ -104,13 +117,13 @@ class _Writer:
             live = live.difference(statement.binds)
         start = self._start(file)
         if self._options.device is not None and traced[-1].may_run_code:
-            start.append(f"{RESIDENCE}.leave()")
+            start.append(f"{DEVICE_CACHE}.flush()")
         return self._code.define(
             known, [*start, *self._code.lines, f"return [{', '.join(values)}]"]
         )
 
     def _delivered(self, value: Any, names: Any, live: frozenset[str]) -> str:
-        """None stands for an array that nothing will read."""
+        """The text for a statement's value. None stands for an array that nothing will read."""
         if type(value) is tuple and type(names) is tuple and len(value) == len(names):
             parts = zip(value, names, strict=True)
             return f"({''.join(self._delivered(*x, live) + ', ' for x in parts)})"
@@ -131,12 +144,12 @@ class _Writer:
         return self._names[value]
 
     def _real(self, step: Pending) -> str:
-        """A new array, or the very object that an argument is, or a view made by NumPy itself."""
+        """The expression for a step's result: a new array, an operand, or a view made by NumPy."""
         recording = self._recording
         result: Any = recording.interpreter.results[step]
         if not isinstance(result, Tensor):
             is_selected = type(result) is Selection
-            raise Unfit(
+            raise CannotFuse(
                 "it keeps what a mask has selected" if is_selected else "it has two results"
             )
         for x in leaves((step.args, *step.keywords.values())):
@@ -145,11 +158,11 @@ class _Writer:
         number = recording.number_of(result)
         if self._fresh[step]:
             if id(recording.made.get(number)) != id(result):
-                raise Unfit("it has to copy to reshape")
+                raise CannotFuse("it has to copy to reshape")
             self._results[number] = step
             return f"b{number}[()]" if result._is_scalar() else f"b{number}"
         if result._is_scalar() and self._options.device is not None:  # which is read, not viewed
-            self._code.lines.append(f"{RESIDENCE}.fetch()")
+            self._code.lines.append(f"{DEVICE_CACHE}.write_back()")
         fn = getattr(np.ndarray, step.fn) if type(step.fn) is str else step.fn
         keywords = f"{{{', '.join(self._keyword(*x) for x in step.keywords.items())}}}"
         return f"{self._code.constant(fn)}(*{text_of(step.args, self._name)}, **{keywords})"
@@ -160,7 +173,7 @@ class _Writer:
     def _start(self, file: str) -> list[str]:
         """The lines that take the memory and run the calls."""
         recording, code, calls, options = self._recording, self._code, self._calls, self._options
-        inputs, results = range(len(recording.leaders)), [*self._results]
+        inputs, results = range(len(recording.first_arrays)), [*self._results]
         writes = any(x.buffer in inputs for call in calls for x in call.outputs)
         blocks = {f"b{x}": _maker(recording.made[x]._final_layout()) for x in results}
         launcher: Launcher | DeviceLauncher
@@ -188,10 +201,10 @@ class _Writer:
         if blocks:
             made = "; ".join(f"{name} = {code.constant(make)}()" for name, make in blocks.items())
             lines += [f"try: {made}", "except MemoryError: return ()"]
-        arrays = ", ".join([*recording.leaders, *blocks])
+        arrays = ", ".join([*recording.first_arrays, *blocks])
         arguments = [f"({arrays},)", f"({''.join(x + ', ' for x in numbers)})"]
         if options.device is not None:
-            arguments.append(RESIDENCE)
+            arguments.append(DEVICE_CACHE)
         launch = f"{code.constant(launcher.run)}({', '.join(arguments)})"
         return [*lines, f"try: {launch}", "except Refused: return ()"]
 

@@ -12,8 +12,8 @@ from runnext.graph.ir import View
 from runnext.memory.layout import Array, Layout, address, extent
 from runnext.memory.storage import Storage
 from runnext.regions.elision import may_differ_in_place
-from runnext.regions.operating import MASKED_ASSIGN, perform
-from runnext.regions.steps import Known, Pending, Unfit, build
+from runnext.regions.steps import CannotFuse, Known, Pending, build
+from runnext.regions.tensor_steps import MASKED_ASSIGN, perform
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Byte, Call, Number, number_for
 from runnext.tensor.graphs.lowering import SUMS
@@ -29,8 +29,8 @@ LARGE_SUM = 1 << 19
 _METAS = MetaCache()
 
 
-class Interpreter:
-    """`values` has each `Known` by name, with tensors for arrays."""
+class StepInterpreter:
+    """Runs steps. `values` has each `Known` by name, with tensors in the place of arrays."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.results: dict[Pending, Any] = {}
@@ -54,8 +54,11 @@ class Interpreter:
         return x.value if x.is_literal else self._values[x.name]
 
 
-class Recording:
-    """It stands in for a dispatcher. Its first buffers are the arrays; those that overlap share."""
+class RegionRecording:
+    """It stands in for a dispatcher, and notes each op as a call instead of running it.
+
+    Its first buffers are the region's arrays. If it may write, arrays that overlap share one.
+    """
 
     recorder = None
     allows_shortcuts = False
@@ -73,9 +76,9 @@ class Recording:
         self._unbound: list[Known] = []
         arrays = {name: x for name, x in values.items() if type(x) is np.ndarray}
         groups = _overlapping(arrays) if may_write else [[name] for name in arrays]
-        self.leaders = [group[0] for group in groups]  # a buffer starts at its first element
+        self.first_arrays = [group[0] for group in groups]  # a buffer starts at its first element
         self._mapped = {at for at, x in enumerate(groups) if any(_is_foreign(arrays[y]) for y in x)}
-        self._odd: set[Storage] = set()
+        self._unaligned: set[Storage] = set()
         tensors = {**values}
         for group in groups:
             storage, start = self._add_buffer(0), address(arrays[group[0]])
@@ -86,8 +89,8 @@ class Recording:
                 layout = Layout(x.shape, x.dtype, x.strides, is_writeable, offset=offset)
                 tensors[name] = self._tensor(storage, layout)
                 if not x.flags.aligned or offset % x.dtype.alignment:
-                    self._odd.add(storage)
-        self.interpreter = Interpreter(tensors)
+                    self._unaligned.add(storage)
+        self.interpreter = StepInterpreter(tensors)
 
     def number_of(self, tensor: Any) -> int:
         return self._numbers[tensor._storage]
@@ -96,16 +99,16 @@ class Recording:
         self._step, self._unbound = step, [*step.scalars]
         try:
             self.interpreter.run(step)
-        except Unfit:
+        except CannotFuse:
             raise
         except Exception as error:  # Python will raise it in its place
-            raise Unfit(f"NumPy raises {type(error).__name__}") from None
+            raise CannotFuse(f"NumPy raises {type(error).__name__}") from None
         if any(step.temporaries) and self._on_host:
             args, result = self.interpreter.value(step.args), self.interpreter.results[step]
             if may_differ_in_place(step, args, result, self._is_new):
-                raise Unfit("NumPy may work in place in a temporary, with other bits or order")
+                raise CannotFuse("NumPy may work in place in a temporary, with other bits or order")
         if not all(x.is_literal for x in self._unbound):
-            raise Unfit(f"a scalar operand of {name_of(step.fn)} cannot be bound")
+            raise CannotFuse(f"a scalar operand of {name_of(step.fn)} cannot be bound")
 
     def dispatch(self, bound: BoundOp) -> Any:
         op, tensors = bound.op, [x for x in bound.operands if type(x) is Tensor]
@@ -119,18 +122,18 @@ class Recording:
         if not self._on_host:
             is_safe = route is Route.FUSED or is_sum or op.profile == "product"
             if not is_safe or op is MASKED_ASSIGN:
-                raise Unfit(f"{op.name} could fail on these operands")
+                raise CannotFuse(f"{op.name} could fail on these operands")
             # The CPU would stand in for it at some later time, and might warn then.
             if meta.has_lowering and not runs_on_a_gpu(bound, layouts):
-                raise Unfit(f"{op.name} has no kernel on a device for these operands")
+                raise CannotFuse(f"{op.name} has no kernel on a device for these operands")
         elif is_sum and (elements < LARGE_SUM or bound.outs):
-            raise Unfit(f"NumPy itself adds up fewer than {LARGE_SUM:,} floats")
+            raise CannotFuse(f"NumPy itself adds up fewer than {LARGE_SUM:,} floats")
         elif route is not Route.FUSED:
-            raise Unfit(f"{op.name} has no kernel for these operands, or could fail on them")
+            raise CannotFuse(f"{op.name} has no kernel for these operands, or could fail on them")
         if bound.outs and is_copied_in_order(bound):
-            raise Unfit("its result depends on how its arrays overlap")
+            raise CannotFuse("its result depends on how its arrays overlap")
         if all(x.scalar for x in layouts) and all(x._final_layout().scalar for x in tensors):
-            raise Unfit("it works on a scalar that the statements before it compute")
+            raise CannotFuse("it works on a scalar that the statements before it compute")
         results = [self._tensor(self._add_buffer(x.nbytes), x) for x in layouts]
         self.made.update((self.number_of(x), x) for x in results)
         for out in bound.outs:
@@ -148,18 +151,18 @@ class Recording:
 
     def _check_operands(self, bound: BoundOp, tensors: Sequence[Any]) -> None:
         if any(isinstance(x, np.ndarray) for x in bound.operands):
-            raise Unfit("an operand is a sequence")
-        if any(x._storage in self._odd for x in tensors):
-            raise Unfit("an array is unaligned")
+            raise CannotFuse("an operand is a sequence")
+        if any(x._storage in self._unaligned for x in tensors):
+            raise CannotFuse("an array is unaligned")
         targets = [x.dtype for x in bound.outs] + [bound.params.get("dtype") or complex]
         kinds = {np.dtype(getattr(x, "dtype", type(x))).kind for x in bound.inputs}
         is_cast = bound.op.ufunc is None or bound.params.keys() & {"casting", "dtype"}
         if "c" in kinds and is_cast and any(np.dtype(x).kind != "c" for x in targets):
-            raise Unfit("it drops an imaginary part")  # of which even the dummies would warn
+            raise CannotFuse("it drops an imaginary part")  # of which even the dummies would warn
         for out in bound.outs:
             number = self.number_of(out)
             if number in self._mapped and len(self._mapped) > 1:
-                raise Unfit("it writes to memory that may be mapped twice")
+                raise CannotFuse("it writes to memory that may be mapped twice")
 
     def _operand(self, op: ops.Op, x: Any) -> Any:
         if type(x) is Tensor:
@@ -180,7 +183,7 @@ class Recording:
 
 
 def _overlapping(arrays: Mapping[str, Array]) -> list[list[str]]:
-    """By their ranges of addresses, as in a form."""
+    """Group them by their ranges of addresses, as `kernels.form_of` does for a plan's key."""
     spans = []
     for name, x in arrays.items():
         spans.append((*extent(Layout(x.shape, x.dtype, x.strides, offset=address(x))), name))
@@ -195,7 +198,10 @@ def _overlapping(arrays: Mapping[str, Array]) -> list[list[str]]:
 
 
 def _is_foreign(array: Any) -> bool:
-    """Two maps of one file share memory, though not addresses. A form records the same."""
+    """Whether NumPy does not own its memory. A plan's key, from `kernels.form_of`, says so too.
+
+    Two maps of one file share memory, though not addresses.
+    """
     while type(array) is np.ndarray:
         array = array.base
     return array is not None

@@ -1,4 +1,9 @@
-"""A region as its function sees it, with its code for each set of types and its plans."""
+"""A region as its function calls it, with its caches of guards and of plans.
+
+There is a variant, with its own guards, for each set of operand types. Each variant has a plan for
+each key, which consists of the arrays' form (their dtypes, layouts and overlaps) and of the scalars
+that shape the program.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context, copy_context
@@ -8,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.native import kernels
-from runnext.regions.code import indented
+from runnext.regions.codegen import indented
 from runnext.regions.guards import Guards
-from runnext.regions.options import Options
-from runnext.regions.plans import SMALL, Outcome, Plan, declined, make_plan
+from runnext.regions.options import ParallelOptions
+from runnext.regions.plans import SMALL, LastTry, RegionPlan, declined, make_plan
 from runnext.regions.specializing import Scope, Specializer
-from runnext.regions.statements import RESIDENCE, Statement
-from runnext.regions.steps import STORED, Known, Span, leaves
+from runnext.regions.statements import DEVICE_CACHE, Statement
+from runnext.regions.steps import STORED, Known, SliceOf, leaves
 
 TRIES = 16  # in a loop, after which a region that has fused nothing is passed over in that call
 MAX_VARIANTS = 32  # each for other types
@@ -29,19 +34,27 @@ def _raising() -> Context:
     return copy_context()
 
 
-RAISING = Context().run(_raising)  # a warning would come twice, and from the wrong line
+# Guards compute on scalars in this context. A warning would come twice, and from the wrong line.
+RAISING = Context().run(_raising)
 
 
 class Region:
-    """Any thread may specialize or plan it. If two do at once, one's work is lost."""
+    """`run` takes the region's roots, and returns the values of the statements that it has done.
 
+    The last statement's value comes first. An empty result means that it has done nothing, and None
+    that the regions of its later statements are not worth a try either.
+
+    Any thread may specialize or plan it. If two do so at once, the work of one is lost.
+    """
+
+    # The rewritten code finds these here, since the user's globals may shadow any name.
     STORED = STORED
     Unbound = NameError
 
-    def __init__(self, run: Sequence[Statement], scope: Scope, options: Options) -> None:
+    def __init__(self, run: Sequence[Statement], scope: Scope, options: ParallelOptions) -> None:
         self.statements = run
         self.run: Callable[..., Any] = self._specialize
-        self.last: Outcome | None = None  # of its last try
+        self.last: LastTry | None = None
         self.scope, self.options = scope, options
         self.tries = TRIES  # that the next call has. Only a hint, so threads may race to set it.
         self._variants = 0
@@ -53,7 +66,7 @@ class Region:
 
     def _specialize(self, *roots: Any) -> Any:
         if self._variants == MAX_VARIANTS:
-            self.last = Outcome(0, {}, 0, "its operands keep changing type")
+            self.last = LastTry(0, {}, 0, "its operands keep changing type")
             return ()
         self._variants += 1
         try:
@@ -69,7 +82,7 @@ class _Variant:
         self._region = region
         self._traced, self._reason, self._writes = found.traced, found.reason, found.may_write
         self._may_grow = any(_may_grow(x) for statement in found.traced for x in statement.steps)
-        self._plans: dict[Any, Plan] = {}
+        self._plans: dict[Any, RegionPlan] = {}
         self._made = 0
         self._seen: dict[Any, int] = {}  # elements, by the keys that have no plan
         self._names: list[str] = []
@@ -93,14 +106,14 @@ class _Variant:
                         arrays[x.name] = None
                     elif x in bound:
                         bound.remove(x)
-                    else:  # as 0.0 and -0.0 are equal, and a NaN is not
+                    else:  # floats go by `repr`, as 0.0 equals -0.0 and a NaN equals nothing
                         is_exact = not isinstance(x.value, float | complex | np.inexact)
                         keys[x.name if is_exact else f"repr({x.name})"] = None
         for x in leaves(tuple(statement.value for statement in self._traced)):
             if type(x) is Known and not x.is_literal:
                 names[x.name] = None
         if self._region.options.device is not None:
-            names[RESIDENCE] = None
+            names[DEVICE_CACHE] = None
         self._names, self._sized = [*names], [*arrays]
         guards.forget_values()
 
@@ -128,7 +141,7 @@ class _Variant:
             form_of=kernels.form_of,
             look_up=self._plans.get,
             miss=self._miss,
-            idle=Outcome(0, {}, 0, SMALL if arrays else "" if self._traced else self._reason),
+            idle=LastTry(0, {}, 0, SMALL if arrays else "" if self._traced else self._reason),
         )
         # An error in the guards is Python's to raise, when it comes to that statement.
         return guards.define(
@@ -139,7 +152,7 @@ class _Variant:
                 *indented(indented([*lines, f"form = {form}"])),
                 "    except Exception: return ()",
                 f"    if form is None: site.last = idle; return {self._nothing}",
-                "    options.sightings += 1",
+                "    options.activity += 1",
                 f"    key = {', '.join(['form', *keys])}",
                 f"    run, site.last = look_up(key) or miss(key, ({given}))",
                 f"    return run({given})",
@@ -147,7 +160,7 @@ class _Variant:
             ],
         )
 
-    def _miss(self, key: Any, values: tuple[Any, ...]) -> Plan:
+    def _miss(self, key: Any, values: tuple[Any, ...]) -> RegionPlan:
         options, given = self._region.options, dict(zip(self._names, values, strict=True))
         elements = _most_elements([given[name].shape for name in self._sized], self._may_grow)
         if elements < options.min_size:
@@ -164,7 +177,7 @@ class _Variant:
             plan = plan._replace(outcome=plan.outcome._replace(reason=self._reason))
         return self._keep(key, plan)
 
-    def _keep(self, key: Any, plan: Plan) -> Plan:
+    def _keep(self, key: Any, plan: RegionPlan) -> RegionPlan:
         for old in [*self._plans][:-_MAX_PLANS]:
             self._plans.pop(old, None)
         self._plans[key] = plan
@@ -176,7 +189,7 @@ def _may_grow(step: Any) -> bool:
     name = step.fn if type(step.fn) is str else getattr(step.fn, "__name__", "")
     if name == "getitem":
         key = step.args[1] if type(step.args[1]) is tuple else step.args[1:]
-        return any(type(x) is not Span and getattr(x, "value", 0) is None for x in key)
+        return any(type(x) is not SliceOf and getattr(x, "value", 0) is None for x in key)
     return name in ("outer", "pad", "broadcast_to", "reshape", "expand_dims", "matmul")
 
 

@@ -1,7 +1,8 @@
-"""The code of a rewritten function.
+"""Emitting the code of a rewritten function.
 
-Objects of ours are constants of that code, and its own locals count how often each region and call
-has been tried in vain. Once those have run out, a loop goes on in its original form.
+Regions and our other objects are constants of that code. It has a local flag for each region and
+each call, which counts down the tries that are left. Once all the flags in a loop have run out, the
+loop goes on in its original form, so loops over single elements lose no speed.
 """
 
 import ast
@@ -14,9 +15,9 @@ from typing import Any, Protocol
 from runnext.regions.lifting import TEMPORARY, Lifter
 from runnext.regions.liveness import Liveness
 from runnext.regions.region import TRIES
-from runnext.regions.source import Source
+from runnext.regions.source import FunctionSource
 from runnext.regions.statements import Statement, roots_of
-from runnext.regions.syntax import Call, Role, Syntax, counts_a_range, mapped, names_in, walk
+from runnext.regions.syntax import CallNode, Role, Syntax, counts_a_range, mapped, names_in, walk
 
 _MAX_STATEMENTS = 32  # of a region, whose code grows with their square
 _ROUTED = frozenset({Role.UNKNOWN, Role.METHOD, Role.HELPER})
@@ -30,13 +31,13 @@ class Sites(Protocol):
 
     def route(self) -> object: ...
 
-    def lone(self, call: Call) -> object: ...
+    def standalone(self, call: CallNode) -> object: ...
 
     def probe(self, statement: Statement) -> object: ...
 
 
-def rewrite(source: Source, emitter: "Emitter") -> CodeType:
-    """The function's own code, if there is nothing to gain."""
+def compile_rewritten(source: FunctionSource, emitter: "FunctionEmitter") -> CodeType:
+    """Returns the original code if the function has no region and no call to route."""
     body = emitter.function()
     if not emitter.constants:
         return source.code
@@ -45,7 +46,7 @@ def rewrite(source: Source, emitter: "Emitter") -> CodeType:
     return _with_constants(source.compile([*start, *body]), emitter.constants)
 
 
-class Emitter:
+class FunctionEmitter:
     def __init__(self, code: CodeType, syntax: Syntax, sites: Sites) -> None:
         self.constants: dict[str, object] = {}  # by the strings that stand for them
         self.flags: dict[str, str] = {}  # with their first values
@@ -84,9 +85,10 @@ class Emitter:
         return isinstance(node, ast.Assign) and self._syntax.may_pick(node.value)
 
     def _region(self, body: list[ast.stmt], working: list[bool]) -> list[ast.stmt]:
-        """A region gives a value for each statement that it has done, the last first.
+        """The code that tries a run of statements, and takes each one's value or else runs it.
 
-        If it gives none, the next statement's region has a try. After None, none is worth trying.
+        Each `working` statement starts a region that reaches to the end of the run. It is tried if
+        the regions before it have not done that statement.
         """
         run = [*map(self._described, body)]
         starts = [at for at, is_work in enumerate(working) if is_work]
@@ -183,16 +185,16 @@ class Emitter:
         return [*before, loop, branch(left, loop, [rest])]
 
     def _calls(self, node: Any, *, is_routed: bool) -> Any:
-        """The user's functions get their rewritten forms, and large lone ops go to the workers."""
+        """Route the user's functions to their rewritten forms, and large calls to the workers."""
         if isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.comprehension)):
             return node
         node = mapped(node, lambda x: self._calls(x, is_routed=is_routed))
         if type(node) is ast.BinOp:
             return mapped(node, _handed_over)
-        if type(node) is not Call or node.name == "super":
+        if type(node) is not CallNode or node.name == "super":
             return node
         if node.role is Role.AXIS or node.is_sum:
-            node = self._lone(node)
+            node = self._standalone(node)
         elif is_routed and node.role in _ROUTED:
             site, flag = self._constant(self._sites.route()), self._flag("True")
             text = f"({site}.route(), {flag} := {site}.is_wanted)[0] if {flag} else 0"
@@ -202,9 +204,9 @@ class Emitter:
             node.func = choice
         return node
 
-    def _lone(self, call: Call) -> Call:
+    def _standalone(self, call: CallNode) -> CallNode:
         """Rounding must not depend on whether a region was tried, so this is never passed over."""
-        call, func, site = copy(call), call.func, self._constant(self._sites.lone(call))
+        call, func, site = copy(call), call.func, self._constant(self._sites.standalone(call))
         if call.is_method and isinstance(func, ast.Attribute):
             call.func = func = copy(func)
             wrapped = parse(f"{site}.receiver()", func.value).value
@@ -234,13 +236,17 @@ class Emitter:
 
 
 def _handed_over(node: Any) -> Any:
-    """NumPy computes in place in an operand that nothing else refers to, which can change bits."""
+    """Pass a temporary of ours to its operator with no other reference to it.
+
+    NumPy then reuses its memory as it would in the original, which decides bits and memory order.
+    """
     if type(node) is ast.Name and node.id.startswith(TEMPORARY):
         return parse(f"({node.id}, {node.id} := None)[0]", node).value
     return node
 
 
 def parse(text: str, like: Any) -> Any:
+    """One statement, at the place of `like` in the source, which tracebacks then show."""
     statement = ast.parse(text).body[0]
     place = {name: getattr(like, name) for name in statement._attributes}
     for node in walk(statement):

@@ -1,4 +1,8 @@
-"""A function's syntax tree, and compiling another tree in its place."""
+"""Finding a function's syntax tree, and compiling another tree in its place.
+
+The file may have been edited since the import, so its text counts only if it compiles to the code
+that is running.
+"""
 
 import __future__
 
@@ -18,7 +22,7 @@ class NoSource(Exception):
     """Its text says why."""
 
 
-class Source(NamedTuple):
+class FunctionSource(NamedTuple):
     code: CodeType
     path: list[Any]  # from the module down to the function's own node
     imports: list[ast.stmt]  # the compiler treats a call on an imported name in a way of its own
@@ -31,7 +35,7 @@ class Source(NamedTuple):
         return [*node.body]
 
     def compile(self, body: list[ast.stmt]) -> CodeType:
-        """In its own classes and functions, so that names mean what they did."""
+        """Compile a new body in the same kinds of scope, so that names mean what they did."""
         old, marker = self.path[-1], "runnext_rewritten"
         new: Any = ast.parse(f"def {marker}(): pass").body[0]
         new.args, new.body = _without_expressions(old.args), body
@@ -69,7 +73,7 @@ class Source(NamedTuple):
         return made
 
 
-def find_source(fn: FunctionType) -> Source:
+def find_source(fn: FunctionType) -> FunctionSource:
     code = fn.__code__
     try:
         module = _parse("".join(inspect.findsource(fn)[0]))
@@ -81,7 +85,7 @@ def find_source(fn: FunctionType) -> Source:
     for path in paths:
         # A notebook compiles each statement by itself.
         for imports in ([*_imports(module)], []):
-            if (source := Source(code, path, imports)).is_current():
+            if (source := FunctionSource(code, path, imports)).is_current():
                 return source
     raise NoSource("its source does not compile to the code that is running")
 
@@ -93,7 +97,7 @@ def _parse(text: str) -> ast.Module:
 
 
 def _definitions(node: Any, code: CodeType) -> Iterator[list[Any]]:
-    """The paths to those that begin on the code's line. Several lambdas may."""
+    """The paths to the definitions that begin on the code's line. Several lambdas may."""
     line = code.co_firstlineno
     if isinstance(node, ast.stmt | ast.expr):
         first = min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))

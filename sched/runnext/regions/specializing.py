@@ -1,7 +1,12 @@
 """Reading a region's statements with the operands of one call at hand.
 
-Whatever is not work on arrays is done on the spot, and written to the guards. The rest becomes
-steps. What it finds holds for every call that passes the guards.
+Whatever is not work on arrays, such as a look-up or arithmetic on numbers, is done on the spot and
+added to the guards. Work on arrays becomes steps. The result holds for every call that passes the
+guards. An index that varies is applied in the guards, so that one plan serves for every row.
+
+The function makes its stores to names and attributes after the region has run. So no write to an
+array may join a region after a store that could be seen after an exception: Ctrl-C would leave the
+later one done and the earlier one not.
 """
 
 import ast
@@ -13,17 +18,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runnext.core.lowlevel import label_of
-from runnext.regions import vocabulary as words
+from runnext.regions import vocabulary
 from runnext.regions.guards import Guards
 from runnext.regions.lifting import TEMPORARY
-from runnext.regions.statements import RESIDENCE, Statement, roots_of
+from runnext.regions.statements import DEVICE_CACHE, Statement, roots_of
 from runnext.regions.steps import (
     STORED,
+    CannotFuse,
     Known,
     Pending,
-    Span,
+    SliceOf,
     Traced,
-    Unfit,
     build,
     leaves,
     text_of,
@@ -34,7 +39,7 @@ _NO_INDEX = type(None), type(...)
 
 
 class Scope(NamedTuple):
-    """Of a region's function."""
+    """What a region has to know of the function that it is in."""
 
     locals: frozenset[str]
     file: str
@@ -49,8 +54,8 @@ class Specializer:
         self.may_write = False
         self._scope = scope
         self._roots = dict(zip(roots_of(run), self.guards.roots, strict=True))
-        if residence := self._roots.get(RESIDENCE):
-            self.guards.lines.append(f"{RESIDENCE} = {residence.name}")
+        if cache := self._roots.get(DEVICE_CACHE):
+            self.guards.lines.append(f"{DEVICE_CACHE} = {cache.name}")
         self._names: dict[str, Any] = {}
         self._helper: Known | None = None
         self._depth = 0
@@ -65,8 +70,8 @@ class Specializer:
             try:
                 value, names = self._statement(node)
                 if is_seen and self._writes > writes:
-                    raise Unfit("it writes to an array, and must follow the stores before it")
-            except Unfit as error:
+                    raise CannotFuse("it writes to an array, and must follow the stores before it")
+            except CannotFuse as error:
                 self.reason = str(error)
                 break
             self.may_write = bool(self._writes)
@@ -88,7 +93,7 @@ class Specializer:
                 old = self._item(*place, node.target)
             else:
                 old = self._value(node.target)
-            plain, in_place, _ = words.OPERATORS[type(node.op)]
+            plain, in_place, _ = vocabulary.OPERATORS[type(node.op)]
             fn = in_place if self._is_array(old) else plain
             value = self._apply(fn, [old, self._value(node.value)], {}, node)
         else:
@@ -104,7 +109,7 @@ class Specializer:
         owner = self._value(target.value) if hasattr(target, "value") else None
         index = self._value(target.slice) if isinstance(target, ast.Subscript) else None
         if self._writes > writes:
-            raise Unfit("its target has an effect")
+            raise CannotFuse("its target has an effect")
         return owner, index
 
     def _store(self, target: Any, value: Any, place: Any = None) -> bool:
@@ -123,7 +128,7 @@ class Specializer:
                 return False
         elif isinstance(target, ast.Attribute):
             if type(owner) is not Known:
-                raise Unfit("it sets an array's attribute")
+                raise CannotFuse("it sets an array's attribute")
             key = target.attr if guards.can_store(owner, target.attr) else None
         elif self._is_array(owner):
             index = guards.opened(index)
@@ -134,11 +139,11 @@ class Specializer:
                 self._step(operator.setitem, [part, guards.literal(...), value], {}, target)
                 return True
         elif any(type(x) is not Known for x in leaves((owner, index))):
-            raise Unfit("it stores under a key that is computed from arrays")
+            raise CannotFuse("it stores under a key that is computed from arrays")
         elif type(index) is Known and index.is_literal and type(index.value) is str:
             key = index.value if guards.type_of(owner) is dict else None
         if self._helper is not None:
-            raise Unfit("a helper stores to an object")
+            raise CannotFuse("a helper stores to an object")
         if key is None:
             self._must_end = True
         else:
@@ -155,19 +160,19 @@ class Specializer:
                 return tuple(map(self._value, items))
             case ast.Slice(lower=lower, upper=upper, step=step):
                 none = ast.Constant(None)
-                return Span(*[self._value(x or none) for x in (lower, upper, step)])
+                return SliceOf(*[self._value(x or none) for x in (lower, upper, step)])
             case ast.Attribute():
                 return self._attribute(self._value(node.value), node)
             case ast.Subscript():
                 return self._item(self._value(node.value), self._value(node.slice), node)
             case ast.BinOp(op=op, left=a, right=b) | ast.Compare(ops=[op], left=a, comparators=[b]):
                 left, right = self._value(a), self._value(b)
-                result = self._apply(words.OPERATORS[type(op)][0], [left, right], {}, node)
+                result = self._apply(vocabulary.OPERATORS[type(op)][0], [left, right], {}, node)
                 if type(result) is Pending and isinstance(node, ast.BinOp):
                     result.temporaries = self._is_unnamed(a, left), self._is_unnamed(b, right)
                 return result
             case ast.UnaryOp(op=op, operand=a):
-                return self._apply(words.OPERATORS[type(op)][0], [self._value(a)], {}, node)
+                return self._apply(vocabulary.OPERATORS[type(op)][0], [self._value(a)], {}, node)
         return self._call(node)
 
     def _outer(self, name: str) -> Any:
@@ -178,7 +183,7 @@ class Specializer:
             return stored
         guards, fn = self.guards, self._helper
         if name in fn.value.__code__.co_varnames:
-            raise Unfit("a helper reads a local that has no value")
+            raise CannotFuse("a helper reads a local that has no value")
         table, key = guards.assign(f"{fn.name}.__globals__", fn.value.__globals__), repr(name)
         if name not in table.value:
             guards.check(f"{key} not in {table.name}")
@@ -190,25 +195,25 @@ class Specializer:
         if key not in self._stores:
             return None
         if self._stores[key][0] is not owner or (owner is None and self._helper is not None):
-            raise Unfit(f"{key!r} may have been changed by an earlier statement")
+            raise CannotFuse(f"{key!r} may have been changed by an earlier statement")
         return self._stores[key][1]
 
     def _attribute(self, owner: Any, node: ast.Attribute) -> Any:
         if type(owner) is Known:
             stored = self._stored(owner, node.attr)
             return self.guards.attribute(owner, node.attr) if stored is None else stored
-        if type(owner) is not Pending or node.attr not in words.VIEW_ATTRIBUTES:
-            raise Unfit(f"it asks for {node.attr!r} of a value that is yet to be computed")
+        if type(owner) is not Pending or node.attr not in vocabulary.VIEW_ATTRIBUTES:
+            raise CannotFuse(f"it asks for {node.attr!r} of a value that is yet to be computed")
         return self._step(getattr, [owner, self.guards.literal(node.attr)], {}, node)
 
     def _item(self, owner: Any, key: Any, node: ast.expr) -> Any:
         guards = self.guards
         if not self._is_array(owner):
             if type(owner) is not Known or type(key) is not Known:
-                raise Unfit("it takes a part of something that is no array")
+                raise CannotFuse("it takes a part of something that is no array")
             if self._stores and guards.type_of(owner) is dict:
                 if not key.is_literal:
-                    raise Unfit("the dict may have been changed by an earlier statement")
+                    raise CannotFuse("the dict may have been changed by an earlier statement")
                 if (stored := self._stored(owner, key.value)) is not None:
                     return stored
             return guards.item(owner, key)
@@ -216,7 +221,7 @@ class Specializer:
         if (part := self._part(owner, key)) is None:
             return self._step(operator.getitem, [owner, key], {}, node)
         if self._writes and not self._is_array(part):
-            raise Unfit("it reads one element after a write")
+            raise CannotFuse("it reads one element after a write")
         return part
 
     def _part(self, array: Any, key: Any) -> Known | None:
@@ -225,16 +230,16 @@ class Specializer:
         if type(array) is not Known or not all(map(self._is_index, parts)):
             return None
         top = key if type(key) is tuple else (key,)
-        is_view = any(type(x) is Span or getattr(x, "value", 0) is ... for x in top)
+        is_view = any(type(x) is SliceOf or getattr(x, "value", 0) is ... for x in top)
         adds_axis = any(type(x) is Known and x.value is None for x in top)
         if is_view and not adds_axis and all(x.is_literal for x in parts):
             return None  # a constant slice costs nothing as a part of the program
         if any(type(x) is tuple for x in top):
-            raise Unfit("it indexes by a sequence")
+            raise CannotFuse("it indexes by a sequence")
         text, index = text_of(key, _name), build(key, _real)
-        if residence := self._roots.get(RESIDENCE):
-            part = residence.value.index(array.value, index)
-            return self.guards.assign(f"{RESIDENCE}.index({array.name}, {text})", part)
+        if cache := self._roots.get(DEVICE_CACHE):
+            part = cache.value.index(array.value, index)
+            return self.guards.assign(f"{DEVICE_CACHE}.index({array.name}, {text})", part)
         return self.guards.assign(f"{array.name}[{text}]", array.value[index])
 
     def _call(self, node: Any) -> Any:
@@ -243,12 +248,12 @@ class Specializer:
         if isinstance(func, ast.Attribute):
             owner = self._value(func.value)
             if self._is_array(owner):
-                if func.attr not in words.METHODS:
-                    raise Unfit(f"it calls the method {func.attr!r}")
+                if func.attr not in vocabulary.METHODS:
+                    raise CannotFuse(f"it calls the method {func.attr!r}")
                 fn, args = func.attr, [owner]
-            elif type(owner) is Known and words.is_elementwise(owner.value):
+            elif type(owner) is Known and vocabulary.is_elementwise(owner.value):
                 if func.attr not in ("outer", "reduce"):
-                    raise Unfit(f"it calls a ufunc's {func.attr!r}")
+                    raise CannotFuse(f"it calls a ufunc's {func.attr!r}")
                 fn = getattr(guards.identity_of(owner), func.attr)
             else:
                 callee = self._attribute(owner, func)
@@ -259,26 +264,32 @@ class Specializer:
         if fn is not None:
             return self._step(fn, args, keywords, func)
         if type(callee) is not Known:
-            raise Unfit("it calls something that is no function")
-        if guards.type_of(callee) is FunctionType and not words.is_among(
-            callee.value, words.FUNCTIONS
+            raise CannotFuse("it calls something that is no function")
+        if guards.type_of(callee) is FunctionType and not vocabulary.is_among(
+            callee.value, vocabulary.FUNCTIONS
         ):
             return self._inline(callee, args, keywords)
         fn = callee.value
-        if words.is_among(fn, words.FUNCTIONS) and not words.is_elementwise(fn):
-            if fn.__name__ in words.SUMS and not node.is_sum:  # it would round otherwise unfused
-                raise Unfit("the name has come to stand for a sum")
+        if vocabulary.is_among(fn, vocabulary.FUNCTIONS) and not vocabulary.is_elementwise(fn):
+            if (
+                fn.__name__ in vocabulary.SUMS and not node.is_sum
+            ):  # it would round otherwise unfused
+                raise CannotFuse("the name has come to stand for a sum")
             return self._step(guards.identity_of(callee), args, keywords, node)
-        if fn is abs or words.is_elementwise(fn) or words.is_among(fn, words.SCALAR_FUNCTIONS):
+        if (
+            fn is abs
+            or vocabulary.is_elementwise(fn)
+            or vocabulary.is_among(fn, vocabulary.SCALAR_FUNCTIONS)
+        ):
             return self._apply(guards.identity_of(callee), args, keywords, node)
-        raise Unfit(f"it calls {label_of(type(fn))}")
+        raise CannotFuse(f"it calls {label_of(type(fn))}")
 
     def _inline(self, callee: Known, args: list[Any], keywords: dict[str, Any]) -> Any:
         guards, fn = self.guards, callee.value
         code, body = fn.__code__, self._scope.body_of(fn)
         guards.identity_of(guards.assign(f"{callee.name}.__code__", code))
         if body is None or code.co_filename != self._scope.file or self._depth == _MAX_DEPTH:
-            raise Unfit(f"it calls {label_of(fn)}, which runs by itself")
+            raise CannotFuse(f"it calls {label_of(fn)}, which runs by itself")
         names = code.co_varnames[: code.co_argcount]
         given = dict(zip(names, args, strict=False)) | keywords
         if len(given) < len(names):
@@ -287,7 +298,7 @@ class Specializer:
                 given = dict(zip(names[::-1], defaults[::-1], strict=False)) | given
         by_name = names[max(len(args), code.co_posonlyargcount) :]
         if given.keys() != {*names} or len(args) > len(names) or not keywords.keys() <= {*by_name}:
-            raise Unfit(f"the arguments do not fit {label_of(fn)}")
+            raise CannotFuse(f"the arguments do not fit {label_of(fn)}")
         outer = self._names, self._helper, self._depth
         self._names, self._helper, self._depth = given, callee, self._depth + 1
         try:
@@ -296,27 +307,27 @@ class Specializer:
             self._names, self._helper, self._depth = outer
 
     def _apply(self, fn: Any, args: list[Any], keywords: dict[str, Any], node: Any) -> Any:
-        """A function that takes scalars as well as arrays."""
+        """Apply a function as a step if it has an array operand, or else in the guards."""
         guards = self.guards
         is_length = fn is len and [*map(type, args)] == [Known] and not keywords
         if is_length and guards.type_of(args[0]) in (np.ndarray, tuple, list):
             return guards.assign(f"len({args[0].name})", len(args[0].value))
         if any(map(self._is_array, leaves((*args, *keywords.values())))):
-            if fn not in words.UFUNC_OF and not words.is_elementwise(fn):
-                raise Unfit(f"it calls {label_of(fn)} on an array")
+            if fn not in vocabulary.UFUNC_OF and not vocabulary.is_elementwise(fn):
+                raise CannotFuse(f"it calls {label_of(fn)} on an array")
             return self._step(fn, args, keywords, node)
         kinds = [guards.type_of(x) if type(x) is Known else tuple for x in args]
-        if keywords or not words.NUMBERS.issuperset(kinds):
-            other = next((x for x in kinds if x not in words.NUMBERS), dict)
+        if keywords or not vocabulary.NUMBERS.issuperset(kinds):
+            other = next((x for x in kinds if x not in vocabulary.NUMBERS), dict)
             is_plain = other.__module__ == "builtins"  # such a line is not worth a note
-            raise Unfit("" if is_plain else f"an operand's type is {label_of(other)}")
+            raise CannotFuse("" if is_plain else f"an operand's type is {label_of(other)}")
         is_complex = any(issubclass(x, complex | np.complexfloating) for x in kinds)
-        if (is_complex and fn in words.SCALAR_FUNCTIONS) or (
+        if (is_complex and fn in vocabulary.SCALAR_FUNCTIONS) or (
             fn is operator.invert and bool in kinds
         ):
-            raise Unfit("Python may warn of it")
+            raise CannotFuse("Python may warn of it")
         if type(fn) is np.ufunc and getattr(np, fn.__name__, None) is not fn:
-            raise Unfit(f"it calls {label_of(fn)} on scalars")
+            raise CannotFuse(f"it calls {label_of(fn)} on scalars")
         value = fn(*map(_real, args))
         if all(x.is_literal for x in args) and type(value) in (int, float, complex):
             return guards.literal(value)
@@ -329,12 +340,16 @@ class Specializer:
         line: Any = node.end_lineno if isinstance(node, ast.Attribute) else node.lineno
         step = Pending(fn, opened(tuple(args)), {x: opened(y) for x, y in keywords.items()}, line)
         for x in step.known:
-            if not words.is_argument(x.value):
-                raise Unfit(f"an operand's type is {label_of(type(x.value))}")
-        bound = step.args[2:] if fn is operator.setitem else step.args[: words.operand_count(fn)]
-        step.scalars = [x for x in bound if type(x) is Known and type(x.value) in words.NUMBERS]
+            if not vocabulary.is_argument(x.value):
+                raise CannotFuse(f"an operand's type is {label_of(type(x.value))}")
+        bound = (
+            step.args[2:] if fn is operator.setitem else step.args[: vocabulary.operand_count(fn)]
+        )
+        step.scalars = [
+            x for x in bound if type(x) is Known and type(x.value) in vocabulary.NUMBERS
+        ]
         has_out = type(fn) is np.ufunc and len(args) > fn.nin
-        may_write = fn is operator.setitem or fn in words.IN_PLACE or "out" in keywords
+        may_write = fn is operator.setitem or fn in vocabulary.IN_PLACE or "out" in keywords
         self._writes += may_write or has_out or (len(args) > 2 and fn is not np.where)
         self._steps.append(step)
         return step

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from runnext.regions.syntax import names_in, walk
 
-RESIDENCE = "_runnext_residence"  # under `device=`, a variable of the function and of its regions
+DEVICE_CACHE = "_runnext_cache"  # under `device=`, a variable of the function and of its regions
 
 
 class Statement:
+    """`watched` are the locals that can be read even if the statement raises."""
+
     def __init__(self, node: ast.stmt, live: frozenset[str], watched: frozenset[str]) -> None:
         self.node = node
         self.live = live  # what may be read after it
@@ -22,6 +24,7 @@ class Statement:
 
 
 def roots_of(run: Sequence[Statement]) -> list[str]:
+    """The variables that these statements read before they assign them."""
     roots: dict[str, None] = {}
     bound: set[str] = set()
     for statement in run:

@@ -1,6 +1,6 @@
 """What a region does to arrays, once the types of its operands are known.
 
-A value is a `Known`, a `Pending`, a `Span`, a tuple of values, or `STORED`.
+A value is a `Known`, a `Pending`, a `SliceOf`, a tuple of values, or `STORED`.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 STORED: Any = object()  # the value of a statement whose target is an array, which it has written
 
 
-class Unfit(Exception):
+class CannotFuse(Exception):
     """A statement cannot be in the region. The text says why."""
 
 
@@ -42,8 +42,8 @@ class Pending:
         return [x for x in leaves((self.args, *self.keywords.values())) if type(x) is Known]
 
 
-class Span:
-    """A slice."""
+class SliceOf:
+    """A slice whose start, stop and step are values."""
 
     __slots__ = ("parts",)
 
@@ -52,7 +52,7 @@ class Span:
 
 
 class Traced(NamedTuple):
-    """One statement."""
+    """One statement, as steps."""
 
     line: int
     steps: list[Pending]
@@ -64,7 +64,7 @@ class Traced(NamedTuple):
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if type(value) is Span:
+    if type(value) is SliceOf:
         value = value.parts
     if type(value) is tuple:
         for part in value:
@@ -76,10 +76,10 @@ def leaves(value: Any) -> Iterator[Any]:
 def build(value: Any, leaf: Callable[[Any], Any]) -> Any:
     if type(value) is tuple:
         return tuple(build(x, leaf) for x in value)
-    return slice(*build(value.parts, leaf)) if type(value) is Span else leaf(value)
+    return slice(*build(value.parts, leaf)) if type(value) is SliceOf else leaf(value)
 
 
 def text_of(value: Any, leaf: Callable[[Any], str]) -> str:
     if type(value) is tuple:
         return f"({''.join(text_of(x, leaf) + ', ' for x in value)})"
-    return f"slice{text_of(value.parts, leaf)}" if type(value) is Span else leaf(value)
+    return f"slice{text_of(value.parts, leaf)}" if type(value) is SliceOf else leaf(value)

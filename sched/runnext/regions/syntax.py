@@ -1,4 +1,7 @@
-"""Which parts of a function might be in a region. It is only a hint: a region checks as it runs."""
+"""Classifying a function's syntax: which parts might be in a region, and what each call is.
+
+These are only guesses from names. A region checks everything with its guards as it runs.
+"""
 
 import ast
 import builtins
@@ -10,23 +13,25 @@ from typing import Any
 
 import numpy as np
 
-from runnext.regions import vocabulary as words
+from runnext.regions import vocabulary
 
 _MISSING: Any = object()
 _READING_FRAMES = frozenset({eval, exec, locals, vars, dir, breakpoint, np.bmat})
 _LIBRARIES = frozenset({"builtins", "math", "numpy", "scipy", "time"})
 _PLAIN_METHODS = frozenset(x for kind in (np.ndarray, np.random.Generator, list) for x in dir(kind))
 _TOKENS = (ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop)
-_SUMS = words.SUMS | {"reduce"}
+_SUMS = vocabulary.SUMS | {"reduce"}
 _SIZES = frozenset({"shape", "size", "ndim"})
 
 
 class Role(Enum):
-    ARRAY = auto()
+    """What a call probably is."""
+
+    ARRAY = auto()  # an elementwise function or a view
     REDUCTION = auto()
-    SCALAR = auto()
+    SCALAR = auto()  # a function of numbers, such as `math.sqrt`
     HELPER = auto()  # the user's own function, all of which could be in a region
-    AXIS = auto()
+    AXIS = auto()  # the workers may split it along an axis, as they do a sort
     LIBRARY = auto()  # it runs as it is
     METHOD = auto()  # probably an array's or a list's, but it may be the user's own
     UNKNOWN = auto()  # it may be the user's own, and it may read its caller's frame
@@ -35,7 +40,7 @@ class Role(Enum):
 _IN_REGIONS = frozenset({Role.ARRAY, Role.REDUCTION, Role.SCALAR, Role.HELPER})
 
 
-class Call(ast.Call):
+class CallNode(ast.Call):
     role: Role
     callee: Any  # what the name stood for when the function was rewritten, or None
     name: str
@@ -44,7 +49,7 @@ class Call(ast.Call):
 
 
 def mapped(node: Any, change: Callable[[Any], Any]) -> Any:
-    """With each child changed. Trees are shared, so a node that differs is a copy."""
+    """Apply `change` to each child. Trees are shared, so a node that differs is a copy."""
     result = node
     for field in node._fields:
         old = getattr(node, field, None)
@@ -93,13 +98,13 @@ class Syntax:
         declared = {y for x in nodes if type(x) is ast.Global for y in x.names}
         own = frozenset(fn.__code__.co_varnames + fn.__code__.co_cellvars)
         self.locals = own.difference(declared, fn.__code__.co_freevars)
-        self.calls: list[Call] = []
+        self.calls: list[CallNode] = []
         self.scalars: set[str] = set()  # locals that count a range
         self.body: list[ast.stmt] = [*map(self._with_roles, body)]
         del self._fn
 
     def is_traceable(self, node: ast.AST) -> bool:
-        """The node itself, whatever its children are."""
+        """Whether a region can have this node in it, whatever its children are."""
         match node:
             case ast.Name() | ast.Constant() | ast.Subscript() | ast.Slice():
                 return True
@@ -110,8 +115,8 @@ class Syntax:
             case ast.BinOp(op=ast.MatMult()):
                 return self._on_device
             case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.Compare(ops=[op]):
-                return type(op) in words.OPERATORS
-            case Call():
+                return type(op) in vocabulary.OPERATORS
+            case CallNode():
                 return node.role in _IN_REGIONS and not has_stars(node)
         return False
 
@@ -139,10 +144,10 @@ class Syntax:
         )
 
     def has_work(self, node: ast.AST) -> bool:
-        """Whether it may compute an array, if only its traceable top is counted."""
+        """Whether it may compute an array. Nothing below an untraceable node counts."""
         match node:
             case ast.Assign(targets=[ast.Subscript(slice=key) as target], value=value):
-                # Even a row is worth it on a device, as the array would have to come home for it.
+                # On a device even a row is worth it, or the array would be written back for it.
                 copies = self._on_device or (self.may_be_array(value) and _has_slice(key))
                 return copies or self.may_pick(target) or self.has_work(value)
             case ast.AugAssign(target=target):
@@ -151,7 +156,7 @@ class Syntax:
                 return value is not None and self.has_work(value)
         if not self.is_traceable(node):
             return False
-        if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | Call) and self.may_be_array(
+        if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | CallNode) and self.may_be_array(
             node
         ):
             return True
@@ -159,7 +164,7 @@ class Syntax:
 
     def may_be_array(self, node: ast.AST) -> bool:
         match node:
-            case ast.Constant() | ast.Slice() | ast.JoinedStr() | Call(role=Role.SCALAR):
+            case ast.Constant() | ast.Slice() | ast.JoinedStr() | CallNode(role=Role.SCALAR):
                 return False
             case ast.Name(id=name):
                 return name not in self.scalars
@@ -181,7 +186,7 @@ class Syntax:
             self.scalars.add(node.target.id)
         if type(node) is not ast.Call:
             return node
-        call = ast.copy_location(Call(node.func, node.args, node.keywords), node)
+        call = ast.copy_location(CallNode(node.func, node.args, node.keywords), node)
         callee = self._look_up(call.func)
         call.name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         call.callee = None if callee is _MISSING else callee
@@ -213,13 +218,13 @@ class Syntax:
     def _by_value(self, callee: Any) -> Role:
         if (role := _numpys_role(callee)) is not None:
             return role
-        if words.is_among(callee, words.SCALAR_FUNCTIONS):
+        if vocabulary.is_among(callee, vocabulary.SCALAR_FUNCTIONS):
             return Role.SCALAR
         if type(callee) is FunctionType and self._is_simple(callee):
             return Role.HELPER
         is_own = type(callee) is FunctionType and package_of(callee) == package_of(self._fn)
         if type(callee) is np.ufunc or (library_of(callee) in _LIBRARIES and not is_own):
-            return Role.UNKNOWN if words.is_among(callee, _READING_FRAMES) else Role.LIBRARY
+            return Role.UNKNOWN if vocabulary.is_among(callee, _READING_FRAMES) else Role.LIBRARY
         return Role.UNKNOWN
 
 
@@ -233,20 +238,20 @@ def library_of(callee: Any) -> str:
 
 
 def _numpys_role(callee: Any) -> Role | None:
-    if callee is abs or callee is np.ufunc.outer or words.is_elementwise(callee):
+    if callee is abs or callee is np.ufunc.outer or vocabulary.is_elementwise(callee):
         return Role.ARRAY
     if callee is np.ufunc.reduce:
         return Role.REDUCTION
-    if words.is_among(callee, words.FUNCTIONS):
-        return Role.REDUCTION if callee.__name__ in words.REDUCTIONS else Role.ARRAY
-    return Role.AXIS if words.is_among(callee, words.AXIS_FUNCTIONS) else None
+    if vocabulary.is_among(callee, vocabulary.FUNCTIONS):
+        return Role.REDUCTION if callee.__name__ in vocabulary.REDUCTIONS else Role.ARRAY
+    return Role.AXIS if vocabulary.is_among(callee, vocabulary.AXIS_FUNCTIONS) else None
 
 
-def _by_name(call: Call) -> Role:
+def _by_name(call: CallNode) -> Role:
     """For a method, or a function of a module that is not known yet."""
     if not call.is_method:
         return Role.UNKNOWN
-    if call.name in words.AXIS_METHODS:
+    if call.name in vocabulary.AXIS_METHODS:
         return Role.AXIS
     role = _numpys_role(vars(np).get(call.name))
     if role in _IN_REGIONS:
@@ -268,7 +273,7 @@ def has_stars(node: ast.AST) -> bool:
 
 
 def counts_a_range(loop: ast.For) -> bool:
-    return isinstance(loop.iter, Call) and loop.iter.callee is range
+    return isinstance(loop.iter, CallNode) and loop.iter.callee is range
 
 
 def _has_slice(key: ast.expr) -> bool:

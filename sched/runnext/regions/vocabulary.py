@@ -68,7 +68,7 @@ SCALAR_FUNCTIONS = frozenset(
 
 
 def is_among(value: Any, functions: frozenset[Any]) -> bool:
-    """It hashes nothing of the user's."""
+    """`value in functions`, without running a `__hash__` of the user's."""
     kind = type(value)
     is_builtin = kind is type or kind.__module__.partition(".")[0] in ("builtins", "numpy")
     return is_builtin and callable(value) and kind.__name__ != "method" and value in functions

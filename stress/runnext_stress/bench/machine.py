@@ -13,6 +13,7 @@ from runnext.backends import jit
 from runnext.core.lowlevel import usable_cpus
 from runnext_devices.cuda.cards import describe_card, survey
 from runnext_stress import inventory
+from runnext_stress.bench import numba_peer
 from runnext_stress.bench.catalogue import PACKAGES
 from runnext_stress.bench.model import Setup, is_installed
 
@@ -27,7 +28,7 @@ def describe(setup: Setup) -> dict[str, Any]:
         "cpu": cpu_model(),
         "cpus": usable_cpus(),
         **asdict(setup),
-        "peers": {package: version(package) for package in PACKAGES if is_installed(package)},
+        "peers": {package: version(package) for package in PACKAGES if _is_used(package)},
     }
     kind, _, index = setup.device.partition(":")
     if kind == "cuda":
@@ -35,6 +36,10 @@ def describe(setup: Setup) -> dict[str, Any]:
     elif kind == "sim":
         facts["card"] = "none: these times are a simulation's, and say nothing of a GPU"
     return facts
+
+
+def _is_used(package: str) -> bool:
+    return numba_peer.is_wanted() if package == "numba" else is_installed(package)
 
 
 def cpu_model() -> str:

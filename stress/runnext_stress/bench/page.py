@@ -179,7 +179,7 @@ def _op_sizes(results: list[Result]) -> str:
 
 
 def _our_time(result: Result) -> str:
-    seconds = result["seconds"]["runnext"]["median"] / result["tasks"]
+    seconds: float = result["seconds"]["runnext"]["median"] / result["tasks"]
     time = f"{_figure(seconds * 1e3)} ms" if seconds >= 1e-3 else f"{_figure(seconds * 1e6)} µs"
     is_whole = (result["tasks"], result["task"]) == (1, "task")
     return time if is_whole else f"{time} per {result['task']}"
@@ -188,7 +188,7 @@ def _our_time(result: Result) -> str:
 def _mean(mean: dict[str, Any], who: str) -> str:
     if who not in mean["ratios"]:
         return ""
-    count = mean["counts"][who]
+    count: int = mean["counts"][who]
     return f"**{_ratio(mean['ratios'][who])}**" + f" on {count}" * (count < len(mean["names"]))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from runnext.backends.cuda import expressions
 from runnext.backends.cuda.arguments import Arguments
 from runnext.backends.cuda.expressions import converted, register_type
-from runnext.backends.cuda.indexing import Loop, shifted_axes, strides_of
+from runnext.backends.cuda.indexing import IndexLoop, shifted_axes, strides_of
 from runnext.graph.fuse import Kernel
 from runnext.graph.ir import DType, Map, Operand, Reduce, Scalar, Shift, View
 
@@ -17,7 +17,7 @@ class Body:
         self,
         kernel: Kernel,
         blocks: Mapping[int, int],
-        loops: Mapping[int, Loop],
+        loops: Mapping[int, IndexLoop],
         arguments: Arguments,
     ) -> None:
         self.lines: list[str] = []

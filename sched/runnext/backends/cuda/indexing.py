@@ -32,7 +32,7 @@ def strides_of(view: View) -> tuple[int, ...]:
     return tuple(stride // view.dtype.itemsize for stride in view.layout.strides)
 
 
-class Loop:
+class IndexLoop:
     """The variable `name` counts through `axes` of a kernel's shape, the last fastest."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Loop:
             self._sizes[axis] = size
 
     def lines(self) -> list[str]:
-        """Those that define all that has been asked for."""
+        """The statements that define every coordinate and offset that has been asked for."""
         return self._lines
 
     def coordinate(self, axis: int) -> str:

@@ -1,4 +1,7 @@
-"""Compiling a program's kernels, once for each card, and launching them."""
+"""Compiling a program's kernels, once for each card, and launching them.
+
+A program takes all its memory before its first launch, so it can be tried again after an eviction.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runnext.backends.cuda.source import THREADS, Source, generate
+from runnext.backends.cuda.source import THREADS, KernelSource, generate
 from runnext.graph.program import Program
 from runnext_devices.device import DeviceError
 
@@ -45,7 +48,7 @@ _Functions = list[tuple[Any, tuple[int, int]]]
 
 
 @lru_cache(maxsize=256)
-def load(xp: Any, program: Program) -> tuple[list[tuple[Source, _Functions]], int]:
+def load(xp: Any, program: Program) -> tuple[list[tuple[KernelSource, _Functions]], int]:
     """Each kernel's functions with their grids, and the bytes that partial results need."""
     kernels = []
     for kernel in program.kernels:
@@ -57,7 +60,7 @@ def load(xp: Any, program: Program) -> tuple[list[tuple[Source, _Functions]], in
 
 @lru_cache(maxsize=2048)
 def _compile(xp: Any, text: str) -> Any:
-    """Not by way of `RawKernel`, which has subnormal floats flushed to zero."""
+    """This avoids `RawKernel`, which compiles so that subnormal floats are flushed to zero."""
     binary, _ = xp.cuda.compiler.compile_using_nvrtc(
         text, compile_options(xp, text), cache_in_memory=True
     )

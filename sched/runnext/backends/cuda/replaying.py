@@ -17,7 +17,11 @@ _ALIGNMENT = 256  # bytes, as CUDA's own blocks have
 
 
 class GraphedProgram:
-    """The feeder's. It keeps no device memory, so each run tells it the addresses."""
+    """Only the thread that is submitting to the device may use it.
+
+    It owns no device memory, so its tensors can be evicted and its results kept, and no input has
+    to be copied. Each run tells it the addresses instead.
+    """
 
     def __init__(self, xp: Any, program: Program, scalars: Sequence[Any]) -> None:
         kernels, partial_bytes = launching.load(xp, program)

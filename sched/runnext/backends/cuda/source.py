@@ -1,4 +1,8 @@
-"""A kernel as CUDA C++, with the grids to launch it on."""
+"""A kernel as CUDA C++, with the grids to launch it on.
+
+Headers take most of the time to compile, so only a kernel with a complex transcendental function
+includes any.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -11,7 +15,7 @@ from runnext.backends.cuda import expressions
 from runnext.backends.cuda.arguments import Arguments
 from runnext.backends.cuda.body import Body
 from runnext.backends.cuda.expressions import SEARCHES, register_type
-from runnext.backends.cuda.indexing import Loop, index_type, strides_of
+from runnext.backends.cuda.indexing import IndexLoop, index_type, strides_of
 from runnext.graph.fuse import Kernel
 from runnext.graph.ir import DType, Reduce
 from runnext.memory.layout import axis_order
@@ -61,14 +65,14 @@ _REDUCE = """
 """
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     text: str
     grids: Mapping[str, tuple[int, int]]  # by the name of each function to launch, in order
     arguments: Arguments
     partial_bytes: int
 
 
-def generate(kernel: Kernel, blocks: Mapping[int, int]) -> Source:
+def generate(kernel: Kernel, blocks: Mapping[int, int]) -> KernelSource:
     arguments = Arguments()
     if (node := kernel.reduction) is None:
         code, grids, partial_bytes = _elementwise(kernel, blocks, arguments)
@@ -77,7 +81,7 @@ def generate(kernel: Kernel, blocks: Mapping[int, int]) -> Source:
     index = index_type(kernel)
     parts = [_header("prelude.cuh"), _header("complex_functions.cuh") * ("thrust" in code)]
     parts += [f"typedef {index} Index;\ntypedef u{index} Count;", arguments.declaration(), code]
-    return Source("\n".join(parts), grids, arguments, partial_bytes)
+    return KernelSource("\n".join(parts), grids, arguments, partial_bytes)
 
 
 _Code = tuple[str, dict[str, tuple[int, int]], int]
@@ -85,7 +89,7 @@ _Code = tuple[str, dict[str, tuple[int, int]], int]
 
 def _elementwise(kernel: Kernel, blocks: Mapping[int, int], arguments: Arguments) -> _Code:
     axes = axis_order(kernel.nodes[-1].output.layout.strides)
-    loop = Loop("i", axes, kernel, arguments)
+    loop = IndexLoop("i", axes, kernel, arguments)
     body = Body(kernel, blocks, dict.fromkeys(axes, loop), arguments)
     size, lines = arguments.integer("Count", loop.size), _indented([*loop.lines(), *body.lines], 2)
     code = _MAP.format(head=_HEAD, threads=THREADS, size=size, body=lines)
@@ -98,8 +102,8 @@ def _reduction(
     """The order of the terms follows from the operand's layout, whatever it is fused with."""
     name, order = node.function.name, axis_order(node.inputs[0].layout.strides)
     gone = [*node.axes] if name in SEARCHES else [axis for axis in order if axis in node.axes]
-    outer = Loop("m", [axis for axis in order if axis not in gone], kernel, arguments)
-    inner = Loop("r", gone, kernel, arguments)
+    outer = IndexLoop("m", [axis for axis in order if axis not in gone], kernel, arguments)
+    inner = IndexLoop("r", gone, kernel, arguments)
     body = Body(kernel, blocks, {x: inner if x in gone else outer for x in order}, arguments)
     kind, term, result = register_type(node.dtype), body.term, "total"
     if name in SEARCHES:
@@ -170,7 +174,7 @@ def _identity(name: str, dtype: DType) -> str:
 
 
 def _total_bytes(node: Reduce) -> int:
-    """At most."""
+    """An upper bound on the size of one partial result."""
     size = max(node.dtype.itemsize, 8)
     return 2 * size if node.function.name in SEARCHES else size
 

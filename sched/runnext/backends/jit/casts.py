@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
-from runnext.backends.jit.instructions import Block, Value, element_of
+from runnext.backends.jit.instructions import BasicBlock, Value, element_of
 from runnext.graph.ir import DType
 
 
-def convert(block: Block, x: Value, source: DType, target: DType) -> Value:
+def convert(block: BasicBlock, x: Value, source: DType, target: DType) -> Value:
     if source == target:
         return x
     if target.kind == "b":
@@ -33,7 +33,7 @@ def convert(block: Block, x: Value, source: DType, target: DType) -> Value:
     return block.cast(extend if source.itemsize < target.itemsize else "trunc", x, element)
 
 
-def as_bit(block: Block, x: Value) -> Value:
+def as_bit(block: BasicBlock, x: Value) -> Value:
     """Whether it is not zero."""
     if x.element == "i1":
         return x
@@ -41,11 +41,11 @@ def as_bit(block: Block, x: Value) -> Value:
     return block.icmp("ne", x, zero) if x.element[0] == "i" else block.fcmp("une", x, zero)
 
 
-def as_stored(block: Block, x: Value) -> Value:
+def as_stored(block: BasicBlock, x: Value) -> Value:
     return block.cast("zext", x, "i8") if x.element == "i1" else x
 
 
-def _float_to_integer(block: Block, x: Value, target: DType) -> Value:
+def _float_to_integer(block: BasicBlock, x: Value, target: DType) -> Value:
     """What NumPy makes of a value that is out of range depends on its compiler and on the CPU.
 
     So such a value always raises the invalid flag, and the caller asks NumPy.
@@ -64,6 +64,6 @@ def _float_to_integer(block: Block, x: Value, target: DType) -> Value:
     return block.cast("trunc", wide, element)
 
 
-def _truncated(block: Block, name: str, x: Value, element: str) -> Value:
+def _truncated(block: BasicBlock, name: str, x: Value, element: str) -> Value:
     """Frozen, so that a value out of range is some number, and not undefined behaviour."""
     return block.emit(element, f"freeze {block.typed(block.float_cast(name, x, element))}")

@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib.util import find_spec
 from typing import TypeAlias
 
-from runnext.backends.jit.machine import Code, compile_for_host
+from runnext.backends.jit.machine import MachineCode, compile_for_host
 from runnext.backends.jit.structure import Structure, structure_of
 from runnext.graph.ir import Map, Operand, View
 from runnext_devices.environment import is_switched_off
@@ -22,10 +22,10 @@ LLVM = "llvmlite.binding"
 MAX_CACHED = 512
 MAX_QUEUED = 256
 
-# Any thread appends, and the service thread pops. A child keeps them, for its next request or wait.
+# Any thread appends, and the service thread pops. A forked child serves them at its next request.
 _jobs: deque[Callable[[], None]] = deque()
 # Only the service thread writes these. None stands for a run that could not be compiled.
-_cache: dict[Structure, Code | None] = {}
+_cache: dict[Structure, MachineCode | None] = {}
 _has_failed = False
 
 _service_thread = ServiceThread(SYSTEM, "runnext-jit", lambda: None)
@@ -71,7 +71,7 @@ def request(
 
 
 def wait() -> None:
-    """Until all requests so far are done."""
+    """Block until all requests so far are done."""
     reached = allocate_lock()
     reached.acquire()
     _jobs.append(reached.release)
@@ -96,7 +96,7 @@ def _answer(run: Structure, done: Done) -> None:
         done(code.address, code)
 
 
-def _compiled(run: Structure) -> Code | None:
+def _compiled(run: Structure) -> MachineCode | None:
     global _has_failed
     try:
         return compile_for_host(run)

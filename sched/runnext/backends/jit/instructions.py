@@ -21,14 +21,14 @@ class Value(NamedTuple):
 
 
 def element_of(dtype: DType) -> str:
-    """As it is in memory."""
+    """LLVM's type for an element in memory."""
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return f"i{8 * dtype.itemsize}"
 
 
-class Block:
-    """Straight code. With one lane, its values are scalars."""
+class BasicBlock:
+    """Instructions with no branch, on vectors of `lanes` elements, or on scalars if that is 1."""
 
     def __init__(self, label: str, lanes: int, declarations: dict[str, str]) -> None:
         self.label = label

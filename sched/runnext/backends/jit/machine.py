@@ -19,7 +19,7 @@ _is_closed = False  # raised at exit, and in a child that was forked without the
 _unused: list[Any] = []  # finalizers add engines, and the compiling thread frees them
 
 
-class Code:
+class MachineCode:
     """Owns the function at `address`."""
 
     def __init__(self, engine: Any) -> None:
@@ -43,7 +43,7 @@ class Target:
         self._machine = self._new_machine()  # shared, as its tables are large and slow to build
         self._vector_bytes = 64 if "+avx512f" in features.split(",") else 32
 
-    def compile(self, run: Structure) -> Code:
+    def compile(self, run: Structure) -> MachineCode:
         llvm, text = self._llvm, module_text(run, self._vector_bytes)
         # A context never frees its types and constants, so each module has its own.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
@@ -57,7 +57,7 @@ class Target:
         empty.close()
         engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
         engine.finalize_object()
-        code = Code(engine)
+        code = MachineCode(engine)
         if not code.address:
             raise RuntimeError("the compiled function was not linked")
         return code
@@ -74,7 +74,7 @@ def _host() -> Target:
     return Target(llvm.get_host_cpu_name(), features)
 
 
-def compile_for_host(run: Structure) -> Code | None:
+def compile_for_host(run: Structure) -> MachineCode | None:
     """None if LLVM may no longer be used. For one thread at a time."""
     if _is_closed:
         return None

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeAlias
 
 from runnext.backends.jit.casts import as_bit, as_stored
-from runnext.backends.jit.instructions import Block, Value
+from runnext.backends.jit.instructions import BasicBlock, Value
 from runnext.graph.ir import DType, Map
 
 Rule: TypeAlias = Callable[..., Value]  # takes a block, and then the inputs
@@ -62,41 +62,43 @@ def rule_for(name: str, types: Sequence[DType]) -> Rule | None:
     return None
 
 
-def _same(block: Block, x: Value) -> Value:
+def _same(block: BasicBlock, x: Value) -> Value:
     return x
 
 
-def _always(truth: bool, block: Block, x: Value) -> Value:
+def _always(truth: bool, block: BasicBlock, x: Value) -> Value:
     return block.constant("i1", truth)
 
 
-def _where(block: Block, condition: Value, a: Value, b: Value) -> Value:
+def _where(block: BasicBlock, condition: Value, a: Value, b: Value) -> Value:
     if a.element != b.element:
         a, b = as_stored(block, a), as_stored(block, b)
     return block.select(as_bit(block, condition), a, b)
 
 
-def _logical(opcode: str, block: Block, a: Value, b: Value) -> Value:
+def _logical(opcode: str, block: BasicBlock, a: Value, b: Value) -> Value:
     return block.binary(opcode, as_bit(block, a), as_bit(block, b))
 
 
-def _not(block: Block, x: Value) -> Value:
+def _not(block: BasicBlock, x: Value) -> Value:
     return _logical("xor", block, x, block.constant("i1", 1))
 
 
-def _compare_bools(predicate: str, block: Block, a: Value, b: Value) -> Value:
+def _compare_bools(predicate: str, block: BasicBlock, a: Value, b: Value) -> Value:
     return _compare_integers("u", predicate, block, as_bit(block, a), as_bit(block, b))
 
 
-def _binary(opcode: str, block: Block, a: Value, b: Value) -> Value:
+def _binary(opcode: str, block: BasicBlock, a: Value, b: Value) -> Value:
     return block.binary(opcode, a, b)
 
 
-def _compare_integers(sign: str, predicate: str, block: Block, a: Value, b: Value) -> Value:
+def _compare_integers(sign: str, predicate: str, block: BasicBlock, a: Value, b: Value) -> Value:
     return block.icmp(predicate if predicate in ("eq", "ne") else sign + predicate, a, b)
 
 
-def _compare_mixed(predicate: str, second_is_signed: bool, block: Block, *pair: Value) -> Value:
+def _compare_mixed(
+    predicate: str, second_is_signed: bool, block: BasicBlock, *pair: Value
+) -> Value:
     """An int64 and a uint64, by value."""
     if_negative = getattr(operator, predicate)(*((0, -1) if second_is_signed else (-1, 0)))
     return block.select(
@@ -106,23 +108,23 @@ def _compare_mixed(predicate: str, second_is_signed: bool, block: Block, *pair: 
     )
 
 
-def _is_negative(block: Block, x: Value) -> Value:
+def _is_negative(block: BasicBlock, x: Value) -> Value:
     return block.icmp("slt", x, block.constant(x.element, 0))
 
 
-def _negative(block: Block, x: Value) -> Value:
+def _negative(block: BasicBlock, x: Value) -> Value:
     return block.binary("sub", block.constant(x.element, 0), x)
 
 
-def _pick(predicate: str, block: Block, a: Value, b: Value) -> Value:
+def _pick(predicate: str, block: BasicBlock, a: Value, b: Value) -> Value:
     return block.select(block.icmp(predicate, a, b), a, b)
 
 
-def _clip(sign: str, block: Block, x: Value, low: Value, high: Value) -> Value:
+def _clip(sign: str, block: BasicBlock, x: Value, low: Value, high: Value) -> Value:
     return _pick(sign + "lt", block, _pick(sign + "gt", block, x, low), high)
 
 
-def _shift(opcode: str, block: Block, x: Value, count: Value) -> Value:
+def _shift(opcode: str, block: BasicBlock, x: Value, count: Value) -> Value:
     """In NumPy a count that is negative or too large shifts every bit out."""
     most = block.constant(x.element, int(x.element[1:]) - 1)
     if opcode == "ashr":
@@ -131,36 +133,36 @@ def _shift(opcode: str, block: Block, x: Value, count: Value) -> Value:
     return block.select(fits, block.binary(opcode, x, count), block.constant(x.element, 0))
 
 
-def _arithmetic(name: str, block: Block, *inputs: Value) -> Value:
+def _arithmetic(name: str, block: BasicBlock, *inputs: Value) -> Value:
     return block.arithmetic(name, *inputs)
 
 
-def _compare_floats(predicate: str, block: Block, a: Value, b: Value) -> Value:
+def _compare_floats(predicate: str, block: BasicBlock, a: Value, b: Value) -> Value:
     return block.fcmp("une" if predicate == "ne" else "o" + predicate, a, b)
 
 
-def _bits(block: Block, x: Value) -> Value:
+def _bits(block: BasicBlock, x: Value) -> Value:
     return block.cast("bitcast", x, "i32" if x.element == "float" else "i64")
 
 
-def _sign_bit(block: Block, element: str) -> Value:
+def _sign_bit(block: BasicBlock, element: str) -> Value:
     return _bits(block, block.constant(element, -0.0))
 
 
-def _copysign(block: Block, x: Value, sign: Value) -> Value:
+def _copysign(block: BasicBlock, x: Value, sign: Value) -> Value:
     bits = _bits(block, x)
     different = block.binary("xor", bits, _bits(block, sign))
     flip = block.binary("and", different, _sign_bit(block, x.element))
     return block.cast("bitcast", block.binary("xor", bits, flip), x.element)
 
 
-def _fabs(block: Block, x: Value) -> Value:
+def _fabs(block: BasicBlock, x: Value) -> Value:
     bits = _bits(block, x)
     mask = block.constant(bits.element, 2 ** (int(bits.element[1:]) - 1) - 1)
     return block.cast("bitcast", block.binary("and", bits, mask), x.element)
 
 
-def _against_infinity(predicate: str, block: Block, x: Value) -> Value:
+def _against_infinity(predicate: str, block: BasicBlock, x: Value) -> Value:
     """On the bits, as that raises no flag even for a signalling NaN."""
     infinity = _bits(block, block.constant(x.element, math.inf))
     return block.icmp(predicate, _bits(block, _fabs(block, x)), infinity)

@@ -5,9 +5,9 @@ the last element is touched.
 """
 
 from runnext.backends.jit.casts import as_stored, convert
-from runnext.backends.jit.instructions import Block, Value
+from runnext.backends.jit.instructions import BasicBlock, Value
 from runnext.backends.jit.operations import rule_for
-from runnext.backends.jit.structure import Step, Structure
+from runnext.backends.jit.structure import Operation, Structure
 
 FUNCTION = "loop"
 _MAX_LANES = 32  # more would leave too many rows to the scalar loop
@@ -18,8 +18,14 @@ def module_text(run: Structure, vector_bytes: int) -> str:
     widest = max(x.itemsize for x in (*dtypes, *[t for step in run.steps for t in step.types]))
     lanes = min(vector_bytes // widest, _MAX_LANES)
     declarations: dict[str, str] = {}
-    once, broadcasts = Block("once", 1, declarations), Block("broadcasts", lanes, declarations)
-    vector, scalar = Block("vector", lanes, declarations), Block("scalar", 1, declarations)
+    once, broadcasts = (
+        BasicBlock("once", 1, declarations),
+        BasicBlock("broadcasts", lanes, declarations),
+    )
+    vector, scalar = (
+        BasicBlock("vector", lanes, declarations),
+        BasicBlock("scalar", 1, declarations),
+    )
 
     for number in range(len(run.inputs) + len(run.outputs)):
         once.lines.append(f"%slot{number} = getelementptr ptr, ptr %args, i64 {number}")
@@ -50,7 +56,7 @@ def module_text(run: Structure, vector_bytes: int) -> str:
     )
 
 
-def _loop(body: Block) -> list[str]:
+def _loop(body: BasicBlock) -> list[str]:
     x = body.label
     return [
         f"{x}:",
@@ -64,7 +70,7 @@ def _loop(body: Block) -> list[str]:
     ]
 
 
-def _invariants(block: Block, run: Structure) -> dict[int, Value]:
+def _invariants(block: BasicBlock, run: Structure) -> dict[int, Value]:
     """The values that all elements share. LLVM would not hoist an op that can raise a flag."""
     values = {
         number: block.load(dtype, f"%arg{number}", "0")
@@ -77,7 +83,7 @@ def _invariants(block: Block, run: Structure) -> dict[int, Value]:
     return values
 
 
-def _body(block: Block, run: Structure, values: dict[int, Value]) -> None:
+def _body(block: BasicBlock, run: Structure, values: dict[int, Value]) -> None:
     index, first = f"%{block.label}.index", len(run.inputs)
 
     def load(numbers: tuple[int, ...]) -> None:  # as late as may be, to spare registers
@@ -94,7 +100,7 @@ def _body(block: Block, run: Structure, values: dict[int, Value]) -> None:
         block.store(as_stored(block, values[number]), f"%arg{position}", index)
 
 
-def _apply(block: Block, run: Structure, step: Step, values: dict[int, Value]) -> Value:
+def _apply(block: BasicBlock, run: Structure, step: Operation, values: dict[int, Value]) -> Value:
     rule = rule_for(step.function, step.types)
     if rule is None:
         raise ValueError(f"no instructions for {step.function} on {step.types}")

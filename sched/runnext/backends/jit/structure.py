@@ -6,7 +6,7 @@ from typing import NamedTuple
 from runnext.graph.ir import DType, Map, Operand, View
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     function: str
     inputs: tuple[int, ...]
     types: tuple[DType, ...]  # one for each input, and then the result's
@@ -18,7 +18,7 @@ class Structure(NamedTuple):
 
     inputs: tuple[DType, ...]
     uniform: tuple[bool, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Operation, ...]
     outputs: tuple[int, ...]
 
 
@@ -32,7 +32,7 @@ def structure_of(
     steps = []
     for number, node in enumerate(nodes, len(inputs)):
         read = tuple([latest[x] for x in node.inputs])
-        steps.append(Step(node.function.name, read, node.types, node.output.dtype))
+        steps.append(Operation(node.function.name, read, node.types, node.output.dtype))
         latest[node.output] = number
     dtypes = tuple([x.dtype for x in inputs])
     return Structure(dtypes, tuple(uniform), tuple(steps), tuple([latest[x] for x in outputs]))

@@ -1,4 +1,4 @@
-"""Steps on values, and the registers that those take turns in."""
+"""Collecting a block's steps, allocating registers for their values, and encoding them for C."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class _Step(NamedTuple):
 
 class Assembler:
     def __init__(self, first_register: int, block: int) -> None:
-        """`block` is the most elements that one has."""
+        """`block` is the number of elements in the largest block."""
         self.nanoseconds = 0.0  # for an element
         self._first_register = first_register
         self._block = block
@@ -81,7 +81,7 @@ class Assembler:
         return value
 
     def copy(self, value: Value) -> Value:
-        """To a whole block."""
+        """Copy it to a register. A uniform value is repeated to fill the block."""
         return self.call(copying(value.dtype), [value], NO_NODE)[0]
 
     def spread(self, value: Value) -> Value:

@@ -1,4 +1,10 @@
-"""Cutting a kernel's loop into blocks, chunks and tiles."""
+"""Cutting a kernel's loop into blocks, chunks and tiles.
+
+A block may span several axes, or short rows and transposes would call a loop for a few elements at
+a time. A *span* is all the blocks of a reduction that have the same totals, and a *chunk* is a part
+of one that leaves one partial result. A sum is pairwise within a block, and a further stage adds up
+the partial results. So its order follows from the shape and layout alone, and never from threads.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -187,8 +193,10 @@ def for_reduction(
 
 
 def in_numpys_order(operand: Layout, reduced: Collection[int]) -> Grid:
-    """For a sum of a dense operand. NumPy goes through its memory once, and calls its loop on each
-    run of the fastest axes that are all summed or all kept.
+    """For a small sum of a dense operand, which must have the same bits inline and in a graph.
+
+    NumPy goes through its memory once, and calls its loop on each run of the fastest axes that are
+    all summed or all kept.
     """
     axes = axis_order(operand.strides)
     shape = [operand.shape[axis] for axis in axes]

@@ -8,7 +8,7 @@ from math import inf
 from runnext.backends import jit
 from runnext.backends.native.emitter import CompiledRun, Item, emit
 from runnext.backends.native.extension import kernels
-from runnext.backends.native.frame import Frame
+from runnext.backends.native.stage_plan import StagePlan
 from runnext.graph.ir import Map, Node, Operand, Reduce, Shift, View
 
 HOT_NANOSECONDS = 4e6  # of work in all, which is about what compiling takes
@@ -16,15 +16,15 @@ FIRST_NANOSECONDS = 60e6  # likewise for the first in a process, which has to lo
 
 
 class Promotion:
-    """Of one kernel."""
+    """Decides when one kernel has done enough work to be worth compiling."""
 
-    def __init__(self, frame: Frame, stage: "kernels.Stage", nanoseconds: float) -> None:
+    def __init__(self, plan: StagePlan, stage: "kernels.Stage", nanoseconds: float) -> None:
         self._stage = stage
         self._nanoseconds = nanoseconds
-        self._unclaimed = [frame]  # whoever pops it makes the requests
+        self._unclaimed = [plan]  # whoever pops it makes the requests
 
     def review(self, runs: int) -> float:
-        """Hears how often it has run. Returns the number of runs at which to ask it again."""
+        """Have it compiled if it is hot. Returns the number of runs at which to ask again."""
         spent = runs * self._nanoseconds
         if spent >= HOT_NANOSECONDS and (spent >= FIRST_NANOSECONDS or jit.is_loaded()):
             self.request(shortest=2)  # for one node, NumPy's loop is as good
@@ -37,14 +37,14 @@ class Promotion:
     def request(self, shortest: int = 1) -> None:
         """Asks for the runs of at least so many nodes, hot or not. `jit.wait` waits for them."""
         try:
-            frame = self._unclaimed.pop()
+            plan = self._unclaimed.pop()
         except IndexError:
             return
         if not jit.is_available():
             return
         items: list[Item] = []
         runs: dict[int, tuple[list[Map], CompiledRun]] = {}  # by their places among those
-        for number, nodes, run in _grouped(frame, shortest):
+        for number, nodes, run in _grouped(plan, shortest):
             if run:
                 runs[len(items)] = [x for x in nodes if isinstance(x, Map)], run
             items.append((number, run or nodes[0]))
@@ -55,16 +55,18 @@ class Promotion:
             items[place] = items[place][0], runs[place][1]._replace(address=address)
             owners[place] = owner
             if len(owners) == len(runs):
-                kernels.swap_in(self._stage, kernels.make_code(emit(frame, items)[0], owners))
+                kernels.swap_in(self._stage, kernels.make_code(emit(plan, items)[0], owners))
 
         for place, (maps, run) in runs.items():
             jit.request(maps, run.inputs, run.uniform, run.outputs, partial(done, place))
 
 
-def _grouped(frame: Frame, shortest: int) -> Iterator[tuple[int, list[Node], CompiledRun | None]]:
-    """Single nodes with their numbers, and runs."""
-    numbered = _reordered(frame.kernel.nodes)
-    last_use = _last_uses(frame, [node for _, node in numbered])
+def _grouped(
+    plan: StagePlan, shortest: int
+) -> Iterator[tuple[int, list[Node], CompiledRun | None]]:
+    """Each compilable run of nodes, and each other node by itself, with its first node's number."""
+    numbered = _reordered(plan.kernel.nodes)
+    last_use = _last_uses(plan, [node for _, node in numbered])
 
     def is_compilable(place: int) -> bool:
         node = numbered[place][1]
@@ -79,7 +81,7 @@ def _grouped(frame: Frame, shortest: int) -> Iterator[tuple[int, list[Node], Com
             for node in nodes:
                 for x in node.inputs:
                     if x not in own:
-                        inputs[x] = frame.is_uniform(x)
+                        inputs[x] = plan.is_uniform(x)
                 own.add(node.output)
             outputs = [numbered[x][1].output for x in places if last_use[x] > places[-1]]
             run = CompiledRun(tuple(inputs), tuple(inputs.values()), tuple(outputs))
@@ -104,9 +106,9 @@ def _reordered(nodes: Sequence[Node]) -> list[tuple[int, Node]]:
     return sorted(enumerate(nodes), key=lambda x: ranks[x[0]])
 
 
-def _last_uses(frame: Frame, nodes: Sequence[Node]) -> list[int]:
+def _last_uses(plan: StagePlan, nodes: Sequence[Node]) -> list[int]:
     """For each node, the last to read its value: itself if none does, and the end for a store."""
-    pending: dict[Operand, int] = dict.fromkeys(frame.stores, len(nodes))
+    pending: dict[Operand, int] = dict.fromkeys(plan.stores, len(nodes))
     uses = []
     for place in reversed(range(len(nodes))):
         uses.append(pending.pop(nodes[place].output, place))

@@ -1,4 +1,8 @@
-"""The inner loops that compute a node: NumPy's and SciPy's for ufuncs, and our own for the rest."""
+"""The inner loops that compute a node: NumPy's and SciPy's for ufuncs, and our own for the rest.
+
+The bits must be NumPy's. So a node has no loop, and is left to NumPy, if the ufunc's loop cannot be
+had, needs Python, or picks its method by NumPy's buffering.
+"""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -37,7 +41,7 @@ class Loop(NamedTuple):
     call_info: object = None  # owns a ufunc's loop, which alone may write over an input
 
 
-class Joining(NamedTuple):
+class Reducer(NamedTuple):
     """How a reduction is computed."""
 
     loop: Loop  # of two terms
@@ -58,7 +62,7 @@ def has_loop(node: Node) -> bool:
     if isinstance(node, Shift):
         return node.mode in SHIFT_MODES
     if isinstance(node, Reduce):
-        return joining_for(node.function, node.dtype) is not None
+        return reducer_for(node.function, node.dtype) is not None
     if node.function.name == "identity":
         return True
     return loop_for(node) is not None and not _depends_on_buffering(node)
@@ -124,17 +128,17 @@ def _ufunc_loop(ufunc: Any, types: tuple[DType, ...], result: int) -> Loop | Non
 
 @cache
 def _erf_of_singles(erf: np.ufunc) -> Loop | None:
-    """Ours has SciPy's bits if that rounds a double. Any other way shows in a small sample."""
+    """Our faster loop has SciPy's bits if SciPy rounds a double, which a small sample checks."""
     exact, sample = loop_of(erf, _SINGLE), np.linspace(-4, 4, 1024, dtype=_SINGLE)
     if exact is None or not np.array_equal(erf(sample), erf(sample, dtype=float).astype(_SINGLE)):
         return exact
     data = np.array(exact.words, np.intp)
-    words = kernels.find_loop("erf f"), 0, address(data)
+    words = kernels.find_function("erf f"), 0, address(data)
     return exact._replace(words=words, nanoseconds=_ERF, call_info=(exact.call_info, data))
 
 
 def _own_loop(name: str, result: DType, nanoseconds: float = _LIGHT) -> Loop | None:
-    address = kernels.find_loop(name)
+    address = kernels.find_function(name)
     return Loop((address, 0, result.itemsize), (result,), nanoseconds) if address else None
 
 
@@ -157,7 +161,7 @@ def _code(dtype: DType) -> str:
 
 @cache
 def casting(source: DType, target: DType) -> tuple[Loop, ...]:
-    """The loops that do so in turn. They go by the way that NumPy does, and so round as often."""
+    """The loops to apply in turn. They pass through the dtypes that NumPy does, to round alike."""
     if source == target:
         return ()
     cost = 2 * _MEDIUM if _HALF in (source, target) else 2 * _LIGHT
@@ -170,19 +174,19 @@ def casting(source: DType, target: DType) -> tuple[Loop, ...]:
     return (*casting(source, between), *casting(between, target))
 
 
-def joining_for(function: Function, dtype: DType) -> Joining | None:
-    return _joining(function.name, function.ufunc, dtype)
+def reducer_for(function: Function, dtype: DType) -> Reducer | None:
+    return _reducer(function.name, function.ufunc, dtype)
 
 
 @cache
-def _joining(name: str, ufunc: Any, dtype: DType) -> Joining | None:
+def _reducer(name: str, ufunc: Any, dtype: DType) -> Reducer | None:
     if name in ("argmin", "argmax"):
         term = _SINGLE if dtype == _HALF else _BYTE if dtype.kind == "b" else dtype
         pair = np.dtype([("index", np.intp), ("value", term)], align=True)
         join = _own_loop(f"{name} join {_code(term)}", pair, _MEDIUM)
-        search = kernels.find_loop(f"{name} {_code(term)}")
+        search = kernels.find_function(f"{name} {_code(term)}")
         extreme = _ufunc_loop(np.minimum if name == "argmin" else np.maximum, (term,) * 3, 0)
-        return extreme and Joining(extreme, term, pair, search, join)
+        return extreme and Reducer(extreme, term, pair, search, join)
     if ufunc is None or name not in _ROUNDED | _IDEMPOTENT | _ON_BITS:
         return None
     term = _SINGLE if dtype == _HALF and name in _ROUNDED else dtype
@@ -191,4 +195,4 @@ def _joining(name: str, ufunc: Any, dtype: DType) -> Joining | None:
     identity = None if name in _IDEMPOTENT else np.array(ufunc.identity).astype(term)[()]
     # In another order a product may overflow where NumPy's does not, or make a NaN of its zero.
     is_ordered = name == "multiply" and term.kind in "fc"
-    return Joining(loop, term, term, identity=identity, is_ordered=is_ordered)
+    return Reducer(loop, term, term, identity=identity, is_ordered=is_ordered)

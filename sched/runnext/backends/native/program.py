@@ -37,7 +37,7 @@ def convert_quietly(value: Any, dtype: DType) -> Any:
 
 
 class NativeProgram:
-    """With `scalars`, every run has those. Any number of threads and runs may share it."""
+    """Any number of threads and runs may share it. If `scalars` are given, every run has those."""
 
     def __init__(self, compiled: Sequence[Code], scalars: Sequence[Any] | None = None) -> None:
         self.nanoseconds = sum(x.nanoseconds for x in compiled)

@@ -1,4 +1,7 @@
-"""A library call that has a routine, compiled to one stage."""
+"""A library call that has a routine, compiled to one stage.
+
+A routine is a C function that computes one block of an op that cannot be fused, such as a product.
+"""
 
 from collections.abc import Mapping
 from math import prod
@@ -8,13 +11,17 @@ from runnext.backends.native.grid import Grid
 from runnext.backends.native.loops import loop_of
 from runnext.core.lowlevel import GOVERNOR
 from runnext.graph.ir import LibraryCall, Scalar
+from runnext.memory.layout import Array
 from runnext.ops.routines import Routine
 
 _REPORT_BYTES = 9  # as `report_failure` writes them
 
 
 def can_run(routine: Routine | None) -> bool:
-    """A helper joins a job in C, where it cannot change a BLAS setting that is its own."""
+    """Where BLAS keeps its number of threads for each thread, as MKL does, products cannot.
+
+    A helper joins a job in C, and cannot change its own setting there.
+    """
     return (
         routine is not None
         and is_available()
@@ -43,7 +50,9 @@ class NativeRoutine:
         for (buffer, layout), strides in zip(views, routine.strides, strict=True):
             words += blocks[buffer], layout.offset, *strides
         loops = [loop_of(x.ufunc, routine.dtype) for x in routine.loops]
-        own = [kernels.find_routine(routine.name), len(loops)]
+        if not (function := kernels.find_function(routine.name)):
+            raise KeyError(f"there is no routine {routine.name!r}")
+        own = [function, len(loops)]
         own += [word for loop in loops if loop for word in loop.words] + [*routine.words]
         code = len(views), 0, 0, 0, 0, ROUTINE, 3 + len(own), NO_NODE, *own, END, 3, NO_NODE
         self.stages = [(kernels.make_stage(tuple(words), kernels.make_code(code, None)), tiles)]
@@ -57,3 +66,11 @@ class NativeRoutine:
             except Exception as error:
                 return error.with_traceback(None)
         return None
+
+
+def stream_product(a: Array, b: Array, result: Array) -> bool:
+    """The engine's own product of float32, for a piece that is computed outside a graph.
+
+    False if it is left to BLAS. It decides as the routine "product" does, for the same bits.
+    """
+    return is_available() and kernels.stream_product(a, b, result)

@@ -1,7 +1,12 @@
-"""The arrays that one call of a function has on its device.
+"""The copies of arrays that one call of a function has on its device: a write-back cache.
 
-Arrays are known by their addresses, so every view and alias of one finds the same copy. A new
-array is a real one from the start, and only its elements come later.
+A *mirror* is a tensor that stands for a range of host memory. Mirrors are found by address and
+never overlap, so all views and aliases of an array share one. A region's new array is a real one
+from the start, and gets its elements when the cache is written back.
+
+- Only the views that were written are copied back, since another thread may own the rest.
+- A mirror refers to a new array weakly, so one that a loop has dropped is freed and never copied.
+- The cache is flushed before a name loses a value that could have a finalizer, which is other code.
 """
 
 import weakref
@@ -13,7 +18,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ndarrays import Span
-from runnext.regions.options import Options
+from runnext.regions.options import ParallelOptions
 from runnext.regions.vocabulary import NUMBERS
 from runnext.tensor import access
 from runnext.tensor.devices.transfers import send_ahead
@@ -39,7 +44,10 @@ class Mirror:
         return self.low <= low and high <= self.high
 
     def is_in_the_way_of(self, low: int, high: int) -> bool:
-        """If such a one were joined, a window that slides over an array would gather all of it."""
+        """Whether it should be evicted for that range, and not merged with it.
+
+        Otherwise a window that slides over an array would end up with all of it on the device.
+        """
         is_larger = self.high - self.low > 2 * (high - low)
         return is_larger and self.overlaps(low, high) and not self.covers(low, high)
 
@@ -48,20 +56,20 @@ class Mirror:
         self.written[layout] = None
 
 
-class Residence:
-    """Ctrl-C may end any method at any point, and `leave` will still bring everything home."""
+class DeviceCache:
+    """Ctrl-C may end any method at any point, and `flush` will still write everything back."""
 
     Unbound = NameError
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ParallelOptions) -> None:
         self.mirrors: list[Mirror] = []  # no two of which overlap
-        self.may_stay = True
+        self.may_defer = True
         self._options = options
         self._ahead = 0
         self._dispatcher: Any = None
         self._device: Any = None
 
-    def fetch(self) -> None:
+    def write_back(self) -> None:
         """Bring the host up to date. The device keeps its copies."""
         # All are read first, so that a failure of the device leaves no array half written.
         parts = [
@@ -75,42 +83,42 @@ class Residence:
         for mirror in self.mirrors:
             mirror.written.clear()
 
-    def leave(self) -> None:
-        """Other code is about to run, and may read or write any array."""
+    def flush(self) -> None:
+        """Write back and drop every mirror, as other code may use any array."""
         if self.mirrors:
-            self._give_up(self.mirrors)
+            self._evict(self.mirrors)
 
     def close(self) -> None:
-        """The last try to leave. What a failed device has is given up."""
+        """The last try to flush. If the device has failed, what it holds is lost."""
         try:
-            self.leave()
+            self.flush()
         finally:
             self.mirrors = []
 
     def drop(self, value: Any) -> None:
         """A name is about to lose this value."""
         if _may_have_finalizer(value):
-            self.leave()
+            self.flush()
 
-    def count_with(self, callee: Any) -> None:
+    def check_range(self, callee: Any) -> None:
         """A loop's `range` may have become something else, whose code runs at every turn."""
         if callee is not range:
-            self.leave()
-            self.may_stay = False
+            self.flush()
+            self.may_defer = False
 
     def index(self, array: Array, key: Any) -> Any:
-        """A view can be taken at any time, but an element has to be at home."""
+        """A view can be taken at any time, but an element has to be written back first."""
         if type(part := array[key]) is np.ndarray or not self.mirrors:
             return part
         if any(x.written and x.overlaps(*byte_bounds(array)) for x in self.mirrors):
-            self.fetch()
+            self.write_back()
         return array[key]
 
     def begin_region(self) -> Any:
         """Returns the dispatcher. New arrays may lie where dropped ones did, so those go first."""
         self.mirrors = [x for x in self.mirrors if x.memory() is not None]
         if len(self.mirrors) > _MAX_MIRRORS:
-            self.leave()
+            self.flush()
         self._ahead = (self._ahead + 1) % _MAX_AHEAD
         if not self._ahead:
             for future in [y for x in self.mirrors for y in access.unfinished(x.tensor)]:
@@ -127,7 +135,7 @@ class Residence:
         """Give each of these ranges of an array's memory a mirror, if it has none."""
         lacking = [(low, high) for _, low, high in parts if not self.find(low, high)]
         if lacking:
-            self._give_up([x for x in self.mirrors if any(x.is_in_the_way_of(*y) for y in lacking)])
+            self._evict([x for x in self.mirrors if any(x.is_in_the_way_of(*y) for y in lacking)])
             for array, low, high in parts:
                 if not self.find(low, high):
                     self._add(owner_of(array), low, high)
@@ -153,12 +161,12 @@ class Residence:
         joined = [x for x in self.mirrors if x.overlaps(low, high)]
         low, high = min([low, *[x.low for x in joined]]), max([high, *[x.high for x in joined]])
         memory = np.asarray(Span([owner, *[x.memory() for x in joined]], low, high, True))
-        self._give_up(joined)
+        self._evict(joined)
         self.mirrors.append(Mirror(memory, lambda: memory, self.tensor_of(memory)))
 
-    def _give_up(self, mirrors: list[Mirror]) -> None:
+    def _evict(self, mirrors: list[Mirror]) -> None:
         if any(x.written for x in mirrors):
-            self.fetch()
+            self.write_back()
         for mirror in mirrors:  # even work whose result was dropped holds the memory, and reads it
             access.wait_for_readers(mirror.tensor._storage.history)
         self.mirrors = [x for x in self.mirrors if x not in mirrors]

@@ -105,4 +105,4 @@ COMPLEX(LongComplex, long double)
 
 EACH_TYPE(DEFINE)
 
-const NamedLoop search_loops[] = {EACH_TYPE(LIST){NULL, NULL}};
+const Named search_loops[] = {EACH_TYPE(LIST){NULL, NULL}};

@@ -1,4 +1,4 @@
-/* One block of arrays that are put end to end. */
+/* One block of `concatenate`, and of the other functions that put arrays end to end. */
 #include "routines.h"
 
 /* The grid is the result, and the operands' slots stay at their first elements. The words are an
@@ -25,4 +25,4 @@ static int join(const Piece *piece)
     return 0;
 }
 
-const NamedRoutine join_routines[] = {{"join", join}, {NULL, NULL}};
+const Named join_routines[] = {{"join", join}, {NULL, NULL}};

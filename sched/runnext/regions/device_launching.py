@@ -1,4 +1,4 @@
-"""Issuing a region's calls to a device, where what it makes and writes then stays."""
+"""Issuing a region's calls to a device without waiting. The results stay in the `DeviceCache`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 
 from runnext.graph.ir import Scalar, View
 from runnext.memory.layout import Array, address, extent
+from runnext.regions.device_cache import DeviceCache, owner_of
 from runnext.regions.launching import convert
-from runnext.regions.residence import Residence, owner_of
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.calls import Call, Number
 from runnext.tensor.graphs.programs import lowered
@@ -39,18 +39,18 @@ class DeviceLauncher:
             x: None for call in calls for x in call.outputs if x.buffer < inputs and x.layout.nbytes
         }
 
-    def run(self, blocks: Sequence[Array], scalars: Sequence[Any], residence: Residence) -> None:
+    def run(self, blocks: Sequence[Array], scalars: Sequence[Any], cache: DeviceCache) -> None:
         for slot, dtype in self._scalars:  # as an op that raised would leave the region half done
             convert(scalars[slot], dtype)
-        dispatcher = residence.begin_region()
-        tensors, shifts = self._place_inputs(blocks, residence)
+        dispatcher = cache.begin_region()
+        tensors, shifts = self._place_inputs(blocks, cache)
         numbers = iter(scalars)
 
         def operand(x: Any) -> Any:
             if type(x) is not View:
                 return next(numbers)
             if x.buffer < self._inputs and not x.layout.nbytes:
-                return residence.tensor_of(np.empty(0, np.uint8))._view(x.layout._replace(offset=0))
+                return cache.tensor_of(np.empty(0, np.uint8))._view(x.layout._replace(offset=0))
             return tensors[x.buffer]._view(_shifted(x, shifts.get(x.buffer, 0)))
 
         for number, call in enumerate(self._calls):
@@ -63,20 +63,20 @@ class DeviceLauncher:
             for buffer in self._dying.get(number, ()):  # which the device then need not keep
                 del tensors[buffer]
         results = [tensors[buffer] for buffer in self._results]
-        residence.adopt(zip(blocks[self._inputs :], results, strict=True))
+        cache.adopt(zip(blocks[self._inputs :], results, strict=True))
         # Two maps of one file share memory, though not addresses.
         may_be_mapped = any(owner_of(blocks[x.buffer]).base is not None for x in self._written)
-        if may_be_mapped or not residence.may_stay:
-            residence.leave()
+        if may_be_mapped or not cache.may_defer:
+            cache.flush()
 
     def _place_inputs(
-        self, blocks: Sequence[Array], residence: Residence
+        self, blocks: Sequence[Array], cache: DeviceCache
     ) -> tuple[dict[int, Any], dict[int, int]]:
-        """For each, a tensor and where in it the input starts."""
+        """For each input, the tensor that mirrors it, and the offset at which it starts there."""
         starts = {buffer: address(blocks[buffer]) for buffer in self._spans}
         spans = {x: (starts[x] + low, starts[x] + high) for x, (low, high) in self._spans.items()}
-        residence.admit([(blocks[buffer], *span) for buffer, span in spans.items()])
-        mirrors: dict[int, Any] = {buffer: residence.find(*span) for buffer, span in spans.items()}
+        cache.admit([(blocks[buffer], *span) for buffer, span in spans.items()])
+        mirrors: dict[int, Any] = {buffer: cache.find(*span) for buffer, span in spans.items()}
         shifts = {buffer: starts[buffer] - mirror.low for buffer, mirror in mirrors.items()}
         for x in self._written:
             mirrors[x.buffer].will_write(_shifted(x, shifts[x.buffer]))

@@ -1,4 +1,7 @@
-"""What every form of a kernel's code has in common: its grid, and its operands' slots."""
+"""The plan of one stage: its grid, and its operands' slots.
+
+The stage's plain code and the code that the JIT swaps in later both follow it.
+"""
 
 from collections.abc import Mapping
 from math import prod
@@ -14,7 +17,7 @@ from runnext.backends.native.extension import (
     IN_TURN,
     SCALAR_BYTES,
 )
-from runnext.backends.native.loops import joining_for
+from runnext.backends.native.loops import reducer_for
 from runnext.graph.fuse import Kernel
 from runnext.graph.ir import Map, Operand, Reduce, Scalar, Shift, View
 from runnext.memory.layout import Layout
@@ -26,21 +29,21 @@ class Reduction:
     """One stage of a `Reduce`. Its totals go to `target`: the output, or else partial results."""
 
     def __init__(self, node: Reduce, number: int, terms: View, axes: tuple[int, ...]) -> None:
-        if (joining := joining_for(node.function, node.dtype)) is None:
+        if (reducer := reducer_for(node.function, node.dtype)) is None:
             raise ValueError(f"there is no native reduction by {node.function.name!r}")
-        self.node, self.number, self.terms, self.joining = node, number, terms, joining
+        self.node, self.number, self.terms, self.reducer = node, number, terms, reducer
         is_first = terms.buffer != PARTIALS
-        self.search = joining.search if is_first else 0
+        self.search = reducer.search if is_first else 0
         if node.in_numpys_order:
             self.order, self.grid = AS_NUMPY, grids.in_numpys_order(terms.layout, axes)
         else:
-            self.order = IN_TURN if joining.is_ordered else ANY_ORDER
+            self.order = IN_TURN if reducer.is_ordered else ANY_ORDER
             self.grid = grids.for_reduction(
                 terms.layout,
                 axes,
-                joining.total.itemsize,
+                reducer.total.itemsize,
                 is_search=bool(self.search),
-                is_ordered=joining.is_ordered,
+                is_ordered=reducer.is_ordered,
             )
         # Every stage keeps the same axes, in the same order.
         kept = [axis for axis in range(len(terms.layout.shape)) if axis not in axes]
@@ -51,7 +54,7 @@ class Reduction:
         if (chunks := self.grid.span_chunks) > 1:
             shape = (chunks, *[terms.layout.shape[axis] for axis in kept])
             order = [0, *[1 + kept.index(axis) for axis in self.grid.axes if axis in kept]]
-            buffer, dtype = PARTIALS, joining.total
+            buffer, dtype = PARTIALS, reducer.total
             offset = 0 if is_first else terms.layout.offset + terms.layout.nbytes
             self.partials = View(buffer, Layout.dense(shape, dtype, order)._replace(offset=offset))
             strides = [*self.partials.layout.strides[1:]]
@@ -60,9 +63,9 @@ class Reduction:
         self.target = View(buffer, Layout(terms.layout.shape, dtype, tuple(strides), offset=offset))
 
 
-class Frame:
-    """Of one stage. Slots go to the operands that move with the block, to the sources of shifts,
-    to the scalars, and to the identity of a reduction.
+class StagePlan:
+    """Slots go first to the operands that move with the block, then to the sources of shifts, to
+    the scalars, and to the identity of a reduction.
     """
 
     def __init__(
@@ -113,20 +116,20 @@ class Frame:
         self.first_register = self.first_shift_slot + len(shifts)
         self.block = prod(self.grid.block)
 
-    def next_stage(self) -> "Frame | None":
+    def next_stage(self) -> "StagePlan | None":
         """The one that joins this one's partial results."""
         if not (last := self.reduction) or not (partials := last.partials):
             return None
         stores = tuple(x for x in self.kernel.stores if x == last.node.output)
         reduction = Reduction(last.node, last.number, partials, (0,))
-        return Frame(Kernel(partials.layout.shape, (), (partials,), stores), reduction)
+        return StagePlan(Kernel(partials.layout.shape, (), (partials,), stores), reduction)
 
     def is_uniform(self, operand: Operand) -> bool:
         return isinstance(operand, Scalar) or self.grid.step(operand.layout) == 0
 
     def identity(self) -> Any:
         """It comes first among the scalars of a run, so that every stage finds it."""
-        identity = self.reduction.joining.identity if self.reduction else None
+        identity = self.reduction.reducer.identity if self.reduction else None
         return b"" if identity is None else identity
 
     def encode(self, blocks: Mapping[int, int], nanoseconds: float) -> tuple[tuple[int, ...], int]:
@@ -142,6 +145,7 @@ class Frame:
 
 
 def _calls_when_hot(kernel: Kernel) -> int:
+    """About how many loops a block will call, once the JIT has merged those that it can."""
     if not jit.is_available():
         return len(kernel.nodes)
     return 1 + sum(not (isinstance(x, Map) and jit.can_compile(x)) for x in kernel.nodes)

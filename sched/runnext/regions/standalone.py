@@ -1,4 +1,8 @@
-"""Large ops that are in no region: sums, and those that the workers split by axis."""
+"""Large calls outside any region: sums, and the functions that the workers split by axis.
+
+A large sum goes to the engine whether or not it is in a region, and a small one never does. Its
+rounding must not depend on whether a region was tried.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +14,8 @@ from runnext import ops
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
 from runnext.ops.splitting import is_large
-from runnext.regions import vocabulary as words
-from runnext.regions.options import Options
+from runnext.regions import vocabulary
+from runnext.regions.options import ParallelOptions
 from runnext.regions.recording import LARGE_SUM
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.graphs.lowering import SUMS
@@ -23,31 +27,37 @@ from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 
 _FEWEST_TO_SPLIT = 1 << 15
-_TAKERS = words.AXIS_FUNCTIONS | {getattr(np, name) for name in words.SUMS}
+_FUNCTIONS = vocabulary.AXIS_FUNCTIONS | {getattr(np, name) for name in vocabulary.SUMS}
 
 
-class Lone:
-    """One call in the function. A large operand is wrapped, and only NumPy's dispatch sees that."""
+class StandaloneCall:
+    """One such call in the function.
 
-    def __init__(self, name: str, line: int, is_sum: bool, options: Options) -> None:
+    Its large operand is wrapped, so that NumPy's dispatch protocols pass the call to us. No other
+    code sees the wrapper.
+    """
+
+    def __init__(self, name: str, line: int, is_sum: bool, options: ParallelOptions) -> None:
         self.name, self.line = name, line
         self.has_run = False
         self._options = options
         self._fewest = LARGE_SUM if is_sum else max(_FEWEST_TO_SPLIT, options.min_size)
 
     def receiver(self, value: Any) -> Any:
+        """What to use for `value` in `value.method(...)`."""
         if type(value) is np.ndarray:
             return _Operand(self, value) if value.size >= self._fewest else value
         return _Module(self) if value is np else value
 
     def operand(self, callee: Any, value: Any) -> Any:
+        """What to use for `value` in `callee(value, ...)`."""
         is_large = type(value) is np.ndarray and value.size >= self._fewest
-        if is_large and (words.is_among(callee, _TAKERS) or _is_add_reduce(callee)):
+        if is_large and (vocabulary.is_among(callee, _FUNCTIONS) or _is_add_reduce(callee)):
             return _Operand(self, value)
         return value
 
     def call(self, fn: Any, handler: Any, array: Array, /, *args: Any, **keywords: Any) -> Any:
-        """NumPy's own `fn` has whatever the engine cannot take, errors included."""
+        """What the engine cannot take goes to NumPy's own `fn`, which also raises any error."""
         bound = _bound_op(handler, array, args, keywords)
         if bound is not None and not bound.outs and array.flags.aligned:
             is_split = bound.op.has_pieces and is_large(bound.op, array) and cannot_raise()
@@ -59,16 +69,16 @@ class Lone:
 
 
 class _Operand:
-    def __init__(self, lone: Lone, array: Array) -> None:
-        self._lone, self._array = lone, array
+    def __init__(self, standalone: StandaloneCall, array: Array) -> None:
+        self._standalone, self._array = standalone, array
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if not hasattr(np.ndarray, name) or name.startswith("_"):
             return getattr(self._array, name)  # type: ignore[no-any-return]
-        return partial(self._lone.call, getattr(np.ndarray, name), METHODS[name], self._array)
+        return partial(self._standalone.call, getattr(np.ndarray, name), METHODS[name], self._array)
 
     def __array_function__(self, fn: Any, types: Any, args: Any, keywords: Any) -> Any:
-        return self._lone.call(fn, FUNCTIONS[fn], self._array, *args[1:], **keywords)
+        return self._standalone.call(fn, FUNCTIONS[fn], self._array, *args[1:], **keywords)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
         op: Any = ops.ufunc_op(ufunc, method)
@@ -76,17 +86,17 @@ class _Operand:
         def handler(tensor: Any, args: Any, keywords: Any) -> Any:
             return try_op(tensor._dispatcher, op, args, (), keywords)
 
-        return self._lone.call(ufunc.reduce, handler, self._array, **keywords)
+        return self._standalone.call(ufunc.reduce, handler, self._array, **keywords)
 
 
 class _Module:
-    """For NumPy under a local name."""
+    """Stands for NumPy under a local name, where `xp.sum(a)` looks like a call of a method."""
 
-    def __init__(self, lone: Lone) -> None:
-        self._lone = lone
+    def __init__(self, standalone: StandaloneCall) -> None:
+        self._standalone = standalone
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        fn, operand = getattr(np, name), self._lone.operand
+        fn, operand = getattr(np, name), self._standalone.operand
         return lambda *args, **keywords: fn(
             *map(partial(operand, fn), args[:1]), *args[1:], **keywords
         )
@@ -106,7 +116,7 @@ def _bound_op(handler: Any, array: Array, args: Any, keywords: Any) -> BoundOp |
     given = [
         y for x in (*args, *keywords.values()) for y in (x if type(x) in (tuple, list) else [x])
     ]
-    if not all(words.is_argument(x) and type(x) is not np.ndarray for x in given):
+    if not all(vocabulary.is_argument(x) and type(x) is not np.ndarray for x in given):
         return None
     layout = Layout(array.shape, array.dtype, array.strides)
     tensor = Tensor(_Catcher(), Storage(HOST, None, layout), HOST, layout)  # type: ignore[arg-type]

@@ -1,10 +1,14 @@
-"""Finding out whether Python can run a statement while values are on a device."""
+"""Finding out whether Python can run a statement without a flush of the device cache.
+
+A statement is *quiet* if a region's guards could do all of it. Guards run no other code, so this
+needs no list of what is unsafe.
+"""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from runnext.regions.code import indented
+from runnext.regions.codegen import indented
 from runnext.regions.region import MAX_VARIANTS, RAISING
 from runnext.regions.specializing import Scope, Specializer
 from runnext.regions.statements import Statement
@@ -12,7 +16,7 @@ from runnext.regions.steps import Known, Pending, leaves
 
 
 class Probe:
-    """A statement is quiet if a region's guards could do all of it, as they run no other code."""
+    """Of one statement. Like a region, it compiles guards for each set of types that it meets."""
 
     def __init__(self, statement: Statement, scope: Scope) -> None:
         self._statement, self._scope = statement, scope

@@ -1,10 +1,13 @@
-"""Writing a small function as text. Objects are passed by name, so no user's text is in it."""
+"""Building a small function from lines of text.
+
+Objects reach it as named constants, so no text of the user's is ever compiled.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 
-class Code:
+class FunctionBuilder:
     def __init__(self, **names: Any) -> None:
         self.lines: list[str] = []
         self.names: dict[str, Any] = {"__name__": __name__, **names}

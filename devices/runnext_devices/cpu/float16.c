@@ -81,7 +81,7 @@ static int e_to_b(LOOP_PARAMETERS)
     return 0;
 }
 
-const NamedLoop half_loops[] = {
+const Named half_loops[] = {
     {"e to f", e_to_f}, {"e to d", e_to_d}, {"e to b", e_to_b},
     {"f to e", f_to_e}, {"d to e", d_to_e}, {NULL, NULL},
 };

@@ -21,9 +21,10 @@ static bool is_reduced(const Block *block, word axis)
 }
 
 /* Where kept and reduced axes alternate, a copy puts the reduced ones first. */
-static Terms arrange(const Fold *fold, const Block *block)
+static Terms arrange(const Reduce *reduce, const Block *block)
 {
-    word rank = block->grid->rank, size = fold->size, width = 1, depth = 1, changes = 0, last = -1;
+    word rank = block->grid->rank, size = reduce->size;
+    word width = 1, depth = 1, changes = 0, last = -1;
     for (word axis = 0; axis < rank; axis++) {
         if (block->extent[axis] == 1)
             continue;
@@ -31,7 +32,7 @@ static Terms arrange(const Fold *fold, const Block *block)
         changes += last >= 0 && is_reduced(block, axis) != is_reduced(block, last);
         last = axis;
     }
-    char *first = block->slots[fold->terms];
+    char *first = block->slots[reduce->terms];
     if (changes > 1) {
         word from[MAX_RANK], to[MAX_RANK], next[2] = {size, width * size};
         dense_strides(rank, block->extent, size, from);
@@ -39,8 +40,8 @@ static Terms arrange(const Fold *fold, const Block *block)
             to[axis] = next[is_reduced(block, axis)];
             next[is_reduced(block, axis)] *= block->extent[axis];
         }
-        copy_box(rank, block->extent, size, block->slots[fold->arranged], to, first, from);
-        first = block->slots[fold->arranged];
+        copy_box(rank, block->extent, size, block->slots[reduce->arranged], to, first, from);
+        first = block->slots[reduce->arranged];
     } else if (last >= 0 && is_reduced(block, last)) {
         return (Terms){first, width, depth, depth * size, size};
     }
@@ -48,81 +49,82 @@ static Terms arrange(const Fold *fold, const Block *block)
 }
 
 /* One call for each total. Given these strides, NumPy's loops reduce, and sum pairwise. */
-static int join_along(const Fold *fold, Terms terms, char *totals)
+static int join_along(const Reduce *reduce, Terms terms, char *totals)
 {
     int status = 0;
     for (word i = 0; i < terms.width; i++) {
-        char *total = totals + i * fold->size;
+        char *total = totals + i * reduce->size;
         char *args[] = {total, terms.first + i * terms.total_stride, total};
-        status |= call_loop(&fold->join, args, terms.depth, (word[]){0, terms.term_stride, 0});
+        status |= call_loop(&reduce->join, args, terms.depth, (word[]){0, terms.term_stride, 0});
     }
     return status;
 }
 
 /* One call for each term. */
-static int join_across(const Fold *fold, Terms terms, char *totals)
+static int join_across(const Reduce *reduce, Terms terms, char *totals)
 {
     int status = 0;
-    word strides[] = {fold->size, terms.total_stride, fold->size};
+    word strides[] = {reduce->size, terms.total_stride, reduce->size};
     for (word i = 0; i < terms.depth; i++) {
         char *args[] = {totals, terms.first + i * terms.term_stride, totals};
-        status |= call_loop(&fold->join, args, terms.width, strides);
+        status |= call_loop(&reduce->join, args, terms.width, strides);
     }
     return status;
 }
 
 /* Joins the last half of the rows to the first, in `spare`: long calls, and a pairwise sum. */
-static int halve(const Fold *fold, Terms *terms, char *spare)
+static int halve(const Reduce *reduce, Terms *terms, char *spare)
 {
     word half = terms->depth / 2, left = terms->depth - half, row = terms->term_stride;
     if (left > half && terms->first != spare)
         memcpy(spare + half * row, terms->first + half * row, row);
     char *args[] = {terms->first, terms->first + left * row, spare};
-    word strides[] = {fold->size, fold->size, fold->size};
+    word strides[] = {reduce->size, reduce->size, reduce->size};
     terms->first = spare;
     terms->depth = left;
-    return call_loop(&fold->join, args, half * terms->width, strides);
+    return call_loop(&reduce->join, args, half * terms->width, strides);
 }
 
-static int join_all(const Fold *fold, char **slots, Terms terms, char *totals, bool is_first)
+static int join_all(const Reduce *reduce, char **slots, Terms terms, char *totals, bool is_first)
 {
     if (is_first) {
-        bool has_identity = fold->identity != NO_SLOT;
-        const char *start = has_identity ? slots[fold->identity] : terms.first;
+        bool has_identity = reduce->identity != NO_SLOT;
+        const char *start = has_identity ? slots[reduce->identity] : terms.first;
         word stride = has_identity ? 0 : terms.total_stride;
-        copy_box(1, &terms.width, fold->size, totals, &fold->size, start, &stride);
+        copy_box(1, &terms.width, reduce->size, totals, &reduce->size, start, &stride);
     }
-    if (fold->order == AS_NUMPY)
-        return (terms.term_stride == fold->size ? join_along : join_across)(fold, terms, totals);
-    if (fold->order == IN_TURN)
-        return (terms.depth >= terms.width ? join_along : join_across)(fold, terms, totals);
-    if (terms.term_stride == fold->size)
-        return (terms.depth >= LONG_ROW ? join_along : join_across)(fold, terms, totals);
+    bool has_dense_rows = terms.term_stride == reduce->size;
+    if (reduce->order == AS_NUMPY)
+        return (has_dense_rows ? join_along : join_across)(reduce, terms, totals);
+    if (reduce->order == IN_TURN)
+        return (terms.depth >= terms.width ? join_along : join_across)(reduce, terms, totals);
+    if (has_dense_rows)
+        return (terms.depth >= LONG_ROW ? join_along : join_across)(reduce, terms, totals);
     int status = 0;
     while (terms.depth > FEW_ROWS)
-        status |= halve(fold, &terms, slots[fold->halves]);
-    return status | join_across(fold, terms, totals);
+        status |= halve(reduce, &terms, slots[reduce->halves]);
+    return status | join_across(reduce, terms, totals);
 }
 
-/* NumPy's vector loop finds the extremes, and only one that is a record is then looked for. */
-static int search(const Fold *fold, const Block *block, Terms terms, bool is_first)
+/* NumPy's vector loop finds each extreme. Its index is sought only if it beats the best so far. */
+static int search(const Reduce *reduce, const Block *block, Terms terms, bool is_first)
 {
-    char *extremes = terms.depth > 1 ? block->slots[fold->extremes] : terms.first;
-    if (terms.depth > 1 && join_all(fold, block->slots, terms, extremes, true))
+    char *extremes = terms.depth > 1 ? block->slots[reduce->extremes] : terms.first;
+    if (terms.depth > 1 && join_all(reduce, block->slots, terms, extremes, true))
         return -1;
     word index = 0;
     for (word axis = 0; axis < block->grid->rank; axis++)
         index += block->start[axis] * block->grid->axes[axis].index_stride;
-    char *args[] = {terms.first, extremes, block->slots[fold->totals]};
+    char *args[] = {terms.first, extremes, block->slots[reduce->totals]};
     word counts[] = {terms.width, terms.depth, index, is_first};
     word strides[] = {terms.total_stride, terms.term_stride};
-    return ((LoopFunction *)fold->search)(NULL, args, counts, strides, NULL);
+    return ((LoopFunction *)reduce->search)(NULL, args, counts, strides, NULL);
 }
 
-int fold(const Fold *fold, const Block *block, bool is_first)
+int reduce_block(const Reduce *reduce, const Block *block, bool is_first)
 {
-    Terms terms = arrange(fold, block);
-    if (fold->search)
-        return search(fold, block, terms, is_first);
-    return join_all(fold, block->slots, terms, block->slots[fold->totals], is_first);
+    Terms terms = arrange(reduce, block);
+    if (reduce->search)
+        return search(reduce, block, terms, is_first);
+    return join_all(reduce, block->slots, terms, block->slots[reduce->totals], is_first);
 }

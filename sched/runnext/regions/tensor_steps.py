@@ -1,4 +1,9 @@
-"""A region's steps, done on tensors."""
+"""Doing one of a region's steps on tensors, by the handler that the same call on a tensor has.
+
+`x[mask]` has a shape that depends on the data, which no program can have. So it keeps the shape of
+`x`, with NaN or 0 in the other places. Only ops that raise no flag on those may be applied to it,
+because an element that is not selected must not cause a warning.
+"""
 
 import operator
 from dataclasses import replace
@@ -10,8 +15,8 @@ from runnext import ops
 from runnext.core.lowlevel import name_of
 from runnext.memory import views as layouts
 from runnext.ops.pointwise import WHERE
-from runnext.regions import vocabulary as words
-from runnext.regions.steps import Unfit
+from runnext.regions import vocabulary
+from runnext.regions.steps import CannotFuse
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.handlers import views
 from runnext.tensor.handlers.binding import try_op
@@ -23,7 +28,7 @@ def _ufuncs(names: str) -> frozenset[np.ufunc]:
     return frozenset(getattr(np, name) for name in names.split())
 
 
-# Of selected elements. These raise no flag on integers, and none on a NaN, which they pass on.
+# The ops that a `Selection` allows. They raise no flag on integers or on a NaN, which they pass on.
 _COMPARISONS = _ufuncs("less less_equal greater greater_equal equal not_equal")
 _ON_COMPLEX = _ufuncs("add subtract multiply negative absolute square")
 _ON_REALS = _ON_COMPLEX | _COMPARISONS | _ufuncs("divide sqrt exp log sin cos tanh minimum maximum")
@@ -31,6 +36,7 @@ _ON_INTEGERS = _ON_COMPLEX | _COMPARISONS | _ufuncs("bitwise_and bitwise_or bitw
 _ON_INTEGERS |= _ufuncs("left_shift right_shift minimum maximum")
 
 
+# It writes only the elements that change, since another thread may own the others.
 MASKED_ASSIGN = replace(
     WHERE,
     kernel=lambda xp, mask, value, old, out: np.copyto(out, value, where=mask),
@@ -69,19 +75,19 @@ def perform(fn: Any, args: tuple[Any, ...], keywords: dict[str, Any], fixed: set
             result = NOT_HANDLED if keywords else _outer(ufunc, *args)
         elif (op := ops.ufunc_op(ufunc, "reduce")) is not None and len(args) == 1:
             result = try_op(tensor._dispatcher, op, args, (), keywords)
-    elif fn in words.UFUNC_OF or type(fn) is np.ufunc:
+    elif fn in vocabulary.UFUNC_OF or type(fn) is np.ufunc:
         result = _elementwise(fn, tensor, args, keywords)
     elif fn in FUNCTIONS:
         result = FUNCTIONS[fn](tensor, args, keywords)
     if result is NOT_HANDLED:
-        raise Unfit(f"this use of {fn if type(fn) is str else name_of(fn)} has no kernel")
+        raise CannotFuse(f"this use of {fn if type(fn) is str else name_of(fn)} has no kernel")
     return result
 
 
 def _elementwise(fn: Any, tensor: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    ufunc = words.UFUNC_OF.get(fn, fn)
+    ufunc = vocabulary.UFUNC_OF.get(fn, fn)
     op: Any = ops.OPERATORS.get(fn) or ops.ufunc_op(ufunc)
-    if fn in words.IN_PLACE:
+    if fn in vocabulary.IN_PLACE:
         keywords = {"out": args[:1]}
     elif len(args) > ufunc.nin and "out" not in keywords:
         args, keywords = args[: ufunc.nin], {**keywords, "out": args[ufunc.nin :]}
@@ -111,7 +117,7 @@ def _index(tensor: Any, key: Any) -> Any:
 
 def _mask_of(tensor: Any, key: Any) -> Any:
     if type(key) is not Tensor or key.dtype != bool or key.shape != tensor.shape or not key.shape:
-        raise Unfit("it indexes by an array")
+        raise CannotFuse("it indexes by an array")
     return key._storage, key._layout, key._storage.history.version
 
 
@@ -123,10 +129,10 @@ def _assign(tensor: Any, key: Any, value: Any) -> None:
         or type(value) is tuple
         or (is_basic and type(value) is Selection)
     ):
-        raise Unfit("this assignment has no kernel")
+        raise CannotFuse("this assignment has no kernel")
     if is_basic:
         if (target := layouts.index(tensor._final_layout(), parts)).scalar:
-            raise Unfit("it writes one element")
+            raise CannotFuse("it writes one element")
         is_same = type(value) is Tensor and value._storage is tensor._storage
         if not (is_same and value._layout == target and target.writeable):  # as in `a[i] += b`
             tensor._dispatcher.dispatch(BoundOp(ops.ASSIGN, [value], {}, [tensor._view(target)]))
@@ -134,17 +140,17 @@ def _assign(tensor: Any, key: Any, value: Any) -> None:
     mask = _mask_of(tensor, key)
     if type(value) is Selection and value.mask == mask:
         value = value.filled
-    elif type(value) not in words.NUMBERS:
-        raise Unfit("what it assigns through a mask is not plain arithmetic on that one mask")
+    elif type(value) not in vocabulary.NUMBERS:
+        raise CannotFuse("what it assigns through a mask is not plain arithmetic on that one mask")
     joined = np.result_type(tensor.dtype, value.dtype if type(value) is Tensor else value)
     if joined != tensor.dtype and not joined.kind == tensor.dtype.kind == "f":
-        raise Unfit("it converts as it assigns through a mask")
+        raise CannotFuse("it converts as it assigns through a mask")
     tensor._dispatcher.dispatch(BoundOp(MASKED_ASSIGN, [key, value, tensor], {}, [tensor]))
 
 
 def _on_selection(fn: Any, args: tuple[Any, ...], keywords: dict[str, Any], fixed: set[int]) -> Any:
     chosen = [x for x in args if type(x) is Selection]
-    ufunc, kinds = words.UFUNC_OF.get(fn, fn), {x.filled.dtype.kind for x in chosen}
+    ufunc, kinds = vocabulary.UFUNC_OF.get(fn, fn), {x.filled.dtype.kind for x in chosen}
     last = args[-1] if len(args) - 1 in fixed and type(args[-1]) in (int, float) else 0
     if kinds <= {*"fc"}:
         is_real = "c" not in kinds and not any(
@@ -158,9 +164,9 @@ def _on_selection(fn: Any, args: tuple[Any, ...], keywords: dict[str, Any], fixe
         is_quiet = is_whole and (ufunc in _ON_INTEGERS or divides)
     are_alike = all(x.mask == chosen[0].mask for x in chosen) and Tensor not in map(type, args)
     if keywords or not is_quiet or not are_alike:
-        raise Unfit("it works on elements that a mask has selected")
+        raise CannotFuse("it works on elements that a mask has selected")
     filled = tuple(x.filled if type(x) is Selection else x for x in args)
     result = perform(fn, filled, {}, fixed)
     if "fc".count(result.dtype.kind) > len(kinds & {*"fc"}):
-        raise Unfit("it works on elements that a mask has selected")
-    return args[0] if fn in words.IN_PLACE else Selection(result, chosen[0].mask)
+        raise CannotFuse("it works on elements that a mask has selected")
+    return args[0] if fn in vocabulary.IN_PLACE else Selection(result, chosen[0].mask)
