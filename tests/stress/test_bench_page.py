@@ -41,8 +41,9 @@ def written(path, text, *results):
     return path.read_text("utf-8")
 
 
-def test_the_manuals_page_shows_every_benchmark_but_those_for_more_cores():
-    expected = {*catalogue.NAMES} - {*catalogue.select(["scaling"])}
+def test_the_manuals_page_shows_every_benchmark_but_repeats_at_a_larger_scale():
+    repeats = catalogue.select(["scaling"]) + catalogue.select(["dask-empty"])[4:]
+    expected = {*catalogue.NAMES} - {*repeats}
     assert {*page.benchmarks_on(MANUAL_PAGE, has_gil=True)} == expected
     assert "pure-python" in page.benchmarks_on(MANUAL_PAGE, has_gil=False)
 

@@ -1,6 +1,7 @@
 """The pictures of `op-size` and `metg`."""
 
 from collections.abc import Callable
+from math import ceil, floor, log2
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,8 @@ def draw_op_size(results: list[Result], machine: dict[str, Any], path: Path) -> 
     axes.axhspan(low, 1, color="0.93", zorder=0)
     axes.text(0.99, 0.03, "slower than NumPy", ha="right", color="0.35", transform=axes.transAxes)
     axes.set_xticks(list(speeds), list(map(_abbreviated, speeds)))
-    axes.yaxis.set_major_formatter(lambda y, _: f"{y:g}" if y >= 1 else f"1/{1 / y:g}")
+    speed_ticks = [2.0**power for power in range(ceil(log2(low)), floor(log2(high)) + 1)]
+    axes.set_yticks(speed_ticks, [f"{y:g}" if y >= 1 else f"1/{1 / y:g}" for y in speed_ticks])
     axes.set(xlabel="elements per op", ylabel="speed relative to NumPy", ylim=(low, high))
     axes.set_title("A graph of sin(a + b + c) on float64", loc="left")
     axes.set_title(f"{machine['workers']} workers, {machine['cpu']}", loc="right", size="small")
