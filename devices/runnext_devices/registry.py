@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from runnext_devices.cpu import HOST
-from runnext_devices.cuda.cards import cuda_device, survey
+from runnext_devices.cuda.discovery import cuda_device, survey
 from runnext_devices.device import Device, DeviceError
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.device import SimulatedDevice

@@ -9,8 +9,9 @@ import pytest
 
 import runnext
 from runnext.backends.cuda import launching
-from runnext.tensor.graphs import entries, on_device, programs
 from runnext.tensor.graphs.recorder import MAX_OPS
+from runnext.tensor.lowering import programs, templates
+from runnext.tensor.runtime import device_program
 from support import PATIENCE, assert_same, until
 
 pytestmark = pytest.mark.not_in_race_mode
@@ -61,10 +62,10 @@ def test_temporaries_take_no_memory_or_share_it(put, monkeypatch):
     scratch = []
 
     def spy(*key):
-        scratch.append((program := entries.program_of(*key)).scratch)
+        scratch.append((program := templates.program_of(*key)).scratch)
         return program
 
-    monkeypatch.setattr(on_device, "program_of", spy)
+    monkeypatch.setattr(device_program, "program_of", spy)
     x = put(X)
     assert_same(((x + 1) * (x + 2) - x).sum(), ((X + 1) * (X + 2) - X).sum())
     assert_same(periodic_steps(x, 10), periodic_steps(X, 10))
@@ -232,7 +233,7 @@ def test_nothing_is_planned_or_compiled_on_an_event_loop(put, monkeypatch):
     x = put(X)
     assert_same(x * 1.5 - 3, X * 1.5 - 3)
     programs.program_for.cache_clear()
-    entries.program_of.cache_clear()
+    templates.program_of.cache_clear()
     monkeypatch.setattr(
         programs,
         "lowered",

@@ -9,7 +9,7 @@ import pytest
 import mock_cupy
 import runnext
 from rigs import fresh_cards, open_rig
-from runnext_devices.cuda import cards
+from runnext_devices.cuda import discovery
 from support import assert_same, run_child
 
 X = np.arange(6.0)
@@ -76,7 +76,7 @@ def test_nothing_is_probed_until_a_card_is_needed():
 
 @pytest.mark.parametrize("name", ["cuda:0", "CUDA:0", " cuda: 0\n", "cuda", "cuda:00"])
 def test_spellings(rig, ex, name):
-    assert ex.tensor(X, device=name).device is cards.cuda_device(0)
+    assert ex.tensor(X, device=name).device is discovery.cuda_device(0)
 
 
 def test_a_host_tensor_leaves_for_the_first_card(rig, ex):
@@ -151,7 +151,7 @@ def test_an_export_names_a_real_stream(rig, ex):
 def test_the_second_card_does_not_open_the_first(monkeypatch, no_cards_yet):
     first, second = mock_cupy._install(monkeypatch, 2, 1 << 20)
     with runnext.Executor(2, devices=["cuda:1"]) as ex:
-        second.device = cards.cuda_device(1)
+        second.device = discovery.cuda_device(1)
         tensor = ex.tensor(X, device="cuda:1") + 1
         sent = runnext.SendContext(X, "cuda:1").result()
         doubled = ex.options(device="cuda:1").submit(lambda x, y: x + y, tensor, sent).result()
@@ -171,8 +171,8 @@ def test_dlpack_on_the_host_shares_memory(ex):
 
 @pytest.mark.gpu
 def test_a_real_fault():
-    if not cards.survey().cards:
-        pytest.skip(cards.survey().obstacle)
+    if not discovery.survey().cards:
+        pytest.skip(discovery.survey().obstacle)
     child = run_child("""
         import cupy, numpy as np, runnext
         wild = cupy.RawKernel('extern "C" __global__ void w(long long p) { *(int*)p = 1; }', "w")

@@ -6,7 +6,7 @@ import pytest
 import mock_cupy
 import runnext
 from rigs import MEMORY, MockRig, fresh_cards, open_rig
-from runnext_devices.cuda import cards, driver
+from runnext_devices.cuda import discovery, driver
 from support import PATIENCE, assert_same, run_child
 
 X = np.arange(16.0).reshape(4, 4)
@@ -155,8 +155,8 @@ def test_a_write_is_not_repeated_for_want_of_an_event(rig, ex, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("setting", ["pass", "cupy.cuda.set_allocator(None)"])
 def test_a_first_product_and_solver_call_on_a_real_card_that_is_full(setting):
-    if not cards.survey().cards:
-        pytest.skip(cards.survey().obstacle)
+    if not discovery.survey().cards:
+        pytest.skip(discovery.survey().obstacle)
     child = run_child(f"""
         import cupy, numpy as np, runnext
         {setting}

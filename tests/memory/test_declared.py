@@ -10,7 +10,7 @@ import pytest
 import runnext
 from runnext import reads, writes
 from runnext.core.task import Task
-from runnext.memory.domains import current_grant
+from runnext.memory.domains import current_held_memory
 from support import AWKWARD, PATIENCE, assert_same, awkward, fail, until, workers_held
 
 
@@ -283,7 +283,7 @@ def test_a_task_that_resubmits_itself_forgets_its_ancestors(single):
         if remaining:
             single.submit(step, writes(np.zeros(1)), remaining - 1)
         else:
-            last.set_result(current_grant.get())
+            last.set_result(current_held_memory.get())
 
     last = runnext.Future()
     single.submit(step, writes(np.zeros(1)), 100)

@@ -181,7 +181,7 @@ def test_ops_that_are_like_earlier_ones_equal_numpy(ex, program, most_entries):
 @settings(max_examples=150)
 @given(program=programs())
 def test_small_ops_may_run_on_the_spot_between_deferred_ones(ex, program):
-    ex._dispatcher.inline_seconds, ex._dispatcher.allows_shortcuts = 2e-8, False
+    ex._dispatcher.inline_seconds, ex._dispatcher.has_small_op_path = 2e-8, False
     check(program, *run(program, ex))
 
 

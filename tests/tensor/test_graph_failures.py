@@ -8,7 +8,7 @@ import pytest
 import runnext
 from deferring import X, deferring, is_deferring, warnings_caught
 from runnext.core.scheduler import Scheduler
-from runnext.tensor.graphs import execution, jobs
+from runnext.tensor.host import execution, jobs
 from support import (
     PATIENCE,
     assert_same,

@@ -16,7 +16,8 @@ import runnext
 from runnext.backends.host import HostRun
 from runnext.core.native import run_job
 from runnext.core.native.plain import PlainJob
-from runnext.tensor.graphs import execution, jobs, routes
+from runnext.tensor.host import execution, jobs
+from runnext.tensor.lowering import routes
 from support import PATIENCE, interrupted_in, programs_seen, run_child, until, workers_held
 
 pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.not_in_race_mode]

@@ -5,8 +5,8 @@ import pytest
 
 import runnext
 from runnext.ops import products as cutting
-from runnext.tensor import shortcuts
-from runnext.tensor.runtime import parallel_for, products
+from runnext.tensor import small_ops
+from runnext.tensor.host import parallel_for, products
 from support import assert_same
 
 RNG = np.random.default_rng(0)
@@ -19,7 +19,7 @@ def pieces(monkeypatch):
     monkeypatch.setattr(cutting, "GRAIN", 16)
     monkeypatch.setattr(cutting, "_cut", cutting._cut.__wrapped__)
     monkeypatch.setattr(cutting, "SMALL_OPERAND", 0)
-    monkeypatch.setattr(shortcuts, "SMALL_PRODUCT", 0)
+    monkeypatch.setattr(small_ops, "SMALL_PRODUCT", 0)
     monkeypatch.setattr(
         parallel_for, "parallel_for", lambda *args: counts.append(len(args[2])) or run(*args)
     )

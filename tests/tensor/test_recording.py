@@ -205,7 +205,7 @@ def test_a_result_with_no_storage_shares_the_cancellation_of_its_graph(ex):
             tensor.numpy()
 
 
-@pytest.mark.parametrize("step", ["origin_now", "outlook"])
+@pytest.mark.parametrize("step", ["origin_now", "find_dependencies"])
 def test_a_graph_may_start_while_an_op_is_joining_it(ex, monkeypatch, step):
     x, real = ex.tensor(X), getattr(recorder, step)
     y = x + x + x

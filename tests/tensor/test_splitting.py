@@ -10,8 +10,8 @@ from numpy import fft
 import runnext
 from against_numpy import LAYOUTS, check, numbers
 from runnext.ops import splitting, statistics
-from runnext.tensor.graphs import routes
-from runnext.tensor.runtime import cpu_kernels
+from runnext.tensor.host import single_op
+from runnext.tensor.lowering import routes
 
 
 def sorted_in_place(x):
@@ -82,7 +82,7 @@ def named(fn):
 @pytest.fixture(autouse=True)
 def cuts(monkeypatch):
     """The number of pieces of each op that was cut. Small operands are."""
-    counts, share = [], cpu_kernels.run_in_parallel
+    counts, share = [], single_op.run_in_parallel
 
     def counting(scheduler, name, pieces, **options):
         counts.append(len(pieces))
@@ -90,7 +90,7 @@ def cuts(monkeypatch):
 
     monkeypatch.setattr(splitting, "PIECE_SECONDS", 3e-5)
     monkeypatch.setattr(routes, "_MAX_LIBRARY_SECONDS", 3e-5)  # or it would run whole, in a graph
-    monkeypatch.setattr(cpu_kernels, "run_in_parallel", counting)
+    monkeypatch.setattr(single_op, "run_in_parallel", counting)
     return counts
 
 

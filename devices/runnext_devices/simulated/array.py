@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from runnext_devices.host_arrays import Array
 from runnext_devices.simulated import quirks
-from runnext_devices.simulated.timeline import Touch
+from runnext_devices.simulated.timeline import MemoryUse
 
 if TYPE_CHECKING:
     from runnext_devices.simulated.driver import SimulatedDriver
@@ -151,7 +151,7 @@ class _Call:
 
         results = _map_arrays(place, forms)
         kernel = partial(_fill, self._fn, self._arguments, targets)
-        self._driver.current_stream().run(kernel, touch=Touch(repr(name), read, written))
+        self._driver.current_stream().run(kernel, touch=MemoryUse(repr(name), read, written))
         return results
 
     def wait_and_run(self) -> Any:
@@ -161,7 +161,7 @@ class _Call:
         def place(value: Any) -> SimulatedArray:
             if (result := self._as_view(value)) is None:
                 result = self._driver.like(np.asarray(value), "K")
-                touch = Touch("a kernel", writes=[result._data])
+                touch = MemoryUse("a kernel", writes=[result._data])
                 stream.run(partial(np.copyto, result._data, value), touch=touch)
             return result
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from runnext_devices.device import Rates
 from runnext_devices.simulated.driver import SimulatedDriver
-from runnext_devices.simulated.pool import Pool
+from runnext_devices.simulated.pool import MemoryPool
 from runnext_devices.simulated.timeline import Timeline
 from runnext_devices.sizes import parse_size
 from runnext_devices.streams.device import StreamDevice
@@ -49,7 +49,7 @@ class SimulatedDevice(StreamDevice):
 
     def _build(self, name: str, timeline: Timeline, memory: int) -> None:
         """Race mode calls it again, to start afresh on a platform of its own."""
-        self._timeline, self._pool = timeline, Pool(SYSTEM, memory)
+        self._timeline, self._pool = timeline, MemoryPool(SYSTEM, memory)
         driver = SimulatedDriver(name, timeline, self._pool)
         driver.device = self
         StreamDevice.__init__(self, name, driver, timeline.platform)

@@ -11,8 +11,8 @@ import numpy as np
 
 from runnext_devices.host_arrays import Array
 from runnext_devices.simulated.array import SimulatedArray
-from runnext_devices.simulated.pool import Pool
-from runnext_devices.simulated.timeline import SimulatedFault, Stream, Timeline, Touch
+from runnext_devices.simulated.pool import MemoryPool
+from runnext_devices.simulated.timeline import MemoryUse, SimulatedFault, Stream, Timeline
 from runnext_devices.streams.driver import OomRetry
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class _Allocation(threading.local):
 class SimulatedDriver:
     has_thread_state = False
 
-    def __init__(self, name: str, timeline: Timeline, pool: Pool) -> None:
+    def __init__(self, name: str, timeline: Timeline, pool: MemoryPool) -> None:
         self.name = name
         self.timeline = timeline
         self.pool = pool
@@ -118,7 +118,7 @@ class _Namespace:
         written: Sequence[SimulatedArray],
     ) -> None:
         """Queue one kernel, which is called with the NumPy arrays behind `read` and `written`."""
-        touch = Touch(repr(name), [x._data for x in read], [x._data for x in written])
+        touch = MemoryUse(repr(name), [x._data for x in read], [x._data for x in written])
         action = partial(kernel, *touch.reads, *touch.writes)
         self._driver.current_stream().run(action, touch=touch)
 

@@ -27,8 +27,8 @@ class _Segment:
         self.gaps: list[tuple[int, int]] = []  # each one's start and end, in order
 
 
-class Block:
-    def __init__(self, pool: "Pool", segment: _Segment, start: int, end: int) -> None:
+class PoolBlock:
+    def __init__(self, pool: "MemoryPool", segment: _Segment, start: int, end: int) -> None:
         self.memory: Array = segment.memory[start:end]
         self._place = segment, start, end
         self._returned = pool.returned
@@ -38,7 +38,7 @@ class Block:
             self._returned.append(self._place)
 
 
-class Pool:
+class MemoryPool:
     def __init__(self, platform: Platform, capacity: int) -> None:
         self.capacity = capacity
         self.returned: deque[tuple[_Segment, int, int]] = deque()  # a finalizer takes no lock
@@ -58,10 +58,10 @@ class Pool:
             self._take_back()
             return self._used
 
-    def allocate(self, nbytes: int, stream: object) -> Block:
+    def allocate(self, nbytes: int, stream: object) -> PoolBlock:
         size = -(-nbytes // _GRAIN) * _GRAIN
         if not size:
-            return Block(self, _Segment(-1, stream, 0), 0, 0)
+            return PoolBlock(self, _Segment(-1, stream, 0), 0, 0)
         block = self._try_to_allocate(size, stream)
         if block is None and not self._has_gil:
             # As CuPy does. Without the GIL it frees what a sleeping thread made and others dropped.
@@ -76,7 +76,7 @@ class Pool:
             self._take_back()
             self._release_segments()
 
-    def _try_to_allocate(self, size: int, stream: object) -> Block | None:
+    def _try_to_allocate(self, size: int, stream: object) -> PoolBlock | None:
         with self._lock:
             self._take_back()
             by_size = self._by_size[stream]
@@ -94,7 +94,7 @@ class Pool:
                 self._segments[segment.number] = segment
                 self.total += size
             self._used += size
-        return Block(self, segment, start, start + size)
+        return PoolBlock(self, segment, start, start + size)
 
     def _take_back(self) -> None:
         while self.returned:

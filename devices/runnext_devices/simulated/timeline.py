@@ -37,7 +37,7 @@ class StreamEvent:
         self._timeline.run_until(self)
 
 
-class Touch(NamedTuple):
+class MemoryUse(NamedTuple):
     """The device memory that a kernel or a copy uses, for race mode."""
 
     name: str
@@ -45,9 +45,9 @@ class Touch(NamedTuple):
     writes: Sequence[Array] = ()
 
 
-class Step(NamedTuple):
+class StreamCommand(NamedTuple):
     number: int
-    queue: "deque[Step]"
+    queue: "deque[StreamCommand]"
     action: Callable[[], object] | None
     after: StreamEvent | None
     is_work: bool
@@ -56,7 +56,9 @@ class Step(NamedTuple):
 class Stream:
     def __init__(self, timeline: "Timeline") -> None:
         self._timeline = timeline
-        self.steps: deque[Step] = deque()  # anyone appends; removed under the timeline's lock
+        self.steps: deque[StreamCommand] = (
+            deque()
+        )  # anyone appends; removed under the timeline's lock
         self._busy_until = 0.0  # a lost update only changes the pace
 
     def __enter__(self) -> None:
@@ -66,7 +68,7 @@ class Stream:
         self._timeline.entered.streams.pop()
 
     def run(
-        self, action: Callable[[], object], seconds: float = 0.0, touch: Touch | None = None
+        self, action: Callable[[], object], seconds: float = 0.0, touch: MemoryUse | None = None
     ) -> None:
         """`action` holds raw memory and no block, as a kernel holds only addresses."""
         self._busy_until = max(self._busy_until, self._timeline.platform.clock()) + seconds
@@ -86,23 +88,25 @@ class Stream:
 
     def copy_in(self, block: Any, offset: int, pinned: Array) -> None:
         on_device, on_host = _aligned(block, offset, pinned)
-        self._copy(on_device, on_host, Touch("a send", writes=[on_device]))
+        self._copy(on_device, on_host, MemoryUse("a send", writes=[on_device]))
 
     def copy_out(self, block: Any, offset: int, pinned: Array) -> None:
         on_device, on_host = _aligned(block, offset, pinned)
-        self._copy(on_host, on_device, Touch("a receive", reads=[on_device]))
+        self._copy(on_host, on_device, MemoryUse("a receive", reads=[on_device]))
 
     def copy_across(self, block: Any, source: Any, nbytes: int) -> None:
         here, there = block._bytes()[:nbytes], source._bytes()[:nbytes]
-        self._copy(here, there, Touch("a copy between devices", [there], [here]))
+        self._copy(here, there, MemoryUse("a copy between devices", [there], [here]))
 
-    def _copy(self, target: Array, source: Array, touch: Touch) -> None:
+    def _copy(self, target: Array, source: Array, touch: MemoryUse) -> None:
         seconds = source.nbytes / self._timeline.bandwidth
         self.run(partial(np.copyto, target, source), seconds, touch)
 
     def _add(self, action: Any, after: StreamEvent | None, is_work: bool = False) -> None:
         self._timeline.check()
-        self.steps.append(Step(next(self._timeline.numbers), self.steps, action, after, is_work))
+        self.steps.append(
+            StreamCommand(next(self._timeline.numbers), self.steps, action, after, is_work)
+        )
 
 
 def _aligned(block: Any, offset: int, pinned: Array) -> tuple[Array, Array]:
@@ -110,7 +114,7 @@ def _aligned(block: Any, offset: int, pinned: Array) -> tuple[Array, Array]:
     return block._bytes()[offset : offset + len(host)], host
 
 
-class _Entered(threading.local):
+class _EnteredStreams(threading.local):
     def __init__(self) -> None:
         self.streams: list[Stream] = []
 
@@ -123,7 +127,7 @@ class Timeline:
         self.latency = latency
         self.bandwidth = bandwidth
         self.numbers = count()
-        self.entered = _Entered()
+        self.entered = _EnteredStreams()
         self.streams: list[Stream] = []
         self.default_stream = self.new_stream()
         self._lock = platform.reentrant_lock()
@@ -184,7 +188,7 @@ class Timeline:
         self._perform(choose(legal).queue.popleft())
         return True
 
-    def _perform(self, step: Step) -> None:
+    def _perform(self, step: StreamCommand) -> None:
         if step.is_work and self._work_before_fault is not None:
             if not self._work_before_fault:
                 self._break("an injected fault")

@@ -7,7 +7,7 @@ from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream
-from runnext_devices.streams.eviction import Evictor
+from runnext_devices.streams.eviction import Evictor, MemoryNeed
 from runnext_devices.streams.staging import Uploader
 from runnext_devices.sync.event import Event
 
@@ -48,7 +48,7 @@ class Compute:
         return None
 
 
-class Launch:
+class KernelLaunch:
     """Made on any thread, and from then on the feeder's. Others read `outputs` and `event`."""
 
     __slots__ = ("compute", "event", "inputs", "kernel", "outputs", "written")
@@ -75,7 +75,7 @@ class Launch:
         try:
             if (failed := next((x for x in self.inputs if x.error is not None), None)) is not None:
                 if failed.never_sent:  # for want of room, perhaps; then name the op it was for
-                    compute.evictor.require_fit(*self._needs())
+                    compute.evictor.require_fit(self._need())
                 assert failed.error is not None
                 return self._fail(failed.error)
             while (obstacle := compute.obstacle()) is not None:
@@ -88,15 +88,15 @@ class Launch:
                 return self._restore_and_issue()
             except MemoryError:
                 pass  # leave the handler first, as the error's frames hold device memory
-            compute.evictor.retry(self._restore_and_issue, *self._needs())
+            compute.evictor.retry(self._restore_and_issue, self._need())
         except Exception as error:
             self._fail(error.with_traceback(None))  # its frames hold device memory
         finally:
             self.inputs = self.written = ()
 
-    def _needs(self) -> tuple[str, Sequence[StreamBuffer], list[int]]:
+    def _need(self) -> MemoryNeed:
         assert self.kernel is not None
-        return self.kernel.__name__, self.inputs, [buffer.nbytes for buffer in self.outputs]
+        return MemoryNeed(self.kernel.__name__, self.inputs, [x.nbytes for x in self.outputs])
 
     def _restore_and_issue(self) -> None:
         context = self.compute.context

@@ -10,21 +10,21 @@ from runnext_devices.device import Device, DeviceStats, Kernel, Request
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
-from runnext_devices.streams.compute import Compute, Launch
+from runnext_devices.streams.compute import Compute, KernelLaunch
 from runnext_devices.streams.context import DeviceContext
-from runnext_devices.streams.coverage import gpus_agree_on
 from runnext_devices.streams.driver import Driver, holds
-from runnext_devices.streams.eviction import Evictor
+from runnext_devices.streams.eviction import Evictor, MemoryNeed
 from runnext_devices.streams.external import ExternalArrays
-from runnext_devices.streams.feeder import Feeder
 from runnext_devices.streams.gather import Gather
-from runnext_devices.streams.peers import Loan, Peers
+from runnext_devices.streams.peers import Peers, PeerTransfer
 from runnext_devices.streams.staging import Downloader, Uploader
+from runnext_devices.streams.submission import SubmissionQueue
+from runnext_devices.streams.supported_ops import gpus_agree_on
 from runnext_devices.sync.event import Event
 from runnext_devices.sync.platform import SYSTEM, Platform
 
 
-class Parts:
+class DeviceParts:
     """The inside of a stream device, kept off the object that users see."""
 
     def __init__(self, context: DeviceContext) -> None:
@@ -34,14 +34,14 @@ class Parts:
         stream = context.driver.stream()
         completions = CompletionThread(context, "compute")
         external_completions = CompletionThread(context, "external")
-        self.feeder = Feeder(context, stream)
+        self.submissions = SubmissionQueue(context, stream)
         self.peers = Peers(context)
         drains = [
             x.drain
             for x in (self.uploader.completions, completions, self.downloader, external_completions)
         ]
         drains.append(self.peers.drain)
-        self.evictor = Evictor(context, self.feeder, self.downloader, stream, drains)
+        self.evictor = Evictor(context, self.submissions, self.downloader, stream, drains)
         self.compute = Compute(context, stream, completions, self.uploader, self.evictor)
         self.external = ExternalArrays(context, external_completions, self.evictor)
 
@@ -49,7 +49,7 @@ class Parts:
 class StreamDevice(Device):
     def __init__(self, name: str, driver: Driver, platform: Platform = SYSTEM) -> None:
         self.name = name
-        self._parts = Parts(DeviceContext(name, driver, platform))
+        self._parts = DeviceParts(DeviceContext(name, driver, platform))
 
     def launch(
         self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
@@ -72,7 +72,9 @@ class StreamDevice(Device):
         elif destination.readonly:
             event.settle(ValueError("the destination is read-only"))
         else:
-            self._parts.feeder.queue(partial(self._receive, source, np.asarray(destination), event))
+            self._parts.submissions.queue(
+                partial(self._receive, source, np.asarray(destination), event)
+            )
         return event
 
     @property
@@ -98,20 +100,22 @@ class StreamDevice(Device):
 
     def _prepare(
         self, kernel: Kernel, inputs: Sequence[StreamBuffer], sizes: Sequence[int], writes: int
-    ) -> Launch:
+    ) -> KernelLaunch:
         """The first half of `launch`. It has no effect, but gives the outputs and the event."""
-        return Launch(self._parts.compute, kernel, inputs, sizes, writes)
+        return KernelLaunch(self._parts.compute, kernel, inputs, sizes, writes)
 
-    def _submit(self, launch: Launch) -> None:
+    def _submit(self, launch: KernelLaunch) -> None:
         """The second half. It may be repeated, and the kernel is still issued once."""
-        feeder = self._parts.feeder
-        feeder.queue(launch.run)
-        feeder.throttle()
+        submissions = self._parts.submissions
+        submissions.queue(launch.run)
+        submissions.throttle()
 
     def _start_send(
         self, source: memoryview, buffer: StreamBuffer, arrived: Event, released: Event
     ) -> None:
-        self._parts.feeder.queue(partial(self._send, np.asarray(source), buffer, arrived, released))
+        self._parts.submissions.queue(
+            partial(self._send, np.asarray(source), buffer, arrived, released)
+        )
 
     def _reaches(self, other: Device) -> bool:
         """Whether `_start_peer_send` can take a buffer from it."""
@@ -139,35 +143,37 @@ class StreamDevice(Device):
         released: Event,
     ) -> None:
         theirs = home._parts
-        loan = Loan(theirs.context, released)
-        take = partial(self._take, loan, buffer, arrived)
-        theirs.feeder.queue_with(partial(theirs.peers.lend, source, loan), self._parts.feeder, take)
+        transfer = PeerTransfer(theirs.context, released)
+        take = partial(self._copy_from_peer, transfer, buffer, arrived)
+        theirs.submissions.queue_with(
+            partial(theirs.peers.provide, source, transfer), self._parts.submissions, take
+        )
 
     def _receive_part(self, source: StreamBuffer, destination: Array, offset: int) -> Event:
         """As `receive`, for the elements at `offset` with `destination`'s shape and strides."""
         parts = self._parts
         event, gather = parts.context.event(), Gather(destination, offset)
-        parts.feeder.queue(partial(gather.run, source, event, parts.compute, parts.downloader))
+        parts.submissions.queue(partial(gather.run, source, event, parts.compute, parts.downloader))
         return event
 
     def _send(self, source: Array, buffer: StreamBuffer, arrived: Event, released: Event) -> None:
         upload = partial(self._parts.uploader.upload, source, buffer, arrived, released)
         self._fill(buffer, upload, arrived, released.settle)
 
-    def _take(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:
+    def _copy_from_peer(self, transfer: PeerTransfer, buffer: StreamBuffer, arrived: Event) -> None:
         def copy() -> None:
-            loan.wait_for_write()
-            if loan.spill is None:
-                self._parts.peers.copy(loan, buffer, arrived)
+            transfer.wait_for_write()
+            if transfer.spill is None:
+                self._parts.peers.copy(transfer, buffer, arrived)
             else:
-                self._parts.uploader.upload(loan.spill, buffer, arrived, loan.released)
+                self._parts.uploader.upload(transfer.spill, buffer, arrived, transfer.released)
 
-        loan.ready._wait()
-        if (error := loan.ready._error()) is None:
-            self._fill(buffer, copy, arrived, loan.end)
+        transfer.ready._wait()
+        if (error := transfer.ready._error()) is None:
+            self._fill(buffer, copy, arrived, transfer.end)
         else:
             buffer.error = error
-            loan.end()
+            transfer.end()
             arrived.settle(error)
 
     def _fill(
@@ -181,7 +187,7 @@ class StreamDevice(Device):
         parts.context.stats.sends += 1
         parts.context.stats.bytes_sent += buffer.nbytes
         try:
-            parts.evictor.with_room(copy, "send", (), [buffer.nbytes])
+            parts.evictor.with_room(copy, MemoryNeed("send", (), [buffer.nbytes]))
             parts.evictor.clock += 1
             parts.evictor.track(buffer)
         except Exception as error:

@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from runnext_devices.device import DeviceError
 from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream, allocate
-from runnext_devices.streams.feeder import Feeder, Job
 from runnext_devices.streams.staging import Downloader
+from runnext_devices.streams.submission import Job, SubmissionQueue
 from runnext_devices.sync.waiting import Parker, this_thread
 
 T = TypeVar("T")
@@ -27,19 +27,37 @@ class DeviceMemoryError(DeviceError, MemoryError):
     """Work does not fit in a device's memory. The device stays in use."""
 
 
+class MemoryNeed(NamedTuple):
+    """The device memory that one kernel, send or allocation needs all at once."""
+
+    name: str
+    inputs: Sequence[StreamBuffer]
+    new: Sequence[int]  # the bytes of each result
+    wait_for_functions: bool = True  # False if a user's function asks: it would wait for itself
+
+    def input_sizes(self) -> list[int]:
+        return [buffer.nbytes for buffer in dict.fromkeys(self.inputs)]
+
+    def describe(self) -> str:
+        inputs, new = self.input_sizes(), self.new
+        if not inputs or not new:
+            return f"{_listed([*inputs, *new])} bytes"
+        return f"{_listed(inputs)} bytes for its inputs and {_listed(new)} for its results"
+
+
 class Evictor:
     """Used by the feeder, except where a method says otherwise."""
 
     def __init__(
         self,
         context: DeviceContext,
-        feeder: Feeder,
+        submissions: SubmissionQueue,
         downloader: Downloader,
         stream: Stream,
         drains: Sequence[Callable[[], None]],
     ) -> None:
         self._context = context
-        self._feeder = feeder
+        self._submissions = submissions
         self._downloader = downloader
         self._stream = stream
         self._drains = drains
@@ -61,48 +79,33 @@ class Evictor:
         self.functions.discard(function)
         self._parker.unpark()
 
-    def require_fit(self, name: str, inputs: Sequence[StreamBuffer], new: Sequence[int]) -> None:
-        sizes, capacity = [x.nbytes for x in dict.fromkeys(inputs)], self._context.driver.capacity()
-        if sum(sizes) + sum(new) > capacity:
+    def require_fit(self, need: MemoryNeed) -> None:
+        capacity = self._context.driver.capacity()
+        if sum(need.input_sizes()) + sum(need.new) > capacity:
             raise DeviceMemoryError(
-                f"{name!r} can never fit on {self._context.name}, which has {capacity:,} bytes: "
-                f"it needs {_describe(sizes, new)}. Split the work into chunks"
+                f"{need.name!r} can never fit on {self._context.name}, which has {capacity:,} "
+                f"bytes: it needs {need.describe()}. Split the work into chunks"
             )
 
-    def with_room(
-        self,
-        attempt: Callable[[], None],
-        name: str,
-        inputs: Sequence[StreamBuffer],
-        new: Sequence[int],
-        wait_for_functions: bool = True,
-    ) -> None:
+    def with_room(self, attempt: Callable[[], None], need: MemoryNeed) -> None:
         """Call `attempt`, and `retry` it if it runs out of memory."""
         try:
             return attempt()
         except MemoryError:
-            pass
-        self.retry(attempt, name, inputs, new, wait_for_functions)
+            pass  # leave the handler first, as the error's frames hold device memory
+        self.retry(attempt, need)
 
-    def retry(
-        self,
-        attempt: Callable[[], None],
-        name: str,
-        inputs: Sequence[StreamBuffer],
-        new: Sequence[int],
-        wait_for_functions: bool = True,
-    ) -> None:
-        """Make room and repeat `attempt`, which has no effect if it runs out of memory."""
-        for _ in self._remedies(name, inputs, new, wait_for_functions):
+    def retry(self, attempt: Callable[[], None], need: MemoryNeed) -> None:
+        """Make room and repeat `attempt`, which must have no effect if it runs out of memory."""
+        for _ in self._remedies(need):
             self._trim()  # the pool would not give way to a library, or to another stream
             try:
                 return attempt()
             except MemoryError as error:
                 shortage = str(error)
-        sizes = [x.nbytes for x in dict.fromkeys(inputs)]
         raise DeviceMemoryError(
-            f"{name!r} does not fit on {self._context.name} with every other tensor evicted: "
-            f"it needs {_describe(sizes, new)}, and scratch space ({shortage})"
+            f"{need.name!r} does not fit on {self._context.name} with every other tensor evicted: "
+            f"it needs {need.describe()}, and scratch space ({shortage})"
         )
 
     def keep_headroom(self, keep: Sequence[StreamBuffer], always: bool = False) -> None:
@@ -154,7 +157,9 @@ class Evictor:
 
         def make_room() -> None:
             try:
-                self.with_room(trial, "allocation", (), [nbytes], wait_for_functions=False)
+                self.with_room(
+                    trial, MemoryNeed("allocation", (), [nbytes], wait_for_functions=False)
+                )
                 answered.settle()
             except Exception as error:
                 answered.settle(error)
@@ -162,7 +167,7 @@ class Evictor:
         # The feeder may be waiting for this very function, so this also goes round the backlog.
         self._room_requests.append(make_room)
         self._parker.unpark()
-        self._feeder.queue(self._serve_room_requests)
+        self._submissions.queue(self._serve_room_requests)
         on_block, this_thread.on_block = this_thread.on_block, None
         try:
             answered.wait()
@@ -173,15 +178,10 @@ class Evictor:
         while self._room_requests:
             self._room_requests.popleft()()
 
-    def _remedies(
-        self,
-        name: str,
-        inputs: Sequence[StreamBuffer],
-        new: Sequence[int],
-        wait_for_functions: bool,
-    ) -> Iterator[None]:
-        """Yields whenever another attempt is worth making."""
-        self.require_fit(name, inputs, new)
+    def _remedies(self, need: MemoryNeed) -> Iterator[None]:
+        """Frees memory in ever more costly ways, and yields whenever an attempt is worth making."""
+        self.require_fit(need)
+        _, inputs, new, wait_for_functions = need
         while True:
             is_held = wait_for_functions and bool(self.functions)
             self._drain()
@@ -245,10 +245,5 @@ class Evictor:
         return bool(victims)
 
 
-def _describe(inputs: Sequence[int], new: Sequence[int]) -> str:
-    def listed(sizes: Sequence[int]) -> str:
-        return " + ".join(f"{size:,}" for size in sizes) if len(sizes) <= 4 else f"{sum(sizes):,}"
-
-    if not inputs or not new:
-        return f"{listed([*inputs, *new])} bytes"
-    return f"{listed(inputs)} bytes for its inputs and {listed(new)} for its results"
+def _listed(sizes: Sequence[int]) -> str:
+    return " + ".join(f"{size:,}" for size in sizes) if len(sizes) <= 4 else f"{sum(sizes):,}"

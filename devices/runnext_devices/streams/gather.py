@@ -7,7 +7,7 @@ import numpy as np
 
 from runnext_devices.host_arrays import Array
 from runnext_devices.streams.buffer import StreamBuffer
-from runnext_devices.streams.compute import Compute, Launch
+from runnext_devices.streams.compute import Compute, KernelLaunch
 from runnext_devices.streams.driver import DeviceArray
 from runnext_devices.streams.staging import Downloader
 from runnext_devices.sync.event import Event
@@ -55,7 +55,7 @@ class Gather:
         """A dense copy on the device, if there is room for one."""
         if self._target.nbytes > compute.context.driver.free():
             return None
-        launch = Launch(compute, self, [source], [self._target.nbytes], 0)
+        launch = KernelLaunch(compute, self, [source], [self._target.nbytes], 0)
         launch.run()
         return launch.outputs[0] if launch.outputs[0].error is None else None
 

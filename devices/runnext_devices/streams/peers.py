@@ -16,7 +16,7 @@ from runnext_devices.streams.driver import DeviceArray, StreamEvent, allocate
 from runnext_devices.sync.event import Event
 
 
-class Loan:
+class PeerTransfer:
     """Written by the source's feeder until `ready` settles, and then by the target's."""
 
     def __init__(self, context: DeviceContext, released: Event) -> None:
@@ -46,33 +46,36 @@ class Peers:
         self._context = context
         self._stream = context.driver.stream()
         self.completions = CompletionThread(context, "peer")
-        self._lent: list[Event] = []
+        self._outgoing: list[Event] = []
 
-    def lend(self, buffer: StreamBuffer, loan: Loan) -> None:
+    def provide(self, buffer: StreamBuffer, transfer: PeerTransfer) -> None:
         error = buffer.error
         if error is None and self._context.faults and buffer.spill is None:
             error = self._context.failure()
         elif buffer.block is None or self._context.faults:
-            loan.spill = buffer.spill
+            transfer.spill = buffer.spill
         elif error is None:
-            loan.block, loan.last_write = buffer.block, buffer.last_write
-            buffer.note_copy_out(loan.released)
-            self._lent = [*(x for x in self._lent if not x._has_settled()), loan.released]
-        loan.ready.settle(error)
+            transfer.block, transfer.last_write = buffer.block, buffer.last_write
+            buffer.note_copy_out(transfer.released)
+            self._outgoing = [
+                *(x for x in self._outgoing if not x._has_settled()),
+                transfer.released,
+            ]
+        transfer.ready.settle(error)
 
-    def copy(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:
+    def copy(self, transfer: PeerTransfer, buffer: StreamBuffer, arrived: Event) -> None:
         """Give `buffer` a block with the lent bytes. If it raises, it has settled no event."""
         stream = self._stream
         with self._context.using(stream):
             block = allocate(self._context.driver, buffer.nbytes)
-            stream.copy_across(block, loan.block, buffer.nbytes)
+            stream.copy_across(block, transfer.block, buffer.nbytes)
             stream_event = stream.record()
         buffer.block, buffer.last_write, buffer.unawaited = block, stream_event, True
-        arrived._subscribe(loan.end)
+        arrived._subscribe(transfer.end)
         self.completions.watch(stream_event, arrived, block)
 
     def drain(self) -> None:
         """Wait until no copy holds a block of this device."""
         self.completions.drain()
-        while self._lent:
-            self._lent.pop()._wait()
+        while self._outgoing:
+            self._outgoing.pop()._wait()

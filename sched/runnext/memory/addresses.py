@@ -11,22 +11,22 @@ from operator import attrgetter
 from numpy.lib.array_utils import byte_bounds
 
 from runnext.memory.files import shift_of
-from runnext.memory.history import History
+from runnext.memory.history import AccessHistory
 from runnext.memory.layout import Array
 from runnext.memory.storage import Export, Storage
 from runnext_devices.sync.platform import SYSTEM
 
 
 @dataclass(slots=True)
-class _Region:
+class _SharedRange:
     """Storages that overlap, and so share a history. Void once its exports are gone."""
 
     start: int
     end: int
     exports: weakref.WeakSet[Export] = field(default_factory=weakref.WeakSet)
-    history: weakref.ref[History] | None = None
+    history: weakref.ref[AccessHistory] | None = None
 
-    def live_history(self) -> History | None:
+    def live_history(self) -> AccessHistory | None:
         return self.history() if self.exports and self.history is not None else None
 
 
@@ -34,13 +34,13 @@ class AddressMap:
     def __init__(self) -> None:
         self._lock = SYSTEM.reentrant_lock()
         # Guarded by the lock:
-        self._regions: list[_Region] = []  # disjoint, in order
+        self._regions: list[_SharedRange] = []  # disjoint, in order
         self._sweep_at = 0
-        self._claims: weakref.WeakSet[Export] = weakref.WeakSet()
+        self._exports: weakref.WeakSet[Export] = weakref.WeakSet()
 
-    def histories_of(self, array: Array) -> list[History]:
+    def histories_of(self, array: Array) -> list[AccessHistory]:
         """The caller goes on to wait for their work, and may count on what has ended."""
-        if not self._claims or not array.size:
+        if not self._exports or not array.size:
             return []
         start, end = _bounds(array)
         with self._lock:
@@ -65,23 +65,23 @@ class AddressMap:
         span = self._span(start, end)
         overlapped = [region for region in self._regions[span] if region.exports]
         # The largest takes in the others, so that no export is moved often.
-        merged = max(overlapped, key=lambda r: len(r.exports), default=_Region(start, end))
+        merged = max(overlapped, key=lambda r: len(r.exports), default=_SharedRange(start, end))
         history = merged.live_history() or storage.history
         merged.history = weakref.ref(history)
         merged.start = min([start, *(region.start for region in overlapped)])
         merged.end = max([end, *(region.end for region in overlapped)])
-        newcomers = [c for region in overlapped if region is not merged for c in region.exports]
+        moved = [c for region in overlapped if region is not merged for c in region.exports]
         absorbed = {history}
-        for newcomer in (*newcomers, export):
-            merged.exports.add(newcomer)
-            if (owner := newcomer.storage()) is not None:
+        for each in (*moved, export):
+            merged.exports.add(each)
+            if (owner := each.storage()) is not None:
                 if owner.history not in absorbed:
                     absorbed.add(owner.history)
                     history.absorb(owner.history)
                 if owner.history is not history:
                     owner.join(history)
         self._regions[span] = [merged]
-        self._claims.add(export)
+        self._exports.add(export)
 
     def _span(self, start: int, end: int) -> slice:
         return slice(

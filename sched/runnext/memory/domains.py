@@ -12,7 +12,7 @@ from runnext.core.lowlevel import Future
 from runnext.memory.addresses import AddressMap
 from runnext.memory.files import common_address
 from runnext.memory.footprint import Footprint
-from runnext.memory.history import History
+from runnext.memory.history import AccessHistory
 from runnext.memory.layout import Array
 from runnext.memory.region_tracker import RegionTracker
 from runnext.memory.storage import Storage
@@ -22,13 +22,15 @@ from runnext_devices.sync.platform import SYSTEM
 # Guards every tracker and epoch, and each grant's `domain`, `child_accesses`, `is_open` and loans.
 ORDERING_LOCK = SYSTEM.reentrant_lock()
 
-current_grant: ContextVar["Grant | None"] = ContextVar("runnext_grant", default=None)
+current_held_memory: ContextVar["HeldMemory | None"] = ContextVar(
+    "runnext held memory", default=None
+)
 
 
 class OrderingDomain:
-    def __init__(self, grant: "Grant | None") -> None:
-        self.child_accesses = None if grant is None else grant.child_accesses
-        self.loans = None if grant is None else grant.loans
+    def __init__(self, held: "HeldMemory | None") -> None:
+        self.child_accesses = None if held is None else held.child_accesses
+        self.borrowers = None if held is None else held.borrowers
         self.tracker = RegionTracker()  # of declared access to plain arrays, by address
         self.addresses = AddressMap()
 
@@ -36,24 +38,24 @@ class OrderingDomain:
         self.tracker = RegionTracker()
 
 
-class Loans:
+class Borrowers:
     """What has been borrowed of a task's memory. A history outlasts its storages while in use."""
 
     def __init__(self) -> None:
         self.storages: WeakSet[Storage] = WeakSet()
-        self.histories: WeakSet[History] = WeakSet()
+        self.histories: WeakSet[AccessHistory] = WeakSet()
 
     def accesses(self) -> list[Future[Any]]:
         return [work.done for x in self.histories for work in (*x.reads, *x.writes)]
 
 
-class Grant:
+class HeldMemory:
     """The memory that one task declared. The task, and those it submits, find it in context."""
 
-    __slots__ = ("blocks", "child_accesses", "domain", "is_open", "loans", "parent", "parts")
+    __slots__ = ("blocks", "borrowers", "child_accesses", "domain", "is_open", "parent", "parts")
 
     def __init__(self) -> None:
-        self.parent: Grant | None = _first_open(current_grant.get())
+        self.parent: HeldMemory | None = _first_open(current_held_memory.get())
         if self.parent is not None:  # or a task that resubmits itself would build an endless chain
             self.parent.parent = _first_open(self.parent.parent)
         self.blocks: dict[Storage, Array] = {}  # the host memory of the tensors among its parts
@@ -62,7 +64,7 @@ class Grant:
         self.child_accesses: list[
             Future[Any]
         ] = []  # later accesses wait for these as well as for the task
-        self.loans: Loans | None = None  # made with the domain, which it outlasts
+        self.borrowers: Borrowers | None = None  # made with the domain, which it outlasts
         self.is_open: bool = True
 
     def close(self) -> None:
@@ -70,18 +72,18 @@ class Grant:
 
     def block_of(self, storage: Storage) -> Array | None:
         """Where an enclosing task has it. Ops issued since then may have moved it."""
-        grant = self.parent
-        while grant is not None:
-            if (block := grant.blocks.get(storage)) is not None:
+        held = self.parent
+        while held is not None:
+            if (block := held.blocks.get(storage)) is not None:
                 return block
-            grant = grant.parent
+            held = held.parent
         return None
 
 
-def _first_open(grant: Grant | None) -> Grant | None:
-    while grant is not None and not grant.is_open:
-        grant = grant.parent
-    return grant
+def _first_open(held: HeldMemory | None) -> HeldMemory | None:
+    while held is not None and not held.is_open:
+        held = held.parent
+    return held
 
 
 def footprint_of(array: Array) -> Footprint:
@@ -89,28 +91,30 @@ def footprint_of(array: Array) -> Footprint:
 
 
 def domain_of(array: Array, *, to_write: bool = False) -> OrderingDomain:
-    return domain_under(current_grant.get(), array, to_write=to_write)
+    return domain_under(current_held_memory.get(), array, to_write=to_write)
 
 
-def domain_under(grant: Grant | None, array: Array, *, to_write: bool = False) -> OrderingDomain:
-    if grant is None:
+def domain_under(
+    held: HeldMemory | None, array: Array, *, to_write: bool = False
+) -> OrderingDomain:
+    if held is None:
         return PROCESS_DOMAIN
     footprint = footprint_of(array)
     with ORDERING_LOCK:
-        while grant is not None:
-            met = _parts_met(grant, footprint)
+        while held is not None:
+            met = _parts_met(held, footprint)
             if met:
                 _require_within(footprint, to_write, met)
-                if grant.domain is None:
-                    grant.loans = Loans()
-                    grant.domain = OrderingDomain(grant)
-                return grant.domain
-            grant = grant.parent
+                if held.domain is None:
+                    held.borrowers = Borrowers()
+                    held.domain = OrderingDomain(held)
+                return held.domain
+            held = held.parent
     return PROCESS_DOMAIN
 
 
-def _parts_met(grant: Grant, footprint: Footprint) -> list[tuple[Footprint, bool]]:
-    return [part for part in grant.parts if grant.is_open and part[0].overlaps(footprint)]
+def _parts_met(held: HeldMemory, footprint: Footprint) -> list[tuple[Footprint, bool]]:
+    return [part for part in held.parts if held.is_open and part[0].overlaps(footprint)]
 
 
 def _require_within(

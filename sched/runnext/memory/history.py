@@ -31,7 +31,7 @@ class Work:
         return self.launched if in_order else self.done
 
 
-class History:
+class AccessHistory:
     __slots__ = ("__weakref__", "epoch", "reads", "skipped", "version", "writes")
 
     # Whoever reads `reads` or `writes` may count on the work that is no longer there. These other
@@ -53,7 +53,7 @@ class History:
     def add_write(self, work: Work) -> None:
         enter(work, [], [self])
 
-    def absorb(self, other: "History") -> None:
+    def absorb(self, other: "AccessHistory") -> None:
         for work in [*other.reads]:
             self.add_read(work)
         for work in [*other.writes]:
@@ -64,13 +64,16 @@ class History:
             self.skipped += rise
 
 
-History.reads_relaxed, History.writes_relaxed = vars(History)["reads"], vars(History)["writes"]
+AccessHistory.reads_relaxed, AccessHistory.writes_relaxed = (
+    vars(AccessHistory)["reads"],
+    vars(AccessHistory)["writes"],
+)
 
 
 def enter(
     work: Work,
-    read: list[History],
-    written: list[History],
+    read: list[AccessHistory],
+    written: list[AccessHistory],
     supersedes: Sequence[Work] = (),
     *,
     ends_epoch: bool = True,
@@ -97,7 +100,7 @@ class RemovalCallback:
 
     __slots__ = ("read", "work", "written")
 
-    def __init__(self, work: Work, read: list[History], written: list[History]) -> None:
+    def __init__(self, work: Work, read: list[AccessHistory], written: list[AccessHistory]) -> None:
         self.work = work
         self.read = read
         self.written = written

@@ -32,7 +32,7 @@ def spanning(array: Array) -> tuple[Array, Layout]:
     start, end = byte_bounds(array) if array.size else (address(array),) * 2
     offset, writeable = address(array) - start, array.flags.writeable
     layout = Layout(array.shape, array.dtype, array.strides, writeable, offset=offset)
-    return np.asarray(Span(array, start, end, writeable)), layout
+    return np.asarray(ByteRange(array, start, end, writeable)), layout
 
 
 def hand_out(
@@ -57,11 +57,19 @@ def hand_out(
     return array
 
 
+def with_mask(array: Array) -> tuple[Array, ...]:
+    """The array, and its mask if it has one, which lies elsewhere and other arrays may share."""
+    if type(array) is np.ndarray:  # which spares importing numpy.ma
+        return (array,)
+    mask = np.ma.getmask(array)
+    return (array, mask) if isinstance(mask, np.ndarray) else (array,)
+
+
 class _Marker(np.ndarray[Any, np.dtype[Any]]):
     export: Export
 
 
-class Span:
+class ByteRange:
     """Every byte from an array's first to its last, gaps included."""
 
     def __init__(self, owner: object, start: int, end: int, writeable: bool) -> None:

@@ -9,10 +9,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from runnext.core.lowlevel import DONE, Future, Scheduler, Task, WhenAll
-from runnext.memory.domains import ORDERING_LOCK, Grant, OrderingDomain, domain_under, footprint_of
+from runnext.memory.domains import (
+    ORDERING_LOCK,
+    HeldMemory,
+    OrderingDomain,
+    domain_under,
+    footprint_of,
+)
 from runnext.memory.files import shift_of
 from runnext.memory.footprint import Footprint
-from runnext.memory.history import History, Work, enter
+from runnext.memory.history import AccessHistory, Work, enter
 from runnext.memory.layout import Array
 from runnext.memory.region_tracker import LONG_LIST, Futures, RegionTracker
 from runnext.memory.storage import Export, Storage
@@ -22,10 +28,10 @@ ADDRESSES_AS_THEY_ARE = 0
 _NAME = "(earlier accesses)"
 
 
-class Access(NamedTuple):
+class DeclaredAccess(NamedTuple):
     """To a domain's plain memory, or to a history's."""
 
-    place: OrderingDomain | History
+    place: OrderingDomain | AccessHistory
     footprint: Footprint
     to_write: bool
     frame: int = ADDRESSES_AS_THEY_ARE  # or the id of the storage that it is relative to
@@ -35,7 +41,7 @@ class Access(NamedTuple):
 class Epoch:
     __slots__ = ("earlier_reads", "earlier_writes", "frame", "tracker")
 
-    def __init__(self, scheduler: Scheduler, history: History, frame: int) -> None:
+    def __init__(self, scheduler: Scheduler, history: AccessHistory, frame: int) -> None:
         self.frame = frame
         self.tracker = RegionTracker()
         # Readers before writers: one that is superseded in between has left its successor.
@@ -55,60 +61,60 @@ class ReleaseToken(WhenAll):
     The task alone would not do, since a cancelled one ends before those it was waiting for.
     """
 
-    __slots__ = ("_grant", "task")
+    __slots__ = ("_held", "task")
 
-    def __init__(self, task: Task[Any], grant: Grant, earlier: Futures, poisons: bool) -> None:
-        self._grant = grant
+    def __init__(self, task: Task[Any], held: HeldMemory, earlier: Futures, poisons: bool) -> None:
+        self._held = held
         self.task: Task[Any] | None = task
         needs, follows = ([task], earlier) if poisons else ([], [*earlier, task])
         super().__init__(task._scheduler, task._label(), needs, follows)
 
     def _finish(self, last: Future[Any] | None) -> None:
-        grant, self.task = self._grant, None
+        held, self.task = self._held, None
         with ORDERING_LOCK:
-            grant.close()
-        child_accesses = [access for access in grant.child_accesses if not access._done]
-        if child_accesses := child_accesses or self._unfinished_loans():
+            held.close()
+        child_accesses = [access for access in held.child_accesses if not access._done]
+        if child_accesses := child_accesses or self._work_of_borrowers():
             self._depend_on((*self._inputs, *child_accesses), self._required)
             self._on_done(last)
         else:
-            grant.child_accesses.clear()
+            held.child_accesses.clear()
             super()._finish(last)
 
-    def _unfinished_loans(self) -> Futures:
+    def _work_of_borrowers(self) -> Futures:
         """The work on what was borrowed. If there is none, the loans end in the same step."""
         later: set[Future[Any]] = set()
-        while (loans := self._grant.loans) is not None:
+        while (borrowers := self._held.borrowers) is not None:
             with ORDERING_LOCK:
-                pending = _unfinished(loans.accesses(), later)
+                pending = _unfinished(borrowers.accesses(), later)
                 if not pending:
-                    self._hand_over_loans()
-            later |= _waiting_for(self._grant, pending)
+                    self._hand_over_borrowers()
+            later |= _waiting_for(self._held, pending)
             if pending := [x for x in pending if x not in later]:
                 return pending
         return []
 
-    def _hand_over_loans(self) -> None:
+    def _hand_over_borrowers(self) -> None:
         """A borrower that outlives the task goes on in the order outside it."""
-        loans, self._grant.loans = self._grant.loans, None
-        for storage in [] if loans is None else [*loans.storages]:
+        borrowers, self._held.borrowers = self._held.borrowers, None
+        for storage in [] if borrowers is None else [*borrowers.storages]:
             if storage.layout is not None:
                 array = storage.layout.view(storage.replicas[HOST].buffer)
                 try:
-                    domain = domain_under(self._grant.parent, array)
+                    domain = domain_under(self._held.parent, array)
                 except ValueError:  # more than the enclosing task holds
                     domain = domain_under(None, array)
                 enter_domain(self._scheduler, domain, array, storage)
 
 
-def _waiting_for(grant: Grant, futures: Futures) -> set[Future[Any]]:
+def _waiting_for(held: HeldMemory, futures: Futures) -> set[Future[Any]]:
     """Those that come after the grant's task, as an op on a tensor that it declared does."""
     dependants: dict[Future[Any], Futures] = {future: [] for future in futures}
     stack = [*dependants]
     found: Futures = []
     while stack:
         future = stack.pop()
-        if isinstance(future, ReleaseToken) and future._grant is grant:
+        if isinstance(future, ReleaseToken) and future._held is held:
             found.append(future)
         elif isinstance(future, Task) and not future._done:
             if start := future._scheduler.deferred.get(future):
@@ -131,26 +137,30 @@ def enter_domain(
     export.is_users = storage.borrowed is None or storage.borrowed.is_users
     storage.borrowed = export
     domain.addresses.register(array, storage, export)
-    if domain.loans is not None:
+    if domain.borrowers is not None:
         with ORDERING_LOCK:
-            domain.loans.storages.add(storage)
-            domain.loans.histories.add(storage.history)
+            domain.borrowers.storages.add(storage)
+            domain.borrowers.histories.add(storage.history)
     writers, readers = declared_conflicts(scheduler, domain, array, to_write=True)
-    for hold in writers:
-        storage.history.add_write(Work(hold, hold, HOST))
-    for hold in readers:
-        storage.history.add_read(Work(hold, hold, HOST))
+    for token in writers:
+        storage.history.add_write(Work(token, token, HOST))
+    for token in readers:
+        storage.history.add_read(Work(token, token, HOST))
 
 
 def place_in_order(
-    task: Task[Any], grant: Grant, accesses: Sequence[Access], needs: Futures, follows: Futures
+    task: Task[Any],
+    held: HeldMemory,
+    accesses: Sequence[DeclaredAccess],
+    needs: Futures,
+    follows: Futures,
 ) -> None:
     """Add what `task` must wait for, and list it for later accesses. Hold the ordering lock."""
     scheduler = task._scheduler
     join = partial(WhenAll, scheduler, _NAME)
     writes: Futures = []
     reads: Futures = []
-    epochs: dict[History, dict[int, Epoch]] = {}  # by frame
+    epochs: dict[AccessHistory, dict[int, Epoch]] = {}  # by frame
     entries = []
     for place, footprint, to_write, frame, poisons in accesses:
         if isinstance(place, OrderingDomain):
@@ -171,21 +181,21 @@ def place_in_order(
     follows += reads
 
     earlier = [*writes, *reads]
-    holds = {
-        poisons: ReleaseToken(task, grant, earlier, poisons)
+    tokens = {
+        poisons: ReleaseToken(task, held, earlier, poisons)
         for poisons in {x.poisons for x in accesses}
     }
     for tracker, footprint, to_write, poisons in sorted(entries, key=_poisoners_last):
-        tracker.record(footprint, to_write, holds[poisons])
+        tracker.record(footprint, to_write, tokens[poisons])
     for place, _, to_write, frame, poisons in accesses:
-        hold = holds[poisons]
-        if isinstance(place, History):
+        token = tokens[poisons]
+        if isinstance(place, AccessHistory):
             read, written = ([], [place]) if to_write else ([place], [])
-            enter(Work(hold, hold, HOST), read, written, ends_epoch=False)
+            enter(Work(token, token, HOST), read, written, ends_epoch=False)
             # With two frames, neither tracker knows all of this task's accesses.
             place.epoch = epochs[place][frame] if len(epochs[place]) == 1 else None
         elif place.child_accesses is not None:
-            place.child_accesses.append(hold)
+            place.child_accesses.append(token)
 
 
 def declared_conflicts(
@@ -200,14 +210,14 @@ def declared_conflicts(
         )
 
 
-def condense_writes(scheduler: Scheduler, history: History) -> None:
+def condense_writes(scheduler: Scheduler, history: AccessHistory) -> None:
     """Let one entry stand for all, so that each later op need not wait for every one."""
     listed = [*history.writes]
     join = WhenAll(scheduler, _NAME, [work.done for work in listed])
     enter(Work(join, join, HOST), [], [history], listed)
 
 
-def _condense_reads(scheduler: Scheduler, history: History) -> None:
+def _condense_reads(scheduler: Scheduler, history: AccessHistory) -> None:
     listed = [*history.reads]
     join = WhenAll(scheduler, _NAME, (), [work.done for work in listed])
     history.add_read(Work(join, join, HOST))

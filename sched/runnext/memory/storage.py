@@ -5,7 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.lowlevel import Future
-from runnext.memory.history import History, Work
+from runnext.memory.history import AccessHistory, Work
 from runnext.memory.layout import Layout
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Buffer, Device
@@ -63,7 +63,7 @@ class Storage:
     )
 
     def __init__(self, device: Device, buffer: Buffer, layout: Layout | None) -> None:
-        self.history = History()
+        self.history = AccessHistory()
         self.writes_before = 0  # keeps `write_count` as it is when the history is replaced
         self.replicas = {device: Replica(buffer)}
         self.layout = layout  # of the whole buffer; if None, the producer writes it
@@ -103,7 +103,7 @@ class Storage:
         """It changes when its memory may have been written, and at no other time."""
         return self.writes_before + self.history.version - self.history.skipped
 
-    def join(self, history: History) -> None:
+    def join(self, history: AccessHistory) -> None:
         """Change to a history that has absorbed its own."""
         before, self.history = self.write_count(), history
         self.writes_before += before - self.write_count()

@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike
 
 from runnext.core.lowlevel import DONE, Dependency, Failure, Future, Scheduler, WhenAll, current
 from runnext.memory.domains import domain_of
-from runnext.memory.history import History, Work
+from runnext.memory.history import AccessHistory, Work
 from runnext.memory.layout import Array
 from runnext.memory.ndarrays import hand_out
 from runnext.memory.ordering import ReleaseToken, declared_conflicts
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.autograd_hooks import LISTENERS, is_held, note_export, note_number
-from runnext.tensor.devices.transfers import replica_for, replica_to_read
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime.transfers import replica_for, replica_to_read
 from runnext_devices.cpu import HOST
 from runnext_devices.sync.awaiting import until_done
 from runnext_devices.sync.event import Event
@@ -105,9 +105,9 @@ def convert(tensor: TensorImpl, dtype: DTypeLike | None, copy: bool | None) -> A
 def synchronize_array(scheduler: Scheduler, array: Array, *, to_write: bool) -> None:
     """Wait for the tasks that declared this array's memory, and for ops on tensors over it."""
     domain = domain_of(array)
-    for holds in declared_conflicts(scheduler, domain, array, to_write=to_write):
-        for hold in holds:
-            hold.result()
+    for tokens in declared_conflicts(scheduler, domain, array, to_write=to_write):
+        for token in tokens:
+            token.result()
     for history in domain.addresses.histories_of(array):
         for work in [*history.writes]:
             work.done.result()
@@ -116,7 +116,7 @@ def synchronize_array(scheduler: Scheduler, array: Array, *, to_write: bool) -> 
             history.version += 1
 
 
-def wait_for_readers(history: History) -> None:
+def wait_for_readers(history: AccessHistory) -> None:
     for reader in _other_readers(history):
         if not reader._done:
             reader._wait(None)
@@ -141,7 +141,7 @@ def unfinished(tensor: TensorImpl) -> list[Future[Any]]:
     """The writes issued so far, and their way to the tensor's device."""
     storage, device = tensor._storage, tensor._device
     pending = [work.done for work in [*storage.history.writes]]
-    replica = storage.replica_on(device) or tensor._excerpt or storage.replicas.get(device)
+    replica = storage.replica_on(device) or tensor._view_copy or storage.replicas.get(device)
     if replica is not None and replica.arrival is not None:
         pending.append(replica.arrival.done)
     return pending
@@ -199,7 +199,7 @@ class TaskArgument(Dependency):
         return hand_out(self.tensor._storage, block, layout._replace(writeable=False), self.reader)
 
 
-def _other_readers(history: History) -> list[Future[Any]]:
+def _other_readers(history: AccessHistory) -> list[Future[Any]]:
     """A task that was given a tensor and also closes over it must not wait for itself."""
     runner = current.runner
     readers = [work.done for work in [*history.reads]]

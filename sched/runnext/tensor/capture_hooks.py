@@ -21,7 +21,7 @@ class CaptureError(RuntimeError):
     """A function does something that a replay could not repeat."""
 
 
-class Listener(Protocol):
+class RecordingHooks(Protocol):
     def add(self, bound: BoundOp) -> list[Any]:
         """Returns the op's new tensors, which have no values."""
 
@@ -43,11 +43,11 @@ class Listener(Protocol):
     def refuse(self, reason: str) -> NoReturn: ...
 
 
-RECORDINGS: dict[Listener, None] = {}  # those that are open; each adds and removes itself
-HERE: ContextVar[Listener | None] = ContextVar("runnext recording", default=None)
+RECORDINGS: dict[RecordingHooks, None] = {}  # those that are open; each adds and removes itself
+HERE: ContextVar[RecordingHooks | None] = ContextVar("runnext recording", default=None)
 
 
-def recording_here() -> Listener | None:
+def recording_here() -> RecordingHooks | None:
     """A task keeps its submitter's context, and may outlive the recording."""
     recording = HERE.get()
     return recording if recording in RECORDINGS else None

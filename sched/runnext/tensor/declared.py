@@ -8,19 +8,18 @@ from runnext.core.lowlevel import DONE, AccessDeclaration, Dependency, Future, T
 from runnext.memory.domains import (
     ORDERING_LOCK,
     PROCESS_DOMAIN,
-    Grant,
+    HeldMemory,
     OrderingDomain,
-    current_grant,
+    current_held_memory,
     domain_of,
     footprint_of,
 )
 from runnext.memory.files import common_address
 from runnext.memory.footprint import EVERYTHING, Footprint
-from runnext.memory.history import History
+from runnext.memory.history import AccessHistory
 from runnext.memory.layout import Array
-from runnext.memory.masks import with_mask
-from runnext.memory.ndarrays import hand_out
-from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, Access, place_in_order
+from runnext.memory.ndarrays import hand_out, with_mask
+from runnext.memory.ordering import ADDRESSES_AS_THEY_ARE, DeclaredAccess, place_in_order
 from runnext.memory.region_tracker import Futures
 from runnext.memory.storage import Replica
 from runnext.tensor.access import host_replica, value_in
@@ -78,7 +77,7 @@ class Declared(AccessDeclaration):
     def _bind_call(
         self, task: Future[Any], arguments: list[Any], needs: Futures, follows: Futures
     ) -> list[Any]:
-        task, grant, bound = cast("Task[Any]", task), Grant(), []
+        task, held, bound = cast("Task[Any]", task), HeldMemory(), []
         needs.append(DONE)  # a task with no inputs would not look for deferred arguments
         for argument in arguments:
             if isinstance(
@@ -86,61 +85,67 @@ class Declared(AccessDeclaration):
             ):  # in the same order, or the task could follow itself
                 argument = Declared(argument, to_write=False)
             if isinstance(argument, Declared):
-                if grant.parent is not None and isinstance(argument.subject, TensorImpl):
-                    argument = _as_part_of_caller(argument, argument.subject, task, grant)
-                kind = _GrantedTensor if isinstance(argument.subject, TensorImpl) else _GrantedArray
-                argument = kind(argument, task, grant, needs)
+                if held.parent is not None and isinstance(argument.subject, TensorImpl):
+                    argument = _as_part_of_caller(argument, argument.subject, task, held)
+                kind = (
+                    _DeclaredTensor if isinstance(argument.subject, TensorImpl) else _DeclaredArray
+                )
+                argument = kind(argument, task, held, needs)
             elif isinstance(argument, Dependency):
                 argument = argument._bind(task, needs)
             bound.append(argument)
-        task._own_context().run(current_grant.set, grant)
-        granted = [argument for argument in bound if isinstance(argument, Granted)]
+        task._own_context().run(current_held_memory.set, held)
+        declared_arguments = [
+            argument for argument in bound if isinstance(argument, DeclaredArgument)
+        ]
         with ORDERING_LOCK:
-            accesses = [access for argument in granted for access in argument.accesses()]
-            for argument in granted:
+            accesses = [access for argument in declared_arguments for access in argument.accesses()]
+            for argument in declared_arguments:
                 argument.invalidate_copies()
-            place_in_order(task, grant, accesses, needs, follows)
+            place_in_order(task, held, accesses, needs, follows)
         return bound
 
 
 def _as_part_of_caller(
-    declared: Declared, tensor: TensorImpl, task: Task[Any], grant: Grant
+    declared: Declared, tensor: TensorImpl, task: Task[Any], held: HeldMemory
 ) -> Declared:
     """Memory that the submitting task holds is passed on as an array, in that task's order."""
     storage, layout = tensor._storage, tensor._layout_now()
     home = PROCESS_DOMAIN if storage.borrowed is None else storage.borrowed.domain
-    block = grant.block_of(storage) if storage.borrowed is None else storage.replicas[HOST].buffer
+    block = held.block_of(storage) if storage.borrowed is None else storage.replicas[HOST].buffer
     if block is None or layout is None or layout.scalar:
         return declared
     if domain_of(layout.view(block)) in (home, PROCESS_DOMAIN):
         return declared
-    grant.blocks[storage] = block
+    held.blocks[storage] = block
     array = hand_out(storage, block, layout._replace(writeable=declared.to_write), task)
     return Declared(array, to_write=declared.to_write)
 
 
-class Granted(Dependency):
+class DeclaredArgument(Dependency):
     """One declared argument of one task."""
 
-    __slots__ = ("grant", "subject", "to_write")
+    __slots__ = ("held", "subject", "to_write")
 
-    def __init__(self, declared: Declared, task: Task[Any], grant: Grant, needs: Futures) -> None:
+    def __init__(
+        self, declared: Declared, task: Task[Any], held: HeldMemory, needs: Futures
+    ) -> None:
         self.subject: Any = declared.subject
         self.to_write = declared.to_write
-        self.grant = grant
+        self.held = held
 
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[DeclaredAccess]:
         raise NotImplementedError
 
     def invalidate_copies(self) -> None:
         raise NotImplementedError
 
 
-class _GrantedArray(Granted):
+class _DeclaredArray(DeclaredArgument):
     __slots__ = ("histories", "parts")
 
-    def accesses(self) -> list[Access]:
-        self.histories: list[History] = []
+    def accesses(self) -> list[DeclaredAccess]:
+        self.histories: list[AccessHistory] = []
         self.parts: list[tuple[Footprint, bool]] = []
         accesses = []
         for array in with_mask(self.subject):
@@ -148,10 +153,10 @@ class _GrantedArray(Granted):
             histories = domain.addresses.histories_of_relaxed(array)
             self.histories += histories
             self.parts.append((footprint, self.to_write))
-            places: list[OrderingDomain | History] = (
+            places: list[OrderingDomain | AccessHistory] = (
                 [domain, *histories] if footprint.volume else []
             )
-            accesses += [Access(place, footprint, self.to_write) for place in places]
+            accesses += [DeclaredAccess(place, footprint, self.to_write) for place in places]
         return accesses
 
     def invalidate_copies(self) -> None:
@@ -159,15 +164,17 @@ class _GrantedArray(Granted):
             history.version += self.to_write
 
     def _value(self) -> Any:
-        self.grant.parts += self.parts
+        self.held.parts += self.parts
         return self.subject
 
 
-class _GrantedTensor(Granted):
+class _DeclaredTensor(DeclaredArgument):
     __slots__ = ("replica", "task")
 
-    def __init__(self, declared: Declared, task: Task[Any], grant: Grant, needs: Futures) -> None:
-        super().__init__(declared, task, grant, needs)
+    def __init__(
+        self, declared: Declared, task: Task[Any], held: HeldMemory, needs: Futures
+    ) -> None:
+        super().__init__(declared, task, held, needs)
         self.task = task
         self.replica: Replica = self.subject._storage.replica_on(HOST) or host_replica(
             self.subject, []
@@ -175,7 +182,7 @@ class _GrantedTensor(Granted):
         if self.replica.arrival is not None:
             needs.append(self.replica.arrival.done)
 
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[DeclaredAccess]:
         storage, layout = self.subject._storage, self.subject._layout_now()
         frame, base = id(storage), 0  # its buffer may not exist yet
         if layout is None:
@@ -185,7 +192,9 @@ class _GrantedTensor(Granted):
                 frame, base = ADDRESSES_AS_THEY_ARE, common_address(self.replica.buffer)
             start = base + layout.offset
             footprint = Footprint.of(start, layout.shape, layout.strides, layout.dtype.itemsize)
-        return [Access(storage.history, footprint, self.to_write, frame, poisons=self.to_write)]
+        return [
+            DeclaredAccess(storage.history, footprint, self.to_write, frame, poisons=self.to_write)
+        ]
 
     def invalidate_copies(self) -> None:
         if self.to_write:
@@ -199,6 +208,6 @@ class _GrantedTensor(Granted):
         array = hand_out(
             tensor._storage, block, layout._replace(writeable=self.to_write), self.task
         )
-        self.grant.parts.append((footprint_of(array), self.to_write))
-        self.grant.blocks[tensor._storage] = block
+        self.held.parts.append((footprint_of(array), self.to_write))
+        self.held.blocks[tensor._storage] = block
         return array

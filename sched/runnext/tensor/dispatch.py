@@ -1,47 +1,35 @@
 """The one way in for ops: place each, then run it inline or schedule it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from runnext import ops
 from runnext.core.lowlevel import (
-    Future,
     Scheduler,
-    Task,
-    WatchedFailure,
     name_of,
-    scope_for_op,
-    settled,
 )
-from runnext.memory.history import Work
 from runnext.memory.layout import Array, Layout
-from runnext.memory.ndarrays import SMALL_BYTES, borrow
+from runnext.memory.ndarrays import borrow
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
 from runnext.ops.special_errors import loud_special_functions
-from runnext.tensor import access
+from runnext.tensor import access, inline
 from runnext.tensor.autograd_hooks import listeners_of
-from runnext.tensor.bound_op import NOT_HANDLED, BoundOp, note_origin
-from runnext.tensor.call_site import CallSite, user_frame
+from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.devices import placement
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.devices.cpu_fallbacks import CpuFallbacks
-from runnext.tensor.graphs.notes import Note, note_for
-from runnext.tensor.graphs.pending import PendingGraph
-from runnext.tensor.graphs.recorder import RUN_SHARE, Recorder, details_of
-from runnext.tensor.graphs.routes import (
-    Route,
-    is_copied_in_order,
-    route_on_host,
-)
+from runnext.tensor.graphs.recorder import INLINE_SHARE, GraphRecorder, details_of
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.issue_info import IssueInfo, issue_info_now
+from runnext.tensor.lowering.routes import Route, is_copied_in_order, route_on_host
 from runnext.tensor.meta import MetaCache, OpMeta
+from runnext.tensor.readiness import is_plain, must_finish, values_now
 from runnext.tensor.runtime import backpressure, launch
-from runnext.tensor.runtime.cpu_kernels import run_on_host
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -54,7 +42,7 @@ _SMALL_SECONDS = 1e-6  # for a trace: an op that skips `dispatch` has no estimat
 
 
 class Dispatcher:
-    is_watched = False  # by race mode, which has to see each access to an array
+    in_race_mode = False  # race mode subclasses this, and has to see each access to an array
 
     def __init__(self, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool) -> None:
         self.scheduler = scheduler
@@ -63,9 +51,21 @@ class Dispatcher:
         self.cpu_fallbacks = CpuFallbacks(scheduler)
         self.cost_placement = CostPlacement(scheduler, devices) if by_cost else None
         # Placement by cost weighs each op by itself.
-        self.recorder: Recorder | None = None if by_cost else Recorder(scheduler)
-        self.allows_shortcuts = not by_cost  # small ops may skip `dispatch`; see `shortcuts`
+        self.recorder: GraphRecorder | None = None if by_cost else GraphRecorder(scheduler)
+        self.has_small_op_path = not by_cost  # small ops may skip `dispatch`; see `small_ops`
         self._meta_cache = MetaCache()
+
+    @property
+    def fuses_replays(self) -> bool:
+        """Whether a captured graph may run as programs, which hide the accesses of its ops."""
+        return self.recorder is not None and not self.in_race_mode
+
+    @property
+    def large_sums(self) -> Literal["engine", "reference", "numpy"]:
+        """What computes a large sum outside a graph. It has to round as a graph here would."""
+        if not self.in_race_mode:
+            return "engine"
+        return "numpy" if self.recorder is None else "reference"
 
     def own(self, value: Array | np.generic, device: Device = HOST) -> Any:
         """A tensor of a scalar, or of a fresh dense array that nobody else holds."""
@@ -130,7 +130,7 @@ class Dispatcher:
             failure = error.with_traceback(None)
         else:
             return target
-        self.poison([target._storage], _failed(failure, op))
+        inline.poison(self.scheduler, [target._storage], inline.failed_op(failure, op))
         return target
 
     def dispatch(self, bound: BoundOp) -> Any:
@@ -164,43 +164,43 @@ class Dispatcher:
         return returned[0] if len(returned) == 1 else tuple(returned)
 
     def _on_tape(self, bound: BoundOp, touches_plain: bool) -> list[Any]:
-        notes = [tape.before_op(bound) for tape in listeners_of(bound.operands)]
+        callbacks = [tape.before_op(bound) for tape in listeners_of(bound.operands)]
         results = self._place(bound, touches_plain)
-        for note in notes:
-            note(results)
+        for callback in callbacks:
+            callback(results)
         return results
 
     def _on_host(self, bound: BoundOp, meta: OpMeta, touches_plain: bool) -> list[Any]:
         if (
             meta.seconds <= self.inline_seconds
             and (meta.is_sure or not in_event_loop())
-            and (values := _values_now(bound)) is not None
-            and (touches_plain or not self._joins_a_run(bound, meta))
+            and (values := values_now(bound)) is not None
+            and (touches_plain or not self._is_better_in_a_graph(bound, meta))
         ):
-            return self._run(bound, meta, values, touches_plain)
+            return inline.run(self, bound, meta, values, touches_plain)
         is_on_its_own = self.scheduler.closed and not in_event_loop()
-        if is_on_its_own or (touches_plain and _must_finish(bound)):
-            return self._wait_and_run(bound, meta)
+        if is_on_its_own or (touches_plain and must_finish(bound)):
+            return inline.wait_and_run(self, bound, meta)
         if self.recorder is None:
             return self._schedule(bound, meta, HOST, touches_plain)
-        if (note := self._note_for(bound, meta)) is not None:
-            return self._record(bound, meta, HOST, touches_plain, note)
+        if (info := self._issue_info_for(bound, meta)) is not None:
+            return self._record(bound, meta, HOST, touches_plain, info)
         self.recorder.flush(HOST)
         backpressure.throttle(self.scheduler, backpressure.OP_WINDOW)
         return self._schedule(bound, meta, HOST, touches_plain)
 
-    def _joins_a_run(self, bound: BoundOp, meta: OpMeta) -> bool:
+    def _is_better_in_a_graph(self, bound: BoundOp, meta: OpMeta) -> bool:
         """Whether an op that could run inline is better off in a graph, after many like it."""
         return (
-            meta.seconds > self.inline_seconds * RUN_SHARE
+            meta.seconds > self.inline_seconds * INLINE_SHARE
             and meta.has_lowering
             and self.recorder is not None
-            and self.recorder.starts_a_run(meta.seconds)
-            and self._note_for(bound, meta) is not None
+            and self.recorder.would_pay(meta.seconds)
+            and self._issue_info_for(bound, meta) is not None
             and meta.route is Route.FUSED
         )
 
-    def _note_for(self, bound: BoundOp, meta: OpMeta) -> Note | None:
+    def _issue_info_for(self, bound: BoundOp, meta: OpMeta) -> IssueInfo | None:
         """None if the op is not for a graph on the host."""
         if (route := meta.route) is None:
             route = meta.route = route_on_host(bound, meta.results(bound), meta.seconds)
@@ -211,11 +211,11 @@ class Dispatcher:
             not op.in_numpy and loud_special_functions()
         ):
             return None
-        note = note_for(meta.seconds, 3)
-        if note is not None and route is not Route.FUSED:
-            note.context = None if route is Route.HUGE else copy_context()
-            note.may_fail = route is not Route.LIBRARY
-        return note
+        info = issue_info_now(meta.seconds, 3)
+        if info is not None and route is not Route.FUSED:
+            info.context = None if route is Route.HUGE else copy_context()
+            info.may_fail = route is not Route.LIBRARY
+        return info
 
     def _place(self, bound: BoundOp, touches_plain: bool) -> list[Any]:
         """A write runs where its target is. Results stay there even if the CPU stands in."""
@@ -257,7 +257,7 @@ class Dispatcher:
         meta: OpMeta,
         device: Device,
         touches_plain: bool,
-        note: Note | None = None,
+        info: IssueInfo | None = None,
     ) -> list[Any]:
         """Add it to this thread's graph, or else issue it by itself."""
         results = [self.pending(known, device) for known in meta.results(bound)]
@@ -269,10 +269,10 @@ class Dispatcher:
                 bound = BoundOp(ops.ASSIGN, [value[()]], {}, bound.outs)
             bound = self._detached(bound)
         recorder = self.recorder
-        if recorder is None or (form := recorder.record(bound, device, results, note)) is None:
+        if recorder is None or (template := recorder.record(bound, device, results, info)) is None:
             self._launch(bound, meta, device, results, is_generated=device is not HOST)
-        elif not touches_plain and not (note and note.may_fail):
-            recorder.remember(bound, device, form)
+        elif not touches_plain and not (info and info.may_fail):
+            recorder.remember(bound, device, template)
         return results
 
     def _write_in_two_steps(self, bound: BoundOp) -> bool:
@@ -302,69 +302,6 @@ class Dispatcher:
         if self.cost_placement is not None:
             self.cost_placement.charge(device, bound, meta, work.done)
 
-    def _wait_and_run(self, bound: BoundOp, meta: OpMeta) -> list[Any]:
-        needs: list[Future[Any]] = []
-        replicas = [
-            access.host_replica(x, needs) if isinstance(x, TensorImpl) else x
-            for x in bound.operands
-        ]
-        for future in needs:
-            if not future._done:
-                future._wait(None)
-            if future._exception is not None:
-                return self._fail(bound, meta, future)
-        for out in bound.outs:
-            if isinstance(out, TensorImpl):
-                access.wait_for_readers(out._storage.history)
-        values = [
-            access.value_in(x, replica.buffer) if isinstance(x, TensorImpl) else x
-            for x, replica in zip(bound.operands, replicas, strict=True)
-        ]
-        return self._run(bound, meta, values, True)
-
-    def _run(
-        self, bound: BoundOp, meta: OpMeta, values: list[Any], touches_plain: bool
-    ) -> list[Any]:
-        """Run it on this thread. It ends before the next op is issued, so no history lists it."""
-        count = len(bound.inputs)
-        if touches_plain:
-            for index, operand in enumerate(bound.operands):
-                if isinstance(operand, np.ndarray):
-                    self.synchronize(operand, to_write=index >= count)
-        for out in bound.outs:
-            if isinstance(out, TensorImpl):
-                out._storage.note_write(HOST, out._storage.replicas[HOST])
-        try:
-            if (tracer := self.scheduler.tracer) is None:
-                results = run_on_host(self.scheduler, bound, values)
-            else:
-                results = tracer.call_op(
-                    bound.op.name, meta.seconds, run_on_host, self.scheduler, bound, values
-                )
-        except Exception as error:
-            if any(map(is_plain, bound.outs)):
-                raise
-            failure = error.with_traceback(None)  # our own frames, which will hold its tensors
-        else:
-            return list(map(self.own, results))
-        meta.results(bound)  # which raises an error of type here and now
-        return self._fail(bound, meta, _failed(failure, bound.op))
-
-    def _fail(self, bound: BoundOp, meta: OpMeta, failed: Future[Any]) -> list[Any]:
-        """Fail just as a scheduled op would, so that running inline never shows."""
-        if any(map(is_plain, bound.outs)):
-            failed.result()
-        results = [self.pending(known, HOST) for known in meta.results(bound)]
-        self.poison([x._storage for x in (*bound.outs, *results)], failed)
-        return results
-
-    def poison(self, storages: list[Storage], failed: Future[Any]) -> None:
-        """Make every later read of them fail."""
-        if (scope := scope_for_op(self.scheduler)) is not None:
-            scope.watch(failed)
-        for storage in storages:
-            storage.history.add_write(Work(failed, failed, HOST))
-
     def _detached(self, bound: BoundOp) -> BoundOp:
         inputs = [self.detach(operand) for operand in bound.inputs]
         return BoundOp(bound.op, inputs, bound.params, bound.outs)
@@ -377,73 +314,3 @@ class Dispatcher:
         if is_plain(operand):
             return self.own(access.read_in_place(operand).copy("K"))
         return operand
-
-
-def _failed(error: BaseException, op: ops.Op) -> Future[Any]:
-    note_origin(error, op.name, CallSite(user_frame(2)).place)
-    failed = settled(error)
-    failed._result = WatchedFailure(error, op.name)
-    return failed
-
-
-def is_plain(operand: Any) -> bool:
-    if isinstance(operand, TensorImpl):
-        return operand._storage.is_exposed()
-    return isinstance(operand, np.ndarray)
-
-
-def _values_now(bound: BoundOp) -> list[Any] | None:
-    """The operands as NumPy would have them, or None if the op has anything to wait for."""
-    values = []
-    for x in bound.operands:
-        if isinstance(x, TensorImpl):
-            if (replica := access.settled_replica(x._storage)) is None:
-                return None
-            x = access.value_in(x, replica.buffer)
-        values.append(x)
-    for out in bound.outs:
-        if isinstance(out, TensorImpl) and not access.has_no_readers(out._storage):
-            return None
-    return values
-
-
-def _must_finish(bound: BoundOp) -> bool:
-    """Plain memory can change behind our back, so an op on much of it ends before it returns.
-
-    So can a read-only array, through another view or map. But an op on one never waits for a
-    future or a task of the user's, and takes a copy instead.
-    """
-    if any(map(is_plain, bound.outs)):
-        return True
-    if in_event_loop():  # which a copy holds up for less time than the op and its inputs would
-        return False
-    reads_much = False
-    for operand in filter(is_plain, bound.inputs):
-        if isinstance(operand, TensorImpl):
-            if operand._final_layout().nbytes > SMALL_BYTES:
-                return True
-        elif operand.nbytes > SMALL_BYTES:
-            if operand.flags.writeable:
-                return True
-            reads_much = True
-    return reads_much and waits_only_for_ops(bound.inputs, bound.outs)
-
-
-def waits_only_for_ops(inputs: Sequence[Any], outs: Sequence[Any] = ()) -> bool:
-    """Whether an op on these would end with nothing more from the user's code."""
-    works = [w for x in outs if isinstance(x, TensorImpl) for w in [*x._storage.history.reads]]
-    stack = [work.done for work in works]
-    for x in (*inputs, *outs):
-        if isinstance(x, TensorImpl):
-            stack += access.unfinished(x)
-    seen = set()
-    while stack:
-        if (future := stack.pop())._done or future in seen:
-            continue
-        if not isinstance(future, Task) or future._is_users():
-            return False
-        seen.add(future)
-        if isinstance(future, PendingGraph):  # first, as sealing moves these to its inputs
-            stack += [*future.awaited]
-        stack += future._inputs
-    return True

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
 
 
-class Maker:
+class OpenGraph:
     """An open graph. Most of its results die in it, so they get a storage only if someone asks."""
 
     __slots__ = ()
@@ -32,10 +32,10 @@ class TensorImpl(Dependency):
         "_cached_in",
         "_device",
         "_dispatcher",
-        "_excerpt",
         "_expected",
         "_layout",
         "_storage",
+        "_view_copy",
     )
 
     def __init__(
@@ -51,9 +51,9 @@ class TensorImpl(Dependency):
         # With no layout of its own it is the whole storage, whose producer will supply one.
         self._layout = known if isinstance(known, Layout) else None
         self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
-        self._excerpt: Replica | None = None  # held so that it stays on its device
+        self._view_copy: Replica | None = None  # held so that it stays on its device
         self._cached: Any = None  # its value on the host, kept to spare small ops the look-up
-        # Where that lies. If this is a `Maker`, `_cached` is the number of a buffer of its own.
+        # Where that lies. If this is a `OpenGraph`, `_cached` is the number of a buffer of its own.
         self._cached_in: Any = None
 
     @classmethod
@@ -73,8 +73,8 @@ class TensorImpl(Dependency):
 
     def _store(self) -> None:
         """Fill in the fields that were left out as it was made. `_expected` is the last."""
-        if isinstance(maker := self._cached_in, Maker):
-            maker.store(self)
+        if isinstance(graph := self._cached_in, OpenGraph):
+            graph.store(self)
             return
         with _STORING:
             try:
@@ -83,8 +83,8 @@ class TensorImpl(Dependency):
                 self._fill_in(np.asarray(self._cached))
 
     def _take(self, storage: Storage) -> None:
-        """From its `Maker`. With no call between these, Ctrl-C cannot part them."""
-        self._storage, self._excerpt, self._expected = storage, None, _UNKNOWN
+        """From its `OpenGraph`. With no call between these, Ctrl-C cannot part them."""
+        self._storage, self._view_copy, self._expected = storage, None, _UNKNOWN
         self._cached_in = None
 
     def _fill_in(self, array: Array) -> None:
@@ -94,11 +94,11 @@ class TensorImpl(Dependency):
             self._cached_in, self._storage = storage.replicas[HOST], storage
         else:
             self._layout = layout._replace(offset=address(array) - address(replica.buffer))
-        self._excerpt, self._expected = None, _UNKNOWN
+        self._view_copy, self._expected = None, _UNKNOWN
 
     def _view(self, layout: Layout) -> Self:
         view = type(self)(self._dispatcher, self._storage, self._device, layout)
-        view._excerpt = self._excerpt
+        view._view_copy = self._view_copy
         return view
 
     def _layout_now(self) -> Layout | None:
@@ -128,4 +128,4 @@ _STORING = SYSTEM.reentrant_lock()
 _new = object.__new__
 
 LAZY_STORAGE = Replica()  # in `_cached_in`: nothing else can know of this value
-STORED_FIELDS = frozenset({"_storage", "_layout", "_expected", "_excerpt"})
+STORED_FIELDS = frozenset({"_storage", "_layout", "_expected", "_view_copy"})

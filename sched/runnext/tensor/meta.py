@@ -12,10 +12,10 @@ from runnext.memory.layout import Layout
 from runnext.ops import shapes
 from runnext.ops.spec import Shape, TensorSpec, describe_shape, is_known
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.lowering import rule_for
-from runnext.tensor.graphs.routes import Route
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.inference import dtype_of, infer, shape_of
+from runnext.tensor.lowering.routes import Route
+from runnext.tensor.lowering.rules import rule_for
 from runnext_devices.device import Device
 
 _MAX_ENTRIES = 4096

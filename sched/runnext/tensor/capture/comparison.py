@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from runnext.core.lowlevel import line_text
-from runnext.tensor.capture.steps import Step
+from runnext.tensor.capture.steps import CaptureStep
 from runnext.tensor.capture.structure import is_same
 from runnext.tensor.tensor import Tensor
 
@@ -14,7 +14,7 @@ from runnext.tensor.tensor import Tensor
 Given: TypeAlias = Callable[[int], tuple[Tensor | None, Tensor | None]]
 
 
-def difference(first: Step | None, second: Step, before: Given, now: Given) -> str:
+def difference(first: CaptureStep | None, second: CaptureStep, before: Given, now: Given) -> str:
     """What the function does in the second step, if it is not what it did in the first."""
     name = second.call.op.name
     if first is None:

@@ -3,52 +3,60 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runnext import ops
-from runnext.backends import reference
-from runnext.backends.cuda import launching, replaying
+from runnext.backends.cuda import replaying
 from runnext.core.lowlevel import scope_for_op
 from runnext.graph.ir import View
 from runnext.graph.program import Program
 from runnext.memory.storage import Replica
 from runnext.tensor.bound_op import BoundOp, note_origin
-from runnext.tensor.capture.steps import Recorded, Step
+from runnext.tensor.capture.steps import CaptureStep, Recorded
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.devices.placement import must_be_written_on_host
-from runnext.tensor.devices.transfers import travels_alone
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.entries import listed
-from runnext.tensor.graphs.programs import program_for
 from runnext.tensor.graphs.recorder import awaited_by
+from runnext.tensor.lowering.calls import Call
+from runnext.tensor.lowering.programs import program_for
+from runnext.tensor.lowering.templates import listed
 from runnext.tensor.runtime import launch
+from runnext.tensor.runtime.device_program import backend_for
 from runnext.tensor.runtime.hazards import Hazards
 from runnext.tensor.runtime.op_tasks import LAUNCH_COST
+from runnext.tensor.runtime.transfers import needs_view_copy
 from runnext.tensor.tensor import Tensor
-from runnext_devices.cuda.cards import CudaDevice
+from runnext_devices.cuda.discovery import CudaDevice
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.event import Event
 
 _BYTE = np.dtype(np.uint8)
 
 
-def device_runs(
+class Segment(NamedTuple):
+    """Consecutive steps of a recording, and the program that does them all on a GPU, if any."""
+
+    numbers: range
+    run: "DeviceRun | None"
+
+
+def segments_of(
     dispatcher: Dispatcher, recorded: Recorded, last_uses: Mapping[int, int]
-) -> dict[int, "DeviceRun"]:
-    """By the number of their first step. A buffer with no last use outlives the replay."""
-    runs, start = {}, 0
+) -> list[Segment]:
+    """They cover all the steps, in order. A buffer with no last use outlives the replay."""
+    segments, start = [], 0
     for device, group in groupby(recorded.steps, lambda step: step.fuses_on):
-        steps = [*group]
+        steps, run = [*group], None
         end = start + len(steps)
-        if device is not None and dispatcher.recorder is not None and not dispatcher.is_watched:
+        if device is not None and dispatcher.fuses_replays:
             made = [x for step in steps if not step.call.is_write for x in step.call.outputs]
             results = [x for x in made if last_uses.get(x.buffer, end) >= end]
-            runs[start] = DeviceRun(dispatcher, recorded, device, steps, made, results)
+            run = DeviceRun(dispatcher, recorded, device, steps, made, results)
+        segments.append(Segment(range(start, end), run))
         start = end
-    return runs
+    return segments
 
 
 class DeviceRun:
@@ -57,7 +65,7 @@ class DeviceRun:
         dispatcher: Dispatcher,
         recorded: Recorded,
         device: StreamDevice,
-        steps: list[Step],
+        steps: list[CaptureStep],
         made: Sequence[View],
         results: Sequence[View],
     ) -> None:
@@ -100,7 +108,7 @@ class DeviceRun:
         parts = zip(self.inputs, hazards.layouts, strict=True)
         spans = [(y.offset, y.nbytes) if x < self._parameters else (0, 0) for x, y in parts]
         targets = [x._storage.replicas[device] for x in new]
-        kernel = _Submission(self._kernels, spans)
+        kernel = _RunKernel(self._kernels, spans)
         start = partial(self._start, kernel, hazards.replicas, targets)
         launch.issue(scheduler, kernel.__name__, start, LAUNCH_COST, hazards)
         wholes.update(zip([x.buffer for x in self._results], new, strict=True))
@@ -115,7 +123,7 @@ class DeviceRun:
                 return False
             if x._final_layout().offset % self._alignments[buffer]:
                 return False
-            if buffer >= self._parameters and travels_alone(x, device):
+            if buffer >= self._parameters and needs_view_copy(x, device):
                 return False
         if any(must_be_written_on_host(x, device) for x in written):
             return False
@@ -124,7 +132,7 @@ class DeviceRun:
         return sum(x._storage.history in targets for x in tensors) == len(targets)
 
     def _start(
-        self, kernel: "_Submission", inputs: list[Replica], targets: list[Replica]
+        self, kernel: "_RunKernel", inputs: list[Replica], targets: list[Replica]
     ) -> tuple[Event]:
         buffers, event = self.device.launch(
             kernel, [x.buffer for x in inputs], self._kernels.sizes, len(inputs) - self._read
@@ -138,13 +146,14 @@ class _Kernels:
     """What all of a run's replays share. Only the device's feeder runs them."""
 
     def __init__(
-        self, program: Program, steps: list[Step], device: StreamDevice, sizes: list[int]
+        self, program: Program, steps: list[CaptureStep], device: StreamDevice, sizes: list[int]
     ) -> None:
         self.name, self.place = listed(x.call.op.name for x in steps), steps[0].site.place
         self.sizes = sizes  # of the results
         self._program = program
         self._scalars = [*chain(*[x.scalars for x in steps]), *program.constants]
         self._is_cuda = isinstance(device, CudaDevice)
+        self._backend = backend_for(device)
         self._graphed: replaying.GraphedProgram | None = None
 
     def run(self, xp: Any, inputs: list[Any]) -> tuple[list[Any], int]:
@@ -158,11 +167,11 @@ class _Kernels:
             graphed.run([*inputs, *new], scratch)
             return new, graphed.launches
         new = [xp.empty(size, np.uint8) for size in (*self.sizes, *program.scratch)]
-        run = launching.run if self._is_cuda else reference.run
-        return new[: len(self.sizes)], run(xp, program, self.name, [*inputs, *new], self._scalars)
+        launches = self._backend(xp, program, self.name, [*inputs, *new], self._scalars)
+        return new[: len(self.sizes)], launches
 
 
-class _Submission:
+class _RunKernel:
     """What the device calls. `spans` has the offset and the bytes of each input in its block."""
 
     def __init__(self, kernels: _Kernels, spans: list[tuple[int, int]]) -> None:

@@ -1,18 +1,18 @@
 """A graph's kernels as a table."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from runnext.core.lowlevel import aligned, counted, printable
-from runnext.tensor.capture.device_runs import DeviceRun
-from runnext.tensor.capture.plan import Plan
-from runnext.tensor.capture.steps import Recorded, Step
+from runnext.tensor.capture.device_runs import Segment
+from runnext.tensor.capture.plan import ReplayPlan
+from runnext.tensor.capture.steps import CaptureStep, Recorded
 
 _LISTED = 6  # of a kernel's ops, and of its lines
 
 
-def kernels_of(plan: Plan) -> list[str]:
+def kernels_of(plan: ReplayPlan) -> list[str]:
     compiled, tiles = plan.compiled, Counter[int]()
     for number, count in zip(compiled.schedule.kernels, compiled.schedule.tiles, strict=True):
         tiles[number] += count
@@ -35,19 +35,20 @@ def ops_of(recorded: Recorded) -> list[str]:
     return ['issued one by one in race mode, or under placement="cost"', *aligned(rows, 4)]
 
 
-def submissions_of(recorded: Recorded, runs: Mapping[int, DeviceRun]) -> list[str]:
-    rows, number = [("submission", "runs", "ops", "lines")], 0
-    while number < len(recorded.steps):
-        steps, way = [recorded.steps[number]], "by itself"
-        if (run := runs.get(number)) is not None:
+def submissions_of(recorded: Recorded, segments: Iterable[Segment]) -> list[str]:
+    rows = [("submission", "runs", "ops", "lines")]
+    for numbers, run in segments:
+        if run is None:
+            way, groups = "by itself", [[recorded.steps[number]] for number in numbers]
+        else:
             kernels = counted(len(run.program.kernels), "kernel")
-            steps, way = run.steps, f"as {kernels} on {printable(run.device.name)}"
-        rows.append((str(len(rows)), way, *_ops_and_lines(steps)))
-        number += len(steps)
+            way, groups = f"as {kernels} on {printable(run.device.name)}", [run.steps]
+        for steps in groups:
+            rows.append((str(len(rows)), way, *_ops_and_lines(steps)))
     return [counted(len(rows) - 1, "submission"), *aligned(rows, 4)]
 
 
-def _ops_and_lines(steps: list[Step]) -> tuple[str, str]:
+def _ops_and_lines(steps: list[CaptureStep]) -> tuple[str, str]:
     counts = Counter(x.call.op.name for x in steps)
     names = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
     by_file: dict[str, set[int]] = {}

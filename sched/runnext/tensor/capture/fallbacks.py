@@ -16,7 +16,7 @@ from runnext.ops.costs import per_element
 from runnext.ops.op import Dims, Op
 from runnext.tensor.autograd_hooks import FallbackCall, listeners_of
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
-from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, Listener
+from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, RecordingHooks
 from runnext.tensor.handlers.binding import as_operand, is_numeric
 from runnext.tensor.handlers.mutating_functions import function_may_write
 from runnext.tensor.impl import TensorImpl
@@ -62,7 +62,7 @@ _WRITING = frozenset(_functions("copyto putmask put put_along_axis fill_diagonal
 
 
 def record(
-    recording: Listener,
+    recording: RecordingHooks,
     name: str,
     fn: Callable[..., Any] | str,
     args: tuple[Any, ...],
@@ -89,18 +89,18 @@ def record(
     elif isinstance(fn, np.ufunc) and fn.nout == 1 and kwargs.keys() == {"out", "where"}:
         _write(recording, name, fn, args, kwargs, result := kwargs["out"][0])
     elif method in ("outer", "reduceat") and "out" not in kwargs:
-        result = _by_its_form(name, fn, args, kwargs, 2)
+        result = _record_from_layouts(name, fn, args, kwargs, 2)
     elif fn in _ALL_OPERANDS:
-        result = _by_its_form(name, fn, args, kwargs, len(args))
+        result = _record_from_layouts(name, fn, args, kwargs, len(args))
     elif (fn in _WITHOUT_VALUES or fn in _OPERANDS) and not _may_write(fn, args, kwargs):
-        result = _by_its_form(name, fn, args, kwargs, _OPERANDS.get(fn, 1))
+        result = _record_from_layouts(name, fn, args, kwargs, _OPERANDS.get(fn, 1))
     if result is NOT_HANDLED:
         advice = "; to pick by a tensor, use `np.take`" * (fn is operator.getitem)
         recording.refuse(f"calls {name!r} in a way that needs the values of tensors{advice}")
     return result
 
 
-def stand_in(operand: Any) -> Any:
+def zeros_for(operand: Any) -> Any:
     """For a tensor, zeros with its layout. Pages that are never touched take no memory."""
     if not isinstance(operand, TensorImpl):
         return operand
@@ -110,7 +110,7 @@ def stand_in(operand: Any) -> Any:
 
 
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
-    np.take_along_axis(stand_in(arr), stand_in(indices), axis)  # for its errors
+    np.take_along_axis(zeros_for(arr), zeros_for(indices), axis)  # for its errors
     if not isinstance(arr, TensorImpl):
         arr = indices._dispatcher.detach(np.asarray(arr))
     if axis is None:
@@ -131,18 +131,20 @@ def _may_write(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> boo
     return is_numpys and function_may_write(fn, args, kwargs)
 
 
-def _by_its_form(
+def _record_from_layouts(
     name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], count: int
 ) -> Any:
     """The first `count` arguments may be tensors, or hold some."""
     if _holds_a_tensor((args[count:], *kwargs.values())):
         return NOT_HANDLED
-    parts = _Parts()
-    leading = tuple(parts.hollowed(x, takes_arrays=True) for x in args[:count])
-    call = PartialCall(fn, leading + parts.hollowed(args[count:]), parts.named(kwargs))
-    operands, values = parts.operands, [*map(stand_in, parts.operands)]
+    collector = _OperandCollector()
+    leading = tuple(collector.with_placeholders(x, takes_arrays=True) for x in args[:count])
+    call = PartialCall(
+        fn, leading + collector.with_placeholders(args[count:]), collector.named(kwargs)
+    )
+    operands, values = collector.operands, [*map(zeros_for, collector.operands)]
     pairs = [x for x in zip(operands, values, strict=True) if isinstance(x[0], TensorImpl)]
-    if parts.is_foreign or not pairs:
+    if collector.is_foreign or not pairs:
         return NOT_HANDLED
     with np.errstate(all="ignore"):
         sample = call.on(*values)
@@ -158,16 +160,16 @@ def _by_its_form(
     described = FallbackCall(
         name, fn, _filled(call.args, values), kwargs, [x[::-1] for x in pairs], [], False
     )
-    notes = [tape.before_call(described) for tape in listeners_of(operands)]
-    results = [parts.issue(_op_named(name), call, x, pick) for pick, x in samples.items()]
+    callbacks = [tape.before_call(described) for tape in listeners_of(operands)]
+    results = [collector.issue(_op_named(name), call, x, pick) for pick, x in samples.items()]
     result = tuple(results) if is_several else results[0]
-    for note in notes:
-        note(result)
+    for callback in callbacks:
+        callback(result)
     return result
 
 
 def _write(
-    recording: Listener,
+    recording: RecordingHooks,
     name: str,
     fn: Any,
     args: tuple[Any, ...],
@@ -177,19 +179,23 @@ def _write(
     """The op writes to a copy of its first operand, which is then assigned."""
     if not isinstance(target, Tensor):
         recording.refuse(WRITES_TO_AN_ARRAY)
-    parts = _Parts()
-    first = parts.hollowed(target)
+    collector = _OperandCollector()
+    first = collector.with_placeholders(target)
     if "out" in kwargs:
-        named = (*parts.named({"where": kwargs["where"]}), ("out", first))
-        call = PartialCall(fn, parts.hollowed(args), named)
+        named = (*collector.named({"where": kwargs["where"]}), ("out", first))
+        call = PartialCall(fn, collector.with_placeholders(args), named)
     else:
-        call = PartialCall(fn, (first, *parts.hollowed(args[1:])), parts.named(kwargs))
-    if parts.is_foreign or not is_numeric(target.dtype):
+        call = PartialCall(
+            fn, (first, *collector.with_placeholders(args[1:])), collector.named(kwargs)
+        )
+    if collector.is_foreign or not is_numeric(target.dtype):
         recording.refuse(f"calls {name!r} on what is no array of numbers")
-    values = [*map(stand_in, parts.operands)]
+    values = [*map(zeros_for, collector.operands)]
     with np.errstate(all="ignore"):
         call.on(*values)  # for its errors
-    target[...] = parts.issue(_op_named(f"{name} on a copy", writes=True), call, values[0], None)
+    target[...] = collector.issue(
+        _op_named(f"{name} on a copy", writes=True), call, values[0], None
+    )
 
 
 def _as_views(sample: Any, pairs: list[tuple[Any, Any]], *, is_expected: bool) -> Any:
@@ -226,7 +232,7 @@ def _holds_a_tensor(value: Any) -> bool:
 
 
 class PartialCall(NamedTuple):
-    """A call with a `_Slot` for each operand, as a parameter of an op."""
+    """A call with a `_Placeholder` for each operand, as a parameter of an op."""
 
     fn: Any
     args: tuple[Any, ...]
@@ -240,7 +246,7 @@ class PartialCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Placeholder:
     at: int
 
 
@@ -249,7 +255,7 @@ class _List:
     items: tuple[Any, ...]
 
 
-class _Parts:
+class _OperandCollector:
     """The operands among a call's arguments."""
 
     def __init__(self) -> None:
@@ -257,13 +263,13 @@ class _Parts:
         self.is_foreign = False  # whether an argument has rules of its own, or could change
         self._arrays: list[Array] = []  # the plain ones that are kept by value
 
-    def hollowed(self, value: Any, *, takes_arrays: bool = False) -> Any:
+    def with_placeholders(self, value: Any, *, takes_arrays: bool = False) -> Any:
         if isinstance(value, TensorImpl) or (takes_arrays and type(value) in _ARRAYS):
             self.operands.append(as_operand(value) if type(value) in _ARRAYS else value)
             self.is_foreign |= self.operands[-1] is NOT_HANDLED
-            return _Slot(len(self.operands) - 1)
+            return _Placeholder(len(self.operands) - 1)
         if type(value) in (list, tuple):
-            items = tuple(self.hollowed(x, takes_arrays=takes_arrays) for x in value)
+            items = tuple(self.with_placeholders(x, takes_arrays=takes_arrays) for x in value)
             return items if type(value) is tuple else _List(items)
         if type(value) in _ARRAYS:
             self._arrays.append(value)
@@ -273,7 +279,7 @@ class _Parts:
         return _Hashable(value)
 
     def named(self, kwargs: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
-        return tuple((name, self.hollowed(x)) for name, x in kwargs.items())
+        return tuple((name, self.with_placeholders(x)) for name, x in kwargs.items())
 
     def issue(self, op: Op, call: PartialCall, sample: Any, pick: int | None) -> Any:
         dispatcher = next(x for x in self.operands if isinstance(x, TensorImpl))._dispatcher
@@ -303,7 +309,7 @@ def _filled(value: Any, operands: Sequence[Any]) -> Any:
         return tuple(_filled(x, operands) for x in value)
     if isinstance(value, _List):
         return [*_filled(value.items, operands)]
-    if isinstance(value, _Slot):
+    if isinstance(value, _Placeholder):
         return operands[value.at]
     return value.value if isinstance(value, _Hashable) else value
 

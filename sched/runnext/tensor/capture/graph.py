@@ -7,11 +7,13 @@ from typing import Any
 from runnext.core.lowlevel import counted, label_of, printable
 from runnext.tensor.autograd_hooks import LISTENERS, listeners_of
 from runnext.tensor.capture import explaining
-from runnext.tensor.capture.arguments import Arguments, Signature, overlapping
+from runnext.tensor.capture.aliasing import overlapping
+from runnext.tensor.capture.arguments import Arguments
 from runnext.tensor.capture.bindings import Bindings
 from runnext.tensor.capture.issuing import Issuer
-from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.plan import ReplayPlan
 from runnext.tensor.capture.record import record
+from runnext.tensor.capture.signature import Signature
 from runnext.tensor.capture.stepwise import Stepwise
 from runnext.tensor.capture.structure import fixed_values, put_together
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
@@ -45,12 +47,10 @@ class Graph:
             raise
         self._reached = [*recorded.reached.values()]
         self._written = frozenset(x for x in recorded.written if x not in recorded.reached)
-        self._plan: Plan | None = None
+        self._plan: ReplayPlan | None = None
         self._issuer: Issuer | None = None
-        # Race mode has to see each op's accesses, which a plan would hide.
-        self._fuses = dispatcher.recorder is not None and not dispatcher.is_watched
-        if recorded.is_on_host and self._fuses:
-            self._plan = Plan(recorded, dispatcher.scheduler.settings.workers)
+        if recorded.is_on_host and dispatcher.fuses_replays:
+            self._plan = ReplayPlan(recorded, dispatcher.scheduler.settings.workers)
             self._issuer = Issuer(dispatcher, recorded, self._plan)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,10 +71,10 @@ class Graph:
         """A table of its kernels, with the ops in each and their lines."""
         if self._plan is not None:
             lines = explaining.kernels_of(self._plan)
-        elif not self._fuses:
+        elif not self._dispatcher.fuses_replays:
             lines = explaining.ops_of(self._recorded)
         else:
-            lines = explaining.submissions_of(self._recorded, self._stepwise.runs)
+            lines = explaining.submissions_of(self._recorded, self._stepwise.segments)
         ops = counted(len(self._recorded.steps), "op")
         return "\n".join([f"{printable(self.__name__)}: {ops}, {lines[0]}", *lines[1:]])
 

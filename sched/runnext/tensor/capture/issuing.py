@@ -10,16 +10,17 @@ from runnext.core.lowlevel import Failure, Scope, scope_for_op
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor import access
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.capture.outcome import ANY, poison
-from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.plan import ReplayPlan
 from runnext.tensor.capture.replay import Replay
+from runnext.tensor.capture.replay_errors import ANY, poison
 from runnext.tensor.capture.serial import SerialReplay
 from runnext.tensor.capture.steps import Recorded
-from runnext.tensor.dispatch import Dispatcher, waits_only_for_ops
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.notes import current_errstate, may_raise
+from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.recorder import awaited_by
+from runnext.tensor.issue_info import current_errstate, may_raise
+from runnext.tensor.lowering.op_list import OpList
+from runnext.tensor.readiness import waits_only_for_ops
 from runnext.tensor.runtime import backpressure
 from runnext.tensor.runtime.hazards import Hazards
 from runnext.tensor.tensor import Tensor
@@ -33,7 +34,7 @@ INLINE_SECONDS = 1e-3
 class Issuer:
     """Of one plan. `issue` returns None, with nothing done, if the ops have to go one by one."""
 
-    def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: Plan) -> None:
+    def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: ReplayPlan) -> None:
         self._dispatcher, self._scheduler, self._plan = dispatcher, dispatcher.scheduler, plan
         self._arguments, self._written = len(recorded.parameters), plan.written
         # Replays that write take turns to be issued, or one could lose another's update.
@@ -159,7 +160,7 @@ class Issuer:
         if is_visible and any(outside.values()):
             return None
         replay = self._replay(tensors, hazards.replicas[: len(tensors)], storages, errstate)
-        graph = HostGraph(scheduler, scope, Draft(HOST), replay)
+        graph = HostGraph(scheduler, scope, OpList(HOST), replay)
         work, outcomes = graph.work, []
         assert work is not None
         if plan.may_fail or any(outside.values()) or may_raise(modes | plan.modes):

@@ -12,10 +12,10 @@ from runnext.backends.host import Compiled
 from runnext.graph.ir import LibraryCall
 from runnext.memory.layout import Array, address
 from runnext.ops.special_errors import loud_special_functions
-from runnext.tensor.capture.steps import Recorded, Step
-from runnext.tensor.graphs.accounts import Ledger, share_of
-from runnext.tensor.graphs.notes import can_report
-from runnext.tensor.graphs.programs import lowered
+from runnext.tensor.capture.steps import CaptureStep, Recorded
+from runnext.tensor.host.time_shares import TimeShares, share_of
+from runnext.tensor.issue_info import can_report
+from runnext.tensor.lowering.programs import lowered
 from runnext_devices.cpu import HOST
 
 _LINE = 64  # bytes; no two blocks share a cache line
@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
     addresses: tuple[int, ...]
 
 
-class Plan:
+class ReplayPlan:
     """A run's blocks are the constants, the `inputs`, the `results` and the scratch."""
 
     def __init__(self, recorded: Recorded, workers: int) -> None:
@@ -107,8 +107,8 @@ class Plan:
             self._spare.append(scratch)
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger([share_of(x.call, x.site, x.seconds) for x in self.steps], self.compiled)
+    def time_shares(self) -> TimeShares:
+        return TimeShares([share_of(x.call, x.site, x.seconds) for x in self.steps], self.compiled)
 
     def _seconds_of(self, kernel: int) -> float:
         if (code := self.compiled.natives[kernel]) is not None:
@@ -123,7 +123,7 @@ class Plan:
         return max(ends, default=0.0)
 
 
-def _threads_for(step: Step, workers: int) -> int:
+def _threads_for(step: CaptureStep, workers: int) -> int:
     op = step.call.op
     has_pieces = op.has_pieces or op.name in ("matmul", "dot")
     return max(1, min(workers, int(step.seconds / _SECONDS_A_THREAD))) if has_pieces else 1

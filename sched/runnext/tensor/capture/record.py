@@ -10,8 +10,8 @@ import numpy as np
 
 from runnext.core.lowlevel import label_of, printable
 from runnext.tensor.autograd_hooks import OPEN_HERE
-from runnext.tensor.capture.arguments import Signature
 from runnext.tensor.capture.recording import UNSET, UNSET_LOG, Recording
+from runnext.tensor.capture.signature import Signature
 from runnext.tensor.capture.steps import Output, Recorded
 from runnext.tensor.capture.structure import (
     Mismatch,

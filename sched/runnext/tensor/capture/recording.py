@@ -9,7 +9,7 @@ import numpy as np
 from runnext import ops
 from runnext.core.lowlevel import line_text, settled
 from runnext.graph.ir import View
-from runnext.memory.history import History, Work
+from runnext.memory.history import AccessHistory, Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
 from runnext.ops.float_errors import ErrorLog
@@ -22,18 +22,17 @@ from runnext.tensor.call_site import CallSite, user_frame
 from runnext.tensor.capture import fallbacks
 from runnext.tensor.capture.comparison import difference
 from runnext.tensor.capture.constants import Constants
-from runnext.tensor.capture.steps import Output, Step
+from runnext.tensor.capture.steps import CaptureStep, Output
 from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, CaptureError
 from runnext.tensor.devices.placement import can_run, follow
-from runnext.tensor.devices.transfers import travels_alone
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.graphs.calls import Call, number_for
-from runnext.tensor.graphs.notes import current_errstate, current_filters
-from runnext.tensor.graphs.programs import routine_for
-from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.issue_info import current_errstate, current_filters
+from runnext.tensor.lowering.calls import Call, number_for
+from runnext.tensor.lowering.programs import routine_for
+from runnext.tensor.lowering.routes import PLAIN_PRODUCTS, Route, is_copied_in_order, route_on_host
 from runnext.tensor.meta import MetaCache, OpMeta
-from runnext.tensor.runtime.products import PLAIN_PRODUCTS
+from runnext.tensor.runtime.transfers import needs_view_copy
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -59,7 +58,7 @@ class Recording:
     """It belongs to the thread that makes it. The second of a function must be like the first."""
 
     def __init__(self, dispatcher: Dispatcher, label: str, first: "Recording | None") -> None:
-        self.steps: list[Step] = []
+        self.steps: list[CaptureStep] = []
         self.sizes: list[int] = []
         self.reached: dict[int, Tensor] = {}
         self.constants: dict[int, Tensor] = {}
@@ -75,7 +74,7 @@ class Recording:
         self._numbers: dict[Storage, int] = {}
         self._homes: list[Device] = []  # of each buffer
         self._sites: dict[tuple[Any, int], CallSite] = {}
-        self._unrun_writes: list[History] = []
+        self._unrun_writes: list[AccessHistory] = []
         failed = settled(
             CaptureError(
                 f"this tensor was made while {label} was being captured, and has no value; "
@@ -118,7 +117,7 @@ class Recording:
         is_safe = route is Route.LIBRARY or op.name in PLAIN_PRODUCTS or is_fused
         moves = [self._move_of(*x) for x in zip(tensors, views, strict=True)]
         self._append(
-            Step(
+            CaptureStep(
                 call,
                 tuple(x for x in inputs if not isinstance(x, TensorImpl)),
                 tuple(moves) if any(moves) else (),
@@ -196,7 +195,7 @@ class Recording:
             history.skipped += 1
         self._unrun_writes = []
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: CaptureStep) -> None:
         if (first := self._first) is not None:
             known = first.steps[len(self.steps)] if len(self.steps) < len(first.steps) else None
             if reason := difference(known, step, first.given, self.given):
@@ -242,7 +241,7 @@ class Recording:
                 "in the place of a mask, use `np.where`"
             )
         with np.errstate(all="ignore"):  # only operands of the true sizes tell the memory order
-            values = [*map(fallbacks.stand_in, bound.inputs)]
+            values = [*map(fallbacks.zeros_for, bound.inputs)]
             results = run_kernel(bound.op, np, values, bound.params, ())
         return [Layout.of(np.asarray(x), scalar=isinstance(x, np.generic)) for x in results]
 
@@ -266,7 +265,7 @@ def _fusing_device(
 ) -> StreamDevice | None:
     if not (isinstance(device, StreamDevice) and meta.has_lowering):
         return None
-    has_all = not any(travels_alone(x, device) for x in tensors)
+    has_all = not any(needs_view_copy(x, device) for x in tensors)
     return device if has_all and can_run(device, bound, meta) else None
 
 

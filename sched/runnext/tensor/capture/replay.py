@@ -17,12 +17,12 @@ from runnext.memory.layout import Layout, extent
 from runnext.memory.storage import Replica
 from runnext.ops.pieces import RunPieces
 from runnext.tensor.bound_op import note_origin
-from runnext.tensor.capture.outcome import Outcome
-from runnext.tensor.capture.plan import Plan, Scratch
-from runnext.tensor.capture.sharing import SharedCall
-from runnext.tensor.graphs.accounts import Ledger
-from runnext.tensor.graphs.jobs import Failures, JobRunner, call_numpy, store_results
-from runnext.tensor.runtime.products import pinned
+from runnext.tensor.capture.plan import ReplayPlan, Scratch
+from runnext.tensor.capture.replay_errors import ReplayErrors
+from runnext.tensor.capture.shared_call import SharedCall
+from runnext.tensor.host.jobs import Failures, JobRunner, call_numpy, store_results
+from runnext.tensor.host.products import pinned
+from runnext.tensor.host.time_shares import TimeShares
 
 
 class Replay(JobRunner):
@@ -31,7 +31,7 @@ class Replay(JobRunner):
     def __init__(
         self,
         scheduler: Scheduler,
-        plan: Plan,
+        plan: ReplayPlan,
         inputs: Sequence[tuple[Replica, Layout | None]],
         results: Sequence[Replica],
         errstate: Mapping[str, str],
@@ -40,7 +40,7 @@ class Replay(JobRunner):
         super().__init__(scheduler)
         self._plan, self._inputs, self._results = plan, [*inputs], results
         self._calls_scipy = plan.calls_scipy
-        self._outcome = Outcome(plan, errstate)
+        self._errors = ReplayErrors(plan, errstate)
         self._context = copy_context()
         self._scratch: Scratch | None = None
         self.has_begun = False
@@ -51,7 +51,7 @@ class Replay(JobRunner):
 
     def expect_failures(self, needs: Sequence[Sequence[Future[Any]]]) -> None:
         """Each input's futures will have ended when it runs, but may not have succeeded."""
-        self._outcome.needs = needs
+        self._errors.needs = needs
 
     def suits_this_thread(self) -> bool:
         return self._plan.suits_main_thread or current_thread() is not main_thread()
@@ -69,8 +69,8 @@ class Replay(JobRunner):
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
         plan = self._plan
         if is_timed:  # now, or a helper could run the job before the trace hears of it
-            _ = plan.ledger
-        for at, buffer in enumerate(plan.inputs if self._outcome.needs else ()):
+            _ = plan.time_shares
+        for at, buffer in enumerate(plan.inputs if self._errors.needs else ()):
             if self._inputs[at][0].buffer is None:  # its maker has failed
                 self._inputs[at] = Replica(np.zeros(self._bytes_used(buffer), np.uint8)), None
         own = [x.buffer if part is None else part.view(x.buffer) for x, part in self._inputs]
@@ -88,8 +88,8 @@ class Replay(JobRunner):
         views = [x for step in self._plan.steps for x in step.operands if x.buffer == buffer]
         return max([extent(x.layout)[1] for x in views if x.layout.nbytes], default=0)
 
-    def _ledger(self, run: HostRun) -> Ledger:
-        return self._plan.ledger
+    def _time_shares(self, run: HostRun) -> TimeShares:
+        return self._plan.time_shares
 
     def _run_tile(self, run: HostRun, node: LibraryCall) -> None:
         if node.tiles == 1:
@@ -102,7 +102,7 @@ class Replay(JobRunner):
     def _call(self, run: HostRun, node: LibraryCall, run_pieces: RunPieces | None) -> None:
         number, step = node.origin, self._plan.steps[node.origin]
         if number not in self._unstored:
-            arguments = self._scheduler, run, node, step.call, step.scalars, self._outcome.errors
+            arguments = self._scheduler, run, node, step.call, step.scalars, self._errors.errors
             try:
                 self._unstored[number] = self._context.copy().run(
                     call_numpy, *arguments, run_pieces
@@ -111,7 +111,7 @@ class Replay(JobRunner):
                 if not step.may_fail:
                     note_origin(error, step.call.op.name, step.site.place)
                     raise
-                self._outcome.raised[number] = error.with_traceback(None)
+                self._errors.raised[number] = error.with_traceback(None)
                 zeros = [np.zeros((), x.dtype) for x in node.outputs]
                 self._unstored[number] = () if step.call.is_write else zeros
         store_results(run, node, self._unstored)
@@ -122,7 +122,7 @@ class Replay(JobRunner):
         if scratch is not None:
             self._plan.put_back(scratch)
         if self.failures is None:
-            self._outcome.errors += run.errors()
-            self._outcome.raised |= run.failures()
-            self.failures = self._outcome.report()
+            self._errors.errors += run.errors()
+            self._errors.raised |= run.failures()
+            self.failures = self._errors.report()
         return self.failures

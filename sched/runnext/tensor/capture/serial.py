@@ -13,13 +13,13 @@ from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
 from runnext.ops.float_errors import UNDERFLOW
 from runnext.tensor.access import has_no_readers, settled_replica
-from runnext.tensor.capture.outcome import Outcome, poison
-from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.plan import ReplayPlan
+from runnext.tensor.capture.replay_errors import ReplayErrors, poison
 from runnext.tensor.capture.steps import Recorded
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.graphs.notes import current_errstate, may_raise
+from runnext.tensor.host.products import pinned
 from runnext.tensor.impl import LAZY_STORAGE
-from runnext.tensor.runtime.products import pinned
+from runnext.tensor.issue_info import current_errstate, may_raise
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 
@@ -29,7 +29,7 @@ _ONLY_UNDERFLOWS = bytes([0, UNDERFLOW])
 class SerialReplay:
     """Of a plan that `is_serial`. If that writes, one thread at a time calls `run`."""
 
-    def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: Plan) -> None:
+    def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: ReplayPlan) -> None:
         assert plan.compiled.native is not None
         self._dispatcher, self._plan, self._code = dispatcher, plan, plan.compiled.native
         self._forms = [
@@ -143,10 +143,10 @@ class SerialReplay:
         is_plain = not (plan.modes or plan.may_fail or plan.overflows)
         if is_plain and errstate["under"] == "ignore" and not flags.strip(_ONLY_UNDERFLOWS):
             return  # as at most steps of training
-        outcome, errors = Outcome(plan, errstate), self._code.errors(flags)
-        outcome.errors += plan.compiled.named(errors)
-        outcome.raised |= plan.compiled.failures(errors)
-        if failures := outcome.report():
+        replay_errors, errors = ReplayErrors(plan, errstate), self._code.errors(flags)
+        replay_errors.errors += plan.compiled.named(errors)
+        replay_errors.raised |= plan.compiled.failures(errors)
+        if failures := replay_errors.report():
             poison(self._dispatcher, plan, written + [x._storage for x in results], failures)
 
 

@@ -7,13 +7,13 @@ from runnext.graph.ir import View
 from runnext.memory.layout import Layout
 from runnext.tensor.call_site import CallSite
 from runnext.tensor.capture.structure import Structure
-from runnext.tensor.graphs.calls import Call
+from runnext.tensor.lowering.calls import Call
 from runnext.tensor.tensor import Tensor
 from runnext_devices.device import Device
 from runnext_devices.streams.device import StreamDevice
 
 
-class Step(NamedTuple):
+class CaptureStep(NamedTuple):
     call: Call
     scalars: tuple[Any, ...]
     moves: tuple[Device | None, ...]  # for each view, where `to` has put it; empty if none
@@ -47,7 +47,7 @@ class Output(NamedTuple):
 class Recorded(NamedTuple):
     """Its first buffers are the parameters."""
 
-    steps: list[Step]
+    steps: list[CaptureStep]
     sizes: list[int]  # the bytes of each buffer that a step makes
     parameters: list[Parameter]
     reached: dict[int, Tensor]  # by buffer: the whole of each storage that is no argument

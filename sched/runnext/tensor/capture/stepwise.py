@@ -12,8 +12,8 @@ from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.call_site import CallSite
 from runnext.tensor.capture.arguments import laid_out
-from runnext.tensor.capture.device_runs import device_runs
-from runnext.tensor.capture.steps import Recorded, Step
+from runnext.tensor.capture.device_runs import segments_of
+from runnext.tensor.capture.steps import CaptureStep, Recorded
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.tensor import Tensor
 from runnext_devices.device import Device
@@ -36,29 +36,31 @@ class Stepwise:
         self._dying: dict[int, list[int]] = {}  # by step
         for buffer, number in last_uses.items():
             self._dying.setdefault(number, []).append(buffer)
-        self.runs = device_runs(dispatcher, recorded, last_uses)
+        self.segments = segments_of(dispatcher, recorded, last_uses)
 
     def issue(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         recorded = self._recorded
         wholes = {**dict(enumerate(arguments)), **recorded.reached, **recorded.constants}
-        number = 0
-        while number < len(recorded.steps):
-            if (run := self.runs.get(number)) is not None and run.issue(wholes):
-                end, used = number + len(run.steps), run.inputs
-                dead = [x for x in used if self._last_uses.get(x, end) < end]
-            else:
+        # A buffer is dropped after its last use, so that it takes no memory from then on.
+        for numbers, run in self.segments:
+            if run is not None and run.issue(wholes):
+                for buffer in run.inputs:
+                    if self._last_uses.get(buffer, -1) in numbers:
+                        del wholes[buffer]
+                continue
+            for number in numbers:
                 self._issue(recorded.steps[number], self._callers[number], wholes)
-                end, dead = number + 1, self._dying.get(number, [])
-            for buffer in dead:  # which then need take no memory
-                del wholes[buffer]
-            number = end
+                for buffer in self._dying.get(number, ()):
+                    del wholes[buffer]
         outputs = [self._tensor(wholes, x.view, None) for x in recorded.outputs]
         return [
             y.to(x.device) if x.is_moved else y
             for x, y in zip(recorded.outputs, outputs, strict=True)
         ]
 
-    def _issue(self, step: Step, caller: Callable[..., Any], wholes: dict[int, Tensor]) -> None:
+    def _issue(
+        self, step: CaptureStep, caller: Callable[..., Any], wholes: dict[int, Tensor]
+    ) -> None:
         call, moves, scalars = step.call, iter(step.moves), iter(step.scalars)
         operands = [
             self._tensor(wholes, x, next(moves, None)) if type(x) is View else next(scalars)

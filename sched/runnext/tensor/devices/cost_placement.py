@@ -9,9 +9,9 @@ from runnext.memory.layout import Layout
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.devices.calibration import rates_of
 from runnext.tensor.devices.placement import can_run, follow
-from runnext.tensor.devices.transfers import bytes_to_move
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.meta import OpMeta
+from runnext.tensor.runtime.transfers import bytes_to_move
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, DeviceError, Rates
 from runnext_devices.registry import DeviceRegistry

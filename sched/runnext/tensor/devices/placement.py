@@ -6,10 +6,10 @@ import numpy as np
 
 from runnext.memory.layout import Layout
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.devices.transfers import travels_alone
-from runnext.tensor.graphs.routes import runs_on_a_gpu
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.lowering.routes import runs_on_a_gpu
 from runnext.tensor.meta import OpMeta
+from runnext.tensor.runtime.transfers import needs_view_copy
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, Request
 from runnext_devices.streams.device import StreamDevice
@@ -62,7 +62,7 @@ def must_be_written_on_host(out: Any, device: Device) -> bool:
         not isinstance(out, TensorImpl)
         or out._storage.borrowed is not None
         or out._storage.is_exposed()
-        or travels_alone(out, device)
+        or needs_view_copy(out, device)
     )
 
 

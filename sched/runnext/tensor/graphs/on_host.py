@@ -5,10 +5,10 @@ from typing import Any
 from runnext.core.lowlevel import Cost, Future, Scheduler, Scope
 from runnext.memory.history import Work
 from runnext.memory.storage import Storage
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.jobs import JobRunner
-from runnext.tensor.graphs.notes import Note
 from runnext.tensor.graphs.pending import NAME, Awaited, Follower, PendingGraph
+from runnext.tensor.host.jobs import JobRunner
+from runnext.tensor.issue_info import IssueInfo
+from runnext.tensor.lowering.op_list import OpList
 from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.cpu import HOST
 from runnext_devices.sync.awaiting import in_event_loop
@@ -27,11 +27,11 @@ class HostGraph(PendingGraph):
     __slots__ = ("_execution", "_outcomes")
 
     def __init__(
-        self, scheduler: Scheduler, scope: Scope | None, draft: Draft, execution: JobRunner
+        self, scheduler: Scheduler, scope: Scope | None, op_list: OpList, execution: JobRunner
     ) -> None:
         self._execution: JobRunner | None = execution  # dropped as it ends
         cost = Cost(_COST_SECONDS, may_use_blas=False)
-        super().__init__(scheduler, draft, execution.run, cost, scope)
+        super().__init__(scheduler, op_list, execution.run, cost, scope)
         self._outcomes: dict[frozenset[int], Work] = {}  # guarded by the lock
         self.list_as(Work(self, self, HOST))
 
@@ -49,23 +49,23 @@ class HostGraph(PendingGraph):
             _unstarted_writers.add(self)
         super().list_write(storage, earlier)
 
-    def _work_for(self, hazards: Hazards, note: Note) -> Work | None:
+    def _work_for(self, hazards: Hazards, info: IssueInfo) -> Work | None:
         """An op that may fail, and what is made from it, are listed apart from the graph."""
-        if (draft := self.draft) is None:
+        if (op_list := self.op_list) is None:
             return None
         if any(x._storage.borrowed is not None for x in hazards.outs):
             _unstarted_writers.add(self)
-        risks = frozenset([len(draft.rows)] if note.may_fail else ()).union(
-            *[x.risks for x in hazards.needs if isinstance(x, Outcome) and self.owns(x)]
+        risks = frozenset([len(op_list.rows)] if info.may_fail else ()).union(
+            *[x.risks for x in hazards.needs if isinstance(x, OpOutcome) and self.owns(x)]
         )
         if not risks:
-            return super()._work_for(hazards, note)
-        note.risks = risks
+            return super()._work_for(hazards, info)
+        info.risks = risks
         return self.work_at_risk(risks)
 
     def work_at_risk(self, risks: frozenset[int]) -> Work:
         if (work := self._outcomes.get(risks)) is None:
-            outcome = Outcome(self._scheduler, NAME)
+            outcome = OpOutcome(self._scheduler, NAME)
             outcome.risks = risks
             outcome.follow_result(self, 0)
             if self.scope is not None:
@@ -145,7 +145,7 @@ class HostGraph(PendingGraph):
 
     def _is_queued(self) -> bool:
         return (
-            self.draft is None
+            self.op_list is None
             and all(x._done and x._exception is None for x in self._inputs)
             and not self._is_told_to_stop()
         )
@@ -153,7 +153,7 @@ class HostGraph(PendingGraph):
     def _earlier(self) -> "HostGraph | None":
         """An unfinished graph that it waits for."""
         for future in (*self._inputs, *self.awaited):
-            for graph in future._inputs if isinstance(future, Outcome) else (future,):
+            for graph in future._inputs if isinstance(future, OpOutcome) else (future,):
                 if isinstance(graph, HostGraph) and not graph._done:
                     return graph
         return None
@@ -183,7 +183,7 @@ def _has_stack(frames: int) -> bool:
         return False
 
 
-class Outcome(Follower):
+class OpOutcome(Follower):
     """Of a part of a graph, which fails if any of those numbered `risks` does."""
 
     __slots__ = ("risks",)

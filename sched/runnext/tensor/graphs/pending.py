@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 from weakref import ref
 
 from runnext.core.lowlevel import DONE, Cost, EventFuture, Future, Listener, Scheduler, Scope
-from runnext.memory.history import History, RemovalCallback, Work
+from runnext.memory.history import AccessHistory, RemovalCallback, Work
 from runnext.memory.storage import Storage
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.entries import Form
-from runnext.tensor.impl import Maker, TensorImpl
+from runnext.tensor.impl import OpenGraph, TensorImpl
+from runnext.tensor.lowering.op_list import OpList
+from runnext.tensor.lowering.templates import CallTemplate
 from runnext.tensor.runtime.backpressure import HostOp
 from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.cpu import HOST
@@ -23,7 +23,7 @@ NAME = "fused ops"
 OPEN, _SEALED, _STARTED = range(3)
 
 
-class PendingGraph(HostOp, Maker):
+class PendingGraph(HostOp, OpenGraph):
     """Histories list it like any other work, and whoever listens to it or waits starts it.
 
     It succeeds or fails as a whole. So an op joins only if it waits for the same outside work as
@@ -36,9 +36,9 @@ class PendingGraph(HostOp, Maker):
         "_written",
         "awaited",
         "budget",
-        "draft",
         "due",
         "lock",
+        "op_list",
         "outside",
         "scope",
         "work",
@@ -47,7 +47,7 @@ class PendingGraph(HostOp, Maker):
     def __init__(
         self,
         scheduler: Scheduler,
-        draft: Draft,
+        op_list: OpList,
         run: Callable[[], object],
         cost: Cost,
         scope: Scope | None,
@@ -60,11 +60,11 @@ class PendingGraph(HostOp, Maker):
         self.outside: Awaited = {}
         self.lock: Any = scheduler.platform.reentrant_lock()
         # Guarded by the lock. The first two are dropped as it is sealed.
-        self.draft: Draft | None = draft
+        self.op_list: OpList | None = op_list
         self.work: Work | None = None
         self.awaited: Awaited = {}
-        self._read: list[History] = []  # where it has listed itself, with no `Hazards`
-        self._written: list[History] = []
+        self._read: list[AccessHistory] = []  # where it has listed itself, with no `Hazards`
+        self._written: list[AccessHistory] = []
         self._stage = OPEN
 
     def list_as(self, work: Work) -> None:
@@ -77,34 +77,36 @@ class PendingGraph(HostOp, Maker):
     def has_room_for(self, hazards: Hazards) -> bool:
         return True
 
-    def extend(self, bound: BoundOp, hazards: Hazards, awaited: Awaited, note: Any) -> Form | None:
+    def extend(
+        self, bound: BoundOp, hazards: Hazards, awaited: Awaited, info: Any
+    ) -> CallTemplate | None:
         """Returns None if it is too late."""
         with self.lock:
-            draft = self.draft
-            if draft is None or not self._ticket:
+            op_list = self.op_list
+            if op_list is None or not self._ticket:
                 return None
-            if not draft.is_adding:
-                draft.is_adding = True
-                return self._add(draft, bound, hazards, awaited, note)
+            if not op_list.is_adding:
+                op_list.is_adding = True
+                return self._add(op_list, bound, hazards, awaited, info)
         self.start()  # this op comes from a signal handler, or the last one was interrupted
         return None
 
     def _add(
-        self, draft: Draft, bound: BoundOp, hazards: Hazards, awaited: Awaited, note: Any
-    ) -> Form | None:
+        self, op_list: OpList, bound: BoundOp, hazards: Hazards, awaited: Awaited, info: Any
+    ) -> CallTemplate | None:
         merge(self.awaited, awaited.items())
-        if (work := self._work_for(hazards, note)) is None:
+        if (work := self._work_for(hazards, info)) is None:
             return None
         # The call comes last, so that after Ctrl-C an op either runs in its turn or not at all.
         hazards.enter(work)
-        form = draft.add(bound, hazards.replicas, hazards.layouts, hazards.new, note)
-        draft.is_adding = False
-        if draft.has_missed_its_last_op():
+        template = op_list.add(bound, hazards.replicas, hazards.layouts, hazards.new, info)
+        op_list.is_adding = False
+        if op_list.has_missed_its_last_op():
             hazards.follows.append(work.done)  # which may give memory to its results
             return None
-        return form
+        return template
 
-    def list_read(self, history: History) -> None:
+    def list_read(self, history: AccessHistory) -> None:
         """As `enter` would. The caller holds the lock, here and in `list_write`."""
         if (work := self.work) is not None and work not in history.reads_relaxed:
             self._read.append(history)
@@ -150,7 +152,7 @@ class PendingGraph(HostOp, Maker):
                 self._on_done_again(DONE)
             self._leave()
 
-    def _work_for(self, hazards: Hazards, note: Any) -> Work | None:
+    def _work_for(self, hazards: Hazards, info: Any) -> Work | None:
         return self.work
 
     def _is_ready_to_seal(self) -> bool:
@@ -160,23 +162,23 @@ class PendingGraph(HostOp, Maker):
     def _store(self, tensor: TensorImpl) -> None:
         if tensor._cached_in is not self:
             return
-        device, draft, work = tensor._device, self.draft, self.work
+        device, op_list, work = tensor._device, self.op_list, self.work
         storage = Storage(device, None, tensor._layout)
-        if draft is None or work is None:  # it was cancelled while it was open
+        if op_list is None or work is None:  # it was cancelled while it was open
             work = Work(self, self, device)
         else:
-            draft.numbers[ref(storage.replicas[device])] = tensor._cached
+            op_list.numbers[ref(storage.replicas[device])] = tensor._cached
             self._written.append(storage.history)
         storage.history.writes_relaxed[work] = None
         tensor._take(storage)
 
     def _store_results(self) -> None:
         """Before it stops taking ops, under the lock: those still held need memory to be put in."""
-        if (draft := self.draft) is not None:
-            for tensor in [*map(call, draft.unstored.values())]:
+        if (op_list := self.op_list) is not None:
+            for tensor in [*map(call, op_list.unstored.values())]:
                 if tensor is not None:
                     self._store(tensor)
-            draft.unstored = {}
+            op_list.unstored = {}
 
     def _seal(self) -> None:
         self._store_results()
@@ -187,9 +189,9 @@ class PendingGraph(HostOp, Maker):
         self._stage, self.awaited = _SEALED, {}
 
     def _close(self) -> None:
-        if (draft := self.draft) is not None and draft.is_adding:
-            draft.freeze()
-        self.draft = self.work = None
+        if (op_list := self.op_list) is not None and op_list.is_adding:
+            op_list.freeze()
+        self.op_list = self.work = None
 
     def _leave(self) -> None:
         self._close()

@@ -12,17 +12,17 @@ from runnext.core.lowlevel import Scheduler, Scope, scope_for_op
 from runnext.graph.ir import View
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
-from runnext.tensor.graphs.admission import admit, outlook
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.entries import Form, Row, note_of
-from runnext.tensor.graphs.execution import Execution
-from runnext.tensor.graphs.jobs import JobRunner
-from runnext.tensor.graphs.notes import note_from, origin_now
+from runnext.tensor.graphs.fast_path import find_dependencies, list_accesses
 from runnext.tensor.graphs.on_device import DeviceGraph
-from runnext.tensor.graphs.on_host import HostGraph, Outcome
+from runnext.tensor.graphs.on_host import HostGraph, OpOutcome
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge, unfinished
-from runnext.tensor.graphs.routes import is_copied_in_order
+from runnext.tensor.host.execution import Execution
+from runnext.tensor.host.jobs import JobRunner
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.issue_info import issue_info_from, origin_now
+from runnext.tensor.lowering.op_list import OpList
+from runnext.tensor.lowering.routes import is_copied_in_order
+from runnext.tensor.lowering.templates import CallTemplate, Row, issue_info_of
 from runnext.tensor.runtime import backpressure
 from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.cpu import HOST
@@ -33,14 +33,14 @@ MAX_OPS = 128
 _MAX_OPEN = 64
 _MAX_KNOWN = 4096
 # About what it costs to record an op, and twice what it costs to start and end a graph.
-_OP_SECONDS, _RUN_SECONDS = 3e-6, 400e-6
-RUN_SHARE = 1 / 50  # of the usual limit on inline ops, in a run
+_OP_SECONDS, _GRAPH_SECONDS = 3e-6, 400e-6
+INLINE_SHARE = 1 / 50  # of the usual limit on inline ops, in a run
 # Scalars whose type says all. A Python integer is not one: it may not fit the other's dtype.
 _NUMBERS = frozenset({float, bool, complex, *[np.dtype(code).type for code in "?ilfdFD"]})
 _new = object.__new__
 
 
-class Recorder:
+class GraphRecorder:
     """Each thread has at most one open graph on each device, which only that thread adds to."""
 
     def __init__(self, scheduler: Scheduler, owner: Callable[[], int] = get_ident) -> None:
@@ -49,17 +49,17 @@ class Recorder:
         self.open: dict[tuple[int, Device], PendingGraph] = {}  # one that is sealed may linger
         # What graphs could have saved on inline ops since a value was last read. Anyone writes it.
         self.forgone = 0.0
-        self._known: dict[tuple[Any, ...], Form] = {}  # by the key that `repeat` makes
+        self._known: dict[tuple[Any, ...], CallTemplate] = {}  # by the key that `repeat` makes
 
-    def starts_a_run(self, seconds: float) -> bool:
+    def would_pay(self, seconds: float) -> bool:
         """Count an op that could run inline. True once so many have that a graph would pay."""
         forgone = self.forgone + seconds - _OP_SECONDS
         self.forgone = forgone if forgone > 0 else 0.0
-        return forgone > _RUN_SECONDS
+        return forgone > _GRAPH_SECONDS
 
     def record(
-        self, bound: BoundOp, device: Device, results: Sequence[TensorImpl], note: Any = None
-    ) -> Form | None:
+        self, bound: BoundOp, device: Device, results: Sequence[TensorImpl], info: Any = None
+    ) -> CallTemplate | None:
         """`bound` holds tensors and scalars only. Returns None if it has to go by itself."""
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
@@ -75,16 +75,16 @@ class Recorder:
                     return None
                 awaited, outside = awaited_by(hazards, None, scheduler, scope)
                 graph = self._begin(device, scope, outside)
-            if (form := graph.extend(bound, hazards, awaited, note)) is not None:
+            if (template := graph.extend(bound, hazards, awaited, info)) is not None:
                 self._start_if_due(graph, device, scope)
-                return form
+                return template
             if graph.cancelled():  # with its group, perhaps before it had a single op
                 return None
             graph = None
 
-    def remember(self, bound: BoundOp, device: Device, form: Form) -> None:
+    def remember(self, bound: BoundOp, device: Device, template: CallTemplate) -> None:
         """Let `repeat` take the like of an op that has been recorded, and cannot fail."""
-        op, call = bound.op, form.call
+        op, call = bound.op, template.call
         if len(call.outputs) != 1 or not op.in_numpy:
             return
         key: list[Any] = [op, device, details_of(bound)]
@@ -96,7 +96,7 @@ class Recorder:
         if None not in key:
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
-            self._known[tuple(key)] = form
+            self._known[tuple(key)] = template
 
     def repeat(
         self, op: Any, tensor: TensorImpl, operands: Sequence[Any], details: Hashable = 0
@@ -124,61 +124,61 @@ class Recorder:
             else:
                 buffers.append(x)
                 has_stored = True
-        if (form := self._known.get(tuple(key))) is None:
+        if (template := self._known.get(tuple(key))) is None:
             return None
         scope = scope_for_op(scheduler) if scheduler.scopes else None
-        note: Any = None
+        info: Any = None
         if device is HOST:
-            if (note := origin_now(2)) is None:
+            if (info := origin_now(2)) is None:
                 return None
-            if form.calls_numpy:
-                note = note_from(note, form.seconds)
-                note.context = copy_context()
+            if template.calls_numpy:
+                info = issue_info_from(info, template.seconds)
+                info.context = copy_context()
         if has_stored:
-            graph, awaited = self._graph_for(graph, form, tensor, buffers, scope)
+            graph, awaited = self._graph_for(graph, template, tensor, buffers, scope)
         if graph is None or graph.scope is not scope:
             return None
         try:
             graph.lock.acquire()  # as `with` it would add a quarter
-            if (draft := graph.draft) is None or not graph._ticket or draft.is_adding:
+            if (op_list := graph.op_list) is None or not graph._ticket or op_list.is_adding:
                 return None
-            draft.is_adding = True
+            op_list.is_adding = True
             if has_stored:
-                admit(graph, draft, buffers, awaited, form.is_write)
-            if form.is_write:
+                list_accesses(graph, op_list, buffers, awaited, template.is_write)
+            if template.is_write:
                 result = operands[-1]
             else:
                 if device is not HOST:
-                    if draft.nbytes + form.nbytes > graph.budget:
-                        draft.is_adding = False
+                    if op_list.nbytes + template.nbytes > graph.budget:
+                        op_list.is_adding = False
                         return None
-                    draft.nbytes += form.nbytes
+                    op_list.nbytes += template.nbytes
                 result = _new(cls)
                 result._dispatcher = tensor._dispatcher
                 result._device = device
-                result._layout = form.layout
+                result._layout = template.layout
                 result._cached_in = graph
-                result._cached = number = len(draft.sizes)
-                draft.sizes.append(form.nbytes)
-                draft.unstored[number] = ref(result)
+                result._cached = number = len(op_list.sizes)
+                op_list.sizes.append(template.nbytes)
+                op_list.unstored[number] = ref(result)
                 buffers.append(number)
-            draft.rows.append((form, tuple(buffers), scalars, note))
-            draft.is_adding = False
-            if draft.frozen is not None and draft.has_missed_its_last_op():
+            op_list.rows.append((template, tuple(buffers), scalars, info))
+            op_list.is_adding = False
+            if op_list.frozen is not None and op_list.has_missed_its_last_op():
                 return None
         finally:
             try:
                 graph.lock.release()
             except RuntimeError:  # Ctrl-C came before it was taken
                 pass
-        if len(draft.rows) >= graph.due or scheduler.closed or scope is not None:
+        if len(op_list.rows) >= graph.due or scheduler.closed or scope is not None:
             self._start_if_due(graph, device, scope)
         return result
 
     def flush(self, device: Device) -> None:
         """Set this thread's graph on that device going."""
         if (graph := self.open.get((self._owner(), device))) is not None:
-            was_open = graph.draft is not None
+            was_open = graph.op_list is not None
             graph.start()
             self.open.pop((self._owner(), device), None)
             if was_open and device is HOST:
@@ -190,10 +190,10 @@ class Recorder:
                 self.flush(device)
 
     def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
-        draft = graph.draft
-        if draft is not None and len(draft.rows) >= graph.due:
-            graph.due = _length_for(draft.rows)
-        if draft is not None and len(draft.rows) >= graph.due:
+        op_list = graph.op_list
+        if op_list is not None and len(op_list.rows) >= graph.due:
+            graph.due = _length_for(op_list.rows)
+        if op_list is not None and len(op_list.rows) >= graph.due:
             self.flush(device)
         elif self._scheduler.closed or (scope is not None and scope.closed):
             graph.start()  # it closed meanwhile, and may have missed this graph
@@ -201,34 +201,34 @@ class Recorder:
     def _graph_for(
         self,
         graph: PendingGraph | None,
-        form: Form,
+        template: CallTemplate,
         tensor: TensorImpl,
         operands: list[Any],
         scope: Scope | None,
     ) -> tuple[PendingGraph | None, Awaited]:
         """For an op on storages, with what else it waits for. None if `dispatch` is to decide."""
         scheduler, device = self._scheduler, tensor._device
-        if graph is not None and graph.draft is None:
+        if graph is not None and graph.op_list is None:
             graph = None
-        found = outlook(scheduler, scope, graph, device, operands, form.is_write)
+        found = find_dependencies(scheduler, scope, graph, device, operands, template.is_write)
         if found is None or scheduler.closed:
             return None, {}
         awaited, follows_graph = found
         if device is HOST and not awaited and not follows_graph:
             limit = tensor._dispatcher.inline_seconds
-            if not form.calls_numpy and (graph is not None or self.forgone > _RUN_SECONDS):
-                limit *= RUN_SHARE
-            if form.seconds <= limit:
+            if not template.calls_numpy and (graph is not None or self.forgone > _GRAPH_SECONDS):
+                limit *= INLINE_SHARE
+            if template.seconds <= limit:
                 return None, {}
-        may_overlap = form.is_write and device is HOST and len(operands) > 1
+        may_overlap = template.is_write and device is HOST and len(operands) > 1
         if may_overlap and is_copied_in_order(
-            BoundOp(form.call.op, operands[:-1], {}, operands[-1:])
+            BoundOp(template.call.op, operands[:-1], {}, operands[-1:])
         ):
             return None, {}
         return graph or self._begin(device, scope, {}), awaited
 
-    def _execution_of(self, draft: Draft) -> JobRunner:
-        return Execution(self._scheduler, draft)
+    def _execution_of(self, op_list: OpList) -> JobRunner:
+        return Execution(self._scheduler, op_list)
 
     def _begin(self, device: Device, scope: Scope | None, outside: Awaited) -> PendingGraph:
         if len(self.open) > _MAX_OPEN:  # of threads that may have ended
@@ -240,8 +240,8 @@ class Recorder:
         if isinstance(device, StreamDevice):
             graph = DeviceGraph(scheduler, device, scope)
         else:
-            draft = Draft(HOST)
-            graph = HostGraph(scheduler, scope, draft, self._execution_of(draft))
+            op_list = OpList(HOST)
+            graph = HostGraph(scheduler, scope, op_list, self._execution_of(op_list))
         graph.outside, work = outside, graph.work
         scheduler.deferred[graph] = graph.start
         self.open[self._owner(), device] = graph
@@ -264,7 +264,7 @@ def awaited_by(
     for futures, is_needed in ((hazards.needs, True), (hazards.follows, False)):
         others = [x for x in futures if graph is None or not graph.owns(x)]
         for future in others:
-            for other in future._inputs if isinstance(future, Outcome) else (future,):
+            for other in future._inputs if isinstance(future, OpOutcome) else (future,):
                 if isinstance(other, PendingGraph):
                     other.start()
         merge(awaited, [(future, is_needed) for future in others])
@@ -301,22 +301,22 @@ def _length_for(rows: Sequence[Row]) -> int:
         return least
     if rows[0][3] is None:
         return MAX_OPS
-    first = note_of(rows[0]).site
+    first = issue_info_of(rows[0]).site
     for period in range(1, MAX_OPS // 4):
-        if rows[period][0] is rows[0][0] and note_of(rows[period]).site.is_at(first):
+        if rows[period][0] is rows[0][0] and issue_info_of(rows[period]).site.is_at(first):
             return MAX_OPS if period == 1 else -(-least // period) * period
     return MAX_OPS
 
 
 def _can_join(graph: PendingGraph, hazards: Hazards, outside: Awaited) -> bool:
-    if (draft := graph.draft) is None:
+    if (op_list := graph.op_list) is None:
         return False
-    if draft.borrowers and (hazards.outs or draft.written):
-        exports = [x.borrowed for x in (*draft.borrowers, *hazards.storages())]
+    if op_list.borrowers and (hazards.outs or op_list.written):
+        exports = [x.borrowed for x in (*op_list.borrowers, *hazards.storages())]
         if len({x.shift for x in exports if x is not None and x.shift}) > 1:
             return False  # two maps may be of one file, which their addresses do not show
     own = [x for x in hazards.needs if graph.owns(x)]
-    if not hazards.new and any(isinstance(x, Outcome) for x in own):
+    if not hazards.new and any(isinstance(x, OpOutcome) for x in own):
         return False  # a write must not happen at all if its value fails
     graph.outside = theirs = unfinished(graph.outside)
     # One that reads the graph's results waits for all that the graph does anyway.

@@ -8,8 +8,8 @@ from runnext.memory.history import Work, enter
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.devices import transfers
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.runtime import transfers
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 

@@ -15,17 +15,16 @@ from runnext.memory.storage import Replica
 from runnext.ops.op import run_kernel
 from runnext.ops.spec import check_against
 from runnext.ops.special_errors import loud_special_functions, special_errstate
-from runnext.tensor.access import value_in
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
-from runnext.tensor.graphs.notes import note_for_task
-from runnext.tensor.graphs.on_device import Submission
+from runnext.tensor.host.single_op import run_on_host
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.issue_info import issue_info_of_task
+from runnext.tensor.lowering.routes import PLAIN_PRODUCTS
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.runtime.backpressure import HostOp
-from runnext.tensor.runtime.cpu_kernels import run_on_host
+from runnext.tensor.runtime.device_program import DeviceProgram
 from runnext.tensor.runtime.hazards import Hazards
-from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.streams.device import StreamDevice
@@ -46,11 +45,13 @@ def schedule(
     start: Callable[[], tuple[Event]]
     if is_generated:
         assert isinstance(device, StreamDevice)
-        draft = (submission := Submission(device)).draft
-        draft.add(bound, hazards.replicas, hazards.layouts, new)
-        start = submission.launch
+        op_list = (program := DeviceProgram(device)).op_list
+        op_list.add(bound, hazards.replicas, hazards.layouts, new)
+        start = program.launch
     else:
-        kernel = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new, estimate)
+        kernel = OpLaunch(
+            scheduler, bound, device, hazards.replicas, hazards.layouts, new, estimate
+        )
         start = kernel.start
     return issue(scheduler, bound.op.name, start, cost, hazards, bound.op.checks_values)
 
@@ -111,17 +112,17 @@ def conform(xp: Any, array: Array, layout: Layout) -> Array:
     return block
 
 
-class Launch:
+class OpLaunch:
     """Also the kernel that the device calls."""
 
     __slots__ = (
         "bound",
         "device",
         "estimate",
+        "info",
         "layouts",
         "loud",
         "new",
-        "note",
         "replicas",
         "scheduler",
         "site",
@@ -146,8 +147,9 @@ class Launch:
         self.layouts = layouts  # empty on the host, where they may not be known yet
         self.new = new
         self.targets = [result._storage.replicas[device] for result in new]
+        # The six are this, `schedule`, and the four or more calls within the dispatcher.
         self.site = CallSite(user_frame(6))
-        self.note = note_for_task(self.site) if device is HOST else None
+        self.info = issue_info_of_task(self.site) if device is HOST else None
         self.loud = None if bound.op.in_numpy else loud_special_functions()
 
     @property
@@ -166,11 +168,11 @@ class Launch:
         bound = self.bound
         try:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
-            if (note := self.note) is not None:
-                run = partial(run_on_host, self.scheduler, bound, values, note)
+            if (info := self.info) is not None:
+                run = partial(run_on_host, self.scheduler, bound, values, info)
                 with nullcontext() if self.loud is None else special_errstate(self.loud):
                     # Each piece of a split product has its errors, where NumPy makes one call.
-                    results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
+                    results = info.call(run, once=bound.op.name in PLAIN_PRODUCTS)
                 if (tracer := self.scheduler.tracer) is not None:
                     tracer.describe(self.site.place, results, self.estimate)
             else:
@@ -184,7 +186,8 @@ class Launch:
     def on_host(self, blocks: Sequence[Array]) -> list[Any]:
         remaining, values = iter(blocks), []
         for x in self.bound.operands:
-            values.append(value_in(x, next(remaining)) if isinstance(x, TensorImpl) else x)
+            is_tensor = isinstance(x, TensorImpl)
+            values.append(x._final_layout().value(next(remaining)) if is_tensor else x)
         return values
 
     def _views(self, xp: Any, blocks: Sequence[Any]) -> list[Any]:

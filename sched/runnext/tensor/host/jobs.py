@@ -15,10 +15,10 @@ from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.ops.pieces import RunPieces
 from runnext.ops.special_errors import special_errstate
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.accounts import Ledger
-from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.entries import listed
-from runnext.tensor.runtime.products import pinned, run_unshared, run_with
+from runnext.tensor.host.products import pinned, run_unshared, run_with
+from runnext.tensor.host.time_shares import TimeShares
+from runnext.tensor.lowering.calls import Call
+from runnext.tensor.lowering.templates import listed
 
 Failures: TypeAlias = dict[int, tuple[Failure, BaseException]]
 
@@ -43,17 +43,17 @@ class JobRunner:
         run, job = self._prepared
         if self._is_cancelled:
             job.cancel()
-        if tracer is None or not (ledger := self._ledger(run)).shares:
+        if tracer is None or not (time_shares := self._time_shares(run)).shares:
             self._take_part(run, job)
         elif is_nested:
             self._take_part(run, job)
-            ledger.account(tracer, run, job)
+            time_shares.account(tracer, run, job)
         else:
             shares: Sequence[Share] = ()
             try:
-                tracer.enter(listed(x.name for x in ledger.shares), ledger.last_place)
+                tracer.enter(listed(x.name for x in time_shares.shares), time_shares.last_place)
                 self._take_part(run, job)
-                shares = ledger.account(tracer, run, job)
+                shares = time_shares.account(tracer, run, job)
             finally:
                 tracer.leave(shares=shares)
         return self._finish(run)
@@ -89,7 +89,7 @@ class JobRunner:
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
         raise NotImplementedError
 
-    def _ledger(self, run: HostRun) -> Ledger:
+    def _time_shares(self, run: HostRun) -> TimeShares:
         raise NotImplementedError
 
     def _finish(self, run: HostRun) -> Failures:

@@ -15,7 +15,7 @@ from runnext.graph.ir import MASKED, SCALAR_POWER, DType, Function, Operand, Sca
 from runnext.memory import views
 from runnext.memory.layout import Layout
 from runnext.ops.float_errors import own_errstate
-from runnext.tensor.graphs.calls import COMPARISONS, Byte, Call, Number, Unsigned
+from runnext.tensor.lowering.calls import COMPARISONS, Byte, Call, Number, Unsigned
 
 # On the host a sum of up to this many floats has NumPy's bits, in a graph as it has inline.
 MAX_NUMPY_TERMS = 1 << 16

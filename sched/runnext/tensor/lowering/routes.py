@@ -16,14 +16,15 @@ from runnext.graph.ir import REDUCTIONS, SCALAR_POWER, Map, Node, Reduce, Scalar
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs import lowering
-from runnext.tensor.graphs.calls import Call, Number, number_for
-from runnext.tensor.graphs.lowering import NoLowering, rule_for
-from runnext.tensor.graphs.programs import lowered
 from runnext.tensor.impl import TensorImpl
-from runnext.tensor.runtime.products import PLAIN_PRODUCTS
+from runnext.tensor.lowering import rules
+from runnext.tensor.lowering.calls import Call, Number, number_for
+from runnext.tensor.lowering.programs import lowered
+from runnext.tensor.lowering.rules import NoLowering, rule_for
 from runnext_devices.streams.driver import holds
 
+# Products that are one call to BLAS or a loop like it, and cannot fail on their values.
+PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
 # By the op table. A longer call is a task, which starts at once and can be split over the workers.
 _MAX_LIBRARY_SECONDS = 1e-3
 try:
@@ -180,8 +181,8 @@ def _gives_numpys_bits(node: Node) -> bool:
 def _is_odd(bound: BoundOp, nodes: Sequence[Node], results: Sequence[Layout]) -> bool:
     """Whether NumPy treats a scalar or an `out` in a way of its own, which may give other bits."""
     if bound.outs and bound.op.pattern == ops.REDUCTION and _dtype_of(bound.outs[0]).kind in "fc":
-        is_small = prod(getattr(bound.inputs[0], "shape", ())) <= lowering.MAX_NUMPY_TERMS
-        return is_small and bound.op.name in lowering.SUMS
+        is_small = prod(getattr(bound.inputs[0], "shape", ())) <= rules.MAX_NUMPY_TERMS
+        return is_small and bound.op.name in rules.SUMS
     if bound.op.name == "power" and bound.op.ufunc is None:  # the operator calls C's `pow`
         has_pow = any(isinstance(x, Map) and x.function is SCALAR_POWER for x in nodes)
         return not has_pow and any(x.scalar and x.dtype.kind in "fc" for x in results)

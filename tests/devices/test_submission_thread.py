@@ -32,7 +32,7 @@ def issuing_thread(device):
 
 
 def test_an_idle_device_leaves_no_kernel_to_the_caller(rig):
-    assert issuing_thread(rig.device).name == f"runnext-{rig.device}-feeder"
+    assert issuing_thread(rig.device).name == f"runnext-{rig.device}-submission"
 
 
 def test_a_prepared_launch_runs_only_when_submitted_and_only_once(rig):
@@ -55,7 +55,7 @@ def test_a_prepared_launch_runs_only_when_submitted_and_only_once(rig):
 
 
 @pytest.mark.parametrize("rig", ALL_KINDS[2:], indirect=True)
-def test_a_cards_feeder_lives_as_long_as_the_device(rig, monkeypatch):
+def test_a_cards_submission_thread_lives_as_long_as_the_device(rig, monkeypatch):
     def threads():
         return {x.name.rpartition("-")[2] for x in threading.enumerate() if "brief" in x.name}
 

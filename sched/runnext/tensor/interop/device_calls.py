@@ -18,12 +18,12 @@ from runnext.memory.storage import Replica
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import note_export
 from runnext.tensor.declared import Declared
-from runnext.tensor.devices.interchange import native_copy
-from runnext.tensor.devices.transfers import operand_on
-from runnext.tensor.devices.working_copy import WorkingCopy
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.interop.interchange import native_copy
+from runnext.tensor.interop.working_copy import WorkingCopy
 from runnext.tensor.runtime.device_work import take_over
 from runnext.tensor.runtime.launch import view_on
+from runnext.tensor.runtime.transfers import operand_on
 from runnext_devices.contexts import InternalReceive, admit_in_c_order, for_a_device
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from runnext.graph.ir import View
 from runnext.graph.program import Program
-from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.notes import Note, Origin, note_from
-from runnext.tensor.graphs.programs import program_for
+from runnext.tensor.issue_info import IssueInfo, Origin, issue_info_from
+from runnext.tensor.lowering.calls import Call
+from runnext.tensor.lowering.programs import program_for
 
 _NAMED_OPS = 6
 
 
-class Form:
+class CallTemplate:
     """A call less the numbers of its buffers. It compares by identity, which is quick to hash."""
 
     __slots__ = ("call", "calls_numpy", "is_write", "layout", "nbytes", "seconds")
@@ -35,39 +35,39 @@ class Form:
 
 
 @lru_cache(maxsize=4096)
-def form_of(call: Call, seconds: float, *types_of_params: type) -> Form:
+def template_of(call: Call, seconds: float, *types_of_params: type) -> CallTemplate:
     """The types tell apart parameters that are equal, such as 1 and 1.0."""
-    return Form(call, seconds)
+    return CallTemplate(call, seconds)
 
 
 # An op's form, its buffers, its scalars, and on the host how to report its errors.
-Row: TypeAlias = tuple[Form, tuple[int, ...], Sequence[Any], Note | Origin | None]
+Row: TypeAlias = tuple[CallTemplate, tuple[int, ...], Sequence[Any], IssueInfo | Origin | None]
 
 
-class Entry(NamedTuple):
+class RecordedOp(NamedTuple):
     """A row spelt out, for what is rare: a new program, a warning, a failure or a trace."""
 
     call: Call
     scalars: Sequence[Any]
-    note: Any
+    info: Any
 
     @staticmethod
-    def of(row: Row) -> "Entry":
-        form, buffers, scalars, _ = row
-        return Entry(form.on(buffers), scalars, note_of(row))
+    def of(row: Row) -> "RecordedOp":
+        template, buffers, scalars, _ = row
+        return RecordedOp(template.on(buffers), scalars, issue_info_of(row))
 
 
-def note_of(row: Row) -> Any:
-    form, _, _, note = row
-    return note_from(note, form.seconds) if isinstance(note, tuple) else note
+def issue_info_of(row: Row) -> Any:
+    template, _, _, info = row
+    return issue_info_from(info, template.seconds) if isinstance(info, tuple) else info
 
 
 @lru_cache(maxsize=256)
 def program_of(
-    forms: tuple[Form, ...], buffers: tuple[tuple[int, ...], ...], *rest: Any
+    templates: tuple[CallTemplate, ...], buffers: tuple[tuple[int, ...], ...], *rest: Any
 ) -> Program:
     """`program_for` those calls, which are made only if they are new."""
-    return program_for(tuple(map(Form.on, forms, buffers)), *rest)
+    return program_for(tuple(map(CallTemplate.on, templates, buffers)), *rest)
 
 
 def name_of(rows: Sequence[Row]) -> str:

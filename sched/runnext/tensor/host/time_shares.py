@@ -7,7 +7,7 @@ from time import perf_counter
 from runnext.backends.host import Compiled, HostRun
 from runnext.core.lowlevel import Job, Share, SourceLine, TimedNode, Tracer
 from runnext.tensor.call_site import CallSite
-from runnext.tensor.graphs.calls import Call
+from runnext.tensor.lowering.calls import Call
 
 
 def share_of(call: Call, site: CallSite, seconds: float) -> Share:
@@ -15,7 +15,7 @@ def share_of(call: Call, site: CallSite, seconds: float) -> Share:
     return Share(call.op.name, site.place, 0.0, nbytes, estimate=seconds)
 
 
-class Ledger:
+class TimeShares:
     """A program's ops. The like ones of a line are one share, so a loop adds little to a trace."""
 
     def __init__(self, ops: Iterable[Share], compiled: Compiled) -> None:

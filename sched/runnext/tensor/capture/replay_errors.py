@@ -10,19 +10,20 @@ from typing import Any
 from runnext.core.lowlevel import Future, WatchedFailure, settled
 from runnext.memory.storage import Storage
 from runnext.ops.float_errors import KINDS
+from runnext.tensor import inline
 from runnext.tensor.bound_op import note_origin
-from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.plan import ReplayPlan
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.graphs.jobs import Failures
-from runnext.tensor.graphs.notes import Note, current_filters
+from runnext.tensor.host.jobs import Failures
+from runnext.tensor.issue_info import IssueInfo, current_filters
 
 ANY = -1  # among the buffers that have failed: the first failure, even of an op that nothing uses
 
 
-class Outcome:
+class ReplayErrors:
     """Made on the thread that issues the replay, whose warning filters count."""
 
-    def __init__(self, plan: Plan, errstate: Mapping[str, str]) -> None:
+    def __init__(self, plan: ReplayPlan, errstate: Mapping[str, str]) -> None:
         self._plan, self._errstate, self._filters = plan, errstate, [*current_filters()]
         self.needs: Sequence[Sequence[Future[Any]]] = ()  # what each input waits for
         # By step. Each node adds its own.
@@ -80,10 +81,10 @@ class Outcome:
         if error is None:
             if number not in flags:
                 return None
-            note = Note(step.site, self._errstate_of(number), 0.0, self._filters)
+            info = IssueInfo(step.site, self._errstate_of(number), 0.0, self._filters)
             try:
                 for function, raised in flags[number].items():
-                    note.report(raised, function)
+                    info.report(raised, function)
                 return None
             except (FloatingPointError, RuntimeWarning) as failure:
                 error = failure.with_traceback(None)
@@ -92,7 +93,7 @@ class Outcome:
 
 
 def poison(
-    dispatcher: Dispatcher, plan: Plan, storages: Sequence[Storage], failures: Failures
+    dispatcher: Dispatcher, plan: ReplayPlan, storages: Sequence[Storage], failures: Failures
 ) -> None:
     """After a replay on its caller's thread. `storages` are those of the plan's `targets`."""
     held = dict(zip(plan.targets, storages, strict=True))
@@ -101,4 +102,4 @@ def poison(
             failure, error = failures[buffer]
             failed = settled(error)
             failed._result = failure
-            dispatcher.poison([held[buffer]] if buffer in held else [], failed)
+            inline.poison(dispatcher.scheduler, [held[buffer]] if buffer in held else [], failed)

@@ -15,8 +15,7 @@ from runnext.ops.op import run_kernel
 from runnext.ops.pieces import Piece, RunPieces, run_serially
 from runnext.ops.products import Cut, cut_of, keeps_to_one_thread
 from runnext.tensor.bound_op import BoundOp
-
-PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
+from runnext.tensor.lowering.routes import PLAIN_PRODUCTS
 
 
 def run_product(

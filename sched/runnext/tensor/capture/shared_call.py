@@ -20,12 +20,12 @@ class SharedCall:
     def __init__(self, tiles: int, around: Callable[[Callable[[], None]], object]) -> None:
         """Each thread calls `around` with its share of the work."""
         self._tiles, self._around = tiles, around
-        self._lead = [None]  # whoever pops it
+        self._first_tile = [None]  # whoever pops it
         self._offers: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
 
     def run_tile(self, call: Callable[[RunPieces], object]) -> None:
         try:
-            self._lead.pop()
+            self._first_tile.pop()
         except IndexError:
             while (offer := self._offers.get()) is not None:
                 offer()

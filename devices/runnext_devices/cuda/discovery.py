@@ -16,7 +16,7 @@ _devices: dict[int, StreamDevice] = {}
 _devices_lock = SYSTEM.reentrant_lock()
 
 
-class Survey(NamedTuple):
+class CudaSurvey(NamedTuple):
     cupy: Any
     cards: int
     obstacle: str  # what is missing and what to do, if a card cannot be had
@@ -29,26 +29,26 @@ class CudaDevice(StreamDevice):
 
 
 @cache  # with no card, asking can take ten seconds
-def survey() -> Survey:
+def survey() -> CudaSurvey:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
         if error.name == "cupy":
             advice = "Install runnext's extra 'cuda12' or 'cuda13', to match your driver"
-            return Survey(None, 0, f"CuPy is not installed. {advice}")
+            return CudaSurvey(None, 0, f"CuPy is not installed. {advice}")
         reason = str(error.__cause__ or error).strip()
         advice = "Reinstall it, as one of cupy-cuda12x and cupy-cuda13x"
-        return Survey(None, 0, f"CuPy is installed but does not import ({reason}). {advice}")
+        return CudaSurvey(None, 0, f"CuPy is installed but does not import ({reason}). {advice}")
     try:
         cards = cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         if error.status != _NO_DEVICE:
             advice = "Install or update it until nvidia-smi shows the CUDA version of your CuPy"
-            return Survey(cupy, 0, f"there is no usable NVIDIA driver ({error}). {advice}")
+            return CudaSurvey(cupy, 0, f"there is no usable NVIDIA driver ({error}). {advice}")
         cards = 0
     seen = ", ".join(f"cuda:{index}" for index in range(cards)) or "none"
     advice = "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    return Survey(cupy, cards, f"there is no such card; CUDA sees {seen}. {advice}")
+    return CudaSurvey(cupy, cards, f"there is no such card; CUDA sees {seen}. {advice}")
 
 
 def cuda_device(index: int) -> StreamDevice:

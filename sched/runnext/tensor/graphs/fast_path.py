@@ -8,14 +8,14 @@ from typing import Any
 from weakref import ref
 
 from runnext.core.lowlevel import Scheduler, Scope
-from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge
+from runnext.tensor.lowering.op_list import OpList
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 
 
-def outlook(
+def find_dependencies(
     scheduler: Scheduler,
     scope: Scope | None,
     graph: PendingGraph | None,
@@ -39,8 +39,8 @@ def outlook(
         if (replica := storage.replica_on(device)) is None:
             return None
         if device is not HOST or replica.arrival is not None:  # the first use sees to a transfer
-            draft = None if graph is None else graph.draft
-            if draft is None or is_write or ref(replica) not in draft.numbers:
+            op_list = None if graph is None else graph.op_list
+            if op_list is None or is_write or ref(replica) not in op_list.numbers:
                 return None
         if writes := storage.history.writes:
             for work in [*writes]:
@@ -65,8 +65,8 @@ def outlook(
     return awaited, needs_graph or follows_graph
 
 
-def admit(
-    graph: PendingGraph, draft: Draft, operands: list[Any], awaited: Awaited, is_write: bool
+def list_accesses(
+    graph: PendingGraph, op_list: OpList, operands: list[Any], awaited: Awaited, is_write: bool
 ) -> None:
     """List its accesses, and put numbers in the place of `operands`. The caller holds the lock."""
     if awaited:
@@ -75,11 +75,13 @@ def admit(
         if type(x) is int:
             continue
         storage = x._storage
-        operands[at] = number = draft.number_of(storage, storage.replicas[draft.device], x._layout)
+        operands[at] = number = op_list.number_of(
+            storage, storage.replicas[op_list.device], x._layout
+        )
         if is_write and at == len(operands) - 1:
-            draft.written.add(number)
+            op_list.written.add(number)
             graph.list_write(storage, awaited)
-        elif number in draft.inputs:
+        elif number in op_list.inputs:
             graph.list_read(storage.history)
 
 
@@ -87,7 +89,7 @@ def _is_sure_to_end(future: Any, scheduler: Scheduler, scope: Scope | None) -> b
     """Whether it is a graph that has started, and that no outside work can hold up or fail."""
     return (
         type(future) is HostGraph
-        and future.draft is None
+        and future.op_list is None
         and not future.outside
         and future._exception is None
         and future.scope is scope

@@ -22,7 +22,7 @@ _Settings: TypeAlias = tuple[object, list[Any], Mapping[str, str]]
 Origin: TypeAlias = tuple[CodeType, int, dict[str, Any], _Settings]
 
 
-class Note:
+class IssueInfo:
     __slots__ = ("context", "errstate", "filters", "may_fail", "risks", "seconds", "site")
 
     def __init__(
@@ -103,24 +103,24 @@ def can_report(modes: frozenset[str]) -> bool:
     return modes <= {*_QUIET, "raise"}
 
 
-def note_for(seconds: float, own_frames: int) -> Note | None:
+def issue_info_now(seconds: float, own_frames: int) -> IssueInfo | None:
     """For the op that is being issued. None if its floating-point errors could not wait."""
     origin = origin_now(own_frames + 1)
-    return None if origin is None else note_from(origin, seconds)
+    return None if origin is None else issue_info_from(origin, seconds)
 
 
-def note_for_task(site: CallSite) -> Note:
+def issue_info_of_task(site: CallSite) -> IssueInfo:
     """For the op that is being issued, which fails alone and so may have any settings."""
-    return Note(site, current_errstate()[0], 0.0, [*current_filters()])
+    return IssueInfo(site, current_errstate()[0], 0.0, [*current_filters()])
 
 
-def note_from(origin: Origin, seconds: float) -> Note:
+def issue_info_from(origin: Origin, seconds: float) -> IssueInfo:
     code, offset, names, (_, filters, errstate) = origin
-    return Note(CallSite.at(code, offset, names), errstate, seconds, filters)
+    return IssueInfo(CallSite.at(code, offset, names), errstate, seconds, filters)
 
 
 def origin_now(own_frames: int) -> Origin | None:
-    """As `note_for`, at a third of the cost."""
+    """As `issue_info_now`, at a third of the cost."""
     global _harmless
     frame, settings = user_frame(own_frames + 1), _harmless
     if _ERRSTATE.get() is not settings[0] or current_filters() != settings[1]:

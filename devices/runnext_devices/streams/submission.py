@@ -21,7 +21,7 @@ _PAUSE = 0.005
 _PAIRING = SYSTEM.reentrant_lock()
 
 
-class Feeder:
+class SubmissionQueue:
     """Runs jobs in order, with the compute stream current. It holds no lock meanwhile,
     since an allocation can run the collector and so any finalizer.
     """
@@ -30,7 +30,7 @@ class Feeder:
         self._context = context
         self._stream = stream
         self._backlog: deque[Job] = deque()  # anyone appends; only its thread removes
-        self._service_thread = context.service_thread("feeder")
+        self._service_thread = context.service_thread("submission")
         self._caught_up = Parker(context.platform)
         self._since_pause = 0  # a lost update only puts the next pause off
         if context.driver.has_thread_state:
@@ -47,7 +47,7 @@ class Feeder:
             self._service_thread.call(self._serve)
             raise
 
-    def queue_with(self, job: Job, other: "Feeder", others_job: Job) -> None:
+    def queue_with(self, job: Job, other: "SubmissionQueue", others_job: Job) -> None:
         """Queue two jobs, both or neither. All feeders agree on the order of such pairs."""
         try:
             with _PAIRING:

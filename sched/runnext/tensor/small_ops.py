@@ -15,7 +15,7 @@ from runnext.ops.products import SMALL_PRODUCT
 from runnext.tensor import access
 from runnext.tensor.bound_op import NOT_HANDLED
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
-from runnext.tensor.impl import LAZY_STORAGE, Maker, TensorImpl
+from runnext.tensor.impl import LAZY_STORAGE, OpenGraph, TensorImpl
 from runnext_devices.cpu import HOST
 
 _SMALL = 4096  # elements, which even a transcendental function gets through in `INLINE_SECONDS`
@@ -40,7 +40,7 @@ def ready(tensor: TensorImpl) -> Any:
     cached_in = tensor._cached_in
     if cached_in is LAZY_STORAGE:
         return tensor._cached
-    if isinstance(cached_in, Maker):
+    if isinstance(cached_in, OpenGraph):
         return None
     storage = tensor._storage
     if storage.history.writes or storage.tapes:
@@ -55,7 +55,7 @@ def ready(tensor: TensorImpl) -> Any:
         or layout is None
         or layout.dtype.char not in _HARDWARE_TYPES
         or tensor._device is not HOST
-        or not tensor._dispatcher.allows_shortcuts
+        or not tensor._dispatcher.has_small_op_path
     ):
         return None
     tensor._cached = value = access.value_in(tensor, replica.buffer)
@@ -144,7 +144,7 @@ def _is_for_a_graph(fn: Any, tensor: TensorImpl, size: int) -> bool:
     """Or at least for `dispatch` to decide."""
     recorder = tensor._dispatcher.recorder
     return size > _SMALL or (
-        recorder is not None and recorder.starts_a_run(size * _SECONDS_EACH.get(fn, 0.0))
+        recorder is not None and recorder.would_pay(size * _SECONDS_EACH.get(fn, 0.0))
     )
 
 

@@ -9,8 +9,8 @@ from runnext.graph.fuse import without_dead_nodes
 from runnext.graph.ir import LibraryCall, View
 from runnext.graph.program import Program
 from runnext.ops.routines import Routine
-from runnext.tensor.graphs.calls import Call, Number
-from runnext.tensor.graphs.lowering import Lowering, rule_for
+from runnext.tensor.lowering.calls import Call, Number
+from runnext.tensor.lowering.rules import Lowering, rule_for
 
 
 @lru_cache(maxsize=256)

@@ -8,13 +8,13 @@ from runnext.graph.ir import View
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.calls import Call, number_for
-from runnext.tensor.graphs.entries import Form, Row, form_of
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.lowering.calls import Call, number_for
+from runnext.tensor.lowering.templates import CallTemplate, Row, template_of
 from runnext_devices.device import Device
 
 
-class Draft:
+class OpList:
     """It holds no replica that it makes. One that nobody holds when it starts is a temporary."""
 
     def __init__(self, device: Device) -> None:
@@ -30,10 +30,10 @@ class Draft:
         # A signal handler or a finalizer may start the graph while its thread is adding an op.
         # The graph then runs a copy, and that thread looks whether the op is in it.
         self.is_adding = False
-        self.frozen: Draft | None = None
+        self.frozen: OpList | None = None
 
     def freeze(self) -> None:
-        frozen = Draft(self.device)
+        frozen = OpList(self.device)
         vars(frozen).update((x, y.copy()) for x, y in vars(self).items() if hasattr(y, "copy"))
         self.frozen = frozen
 
@@ -46,8 +46,8 @@ class Draft:
         replicas: Sequence[Replica],
         layouts: Sequence[Layout],
         results: Sequence[TensorImpl],
-        note: Any = None,
-    ) -> Form:
+        info: Any = None,
+    ) -> CallTemplate:
         """The tensors among its operands have those replicas, and any layouts that are given."""
         op, count = bound.op, len(bound.inputs)
         operands: list[Any] = []
@@ -69,11 +69,13 @@ class Draft:
             operands.append(View(len(buffers), layout))
             buffers.append(self.add_buffer(result._storage.replicas[self.device], layout.nbytes))
         inputs, outputs = tuple(operands[:count]), tuple(operands[count:])
-        is_fused = note is None or note.context is None
+        is_fused = info is None or info.context is None
         call = Call(op, inputs, tuple(bound.params.items()), outputs, not results, is_fused)
-        form = form_of(call, note.seconds if note else 0.0, *map(type, bound.params.values()))
-        self.rows.append((form, tuple(buffers), scalars, note))
-        return form
+        template = template_of(
+            call, info.seconds if info else 0.0, *map(type, bound.params.values())
+        )
+        self.rows.append((template, tuple(buffers), scalars, info))
+        return template
 
     def number_of(self, storage: Storage, replica: Replica, layout: Layout) -> int:
         """Of the buffer in which an operand lies. A new one is an input."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from runnext.core.lowlevel import Future, Scheduler
 from runnext.memory import views
-from runnext.memory.history import History
+from runnext.memory.history import AccessHistory
 from runnext.memory.layout import Layout, axis_order
 from runnext.memory.ordering import condense_writes
 from runnext.memory.storage import Replica, Storage, ViewCopies
@@ -48,7 +48,7 @@ def replica_to_read(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
     For a small view of data on a device, it has only those, and the storage does not keep it.
     """
     scheduler, storage, layout = tensor._dispatcher.scheduler, tensor._storage, tensor._layout
-    if layout is None or HOST in storage.replicas or not _comes_home_alone(storage, layout):
+    if layout is None or HOST in storage.replicas or not _is_received_in_part(storage, layout):
         return replica_for(scheduler, storage, HOST, needs)
     storage.read_in_parts += max(layout.nbytes, _ROUND_TRIP_BYTES)
     replica = _receive(scheduler, storage, layout)
@@ -56,7 +56,7 @@ def replica_to_read(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
     return replica
 
 
-def _comes_home_alone(storage: Storage, layout: Layout) -> bool:
+def _is_received_in_part(storage: Storage, layout: Layout) -> bool:
     """Once the parts have cost as much as the whole would, as in a loop over rows, that comes."""
     whole = storage.nbytes()
     is_small = 2 * layout.nbytes <= whole and storage.read_in_parts < whole
@@ -79,7 +79,7 @@ def _wait_for(
         needs.append(arrival.done if device is HOST else arrival.launched)
 
 
-def producers(histories: list[History], replicas: list[Replica]) -> list[Future[Any]]:
+def producers(histories: list[AccessHistory], replicas: list[Replica]) -> list[Future[Any]]:
     """What a stream waits for before it reads them. The host waits only for their launch."""
     writes = [work.done for history in histories for work in [*history.writes]]
     return writes + [x.arrival.done for x in replicas if x.arrival is not None]
@@ -90,12 +90,12 @@ def operand_on(
 ) -> tuple[Replica, Layout]:
     """Where a reader on `device` finds the tensor, whose layout must be known."""
     storage, layout = tensor._storage, tensor._final_layout()
-    if travels_alone(tensor, device):
-        return _excerpt(device, tensor, layout, needs)
+    if needs_view_copy(tensor, device):
+        return _send_view_copy(device, tensor, layout, needs)
     return replica_for(tensor._dispatcher.scheduler, storage, device, needs), layout
 
 
-def travels_alone(tensor: TensorImpl, device: Device) -> bool:
+def needs_view_copy(tensor: TensorImpl, device: Device) -> bool:
     """Whether it is a small part of a host storage, the rest of which `device` has no use for."""
     storage, layout = tensor._storage, tensor._layout
     return (
@@ -110,7 +110,7 @@ def bytes_to_move(tensor: TensorImpl, device: Device) -> int:
     storage, layout = tensor._storage, tensor._final_layout()
     if storage.replica_on(device) is not None:
         return 0
-    if device is HOST or not travels_alone(tensor, device):
+    if device is HOST or not needs_view_copy(tensor, device):
         return storage.nbytes()
     key = device, _in_memory_order(layout)
     return 0 if storage.view_copies and storage.view_copies.find(key, storage) else layout.nbytes
@@ -123,13 +123,13 @@ def send_ahead(tensor: TensorImpl) -> None:
         return
     if storage.is_exposed():  # the copy could go stale with no write that we see
         return
-    if device is not HOST and travels_alone(tensor, device):
+    if device is not HOST and needs_view_copy(tensor, device):
         operand_on(device, tensor, [])
     elif storage.nbytes() <= device._capacity():
         replica_for(tensor._dispatcher.scheduler, storage, device, [])
 
 
-def _excerpt(
+def _send_view_copy(
     device: Device, tensor: TensorImpl, layout: Layout, needs: list[Future[Any]]
 ) -> tuple[Replica, Layout]:
     storage, part = tensor._storage, _in_memory_order(layout)
@@ -140,7 +140,7 @@ def _excerpt(
         view_copies.by_place[device, part] = replica
         if tensor._device is not device and layout.nbytes <= device._capacity() * _KEPT_SHARE:
             view_copies.recent.append(replica)  # as in a loop over `x @ weights[0]`
-    tensor._excerpt = replica
+    tensor._view_copy = replica
     assert replica.arrival is not None
     needs.append(replica.arrival.launched)
     dense = Layout.dense(layout.shape, layout.dtype, axis_order(layout.strides))

@@ -11,37 +11,37 @@ from runnext.backends.host import HostRun, compile_program
 from runnext.core.lowlevel import Job, Scheduler, WatchedFailure
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, address
-from runnext.memory.ndarrays import Span
+from runnext.memory.ndarrays import ByteRange
 from runnext.tensor.bound_op import note_origin
-from runnext.tensor.graphs.accounts import Ledger, share_of
-from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.entries import Entry, Row, note_of, program_of
-from runnext.tensor.graphs.jobs import Failures, JobRunner, call_numpy, store_results
-from runnext.tensor.graphs.programs import program_for
+from runnext.tensor.host.jobs import Failures, JobRunner, call_numpy, store_results
+from runnext.tensor.host.time_shares import TimeShares, share_of
+from runnext.tensor.lowering.calls import Call
+from runnext.tensor.lowering.op_list import OpList
+from runnext.tensor.lowering.programs import program_for
+from runnext.tensor.lowering.templates import RecordedOp, Row, issue_info_of, program_of
 
 
 class Execution(JobRunner):
     """Its result has the failure of each op that has failed by itself, by that op's number."""
 
-    def __init__(self, scheduler: Scheduler, draft: Draft, *, in_numpy: bool = False) -> None:
+    def __init__(self, scheduler: Scheduler, op_list: OpList, *, in_numpy: bool = False) -> None:
         """With `in_numpy` the reference back end runs it, even if there is a native engine."""
         super().__init__(scheduler)
         self._in_numpy = in_numpy
-        self._draft = draft
-        self._calls = _LibraryCalls(scheduler, draft.rows)
+        self._op_list = op_list
+        self._calls = _LibraryCalls(scheduler, op_list.rows)
 
     def run(self, is_nested: bool = False) -> Failures:
-        if (frozen := self._draft.frozen) is not None:
-            self._calls, self._draft = _LibraryCalls(self._scheduler, frozen.rows), frozen
-        if not self._draft.rows:  # Ctrl-C kept its first op out
+        if (frozen := self._op_list.frozen) is not None:
+            self._calls, self._op_list = _LibraryCalls(self._scheduler, frozen.rows), frozen
+        if not self._op_list.rows:  # Ctrl-C kept its first op out
             return {}
         return super().run(is_nested)
 
-    def _ledger(self, run: HostRun) -> Ledger:
-        entries = map(Entry.of, self._calls.rows)
-        ops = [share_of(call, note.site, note.seconds) for call, _, note in entries]
-        return Ledger(ops, run.compiled)
+    def _time_shares(self, run: HostRun) -> TimeShares:
+        entries = map(RecordedOp.of, self._calls.rows)
+        ops = [share_of(call, info.site, info.seconds) for call, _, info in entries]
+        return TimeShares(ops, run.compiled)
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
         """Without the memory, ops with huge results fail alone: first those that are held."""
@@ -49,33 +49,35 @@ class Execution(JobRunner):
             try:
                 return self._prepare_all(is_timed)
             except MemoryError as error:
-                results, calls = self._draft.live_results(), self._calls
-                entries = map(Entry.of, calls.rows)
+                results, calls = self._op_list.live_results(), self._calls
+                entries = map(RecordedOp.of, calls.rows)
                 huge = {
                     number: any(x.buffer in results for x in call.outputs)
-                    for number, (call, _, note) in zip(calls.numbers, entries, strict=True)
-                    if note.may_fail and call.is_fused
+                    for number, (call, _, info) in zip(calls.numbers, entries, strict=True)
+                    if info.may_fail and call.is_fused
                 }
                 if not huge:
                     raise
                 calls.fail(max(huge, key=huge.__getitem__), error)
 
     def _prepare_all(self, is_timed: bool) -> tuple[HostRun, Job]:
-        draft, results = self._draft, self._draft.live_results()
+        op_list, results = self._op_list, self._op_list.live_results()
         if self._calls.failures:
             self._calls.leave_out_failed()
-            made = {x.buffer for row in self._calls.rows for x in Entry.of(row).call.outputs}
+            made = {x.buffer for row in self._calls.rows for x in RecordedOp.of(row).call.outputs}
             results = {number: replica for number, replica in results.items() if number in made}
         rows = self._calls.rows
-        forms, buffers, given, _ = zip(*rows, strict=True) if rows else [()] * 4
-        self._calls_scipy = not all(x.call.op.in_numpy for x in {*forms})
-        inputs = {number: replica.buffer for number, replica in draft.inputs.items()}
-        rest = tuple(draft.sizes), (*inputs,), (*results,), True
-        if draft.borrowers and (moved := _join_aliases(inputs, draft.written_inputs())):
-            program = program_for(tuple([_moved(Entry.of(x).call, moved) for x in rows]), *rest)
+        templates, buffers, given, _ = zip(*rows, strict=True) if rows else [()] * 4
+        self._calls_scipy = not all(x.call.op.in_numpy for x in {*templates})
+        inputs = {number: replica.buffer for number, replica in op_list.inputs.items()}
+        rest = tuple(op_list.sizes), (*inputs,), (*results,), True
+        if op_list.borrowers and (moved := _join_aliases(inputs, op_list.written_inputs())):
+            program = program_for(
+                tuple([_moved(RecordedOp.of(x).call, moved) for x in rows]), *rest
+            )
         else:
-            program = program_of(forms, buffers, *rest)
-        sizes = [draft.sizes[number] for number in results]
+            program = program_of(templates, buffers, *rest)
+        sizes = [op_list.sizes[number] for number in results]
         new = [np.empty(size, np.uint8) for size in (*sizes, *program.scratch)]
         scalars = [*chain(*given, program.constants)]
         code = compile_program(program, False) if self._in_numpy else program
@@ -92,9 +94,9 @@ class Execution(JobRunner):
         for origin, function, flags in (*self._calls.errors, *run.errors()):
             found[origin, function] = found.get((origin, function), 0) | flags
         for (origin, function), flags in sorted(found.items(), key=lambda item: item[0][0]):
-            note = note_of(self._calls.rows[origin])
-            if self._calls.failures.keys().isdisjoint(note.risks):
-                note.report(flags, function)
+            info = issue_info_of(self._calls.rows[origin])
+            if self._calls.failures.keys().isdisjoint(info.risks):
+                info.report(flags, function)
         return self._calls.failures
 
 
@@ -117,28 +119,30 @@ class _LibraryCalls:
 
     def leave_out_failed(self) -> None:
         failed, recorded = self.failures.keys(), self._recorded
-        self._numbers = [n for n, x in enumerate(recorded) if failed.isdisjoint(note_of(x).risks)]
+        self._numbers = [
+            n for n, x in enumerate(recorded) if failed.isdisjoint(issue_info_of(x).risks)
+        ]
         self.rows = [recorded[number] for number in self._numbers]
 
     def fail(self, number: int, error: Exception) -> None:
-        call, _, note = Entry.of(self._recorded[number])
-        note_origin(error, call.op.name, note.site.place)
+        call, _, info = RecordedOp.of(self._recorded[number])
+        note_origin(error, call.op.name, info.site.place)
         error.__traceback__ = None  # our own frames, which hold the graph's memory
         self.failures[number] = WatchedFailure(error, call.op.name), error
 
     def run(self, run: HostRun, node: LibraryCall) -> None:
-        form, _, scalars, _ = row = self.rows[node.origin]
-        call, note = form.call, note_of(row)
-        if any(number in self.failures for number in note.risks):
+        template, _, scalars, _ = row = self.rows[node.origin]
+        call, info = template.call, issue_info_of(row)
+        if any(number in self.failures for number in info.risks):
             return
         if node.origin not in self._unstored:
             try:
-                self._unstored[node.origin] = note.context.run(
+                self._unstored[node.origin] = info.context.run(
                     call_numpy, self._scheduler, run, node, call, scalars, self.errors
                 )
             except Exception as error:
-                if not note.may_fail:
-                    note_origin(error, call.op.name, note.site.place)
+                if not info.may_fail:
+                    note_origin(error, call.op.name, info.site.place)
                     raise
                 self.fail(self.numbers[node.origin], error)
                 return
@@ -162,7 +166,7 @@ def _join_aliases(inputs: dict[int, Array], written: set[int]) -> dict[int, tupl
         (leader, base), blocks = members[0], [inputs[number] for number, _ in members]
         if len(members) > 1 and not written.isdisjoint(dict(members)):
             moved.update({number: (leader, start - base) for number, start in members})
-            inputs[leader] = np.asarray(Span(blocks, base, end, True))
+            inputs[leader] = np.asarray(ByteRange(blocks, base, end, True))
     return moved
 
 
