@@ -1,1 +1,4 @@
-"""The ground floor of runnext: platform, events and devices. Import public names from `runnext`."""
+"""The lowest layer of runnext: the platform, events and devices. It knows no scheduler.
+
+Import its public names from `runnext`.
+"""

@@ -1,4 +1,4 @@
-"""Moving one array to or from a GPU, with no scheduler. Making a context starts it."""
+"""Moving one array to or from a GPU, with no executor. Making a context starts the transfer."""
 
 from collections.abc import Generator
 from functools import partial
@@ -19,7 +19,11 @@ class _Context:
     event: Event
 
     def result(self, timeout: float | None = None) -> Any:
-        """Wait for the array. Raises the transfer's error, or `TimeoutError`."""
+        """Wait for the transfer, and return the array that it has filled.
+
+        `timeout` is in seconds, and None means no limit. Raises `TimeoutError` once it has passed,
+        and the transfer goes on. Raises the transfer's own error if it has failed.
+        """
         if not self.event.wait(timeout):
             raise TimeoutError
         return self._array()
@@ -36,9 +40,27 @@ class _Context:
 
 
 class SendContext(_Context):
-    """Copies a host array, or another device's array, into a new C-ordered array on `device`.
+    """A copy of an array to a GPU, which starts when the context is made. It needs no executor.
 
-    Leave `source` unchanged until `source_released` settles. `event` settles when it has arrived.
+    ```python
+    send = runnext.SendContext(np.arange(10.0), "sim:0")
+    on_device = send.result()  # or: await send
+    ```
+
+    Parameters:
+
+    - `source`: a NumPy array with any strides, or an array on another device.
+    - `device`: a device, or a name such as `"cuda:0"` or `"sim:0"`.
+
+    `result()` and `await` give a new C-ordered array on the device, which on a CUDA device is a
+    CuPy array. The context has two `Event` attributes:
+
+    - `source_released` settles once `source` has been read. Do not change `source` before then.
+    - `event` settles once the data has arrived, or fails with the transfer's error.
+
+    Raises `DeviceError` if there is no such device, `ValueError` if it is not a GPU or a simulated
+    one, and `TypeError` if the device has no arrays of that dtype, or if `source` is more than its
+    elements, as a masked array is.
     """
 
     def __init__(self, source: Any, device: Device | str) -> None:
@@ -91,9 +113,26 @@ class SendContext(_Context):
 
 
 class ReceiveContext(_Context):
-    """Copies a device array, as the caller's current stream will leave it, to the host.
+    """A copy of a GPU's array to the host, which starts when the context is made.
 
-    It goes into `out`, or a new array. Leave both alone until `event` settles.
+    It needs no executor. It sees the results of the kernels that are queued on the caller's current
+    stream at that moment.
+
+    ```python
+    on_host = runnext.ReceiveContext(on_device).result()  # or await the context
+    ```
+
+    Parameters:
+
+    - `source`: a CuPy array, or an array on a simulated device.
+    - `out`: a writeable NumPy array to fill, with the same shape and dtype. By default it is new.
+
+    `result()` and `await` give the NumPy array. The attribute `event` is an `Event` that settles
+    once the data has arrived, or fails with the transfer's error. Until then, do not change
+    `source` or use `out`.
+
+    Raises `TypeError` if `source` is not on a device or if `out` has another type or dtype, and
+    `ValueError` if `out` has another shape or is read-only.
     """
 
     def __init__(self, source: DeviceArray, out: Array | None = None) -> None:
@@ -113,13 +152,16 @@ class ReceiveContext(_Context):
 
 
 class InternalReceive(ReceiveContext):
-    """A part of some other call. Race mode ends a step only where the user makes a context."""
+    """A receive within some other call.
+
+    Race mode ends a step only where the user makes a context.
+    """
 
     __init__ = ReceiveContext.__init__
 
 
 def admit_in_c_order(array: DeviceArray, home: StreamDevice) -> tuple[StreamBuffer, Event]:
-    """A buffer of the array as the caller's stream will leave it, and an event for that moment."""
+    """Wrap a user's device array as a C-ordered buffer. The event settles once it is written."""
     return home._parts.external.admit(array, None if array.flags.c_contiguous else "C")
 
 

@@ -16,7 +16,13 @@ Kernel: TypeAlias = Callable[..., Sequence[Any]]
 
 
 class DeviceError(RuntimeError):
-    """A device is missing or has failed."""
+    """A device is missing, has failed, or has no room for some work.
+
+    A missing device raises it at the call that names the device. An error in work that was queued
+    is raised where the result is read. After a fault, a GPU is out of use for the rest of the
+    process, and the error's `__cause__` is the fault. If the device only ran out of memory, the
+    error is also a `MemoryError`, and the device stays in use. It is a subclass of `RuntimeError`.
+    """
 
 
 class Request(NamedTuple):
@@ -48,13 +54,22 @@ class DeviceStats:
 
 
 class Device(ABC):
-    """A place to run kernels.
+    """A place that holds data and runs kernels: the CPU, a GPU, a simulated GPU or a cluster.
 
-    Every method may be called from any thread, returns without waiting for the
-    device, keeps its arguments alive while it needs them, and settles its events
-    on every path. Work on a buffer must happen in the order of the calls: a buffer
-    is passed on before its event has settled. Work on a buffer whose last write
-    failed fails with the same error.
+    `Tensor.device` is one. Wherever runnext takes a device, it also takes its `name`, such as
+    `"cpu"` or `"cuda:0"`.
+
+    To add a kind of device, subclass this, set `name`, implement `launch`, `send` and `receive`,
+    and pass an instance in `Executor(devices=[...])`. A *buffer* is any object with which the
+    device stands for a block of its memory; runnext only passes it back. The three methods follow
+    these rules:
+
+    - Any thread may call them, and they return without waiting for the device.
+    - They keep their arguments alive for as long as they need them.
+    - They settle the events that they return on every path, with the error if the work fails.
+    - Work on a buffer happens in the order of the calls, because a buffer is passed on before its
+      event has settled.
+    - Work on a buffer whose last write failed fails with the same error.
     """
 
     name: str
@@ -67,29 +82,41 @@ class Device(ABC):
     def launch(
         self, kernel: Kernel, inputs: Sequence[Buffer], sizes: Sequence[int], writes: int
     ) -> tuple[Sequence[Buffer], Event]:
-        """Start `kernel`, which writes to the last `writes` inputs and returns `sizes` bytes."""
+        """Start a kernel. Returns a new buffer for each of its results, and an event for its end.
+
+        The device calls `kernel(xp, *arrays)`, where `xp` is its array namespace, such as `numpy`,
+        and `arrays` are the contents of `inputs`. The kernel writes to the last `writes` of those,
+        and returns its results as dense arrays. `sizes` has the number of bytes in each result.
+        """
 
     @abstractmethod
     def send(self, source: memoryview) -> tuple[Buffer, Event, Event]:
-        """Start copying `source`, in C order, into a new buffer.
+        """Start copying the elements of `source`, in C order, into a new buffer.
 
-        The first event settles when it has arrived, the second when `source` may change.
+        Returns the buffer and two events. The first settles when the data has arrived, and the
+        second when `source` may be changed again.
         """
 
     @abstractmethod
     def receive(self, source: Buffer, destination: memoryview) -> Event:
-        """Start copying a buffer's bytes, in the order of their addresses, to the host."""
+        """Start copying a buffer's bytes, in the order of their addresses, into `destination`.
+
+        Returns an event that settles when they are there.
+        """
 
     def _require_in_use(self) -> None:  # noqa: B027
         """Raise the reason, if it is retired."""
 
     def _supports(self, request: Request) -> bool:
+        """Whether it gives NumPy's result for this op. If not, the op runs on the CPU."""
         return True
 
     def _capacity(self) -> float:
+        """The bytes of memory that it has for buffers."""
         return inf
 
     def _has_room(self, nbytes: int) -> bool:
+        """Whether that many bytes could be made free now."""
         return True
 
     def _stats(self) -> DeviceStats | None:

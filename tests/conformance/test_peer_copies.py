@@ -59,7 +59,7 @@ def test_a_later_write_waits_for_the_copy(rig):
     with rig.stalled(rig.other._parts.peers._stream):
         copy, _, released = rig.other._peer_send(rig.device, source)
         _, cleared = rig.device.launch(clear, [source], (), 1)
-        until(lambda: cleared.done() or len(released._wakers))  # or the feeder waits for it
+        until(lambda: cleared.done() or len(released._wakers))  # or a launch waits for it
     out = np.empty_like(X)
     rig.other.receive(copy, out.data).wait(PATIENCE)
     assert_same(out, X)

@@ -30,6 +30,7 @@ class CudaDevice(StreamDevice):
 
 @cache  # with no card, asking can take ten seconds
 def survey() -> CudaSurvey:
+    """Import CuPy and count the cards. It never raises for a missing one."""
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
@@ -52,6 +53,7 @@ def survey() -> CudaSurvey:
 
 
 def cuda_device(index: int) -> StreamDevice:
+    """The process's one device for that card, opened on first use. Raises `DeviceError`."""
     if (device := _devices.get(index)) is not None:
         return device
     cupy, cards, obstacle = survey()

@@ -37,7 +37,7 @@ class CudaDriver:
         self._total: int = cupy.cuda.runtime.getDeviceProperties(index)["totalGlobalMem"]
         self._headroom: int = min(_HEADROOM, self._total // _HEADROOM_SHARE)
         self._pool = cupy.get_default_memory_pool()  # its methods act on the current card
-        self._pool_size: int = 0  # the feeder's
+        self._pool_size: int = 0  # the submission thread's
 
     def stream(self) -> "_Stream":
         # A blocking stream would take turns with everything on the user's default stream.
@@ -232,8 +232,10 @@ class _Stream:
 
 
 class _AnyStream(_Stream):
-    """Stands for a stream known only by its handle. Its owner may destroy it at any time, and
-    to use the handle after that could crash the process. So the whole card is waited for.
+    """Stands for a stream that is known only by its handle.
+
+    Its owner may destroy it at any time, and to use the handle after that could crash the process.
+    So the whole card is waited for.
     """
 
     def record(self) -> "_StreamEvent":

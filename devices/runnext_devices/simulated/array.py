@@ -113,6 +113,8 @@ class SimulatedArray(NDArrayOperatorsMixin):
 
 
 class _Call:
+    """One call of a NumPy function on simulated arrays."""
+
     def __init__(self, driver: "SimulatedDriver", fn: Any, args: Any, kwargs: Any) -> None:
         self._driver = driver
         self._operands: dict[int, SimulatedArray] = {}  # by the id of their data

@@ -20,11 +20,26 @@ _MAX_LATENCY = 60
 
 
 class SimulatedDevice(StreamDevice):
-    """A stand-in for a GPU, for tests. It is named "sim:<index>".
+    """A GPU that is simulated on the CPU, for testing code with no real one.
 
-    The host hears of each step `latency` seconds late, and copies move `bandwidth`
-    bytes a second. Steps run as late as their waits allow, or with a `seed` in a random
-    legal order. `memory` and `bandwidth` may be text, such as "512 MiB".
+    It has streams, a memory limit and faults, and its kernels are NumPy's. It runs each kernel and
+    copy as late as the waits on it allow, so a missing wait gives a wrong result. Its timings say
+    nothing of a real GPU's.
+
+    ```python
+    with runnext.Executor(devices=[runnext.SimulatedDevice(memory="64 MiB")]) as ex:
+        total = ex.tensor(np.arange(4.0), device="sim:0").sum().numpy()
+    ```
+
+    Parameters:
+
+    - `index`: the device is named `"sim:<index>"`.
+    - `latency`: the seconds until the host hears that a kernel or a copy has ended, from 0 to 60.
+    - `bandwidth`: the bytes that a copy moves in a second, as a number or as text like `"10 GB/s"`.
+    - `memory`: its capacity in bytes, as a number or as text like `"512 MiB"`.
+    - `seed`: if given, kernels and copies run in a random legal order, drawn from this seed.
+
+    Raises `ValueError` for a value that is out of range, or for text that is not a size.
     """
 
     def __init__(
@@ -56,7 +71,11 @@ class SimulatedDevice(StreamDevice):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Nothing issued inside the `with` block runs before its end."""
+        """A context manager: nothing that is issued inside the `with` block runs before its end.
+
+        Use it to test what a program does while the device is busy. A wait for such work inside the
+        block would never end.
+        """
         resume = self._timeline.stall([*self._timeline.streams])
         try:
             yield
@@ -64,7 +83,11 @@ class SimulatedDevice(StreamDevice):
             resume()
 
     def inject_fault(self, after: int = 0) -> None:
-        """Fail for good: now, or in place of the kernel or copy that follows `after` more."""
+        """Make the device fail for good, as a GPU does after an illegal memory access.
+
+        With `after=0` it fails now. Otherwise that many more kernels and copies succeed, and the
+        next one fails. Its unfinished and later work then raises `DeviceError`.
+        """
         if operator.index(after) < 0:
             raise ValueError(f"after must be 0 or more, not {after}")
         self._timeline.plan_fault(after)

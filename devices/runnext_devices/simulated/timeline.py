@@ -1,6 +1,6 @@
-"""Streams as queues of steps, which run only when a thread waits for one of them.
+"""Simulated streams: queues of commands, which run only when a thread waits for one of them.
 
-Of the steps that may legally run next, the chooser takes the one issued last, which
+Of the commands that may legally run next, the timeline takes the one that was issued last, which
 leaves every other as late as it can be. With a seed it takes any of them.
 """
 
@@ -21,7 +21,7 @@ from runnext_devices.sync.waiting import Parker
 
 
 class SimulatedFault(RuntimeError):
-    pass
+    """What the simulated driver raises once the device has failed."""
 
 
 class StreamEvent:
@@ -46,6 +46,8 @@ class MemoryUse(NamedTuple):
 
 
 class StreamCommand(NamedTuple):
+    """A kernel or a copy (`is_work`), the recording of an event, or a wait for `after`."""
+
     number: int
     queue: "deque[StreamCommand]"
     action: Callable[[], object] | None
@@ -120,6 +122,8 @@ class _EnteredStreams(threading.local):
 
 
 class Timeline:
+    """All the streams of one simulated device."""
+
     def __init__(
         self, platform: Platform, latency: float, bandwidth: float, seed: int | None
     ) -> None:

@@ -8,7 +8,7 @@ from runnext_devices.sync.event import Event
 
 
 class StreamBuffer:
-    """Once it is handed out, only the feeder writes its fields."""
+    """Once it is handed out, only the submission thread writes its fields."""
 
     __slots__ = (
         "__weakref__",
@@ -30,11 +30,11 @@ class StreamBuffer:
         self.block: DeviceArray = None
         self.spill: Array | None = None  # the same bytes on the host, from an eviction
         self.error: BaseException | None = None  # of its last write
-        self.never_sent = False
+        self.never_sent = False  # `error` is that of the send that was to fill it
         self.last_write: StreamEvent | None = None
         self.unawaited = False  # the compute stream has yet to wait for `last_write`
         self.copies_out: Sequence[Event] = ()  # a write must wait for these
-        self.last_use = 0
+        self.last_use = 0  # by the evictor's clock
 
     def note_copy_out(self, event: Event) -> None:
         self.copies_out = [*(x for x in self.copies_out if not x._has_settled()), event]

@@ -9,6 +9,8 @@ from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
 
 
 class InFlight:
+    """Work that a stream has been given. `tally` is `Compute.tally` as it was before that."""
+
     __slots__ = ("error", "event", "held", "stream_event", "tally")
 
     def __init__(
@@ -50,7 +52,7 @@ class CompletionThread:
             raise
 
     def drain(self) -> None:
-        """Wait until all that it holds now is let go."""
+        """Wait until all the work that it watches now has ended, and its memory is let go."""
         try:
             self.in_flight[-1].event._wait()
         except IndexError:

@@ -1,4 +1,8 @@
-"""Launching kernels on the compute stream, ahead of the device but within a window."""
+"""Launching kernels on the compute stream, ahead of the device but within a window.
+
+The window is in the device and not in the scheduler, so that it covers every executor that uses the
+device. A launch that waits beyond it holds no device memory.
+"""
 
 from collections.abc import Sequence
 
@@ -17,7 +21,7 @@ _WINDOW_SHARE = 1 / 8
 
 
 class Compute:
-    """Used by the feeder."""
+    """The compute stream and its window. Used by the submission thread."""
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class Compute:
 
 
 class KernelLaunch:
-    """Made on any thread, and from then on the feeder's. Others read `outputs` and `event`."""
+    """Made on any thread, and then the submission thread's. Others read `outputs` and `event`."""
 
     __slots__ = ("compute", "event", "inputs", "kernel", "outputs", "written")
 
@@ -69,6 +73,7 @@ class KernelLaunch:
         self.event = compute.context.event()
 
     def run(self) -> None:
+        """Issue the kernel, or fail its event. A second call does nothing."""
         if self.kernel is None:
             return
         compute = self.compute
@@ -99,6 +104,7 @@ class KernelLaunch:
         return MemoryNeed(self.kernel.__name__, self.inputs, [x.nbytes for x in self.outputs])
 
     def _restore_and_issue(self) -> None:
+        """Send the inputs that have been evicted back to the device, and issue the kernel."""
         context = self.compute.context
         if context.faults:
             raise context.failure()
@@ -126,7 +132,7 @@ class KernelLaunch:
             except Exception as error:
                 if compute.context.driver.lacks_memory(error):
                     raise
-                # If a fault is the cause, the stream's event shows that.
+                # An event is recorded all the same. If a fault is the cause, that event shows it.
                 failure, results = error.with_traceback(None), [None] * len(self.outputs)
             stream_event = stream.record()
         except (MemoryError, DeviceError):

@@ -1,4 +1,8 @@
-"""What all parts of one stream device share."""
+"""What all parts of one stream device share, and the diagnosis of the driver's errors.
+
+A fault is sticky, and CUDA reports it at some later call, under any of several errors. So after an
+error the device is retired only if a query of its memory fails too.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,7 +24,7 @@ class DeviceContext:
         self.name = name
         self.driver = driver
         self.platform = platform
-        self.stats = DeviceStats()  # written by the feeder
+        self.stats = DeviceStats()  # written by the submission thread
         self.faults: list[BaseException] = []  # anyone appends; the first one retires the card
         FORK_HANDLERS.add(self)
 
@@ -34,12 +38,16 @@ class DeviceContext:
         )
 
     def retire(self, cause: BaseException) -> DeviceError:
+        """Take the device out of use for good. Returns the error to raise."""
         if not self.faults:
             self.faults.append(cause.with_traceback(None))  # its frames hold device memory
         return self.failure()
 
     def failure(self) -> DeviceError:
-        """A new one each time, as every raise lengthens an error's traceback."""
+        """The error of a retired device.
+
+        It is new each time, as each raise lengthens a traceback.
+        """
         cause = self.faults[0]
         error = DeviceError(f"{self.name} has failed, and is out of use in this process: {cause}")
         error.__cause__ = cause
@@ -65,7 +73,7 @@ class DeviceContext:
 
     @contextmanager
     def using(self, stream: Stream) -> Iterator[None]:
-        """For calls to the driver, whose errors need a diagnosis."""
+        """Make `stream` current, and diagnose the driver's errors. For the device's own threads."""
         if self.faults:
             raise self.failure()
         try:
@@ -77,7 +85,7 @@ class DeviceContext:
             raise self.diagnose(error)  # noqa: B904 - it sets the cause
 
     def call(self, stream: Stream, fn: Callable[[], T]) -> T:
-        """As `using`, for a user's thread."""
+        """Like `using`, for a user's thread."""
 
         def on_stream() -> T:
             with stream:

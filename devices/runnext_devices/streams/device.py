@@ -47,6 +47,8 @@ class DeviceParts:
 
 
 class StreamDevice(Device):
+    """A GPU, real or simulated. Calls queue a job, and the submission thread does the work."""
+
     def __init__(self, name: str, driver: Driver, platform: Platform = SYSTEM) -> None:
         self.name = name
         self._parts = DeviceParts(DeviceContext(name, driver, platform))
@@ -157,6 +159,7 @@ class StreamDevice(Device):
         return event
 
     def _send(self, source: Array, buffer: StreamBuffer, arrived: Event, released: Event) -> None:
+        """This and the methods below are jobs of the submission thread."""
         upload = partial(self._parts.uploader.upload, source, buffer, arrived, released)
         self._fill(buffer, upload, arrived, released.settle)
 
@@ -183,6 +186,10 @@ class StreamDevice(Device):
         arrived: Event,
         release: Callable[[], object],
     ) -> None:
+        """Call `copy` once there is room for `buffer`.
+
+        If it fails, call `release` and fail `arrived`.
+        """
         parts = self._parts
         parts.context.stats.sends += 1
         parts.context.stats.bytes_sent += buffer.nbytes

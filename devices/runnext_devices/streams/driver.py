@@ -60,7 +60,7 @@ class Driver(Protocol):
         """Called first on each of the device's threads."""
 
     def call(self, fn: Callable[[], T], /) -> T:
-        """From a user's thread, streams are entered only inside this. It may use another thread."""
+        """Call `fn`, perhaps on another thread. A user's thread enters streams only inside this."""
 
     def pinned(self, nbytes: int) -> Array: ...
     def capacity(self) -> int: ...
@@ -74,7 +74,7 @@ class Driver(Protocol):
         """Give the pool's unused blocks back to the device."""
 
     def has_grown(self) -> bool:
-        """For the feeder: whether the pool has taken memory since it last asked."""
+        """Whether the pool has taken memory since the submission thread last asked."""
 
     def missing_headroom(self) -> int:
         """How many more bytes should be free outside the pool, for the driver's libraries."""

@@ -1,4 +1,8 @@
-"""Making room: wait for work in flight, evict what was used least recently, then start afresh."""
+"""Making room on a device: wait for work in flight, then evict what was used least recently.
+
+An evicted buffer keeps its bytes on the host, and the next launch that needs it sends them back.
+Tensors never see this, so no op can lose an input between its placement and its launch.
+"""
 
 import weakref
 from collections import deque
@@ -46,7 +50,7 @@ class MemoryNeed(NamedTuple):
 
 
 class Evictor:
-    """Used by the feeder, except where a method says otherwise."""
+    """Used by the submission thread, except where a method says otherwise."""
 
     def __init__(
         self,
@@ -66,20 +70,21 @@ class Evictor:
         self._buffers: dict[weakref.ref[StreamBuffer], None] = {}
         # Users' functions that hold memory and are not waiting. Each removes itself, then unparks.
         self.functions: set[object] = set()
-        self._room_requests: deque[Job] = deque()  # anyone appends, and the feeder removes
+        self._room_requests: deque[Job] = deque()  # anyone appends
         self._parker = Parker(context.platform)
 
     def track(self, buffer: StreamBuffer) -> None:
-        """From any thread."""
+        """From any thread: count this buffer among those that may be evicted."""
         buffer.last_use = self.clock
         self._buffers[weakref.ref(buffer, self._buffers.pop)] = None
 
     def dismiss(self, function: object) -> None:
-        """From any thread."""
+        """From any thread: a user's function has ended or is blocked, so do not wait for it."""
         self.functions.discard(function)
         self._parker.unpark()
 
     def require_fit(self, need: MemoryNeed) -> None:
+        """Raise if it would not fit even on an empty device."""
         capacity = self._context.driver.capacity()
         if sum(need.input_sizes()) + sum(need.new) > capacity:
             raise DeviceMemoryError(
@@ -129,7 +134,7 @@ class Evictor:
             self._context.diagnose(error)
 
     def retry_on_oom(self, attempt: Callable[[], T], nbytes: int) -> T:
-        """From a user's thread: have the feeder make room whenever `attempt` lacks it."""
+        """From a user's thread: have room made whenever `attempt` lacks it."""
         for _ in range(_MAX_ROOM_REQUESTS):
             try:
                 return attempt()
@@ -164,7 +169,7 @@ class Evictor:
             except Exception as error:
                 answered.settle(error)
 
-        # The feeder may be waiting for this very function, so this also goes round the backlog.
+        # The submission thread may be waiting for this very function, and not see its backlog.
         self._room_requests.append(make_room)
         self._parker.unpark()
         self._submissions.queue(self._serve_room_requests)
@@ -230,6 +235,7 @@ class Evictor:
         return self._move_out(victims)
 
     def _move_out(self, victims: Sequence[StreamBuffer]) -> bool:
+        """Copy these to the host, unless they have a copy there, and free their blocks."""
         copies = []
         for buffer in victims:
             if buffer.spill is None and buffer.error is None:

@@ -12,7 +12,7 @@ from runnext_devices.sync.event import Event
 
 
 class ExternalArrays:
-    """Used from any thread. Its completions are apart, so a user's slow stream delays no op."""
+    """Used from any thread. It has its own completion thread, so a user's stream delays no op."""
 
     def __init__(
         self, context: DeviceContext, completions: CompletionThread, evictor: Evictor
@@ -22,7 +22,10 @@ class ExternalArrays:
         self._evictor = evictor
 
     def admit(self, array: DeviceArray, order: str | None) -> tuple[StreamBuffer, Event]:
-        """A buffer of the array as the caller's stream will leave it: a copy in `order`, if any."""
+        """Wrap a user's array as a buffer, or with an `order` a copy of it.
+
+        The event settles when the work that is now on the caller's stream has ended.
+        """
         context, stream = self.context, self.context.driver.current_stream()
         buffer, event = StreamBuffer(array.nbytes, evictable=order is not None), context.event()
 

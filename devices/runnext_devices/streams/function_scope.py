@@ -1,6 +1,6 @@
 """A user's own function on the compute stream.
 
-It runs on the user's thread and not on the feeder, since it may take long or wait.
+It runs on its task's thread and not on the submission thread, since it may take long or wait.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ class FunctionScope:
         parts = self._parts
 
         def step_out() -> None:
-            parts.evictor.dismiss(self)  # or the feeder could wait for us, and we for it
+            parts.evictor.dismiss(self)  # or it could wait for us, and we for it
             on_block()
 
         before, this_thread.on_block = this_thread.on_block, step_out

@@ -34,7 +34,7 @@ class Gather:
     def run(
         self, source: StreamBuffer, event: Event, compute: Compute, downloader: Downloader
     ) -> None:
-        """For the feeder."""
+        """A job of the submission thread."""
         target, context = self._target, compute.context
         context.stats.receives += 1
         context.stats.bytes_received += target.nbytes

@@ -1,11 +1,11 @@
 """Copies straight from one device to another.
 
-The source's feeder lends the block, in order with its other work on that buffer, and the
-target's feeder copies it. Each may wait for the other, which cannot deadlock because the two
-jobs of every copy join their backlogs together.
+The source's submission thread provides the block, in order with its other work on that buffer, and
+the target's copies it. Each may wait for the other. That cannot deadlock, because the two jobs of
+every copy join their backlogs together.
 
-The target waits on the host for the source's last write, which callers have normally seen
-finish. A wait on the stream would let it go on with rubbish if the source faulted.
+The target waits on the host for the source's last write, which callers have normally seen finish. A
+wait on the stream would let it go on with rubbish if the source faulted.
 """
 
 from runnext_devices.host_arrays import Array
@@ -17,7 +17,7 @@ from runnext_devices.sync.event import Event
 
 
 class PeerTransfer:
-    """Written by the source's feeder until `ready` settles, and then by the target's."""
+    """Written by the source's submission thread until `ready` settles, and then by the target's."""
 
     def __init__(self, context: DeviceContext, released: Event) -> None:
         self.context = context  # the source's
@@ -40,7 +40,7 @@ class PeerTransfer:
 
 
 class Peers:
-    """Used by the feeder. Its stream is apart, so that these copies overlap with sends."""
+    """Used by the submission thread. It has its own stream, so its copies overlap with sends."""
 
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
@@ -49,6 +49,7 @@ class Peers:
         self._outgoing: list[Event] = []
 
     def provide(self, buffer: StreamBuffer, transfer: PeerTransfer) -> None:
+        """On the source device: put the buffer's block, or its evicted copy, in `transfer`."""
         error = buffer.error
         if error is None and self._context.faults and buffer.spill is None:
             error = self._context.failure()
@@ -64,7 +65,10 @@ class Peers:
         transfer.ready.settle(error)
 
     def copy(self, transfer: PeerTransfer, buffer: StreamBuffer, arrived: Event) -> None:
-        """Give `buffer` a block with the lent bytes. If it raises, it has settled no event."""
+        """On the target device: give `buffer` a block with the bytes.
+
+        If it raises, no event settles.
+        """
         stream = self._stream
         with self._context.using(stream):
             block = allocate(self._context.driver, buffer.nbytes)

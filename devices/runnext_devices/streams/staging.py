@@ -32,7 +32,7 @@ class _Slot:
         self.last_copy: StreamEvent | None = None
 
     def shaped_like(self, piece: Array) -> Array:
-        """Wait until the device has finished with it."""
+        """Wait until the device has finished with this buffer, and return it in `piece`'s shape."""
         if self.last_copy is not None:
             self.last_copy.synchronize()
             self.last_copy = None
@@ -42,7 +42,7 @@ class _Slot:
 
 
 class Uploader:
-    """Used by the feeder."""
+    """Copies from the host to the device. Used by the submission thread."""
 
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
@@ -81,14 +81,17 @@ class _Receive:
 
 
 class Downloader:
-    """Its completion thread also starts the chunks, as each needs a slot that it frees."""
+    """Copies from the device to the host. The submission thread calls `download`.
+
+    Its completion thread also starts the chunks, as each needs a slot that this thread frees.
+    """
 
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
         self._stream = context.driver.stream()
         self._service_thread = context.service_thread("download")
-        self._waiting: deque[_Receive] = deque()  # the feeder appends; the thread removes
-        self._latest: Event | None = None  # the feeder's; receives settle in order
+        self._waiting: deque[_Receive] = deque()  # `download` appends; the thread removes
+        self._latest: Event | None = None  # set by `download`; receives settle in order
         # The thread's own. An entry with no slot marks the end of its receive.
         self._free = [_Slot(context) for _ in range(SLOTS)]
         self._copying: deque[tuple[_Receive, _Slot | None, Array | None]] = deque()

@@ -1,4 +1,9 @@
-"""The backlog of a device's calls, and the one thread that issues them."""
+"""The backlog of a device's calls, and the one thread that issues them.
+
+That thread issues every kernel, so a first compilation blocks no caller. On a real GPU it lives as
+long as the device, because CuPy makes a cuBLAS handle for each thread, and destroying one waits for
+the GPU.
+"""
 
 import weakref
 from collections import deque
@@ -13,7 +18,7 @@ from runnext_devices.sync.waiting import Parker, this_thread
 
 Job = Callable[[], None]
 
-# The feeder gives up the GIL at every call to the driver, and a caller that never does
+# The thread gives up the GIL at every call to the driver, and a caller that never does
 # would leave it one call in 5 ms. So a caller that is this many ahead pauses briefly.
 _MAX_LEAD = 64
 _PAUSE = 0.005
@@ -22,8 +27,9 @@ _PAIRING = SYSTEM.reentrant_lock()
 
 
 class SubmissionQueue:
-    """Runs jobs in order, with the compute stream current. It holds no lock meanwhile,
-    since an allocation can run the collector and so any finalizer.
+    """Runs jobs in order, with the compute stream current.
+
+    It holds no lock meanwhile, since an allocation can run the collector, and so any finalizer.
     """
 
     def __init__(self, context: DeviceContext, stream: Stream) -> None:
@@ -39,7 +45,7 @@ class SubmissionQueue:
         FORK_HANDLERS.add(self)
 
     def queue(self, job: Job) -> None:
-        """Run `job` on the feeder's thread. It may wait, and must not raise."""
+        """Run `job` on the submission thread. It may wait, and must not raise."""
         try:
             self._backlog.append(job)
             self._service_thread.call(self._serve)
@@ -48,7 +54,11 @@ class SubmissionQueue:
             raise
 
     def queue_with(self, job: Job, other: "SubmissionQueue", others_job: Job) -> None:
-        """Queue two jobs, both or neither. All feeders agree on the order of such pairs."""
+        """Queue a job here and one on another device, both or neither.
+
+        All devices see such pairs in one order, so two jobs that wait for each other cannot
+        deadlock.
+        """
         try:
             with _PAIRING:
                 [*map(deque.append, (self._backlog, other._backlog), (job, others_job))]

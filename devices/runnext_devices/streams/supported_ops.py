@@ -13,6 +13,7 @@ _PASSED_ON = frozenset({"matmul", "concatenate", "stack", "hstack", "vstack"})
 
 
 def gpus_agree_on(request: Request) -> bool:
+    """Whether CuPy's function gives NumPy's result for this call."""
     name, inputs, outputs, keywords = request
     has_dtype = keywords.get("dtype") is not None
     if name in _MISSING:

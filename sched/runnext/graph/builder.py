@@ -13,6 +13,8 @@ IDENTITY = Function("identity", np.array)
 
 
 class Builder:
+    """Collects nodes in program order. `finish` fuses them, and plans their memory."""
+
     def __init__(self, sizes: Sequence[int], scalars: int) -> None:
         """`sizes` has the bytes of every buffer so far."""
         self.nodes: list[Any] = []

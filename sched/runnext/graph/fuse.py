@@ -1,8 +1,9 @@
 """Grouping nodes into kernels, each of which is one loop over memory.
 
-Nodes may share a kernel if, wherever one writes what another uses, both mean the same element
-in the same turn of the loop. Such a value passes in a register. Nodes are placed last to first,
-each as late as it can go, so a value is made where it is used.
+Nodes may share a kernel if, wherever one writes what another uses, both mean the same element in
+the same iteration. Then any order of the elements is right, on any number of cores. Nodes are
+placed last to first, each as late as it can go, so a value is made where it is used and stays in a
+register.
 """
 
 from collections import defaultdict
@@ -21,7 +22,7 @@ _SHORT_SUM = 1024  # elements
 
 
 class Kernel(NamedTuple):
-    """All its loads come before its stores, and at most one of its nodes is a `Reduce`."""
+    """One fused loop. All its loads come before its stores, and at most one node is a `Reduce`."""
 
     shape: tuple[int, ...]
     nodes: tuple[Node, ...]
@@ -36,6 +37,8 @@ class Kernel(NamedTuple):
 
 @dataclass
 class _Group:
+    """A kernel that is being put together."""
+
     shape: tuple[int, ...]
     nodes: list[Node] = field(default_factory=list)  # the last first
     arguments: set[object] = field(default_factory=set)
@@ -44,6 +47,7 @@ class _Group:
     library_call: LibraryCall | None = None
 
     def take(self, node: Node) -> bool:
+        """Add the node if it fits, and say whether it did."""
         reduces = isinstance(node, Reduce)
         if self.library_call or node.output.layout.shape != self.shape:
             return False
@@ -66,13 +70,13 @@ class _Use(NamedTuple):
 
 
 class _Uses:
-    """Of each buffer: its reads and its writes, each with the first group in which it comes."""
+    """The reads and the writes of each buffer, each with the earliest group that has it."""
 
     def __init__(self) -> None:
         self._listed: defaultdict[tuple[int, bool], dict[_Use, int]] = defaultdict(dict)
 
     def conflicts(self, buffer: int, is_write: bool, use: _Use) -> list[tuple[int, bool]]:
-        """Their groups, and whether each could share one with this use."""
+        """The groups of the uses that conflict with this one, and whether it could join each."""
         low, high, local = use
         return [
             (position, local is not None and local == other)
@@ -118,7 +122,7 @@ def fuse(
 
 
 def without_dead_nodes(nodes: Sequence[Node], kept: Collection[int]) -> list[Node]:
-    """For a device that gives no warnings, which would be the only trace of such nodes."""
+    """Drop the nodes that no `kept` buffer depends on. Their warnings are lost with them."""
     needed, live = set(kept), []
     for node in reversed(nodes):
         if node.output.buffer in needed:
@@ -155,7 +159,11 @@ def _is_serial(node: Node) -> bool:
 def _place(
     node: Node, conflicts: list[tuple[int, bool]], groups: list[_Group], in_order: bool
 ) -> int:
-    """In the first group that must follow it, or else in the very first, or else in a new one."""
+    """Put a node in a group, and return that group's position.
+
+    It tries the earliest group that has to follow the node, then the earliest of all, and then
+    opens a new one.
+    """
     limit = max((position for position, _ in conflicts), default=-1)
     can_share = all(is_harmless for position, is_harmless in conflicts if position == limit)
     can_reach = not in_order or limit == len(groups) - 1
@@ -168,6 +176,7 @@ def _place(
 
 
 def _words(node: Node) -> dict[object, int]:
+    """The arguments that a node needs in a CUDA kernel, each with its size in words."""
     rank = len(node.output.layout.shape)
     words: dict[object, int] = {node: 3 * rank} if isinstance(node, Shift) else {}
     for x in (*node.inputs, node.output):

@@ -17,6 +17,8 @@ DType: TypeAlias = np.dtype[Any]
 
 
 class View(NamedTuple):
+    """Some elements of a numbered buffer."""
+
     buffer: int
     layout: Layout
 
@@ -25,7 +27,7 @@ class View(NamedTuple):
         return self.layout.dtype
 
     def may_overlap(self, other: "View") -> bool:
-        """Two buffers never share memory that a program writes."""
+        """Judged by their first and last bytes. Two buffers never share memory that is written."""
         if self.buffer != other.buffer:
             return False
         (low, high), (other_low, other_high) = extent(self.layout), extent(other.layout)

@@ -1,4 +1,8 @@
-"""Which block of memory each buffer lies in. Buffers whose lives do not overlap share one."""
+"""Which block of memory each buffer lies in. Buffers whose lives do not overlap share one.
+
+A block serves buffers of half to twice its size. With equal sizes alone, a loop whose arrays shrink
+at every step would take a new block each time.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +20,7 @@ _HORIZON = 1024  # kernels; those further apart count as ordered anyway
 def update_in_place(
     kernels: Sequence[Kernel], inputs: Collection[int], given: Collection[int], sizes: Sequence[int]
 ) -> list[Kernel]:
-    """Where a kernel reads a temporary for the last time and makes its like, the two become one."""
+    """Let a kernel overwrite a temporary that it reads for the last time with a like result."""
     first, last = _lives(kernels)
     renamed: dict[int, int] = {}
     for index in reversed(range(len(kernels))):

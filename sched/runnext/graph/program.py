@@ -11,7 +11,10 @@ from runnext.graph.memory_plan import assign_blocks, update_in_place
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """It runs on a list of blocks: those of the buffers that it was given, and then its scratch."""
+    """It holds no data, and its scalars are bound when it runs.
+
+    It runs on a list of blocks of memory: those of the buffers that it is given, then its scratch.
+    """
 
     kernels: tuple[Kernel, ...]
     blocks: Mapping[int, int]  # by buffer; one that lives only in registers has none
@@ -28,7 +31,10 @@ def make_program(
     constants: Sequence[Any],
     keeps_branches: bool = False,
 ) -> Program:
-    """It is given its inputs and then its results. Other buffers are temporaries."""
+    """Fuse the nodes and plan their memory.
+
+    All buffers but `inputs` and `results` are temporaries.
+    """
     given = (*inputs, *results)
 
     def plan(in_order: bool) -> Program:

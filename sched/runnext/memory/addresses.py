@@ -1,6 +1,8 @@
 """Finding the history of host memory by its address.
 
-Overlap is judged by the first and last byte, which errs on the side of ordering.
+Storages that borrow overlapping memory have to share one history. Overlap is judged here by the
+first and the last byte alone, which is quick, and at worst orders ops that need no order.
+`footprint` has the exact test.
 """
 
 import weakref
@@ -19,7 +21,7 @@ from runnext_devices.sync.platform import SYSTEM
 
 @dataclass(slots=True)
 class _SharedRange:
-    """Storages that overlap, and so share a history. Void once its exports are gone."""
+    """The addresses of storages that overlap, and so share a history. Void once its exports die."""
 
     start: int
     end: int
@@ -39,7 +41,10 @@ class AddressMap:
         self._exports: weakref.WeakSet[Export] = weakref.WeakSet()
 
     def histories_of(self, array: Array) -> list[AccessHistory]:
-        """The caller goes on to wait for their work, and may count on what has ended."""
+        """The histories of the storages that overlap `array`.
+
+        The caller goes on to wait for them.
+        """
         if not self._exports or not array.size:
             return []
         start, end = _bounds(array)
@@ -58,7 +63,10 @@ class AddressMap:
             self._merge(start, end, storage, export)
 
     def _merge(self, start: int, end: int, storage: Storage, export: Export) -> None:
-        """The caller holds the lock. Written inside its `with`, these loops could leave it held."""
+        """The caller holds the lock.
+
+        On Python 3.14, Ctrl-C in loops inside its `with` could leak it.
+        """
         if len(self._regions) > self._sweep_at:
             self._regions = [region for region in self._regions if region.exports]
             self._sweep_at = 2 * len(self._regions) + 16

@@ -1,7 +1,9 @@
-"""Whose order a piece of host memory is in: the process's, or that of a task that declared it.
+"""Ordering domains: the scopes within which accesses to host memory are ordered.
 
-Such a task has the memory to itself until it ends. What it does with that memory in turn, by
-declaring parts for further tasks or by borrowing it, must not queue up behind the task itself.
+Memory is in the process's domain, unless a running task has declared it. Such a task has the memory
+to itself until it ends. It may declare parts of it for further tasks, or borrow it as a tensor. In
+the process's domain those accesses would wait for the task itself, and never start if it waits for
+them. So they are ordered among themselves, in a domain of the task's own.
 """
 
 from contextvars import ContextVar
@@ -19,7 +21,8 @@ from runnext.memory.storage import Storage
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.platform import SYSTEM
 
-# Guards every tracker and epoch, and each grant's `domain`, `child_accesses`, `is_open` and loans.
+# Guards every tracker and epoch, and `domain`, `child_accesses`, `is_open` and `borrowers` in each
+# `HeldMemory`.
 ORDERING_LOCK = SYSTEM.reentrant_lock()
 
 current_held_memory: ContextVar["HeldMemory | None"] = ContextVar(
@@ -28,6 +31,8 @@ current_held_memory: ContextVar["HeldMemory | None"] = ContextVar(
 
 
 class OrderingDomain:
+    """The accesses to the memory that `held` stands for, or with None to all other memory."""
+
     def __init__(self, held: "HeldMemory | None") -> None:
         self.child_accesses = None if held is None else held.child_accesses
         self.borrowers = None if held is None else held.borrowers
@@ -39,7 +44,7 @@ class OrderingDomain:
 
 
 class Borrowers:
-    """What has been borrowed of a task's memory. A history outlasts its storages while in use."""
+    """The storages that borrow a task's memory. A history in use may outlast its storages."""
 
     def __init__(self) -> None:
         self.storages: WeakSet[Storage] = WeakSet()
@@ -50,7 +55,7 @@ class Borrowers:
 
 
 class HeldMemory:
-    """The memory that one task declared. The task, and those it submits, find it in context."""
+    """The memory that one task has declared. It and its children find this in their context."""
 
     __slots__ = ("blocks", "borrowers", "child_accesses", "domain", "is_open", "parent", "parts")
 
@@ -61,9 +66,8 @@ class HeldMemory:
         self.blocks: dict[Storage, Array] = {}  # the host memory of the tensors among its parts
         self.parts: list[tuple[Footprint, bool]] = []  # and whether to write; filled as it starts
         self.domain: OrderingDomain | None = None
-        self.child_accesses: list[
-            Future[Any]
-        ] = []  # later accesses wait for these as well as for the task
+        # Later accesses wait for these as well as for the task.
+        self.child_accesses: list[Future[Any]] = []
         self.borrowers: Borrowers | None = None  # made with the domain, which it outlasts
         self.is_open: bool = True
 
@@ -71,7 +75,10 @@ class HeldMemory:
         self.is_open, self.domain, self.blocks = False, None, {}
 
     def block_of(self, storage: Storage) -> Array | None:
-        """Where an enclosing task has it. Ops issued since then may have moved it."""
+        """The host memory in which an enclosing task has it.
+
+        Later ops may have moved the storage.
+        """
         held = self.parent
         while held is not None:
             if (block := held.blocks.get(storage)) is not None:
@@ -91,6 +98,10 @@ def footprint_of(array: Array) -> Footprint:
 
 
 def domain_of(array: Array, *, to_write: bool = False) -> OrderingDomain:
+    """The domain of the innermost enclosing task that holds this memory, or else the process's.
+
+    Raises `ValueError` if the access goes beyond what that task has declared.
+    """
     return domain_under(current_held_memory.get(), array, to_write=to_write)
 
 

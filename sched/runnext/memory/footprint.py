@@ -1,4 +1,9 @@
-"""Which bytes a view covers, and the one exact test of whether two views share any."""
+"""Which bytes a view covers, and the one exact test of whether two views share any.
+
+Cheap tests on ranges settle most pairs, and NumPy's solver decides the rest. If that would take too
+long, the two count as overlapping. Where a test by the first and the last byte is enough, code uses
+`layout.extent`, or NumPy's `byte_bounds` for an array.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,13 +16,16 @@ _ANY_ADDRESS = 4096  # an offset of 0 must not look like a null pointer
 
 
 class Footprint(NamedTuple):
-    """Runs of adjacent bytes on a grid. Transposes, reversals and reshapes of a view share one."""
+    """Runs of adjacent bytes on a grid.
+
+    A view's transposes, reversals and reshapes have the same.
+    """
 
     start: int
     end: int
-    run: int
+    run: int  # the bytes in each run
     axes: tuple[tuple[int, int], ...]  # stride and count, by falling stride
-    volume: int
+    volume: int  # the bytes in all runs
 
     @staticmethod
     def of(start: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> "Footprint":

@@ -1,8 +1,9 @@
 """The unfinished readers and writers of a piece of memory, which put accesses in program order.
 
-There is no lock. An access waits only for accesses that were recorded before it
-was made, so there is never a cycle. A writer is recorded before those it
-supersedes are dropped, so another thread always sees one or the other.
+There is no lock. An access waits only for accesses that were recorded before it was made, so there
+is never a cycle. A writer is recorded before the accesses that it supersedes are dropped, so
+another thread always sees one or the other. For that to hold, whoever needs both lists takes the
+readers first: if one of those is dropped in between, its successor is among the writers by then.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,11 @@ if TYPE_CHECKING:
 
 
 class Work:
-    """Something started on a device. On the host, `launched` is `done`."""
+    """An op, a graph or a transfer as histories list it.
+
+    `launched` is done once its device has been given the work, and `done` once the work has ended.
+    On the host they are one future.
+    """
 
     __slots__ = ("device", "done", "launched")
 
@@ -32,6 +37,8 @@ class Work:
 
 
 class AccessHistory:
+    """Each storage has one. Storages whose memory overlaps share theirs."""
+
     __slots__ = ("__weakref__", "epoch", "reads", "skipped", "version", "writes")
 
     # Whoever reads `reads` or `writes` may count on the work that is no longer there. These other
@@ -54,6 +61,7 @@ class AccessHistory:
         enter(work, [], [self])
 
     def absorb(self, other: "AccessHistory") -> None:
+        """Take over the accesses of a history whose memory has turned out to overlap this one's."""
         for work in [*other.reads]:
             self.add_read(work)
         for work in [*other.writes]:
@@ -78,7 +86,11 @@ def enter(
     *,
     ends_epoch: bool = True,
 ) -> None:
-    """List `work` until it is done. It waits for all it supersedes, so later accesses need not."""
+    """List `work` in these histories until it is done.
+
+    `supersedes` are accesses that `work` waits for. They are dropped from the histories that it
+    writes, since later accesses will wait for `work` in their place.
+    """
     for history in read:
         history.reads_relaxed[work] = None
         if ends_epoch:
@@ -96,7 +108,7 @@ def enter(
 
 
 class RemovalCallback:
-    """Strikes work off when it is done, so that a history keeps no result alive."""
+    """Takes work off its histories when it is done, so that a history keeps no result alive."""
 
     __slots__ = ("read", "work", "written")
 

@@ -10,6 +10,8 @@ from runnext_devices.host_arrays import Array as Array
 
 
 class Layout(NamedTuple):
+    """A shape, a dtype, strides and an offset. Views are computed from these alone."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     strides: tuple[int, ...]  # in bytes, as is the offset
@@ -95,7 +97,7 @@ def extent(layout: Layout, first_axis: int = 0) -> tuple[int, int]:
 
 
 def overlaps_itself(form: Layout | Array) -> bool:
-    """Errs on the side of yes."""
+    """Whether two of its elements may share a byte. It may say so of a few that do not."""
     span = form.dtype.itemsize
     for axis in reversed(axis_order(form.strides)):
         if form.shape[axis] > 1:

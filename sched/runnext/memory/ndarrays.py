@@ -1,4 +1,8 @@
-"""The border between storages and plain NumPy arrays."""
+"""The border between storages and plain NumPy arrays.
+
+`borrow` puts a storage over the user's array, and `hand_out` gives the user an array over a
+storage. Both register the addresses, so that later uses of the array find the storage's history.
+"""
 
 import weakref
 from typing import Any
@@ -70,7 +74,7 @@ class _Marker(np.ndarray[Any, np.dtype[Any]]):
 
 
 class ByteRange:
-    """Every byte from an array's first to its last, gaps included."""
+    """Lets NumPy make an array of the bytes from `start` to `end`, which keeps `owner` alive."""
 
     def __init__(self, owner: object, start: int, end: int, writeable: bool) -> None:
         self.base = owner

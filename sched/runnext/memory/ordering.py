@@ -1,7 +1,8 @@
 """Putting a task's declared reads and writes in order: among themselves, and with tensor ops.
 
-Ops treat a storage as a unit. Between two ops, declared accesses to it form an *epoch*, in which
-a tracker orders them by their footprints.
+Ops treat a storage as a unit. Between two ops, the declared accesses to it form an *epoch*, in
+which a tracker orders them by their footprints. Later accesses wait for a task's `ReleaseToken`,
+and not for the task itself.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,7 +30,7 @@ _NAME = "(earlier accesses)"
 
 
 class DeclaredAccess(NamedTuple):
-    """To a domain's plain memory, or to a history's."""
+    """One read or write: of plain memory in a domain, or of the storages that have a history."""
 
     place: OrderingDomain | AccessHistory
     footprint: Footprint
@@ -39,12 +40,14 @@ class DeclaredAccess(NamedTuple):
 
 
 class Epoch:
+    """The declared accesses to a history since its last op, and what came before all of them."""
+
     __slots__ = ("earlier_reads", "earlier_writes", "frame", "tracker")
 
     def __init__(self, scheduler: Scheduler, history: AccessHistory, frame: int) -> None:
         self.frame = frame
         self.tracker = RegionTracker()
-        # Readers before writers: one that is superseded in between has left its successor.
+        # Readers first, as `runnext.memory.history` explains.
         if len(history.reads) > LONG_LIST:
             _condense_reads(scheduler, history)
         reads = _futures(history.reads)
@@ -82,7 +85,10 @@ class ReleaseToken(WhenAll):
             super()._finish(last)
 
     def _work_of_borrowers(self) -> Futures:
-        """The work on what was borrowed. If there is none, the loans end in the same step."""
+        """The unfinished work on tensors that borrow the task's memory.
+
+        If there is none, the borrowers leave the task's domain under the same hold of the lock.
+        """
         later: set[Future[Any]] = set()
         while (borrowers := self._held.borrowers) is not None:
             with ORDERING_LOCK:
@@ -95,7 +101,7 @@ class ReleaseToken(WhenAll):
         return []
 
     def _hand_over_borrowers(self) -> None:
-        """A borrower that outlives the task goes on in the order outside it."""
+        """A borrower that outlives the task moves to the enclosing domain."""
         borrowers, self._held.borrowers = self._held.borrowers, None
         for storage in [] if borrowers is None else [*borrowers.storages]:
             if storage.layout is not None:
@@ -108,7 +114,7 @@ class ReleaseToken(WhenAll):
 
 
 def _waiting_for(held: HeldMemory, futures: Futures) -> set[Future[Any]]:
-    """Those that come after the grant's task, as an op on a tensor that it declared does."""
+    """The futures that depend on the task that has `held`. Its token must not wait for those."""
     dependants: dict[Future[Any], Futures] = {future: [] for future in futures}
     stack = [*dependants]
     found: Futures = []
@@ -177,7 +183,7 @@ def place_in_order(
         writes += earlier_writes
         reads += earlier_reads
         entries.append((tracker, footprint, to_write, poisons))
-    needs += writes  # only the holds of tensors' writers ever fail
+    needs += writes  # only the tokens of tensors' writers ever fail
     follows += reads
 
     earlier = [*writes, *reads]
@@ -211,7 +217,7 @@ def declared_conflicts(
 
 
 def condense_writes(scheduler: Scheduler, history: AccessHistory) -> None:
-    """Let one entry stand for all, so that each later op need not wait for every one."""
+    """Replace the listed writes by one, so that each later op need not wait for every one."""
     listed = [*history.writes]
     join = WhenAll(scheduler, _NAME, [work.done for work in listed])
     enter(Work(join, join, HOST), [], [history], listed)

@@ -34,7 +34,11 @@ class _Region:
 
 
 class RegionTracker:
-    """A future is listed until it has succeeded. It must end after all that it had to wait for."""
+    """The pending accesses to each footprint.
+
+    A future is listed until it has succeeded. It must end only after all that it had to wait for,
+    since a write replaces the accesses before it.
+    """
 
     __slots__ = ("_index", "_regions", "_until_sweep")
 
@@ -65,7 +69,7 @@ class RegionTracker:
         return writes, reads
 
     def record(self, footprint: Footprint, to_write: bool, future: Future[Any]) -> None:
-        """After `conflicts`, with no other future recorded in between."""
+        """List an access. Call it after `conflicts`, with no other future recorded in between."""
         region = self._region(footprint)
         for other in region.larger:
             (other.inner_writes if to_write else other.inner_reads).append(future)

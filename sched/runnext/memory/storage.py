@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class Replica:
-    """A storage's bytes on one device. The task that makes the buffer fills it in."""
+    """A storage's bytes on one device.
+
+    `buffer` is None until the work that fills it is launched.
+    """
 
     __slots__ = ("__weakref__", "arrival", "buffer", "version")
 
@@ -47,7 +50,11 @@ class ViewCopies:
 
 
 class Storage:
-    """Whoever issues an op updates these fields; running ops hold their replicas directly."""
+    """The memory that a tensor and its views share.
+
+    The thread that issues an op updates these fields. Running ops hold their replicas directly, and
+    so do not see later changes. The first of `replicas` is where it was last written.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -95,6 +102,7 @@ class Storage:
         return replica if current else None
 
     def note_write(self, device: Device, replica: Replica) -> None:
+        """A write to `replica` has been issued, so all other replicas are dropped."""
         self.history.version = replica.version = self.history.version + 1
         self.replicas = {device: replica}
         self.view_copies, self.read_in_parts = None, 0
@@ -117,7 +125,7 @@ class Storage:
 
 
 class Export:
-    """Ties a range of host addresses to a storage, for as long as it lives."""
+    """Ties a range of host addresses to a storage, for as long as the array that holds it lives."""
 
     __slots__ = ("__weakref__", "domain", "is_users", "reader", "shift", "storage")
 
@@ -132,7 +140,10 @@ class Export:
         self.reader = None if reader is None else weakref.ref(reader)
 
     def has_escaped(self) -> bool:
-        """An array given to a task is accounted for until that task ends."""
+        """Whether its use is unordered.
+
+        An array given to a task is ordered until that task ends.
+        """
         reader = None if self.reader is None else self.reader()
         return reader is None or reader._done_relaxed
 

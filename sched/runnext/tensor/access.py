@@ -1,4 +1,9 @@
-"""Reaching a tensor's value on the host: now, as a task's argument, or once awaited."""
+"""Reading a tensor's value on the host: at once, as a task's argument, or with `await`.
+
+A read waits for the storage's unfinished writes, and for its transfer if it is on a device. That
+wait starts the graph that holds those writes, if it is still open. An export hands out memory that
+the caller may write, so it also waits for the unfinished readers.
+"""
 
 from collections.abc import Callable, Generator
 from functools import partial
@@ -21,7 +26,7 @@ from runnext_devices.cpu import HOST
 from runnext_devices.sync.awaiting import until_done
 from runnext_devices.sync.event import Event
 
-_BUSY = 8
+_BUSY = 8  # with more accesses than this listed, some are taken to be unfinished
 
 
 def settled_replica(storage: Storage) -> Replica | None:
@@ -33,11 +38,12 @@ def settled_replica(storage: Storage) -> Replica | None:
 
 
 def has_no_readers(storage: Storage) -> bool:
+    """Whether a writer would have no reader to wait for."""
     return not (reads := storage.history.reads) or _all_succeeded(reads)
 
 
 def _all_succeeded(listing: dict[Work, None]) -> bool:
-    """Work stays listed for a moment after it is done, so a long list is a busy one."""
+    """Work stays listed for a moment after it is done, so a short list is looked through."""
     if len(listing) > _BUSY:
         return False
     for work in [*listing]:  # noqa: SIM110 (a generator would double the cost)
@@ -47,6 +53,7 @@ def _all_succeeded(listing: dict[Work, None]) -> bool:
 
 
 def host_replica(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
+    """Its replica on the host, fetched if need be. Adds what to wait for to `needs`."""
     return replica_for(tensor._dispatcher.scheduler, tensor._storage, HOST, needs)
 
 
@@ -61,7 +68,7 @@ def read_in_place(tensor: TensorImpl) -> Any:
 
 
 def read(tensor: TensorImpl) -> Any:
-    """As `read_in_place`, but it may be a copy: of a small view on a device, only that comes."""
+    """Like `read_in_place`, but it may return a copy: a small view on a device comes by itself."""
     return _wait_for_value(tensor, replica_to_read)
 
 
@@ -69,7 +76,9 @@ def _wait_for_value(
     tensor: TensorImpl, find: Callable[[TensorImpl, list[Future[Any]]], Replica]
 ) -> Any:
     if (recorder := tensor._dispatcher.recorder) is not None:
-        recorder.forgone = 0.0
+        recorder.forgone = (
+            0.0  # a read ends a graph, so the ops before it could not have joined one
+        )
     needs: list[Future[Any]] = []
     replica = find(tensor, needs)
     for future in needs:
@@ -78,6 +87,7 @@ def _wait_for_value(
 
 
 def number_in(tensor: TensorImpl) -> Any:
+    """For `float` and `complex`, which a gradient tape has to hear of."""
     note_number(tensor)
     return read(tensor)
 
@@ -138,7 +148,7 @@ def until_exportable(tensor: TensorImpl) -> Generator[Any, None, None]:
 
 
 def unfinished(tensor: TensorImpl) -> list[Future[Any]]:
-    """The writes issued so far, and their way to the tensor's device."""
+    """The writes issued so far, and the transfer to the tensor's device if there is one."""
     storage, device = tensor._storage, tensor._device
     pending = [work.done for work in [*storage.history.writes]]
     replica = storage.replica_on(device) or tensor._view_copy or storage.replicas.get(device)
@@ -148,6 +158,7 @@ def unfinished(tensor: TensorImpl) -> list[Future[Any]]:
 
 
 def completion_event(tensor: TensorImpl) -> Event:
+    """For `Tensor.event`: it settles when all that is `unfinished` now has ended."""
     scheduler, pending = tensor._dispatcher.scheduler, unfinished(tensor)
     event = _WritesEvent(_platform=scheduler.platform)
     source = WhenAll(scheduler, "(writes)", pending) if len(pending) > 1 else (*pending, DONE)[0]

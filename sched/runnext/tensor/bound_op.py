@@ -12,7 +12,7 @@ NOT_HANDLED: Any = object()
 
 
 class BoundOp:
-    """The `np.errstate` in force travels with the other context variables, in the task."""
+    """It has no `np.errstate`: that travels in the context variables of the task that runs it."""
 
     __slots__ = ("inputs", "op", "operands", "outs", "params")
 
@@ -27,5 +27,5 @@ class BoundOp:
 
 
 def note_origin(error: BaseException, name: str, place: tuple[str, int]) -> None:
-    """An error of value surfaces at a later read, so it has to say where it came from."""
+    """Add the op's name and line to an error, which is raised only later, at a read."""
     error.add_note(f"raised by the tensor op {name!r}, issued at {line_text(*place)}")

@@ -10,7 +10,7 @@ _LIBRARIES = ("runnext.", "numpy.")
 
 
 class CallSite:
-    """The line is looked up only if someone asks."""
+    """An instruction in the user's code. Its line number is looked up only if someone asks."""
 
     __slots__ = ("_code", "_offset", "globals")
 
@@ -38,7 +38,12 @@ class CallSite:
 
 
 def user_frame(own_frames: int) -> FrameType:
-    """The first that is neither ours nor NumPy's, above at least `own_frames` of ours."""
+    """The innermost frame that is neither runnext's nor NumPy's.
+
+    The search skips `own_frames` frames without looking at them, which saves time. The count
+    includes the caller's frame. It may be too low, but if it is too high the user's frame is
+    missed.
+    """
     frame: FrameType = sys._getframe(own_frames + 1)
     while frame.f_globals.get("__name__", "").startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back

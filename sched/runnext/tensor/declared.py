@@ -1,4 +1,7 @@
-"""`reads` and `writes`: arguments that say how a task uses an array or a tensor."""
+"""`reads` and `writes`: arguments of `submit` that say how a task uses an array or a tensor.
+
+This module turns them into accesses, which `runnext.memory.ordering` puts in order.
+"""
 
 from typing import Any, NoReturn, cast
 
@@ -29,22 +32,54 @@ from runnext_devices.cpu import HOST
 
 
 def reads(x: Any, /) -> Any:
-    """As an argument of `submit`: the task receives the array `x`, and only reads it.
+    """Declare that a task only reads `x`. Pass the result as an argument of `submit`.
 
-    It starts after the tasks submitted before it that write any of the same memory.
+    The task receives an array in that argument's place. It starts after the tasks that were
+    submitted before it and declared a write to any of the same memory. Tasks that declare a write
+    to that memory later wait for it. Readers do not wait for each other, and neither do tasks whose
+    views share no byte, such as two columns of one matrix.
+
+    ```python
+    ex.submit(np.copyto, runnext.writes(a), 1.0)
+    total = ex.submit(np.sum, runnext.reads(a))  # starts once the copy has ended
+    ```
+
+    `x` is a NumPy array or a tensor. An array reaches the task as it is, and nothing stops the task
+    from writing to it. For a tensor, the task receives a read-only array over the tensor's memory,
+    and is also ordered with the ops on that tensor.
+
+    The result must itself be an argument of `submit`, and not inside a list or another container.
+    Raises `TypeError` if `x` is neither an array nor a tensor.
     """
     return Declared(x, to_write=False)
 
 
 def writes(x: Any, /) -> Any:
-    """As an argument of `submit`: the task receives the array `x`, and may read and change it.
+    """Declare that a task may read and change `x`. Pass the result as an argument of `submit`.
 
-    It starts after the tasks submitted before it that read or write any of the same memory.
+    The task receives a writeable array in that argument's place. It starts after the tasks that
+    were submitted before it and declared a read or a write of any of the same memory, and those
+    that declare one later wait for it. Tasks whose views share no byte run in parallel.
+
+    ```python
+    for row in a:
+        ex.submit(np.ndarray.sort, runnext.writes(row))  # in parallel
+    largest = ex.submit(np.max, runnext.reads(a))  # after all of them
+    ```
+
+    `x` is a NumPy array or a tensor. For a tensor, the task is also ordered with the ops on that
+    tensor, and if the task fails, later reads of the tensor raise its error.
+
+    The result must itself be an argument of `submit`, and not inside a list or another container.
+    Raises `TypeError` if `x` is a scalar, or is neither an array nor a tensor, and `ValueError` if
+    it is read-only.
     """
     return Declared(x, to_write=True)
 
 
 class Declared(AccessDeclaration):
+    """What `reads` and `writes` return. It belongs to no task, and may be used again."""
+
     __slots__ = ("subject", "to_write")
 
     def __init__(self, subject: Array | TensorImpl, *, to_write: bool) -> None:
@@ -80,9 +115,8 @@ class Declared(AccessDeclaration):
         task, held, bound = cast("Task[Any]", task), HeldMemory(), []
         needs.append(DONE)  # a task with no inputs would not look for deferred arguments
         for argument in arguments:
-            if isinstance(
-                argument, TensorImpl
-            ):  # in the same order, or the task could follow itself
+            # A bare tensor counts as `reads`. Listed apart, it could make the task wait for itself.
+            if isinstance(argument, TensorImpl):
                 argument = Declared(argument, to_write=False)
             if isinstance(argument, Declared):
                 if held.parent is not None and isinstance(argument.subject, TensorImpl):
@@ -109,7 +143,11 @@ class Declared(AccessDeclaration):
 def _as_part_of_caller(
     declared: Declared, tensor: TensorImpl, task: Task[Any], held: HeldMemory
 ) -> Declared:
-    """Memory that the submitting task holds is passed on as an array, in that task's order."""
+    """If an enclosing task has declared this tensor's memory, declare it as a plain array.
+
+    The new task is then ordered among that task's children. As an access to the tensor, it would
+    wait for the enclosing task itself.
+    """
     storage, layout = tensor._storage, tensor._layout_now()
     home = PROCESS_DOMAIN if storage.borrowed is None else storage.borrowed.domain
     block = held.block_of(storage) if storage.borrowed is None else storage.replicas[HOST].buffer
@@ -123,7 +161,7 @@ def _as_part_of_caller(
 
 
 class DeclaredArgument(Dependency):
-    """One declared argument of one task."""
+    """A `Declared` that has been bound to one task."""
 
     __slots__ = ("held", "subject", "to_write")
 
@@ -135,9 +173,11 @@ class DeclaredArgument(Dependency):
         self.held = held
 
     def accesses(self) -> list[DeclaredAccess]:
+        """What the task has to be ordered by. The caller holds the ordering lock."""
         raise NotImplementedError
 
     def invalidate_copies(self) -> None:
+        """If it is a write, mark the copies of this memory on other devices as stale."""
         raise NotImplementedError
 
 

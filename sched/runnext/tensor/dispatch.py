@@ -1,4 +1,15 @@
-"""The one way in for ops: place each, then run it inline or schedule it."""
+"""The dispatcher: it chooses the device of each op, and how the op runs there.
+
+An op runs inline on the calling thread, joins that thread's open graph, or is scheduled by itself.
+Views and functions that have no op never come here; see `handlers`. The choice goes by the op
+table's estimate of the cost and never by a measured time, so it is the same in every run. An op
+that fails inline raises at the next read, as a scheduled one does, so a program cannot tell which
+way an op went.
+
+In this package a *plain* operand is memory that the user can change with no op: a NumPy array, or a
+tensor over whose memory the user holds one. An op either ends before the call returns, or works on
+a copy of such an operand.
+"""
 
 from collections.abc import Callable
 from contextvars import copy_context
@@ -42,6 +53,8 @@ _SMALL_SECONDS = 1e-6  # for a trace: an op that skips `dispatch` has no estimat
 
 
 class Dispatcher:
+    """Each executor has one, and each tensor refers to its executor's. Any thread may call it."""
+
     in_race_mode = False  # race mode subclasses this, and has to see each access to an array
 
     def __init__(self, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool) -> None:
@@ -68,7 +81,7 @@ class Dispatcher:
         return "numpy" if self.recorder is None else "reference"
 
     def own(self, value: Array | np.generic, device: Device = HOST) -> Any:
-        """A tensor of a scalar, or of a fresh dense array that nobody else holds."""
+        """A tensor of a scalar, or of a new dense array to which nobody else has a reference."""
         if RECORDINGS and (recording := recording_here()):
             return recording.tensor_of(value, device)
         block = np.asarray(value)
@@ -76,6 +89,7 @@ class Dispatcher:
         return Tensor(self, Storage(HOST, block, layout), device, layout)
 
     def borrow(self, array: Array, device: Device = HOST) -> Any:
+        """A tensor over the memory of the user's array, with no copy."""
         if RECORDINGS and (recording := recording_here()):
             return recording.tensor_of(array, device, is_borrowed=True)
         self.note_shared(array)
@@ -83,26 +97,29 @@ class Dispatcher:
         return Tensor(self, storage, device, borrow(self.scheduler, array, storage))
 
     def note_shared(self, array: Array) -> None:
-        """Ops are about to use the user's own array."""
+        """A hook for race mode: ops are about to use the user's own array."""
 
     def pending(self, known: Layout | TensorSpec, device: Device) -> Any:
-        """A tensor whose producer is about to be recorded."""
+        """A tensor with no value yet. The caller goes on to issue the op that writes it."""
         storage = Storage(device, None, known if isinstance(known, Layout) else None)
         return Tensor(self, storage, device, known)
 
     def synchronize(self, array: Array, *, to_write: bool) -> None:
-        """Wait for what must come before this use of a plain array."""
+        """Wait for the ops and the tasks that must come before this use of a plain array."""
         if RECORDINGS and (recording := recording_here()):
             recording.note_plain(array)
         access.synchronize_array(self.scheduler, array, to_write=to_write)
 
     def start_deferred(self) -> None:
-        """The program has turned to other large work, so a graph would only hold on to memory."""
+        """Start this thread's open graphs.
+
+        It turns to other large work, so they would only hold memory.
+        """
         if self.recorder is not None:
             self.recorder.flush_all()
 
     def run_inline(self, fn: Callable[..., Any], *values: Any) -> Any:
-        """The result of a small op on ready values. After NOT_HANDLED, `dispatch` is to try it."""
+        """For `small_ops`: a tensor of `fn(*values)`, or NOT_HANDLED if `dispatch` is to try."""
         if self.inline_seconds < 0:
             return NOT_HANDLED
         try:
@@ -118,13 +135,16 @@ class Dispatcher:
     def write_inline(
         self, target: TensorImpl, op: ops.Op, fn: Callable[..., Any], *values: Any
     ) -> Any:
-        """Likewise for a write, which cannot be tried twice once it has begun."""
+        """Like `run_inline`, for a write.
+
+        One that has begun cannot be tried again, so it poisons.
+        """
         if self.inline_seconds < 0:
             return NOT_HANDLED
         try:
             tracer = self.scheduler.tracer
             fn(*values) if tracer is None else tracer.call_op(op.name, _SMALL_SECONDS, fn, *values)
-        except (TypeError, ValueError, OverflowError, IndexError):  # which come before it
+        except (TypeError, ValueError, OverflowError, IndexError):  # raised before it writes
             return NOT_HANDLED
         except Exception as error:
             failure = error.with_traceback(None)
@@ -164,6 +184,7 @@ class Dispatcher:
         return returned[0] if len(returned) == 1 else tuple(returned)
 
     def _on_tape(self, bound: BoundOp, touches_plain: bool) -> list[Any]:
+        """Issue an op, and show it to the gradient tapes that hold its operands."""
         callbacks = [tape.before_op(bound) for tape in listeners_of(bound.operands)]
         results = self._place(bound, touches_plain)
         for callback in callbacks:
@@ -171,6 +192,7 @@ class Dispatcher:
         return results
 
     def _on_host(self, bound: BoundOp, meta: OpMeta, touches_plain: bool) -> list[Any]:
+        """Run an op inline, add it to a graph, or make a task of it. Returns its new tensors."""
         if (
             meta.seconds <= self.inline_seconds
             and (meta.is_sure or not in_event_loop())
@@ -201,7 +223,7 @@ class Dispatcher:
         )
 
     def _issue_info_for(self, bound: BoundOp, meta: OpMeta) -> IssueInfo | None:
-        """None if the op is not for a graph on the host."""
+        """What a graph on the host has to keep of the op, or None if the op cannot join one."""
         if (route := meta.route) is None:
             route = meta.route = route_on_host(bound, meta.results(bound), meta.seconds)
         op = bound.op
@@ -218,7 +240,11 @@ class Dispatcher:
         return info
 
     def _place(self, bound: BoundOp, touches_plain: bool) -> list[Any]:
-        """A write runs where its target is. Results stay there even if the CPU stands in."""
+        """Choose the op's device, and issue it there. Returns its new tensors.
+
+        A write runs where its target is. If the device lacks the op, the CPU computes it, and the
+        results still belong to the device.
+        """
         if RECORDINGS and (recording := recording_here()):
             return recording.add(bound)
         device = placement.follow(bound.outs or bound.inputs)
@@ -276,7 +302,10 @@ class Dispatcher:
         return results
 
     def _write_in_two_steps(self, bound: BoundOp) -> bool:
-        """Compute, then assign. Returns False if the type of the target would have a say."""
+        """Compute a new tensor and assign it.
+
+        Returns False if `out`'s dtype would change the result.
+        """
         (out,) = bound.outs
         first = BoundOp(bound.op, bound.inputs, bound.params)
         if self._meta_cache.look_up(first).results(first)[0].dtype != out._dtype_now():
@@ -287,6 +316,7 @@ class Dispatcher:
     def _schedule(
         self, bound: BoundOp, meta: OpMeta, device: Device, touches_plain: bool
     ) -> list[Any]:
+        """Issue the op by itself: as a task on the host, or as one launch on a device."""
         results = [self.pending(known, device) for known in meta.results(bound)]
         if touches_plain:
             bound = self._detached(bound)

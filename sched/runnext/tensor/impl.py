@@ -17,15 +17,32 @@ if TYPE_CHECKING:
 
 
 class OpenGraph:
-    """An open graph. Most of its results die in it, so they get a storage only if someone asks."""
+    """A graph that still takes ops.
+
+    Most of its results are dropped before it runs, so a result gets a storage only when someone
+    asks for that.
+    """
 
     __slots__ = ()
 
     def store(self, tensor: "TensorImpl") -> None:
+        """Give a storage to a tensor that this graph will compute."""
         raise NotImplementedError
 
 
 class TensorImpl(Dependency):
+    """A layout over a storage, and the device on which its ops run.
+
+    Most tensors are temporaries, so the fast paths leave the `STORED_FIELDS` unset. The first use
+    of one reaches `Tensor.__getattr__`, which calls `_store`. `_cached_in` tells the states apart:
+
+    - `LAZY_STORAGE`: `_cached` is the value itself, and nothing else refers to its memory.
+    - An `OpenGraph`: that graph will compute it, and `_cached` is the number of its buffer there.
+    - A `Replica`: `_cached` is its value in that replica, valid while the storage keeps the
+      replica.
+    - None: nothing is cached.
+    """
+
     __slots__ = (
         "__weakref__",
         "_cached",
@@ -51,21 +68,23 @@ class TensorImpl(Dependency):
         # With no layout of its own it is the whole storage, whose producer will supply one.
         self._layout = known if isinstance(known, Layout) else None
         self._expected = known if isinstance(known, TensorSpec) else _UNKNOWN
-        self._view_copy: Replica | None = None  # held so that it stays on its device
-        self._cached: Any = None  # its value on the host, kept to spare small ops the look-up
-        # Where that lies. If this is a `OpenGraph`, `_cached` is the number of a buffer of its own.
+        self._view_copy: Replica | None = None  # of this view on a device, kept alive by this
+        self._cached: Any = None
         self._cached_in: Any = None
 
     @classmethod
     def _fresh(cls, dispatcher: "Dispatcher", value: Any) -> Self:
-        """For a fresh result. Most die young, so its storage is made only if someone asks."""
+        """A tensor of a new value on the host. Its storage is made only if someone asks."""
         tensor = _new(cls)
         tensor._dispatcher, tensor._device = dispatcher, HOST
         tensor._cached, tensor._cached_in = value, LAZY_STORAGE
         return tensor
 
     def _fresh_view(self, value: Array) -> Self:
-        """For a writable view of `_cached` that is not empty. Its layout waits likewise."""
+        """A tensor of a writeable, non-empty view of `_cached`.
+
+        Its layout is worked out on need.
+        """
         view = _new(type(self))
         view._dispatcher, view._device, view._storage = self._dispatcher, HOST, self._storage
         view._cached, view._cached_in = value, self._cached_in
@@ -83,7 +102,10 @@ class TensorImpl(Dependency):
                 self._fill_in(np.asarray(self._cached))
 
     def _take(self, storage: Storage) -> None:
-        """From its `OpenGraph`. With no call between these, Ctrl-C cannot part them."""
+        """Receive a storage from its graph.
+
+        These lines make no call, so Ctrl-C cannot part them.
+        """
         self._storage, self._view_copy, self._expected = storage, None, _UNKNOWN
         self._cached_in = None
 
@@ -116,7 +138,7 @@ class TensorImpl(Dependency):
         return is_known(self._shape_now()) and self._dtype_now() is not None
 
     def _final_layout(self) -> Layout:
-        """Waits for the producer if need be, and then raises its error."""
+        """If the layout depends on values, this waits for the op that makes it, and may raise."""
         while (layout := self._layout or self._storage.layout) is None:
             for work in [*self._storage.history.writes]:
                 work.done.result()

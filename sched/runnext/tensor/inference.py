@@ -1,6 +1,8 @@
-"""An op's result dtypes and memory order, learnt by running its kernel on dummy operands.
+"""The dtypes and the memory order of an op's results, learnt from dummy operands.
 
-So errors of type come from NumPy itself, at the call.
+The op's own kernel runs on tiny arrays with the operands' dtypes and order of axes. So the answer
+is NumPy's by construction, and errors of type come from NumPy itself, at the call. An op that such
+dummies would upset has a meta kernel, which runs in the kernel's place.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""x"""
+"""Running an op on the thread that issues it.
+
+Such an op ends before the thread issues its next one, so no history lists it. If it fails, its
+results are poisoned: the error is raised when they are read, just as for a scheduled op.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
 
 
 def wait_and_run(dispatcher: "Dispatcher", bound: BoundOp, meta: OpMeta) -> list[Any]:
+    """Wait for all that the op depends on, and then run it. Returns its new tensors."""
     needs: list[Future[Any]] = []
     replicas = [
         access.host_replica(x, needs) if isinstance(x, TensorImpl) else x for x in bound.operands
@@ -50,7 +55,7 @@ def wait_and_run(dispatcher: "Dispatcher", bound: BoundOp, meta: OpMeta) -> list
 def run(
     dispatcher: "Dispatcher", bound: BoundOp, meta: OpMeta, values: list[Any], touches_plain: bool
 ) -> list[Any]:
-    """Run it on this thread. It ends before the next op is issued, so no history lists it."""
+    """`values` are the operands as NumPy would have them. Returns the op's new tensors."""
     scheduler, count = dispatcher.scheduler, len(bound.inputs)
     if touches_plain:
         for index, operand in enumerate(bound.operands):
@@ -77,7 +82,7 @@ def run(
 
 
 def _fail(dispatcher: "Dispatcher", bound: BoundOp, meta: OpMeta, failed: Future[Any]) -> list[Any]:
-    """Fail just as a scheduled op would, so that running inline never shows."""
+    """Poison the op's results. A plain array cannot carry an error, so a write to one raises."""
     if any(map(is_plain, bound.outs)):
         failed.result()
     results = [dispatcher.pending(known, HOST) for known in meta.results(bound)]
@@ -86,7 +91,7 @@ def _fail(dispatcher: "Dispatcher", bound: BoundOp, meta: OpMeta, failed: Future
 
 
 def poison(scheduler: Scheduler, storages: list[Storage], failed: Future[Any]) -> None:
-    """Make every later read of them fail."""
+    """Make every later read of these storages raise the error of `failed`."""
     if (scope := scope_for_op(scheduler)) is not None:
         scope.watch(failed)
     for storage in storages:
@@ -94,6 +99,7 @@ def poison(scheduler: Scheduler, storages: list[Storage], failed: Future[Any]) -
 
 
 def failed_op(error: BaseException, op: ops.Op) -> Future[Any]:
+    """A future that has failed with an op's error, which is logged if nobody reads it."""
     note_origin(error, op.name, CallSite(user_frame(2)).place)
     failed = settled(error)
     failed._result = WatchedFailure(error, op.name)

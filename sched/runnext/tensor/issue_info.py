@@ -1,4 +1,8 @@
-"""What is remembered of where and how an op was issued, so as to give its warnings later."""
+"""Giving an op's floating-point warnings and errors later, as NumPy would have at the call.
+
+An op may run on another thread, and long after it was issued. So it keeps the user's line, the
+`np.errstate` and the warning filters of that moment.
+"""
 
 import re
 import warnings
@@ -18,11 +22,13 @@ _QUIET = frozenset({"ignore", "warn"})
 
 # NumPy's token for an `errstate`, the warning filters, and that `errstate`.
 _Settings: TypeAlias = tuple[object, list[Any], Mapping[str, str]]
-# What a note can be made from: a frame's code, offset and globals, and the settings.
+# What an `IssueInfo` is made from: a frame's code, offset and globals, and the settings.
 Origin: TypeAlias = tuple[CodeType, int, dict[str, Any], _Settings]
 
 
 class IssueInfo:
+    """Where an op was issued, under which settings, and how its graph is to run it."""
+
     __slots__ = ("context", "errstate", "filters", "may_fail", "risks", "seconds", "site")
 
     def __init__(
@@ -38,11 +44,14 @@ class IssueInfo:
         self.seconds = seconds  # by the op table
         self.context: Context | None = None  # set if it is a call to NumPy, which runs in it
         self.may_fail = False
-        self.risks: Iterable[int] = ()  # the ops of its graph that it would fail with
+        self.risks: Iterable[int] = ()  # the numbers of the ops whose failure it would share
 
     @own_errstate
     def call(self, fn: Callable[[], Any], *, once: bool) -> Any:
-        """For a call to NumPy that is a task. Its floating-point errors are reported as it ends."""
+        """Run an op that is a task by itself, and then report its floating-point errors.
+
+        With `once`, an error that several pieces of the op have had is reported one time.
+        """
         if not can_report(frozenset(self.errstate.values())):
             return fn()
         log = ErrorLog()
@@ -53,6 +62,7 @@ class IssueInfo:
         return result
 
     def report(self, flags: int, function: str) -> None:
+        """Warn or raise for each floating-point flag that NumPy's `function` has set."""
         for bit, (text, setting) in KINDS.items():
             if flags & bit and (mode := self.errstate[setting]) != "ignore":
                 message = f"{text} encountered in {function}"
@@ -99,12 +109,12 @@ def current_errstate() -> tuple[Mapping[str, str], frozenset[str]]:
 
 
 def can_report(modes: frozenset[str]) -> bool:
-    """The other modes call the user's own code, which only NumPy does as NumPy would."""
+    """Whether `IssueInfo` can act on these modes of `np.errstate`. The rest are left to NumPy."""
     return modes <= {*_QUIET, "raise"}
 
 
 def issue_info_now(seconds: float, own_frames: int) -> IssueInfo | None:
-    """For the op that is being issued. None if its floating-point errors could not wait."""
+    """For the op that is being issued. None if a floating-point error in it would have to raise."""
     origin = origin_now(own_frames + 1)
     return None if origin is None else issue_info_from(origin, seconds)
 
@@ -120,7 +130,7 @@ def issue_info_from(origin: Origin, seconds: float) -> IssueInfo:
 
 
 def origin_now(own_frames: int) -> Origin | None:
-    """As `issue_info_now`, at a third of the cost."""
+    """Like `issue_info_now`, but a tuple, which takes a third of the time to make."""
     global _harmless
     frame, settings = user_frame(own_frames + 1), _harmless
     if _ERRSTATE.get() is not settings[0] or current_filters() != settings[1]:

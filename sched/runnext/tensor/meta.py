@@ -1,4 +1,7 @@
-"""What follows from an op's signature alone, worked out once and then remembered."""
+"""What follows from an op's signature alone, worked out once and then cached.
+
+The signature is the op, its parameters, and the shapes, dtypes and strides of its operands.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -25,14 +28,16 @@ _HARDWARE_TYPES = "?fdmM" + np.typecodes["AllInteger"]
 
 @dataclass(slots=True)
 class OpMeta:
+    """Shared by all ops with one signature. The last three fields are filled in on need."""
+
     shape: Shape
     seconds: float  # by the op table, so that what runs inline never depends on timing
     cost: Cost  # starts from `seconds`, and learns
-    is_sure: bool  # the table knows this kernel on these dtypes, and is not far out
+    is_sure: bool  # `seconds` is a fair estimate, as the op table covers these dtypes
     has_lowering: bool  # on a GPU it is generated code, and no call to CuPy's library
-    inferred: list[Layout | TensorSpec] | None = None  # any thread fills it in, all alike
-    route: Route | None = None  # on the host; likewise
-    runs_on: dict[Device, bool] = field(default_factory=dict)  # likewise
+    inferred: list[Layout | TensorSpec] | None = None  # by any thread; all get the same
+    route: Route | None = None  # on the host
+    runs_on: dict[Device, bool] = field(default_factory=dict)
 
     def results(self, bound: BoundOp) -> list[Layout | TensorSpec]:
         if self.inferred is None:

@@ -1,4 +1,4 @@
-"""x"""
+"""Whether an op can run on the thread that issues it, and whether it has to."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,7 @@ from runnext_devices.sync.awaiting import in_event_loop
 
 
 def is_plain(operand: Any) -> bool:
+    """Whether the user can change its memory with no op, through a NumPy array."""
     if isinstance(operand, TensorImpl):
         return operand._storage.is_exposed()
     return isinstance(operand, np.ndarray)
@@ -38,10 +39,12 @@ def values_now(bound: BoundOp) -> list[Any] | None:
 
 
 def must_finish(bound: BoundOp) -> bool:
-    """Plain memory can change behind our back, so an op on much of it ends before it returns.
+    """Whether an op with a plain operand has to end before the call returns.
 
-    So can a read-only array, through another view or map. But an op on one never waits for a
-    future or a task of the user's, and takes a copy instead.
+    The user may change plain memory at any time. So an op that writes to it ends at once, and so
+    does one that reads too much of it to copy. A read-only array can change too, through another
+    view or map. But an op on one takes a copy rather than wait for a future or a task of the
+    user's.
     """
     if any(map(is_plain, bound.outs)):
         return True
@@ -60,7 +63,7 @@ def must_finish(bound: BoundOp) -> bool:
 
 
 def waits_only_for_ops(inputs: Sequence[Any], outs: Sequence[Any] = ()) -> bool:
-    """Whether an op on these would end with nothing more from the user's code."""
+    """Whether an op on these depends on none of the user's tasks and futures, so a wait is safe."""
     works = [w for x in outs if isinstance(x, TensorImpl) for w in [*x._storage.history.reads]]
     stack = [work.done for work in works]
     for x in (*inputs, *outs):

@@ -1,6 +1,7 @@
-"""Ops on small, ready tensors, which go straight to NumPy with no `BoundOp` and no `OpMeta`.
+"""The fast path for ops on small tensors that have their values: a direct call of NumPy.
 
-Each function does what `dispatch` would do inline, or returns NOT_HANDLED and has done nothing.
+It builds no `BoundOp` and looks up no `OpMeta`. Each function either does what the dispatcher would
+do inline, or does nothing and returns NOT_HANDLED.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from runnext.tensor.impl import LAZY_STORAGE, OpenGraph, TensorImpl
 from runnext_devices.cpu import HOST
 
 _SMALL = 4096  # elements, which even a transcendental function gets through in `INLINE_SECONDS`
-_TINY = 1024  # and for so few, no graph pays
+_TINY = 1024  # elements; up to this many, joining a graph never pays
 _HARDWARE_TYPES = frozenset("?fd" + np.typecodes["AllInteger"])
 _SCALARS = frozenset({float, int, bool, *[np.dtype(code).type for code in _HARDWARE_TYPES]})
 _INTEGERS = frozenset({int, np.intp})
@@ -141,7 +142,7 @@ def set_element(tensor: TensorImpl, key: Any, value: Any) -> Any:
 
 
 def _is_for_a_graph(fn: Any, tensor: TensorImpl, size: int) -> bool:
-    """Or at least for `dispatch` to decide."""
+    """Whether the op is large enough, or one of enough ops in a row, for `dispatch` to decide."""
     recorder = tensor._dispatcher.recorder
     return size > _SMALL or (
         recorder is not None and recorder.would_pay(size * _SECONDS_EACH.get(fn, 0.0))
@@ -149,6 +150,7 @@ def _is_for_a_graph(fn: Any, tensor: TensorImpl, size: int) -> bool:
 
 
 def _holding_element(tensor: TensorImpl, key: Any) -> Any:
+    """The tensor's value, if it is `ready` and `key` picks a single element of it."""
     if type(key) in _INTEGERS:
         rank = 1
     elif type(key) is tuple and key and _INTEGERS.issuperset(map(type, key)):
@@ -181,6 +183,10 @@ def _beside(tensor: TensorImpl, a: Any, other: Any) -> Any:
 
 
 def _begin_write(tensor: TensorImpl) -> bool:
+    """Count a write to a `ready` tensor.
+
+    Returns False if the write has to go through `dispatch`.
+    """
     replica = tensor._cached_in
     if replica is LAZY_STORAGE:
         return True

@@ -1,4 +1,7 @@
-"""x"""
+"""Finding the inputs of a replay that share memory which it writes.
+
+A program assumes that its buffers lie apart, so a replay with such inputs goes op by op.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -10,7 +13,7 @@ from runnext_devices.cpu import HOST
 
 
 def overlapping(tensors: Sequence[Tensor], written: Collection[int]) -> set[int]:
-    """Those that share memory with another, if either is written. Errs on the side of yes."""
+    """The positions of the tensors that overlap another, if either is `written`. May list more."""
     groups: dict[AccessHistory, list[int]] = {}
     for at, x in enumerate(tensors):
         groups.setdefault(x._storage.history, []).append(at)

@@ -1,4 +1,7 @@
-"""From the arguments of a replay to tensors that are laid out as those of the recording were."""
+"""From the arguments of a replay to tensors with the layouts and the devices of the examples.
+
+An argument with another layout is copied, so that one program serves every replay.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -17,7 +20,7 @@ _NUMBERS = (int, float, complex, np.generic)
 
 
 class Arguments:
-    """Of one replay. `written` has the numbers of the parameters that it writes."""
+    """The inputs of one replay. `written` has the numbers of the parameters that it writes."""
 
     __slots__ = ("_borrowed", "_copies", "originals", "tensors")
 
@@ -67,7 +70,10 @@ class Arguments:
         return has_it and self.tensors[number]._storage is not self.originals[number]._storage
 
     def finish(self) -> None:
-        """Once the replay is issued. Plain arrays are the caller's again when this returns."""
+        """Call it once the replay is issued.
+
+        It writes copies back, and waits for borrowed arrays.
+        """
         for copy, original in self._copies:
             original[...] = copy
         for tensor in self._borrowed:

@@ -1,4 +1,7 @@
-"""Giving a function its state back, if it is refused after a line such as `self.w = self.w - g`."""
+"""Undoing a refused function's assignments, such as `self.w = self.w - g`.
+
+They would leave the user's state holding tensors that have no values.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -26,7 +29,7 @@ class Bindings:
                 self._look_into(item, queue.extend)
 
     def restore(self) -> None:
-        """Where they have come to hold a tensor with no value."""
+        """Put the old value back in each place that has come to hold a tensor with no value."""
         for holder, key, value in self._places:
             with suppress(LookupError, ValueError):  # the place has gone
                 now = holder.cell_contents if type(holder) is CellType else holder[key]

@@ -1,4 +1,8 @@
-"""The plain arrays that a recorded function uses: their values, and whether it made them."""
+"""The plain arrays that a recorded function uses: their values, and whether it made them.
+
+An array that the function makes is new in each call. So a writeable array comes from outside, and
+would go stale, if both recordings use the same memory. The function itself needs no analysis.
+"""
 
 import weakref
 from itertools import combinations
@@ -13,7 +17,7 @@ from runnext_devices.cpu import HOST
 
 
 class Constants:
-    """Of both recordings of one function. Equal values share one storage."""
+    """Shared by both recordings of one function. Equal values share one storage."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Layout, bytes | int], tuple[Storage, Layout]] = {}
@@ -21,7 +25,7 @@ class Constants:
         self._owners: dict[int, tuple[Any, int]] = {}
 
     def place_of(self, value: Array | np.generic) -> tuple[Storage, Layout]:
-        """With the value's own strides if those take no more room, since they can decide bits."""
+        """A storage with this value. It keeps the strides if it can, since they can decide bits."""
         array = np.asarray(value)
         block, layout = spanning(array)
         key: tuple[Layout, bytes | int] = layout, address(array)

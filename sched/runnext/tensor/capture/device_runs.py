@@ -1,4 +1,11 @@
-"""Replaying a run of consecutive fused ops on a GPU as one program, in one submission."""
+"""Replaying a run of consecutive fused ops on a GPU as one program, in one submission.
+
+Only fused ops take part. CuPy's functions allocate as they go, so a submission with one of them
+could not be tried again after an eviction.
+
+A CUDA graph here owns no memory, and each replay updates the kernels whose blocks have moved. So
+its tensors can be evicted, its results can be kept, and no input is copied.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -90,7 +97,10 @@ class DeviceRun:
         self._scratch_bytes = sum(self.program.scratch)
 
     def issue(self, wholes: dict[int, Tensor]) -> bool:
-        """Adds its results to `wholes`. Returns False if its ops have to go one by one."""
+        """Issue the run, and add its results to `wholes`, the tensor of each whole buffer.
+
+        Returns False, with no op issued, if its ops have to go one by one.
+        """
         dispatcher, device, scheduler = self._dispatcher, self.device, self._dispatcher.scheduler
         tensors = [wholes[x] for x in self.inputs]
         if not self._can_take(tensors):
@@ -143,7 +153,7 @@ class DeviceRun:
 
 
 class _Kernels:
-    """What all of a run's replays share. Only the device's feeder runs them."""
+    """What all replays of one run share. Only the device's submission thread calls `run`."""
 
     def __init__(
         self, program: Program, steps: list[CaptureStep], device: StreamDevice, sizes: list[int]

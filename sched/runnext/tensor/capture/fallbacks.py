@@ -1,4 +1,8 @@
-"""Recording a NumPy function that has no op, if the form of its result needs no values."""
+"""Recording a NumPy function that has no op, if the layout of its result needs no values.
+
+The function is called once on zeros, to learn that layout. If it returns views, those are views of
+the tensors. Otherwise it becomes an op of its own, which calls it at each replay.
+"""
 
 import operator
 import pickle
@@ -68,7 +72,7 @@ def record(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    """A string names a method of the first argument."""
+    """Record the call, or refuse it. A string `fn` names a method of the first argument."""
     result = NOT_HANDLED
     if isinstance(ufunc := getattr(fn, "__self__", None), np.ufunc):
         method, name = name, f"{ufunc.__name__}.{name}"
@@ -134,7 +138,7 @@ def _may_write(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> boo
 def _record_from_layouts(
     name: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], count: int
 ) -> Any:
-    """The first `count` arguments may be tensors, or hold some."""
+    """Record a call whose first `count` arguments may be tensors, or may hold some."""
     if _holds_a_tensor((args[count:], *kwargs.values())):
         return NOT_HANDLED
     collector = _OperandCollector()
@@ -176,7 +180,7 @@ def _write(
     kwargs: Mapping[str, Any],
     target: Any,
 ) -> None:
-    """The op writes to a copy of its first operand, which is then assigned."""
+    """Record a function that writes to `target`: an op writes to a copy, which is then assigned."""
     if not isinstance(target, Tensor):
         recording.refuse(WRITES_TO_AN_ARRAY)
     collector = _OperandCollector()
@@ -199,6 +203,7 @@ def _write(
 
 
 def _as_views(sample: Any, pairs: list[tuple[Any, Any]], *, is_expected: bool) -> Any:
+    """`sample` as views of tensors, or NOT_HANDLED. `pairs` has each tensor with its zeros."""
     if type(sample) in (list, tuple):
         views = [_as_views(x, pairs, is_expected=is_expected) for x in sample]
         return NOT_HANDLED if any(x is NOT_HANDLED for x in views) else type(sample)(views)
@@ -256,7 +261,7 @@ class _List:
 
 
 class _OperandCollector:
-    """The operands among a call's arguments."""
+    """Takes the operands out of a call's arguments, and leaves placeholders."""
 
     def __init__(self) -> None:
         self.operands: list[Any] = []

@@ -1,4 +1,4 @@
-"""`Graph`: the public face."""
+"""`Graph`: what `Executor.capture` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -22,9 +22,20 @@ from runnext.tensor.tensor import Tensor
 
 
 class Graph:
-    """The ops of a function, recorded once. Call it as you would the function.
+    """The tensor ops of a function, recorded once so that they can run again without its Python.
 
-    Make one with `Executor.capture`.
+    Make one with `Executor.capture`, and call it as you would call the function:
+
+    ```python
+    graph = ex.capture(lambda x: np.sqrt(x * x + 1), np.zeros(1000))
+    y = graph(np.arange(1000.0))  # a tensor
+    ```
+
+    The arrays and tensors among the examples, also inside containers, are the graph's inputs.
+    Tensors that the function reaches in other ways, such as a model's weights, are read and written
+    as they are at each call, in program order with all other ops.
+
+    A graph belongs to the executor that made it. Any thread may call it.
     """
 
     def __init__(
@@ -54,7 +65,17 @@ class Graph:
             self._issuer = Issuer(dispatcher, recorded, self._plan)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Issue all of its ops, and return tensors in the structure of the function's result."""
+        """Issue all the recorded ops on these arguments.
+
+        Each array or tensor must have the shape and the dtype of its example, and every other
+        argument must equal its example.
+
+        Returns tensors, in the structure of the function's result. As with any op, they may not
+        have their values yet, and an error that depends on values is raised when they are read.
+
+        Raises `ValueError`, which names the argument, if one differs from its example, and
+        `TypeError` if the arguments are not those that the graph was captured with.
+        """
         if (tracer := self._dispatcher.scheduler.tracer) is not None:
             tracer.note_replay(self.__name__)
         arrays, issuer = self._signature.arrays_in(args, kwargs), self._issuer
@@ -68,7 +89,12 @@ class Graph:
         return put_together(self._recorded.result, outputs)
 
     def explain(self) -> str:
-        """A table of its kernels, with the ops in each and their lines."""
+        """Return a table, as text, of how the graph runs.
+
+        On the CPU it has a row for each kernel, with the ops that were fused into it and their
+        source lines. On a GPU it has a row for each submission. The text is meant for people, and
+        its format may change.
+        """
         if self._plan is not None:
             lines = explaining.kernels_of(self._plan)
         elif not self._dispatcher.fuses_replays:

@@ -1,4 +1,7 @@
-"""Giving a replay its place in the order of reads and writes: now, or as one task."""
+"""Giving a replay its place in the order of reads and writes.
+
+A short replay whose inputs are ready runs on the calling thread. Any other is one task.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +35,7 @@ INLINE_SECONDS = 1e-3
 
 
 class Issuer:
-    """Of one plan. `issue` returns None, with nothing done, if the ops have to go one by one."""
+    """Issues the replays of one plan."""
 
     def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: ReplayPlan) -> None:
         self._dispatcher, self._scheduler, self._plan = dispatcher, dispatcher.scheduler, plan
@@ -42,7 +45,7 @@ class Issuer:
         self._serial = SerialReplay(dispatcher, recorded, plan) if plan.is_serial else None
 
     def run_at_once(self, arrays: Sequence[Any]) -> list[Tensor] | None:
-        """As `issue`, if that takes one call to the engine. `arrays` are the caller's arguments."""
+        """Run a serial plan on the caller's own arguments. Returns None if that cannot be done."""
         scheduler = self._scheduler
         if self._serial is None or not self._may_run_here(
             scope_for_op(scheduler) if scheduler.scopes else None
@@ -57,7 +60,10 @@ class Issuer:
             return self._serial.run(arrays)
 
     def issue(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        """`tensors` are the plan's inputs."""
+        """Issue a replay on the plan's inputs, and return its outputs.
+
+        Returns None, with nothing done, if the ops have to go one by one.
+        """
         plan, scheduler = self._plan, self._scheduler
         errstate, modes = current_errstate()
         modes |= plan.modes
@@ -104,7 +110,7 @@ class Issuer:
         )
 
     def _run_here(self, tensors: Sequence[Tensor], storages: list[Storage], errstate: Any) -> bool:
-        """It ends before the next op is issued, so no history lists it."""
+        """Run it now, unless it has anything to wait for. No history lists such a replay."""
         replicas: Any = [access.settled_replica(x._storage) for x in tensors]
         if None in replicas:
             return False
@@ -149,6 +155,7 @@ class Issuer:
         scope: Scope | None,
         is_visible: bool,
     ) -> HostGraph | None:
+        """Submit it as a task. `is_visible` if it writes memory that the user has an array over."""
         plan, scheduler, (errstate, modes) = self._plan, self._scheduler, current_errstate()
         written = [tensors[at] for at in self._written]
         new = [

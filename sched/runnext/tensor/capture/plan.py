@@ -1,4 +1,8 @@
-"""A recording as one program for the CPU, with all that every replay has in common."""
+"""A recording as one program for the CPU, with all that its replays have in common.
+
+Replays may overlap, so each takes a block of temporaries from a small pool. A loop then allocates
+only its results.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,6 +26,7 @@ _LINE = 64  # bytes; no two blocks share a cache line
 _SECONDS_A_THREAD = 1e-3  # of a call to NumPy that has pieces, by the op table
 # Beyond the arithmetic itself: for each node of a native kernel, and for a step through Python.
 _NODE_SECONDS, _PYTHON_SECONDS = 30e-9, 10e-6
+# About what it costs to wake a helper. A plan that would save less runs on one thread.
 _WORTH_A_HELPER_SECONDS = 100e-6
 
 
@@ -33,7 +38,7 @@ class Scratch(NamedTuple):
 
 
 class ReplayPlan:
-    """A run's blocks are the constants, the `inputs`, the `results` and the scratch."""
+    """Its program runs on these blocks, in order: constants, `inputs`, `results` and scratch."""
 
     def __init__(self, recorded: Recorded, workers: int) -> None:
         self.steps = steps = recorded.steps
@@ -83,11 +88,11 @@ class ReplayPlan:
         self._spare: list[Scratch] = []  # any thread takes one, or puts one back
 
     def can_run_under(self, modes: frozenset[str]) -> bool:
-        """Not if this thread's settings for errors need NumPy's or SciPy's own calls."""
+        """False if this thread's settings for errors need NumPy's or SciPy's own calls."""
         return can_report(modes) and not (self.calls_scipy and loud_special_functions())
 
     def addresses(self, own: Sequence[Array], scratch: Scratch) -> tuple[int, ...]:
-        """Of all of a run's blocks, given its inputs and results."""
+        """The addresses of all of a run's blocks. `own` are its inputs and its results."""
         return self._constant_addresses + native.kernels.addresses_of(*own) + scratch.addresses
 
     def take_scratch(self) -> Scratch:
@@ -102,7 +107,7 @@ class ReplayPlan:
         return Scratch(blocks, tuple(map(address(arena).__add__, starts)))
 
     def put_back(self, scratch: Scratch) -> None:
-        """Only once no thread can be in a tile of the run that had it."""
+        """Return scratch to the pool, once no thread can be in a tile of the run that had it."""
         if len(self._spare) < self._most_spare:
             self._spare.append(scratch)
 
@@ -116,7 +121,7 @@ class ReplayPlan:
         return sum(self.steps[x].seconds + _PYTHON_SECONDS for x in self.compiled.origins(kernel))
 
     def _longest_path(self, seconds: list[float]) -> float:
-        """With a thread for every tile."""
+        """The seconds that a run would take with a thread for every tile."""
         ends: list[float] = []
         for kernel, _, tiles, after in zip(*self.compiled.schedule, strict=True):
             ends.append(max([ends[x] for x in after], default=0.0) + seconds[kernel] / tiles)

@@ -1,4 +1,8 @@
-"""Recording a function twice, and refusing it unless both calls do the same."""
+"""Recording a function twice, and refusing it unless both calls do the same.
+
+The second call runs under an `np.errstate` that nobody else sets. So any other setting that an op
+sees there is the function's own, and is kept for the replays.
+"""
 
 from collections.abc import Callable
 from contextvars import copy_context
@@ -60,7 +64,7 @@ def record(dispatcher: Dispatcher, fn: Callable[..., Any], signature: Signature)
 def _call(
     recording: Recording, fn: Callable[..., Any], signature: Signature, *, is_second: bool = False
 ) -> Recorded:
-    """In a context of its own."""
+    """Make one recording. It sets context variables, so it needs a context of its own."""
     if is_second:
         np.seterr(all=UNSET)  # type: ignore[arg-type]
         np.seterrcall(UNSET_LOG)

@@ -1,4 +1,8 @@
-"""One call of a function on tensors that have no values, which notes its ops and runs none."""
+"""One call of a function on tensors that have no values. It notes each op, and runs none.
+
+Those tensors have a failed write in their history. So a read that passes none of the hooks raises,
+and cannot hang.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
@@ -45,7 +49,7 @@ _NOTHING: Mapping[str, Any] = {}
 
 
 class _NoValue(Work):
-    """The failed write that a recording's tensors have, so that no read of one can hang."""
+    """The failed write that a recording's tensors have."""
 
     __slots__ = ()
 
@@ -55,7 +59,7 @@ def has_no_value(tensor: TensorImpl) -> bool:
 
 
 class Recording:
-    """It belongs to the thread that makes it. The second of a function must be like the first."""
+    """It belongs to the thread that makes it. A second one checks each step against `first`."""
 
     def __init__(self, dispatcher: Dispatcher, label: str, first: "Recording | None") -> None:
         self.steps: list[CaptureStep] = []
@@ -145,7 +149,10 @@ class Recording:
         return fallbacks.record(self, name, fn, args, kwargs)
 
     def tensor_of(self, value: Any, device: Device, *, is_borrowed: bool = False) -> Any:
-        """Unless it is borrowed it is a copy, since each replay may write to it or return it."""
+        """A constant.
+
+        Unless it is borrowed it is copied, as a replay may write to it or return it.
+        """
         if not is_borrowed:
             storage, layout = self._plain.place_of(value)
             return self._copy_of(self._as_constant(storage, layout, device))
@@ -166,7 +173,10 @@ class Recording:
         raise CaptureError(self.refusal)
 
     def output_of(self, value: Any) -> Output:
-        """What it did not make is copied, so that no replay changes an earlier one's results."""
+        """A returned value.
+
+        One that no step made is copied, so no replay changes earlier results.
+        """
         if not isinstance(value, TensorImpl):
             self.note_plain(value)
             value = self.tensor_of(np.asarray(value), HOST)
@@ -177,6 +187,10 @@ class Recording:
         return Output(view, value._device, self._move_of(value, view) is not None)
 
     def view_of(self, tensor: TensorImpl) -> View:
+        """The tensor as a view of a buffer.
+
+        An unknown storage is one that the function has reached.
+        """
         storage, layout = tensor._storage, tensor._final_layout()
         if (number := self._numbers.get(storage)) is None:
             if has_no_value(tensor):
@@ -230,6 +244,7 @@ class Recording:
         return self.add(BoundOp(ops.COPY, [tensor], {"order": "K"}))[0]
 
     def _move_of(self, tensor: TensorImpl, view: View) -> Device | None:
+        """The device to which `to` has moved this tensor, if its buffer is on another."""
         return None if tensor._device is self._homes[view.buffer] else tensor._device
 
     def _layouts(self, bound: BoundOp, known: Sequence[Any]) -> list[Layout]:
@@ -250,6 +265,7 @@ class Recording:
         return self._sites.setdefault((frame.f_code, frame.f_lasti), CallSite(frame))
 
     def _own_errstate(self) -> Mapping[str, Any]:
+        """The settings for floating-point errors that the function itself has made."""
         errstate, modes = current_errstate()
         is_quiet = current_filters() != self._filters and _ignores_every_warning()
         if self._first is None or (modes == {UNSET} and not is_quiet):

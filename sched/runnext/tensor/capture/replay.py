@@ -26,7 +26,7 @@ from runnext.tensor.host.time_shares import TimeShares
 
 
 class Replay(JobRunner):
-    """Its result has the failure of each buffer that has one."""
+    """`run` returns the failure of each buffer that has one."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Replay(JobRunner):
         return self._plan.suits_main_thread or current_thread() is not main_thread()
 
     def run_to_end(self) -> Failures:
-        """Ctrl-C leaves no tensor half written, and no worker at work on one."""
+        """Like `run`, but it finishes before it passes Ctrl-C on, so no tensor is half written."""
         try:
             return self.run()
         except BaseException:
@@ -71,7 +71,7 @@ class Replay(JobRunner):
         if is_timed:  # now, or a helper could run the job before the trace hears of it
             _ = plan.time_shares
         for at, buffer in enumerate(plan.inputs if self._errors.needs else ()):
-            if self._inputs[at][0].buffer is None:  # its maker has failed
+            if self._inputs[at][0].buffer is None:  # the op that makes it has failed
                 self._inputs[at] = Replica(np.zeros(self._bytes_used(buffer), np.uint8)), None
         own = [x.buffer if part is None else part.view(x.buffer) for x, part in self._inputs]
         for replica, size in zip(self._results, plan.sizes, strict=True):

@@ -1,7 +1,8 @@
-"""The warnings and failures of one replay, worked out once it has run.
+"""The warnings and the failures of one replay, worked out once it has run.
 
-A failure stops nothing. What is made from it is computed from zeros, and is marked as failed
-afterwards, so nobody ever reads it.
+A failure stops nothing. Later steps compute from zeros, and their results are marked as failed
+afterwards, so nobody ever reads them. Kernels therefore need no checks, and a result that does not
+depend on the failure is good.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,7 @@ class ReplayErrors:
         self.raised: dict[int, Exception] = {}
 
     def report(self) -> Failures:
-        """Go through the steps in order, and give the warnings of those that had their operands."""
+        """Give the warnings of the steps that had their operands, and return failures by buffer."""
         if not (self.errors or self.raised or self.needs):
             return {}
         steps, failed, flags = self._plan.steps, self._failed_inputs(), self._flags_that_count()
@@ -95,7 +96,7 @@ class ReplayErrors:
 def poison(
     dispatcher: Dispatcher, plan: ReplayPlan, storages: Sequence[Storage], failures: Failures
 ) -> None:
-    """After a replay on its caller's thread. `storages` are those of the plan's `targets`."""
+    """Fail the tensors of a replay that ran on its caller. `storages` match `plan.targets`."""
     held = dict(zip(plan.targets, storages, strict=True))
     for buffer in (ANY, *held):
         if buffer in failures:

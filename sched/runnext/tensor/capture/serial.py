@@ -27,7 +27,7 @@ _ONLY_UNDERFLOWS = bytes([0, UNDERFLOW])
 
 
 class SerialReplay:
-    """Of a plan that `is_serial`. If that writes, one thread at a time calls `run`."""
+    """For a plan that `is_serial`. If the plan writes, one thread at a time calls `run`."""
 
     def __init__(self, dispatcher: Dispatcher, recorded: Recorded, plan: ReplayPlan) -> None:
         assert plan.compiled.native is not None
@@ -86,7 +86,10 @@ class SerialReplay:
     def _input_blocks(
         self, arrays: Sequence[Any], written: list[Storage], modes: frozenset[str]
     ) -> list[Array] | None:
-        """Also lists the storages that it writes, in the plan's order."""
+        """The memory of each input, or None if one is not ready or not laid out as its example.
+
+        It adds the storages that the plan writes to `written`, in the plan's order.
+        """
         blocks, storages, writes = [], [], self._plan.written
         for x, (form, is_written) in zip(arrays, self._forms, strict=True):
             if type(x) is np.ndarray:

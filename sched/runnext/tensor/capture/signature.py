@@ -1,4 +1,4 @@
-"""x"""
+"""Matching the arguments of a replay to the examples that the graph was captured with."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ _ANY = inspect.signature(lambda *args, **kwargs: None)
 
 
 class Signature:
-    """What the examples were like. It keeps none of the arrays that are inputs."""
+    """The structure of the examples, and the layouts of their arrays. It keeps no input alive."""
 
     def __init__(
         self, fn: Callable[..., Any], examples: tuple[Any, ...], named: Mapping[str, Any]
@@ -58,11 +58,14 @@ class Signature:
         ]
 
     def forget_what_has_changed(self) -> None:
-        """Once it is recorded. What the function itself assigns, such as a cache, is no input."""
+        """Call it after recording.
+
+        An attribute that the function assigns, as a cache, is no input.
+        """
         self._attributes = [x for x in self._attributes if still_has(*x[1:])]
 
     def arrays_in(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """One for each parameter."""
+        """The array for each of `parameters`. Raises if anything else differs from the examples."""
         if kwargs or self._keywords or len(args) != self._count:
             bound = self._of_function.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -93,7 +96,7 @@ class Signature:
     def first_change(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], given: Sequence[Any]
     ) -> str | None:
-        """The name of what a function has replaced in the containers that it was given."""
+        """The name of the first thing that the function has replaced inside its arguments."""
         arrays: list[Any] = []
         for name, item, value in zip(
             self._names, self._items, (*args, *kwargs.values()), strict=True

@@ -14,6 +14,8 @@ from runnext_devices.streams.device import StreamDevice
 
 
 class CaptureStep(NamedTuple):
+    """One recorded op."""
+
     call: Call
     scalars: tuple[Any, ...]
     moves: tuple[Device | None, ...]  # for each view, where `to` has put it; empty if none
@@ -39,13 +41,15 @@ class Parameter(NamedTuple):
 
 
 class Output(NamedTuple):
+    """An array in the function's result."""
+
     view: View  # of a buffer that a step makes
     device: Device
     is_moved: bool
 
 
 class Recorded(NamedTuple):
-    """Its first buffers are the parameters."""
+    """A whole recording. Its first buffers are the parameters."""
 
     steps: list[CaptureStep]
     sizes: list[int]  # the bytes of each buffer that a step makes

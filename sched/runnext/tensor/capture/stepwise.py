@@ -22,6 +22,8 @@ _CALL = (lambda fn, *args: fn(*args)).__code__
 
 
 class Stepwise:
+    """The replay for GPUs, gradient tapes, race mode and inputs that overlap."""
+
     def __init__(self, dispatcher: Dispatcher, recorded: Recorded) -> None:
         self._dispatcher, self._recorded = dispatcher, recorded
         at_site = cache(_calling_from)

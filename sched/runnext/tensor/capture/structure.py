@@ -17,7 +17,7 @@ _MISSING = object()
 
 
 class Fixed(NamedTuple):
-    """Neither an array nor a container."""
+    """A value that is neither an array nor a container."""
 
     value: Any
 
@@ -36,6 +36,7 @@ class Mismatch(Exception):
 
 
 def take_apart(value: Any, path: str, on_array: Callable[[str, Any], int]) -> Structure:
+    """The structure of `value`. `on_array` gets each array with its path, and numbers it."""
     if isinstance(value, np.ndarray | Tensor) or device_of(value) is not None:
         return on_array(path, value)
     if isinstance(value, list | tuple):
@@ -49,6 +50,7 @@ def take_apart(value: Any, path: str, on_array: Callable[[str, Any], int]) -> St
 
 
 def put_together(structure: Structure, arrays: Sequence[Any]) -> Any:
+    """The inverse of `take_apart`, with these arrays."""
     if isinstance(structure, int):
         return arrays[structure]
     if isinstance(structure, Fixed):
@@ -102,7 +104,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Of an instance. It equals itself, whatever is assigned to them."""
+    """An instance's attributes. It still equals itself after an assignment, so they are watched."""
     is_instance = hasattr(value, "__dict__") or hasattr(value, "__slots__")
     if not is_instance or isinstance(value, type | ModuleType):
         return {}

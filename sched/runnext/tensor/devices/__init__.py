@@ -1,1 +1,1 @@
-"""Tensors on other devices than the host: placement, transfers, and users' functions there."""
+"""Choosing the device on which an op runs, and counting the ops that fall back to the CPU."""

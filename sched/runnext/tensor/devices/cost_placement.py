@@ -20,6 +20,8 @@ _NEVER_WORTH_SENDING = 50e-6  # by the op table; such ops alone never open or me
 
 
 class CostPlacement:
+    """It estimates each device's finish time from its queue, the transfers and the op's cost."""
+
     def __init__(self, scheduler: Scheduler, devices: DeviceRegistry) -> None:
         self._devices = devices
         self._workers = scheduler.settings.workers
@@ -60,6 +62,7 @@ class CostPlacement:
     def _finish(
         self, device: Device, bound: BoundOp, meta: OpMeta, tensors: list[TensorImpl]
     ) -> float:
+        """The seconds until the op would be done on `device`. Infinity if it cannot run there."""
         try:
             rates = self.rates_of(device)
             moving = sum(self._fetch(tensor, device) for tensor in _distinct(tensors))
@@ -83,6 +86,7 @@ class CostPlacement:
         return start + moving + rates.launch + _compute(rates, bound, meta)
 
     def _fetch(self, tensor: TensorImpl, device: Device) -> float:
+        """The seconds that it would take to bring the tensor to `device`."""
         nbytes, replicas = bytes_to_move(tensor, device), {**tensor._storage.replicas}
         if not nbytes:
             return 0.0
@@ -94,7 +98,7 @@ class CostPlacement:
 
 
 def _distinct(tensors: list[TensorImpl]) -> list[TensorImpl]:
-    """`a @ a.T` moves `a` once."""
+    """One tensor for each piece of memory, since `a @ a.T` moves `a` once."""
     return list({(id(x._storage), x._final_layout().offset): x for x in tensors}.values())
 
 

@@ -1,4 +1,4 @@
-"""The ops on a device's tensors that ran on the CPU."""
+"""Counting the ops on a device's tensors that ran on the CPU, for `stats` and traces."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ class CpuFallbacks:
         self._counts: Counter[str] = Counter()
 
     def count(self, name: str, operands: Iterable[Any]) -> None:
-        """Before the operands are fetched."""
+        """Call it before the operands are fetched, so that a trace learns how many bytes move."""
         self.count_fetched(name, self.bytes_to_fetch(operands))
 
     def count_fetched(self, name: str, nbytes: int) -> None:

@@ -16,7 +16,7 @@ from runnext_devices.streams.device import StreamDevice
 
 
 def follow(operands: Any) -> Device:
-    """Where these are; an accelerator wins over the host, and the first over a second."""
+    """The device of these operands: the first that is not the host and has not failed."""
     for operand in operands:
         if isinstance(operand, TensorImpl):
             device = operand._device
@@ -26,7 +26,7 @@ def follow(operands: Any) -> Device:
 
 
 def can_run(device: Device, bound: BoundOp, meta: OpMeta) -> bool:
-    """The layouts of the operands must be known."""
+    """Whether `device` gives NumPy's result for the op. The operands' layouts must be known."""
     verdict = meta.runs_on.get(device)
     if verdict is None:
         verdict = meta.runs_on[device] = _strides_are_whole(bound) and _has_op(device, bound, meta)
@@ -58,6 +58,7 @@ def _has_foreseen_results(bound: BoundOp, meta: OpMeta) -> bool:
 
 
 def must_be_written_on_host(out: Any, device: Device) -> bool:
+    """Whether the host's copy of this target has to stay the true one."""
     return (
         not isinstance(out, TensorImpl)
         or out._storage.borrowed is not None

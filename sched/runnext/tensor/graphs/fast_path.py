@@ -1,7 +1,8 @@
-"""Letting a graph use a storage in the common case: nothing is pending there but graphs.
+"""Ordering an op in the common case, in which only graphs are pending on its operands.
 
-It is what `Hazards` and `Recorder.record` come down to then, at a fifth of their cost. `operands`
-are an op's tensors, its target last. In the place of one with no storage is its buffer's number.
+`Hazards` and `GraphRecorder.record` would come to the same result, at five times the cost. Here
+`operands` are an op's tensors, with the target of a write last. A result of the open graph that has
+no storage yet is given as the number of its buffer.
 """
 
 from typing import Any
@@ -23,7 +24,10 @@ def find_dependencies(
     operands: list[Any],
     is_write: bool,
 ) -> tuple[Awaited, bool] | None:
-    """The other graphs that the op waits for, and whether it follows `graph`. Else None."""
+    """The other graphs that the op waits for, and whether it follows an op of `graph`.
+
+    Returns None if this is not the common case. It changes nothing.
+    """
     own = None if graph is None else graph.work
     awaited: Awaited = {}
     needs_graph = follows_graph = False
@@ -68,7 +72,10 @@ def find_dependencies(
 def list_accesses(
     graph: PendingGraph, op_list: OpList, operands: list[Any], awaited: Awaited, is_write: bool
 ) -> None:
-    """List its accesses, and put numbers in the place of `operands`. The caller holds the lock."""
+    """Record the op in its operands' histories, and replace `operands` by their buffers' numbers.
+
+    The caller holds the graph's lock.
+    """
     if awaited:
         merge(graph.awaited, awaited.items())
     for at, x in enumerate(operands):

@@ -19,7 +19,7 @@ class _End(Follower, DeviceOp):
 
 
 class DeviceGraph(PendingGraph):
-    """Done once the device has it. Its work's `done` is, once the device has run it."""
+    """This future is done once the device has the program, and `work.done` once it has run."""
 
     __slots__ = ("_producers",)
 

@@ -1,4 +1,8 @@
-"""A graph on the CPU. A worker runs it, or else the thread that waits for it."""
+"""A graph on the CPU. A worker runs it, or else the thread that waits for it.
+
+A call to NumPy that may fail on its values has a future of its own, an `OpOutcome`, which the ops
+that use its result share. So its failure leaves the rest of the graph alone.
+"""
 
 from typing import Any
 
@@ -22,7 +26,7 @@ _unstarted_writers: set["HostGraph"] = set()
 
 
 class HostGraph(PendingGraph):
-    """Its result has the failures that are not of the whole, by the numbers that are at risk."""
+    """Its result holds the failures of single ops, by their numbers."""
 
     __slots__ = ("_execution", "_outcomes")
 
@@ -64,6 +68,7 @@ class HostGraph(PendingGraph):
         return self.work_at_risk(risks)
 
     def work_at_risk(self, risks: frozenset[int]) -> Work:
+        """The work that ends with this graph, and fails if one of the ops numbered `risks` does."""
         if (work := self._outcomes.get(risks)) is None:
             outcome = OpOutcome(self._scheduler, NAME)
             outcome.risks = risks
@@ -90,7 +95,7 @@ class HostGraph(PendingGraph):
         super()._announce()
 
     def _record(self, result: Any, error: BaseException | None) -> None:
-        """One that was left by Ctrl-C may be cancelled while workers are still in its tiles."""
+        """After Ctrl-C, it may be cancelled while workers are still in its tiles."""
         if error is not None and self._execution is not None:
             self._execution.stop()
         super()._record(result, error)
@@ -144,6 +149,7 @@ class HostGraph(PendingGraph):
             raise
 
     def _is_queued(self) -> bool:
+        """Whether it has been submitted, and all its inputs have succeeded."""
         return (
             self.op_list is None
             and all(x._done and x._exception is None for x in self._inputs)
@@ -160,7 +166,7 @@ class HostGraph(PendingGraph):
 
 
 def _take_part(last: HostGraph) -> None:
-    """Run it and the graphs before it, until one is held up by other work."""
+    """Run `last` and the graphs before it on this thread, until one is held up by other work."""
     graphs = [last]
     while graphs:
         graph = graphs[-1]
@@ -176,7 +182,7 @@ def _take_part(last: HostGraph) -> None:
 
 
 def _has_stack(frames: int) -> bool:
-    """A `RecursionError` must not become the failure of a graph."""
+    """Whether that many more frames fit. A `RecursionError` must not become a graph's failure."""
     try:
         return not frames or _has_stack(frames - 1)
     except RecursionError:
@@ -184,7 +190,7 @@ def _has_stack(frames: int) -> bool:
 
 
 class OpOutcome(Follower):
-    """Of a part of a graph, which fails if any of those numbered `risks` does."""
+    """The future of some of a graph's ops. It fails if one of those numbered `risks` does."""
 
     __slots__ = ("risks",)
 

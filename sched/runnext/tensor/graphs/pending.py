@@ -1,4 +1,9 @@
-"""A graph as a task. It takes more ops until someone needs it to start."""
+"""A graph as a task. It takes more ops until someone needs it to start.
+
+It is *open* while it takes ops, *sealed* once its inputs are fixed, and *started* once the
+scheduler or a waiting thread has it. Only the thread that opened it adds ops, but any thread may
+start it. So may a signal handler or a finalizer, in the middle of adding an op; see `OpList`.
+"""
 
 from collections.abc import Callable, Iterable
 from operator import call
@@ -16,7 +21,7 @@ from runnext.tensor.runtime.backpressure import HostOp
 from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.cpu import HOST
 
-# What is waited for, and whether its failure is shared.
+# The futures that are waited for, each with whether the waiter fails if it does.
 Awaited: TypeAlias = dict[Future[Any], bool]
 
 NAME = "fused ops"
@@ -24,10 +29,10 @@ OPEN, _SEALED, _STARTED = range(3)
 
 
 class PendingGraph(HostOp, OpenGraph):
-    """Histories list it like any other work, and whoever listens to it or waits starts it.
+    """Histories list it like any other work, and whoever listens to it or waits for it starts it.
 
     It succeeds or fails as a whole. So an op joins only if it waits for the same outside work as
-    those that are there: otherwise one would be held up by, or fail with, the other's inputs.
+    the ops that are there. Otherwise one would be held up by the other's inputs, or fail with them.
     """
 
     __slots__ = (
@@ -68,10 +73,12 @@ class PendingGraph(HostOp, OpenGraph):
         self._stage = OPEN
 
     def list_as(self, work: Work) -> None:
+        """Set the `Work` that stands for this graph in histories, until it is done."""
         self.work = work
         work.done._listen(RemovalCallback(work, self._read, self._written))
 
     def owns(self, future: Future[Any]) -> bool:
+        """Whether `future` is this graph, or is settled by it."""
         return future is self or (isinstance(future, Follower) and self in future._inputs)
 
     def has_room_for(self, hazards: Hazards) -> bool:
@@ -80,7 +87,7 @@ class PendingGraph(HostOp, OpenGraph):
     def extend(
         self, bound: BoundOp, hazards: Hazards, awaited: Awaited, info: Any
     ) -> CallTemplate | None:
-        """Returns None if it is too late."""
+        """Add an op, and return its template. Returns None if the graph takes no more ops."""
         with self.lock:
             op_list = self.op_list
             if op_list is None or not self._ticket:
@@ -107,13 +114,16 @@ class PendingGraph(HostOp, OpenGraph):
         return template
 
     def list_read(self, history: AccessHistory) -> None:
-        """As `enter` would. The caller holds the lock, here and in `list_write`."""
+        """Record a read, as `history.enter` would. The caller holds the lock."""
         if (work := self.work) is not None and work not in history.reads_relaxed:
             self._read.append(history)
             history.reads_relaxed[work] = history.epoch = None
 
     def list_write(self, storage: Storage, earlier: Awaited) -> None:
-        """On the host. It waits for all that is `earlier`, so later accesses need not."""
+        """Record a write on the host. The caller holds the lock.
+
+        The graph waits for all that is `earlier`, so those are taken off the history.
+        """
         if (work := self.work) is not None:
             self._written.append(history := storage.history)
             history.writes_relaxed[work] = history.epoch = None
@@ -128,7 +138,10 @@ class PendingGraph(HostOp, OpenGraph):
             self._store(tensor)
 
     def start(self) -> None:
-        """Any thread may call it, and sees it through Ctrl-C: others count on its wake-up."""
+        """Submit the graph, if nobody has.
+
+        It completes even after Ctrl-C, as others count on it.
+        """
         if self._stage == _STARTED:
             return
         try:
@@ -153,6 +166,7 @@ class PendingGraph(HostOp, OpenGraph):
             self._leave()
 
     def _work_for(self, hazards: Hazards, info: Any) -> Work | None:
+        """What stands for the next op in histories, or None if it is too late to add one."""
         return self.work
 
     def _is_ready_to_seal(self) -> bool:
@@ -173,7 +187,10 @@ class PendingGraph(HostOp, OpenGraph):
         tensor._take(storage)
 
     def _store_results(self) -> None:
-        """Before it stops taking ops, under the lock: those still held need memory to be put in."""
+        """Give a storage to each result that is still held.
+
+        Called under the lock, before closing.
+        """
         if (op_list := self.op_list) is not None:
             for tensor in [*map(call, op_list.unstored.values())]:
                 if tensor is not None:
@@ -189,11 +206,13 @@ class PendingGraph(HostOp, OpenGraph):
         self._stage, self.awaited = _SEALED, {}
 
     def _close(self) -> None:
+        """Take no more ops."""
         if (op_list := self.op_list) is not None and op_list.is_adding:
             op_list.freeze()
         self.op_list = self.work = None
 
     def _leave(self) -> None:
+        """Mark it as started."""
         self._close()
         self._scheduler.deferred.pop(self, None)
         self._stage = _STARTED
@@ -204,9 +223,8 @@ class PendingGraph(HostOp, OpenGraph):
         self._leave()
 
     def _listen(self, listener: Listener) -> bool:
-        if not isinstance(
-            listener, (RemovalCallback, Scope, Follower)
-        ):  # which only keep track of it
+        # These three only keep track of it. Any other listener needs its result.
+        if not isinstance(listener, (RemovalCallback, Scope, Follower)):
             self.start()
         return super()._listen(listener)
 
@@ -219,7 +237,7 @@ class PendingGraph(HostOp, OpenGraph):
 
 
 class Follower(EventFuture):
-    """A future that a graph's result settles. To need it is to need the graph."""
+    """A future that a graph's result settles. Listening to it starts the graph."""
 
     __slots__ = ()
 
@@ -232,7 +250,7 @@ class Follower(EventFuture):
 
 
 def merge(awaited: Awaited, more: Iterable[tuple[Future[Any], bool]]) -> None:
-    """Add those that have not succeeded yet."""
+    """Add to `awaited` those of `more` that could still hold up or fail their waiter."""
     for future, is_needed in more:
         if not future._done or (is_needed and future._exception is not None):
             awaited[future] = is_needed or awaited.get(future, False)

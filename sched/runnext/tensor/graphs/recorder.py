@@ -1,4 +1,12 @@
-"""Adding an op to its thread's open graph, in its place in the order of reads and writes."""
+"""Adding an op to its thread's open graph, in its place in the order of reads and writes.
+
+`record` is the general way. `repeat` is for an op like an earlier one: it finds the template by the
+operands' layouts, so a loop pays one look-up for each op.
+
+Joining a graph is cheap and starting one is not, so a small op should join only if more will
+follow. The limit on inline ops therefore falls to `INLINE_SHARE` of the usual one while a graph is
+open, or once graphs could have saved `_GRAPH_SECONDS` since a value was last read.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
@@ -34,7 +42,7 @@ _MAX_OPEN = 64
 _MAX_KNOWN = 4096
 # About what it costs to record an op, and twice what it costs to start and end a graph.
 _OP_SECONDS, _GRAPH_SECONDS = 3e-6, 400e-6
-INLINE_SHARE = 1 / 50  # of the usual limit on inline ops, in a run
+INLINE_SHARE = 1 / 50  # see above
 # Scalars whose type says all. A Python integer is not one: it may not fit the other's dtype.
 _NUMBERS = frozenset({float, bool, complex, *[np.dtype(code).type for code in "?ilfdFD"]})
 _new = object.__new__
@@ -52,7 +60,7 @@ class GraphRecorder:
         self._known: dict[tuple[Any, ...], CallTemplate] = {}  # by the key that `repeat` makes
 
     def would_pay(self, seconds: float) -> bool:
-        """Count an op that could run inline. True once so many have that a graph would pay."""
+        """Count an op that could run inline. True once so many have come that a graph would pay."""
         forgone = self.forgone + seconds - _OP_SECONDS
         self.forgone = forgone if forgone > 0 else 0.0
         return forgone > _GRAPH_SECONDS
@@ -60,7 +68,7 @@ class GraphRecorder:
     def record(
         self, bound: BoundOp, device: Device, results: Sequence[TensorImpl], info: Any = None
     ) -> CallTemplate | None:
-        """`bound` holds tensors and scalars only. Returns None if it has to go by itself."""
+        """Add an op on tensors and scalars. Returns None if it has to be issued by itself."""
         scheduler = self._scheduler
         scope = scope_for_op(scheduler) if scheduler.scopes else None
         graph = self.open.get((self._owner(), device))
@@ -83,7 +91,7 @@ class GraphRecorder:
             graph = None
 
     def remember(self, bound: BoundOp, device: Device, template: CallTemplate) -> None:
-        """Let `repeat` take the like of an op that has been recorded, and cannot fail."""
+        """Let `repeat` take later ops like this one, which has been recorded and cannot fail."""
         op, call = bound.op, template.call
         if len(call.outputs) != 1 or not op.in_numpy:
             return
@@ -103,14 +111,15 @@ class GraphRecorder:
     ) -> Any:
         """Record an op like an earlier one and return its result, or do nothing and return None.
 
-        `tensor` is among the operands. It is one function, as each call costs a tenth of the whole.
+        `tensor` is one of the operands. This is one long function because it is the hot path, and
+        each further call would add a tenth to its time.
         """
         if RECORDINGS and recording_here():
             return None
         device, scheduler, cls = tensor._device, self._scheduler, type(tensor)
         graph = self.open.get((self._owner(), device))
         key = [op, device, details]
-        buffers: list[Any] = []  # a tensor with a storage stands for its own, until it is admitted
+        buffers: list[Any] = []  # their numbers; for a tensor with a storage, at first the tensor
         scalars: tuple[Any, ...] = ()
         has_stored = False
         for x in operands:
@@ -139,7 +148,7 @@ class GraphRecorder:
         if graph is None or graph.scope is not scope:
             return None
         try:
-            graph.lock.acquire()  # as `with` it would add a quarter
+            graph.lock.acquire()  # a `with` statement would add a quarter to the time
             if (op_list := graph.op_list) is None or not graph._ticket or op_list.is_adding:
                 return None
             op_list.is_adding = True
@@ -176,7 +185,7 @@ class GraphRecorder:
         return result
 
     def flush(self, device: Device) -> None:
-        """Set this thread's graph on that device going."""
+        """Start this thread's graph on that device."""
         if (graph := self.open.get((self._owner(), device))) is not None:
             was_open = graph.op_list is not None
             graph.start()
@@ -190,6 +199,7 @@ class GraphRecorder:
                 self.flush(device)
 
     def _start_if_due(self, graph: PendingGraph, device: Device, scope: Scope | None) -> None:
+        """Start a graph that is full, or that nothing else would start any more."""
         op_list = graph.op_list
         if op_list is not None and len(op_list.rows) >= graph.due:
             graph.due = _length_for(op_list.rows)
@@ -206,7 +216,10 @@ class GraphRecorder:
         operands: list[Any],
         scope: Scope | None,
     ) -> tuple[PendingGraph | None, Awaited]:
-        """For an op on storages, with what else it waits for. None if `dispatch` is to decide."""
+        """The graph for an op on storages, and what else it waits for.
+
+        None if `dispatch` decides.
+        """
         scheduler, device = self._scheduler, tensor._device
         if graph is not None and graph.op_list is None:
             graph = None
@@ -231,6 +244,7 @@ class GraphRecorder:
         return Execution(self._scheduler, op_list)
 
     def _begin(self, device: Device, scope: Scope | None, outside: Awaited) -> PendingGraph:
+        """Open a new graph for this thread."""
         if len(self.open) > _MAX_OPEN:  # of threads that may have ended
             for key, stale in {**self.open}.items():
                 stale.start()
@@ -255,10 +269,11 @@ class GraphRecorder:
 def awaited_by(
     hazards: Hazards, graph: PendingGraph | None, scheduler: Scheduler, scope: Scope | None
 ) -> tuple[Awaited, Awaited]:
-    """What the op waits for besides `graph`, and the outside work that this comes down to.
+    """What the op waits for besides `graph`, and the outside work among and behind that.
 
-    Other graphs end unless their own outside work holds them up. They are started here, so
-    that two open ones never wait for each other.
+    Outside work is anything but a graph of the same executor and group, since such a graph ends
+    unless its own outside work holds it up. Other graphs are started here, so that two open ones
+    never wait for each other.
     """
     awaited: Awaited = {}
     for futures, is_needed in ((hazards.needs, True), (hazards.follows, False)):
@@ -295,7 +310,10 @@ def _key_of_number(op: Any, x: Any) -> object:
 
 
 def _length_for(rows: Sequence[Row]) -> int:
-    """A nearly full graph ends where a loop's body does, so that the next one has its program."""
+    """The number of ops at which the graph is full.
+
+    It ends where a loop's body does, so that the next graph is the same and finds its program.
+    """
     least = -(-3 * MAX_OPS // 4)
     if len(rows) < least:
         return least

@@ -1,4 +1,8 @@
-"""Running a thread's graph on the CPU: its program, its memory, and what its ops have to report."""
+"""Running a thread's graph on the CPU: its program, its memory, and its ops' warnings.
+
+Borrowed inputs that overlap become one buffer as the graph starts. Only then are all addresses
+known, and so the planner never has to consider that two buffers may be aliases.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +26,7 @@ from runnext.tensor.lowering.templates import RecordedOp, Row, issue_info_of, pr
 
 
 class Execution(JobRunner):
-    """Its result has the failure of each op that has failed by itself, by that op's number."""
+    """One run of an `OpList`. `run` returns the ops that have failed alone, by their numbers."""
 
     def __init__(self, scheduler: Scheduler, op_list: OpList, *, in_numpy: bool = False) -> None:
         """With `in_numpy` the reference back end runs it, even if there is a native engine."""
@@ -44,7 +48,7 @@ class Execution(JobRunner):
         return TimeShares(ops, run.compiled)
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
-        """Without the memory, ops with huge results fail alone: first those that are held."""
+        """If memory runs out, ops with huge results fail one by one: first those still held."""
         while True:
             try:
                 return self._prepare_all(is_timed)
@@ -109,12 +113,12 @@ class _LibraryCalls:
         self.rows = rows  # those in the program, which a node's `origin` counts
         self._numbers: list[int] | None = None
         self.failures: Failures = {}  # each node adds its own
-        self.errors: list[tuple[int, str, int]] = []  # likewise
+        self.errors: list[tuple[int, str, int]] = []  # as in `call_numpy`; each node adds its own
         self._unstored: dict[int, Any] = {}
 
     @property
     def numbers(self) -> Sequence[int]:
-        """Of `rows`, among the ops that were recorded. Risks and failures go by these."""
+        """For each of `rows`, its number among the recorded ops. Risks and failures use these."""
         return range(len(self.rows)) if self._numbers is None else self._numbers
 
     def leave_out_failed(self) -> None:

@@ -24,7 +24,10 @@ Failures: TypeAlias = dict[int, tuple[Failure, BaseException]]
 
 
 class JobRunner:
-    """One thread at a time calls `run`, which may be repeated after Ctrl-C. Any may `help`."""
+    """Prepares a program as a job of the engine, runs it, and reports what its ops have to say.
+
+    One thread at a time calls `run`, which may be repeated after Ctrl-C. Any thread may `help`.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -35,7 +38,10 @@ class JobRunner:
 
     @own_errstate
     def run(self, is_nested: bool = False) -> Failures:
-        """`is_nested` if it is a part of an op that a trace has heard of already."""
+        """Returns the ops that failed alone.
+
+        `is_nested` if it is part of an op that is being traced.
+        """
         tracer = self._scheduler.tracer
         if self._prepared is None:
             self._process = os.getpid()
@@ -60,7 +66,10 @@ class JobRunner:
 
     @own_errstate
     def help(self) -> None:
-        """Its errors are for `run` to raise. A forked child lacks the threads that were in it."""
+        """Work on the job, if it is prepared. Only `run` raises its errors.
+
+        A forked child must keep out, as it lacks the threads that were in the job.
+        """
         if (prepared := self._prepared) is not None and self._process == os.getpid():
             with suppress(Exception):
                 self._take_part(*prepared)
@@ -72,14 +81,15 @@ class JobRunner:
             prepared[1].cancel()
 
     def stop(self) -> None:
-        """Also wait for those that have."""
+        """Cancel it, and wait for the tiles that have begun."""
         self.cancel()
         self.help()
 
     def release(self) -> None:
-        """Once it has ended, on the thread that ran it.
+        """Drop the job's memory. The thread that ran the job calls this, once it has ended.
 
-        Without the GIL, what another thread drops is freed only when its maker next wakes.
+        Without the GIL, an object that another thread drops is freed only when its maker next
+        wakes.
         """
         self._prepared = None
 
@@ -87,16 +97,18 @@ class JobRunner:
         return True
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
+        """Find the program and take all its memory. No kernel has run if this raises."""
         raise NotImplementedError
 
     def _time_shares(self, run: HostRun) -> TimeShares:
         raise NotImplementedError
 
     def _finish(self, run: HostRun) -> Failures:
+        """Give the ops' warnings, and return their failures."""
         raise NotImplementedError
 
     def _take_part(self, run: HostRun, job: Job) -> None:
-        # They were quiet when they were issued.
+        # SciPy's functions join a graph only while their errors are ignored.
         with special_errstate() if self._calls_scipy else nullcontext():
             if run.compiled.needs_one_blas_thread:
                 pinned(self._scheduler, partial(run_job, self._scheduler, job))
@@ -113,7 +125,7 @@ def call_numpy(
     errors: list[tuple[int, str, int]],
     run_pieces: RunPieces | None = None,
 ) -> Any:
-    """Returns the node's results, and adds its floating-point errors to `errors`."""
+    """Run a node that calls NumPy. Returns its results, and adds its flags to `errors`."""
     views, numbers, log = iter(node.inputs), iter(scalars), ErrorLog()
     inputs = [run.value(next(views)) if type(x) is View else next(numbers) for x in call.inputs]
     bound = BoundOp(call.op, inputs, dict(call.params), [*map(run.array, views)])
@@ -127,7 +139,11 @@ def call_numpy(
 
 
 def store_results(run: HostRun, node: LibraryCall, unstored: dict[int, Any]) -> None:
-    """After Ctrl-C a node is run again, and must not read what it has stored."""
+    """Copy the results of `call_numpy` to the node's outputs.
+
+    They wait in `unstored`, since a node is run again after Ctrl-C, and must not then compute from
+    what it has already overwritten.
+    """
     if results := unstored[node.origin]:
         for view, result in zip(node.outputs, results, strict=True):
             run.array(view)[...] = result

@@ -82,5 +82,6 @@ def _taking_from(remaining: deque[T]) -> Iterator[T]:
 
 
 def _dismiss(helpers: list[Task[Any]]) -> None:
+    """Cancel the helpers that have not started, and wait for the rest."""
     for helper in [helper for helper in helpers if not helper.cancel()]:
         helper.result()

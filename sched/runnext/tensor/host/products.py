@@ -1,4 +1,7 @@
-"""Ops that call BLAS on the host: single-threaded, and large products in pieces."""
+"""Ops that call BLAS on the host.
+
+BLAS is held to one thread, and a large product is cut into pieces that the workers share.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -21,7 +24,7 @@ from runnext.tensor.lowering.routes import PLAIN_PRODUCTS
 def run_product(
     scheduler: Scheduler, bound: BoundOp, values: Sequence[Any], run_pieces: RunPieces
 ) -> Any:
-    """As `run_kernel` does, for an op whose profile is "product"."""
+    """Like `run_with`, for an op whose profile is "product"."""
     name, count = bound.op.name, len(bound.inputs)
     inputs, outs = values[:count], values[count:]
     whole = partial(run_kernel, bound.op, np, inputs, bound.params, outs)
@@ -48,7 +51,10 @@ def run_product(
 def run_with(
     scheduler: Scheduler, bound: BoundOp, values: Sequence[Any], run_pieces: RunPieces
 ) -> Any:
-    """As `run_kernel` does. For a product, `run_pieces` has to hold BLAS to one thread."""
+    """Call an op's kernel, and return its new arrays. `run_pieces` runs the pieces, if it has any.
+
+    For a product, `run_pieces` has to hold BLAS to one thread.
+    """
     op, count = bound.op, len(bound.inputs)
     if op.profile == "product" and not op.has_pieces:
         return run_product(scheduler, bound, values, run_pieces)
@@ -57,7 +63,7 @@ def run_with(
 
 
 def run_unshared(scheduler: Scheduler, bound: BoundOp, values: Sequence[Any]) -> Any:
-    """Likewise, with no help from the workers."""
+    """Like `run_with`, with all the pieces on this thread."""
 
     def run_pieces(pieces: Iterable[Piece]) -> None:
         pinned(scheduler, partial(run_serially, pieces))
@@ -67,6 +73,7 @@ def run_unshared(scheduler: Scheduler, bound: BoundOp, values: Sequence[Any]) ->
 
 
 def pinned(scheduler: Scheduler, fn: Callable[[], Any]) -> Any:
+    """Call `fn` with BLAS held to one thread, unless the executor leaves BLAS alone."""
     return fn() if scheduler.settings.blas_threads is None else on_one_thread(fn)
 
 

@@ -1,4 +1,8 @@
-"""Running one op on the host, now that its operands are there."""
+"""Running one op on the host, outside a graph.
+
+A large sum becomes a program of its own. The order of its terms then follows from its operand's
+layout, as it does in a graph, and its rounding depends on neither the workers nor the schedule.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -29,7 +33,7 @@ from runnext_devices.cpu import HOST
 def run_on_host(
     scheduler: Scheduler, bound: BoundOp, values: Sequence[Any], info: IssueInfo | None = None
 ) -> Any:
-    """As `run_kernel` does. With no `info`, the op is being issued on this thread."""
+    """Returns the op's new arrays. With no `info`, the op is being issued on this thread."""
     op = bound.op
     if op.pattern == ops.REDUCTION and getattr(values[0], "size", 1) > rules.MAX_NUMPY_TERMS:
         info = info or IssueInfo(CallSite(user_frame(1)), current_errstate()[0], 0.0)
@@ -43,7 +47,7 @@ def run_on_host(
 def _sum_as_a_program(
     scheduler: Scheduler, bound: BoundOp, operand: Array, info: IssueInfo
 ) -> tuple[Any] | None:
-    """As `run_kernel` does, or None if NumPy's own call gives what a graph would."""
+    """Returns the result, or None if NumPy's own call gives the bits that a graph would."""
     op, modes = bound.op, frozenset(info.errstate.values())
     if op.name not in SUMS or bound.outs or not can_report(modes):
         return None

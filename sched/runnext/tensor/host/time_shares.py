@@ -1,4 +1,4 @@
-"""Telling a trace where a graph's time went."""
+"""Dividing the measured time of a program's kernels among its ops, for a trace."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,10 @@ def share_of(call: Call, site: CallSite, seconds: float) -> Share:
 
 
 class TimeShares:
-    """A program's ops. The like ones of a line are one share, so a loop adds little to a trace."""
+    """The ops of one program.
+
+    Equal ops of one line are one share, so a loop adds little to a trace.
+    """
 
     def __init__(self, ops: Iterable[Share], compiled: Compiled) -> None:
         self.last_place: SourceLine | None = None
@@ -36,7 +39,7 @@ class TimeShares:
             self._parts.append({x: weight / whole for x, weight in weights.items()})
 
     def account(self, tracer: Tracer, run: HostRun, job: Job) -> list[Share]:
-        """Returns each share, with its time."""
+        """Tell the tracer of a job that has ended. Returns each share with its time."""
         totals, nodes = [0.0] * len(self.shares), []
         for kernel, _, tiles, after, seconds in zip(*run.schedule, job.seconds(), strict=True):
             parts = []

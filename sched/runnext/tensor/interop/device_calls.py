@@ -1,4 +1,8 @@
-"""`options(device=...).submit`: a user's function on a GPU, with its array arguments there."""
+"""`options(device=...).submit`: a user's function on a GPU, with its array arguments there.
+
+A device admits such functions one at a time, and each waits for its turn as an `async` task.
+Otherwise every queued call would hold a thread, and device memory for its arguments.
+"""
 
 import inspect
 import traceback
@@ -51,6 +55,7 @@ class _Resident(NamedTuple):
 def place_call(
     device: StreamDevice, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function and the arguments to submit in the place of the user's."""
     if inspect.iscoroutinefunction(fn):
         raise TypeError("an async function cannot run on a device: its stream belongs to a thread")
 
@@ -73,7 +78,7 @@ def tensor_read_by(declared: Declared) -> TensorImpl:
 
 
 def lost_write(label: str, argument: int | str) -> ValueError:
-    """`argument` is a keyword, or a position from 0."""
+    """The error for a write to an argument. `argument` is a keyword, or a position from 0."""
     which = repr(argument) if isinstance(argument, str) else argument + 1
     return ValueError(
         f"{label!r} wrote to its argument {which}, but a device works on copies, so the write "
@@ -124,6 +129,8 @@ def _from_any_device(value: Any, device: StreamDevice) -> Any:
 
 
 class _OnPeer(NamedTuple):
+    """An array on another GPU, from which this one can copy directly."""
+
     home: StreamDevice
     buffer: StreamBuffer
     written: Event
@@ -131,6 +138,8 @@ class _OnPeer(NamedTuple):
 
 
 class _InTransit(NamedTuple):
+    """An array on another GPU, on its way through the host."""
+
     first_leg: InternalReceive
 
 
@@ -185,6 +194,7 @@ class DeviceCall(GatedCall):
         return self._map_arrays(lambda x: x if id(x) in own else release(x), result)
 
     async def _bring(self, value: Any) -> Any:
+        """Start the send of an argument that is an array, and return any other as it is."""
         value = _from_any_device(value, self.device)  # a future's result
         if type(value) is _OnPeer:
             await value.written
@@ -208,6 +218,7 @@ class DeviceCall(GatedCall):
         return _Resident(buffer, layout)
 
     def _issue(self, stream: str, name: str, nbytes: int) -> Callable[[Event], None] | None:
+        """Tell the tracer, if there is one. Returns what to call with the work's event."""
         assert current.runner is not None
         tracer = current.runner.scheduler.tracer
         return None if tracer is None else tracer.issue(f"{self.device} {stream}", name, nbytes)
@@ -248,7 +259,7 @@ class DeviceCall(GatedCall):
         return self._map_arrays(detached, result) if tensors else result, changed
 
     def _map_arrays(self, fn: Callable[[Any], Any], item: Any, depth: int = 0) -> Any:
-        """The device's arrays in a result, also inside tuples, lists and dicts."""
+        """Apply `fn` to this device's arrays in a result, also inside tuples, lists and dicts."""
         kind = type(item)
         if depth >= _MAX_NESTING or not (kind in (list, tuple, dict) or hasattr(kind, "_make")):
             return fn(item) if device_of(item) is self.device else item

@@ -1,4 +1,4 @@
-"""An op as a program's cache knows it: with no data, and so equal to the next like it."""
+"""An op with numbered buffers in the place of its data, so that it can be a key of a cache."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,7 +13,7 @@ COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", 
 
 
 class Number(NamedTuple):
-    """A scalar operand. Its value is given when the program runs."""
+    """A scalar operand. Its value is bound when the program runs, so a loop needs one program."""
 
     kind: Any  # its type: Python's, which yields to an array's, or NumPy's
     exponent: Any = None  # its value, where that decides which function NumPy calls
@@ -29,6 +29,7 @@ class Call(NamedTuple):
 
 
 def number_for(op: Op, value: Any) -> Number:
+    """What has to be known of a scalar operand in order to lower the op."""
     kind = type(value)
     if op.types_by_value and not isinstance(value, np.generic) and value in (-1, 0.5, 2):
         return Number(kind, value)

@@ -1,4 +1,4 @@
-"""The ops of a graph while they are being collected: their calls, and the data behind those."""
+"""The ops of one graph while they are being collected, and the data behind their buffers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,11 @@ from runnext_devices.device import Device
 
 
 class OpList:
-    """It holds no replica that it makes. One that nobody holds when it starts is a temporary."""
+    """It holds its inputs, but has only weak references to its results.
+
+    So a result that the program has dropped by the time the graph starts is a temporary, and may
+    never be written to memory. The graph's lock guards all fields.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -33,11 +37,13 @@ class OpList:
         self.frozen: OpList | None = None
 
     def freeze(self) -> None:
+        """Keep a copy for the graph to run, as the graph starts in the middle of adding an op."""
         frozen = OpList(self.device)
         vars(frozen).update((x, y.copy()) for x, y in vars(self).items() if hasattr(y, "copy"))
         self.frozen = frozen
 
     def has_missed_its_last_op(self) -> bool:
+        """Whether the graph started without the op just added, which must then be issued again."""
         return self.frozen is not None and len(self.frozen.rows) < len(self.rows)
 
     def add(
@@ -48,7 +54,10 @@ class OpList:
         results: Sequence[TensorImpl],
         info: Any = None,
     ) -> CallTemplate:
-        """The tensors among its operands have those replicas, and any layouts that are given."""
+        """Append an op.
+
+        `replicas`, and `layouts` unless empty, are those of its tensor operands.
+        """
         op, count = bound.op, len(bound.inputs)
         operands: list[Any] = []
         buffers: list[int] = []
@@ -78,7 +87,7 @@ class OpList:
         return template
 
     def number_of(self, storage: Storage, replica: Replica, layout: Layout) -> int:
-        """Of the buffer in which an operand lies. A new one is an input."""
+        """The number of the buffer in which an operand lies. An unknown one becomes an input."""
         if (number := self.numbers.get(ref(replica))) is not None:
             return number
         if storage.borrowed is not None:
@@ -93,6 +102,7 @@ class OpList:
         self.nbytes = sum(self.sizes[n] for n in {*stored, *unstored})
 
     def live_results(self) -> dict[int, Replica]:
+        """The results to which something still refers, by buffer."""
         return {
             number: replica
             for key, number in self.numbers.items()
@@ -103,7 +113,7 @@ class OpList:
         return self.written.intersection(self.inputs)
 
     def add_input(self, replica: Replica, nbytes: int) -> int:
-        """In this order, Ctrl-C leaves at worst a buffer that no call uses."""
+        """Returns its number. In this order, Ctrl-C leaves at worst a buffer that no call uses."""
         number = len(self.sizes)
         self.sizes.append(nbytes)
         self.nbytes += nbytes

@@ -1,4 +1,8 @@
-"""Programs from calls, remembered so that a loop plans once."""
+"""From calls to a program. Programs are cached, so a loop lowers and plans its body once.
+
+On the CPU a value that nothing reads is still computed, because its warnings are due. A GPU gives
+no warnings, so there such nodes are dropped.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -29,6 +33,7 @@ def program_for(
 
 
 def lowered(calls: Sequence[Call], sizes: Sequence[int], *, on_host: bool = True) -> Builder:
+    """The nodes of these calls, not yet fused. Raises `NoLowering` if a rule declines its call."""
     counts = [sum(type(x) is Number for x in call.inputs) for call in calls]
     builder, slot = Builder(sizes, sum(counts)), 0
     for builder.origin, (call, scalars) in enumerate(zip(calls, counts, strict=True)):
@@ -41,6 +46,7 @@ def lowered(calls: Sequence[Call], sizes: Sequence[int], *, on_host: bool = True
 
 
 def routine_for(call: Call) -> Routine | None:
+    """The engine's own C function for a call that cannot be fused, if it has one."""
     views: Any = (*call.inputs, *call.outputs)
     if call.op.routine is None or call.is_write:
         return None

@@ -1,4 +1,8 @@
-"""Whether an op can be in a graph, and as what. An answer holds for all with its signature."""
+"""Whether an op can be in a graph, and as what. The answer holds for its whole signature.
+
+A fused kernel has no way to raise, and must give NumPy's bits and warnings. So an op is fused only
+if its nodes cannot fail on their values, and if NumPy has no special case for the call.
+"""
 
 import os
 from collections.abc import Sequence
@@ -44,15 +48,17 @@ _EXACT = _EXACT_ON_COMPLEX.union(
 
 
 class Route(Enum):
-    FUSED = auto()
+    """How an op runs on the host, if it does not run inline."""
+
+    FUSED = auto()  # as nodes of a graph's kernels
     HUGE = auto()  # likewise, but its result may not fit in memory, and then it fails alone
     LIBRARY = auto()  # a node that calls NumPy
     FALLIBLE = auto()  # likewise, and it may fail on its values
-    TASK = auto()
+    TASK = auto()  # in no graph
 
 
 def runs_on_a_gpu(bound: BoundOp, results: Sequence[Any]) -> bool:
-    """The operands' layouts must be known."""
+    """Whether CUDA source can be generated for the op. Its operands' layouts must be known."""
     forms = [x._final_layout() if isinstance(x, TensorImpl) else x for x in bound.operands]
     if _checks_a_scalar(bound, forms):
         return False
@@ -96,8 +102,9 @@ def is_copied_in_order(bound: BoundOp) -> bool:
 
 
 def _has_two_loops(name: str, dtype: np.dtype[Any]) -> bool:
-    """NumPy's vector loop may round otherwise than the scalar one, which it uses for operands
-    that run backwards or overlap.
+    """Whether NumPy's vector loop may round otherwise than its scalar one.
+
+    NumPy uses the scalar loop for operands that run backwards or overlap.
     """
     if dtype.kind == "c":
         return name not in _EXACT_ON_COMPLEX
@@ -105,7 +112,7 @@ def _has_two_loops(name: str, dtype: np.dtype[Any]) -> bool:
 
 
 def _nodes(bound: BoundOp, results: Sequence[Any], *, on_host: bool = True) -> list[Node] | None:
-    """None if it has none, or if they could fail."""
+    """The op's nodes on stand-alone buffers. None if it has none, or if they could fail."""
     if not all(isinstance(x, Layout) for x in results):
         return None
     numbers = count()
@@ -133,7 +140,7 @@ def _nodes(bound: BoundOp, results: Sequence[Any], *, on_host: bool = True) -> l
 
 @own_errstate
 def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
-    """A kernel has no way to raise. Only a Python integer's value is in the signature."""
+    """Of the scalars, it looks only at Python integers: no other's value is in the signature."""
     integers = {
         x: scalars[x.slot]
         for x in node.inputs
@@ -155,7 +162,7 @@ def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
 
 
 def _gives_numpys_bits(node: Node) -> bool:
-    """Or, for a large sum, stays within the documented bound."""
+    """Whether a kernel gives NumPy's bits, or for a large sum stays within the documented bound."""
     if isinstance(node, Map):
         # Which of two zeros these pick depends on where an element falls in a vector loop.
         if node.function.name in ("fmax", "fmin") and node.types[0].kind == "f":

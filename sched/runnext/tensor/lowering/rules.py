@@ -1,4 +1,4 @@
-"""From a call to the nodes that compute it, in the dtypes that NumPy would use."""
+"""The lowering rules: from one call to the nodes that compute it, in NumPy's own dtypes."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -35,18 +35,18 @@ _JOINED_BY = {
 
 
 class NoLowering(Exception):
-    """This use of the op has no nodes."""
+    """The op's rule does not cover this call, which is then left to NumPy."""
 
 
 class Given(NamedTuple):
-    """A scalar whose dtype is yet to be chosen."""
+    """A scalar operand whose dtype the rule has yet to choose."""
 
     slot: int
     number: Number
 
 
 class Lowering:
-    """Of one call, whose scalars are in the slots from `first_slot` on."""
+    """What a rule works with: one call, whose scalars are in the slots from `first_slot` on."""
 
     def __init__(self, builder: Builder, call: Call, first_slot: int, on_host: bool) -> None:
         slots = iter(range(first_slot, first_slot + len(call.inputs)))
@@ -66,7 +66,7 @@ class Lowering:
         return first
 
     def operand(self, value: View | Given | Scalar, dtype: DType) -> Operand:
-        """For use as `dtype`."""
+        """`value` as the operand of a node that computes in `dtype`."""
         if not isinstance(value, Given):
             return value
         own = np.dtype(int if value.number.kind in _INTEGERS else value.number.kind)
@@ -83,7 +83,7 @@ class Lowering:
         return self.builder.map(function, [*map(self.operand, inputs, types)], types, output)
 
     def ufunc(self, ufunc: np.ufunc, inputs: Sequence[Any], output: View | Layout) -> View:
-        """Into `output`, or into a temporary that is laid out like it."""
+        """Add a node for a ufunc. If `output` is a layout, the result is a temporary like it."""
         types = _loop(ufunc, inputs, None)
         if isinstance(output, Layout):
             output = self.builder.temporary(output, types[-1])
@@ -106,6 +106,7 @@ def _type_of(value: Any) -> Any:
 
 
 def _loop(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any) -> tuple[DType, ...]:
+    """The dtypes of the inner loop that NumPy would choose: its inputs, and then its results."""
     if ufunc in _LOGICAL:
         return (_BOOL,) * ufunc.nargs
     types = [*map(_type_of, inputs)]
@@ -155,6 +156,8 @@ def _elementwise(ufunc: np.ufunc, lower: Lowering, inputs: Sequence[Any] = ()) -
 
 
 class _Spy(np.ndarray[Any, DType]):
+    """An array that returns the ufunc that one of its operators calls."""
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return ufunc if inputs[0] is self else None
 
@@ -329,7 +332,7 @@ def _roll(lower: Lowering) -> None:
 
 
 def _centre(sign: int, lower: Lowering) -> None:
-    """`fftshift` and its inverse."""
+    """The rule for `fftshift`, or with a `sign` of -1 for its inverse."""
     shape, axes = lower.source.layout.shape, lower.params.get("axes")
     axes = range(len(shape)) if axes is None else np.atleast_1d(axes).tolist()
     if not axes:
@@ -395,7 +398,7 @@ _BY_NAME: dict[str, Rule] = {
 
 
 def rule_for(op: ops.Op) -> Rule | None:
-    """None if it is no op for a graph."""
+    """None if the op cannot be fused."""
     if op.pattern == ops.REDUCTION:
         return _reduction
     if op.pattern and op.ufunc is not None:

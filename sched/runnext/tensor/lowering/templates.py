@@ -1,4 +1,8 @@
-"""What a graph keeps of each op. A loop's graphs are alike, so little is made for each."""
+"""The compact form in which a graph keeps each op.
+
+A loop issues the same ops again and again on new buffers. So all that stays the same is in one
+shared `CallTemplate`, and each op adds only a `Row`, which is a tuple.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -14,7 +18,10 @@ _NAMED_OPS = 6
 
 
 class CallTemplate:
-    """A call less the numbers of its buffers. It compares by identity, which is quick to hash."""
+    """A call without the numbers of its buffers.
+
+    It compares by identity, which is quick to hash.
+    """
 
     __slots__ = ("call", "calls_numpy", "is_write", "layout", "nbytes", "seconds")
 
@@ -27,6 +34,7 @@ class CallTemplate:
         self.nbytes = self.layout.nbytes
 
     def on(self, buffers: Sequence[int]) -> Call:
+        """The call on these buffers."""
         op, inputs, params, outputs, is_write, is_fused = self.call
         views: Any = tuple(
             [View(buffers[x[0]], x[1]) if type(x) is View else x for x in inputs + outputs]
@@ -40,12 +48,12 @@ def template_of(call: Call, seconds: float, *types_of_params: type) -> CallTempl
     return CallTemplate(call, seconds)
 
 
-# An op's form, its buffers, its scalars, and on the host how to report its errors.
+# An op's template, its buffers, its scalars, and on the host how to report its errors.
 Row: TypeAlias = tuple[CallTemplate, tuple[int, ...], Sequence[Any], IssueInfo | Origin | None]
 
 
 class RecordedOp(NamedTuple):
-    """A row spelt out, for what is rare: a new program, a warning, a failure or a trace."""
+    """A row in full. It is made only for a new program, a warning, a failure or a trace."""
 
     call: Call
     scalars: Sequence[Any]
@@ -66,7 +74,7 @@ def issue_info_of(row: Row) -> Any:
 def program_of(
     templates: tuple[CallTemplate, ...], buffers: tuple[tuple[int, ...], ...], *rest: Any
 ) -> Program:
-    """`program_for` those calls, which are made only if they are new."""
+    """Like `program_for`, with a key that is quicker to make and to hash."""
     return program_for(tuple(map(CallTemplate.on, templates, buffers)), *rest)
 
 
@@ -75,5 +83,6 @@ def name_of(rows: Sequence[Row]) -> str:
 
 
 def listed(ops: Iterable[str]) -> str:
+    """The names of a graph's ops as one label, for traces and errors."""
     names = [*dict.fromkeys(ops)]
     return ", ".join(names if len(names) <= _NAMED_OPS else [*names[:_NAMED_OPS], "..."])

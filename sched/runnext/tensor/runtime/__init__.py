@@ -1,1 +1,5 @@
-"""Running one op as a task: what it waits for, its launch, and its pieces on the workers."""
+"""Ordering and launching work on tensors.
+
+`hazards` finds what an op has to wait for, `transfers` brings its operands to its device, and
+`launch` starts it there once that is done.
+"""

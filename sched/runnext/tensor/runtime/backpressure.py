@@ -14,14 +14,17 @@ _MAX_WAITS = 4
 
 
 class HostOp(OpTask[object]):
-    """Once running it waits for nothing of the user's, so it is safe to wait for."""
+    """An op or a graph as a task.
+
+    Once it runs it waits for no user's code, so a wait for it is safe.
+    """
 
     __slots__ = ()
 
 
 @contextmanager
 def running_ahead() -> Iterator[None]:
-    """Graphs get the window of single ops, for a burst whose length is bounded already."""
+    """Let more graphs queue up than usual, for a burst whose length is bounded already."""
     token = GRAPH_WINDOW.set(OP_WINDOW)
     try:
         yield
@@ -30,7 +33,10 @@ def running_ahead() -> Iterator[None]:
 
 
 def throttle(scheduler: Scheduler, window: int) -> None:
-    """It waits for more than one op, to make up for the calls that found none running."""
+    """While more than `window` tasks wait for their inputs, wait for an op that is running.
+
+    It waits for a few in turn, to make up for earlier calls that found none running.
+    """
     for _ in range(_MAX_WAITS):
         if scheduler.load.blocked() <= window or in_event_loop():
             return

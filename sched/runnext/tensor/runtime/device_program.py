@@ -1,4 +1,4 @@
-"""x"""
+"""Running the ops of an `OpList` on a stream device, as one submission with one event."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -19,6 +19,8 @@ from runnext_devices.sync.event import Event
 
 
 class DeviceProgram:
+    """Ops are added to its `op_list`, and `launch` then hands them all to the device."""
+
     def __init__(self, device: StreamDevice) -> None:
         self.op_list = OpList(device)
         self._device = device
@@ -26,7 +28,7 @@ class DeviceProgram:
         self._launch: Any = None
 
     def launch(self) -> tuple[Event]:
-        """Once its inputs have been launched. It may be repeated after Ctrl-C."""
+        """Call it once the inputs have been launched. It may be repeated after Ctrl-C."""
         if self._launch is None:
             op_list = self.op_list.frozen or self.op_list
             written, results = op_list.written_inputs(), op_list.live_results()
@@ -45,7 +47,7 @@ class DeviceProgram:
 
 
 class _ProgramKernel:
-    """What the device calls, on its own thread. So planning and compiling hold up no caller."""
+    """What the device calls on its submission thread, so that compiling holds up no caller."""
 
     def __init__(
         self, op_list: OpList, inputs: tuple[int, ...], results: tuple[int, ...], site: CallSite
@@ -66,7 +68,7 @@ class _ProgramKernel:
                 templates, buffers, self._sizes, self._inputs, self._results, False
             )
             sizes = [self._sizes[number] for number in self._results]
-            # All memory is taken first, so that an attempt that lacks it has had no effect.
+            # All memory is taken first, so the device can evict and try again with no harm done.
             new = [xp.empty(size, np.uint8) for size in (*sizes, *program.scratch)]
             scalars = [*chain(*given, program.constants)]
             self.launches = self._run(xp, program, self.__name__, [*blocks, *new], scalars)

@@ -17,7 +17,10 @@ _KEY = "_runnext_report"
 
 
 class _Report(WatchedFailure):
-    """It holds a copy of the error, since a cycle would put off the log until a collection."""
+    """Logs a device's error if nobody reads it.
+
+    It holds a copy of the error, since a cycle would put off the log until a collection.
+    """
 
     __slots__ = ("has_failed_an_op",)
 
@@ -35,7 +38,10 @@ class _Report(WatchedFailure):
 
 
 class Transfer(EventFuture):
-    """Its own failure is not logged: it is tried again, or it fails whatever needed it."""
+    """The future of a copy.
+
+    Its failure is not logged: it is tried again, or fails what needed it.
+    """
 
     __slots__ = ()
 
@@ -51,6 +57,8 @@ class Transfer(EventFuture):
 
 
 class DeviceOp(Transfer):
+    """The future of a kernel. Its failure is logged if nobody reads it."""
+
     __slots__ = ()
 
     def _report(self, error: BaseException) -> _Report:
@@ -61,7 +69,7 @@ class DeviceOp(Transfer):
 
 
 def take_over(error: BaseException) -> None:
-    """The error is about to be raised, to the user or in a task that will report it."""
+    """Mark a device's error as read: it is about to be raised to the user, or in a task."""
     _report_of(error, "").is_read = True
 
 

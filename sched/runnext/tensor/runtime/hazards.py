@@ -1,4 +1,9 @@
-"""What an op has to wait for, and its own place among the accesses to its operands."""
+"""What an op has to wait for, and the record of its own accesses for later ops.
+
+A read follows the earlier writes of its storage, and a write also follows the earlier reads. Every
+op that does not run inline is ordered here, whether it joins a graph or goes by itself. The one
+exception is `graphs.fast_path`, which gives the same answer for the commonest case.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +23,10 @@ SMALL_SHARE = 1 / 64
 
 
 class Hazards:
-    """Making it sends for the operands. `new` are the results that the op makes."""
+    """The dependencies of one op. Making it starts the transfers of the op's operands.
+
+    `new` are the tensors that the op makes. Nothing else knows of the op until `enter` is called.
+    """
 
     __slots__ = (
         "_superseded",
@@ -39,12 +47,12 @@ class Hazards:
         self.device = device
         self.new = new
         self.needs: list[Future[Any]] = []  # whose failure is the op's own
-        self.follows: list[Future[Any]] = []
+        self.follows: list[Future[Any]] = []  # which only have to end first
         self.written = [tensor._storage.history for tensor in (*bound.outs, *new)]
         self.outs = bound.outs
         self._superseded: list[Work] = []
         if bound.outs:
-            # Readers before writers: one that is superseded in between has left its successor.
+            # Readers first, as `runnext.memory.history` explains.
             for history in self.written:
                 self._superseded += [*history.reads]
             self.follows += [work.seen_from(device) for work in self._superseded]
@@ -63,7 +71,7 @@ class Hazards:
             self.replicas.append(replica)
 
     def enter(self, work: Work) -> None:
-        """List the work that does the op, which may hold earlier ops too."""
+        """Record `work`, which does this op and perhaps others, in the operands' histories."""
         first_out = len(self._tensors) - len(self.outs)
         read = [tensor._storage.history for tensor in self._tensors[:first_out]]
         enter(work, read, self.written, [x for x in self._superseded if x is not work])
@@ -79,7 +87,7 @@ class Hazards:
         return [*self.follows, *transfers.producers(histories, self.replicas)]
 
     def nbytes(self) -> int:
-        """At least what the op needs on its device."""
+        """An upper bound on the bytes of the op's operands and results on its device."""
         total = 0
         for tensor in (*self._tensors, *self.new):
             storage = tensor._storage
@@ -88,7 +96,7 @@ class Hazards:
         return total
 
     def fit_easily(self, more_bytes: int = 0) -> bool:
-        """Whether it is safe to count on the op having room, along with that many more bytes."""
+        """Whether the op is sure to find room on its device, along with `more_bytes`."""
         nbytes, capacity = self.nbytes() + more_bytes, self.device._capacity()
         if nbytes <= capacity * SMALL_SHARE:
             return True

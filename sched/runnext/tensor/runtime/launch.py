@@ -1,4 +1,4 @@
-"""An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
+"""Launching one op by itself: as a task on the host, or as a kernel on a device."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -40,7 +40,10 @@ def schedule(
     is_generated: bool = False,
     estimate: float = 0.0,
 ) -> Work:
-    """`bound` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
+    """Issue an op whose operands are tensors and scalars. `new` are its results, if any.
+
+    With `is_generated` it runs as a generated kernel, and not through the device's array library.
+    """
     hazards = Hazards(scheduler, bound, device, new)
     start: Callable[[], tuple[Event]]
     if is_generated:
@@ -80,7 +83,8 @@ def issue(
             (work,) = op_tasks.start_on(device, scheduler, name, start, needs, follows, 1, scope)
             if follow is not None:
                 follow(work.done)
-            # What may fail must not take the other ops of a reader's graph with it.
+            # A device's graph fails as a whole. So readers wait for the end of an op that may fail,
+            # and not just for its launch.
             if isinstance(device, StreamDevice) and (checks_values or not hazards.fit_easily()):
                 work.launched = work.done
         hazards.enter(work)
@@ -100,7 +104,7 @@ def view_on(xp: Any, block: Any, layout: Layout) -> Any:
 
 
 def conform(xp: Any, array: Array, layout: Layout) -> Array:
-    """Views of a result may exist already, so its value must have the layout they assume."""
+    """`array`, or a copy, in `layout`: views of the result that exist already assume that."""
     if array.shape != layout.shape or array.dtype != layout.dtype:
         raise RuntimeError(
             f"expected {layout.shape} {layout.dtype}, got {array.shape} {array.dtype}"
@@ -113,7 +117,7 @@ def conform(xp: Any, array: Array, layout: Layout) -> Array:
 
 
 class OpLaunch:
-    """Also the kernel that the device calls."""
+    """One op on its way to a device. `start` hands it over, and the device then calls it."""
 
     __slots__ = (
         "bound",

@@ -23,7 +23,11 @@ def start_on(
     scope: Scope | None = None,
     kind: type[Transfer] = DeviceOp,
 ) -> list[Work]:
-    """Work for each event that `start` returns. With nothing to wait for, it is called here."""
+    """Call `start` once `needs` have succeeded and `follows` have ended.
+
+    Returns a `Work` for each of the `events` that `start` returns. With nothing to wait for,
+    `start` is called on this thread, since every worker may be busy.
+    """
     launched: Future[Any] = DONE
     for future in (DONE, *needs, *follows):
         if not future._done and (start_deferred := scheduler.deferred.get(future)):

@@ -1,4 +1,9 @@
-"""Bringing a tensor's bytes to where they are needed, once."""
+"""Bringing a tensor's bytes to the device that needs them.
+
+A whole storage moves once, and stays there as a replica until the next write elsewhere. A view that
+is at most half of its storage may move by itself: to a device as a dense *view copy*, or to the
+host for a single read. Each transfer is recorded as a reader, so later writes wait for it.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,14 +28,17 @@ from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.event import Event
 
 _MANY_WRITES = 32  # only declared ones pile up
-_KEPT_SHARE = 1 / 64  # of a device's memory, for an excerpt that no tensor holds
+_KEPT_SHARE = 1 / 64  # of a device's memory, for a view copy that no tensor holds
 _ROUND_TRIP_BYTES = 1 << 18  # would cross in the time that any receive takes
 
 
 def replica_for(
     scheduler: Scheduler, storage: Storage, device: Device, needs: list[Future[Any]]
 ) -> Replica:
-    """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
+    """The storage's replica on `device`. Starts a transfer if need be, and does not wait.
+
+    Adds to `needs` the futures that a reader has to wait for.
+    """
     if RECORDINGS and (recording := recording_here()):
         recording.refuse(
             "asks for a tensor's value, as `if`, `float`, `print`, `np.array`, a task or a "
@@ -57,7 +65,7 @@ def replica_to_read(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
 
 
 def _is_received_in_part(storage: Storage, layout: Layout) -> bool:
-    """Once the parts have cost as much as the whole would, as in a loop over rows, that comes."""
+    """Whether to fetch only this view. Once parts have cost as much as the whole, that comes."""
     whole = storage.nbytes()
     is_small = 2 * layout.nbytes <= whole and storage.read_in_parts < whole
     return is_small and isinstance(_holder(storage), StreamDevice)
@@ -96,7 +104,7 @@ def operand_on(
 
 
 def needs_view_copy(tensor: TensorImpl, device: Device) -> bool:
-    """Whether it is a small part of a host storage, the rest of which `device` has no use for."""
+    """Whether the tensor is a small view of host data that is not on `device` as a whole."""
     storage, layout = tensor._storage, tensor._layout
     return (
         layout is not None
@@ -117,7 +125,7 @@ def bytes_to_move(tensor: TensorImpl, device: Device) -> int:
 
 
 def send_ahead(tensor: TensorImpl) -> None:
-    """Start bringing it to its own device, unless only parts of it can ever be there."""
+    """Start bringing a tensor to its own device, unless it is too large ever to be there whole."""
     storage, device = tensor._storage, tensor._device
     if RECORDINGS and recording_here():
         return
@@ -192,7 +200,7 @@ def _send(
 def _send_across(
     scheduler: Scheduler, storage: Storage, home: StreamDevice, device: StreamDevice
 ) -> Replica:
-    """It starts when the data is there, so that a slow device holds up no other."""
+    """A copy between two GPUs. It starts once the data exists, so a slow one holds up no other."""
     source = replica_for(scheduler, storage, home, [])
     needs = producers([storage.history], [source])
 
