@@ -20,7 +20,7 @@ def sorted_in_place(x):
     return y
 
 
-CUT = [
+SORTS_AND_STATISTICS = [
     lambda x: np.sort(x),
     lambda x: np.sort(x, 0, "stable"),
     lambda x: np.argsort(x, axis=1),
@@ -36,6 +36,8 @@ CUT = [
     lambda x: np.quantile(x, [0, 1], (0, 1)),
     lambda x: np.quantile(x, np.float64(0.7), 1, method="nearest", keepdims=True),
     lambda x: np.quantile(x, np.array([0.25], "f4"), 1, keepdims=True),
+]
+TRANSFORMS = [
     lambda x: fft.fft(x),
     lambda x: fft.ifft(x, 7, 0, "ortho"),
     lambda x: fft.rfft(x, n=50, axis=1),
@@ -47,6 +49,7 @@ CUT = [
     lambda x: fft.rfft2(x),
     lambda x: fft.irfftn(x),
 ]
+CUT = SORTS_AND_STATISTICS + TRANSFORMS
 WHOLE = [
     lambda x: np.sort(x, None),
     lambda x: np.cumsum(x),
@@ -121,8 +124,8 @@ def test_bits_with_ties_zeros_and_nans(workers):
     with runnext.Executor(workers) as ex:
         for fn in CUT:
             same_bits(ex, fn, x)
-            if "fft" not in named(fn):  # which mixes NaNs of either sign
-                same_bits(ex, fn, with_nans)
+        for fn in SORTS_AND_STATISTICS:  # a transform mixes NaNs of either sign
+            same_bits(ex, fn, with_nans)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
