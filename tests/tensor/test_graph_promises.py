@@ -199,7 +199,7 @@ def test_a_loops_thread_runs_no_graph(ex, in_calls, run):
 def test_a_forked_child_never_waits_for_its_parents_graph(stage):
     child = run_child(f"""
         import os, signal, threading, warnings, numpy as np, runnext
-        from runnext.tensor.graphs import jobs
+        from runnext.tensor.host import jobs
         warnings.simplefilter("ignore")
         stage, ex = {stage!r}, runnext.Executor(1)
         ex._dispatcher.inline_seconds = -1
