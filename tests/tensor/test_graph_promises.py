@@ -16,7 +16,8 @@ import runnext
 from runnext.backends.host import HostRun
 from runnext.core.native import run_job
 from runnext.core.native.plain import PlainJob
-from runnext.tensor.graphs import execution, jobs, routes
+from runnext.tensor.host import execution, jobs
+from runnext.tensor.lowering import routes
 from support import PATIENCE, interrupted_in, programs_seen, run_child, until, workers_held
 
 pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.not_in_race_mode]
@@ -198,7 +199,7 @@ def test_a_loops_thread_runs_no_graph(ex, in_calls, run):
 def test_a_forked_child_never_waits_for_its_parents_graph(stage):
     child = run_child(f"""
         import os, signal, threading, warnings, numpy as np, runnext
-        from runnext.tensor.graphs import jobs
+        from runnext.tensor.host import jobs
         warnings.simplefilter("ignore")
         stage, ex = {stage!r}, runnext.Executor(1)
         ex._dispatcher.inline_seconds = -1

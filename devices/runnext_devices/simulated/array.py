@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from runnext_devices.host_arrays import Array
 from runnext_devices.simulated import quirks
-from runnext_devices.simulated.timeline import Touch
+from runnext_devices.simulated.timeline import MemoryUse
 
 if TYPE_CHECKING:
     from runnext_devices.simulated.driver import SimulatedDriver
@@ -113,6 +113,8 @@ class SimulatedArray(NDArrayOperatorsMixin):
 
 
 class _Call:
+    """One call of a NumPy function on simulated arrays."""
+
     def __init__(self, driver: "SimulatedDriver", fn: Any, args: Any, kwargs: Any) -> None:
         self._driver = driver
         self._operands: dict[int, SimulatedArray] = {}  # by the id of their data
@@ -151,7 +153,7 @@ class _Call:
 
         results = _map_arrays(place, forms)
         kernel = partial(_fill, self._fn, self._arguments, targets)
-        self._driver.current_stream().run(kernel, touch=Touch(repr(name), read, written))
+        self._driver.current_stream().run(kernel, touch=MemoryUse(repr(name), read, written))
         return results
 
     def wait_and_run(self) -> Any:
@@ -161,7 +163,7 @@ class _Call:
         def place(value: Any) -> SimulatedArray:
             if (result := self._as_view(value)) is None:
                 result = self._driver.like(np.asarray(value), "K")
-                touch = Touch("a kernel", writes=[result._data])
+                touch = MemoryUse("a kernel", writes=[result._data])
                 stream.run(partial(np.copyto, result._data, value), touch=touch)
             return result
 

@@ -1,4 +1,8 @@
-"""Launching kernels on the compute stream, ahead of the device but within a window."""
+"""Launching kernels on the compute stream, ahead of the device but within a window.
+
+The window is in the device and not in the scheduler, so that it covers every executor that uses the
+device. A launch that waits beyond it holds no device memory.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +11,7 @@ from runnext_devices.streams.buffer import StreamBuffer
 from runnext_devices.streams.completion import CompletionThread
 from runnext_devices.streams.context import DeviceContext
 from runnext_devices.streams.driver import Stream
-from runnext_devices.streams.eviction import Evictor
+from runnext_devices.streams.eviction import Evictor, MemoryNeed
 from runnext_devices.streams.staging import Uploader
 from runnext_devices.sync.event import Event
 
@@ -17,7 +21,7 @@ _WINDOW_SHARE = 1 / 8
 
 
 class Compute:
-    """Used by the feeder."""
+    """The compute stream and its window. Used by the submission thread."""
 
     def __init__(
         self,
@@ -48,8 +52,8 @@ class Compute:
         return None
 
 
-class Launch:
-    """Made on any thread, and from then on the feeder's. Others read `outputs` and `event`."""
+class KernelLaunch:
+    """Made on any thread, and then the submission thread's. Others read `outputs` and `event`."""
 
     __slots__ = ("compute", "event", "inputs", "kernel", "outputs", "written")
 
@@ -69,13 +73,14 @@ class Launch:
         self.event = compute.context.event()
 
     def run(self) -> None:
+        """Issue the kernel, or fail its event. A second call does nothing."""
         if self.kernel is None:
             return
         compute = self.compute
         try:
             if (failed := next((x for x in self.inputs if x.error is not None), None)) is not None:
                 if failed.never_sent:  # for want of room, perhaps; then name the op it was for
-                    compute.evictor.require_fit(*self._needs())
+                    compute.evictor.require_fit(self._need())
                 assert failed.error is not None
                 return self._fail(failed.error)
             while (obstacle := compute.obstacle()) is not None:
@@ -88,17 +93,18 @@ class Launch:
                 return self._restore_and_issue()
             except MemoryError:
                 pass  # leave the handler first, as the error's frames hold device memory
-            compute.evictor.retry(self._restore_and_issue, *self._needs())
+            compute.evictor.retry(self._restore_and_issue, self._need())
         except Exception as error:
             self._fail(error.with_traceback(None))  # its frames hold device memory
         finally:
             self.inputs = self.written = ()
 
-    def _needs(self) -> tuple[str, Sequence[StreamBuffer], list[int]]:
+    def _need(self) -> MemoryNeed:
         assert self.kernel is not None
-        return self.kernel.__name__, self.inputs, [buffer.nbytes for buffer in self.outputs]
+        return MemoryNeed(self.kernel.__name__, self.inputs, [x.nbytes for x in self.outputs])
 
     def _restore_and_issue(self) -> None:
+        """Send the inputs that have been evicted back to the device, and issue the kernel."""
         context = self.compute.context
         if context.faults:
             raise context.failure()
@@ -126,7 +132,7 @@ class Launch:
             except Exception as error:
                 if compute.context.driver.lacks_memory(error):
                     raise
-                # If a fault is the cause, the stream's event shows that.
+                # An event is recorded all the same. If a fault is the cause, that event shows it.
                 failure, results = error.with_traceback(None), [None] * len(self.outputs)
             stream_event = stream.record()
         except (MemoryError, DeviceError):

@@ -1,11 +1,11 @@
 """Copies straight from one device to another.
 
-The source's feeder lends the block, in order with its other work on that buffer, and the
-target's feeder copies it. Each may wait for the other, which cannot deadlock because the two
-jobs of every copy join their backlogs together.
+The source's submission thread provides the block, in order with its other work on that buffer, and
+the target's copies it. Each may wait for the other. That cannot deadlock, because the two jobs of
+every copy join their backlogs together.
 
-The target waits on the host for the source's last write, which callers have normally seen
-finish. A wait on the stream would let it go on with rubbish if the source faulted.
+The target waits on the host for the source's last write, which callers have normally seen finish. A
+wait on the stream would let it go on with rubbish if the source faulted.
 """
 
 from runnext_devices.host_arrays import Array
@@ -16,8 +16,8 @@ from runnext_devices.streams.driver import DeviceArray, StreamEvent, allocate
 from runnext_devices.sync.event import Event
 
 
-class Loan:
-    """Written by the source's feeder until `ready` settles, and then by the target's."""
+class PeerTransfer:
+    """Written by the source's submission thread until `ready` settles, and then by the target's."""
 
     def __init__(self, context: DeviceContext, released: Event) -> None:
         self.context = context  # the source's
@@ -40,39 +40,46 @@ class Loan:
 
 
 class Peers:
-    """Used by the feeder. Its stream is apart, so that these copies overlap with sends."""
+    """Used by the submission thread. It has its own stream, so its copies overlap with sends."""
 
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
         self._stream = context.driver.stream()
         self.completions = CompletionThread(context, "peer")
-        self._lent: list[Event] = []
+        self._outgoing: list[Event] = []
 
-    def lend(self, buffer: StreamBuffer, loan: Loan) -> None:
+    def provide(self, buffer: StreamBuffer, transfer: PeerTransfer) -> None:
+        """On the source device: put the buffer's block, or its evicted copy, in `transfer`."""
         error = buffer.error
         if error is None and self._context.faults and buffer.spill is None:
             error = self._context.failure()
         elif buffer.block is None or self._context.faults:
-            loan.spill = buffer.spill
+            transfer.spill = buffer.spill
         elif error is None:
-            loan.block, loan.last_write = buffer.block, buffer.last_write
-            buffer.note_copy_out(loan.released)
-            self._lent = [*(x for x in self._lent if not x._has_settled()), loan.released]
-        loan.ready.settle(error)
+            transfer.block, transfer.last_write = buffer.block, buffer.last_write
+            buffer.note_copy_out(transfer.released)
+            self._outgoing = [
+                *(x for x in self._outgoing if not x._has_settled()),
+                transfer.released,
+            ]
+        transfer.ready.settle(error)
 
-    def copy(self, loan: Loan, buffer: StreamBuffer, arrived: Event) -> None:
-        """Give `buffer` a block with the lent bytes. If it raises, it has settled no event."""
+    def copy(self, transfer: PeerTransfer, buffer: StreamBuffer, arrived: Event) -> None:
+        """On the target device: give `buffer` a block with the bytes.
+
+        If it raises, no event settles.
+        """
         stream = self._stream
         with self._context.using(stream):
             block = allocate(self._context.driver, buffer.nbytes)
-            stream.copy_across(block, loan.block, buffer.nbytes)
+            stream.copy_across(block, transfer.block, buffer.nbytes)
             stream_event = stream.record()
         buffer.block, buffer.last_write, buffer.unawaited = block, stream_event, True
-        arrived._subscribe(loan.end)
+        arrived._subscribe(transfer.end)
         self.completions.watch(stream_event, arrived, block)
 
     def drain(self) -> None:
         """Wait until no copy holds a block of this device."""
         self.completions.drain()
-        while self._lent:
-            self._lent.pop()._wait()
+        while self._outgoing:
+            self._outgoing.pop()._wait()

@@ -1,4 +1,4 @@
-"""`Graph`: the public face."""
+"""`Graph`: what `Executor.capture` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -7,11 +7,13 @@ from typing import Any
 from runnext.core.lowlevel import counted, label_of, printable
 from runnext.tensor.autograd_hooks import LISTENERS, listeners_of
 from runnext.tensor.capture import explaining
-from runnext.tensor.capture.arguments import Arguments, Signature, overlapping
+from runnext.tensor.capture.aliasing import overlapping
+from runnext.tensor.capture.arguments import Arguments
 from runnext.tensor.capture.bindings import Bindings
 from runnext.tensor.capture.issuing import Issuer
-from runnext.tensor.capture.plan import Plan
+from runnext.tensor.capture.plan import ReplayPlan
 from runnext.tensor.capture.record import record
+from runnext.tensor.capture.signature import Signature
 from runnext.tensor.capture.stepwise import Stepwise
 from runnext.tensor.capture.structure import fixed_values, put_together
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
@@ -20,9 +22,20 @@ from runnext.tensor.tensor import Tensor
 
 
 class Graph:
-    """The ops of a function, recorded once. Call it as you would the function.
+    """The tensor ops of a function, recorded once so that they can run again without its Python.
 
-    Make one with `Executor.capture`.
+    Make one with `Executor.capture`, and call it as you would call the function:
+
+    ```python
+    graph = ex.capture(lambda x: np.sqrt(x * x + 1), np.zeros(1000))
+    y = graph(np.arange(1000.0))  # a tensor
+    ```
+
+    The arrays and tensors among the examples, also inside containers, are the graph's inputs.
+    Tensors that the function reaches in other ways, such as a model's weights, are read and written
+    as they are at each call, in program order with all other ops.
+
+    A graph belongs to the executor that made it. Any thread may call it.
     """
 
     def __init__(
@@ -45,16 +58,24 @@ class Graph:
             raise
         self._reached = [*recorded.reached.values()]
         self._written = frozenset(x for x in recorded.written if x not in recorded.reached)
-        self._plan: Plan | None = None
+        self._plan: ReplayPlan | None = None
         self._issuer: Issuer | None = None
-        # Race mode has to see each op's accesses, which a plan would hide.
-        self._fuses = dispatcher.recorder is not None and not dispatcher.is_watched
-        if recorded.is_on_host and self._fuses:
-            self._plan = Plan(recorded, dispatcher.scheduler.settings.workers)
+        if recorded.is_on_host and dispatcher.fuses_replays:
+            self._plan = ReplayPlan(recorded, dispatcher.scheduler.settings.workers)
             self._issuer = Issuer(dispatcher, recorded, self._plan)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Issue all of its ops, and return tensors in the structure of the function's result."""
+        """Issue all the recorded ops on these arguments.
+
+        Each array or tensor must have the shape and the dtype of its example, and every other
+        argument must equal its example.
+
+        Returns tensors, in the structure of the function's result. As with any op, they may not
+        have their values yet, and an error that depends on values is raised when they are read.
+
+        Raises `ValueError`, which names the argument, if one differs from its example, and
+        `TypeError` if the arguments are not those that the graph was captured with.
+        """
         if (tracer := self._dispatcher.scheduler.tracer) is not None:
             tracer.note_replay(self.__name__)
         arrays, issuer = self._signature.arrays_in(args, kwargs), self._issuer
@@ -68,13 +89,18 @@ class Graph:
         return put_together(self._recorded.result, outputs)
 
     def explain(self) -> str:
-        """A table of its kernels, with the ops in each and their lines."""
+        """Return a table, as text, of how the graph runs.
+
+        On the CPU it has a row for each kernel, with the ops that were fused into it and their
+        source lines. On a GPU it has a row for each submission. The text is meant for people, and
+        its format may change.
+        """
         if self._plan is not None:
             lines = explaining.kernels_of(self._plan)
-        elif not self._fuses:
+        elif not self._dispatcher.fuses_replays:
             lines = explaining.ops_of(self._recorded)
         else:
-            lines = explaining.submissions_of(self._recorded, self._stepwise.runs)
+            lines = explaining.submissions_of(self._recorded, self._stepwise.segments)
         ops = counted(len(self._recorded.steps), "op")
         return "\n".join([f"{printable(self.__name__)}: {ops}, {lines[0]}", *lines[1:]])
 

@@ -1,4 +1,8 @@
-"""A recording as one program for the CPU, with all that every replay has in common."""
+"""A recording as one program for the CPU, with all that its replays have in common.
+
+Replays may overlap, so each takes a block of temporaries from a small pool. A loop then allocates
+only its results.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,16 +16,17 @@ from runnext.backends.host import Compiled
 from runnext.graph.ir import LibraryCall
 from runnext.memory.layout import Array, address
 from runnext.ops.special_errors import loud_special_functions
-from runnext.tensor.capture.steps import Recorded, Step
-from runnext.tensor.graphs.accounts import Ledger, share_of
-from runnext.tensor.graphs.notes import can_report
-from runnext.tensor.graphs.programs import lowered
+from runnext.tensor.capture.steps import CaptureStep, Recorded
+from runnext.tensor.host.time_shares import TimeShares, share_of
+from runnext.tensor.issue_info import can_report
+from runnext.tensor.lowering.programs import lowered
 from runnext_devices.cpu import HOST
 
 _LINE = 64  # bytes; no two blocks share a cache line
 _SECONDS_A_THREAD = 1e-3  # of a call to NumPy that has pieces, by the op table
 # Beyond the arithmetic itself: for each node of a native kernel, and for a step through Python.
 _NODE_SECONDS, _PYTHON_SECONDS = 30e-9, 10e-6
+# About what it costs to wake a helper. A plan that would save less runs on one thread.
 _WORTH_A_HELPER_SECONDS = 100e-6
 
 
@@ -32,8 +37,8 @@ class Scratch(NamedTuple):
     addresses: tuple[int, ...]
 
 
-class Plan:
-    """A run's blocks are the constants, the `inputs`, the `results` and the scratch."""
+class ReplayPlan:
+    """Its program runs on these blocks, in order: constants, `inputs`, `results` and scratch."""
 
     def __init__(self, recorded: Recorded, workers: int) -> None:
         self.steps = steps = recorded.steps
@@ -83,11 +88,11 @@ class Plan:
         self._spare: list[Scratch] = []  # any thread takes one, or puts one back
 
     def can_run_under(self, modes: frozenset[str]) -> bool:
-        """Not if this thread's settings for errors need NumPy's or SciPy's own calls."""
+        """False if this thread's settings for errors need NumPy's or SciPy's own calls."""
         return can_report(modes) and not (self.calls_scipy and loud_special_functions())
 
     def addresses(self, own: Sequence[Array], scratch: Scratch) -> tuple[int, ...]:
-        """Of all of a run's blocks, given its inputs and results."""
+        """The addresses of all of a run's blocks. `own` are its inputs and its results."""
         return self._constant_addresses + native.kernels.addresses_of(*own) + scratch.addresses
 
     def take_scratch(self) -> Scratch:
@@ -102,13 +107,13 @@ class Plan:
         return Scratch(blocks, tuple(map(address(arena).__add__, starts)))
 
     def put_back(self, scratch: Scratch) -> None:
-        """Only once no thread can be in a tile of the run that had it."""
+        """Return scratch to the pool, once no thread can be in a tile of the run that had it."""
         if len(self._spare) < self._most_spare:
             self._spare.append(scratch)
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger([share_of(x.call, x.site, x.seconds) for x in self.steps], self.compiled)
+    def time_shares(self) -> TimeShares:
+        return TimeShares([share_of(x.call, x.site, x.seconds) for x in self.steps], self.compiled)
 
     def _seconds_of(self, kernel: int) -> float:
         if (code := self.compiled.natives[kernel]) is not None:
@@ -116,14 +121,14 @@ class Plan:
         return sum(self.steps[x].seconds + _PYTHON_SECONDS for x in self.compiled.origins(kernel))
 
     def _longest_path(self, seconds: list[float]) -> float:
-        """With a thread for every tile."""
+        """The seconds that a run would take with a thread for every tile."""
         ends: list[float] = []
         for kernel, _, tiles, after in zip(*self.compiled.schedule, strict=True):
             ends.append(max([ends[x] for x in after], default=0.0) + seconds[kernel] / tiles)
         return max(ends, default=0.0)
 
 
-def _threads_for(step: Step, workers: int) -> int:
+def _threads_for(step: CaptureStep, workers: int) -> int:
     op = step.call.op
     has_pieces = op.has_pieces or op.name in ("matmul", "dot")
     return max(1, min(workers, int(step.seconds / _SECONDS_A_THREAD))) if has_pieces else 1

@@ -1,4 +1,8 @@
-"""One call of a function on tensors that have no values, which notes its ops and runs none."""
+"""One call of a function on tensors that have no values. It notes each op, and runs none.
+
+Those tensors have a failed write in their history. So a read that passes none of the hooks raises,
+and cannot hang.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
@@ -9,7 +13,7 @@ import numpy as np
 from runnext import ops
 from runnext.core.lowlevel import line_text, settled
 from runnext.graph.ir import View
-from runnext.memory.history import History, Work
+from runnext.memory.history import AccessHistory, Work
 from runnext.memory.layout import Array, Layout
 from runnext.memory.storage import Storage
 from runnext.ops.float_errors import ErrorLog
@@ -22,18 +26,17 @@ from runnext.tensor.call_site import CallSite, user_frame
 from runnext.tensor.capture import fallbacks
 from runnext.tensor.capture.comparison import difference
 from runnext.tensor.capture.constants import Constants
-from runnext.tensor.capture.steps import Output, Step
+from runnext.tensor.capture.steps import CaptureStep, Output
 from runnext.tensor.capture_hooks import WRITES_TO_AN_ARRAY, CaptureError
 from runnext.tensor.devices.placement import can_run, follow
-from runnext.tensor.devices.transfers import travels_alone
 from runnext.tensor.dispatch import Dispatcher
-from runnext.tensor.graphs.calls import Call, number_for
-from runnext.tensor.graphs.notes import current_errstate, current_filters
-from runnext.tensor.graphs.programs import routine_for
-from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.issue_info import current_errstate, current_filters
+from runnext.tensor.lowering.calls import Call, number_for
+from runnext.tensor.lowering.programs import routine_for
+from runnext.tensor.lowering.routes import PLAIN_PRODUCTS, Route, is_copied_in_order, route_on_host
 from runnext.tensor.meta import MetaCache, OpMeta
-from runnext.tensor.runtime.products import PLAIN_PRODUCTS
+from runnext.tensor.runtime.transfers import needs_view_copy
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
@@ -46,7 +49,7 @@ _NOTHING: Mapping[str, Any] = {}
 
 
 class _NoValue(Work):
-    """The failed write that a recording's tensors have, so that no read of one can hang."""
+    """The failed write that a recording's tensors have."""
 
     __slots__ = ()
 
@@ -56,10 +59,10 @@ def has_no_value(tensor: TensorImpl) -> bool:
 
 
 class Recording:
-    """It belongs to the thread that makes it. The second of a function must be like the first."""
+    """It belongs to the thread that makes it. A second one checks each step against `first`."""
 
     def __init__(self, dispatcher: Dispatcher, label: str, first: "Recording | None") -> None:
-        self.steps: list[Step] = []
+        self.steps: list[CaptureStep] = []
         self.sizes: list[int] = []
         self.reached: dict[int, Tensor] = {}
         self.constants: dict[int, Tensor] = {}
@@ -75,7 +78,7 @@ class Recording:
         self._numbers: dict[Storage, int] = {}
         self._homes: list[Device] = []  # of each buffer
         self._sites: dict[tuple[Any, int], CallSite] = {}
-        self._unrun_writes: list[History] = []
+        self._unrun_writes: list[AccessHistory] = []
         failed = settled(
             CaptureError(
                 f"this tensor was made while {label} was being captured, and has no value; "
@@ -118,7 +121,7 @@ class Recording:
         is_safe = route is Route.LIBRARY or op.name in PLAIN_PRODUCTS or is_fused
         moves = [self._move_of(*x) for x in zip(tensors, views, strict=True)]
         self._append(
-            Step(
+            CaptureStep(
                 call,
                 tuple(x for x in inputs if not isinstance(x, TensorImpl)),
                 tuple(moves) if any(moves) else (),
@@ -146,7 +149,10 @@ class Recording:
         return fallbacks.record(self, name, fn, args, kwargs)
 
     def tensor_of(self, value: Any, device: Device, *, is_borrowed: bool = False) -> Any:
-        """Unless it is borrowed it is a copy, since each replay may write to it or return it."""
+        """A constant.
+
+        Unless it is borrowed it is copied, as a replay may write to it or return it.
+        """
         if not is_borrowed:
             storage, layout = self._plain.place_of(value)
             return self._copy_of(self._as_constant(storage, layout, device))
@@ -167,7 +173,10 @@ class Recording:
         raise CaptureError(self.refusal)
 
     def output_of(self, value: Any) -> Output:
-        """What it did not make is copied, so that no replay changes an earlier one's results."""
+        """A returned value.
+
+        One that no step made is copied, so no replay changes earlier results.
+        """
         if not isinstance(value, TensorImpl):
             self.note_plain(value)
             value = self.tensor_of(np.asarray(value), HOST)
@@ -178,6 +187,10 @@ class Recording:
         return Output(view, value._device, self._move_of(value, view) is not None)
 
     def view_of(self, tensor: TensorImpl) -> View:
+        """The tensor as a view of a buffer.
+
+        An unknown storage is one that the function has reached.
+        """
         storage, layout = tensor._storage, tensor._final_layout()
         if (number := self._numbers.get(storage)) is None:
             if has_no_value(tensor):
@@ -196,7 +209,7 @@ class Recording:
             history.skipped += 1
         self._unrun_writes = []
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: CaptureStep) -> None:
         if (first := self._first) is not None:
             known = first.steps[len(self.steps)] if len(self.steps) < len(first.steps) else None
             if reason := difference(known, step, first.given, self.given):
@@ -231,6 +244,7 @@ class Recording:
         return self.add(BoundOp(ops.COPY, [tensor], {"order": "K"}))[0]
 
     def _move_of(self, tensor: TensorImpl, view: View) -> Device | None:
+        """The device to which `to` has moved this tensor, if its buffer is on another."""
         return None if tensor._device is self._homes[view.buffer] else tensor._device
 
     def _layouts(self, bound: BoundOp, known: Sequence[Any]) -> list[Layout]:
@@ -242,7 +256,7 @@ class Recording:
                 "in the place of a mask, use `np.where`"
             )
         with np.errstate(all="ignore"):  # only operands of the true sizes tell the memory order
-            values = [*map(fallbacks.stand_in, bound.inputs)]
+            values = [*map(fallbacks.zeros_for, bound.inputs)]
             results = run_kernel(bound.op, np, values, bound.params, ())
         return [Layout.of(np.asarray(x), scalar=isinstance(x, np.generic)) for x in results]
 
@@ -251,6 +265,7 @@ class Recording:
         return self._sites.setdefault((frame.f_code, frame.f_lasti), CallSite(frame))
 
     def _own_errstate(self) -> Mapping[str, Any]:
+        """The settings for floating-point errors that the function itself has made."""
         errstate, modes = current_errstate()
         is_quiet = current_filters() != self._filters and _ignores_every_warning()
         if self._first is None or (modes == {UNSET} and not is_quiet):
@@ -266,7 +281,7 @@ def _fusing_device(
 ) -> StreamDevice | None:
     if not (isinstance(device, StreamDevice) and meta.has_lowering):
         return None
-    has_all = not any(travels_alone(x, device) for x in tensors)
+    has_all = not any(needs_view_copy(x, device) for x in tensors)
     return device if has_all and can_run(device, bound, meta) else None
 
 

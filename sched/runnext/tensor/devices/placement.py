@@ -6,17 +6,17 @@ import numpy as np
 
 from runnext.memory.layout import Layout
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.devices.transfers import travels_alone
-from runnext.tensor.graphs.routes import runs_on_a_gpu
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.lowering.routes import runs_on_a_gpu
 from runnext.tensor.meta import OpMeta
+from runnext.tensor.runtime.transfers import needs_view_copy
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device, Request
 from runnext_devices.streams.device import StreamDevice
 
 
 def follow(operands: Any) -> Device:
-    """Where these are; an accelerator wins over the host, and the first over a second."""
+    """The device of these operands: the first that is not the host and has not failed."""
     for operand in operands:
         if isinstance(operand, TensorImpl):
             device = operand._device
@@ -26,7 +26,7 @@ def follow(operands: Any) -> Device:
 
 
 def can_run(device: Device, bound: BoundOp, meta: OpMeta) -> bool:
-    """The layouts of the operands must be known."""
+    """Whether `device` gives NumPy's result for the op. The operands' layouts must be known."""
     verdict = meta.runs_on.get(device)
     if verdict is None:
         verdict = meta.runs_on[device] = _strides_are_whole(bound) and _has_op(device, bound, meta)
@@ -58,11 +58,12 @@ def _has_foreseen_results(bound: BoundOp, meta: OpMeta) -> bool:
 
 
 def must_be_written_on_host(out: Any, device: Device) -> bool:
+    """Whether the host's copy of this target has to stay the true one."""
     return (
         not isinstance(out, TensorImpl)
         or out._storage.borrowed is not None
         or out._storage.is_exposed()
-        or travels_alone(out, device)
+        or needs_view_copy(out, device)
     )
 
 

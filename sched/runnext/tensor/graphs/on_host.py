@@ -1,14 +1,18 @@
-"""A graph on the CPU. A worker runs it, or else the thread that waits for it."""
+"""A graph on the CPU. A worker runs it, or else the thread that waits for it.
+
+A call to NumPy that may fail on its values has a future of its own, an `OpOutcome`, which the ops
+that use its result share. So its failure leaves the rest of the graph alone.
+"""
 
 from typing import Any
 
 from runnext.core.lowlevel import Cost, Future, Scheduler, Scope
 from runnext.memory.history import Work
 from runnext.memory.storage import Storage
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.jobs import JobRunner
-from runnext.tensor.graphs.notes import Note
 from runnext.tensor.graphs.pending import NAME, Awaited, Follower, PendingGraph
+from runnext.tensor.host.jobs import JobRunner
+from runnext.tensor.issue_info import IssueInfo
+from runnext.tensor.lowering.op_list import OpList
 from runnext.tensor.runtime.hazards import Hazards
 from runnext_devices.cpu import HOST
 from runnext_devices.sync.awaiting import in_event_loop
@@ -22,16 +26,16 @@ _unstarted_writers: set["HostGraph"] = set()
 
 
 class HostGraph(PendingGraph):
-    """Its result has the failures that are not of the whole, by the numbers that are at risk."""
+    """Its result holds the failures of single ops, by their numbers."""
 
     __slots__ = ("_execution", "_outcomes")
 
     def __init__(
-        self, scheduler: Scheduler, scope: Scope | None, draft: Draft, execution: JobRunner
+        self, scheduler: Scheduler, scope: Scope | None, op_list: OpList, execution: JobRunner
     ) -> None:
         self._execution: JobRunner | None = execution  # dropped as it ends
         cost = Cost(_COST_SECONDS, may_use_blas=False)
-        super().__init__(scheduler, draft, execution.run, cost, scope)
+        super().__init__(scheduler, op_list, execution.run, cost, scope)
         self._outcomes: dict[frozenset[int], Work] = {}  # guarded by the lock
         self.list_as(Work(self, self, HOST))
 
@@ -49,23 +53,24 @@ class HostGraph(PendingGraph):
             _unstarted_writers.add(self)
         super().list_write(storage, earlier)
 
-    def _work_for(self, hazards: Hazards, note: Note) -> Work | None:
+    def _work_for(self, hazards: Hazards, info: IssueInfo) -> Work | None:
         """An op that may fail, and what is made from it, are listed apart from the graph."""
-        if (draft := self.draft) is None:
+        if (op_list := self.op_list) is None:
             return None
         if any(x._storage.borrowed is not None for x in hazards.outs):
             _unstarted_writers.add(self)
-        risks = frozenset([len(draft.rows)] if note.may_fail else ()).union(
-            *[x.risks for x in hazards.needs if isinstance(x, Outcome) and self.owns(x)]
+        risks = frozenset([len(op_list.rows)] if info.may_fail else ()).union(
+            *[x.risks for x in hazards.needs if isinstance(x, OpOutcome) and self.owns(x)]
         )
         if not risks:
-            return super()._work_for(hazards, note)
-        note.risks = risks
+            return super()._work_for(hazards, info)
+        info.risks = risks
         return self.work_at_risk(risks)
 
     def work_at_risk(self, risks: frozenset[int]) -> Work:
+        """The work that ends with this graph, and fails if one of the ops numbered `risks` does."""
         if (work := self._outcomes.get(risks)) is None:
-            outcome = Outcome(self._scheduler, NAME)
+            outcome = OpOutcome(self._scheduler, NAME)
             outcome.risks = risks
             outcome.follow_result(self, 0)
             if self.scope is not None:
@@ -90,7 +95,7 @@ class HostGraph(PendingGraph):
         super()._announce()
 
     def _record(self, result: Any, error: BaseException | None) -> None:
-        """One that was left by Ctrl-C may be cancelled while workers are still in its tiles."""
+        """After Ctrl-C, it may be cancelled while workers are still in its tiles."""
         if error is not None and self._execution is not None:
             self._execution.stop()
         super()._record(result, error)
@@ -144,8 +149,9 @@ class HostGraph(PendingGraph):
             raise
 
     def _is_queued(self) -> bool:
+        """Whether it has been submitted, and all its inputs have succeeded."""
         return (
-            self.draft is None
+            self.op_list is None
             and all(x._done and x._exception is None for x in self._inputs)
             and not self._is_told_to_stop()
         )
@@ -153,14 +159,14 @@ class HostGraph(PendingGraph):
     def _earlier(self) -> "HostGraph | None":
         """An unfinished graph that it waits for."""
         for future in (*self._inputs, *self.awaited):
-            for graph in future._inputs if isinstance(future, Outcome) else (future,):
+            for graph in future._inputs if isinstance(future, OpOutcome) else (future,):
                 if isinstance(graph, HostGraph) and not graph._done:
                     return graph
         return None
 
 
 def _take_part(last: HostGraph) -> None:
-    """Run it and the graphs before it, until one is held up by other work."""
+    """Run `last` and the graphs before it on this thread, until one is held up by other work."""
     graphs = [last]
     while graphs:
         graph = graphs[-1]
@@ -176,15 +182,15 @@ def _take_part(last: HostGraph) -> None:
 
 
 def _has_stack(frames: int) -> bool:
-    """A `RecursionError` must not become the failure of a graph."""
+    """Whether that many more frames fit. A `RecursionError` must not become a graph's failure."""
     try:
         return not frames or _has_stack(frames - 1)
     except RecursionError:
         return False
 
 
-class Outcome(Follower):
-    """Of a part of a graph, which fails if any of those numbered `risks` does."""
+class OpOutcome(Follower):
+    """The future of some of a graph's ops. It fails if one of those numbered `risks` does."""
 
     __slots__ = ("risks",)
 

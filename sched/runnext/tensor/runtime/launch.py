@@ -1,4 +1,4 @@
-"""An op's launch: ordered after earlier accesses to its operands, on the host or on a device."""
+"""Launching one op by itself: as a task on the host, or as a kernel on a device."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -15,17 +15,16 @@ from runnext.memory.storage import Replica
 from runnext.ops.op import run_kernel
 from runnext.ops.spec import check_against
 from runnext.ops.special_errors import loud_special_functions, special_errstate
-from runnext.tensor.access import value_in
 from runnext.tensor.bound_op import BoundOp, note_origin
 from runnext.tensor.call_site import CallSite, user_frame
-from runnext.tensor.graphs.notes import note_for_task
-from runnext.tensor.graphs.on_device import Submission
+from runnext.tensor.host.single_op import run_on_host
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.issue_info import issue_info_of_task
+from runnext.tensor.lowering.routes import PLAIN_PRODUCTS
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.runtime.backpressure import HostOp
-from runnext.tensor.runtime.cpu_kernels import run_on_host
+from runnext.tensor.runtime.device_program import DeviceProgram
 from runnext.tensor.runtime.hazards import Hazards
-from runnext.tensor.runtime.products import PLAIN_PRODUCTS
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.streams.device import StreamDevice
@@ -41,16 +40,21 @@ def schedule(
     is_generated: bool = False,
     estimate: float = 0.0,
 ) -> Work:
-    """`bound` holds tensors and scalars only. `new` are its results, unless it has `outs`."""
+    """Issue an op whose operands are tensors and scalars. `new` are its results, if any.
+
+    With `is_generated` it runs as a generated kernel, and not through the device's array library.
+    """
     hazards = Hazards(scheduler, bound, device, new)
     start: Callable[[], tuple[Event]]
     if is_generated:
         assert isinstance(device, StreamDevice)
-        draft = (submission := Submission(device)).draft
-        draft.add(bound, hazards.replicas, hazards.layouts, new)
-        start = submission.launch
+        op_list = (program := DeviceProgram(device)).op_list
+        op_list.add(bound, hazards.replicas, hazards.layouts, new)
+        start = program.launch
     else:
-        kernel = Launch(scheduler, bound, device, hazards.replicas, hazards.layouts, new, estimate)
+        kernel = OpLaunch(
+            scheduler, bound, device, hazards.replicas, hazards.layouts, new, estimate
+        )
         start = kernel.start
     return issue(scheduler, bound.op.name, start, cost, hazards, bound.op.checks_values)
 
@@ -79,7 +83,8 @@ def issue(
             (work,) = op_tasks.start_on(device, scheduler, name, start, needs, follows, 1, scope)
             if follow is not None:
                 follow(work.done)
-            # What may fail must not take the other ops of a reader's graph with it.
+            # A device's graph fails as a whole. So readers wait for the end of an op that may fail,
+            # and not just for its launch.
             if isinstance(device, StreamDevice) and (checks_values or not hazards.fit_easily()):
                 work.launched = work.done
         hazards.enter(work)
@@ -99,7 +104,7 @@ def view_on(xp: Any, block: Any, layout: Layout) -> Any:
 
 
 def conform(xp: Any, array: Array, layout: Layout) -> Array:
-    """Views of a result may exist already, so its value must have the layout they assume."""
+    """`array`, or a copy, in `layout`: views of the result that exist already assume that."""
     if array.shape != layout.shape or array.dtype != layout.dtype:
         raise RuntimeError(
             f"expected {layout.shape} {layout.dtype}, got {array.shape} {array.dtype}"
@@ -111,17 +116,17 @@ def conform(xp: Any, array: Array, layout: Layout) -> Array:
     return block
 
 
-class Launch:
-    """Also the kernel that the device calls."""
+class OpLaunch:
+    """One op on its way to a device. `start` hands it over, and the device then calls it."""
 
     __slots__ = (
         "bound",
         "device",
         "estimate",
+        "info",
         "layouts",
         "loud",
         "new",
-        "note",
         "replicas",
         "scheduler",
         "site",
@@ -146,8 +151,9 @@ class Launch:
         self.layouts = layouts  # empty on the host, where they may not be known yet
         self.new = new
         self.targets = [result._storage.replicas[device] for result in new]
+        # The six are this, `schedule`, and the four or more calls within the dispatcher.
         self.site = CallSite(user_frame(6))
-        self.note = note_for_task(self.site) if device is HOST else None
+        self.info = issue_info_of_task(self.site) if device is HOST else None
         self.loud = None if bound.op.in_numpy else loud_special_functions()
 
     @property
@@ -166,11 +172,11 @@ class Launch:
         bound = self.bound
         try:
             values = self._views(xp, blocks) if self.layouts else self.on_host(blocks)
-            if (note := self.note) is not None:
-                run = partial(run_on_host, self.scheduler, bound, values, note)
+            if (info := self.info) is not None:
+                run = partial(run_on_host, self.scheduler, bound, values, info)
                 with nullcontext() if self.loud is None else special_errstate(self.loud):
                     # Each piece of a split product has its errors, where NumPy makes one call.
-                    results = note.call(run, once=bound.op.name in PLAIN_PRODUCTS)
+                    results = info.call(run, once=bound.op.name in PLAIN_PRODUCTS)
                 if (tracer := self.scheduler.tracer) is not None:
                     tracer.describe(self.site.place, results, self.estimate)
             else:
@@ -184,7 +190,8 @@ class Launch:
     def on_host(self, blocks: Sequence[Array]) -> list[Any]:
         remaining, values = iter(blocks), []
         for x in self.bound.operands:
-            values.append(value_in(x, next(remaining)) if isinstance(x, TensorImpl) else x)
+            is_tensor = isinstance(x, TensorImpl)
+            values.append(x._final_layout().value(next(remaining)) if is_tensor else x)
         return values
 
     def _views(self, xp: Any, blocks: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The ops of a graph while they are being collected: their calls, and the data behind those."""
+"""The ops of one graph while they are being collected, and the data behind their buffers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +8,18 @@ from runnext.graph.ir import View
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica, Storage
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.calls import Call, number_for
-from runnext.tensor.graphs.entries import Form, Row, form_of
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.lowering.calls import Call, number_for
+from runnext.tensor.lowering.templates import CallTemplate, Row, template_of
 from runnext_devices.device import Device
 
 
-class Draft:
-    """It holds no replica that it makes. One that nobody holds when it starts is a temporary."""
+class OpList:
+    """It holds its inputs, but has only weak references to its results.
+
+    So a result that the program has dropped by the time the graph starts is a temporary, and may
+    never be written to memory. The graph's lock guards all fields.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -30,14 +34,16 @@ class Draft:
         # A signal handler or a finalizer may start the graph while its thread is adding an op.
         # The graph then runs a copy, and that thread looks whether the op is in it.
         self.is_adding = False
-        self.frozen: Draft | None = None
+        self.frozen: OpList | None = None
 
     def freeze(self) -> None:
-        frozen = Draft(self.device)
+        """Keep a copy for the graph to run, as the graph starts in the middle of adding an op."""
+        frozen = OpList(self.device)
         vars(frozen).update((x, y.copy()) for x, y in vars(self).items() if hasattr(y, "copy"))
         self.frozen = frozen
 
     def has_missed_its_last_op(self) -> bool:
+        """Whether the graph started without the op just added, which must then be issued again."""
         return self.frozen is not None and len(self.frozen.rows) < len(self.rows)
 
     def add(
@@ -46,9 +52,12 @@ class Draft:
         replicas: Sequence[Replica],
         layouts: Sequence[Layout],
         results: Sequence[TensorImpl],
-        note: Any = None,
-    ) -> Form:
-        """The tensors among its operands have those replicas, and any layouts that are given."""
+        info: Any = None,
+    ) -> CallTemplate:
+        """Append an op.
+
+        `replicas`, and `layouts` unless empty, are those of its tensor operands.
+        """
         op, count = bound.op, len(bound.inputs)
         operands: list[Any] = []
         buffers: list[int] = []
@@ -69,14 +78,16 @@ class Draft:
             operands.append(View(len(buffers), layout))
             buffers.append(self.add_buffer(result._storage.replicas[self.device], layout.nbytes))
         inputs, outputs = tuple(operands[:count]), tuple(operands[count:])
-        is_fused = note is None or note.context is None
+        is_fused = info is None or info.context is None
         call = Call(op, inputs, tuple(bound.params.items()), outputs, not results, is_fused)
-        form = form_of(call, note.seconds if note else 0.0, *map(type, bound.params.values()))
-        self.rows.append((form, tuple(buffers), scalars, note))
-        return form
+        template = template_of(
+            call, info.seconds if info else 0.0, *map(type, bound.params.values())
+        )
+        self.rows.append((template, tuple(buffers), scalars, info))
+        return template
 
     def number_of(self, storage: Storage, replica: Replica, layout: Layout) -> int:
-        """Of the buffer in which an operand lies. A new one is an input."""
+        """The number of the buffer in which an operand lies. An unknown one becomes an input."""
         if (number := self.numbers.get(ref(replica))) is not None:
             return number
         if storage.borrowed is not None:
@@ -91,6 +102,7 @@ class Draft:
         self.nbytes = sum(self.sizes[n] for n in {*stored, *unstored})
 
     def live_results(self) -> dict[int, Replica]:
+        """The results to which something still refers, by buffer."""
         return {
             number: replica
             for key, number in self.numbers.items()
@@ -101,7 +113,7 @@ class Draft:
         return self.written.intersection(self.inputs)
 
     def add_input(self, replica: Replica, nbytes: int) -> int:
-        """In this order, Ctrl-C leaves at worst a buffer that no call uses."""
+        """Returns its number. In this order, Ctrl-C leaves at worst a buffer that no call uses."""
         number = len(self.sizes)
         self.sizes.append(nbytes)
         self.nbytes += nbytes

@@ -15,16 +15,19 @@ from runnext.ops.float_errors import ErrorLog, own_errstate
 from runnext.ops.pieces import RunPieces
 from runnext.ops.special_errors import special_errstate
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.accounts import Ledger
-from runnext.tensor.graphs.calls import Call
-from runnext.tensor.graphs.entries import listed
-from runnext.tensor.runtime.products import pinned, run_unshared, run_with
+from runnext.tensor.host.products import pinned, run_unshared, run_with
+from runnext.tensor.host.time_shares import TimeShares
+from runnext.tensor.lowering.calls import Call
+from runnext.tensor.lowering.templates import listed
 
 Failures: TypeAlias = dict[int, tuple[Failure, BaseException]]
 
 
 class JobRunner:
-    """One thread at a time calls `run`, which may be repeated after Ctrl-C. Any may `help`."""
+    """Prepares a program as a job of the engine, runs it, and reports what its ops have to say.
+
+    One thread at a time calls `run`, which may be repeated after Ctrl-C. Any thread may `help`.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -35,7 +38,10 @@ class JobRunner:
 
     @own_errstate
     def run(self, is_nested: bool = False) -> Failures:
-        """`is_nested` if it is a part of an op that a trace has heard of already."""
+        """Returns the ops that failed alone.
+
+        `is_nested` if it is part of an op that is being traced.
+        """
         tracer = self._scheduler.tracer
         if self._prepared is None:
             self._process = os.getpid()
@@ -43,24 +49,27 @@ class JobRunner:
         run, job = self._prepared
         if self._is_cancelled:
             job.cancel()
-        if tracer is None or not (ledger := self._ledger(run)).shares:
+        if tracer is None or not (time_shares := self._time_shares(run)).shares:
             self._take_part(run, job)
         elif is_nested:
             self._take_part(run, job)
-            ledger.account(tracer, run, job)
+            time_shares.account(tracer, run, job)
         else:
             shares: Sequence[Share] = ()
             try:
-                tracer.enter(listed(x.name for x in ledger.shares), ledger.last_place)
+                tracer.enter(listed(x.name for x in time_shares.shares), time_shares.last_place)
                 self._take_part(run, job)
-                shares = ledger.account(tracer, run, job)
+                shares = time_shares.account(tracer, run, job)
             finally:
                 tracer.leave(shares=shares)
         return self._finish(run)
 
     @own_errstate
     def help(self) -> None:
-        """Its errors are for `run` to raise. A forked child lacks the threads that were in it."""
+        """Work on the job, if it is prepared. Only `run` raises its errors.
+
+        A forked child must keep out, as it lacks the threads that were in the job.
+        """
         if (prepared := self._prepared) is not None and self._process == os.getpid():
             with suppress(Exception):
                 self._take_part(*prepared)
@@ -72,14 +81,15 @@ class JobRunner:
             prepared[1].cancel()
 
     def stop(self) -> None:
-        """Also wait for those that have."""
+        """Cancel it, and wait for the tiles that have begun."""
         self.cancel()
         self.help()
 
     def release(self) -> None:
-        """Once it has ended, on the thread that ran it.
+        """Drop the job's memory. The thread that ran the job calls this, once it has ended.
 
-        Without the GIL, what another thread drops is freed only when its maker next wakes.
+        Without the GIL, an object that another thread drops is freed only when its maker next
+        wakes.
         """
         self._prepared = None
 
@@ -87,16 +97,18 @@ class JobRunner:
         return True
 
     def _prepare(self, is_timed: bool) -> tuple[HostRun, Job]:
+        """Find the program and take all its memory. No kernel has run if this raises."""
         raise NotImplementedError
 
-    def _ledger(self, run: HostRun) -> Ledger:
+    def _time_shares(self, run: HostRun) -> TimeShares:
         raise NotImplementedError
 
     def _finish(self, run: HostRun) -> Failures:
+        """Give the ops' warnings, and return their failures."""
         raise NotImplementedError
 
     def _take_part(self, run: HostRun, job: Job) -> None:
-        # They were quiet when they were issued.
+        # SciPy's functions join a graph only while their errors are ignored.
         with special_errstate() if self._calls_scipy else nullcontext():
             if run.compiled.needs_one_blas_thread:
                 pinned(self._scheduler, partial(run_job, self._scheduler, job))
@@ -113,7 +125,7 @@ def call_numpy(
     errors: list[tuple[int, str, int]],
     run_pieces: RunPieces | None = None,
 ) -> Any:
-    """Returns the node's results, and adds its floating-point errors to `errors`."""
+    """Run a node that calls NumPy. Returns its results, and adds its flags to `errors`."""
     views, numbers, log = iter(node.inputs), iter(scalars), ErrorLog()
     inputs = [run.value(next(views)) if type(x) is View else next(numbers) for x in call.inputs]
     bound = BoundOp(call.op, inputs, dict(call.params), [*map(run.array, views)])
@@ -127,7 +139,11 @@ def call_numpy(
 
 
 def store_results(run: HostRun, node: LibraryCall, unstored: dict[int, Any]) -> None:
-    """After Ctrl-C a node is run again, and must not read what it has stored."""
+    """Copy the results of `call_numpy` to the node's outputs.
+
+    They wait in `unstored`, since a node is run again after Ctrl-C, and must not then compute from
+    what it has already overwritten.
+    """
     if results := unstored[node.origin]:
         for view, result in zip(node.outputs, results, strict=True):
             run.array(view)[...] = result

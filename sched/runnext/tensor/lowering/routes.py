@@ -1,4 +1,8 @@
-"""Whether an op can be in a graph, and as what. An answer holds for all with its signature."""
+"""Whether an op can be in a graph, and as what. The answer holds for its whole signature.
+
+A fused kernel has no way to raise, and must give NumPy's bits and warnings. So an op is fused only
+if its nodes cannot fail on their values, and if NumPy has no special case for the call.
+"""
 
 import os
 from collections.abc import Sequence
@@ -16,14 +20,15 @@ from runnext.graph.ir import REDUCTIONS, SCALAR_POWER, Map, Node, Reduce, Scalar
 from runnext.memory.layout import Layout, overlaps_itself
 from runnext.ops.float_errors import own_errstate
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs import lowering
-from runnext.tensor.graphs.calls import Call, Number, number_for
-from runnext.tensor.graphs.lowering import NoLowering, rule_for
-from runnext.tensor.graphs.programs import lowered
 from runnext.tensor.impl import TensorImpl
-from runnext.tensor.runtime.products import PLAIN_PRODUCTS
+from runnext.tensor.lowering import rules
+from runnext.tensor.lowering.calls import Call, Number, number_for
+from runnext.tensor.lowering.programs import lowered
+from runnext.tensor.lowering.rules import NoLowering, rule_for
 from runnext_devices.streams.driver import holds
 
+# Products that are one call to BLAS or a loop like it, and cannot fail on their values.
+PLAIN_PRODUCTS = frozenset({"matmul", "dot", "vecdot", "matvec", "vecmat"})
 # By the op table. A longer call is a task, which starts at once and can be split over the workers.
 _MAX_LIBRARY_SECONDS = 1e-3
 try:
@@ -43,15 +48,17 @@ _EXACT = _EXACT_ON_COMPLEX.union(
 
 
 class Route(Enum):
-    FUSED = auto()
+    """How an op runs on the host, if it does not run inline."""
+
+    FUSED = auto()  # as nodes of a graph's kernels
     HUGE = auto()  # likewise, but its result may not fit in memory, and then it fails alone
     LIBRARY = auto()  # a node that calls NumPy
     FALLIBLE = auto()  # likewise, and it may fail on its values
-    TASK = auto()
+    TASK = auto()  # in no graph
 
 
 def runs_on_a_gpu(bound: BoundOp, results: Sequence[Any]) -> bool:
-    """The operands' layouts must be known."""
+    """Whether CUDA source can be generated for the op. Its operands' layouts must be known."""
     forms = [x._final_layout() if isinstance(x, TensorImpl) else x for x in bound.operands]
     if _checks_a_scalar(bound, forms):
         return False
@@ -95,8 +102,9 @@ def is_copied_in_order(bound: BoundOp) -> bool:
 
 
 def _has_two_loops(name: str, dtype: np.dtype[Any]) -> bool:
-    """NumPy's vector loop may round otherwise than the scalar one, which it uses for operands
-    that run backwards or overlap.
+    """Whether NumPy's vector loop may round otherwise than its scalar one.
+
+    NumPy uses the scalar loop for operands that run backwards or overlap.
     """
     if dtype.kind == "c":
         return name not in _EXACT_ON_COMPLEX
@@ -104,7 +112,7 @@ def _has_two_loops(name: str, dtype: np.dtype[Any]) -> bool:
 
 
 def _nodes(bound: BoundOp, results: Sequence[Any], *, on_host: bool = True) -> list[Node] | None:
-    """None if it has none, or if they could fail."""
+    """The op's nodes on stand-alone buffers. None if it has none, or if they could fail."""
     if not all(isinstance(x, Layout) for x in results):
         return None
     numbers = count()
@@ -132,7 +140,7 @@ def _nodes(bound: BoundOp, results: Sequence[Any], *, on_host: bool = True) -> l
 
 @own_errstate
 def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
-    """A kernel has no way to raise. Only a Python integer's value is in the signature."""
+    """Of the scalars, it looks only at Python integers: no other's value is in the signature."""
     integers = {
         x: scalars[x.slot]
         for x in node.inputs
@@ -154,7 +162,7 @@ def _cannot_fail(node: Node, scalars: Sequence[Any]) -> bool:
 
 
 def _gives_numpys_bits(node: Node) -> bool:
-    """Or, for a large sum, stays within the documented bound."""
+    """Whether a kernel gives NumPy's bits, or for a large sum stays within the documented bound."""
     if isinstance(node, Map):
         # Which of two zeros these pick depends on where an element falls in a vector loop.
         if node.function.name in ("fmax", "fmin") and node.types[0].kind == "f":
@@ -180,8 +188,8 @@ def _gives_numpys_bits(node: Node) -> bool:
 def _is_odd(bound: BoundOp, nodes: Sequence[Node], results: Sequence[Layout]) -> bool:
     """Whether NumPy treats a scalar or an `out` in a way of its own, which may give other bits."""
     if bound.outs and bound.op.pattern == ops.REDUCTION and _dtype_of(bound.outs[0]).kind in "fc":
-        is_small = prod(getattr(bound.inputs[0], "shape", ())) <= lowering.MAX_NUMPY_TERMS
-        return is_small and bound.op.name in lowering.SUMS
+        is_small = prod(getattr(bound.inputs[0], "shape", ())) <= rules.MAX_NUMPY_TERMS
+        return is_small and bound.op.name in rules.SUMS
     if bound.op.name == "power" and bound.op.ufunc is None:  # the operator calls C's `pow`
         has_pow = any(isinstance(x, Map) and x.function is SCALAR_POWER for x in nodes)
         return not has_pow and any(x.scalar and x.dtype.kind in "fc" for x in results)

@@ -1,4 +1,9 @@
-"""Bringing a tensor's bytes to where they are needed, once."""
+"""Bringing a tensor's bytes to the device that needs them.
+
+A whole storage moves once, and stays there as a replica until the next write elsewhere. A view that
+is at most half of its storage may move by itself: to a device as a dense *view copy*, or to the
+host for a single read. Each transfer is recorded as a reader, so later writes wait for it.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +13,7 @@ import numpy as np
 
 from runnext.core.lowlevel import Future, Scheduler
 from runnext.memory import views
-from runnext.memory.history import History
+from runnext.memory.history import AccessHistory
 from runnext.memory.layout import Layout, axis_order
 from runnext.memory.ordering import condense_writes
 from runnext.memory.storage import Replica, Storage, ViewCopies
@@ -23,14 +28,17 @@ from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.event import Event
 
 _MANY_WRITES = 32  # only declared ones pile up
-_KEPT_SHARE = 1 / 64  # of a device's memory, for an excerpt that no tensor holds
+_KEPT_SHARE = 1 / 64  # of a device's memory, for a view copy that no tensor holds
 _ROUND_TRIP_BYTES = 1 << 18  # would cross in the time that any receive takes
 
 
 def replica_for(
     scheduler: Scheduler, storage: Storage, device: Device, needs: list[Future[Any]]
 ) -> Replica:
-    """The storage's replica on `device`, sent for if need be. Adds what to wait for to `needs`."""
+    """The storage's replica on `device`. Starts a transfer if need be, and does not wait.
+
+    Adds to `needs` the futures that a reader has to wait for.
+    """
     if RECORDINGS and (recording := recording_here()):
         recording.refuse(
             "asks for a tensor's value, as `if`, `float`, `print`, `np.array`, a task or a "
@@ -48,7 +56,7 @@ def replica_to_read(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
     For a small view of data on a device, it has only those, and the storage does not keep it.
     """
     scheduler, storage, layout = tensor._dispatcher.scheduler, tensor._storage, tensor._layout
-    if layout is None or HOST in storage.replicas or not _comes_home_alone(storage, layout):
+    if layout is None or HOST in storage.replicas or not _is_received_in_part(storage, layout):
         return replica_for(scheduler, storage, HOST, needs)
     storage.read_in_parts += max(layout.nbytes, _ROUND_TRIP_BYTES)
     replica = _receive(scheduler, storage, layout)
@@ -56,8 +64,8 @@ def replica_to_read(tensor: TensorImpl, needs: list[Future[Any]]) -> Replica:
     return replica
 
 
-def _comes_home_alone(storage: Storage, layout: Layout) -> bool:
-    """Once the parts have cost as much as the whole would, as in a loop over rows, that comes."""
+def _is_received_in_part(storage: Storage, layout: Layout) -> bool:
+    """Whether to fetch only this view. Once parts have cost as much as the whole, that comes."""
     whole = storage.nbytes()
     is_small = 2 * layout.nbytes <= whole and storage.read_in_parts < whole
     return is_small and isinstance(_holder(storage), StreamDevice)
@@ -79,7 +87,7 @@ def _wait_for(
         needs.append(arrival.done if device is HOST else arrival.launched)
 
 
-def producers(histories: list[History], replicas: list[Replica]) -> list[Future[Any]]:
+def producers(histories: list[AccessHistory], replicas: list[Replica]) -> list[Future[Any]]:
     """What a stream waits for before it reads them. The host waits only for their launch."""
     writes = [work.done for history in histories for work in [*history.writes]]
     return writes + [x.arrival.done for x in replicas if x.arrival is not None]
@@ -90,13 +98,13 @@ def operand_on(
 ) -> tuple[Replica, Layout]:
     """Where a reader on `device` finds the tensor, whose layout must be known."""
     storage, layout = tensor._storage, tensor._final_layout()
-    if travels_alone(tensor, device):
-        return _excerpt(device, tensor, layout, needs)
+    if needs_view_copy(tensor, device):
+        return _send_view_copy(device, tensor, layout, needs)
     return replica_for(tensor._dispatcher.scheduler, storage, device, needs), layout
 
 
-def travels_alone(tensor: TensorImpl, device: Device) -> bool:
-    """Whether it is a small part of a host storage, the rest of which `device` has no use for."""
+def needs_view_copy(tensor: TensorImpl, device: Device) -> bool:
+    """Whether the tensor is a small view of host data that is not on `device` as a whole."""
     storage, layout = tensor._storage, tensor._layout
     return (
         layout is not None
@@ -110,26 +118,26 @@ def bytes_to_move(tensor: TensorImpl, device: Device) -> int:
     storage, layout = tensor._storage, tensor._final_layout()
     if storage.replica_on(device) is not None:
         return 0
-    if device is HOST or not travels_alone(tensor, device):
+    if device is HOST or not needs_view_copy(tensor, device):
         return storage.nbytes()
     key = device, _in_memory_order(layout)
     return 0 if storage.view_copies and storage.view_copies.find(key, storage) else layout.nbytes
 
 
 def send_ahead(tensor: TensorImpl) -> None:
-    """Start bringing it to its own device, unless only parts of it can ever be there."""
+    """Start bringing a tensor to its own device, unless it is too large ever to be there whole."""
     storage, device = tensor._storage, tensor._device
     if RECORDINGS and recording_here():
         return
     if storage.is_exposed():  # the copy could go stale with no write that we see
         return
-    if device is not HOST and travels_alone(tensor, device):
+    if device is not HOST and needs_view_copy(tensor, device):
         operand_on(device, tensor, [])
     elif storage.nbytes() <= device._capacity():
         replica_for(tensor._dispatcher.scheduler, storage, device, [])
 
 
-def _excerpt(
+def _send_view_copy(
     device: Device, tensor: TensorImpl, layout: Layout, needs: list[Future[Any]]
 ) -> tuple[Replica, Layout]:
     storage, part = tensor._storage, _in_memory_order(layout)
@@ -140,7 +148,7 @@ def _excerpt(
         view_copies.by_place[device, part] = replica
         if tensor._device is not device and layout.nbytes <= device._capacity() * _KEPT_SHARE:
             view_copies.recent.append(replica)  # as in a loop over `x @ weights[0]`
-    tensor._excerpt = replica
+    tensor._view_copy = replica
     assert replica.arrival is not None
     needs.append(replica.arrival.launched)
     dense = Layout.dense(layout.shape, layout.dtype, axis_order(layout.strides))
@@ -192,7 +200,7 @@ def _send(
 def _send_across(
     scheduler: Scheduler, storage: Storage, home: StreamDevice, device: StreamDevice
 ) -> Replica:
-    """It starts when the data is there, so that a slow device holds up no other."""
+    """A copy between two GPUs. It starts once the data exists, so a slow one holds up no other."""
     source = replica_for(scheduler, storage, home, [])
     needs = producers([storage.history], [source])
 

@@ -1,21 +1,22 @@
-"""Letting a graph use a storage in the common case: nothing is pending there but graphs.
+"""Ordering an op in the common case, in which only graphs are pending on its operands.
 
-It is what `Hazards` and `Recorder.record` come down to then, at a fifth of their cost. `operands`
-are an op's tensors, its target last. In the place of one with no storage is its buffer's number.
+`Hazards` and `GraphRecorder.record` would come to the same result, at five times the cost. Here
+`operands` are an op's tensors, with the target of a write last. A result of the open graph that has
+no storage yet is given as the number of its buffer.
 """
 
 from typing import Any
 from weakref import ref
 
 from runnext.core.lowlevel import Scheduler, Scope
-from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.pending import Awaited, PendingGraph, merge
+from runnext.tensor.lowering.op_list import OpList
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 
 
-def outlook(
+def find_dependencies(
     scheduler: Scheduler,
     scope: Scope | None,
     graph: PendingGraph | None,
@@ -23,7 +24,10 @@ def outlook(
     operands: list[Any],
     is_write: bool,
 ) -> tuple[Awaited, bool] | None:
-    """The other graphs that the op waits for, and whether it follows `graph`. Else None."""
+    """The other graphs that the op waits for, and whether it follows an op of `graph`.
+
+    Returns None if this is not the common case. It changes nothing.
+    """
     own = None if graph is None else graph.work
     awaited: Awaited = {}
     needs_graph = follows_graph = False
@@ -39,8 +43,8 @@ def outlook(
         if (replica := storage.replica_on(device)) is None:
             return None
         if device is not HOST or replica.arrival is not None:  # the first use sees to a transfer
-            draft = None if graph is None else graph.draft
-            if draft is None or is_write or ref(replica) not in draft.numbers:
+            op_list = None if graph is None else graph.op_list
+            if op_list is None or is_write or ref(replica) not in op_list.numbers:
                 return None
         if writes := storage.history.writes:
             for work in [*writes]:
@@ -65,21 +69,26 @@ def outlook(
     return awaited, needs_graph or follows_graph
 
 
-def admit(
-    graph: PendingGraph, draft: Draft, operands: list[Any], awaited: Awaited, is_write: bool
+def list_accesses(
+    graph: PendingGraph, op_list: OpList, operands: list[Any], awaited: Awaited, is_write: bool
 ) -> None:
-    """List its accesses, and put numbers in the place of `operands`. The caller holds the lock."""
+    """Record the op in its operands' histories, and replace `operands` by their buffers' numbers.
+
+    The caller holds the graph's lock.
+    """
     if awaited:
         merge(graph.awaited, awaited.items())
     for at, x in enumerate(operands):
         if type(x) is int:
             continue
         storage = x._storage
-        operands[at] = number = draft.number_of(storage, storage.replicas[draft.device], x._layout)
+        operands[at] = number = op_list.number_of(
+            storage, storage.replicas[op_list.device], x._layout
+        )
         if is_write and at == len(operands) - 1:
-            draft.written.add(number)
+            op_list.written.add(number)
             graph.list_write(storage, awaited)
-        elif number in draft.inputs:
+        elif number in op_list.inputs:
             graph.list_read(storage.history)
 
 
@@ -87,7 +96,7 @@ def _is_sure_to_end(future: Any, scheduler: Scheduler, scope: Scope | None) -> b
     """Whether it is a graph that has started, and that no outside work can hold up or fail."""
     return (
         type(future) is HostGraph
-        and future.draft is None
+        and future.op_list is None
         and not future.outside
         and future._exception is None
         and future.scope is scope
