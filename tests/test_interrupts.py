@@ -17,7 +17,8 @@ def test_a_wait_sees_a_signal_that_did_not_wake_it(ctrl_c, monkeypatch, timeout)
     future, main = runnext.Future(), threading.get_ident()
 
     def interrupt():
-        until(lambda: future._listeners and sys._current_frames()[main].f_code.co_name == "park")
+        park = waiting.Parker.park.__code__
+        until(lambda: future._listeners and sys._current_frames()[main].f_code is park)
         _thread.interrupt_main()
 
     threading.Thread(target=interrupt).start()

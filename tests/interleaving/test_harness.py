@@ -5,10 +5,9 @@ import sys
 import pytest
 
 from interleaving import device_cases, queue_cases, waiting_cases
-from interleaving.planting import planted
+from interleaving.planting import assume, planted, sets, skip, uses
 from interleaving.search import runs_of, search
 from interleaving.strategies import Coin, Departures, bounded_runs, departures_of
-from runnext.core.pool import Pool
 from runnext_devices.sync.waiting import Parker
 from support import run_child
 
@@ -100,9 +99,28 @@ def test_a_random_run_replays_step_for_step(case):
             assert run(Departures(departures_of(choices))).choices == choices
 
 
-def test_an_edit_that_no_longer_matches_is_refused():
-    with pytest.raises(LookupError, match="0 times"), planted(Pool.park, {"no such text": ""}):
+@pytest.mark.parametrize(
+    ("site", "count"), [(uses("absent"), 0), (uses("append"), 2), (uses("append", nth=2), 2)]
+)
+def test_a_site_that_is_missing_or_ambiguous_is_refused(site, count):
+    with (
+        pytest.raises(LookupError, match=f"{count} times"),
+        planted(Tally.sign_twice, [skip(site)]),
+    ):
         pass
+
+
+def test_a_planted_bug_changes_only_its_site_and_only_for_the_block():
+    def count_and_log(tally):
+        if tally.count == 0 and tally.log == []:
+            tally.count, tally.log = 1, ["set"]
+        return tally.count, tally.log
+
+    with planted(count_and_log, [skip(sets("count"))]):
+        assert count_and_log(Tally()) == (0, ["set"])
+    with planted(count_and_log, [assume(uses("log", nth=0), False)]):
+        assert count_and_log(Tally()) == (0, [])
+    assert count_and_log(Tally()) == (1, ["set"])
 
 
 def test_a_run_that_was_given_up_does_not_hold_up_the_exit(pytestconfig):

@@ -21,66 +21,85 @@ RACE, HANG = "ThreadSanitizer: data race", "a round hangs"
 
 
 class Bug(NamedTuple):
-    file: str
-    right: str
-    wrong: str
+    """The first use of a name inside one function is replaced by a macro."""
+
+    function: str
+    name: str
+    macro: str  # what follows `#define PLANTED`
     symptom: str
     sanitizer: str = MEMORY
 
 
+NOTHING = "(...) (void)0"
+RELAXED_STORE = "(place, value) atomic_store_explicit(place, value, memory_order_relaxed)"
+
 BUGS = {
     "a queue's tail is published with no order": Bug(
-        "run_queue.c",
-        "atomic_store(&queue->tail, tail + 1)",
-        "atomic_store_explicit(&queue->tail, tail + 1, memory_order_relaxed)",
-        RACE,
-        THREAD,
+        "queue_put", "atomic_store", RELAXED_STORE, RACE, THREAD
     ),
     "a range is published with no order": Bug(
-        "lane.c",
-        "atomic_store(&lane->range, range_pack(begin + 1, end))",
-        "atomic_store_explicit(&lane->range, range_pack(begin + 1, end), memory_order_relaxed)",
-        RACE,
-        THREAD,
+        "claim_tiles", "atomic_store", RELAXED_STORE, RACE, THREAD
     ),
     "inputs are counted off with no order": Bug(
-        "lane.c",
-        "atomic_fetch_sub(&job->nodes[next].inputs_left, 1)",
-        "atomic_fetch_sub_explicit(&job->nodes[next].inputs_left, 1, memory_order_relaxed)",
+        "finish_node",
+        "atomic_fetch_sub",
+        "(place, value) atomic_fetch_sub_explicit(place, value, memory_order_relaxed)",
         RACE,
         THREAD,
     ),
     "a node is ready one input early": Bug(
-        "lane.c", "inputs_left, 1) > 1", "inputs_left, 1) > 2", "before its input|ran twice"
+        "finish_node",
+        "atomic_fetch_sub",
+        "(place, value) (atomic_fetch_sub(place, value) - 1)",
+        "before its input|ran twice",
     ),
     "a thief and its victim both keep the middle tile": Bug(
-        "range.h",
-        "range_pack(range_begin(word), middle)",
-        "range_pack(range_begin(word), middle + 1)",
-        "ran twice",
+        "range_steal", "range_pack", "(begin, end) range_pack(begin, (end) + 1)", "ran twice"
     ),
     "a thief leaves the last of its nodes in the queue": Bug(
-        "run_queue.c", "&head, head + count)", "&head, head + count - (count > 1))", "ran twice"
+        "queue_take",
+        "atomic_compare_exchange_strong",
+        "(head, old, new) atomic_compare_exchange_strong(head, old, (new) - ((new) - *(old) > 1))",
+        "ran twice",
     ),
-    "overflow drops a node": Bug("lane.c", "batch[count++] = node;", "", HANG),
-    "the end wakes no caller": Bug("job.c", "wake_callers(job);", "", HANG),
-    "work left in a lane is not offered": Bug("lane.c", "offer(job, 1);", "{}", HANG),
-    "a helper sleeps without looking again": Bug(
-        "helper.c", "review(engine); /* it may", "/* it may", HANG
+    "overflow drops a node": Bug(
+        "put", "global_put", "(job, nodes, count) global_put(job, nodes, (count) - 1)", HANG
     ),
-    "a spinner that finds work wakes nobody": Bug(
-        "helper.c", "review(engine); /* several", "/* several", HANG
-    ),
-    "an unpark does not wake a sleeper": Bug(
-        "helper.c", "condition_wake_all(&helper->condition);", "{}", HANG
-    ),
+    "the end wakes no caller": Bug("job_end", "wake_callers", NOTHING, HANG),
+    "work left in a lane is not offered": Bug("lane_release", "offer", NOTHING, HANG),
+    "a helper sleeps without looking again": Bug("helper_wait", "review", NOTHING, HANG),
+    "a spinner that finds work wakes nobody": Bug("help", "review", NOTHING, HANG),
+    "an unpark does not wake a sleeper": Bug("helper_unpark", "condition_wake_all", NOTHING, HANG),
     "a job is dropped while a helper is inside a tile": Bug(
-        "caller.c",
-        "keeps_reference = !job->has_ended &&",
-        "keeps_reference = job->has_ended &&",
-        "heap-use-after-free",
+        "job_leave", "helpers", " helpers < 0", "heap-use-after-free"
     ),
 }
+
+# A comment, a string, a name, or any other character that is no space.
+TOKEN = re.compile(r"""/\*.*?\*/|"(?:\\.|[^"])*"|\w+|\S""", re.DOTALL)
+
+
+def uses_in(text, function, name):
+    """Where `name` stands in the body of `function`, if this file defines it."""
+    depth, heading, previous = 0, None, None
+    for token in TOKEN.finditer(text):
+        depth += (token[0] == "{") - (token[0] == "}")
+        if depth == 0 and token[0] in ";}":
+            heading = None
+        elif depth == 0 and token[0] == "(" and previous == function:
+            heading = function
+        elif depth > 0 and heading == function and token[0] == name:
+            yield token
+        previous = token[0]
+
+
+def plant(bug, sources):
+    texts = {path: path.read_text() for path in sources.glob("*.[ch]")}
+    found = [(path, x) for path in texts for x in uses_in(texts[path], bug.function, bug.name)]
+    assert found, f"{bug.function} does not use {bug.name}"
+    path, token = found[0]
+    before, after = texts[path][: token.start()], texts[path][token.end() :]
+    path.write_text(f"#define PLANTED{bug.macro}\n{before}PLANTED{after}")
 
 
 def stress(sources, sanitizer, folder, *, rounds, patience):
@@ -109,9 +128,7 @@ def test_the_queues_pass(sanitizer, tmp_path):
 @pytest.mark.parametrize("bug", BUGS.values(), ids=BUGS)
 def test_a_planted_bug_is_caught(bug, tmp_path):
     sources = shutil.copytree(NATIVE, tmp_path / "native")
-    text = (sources / bug.file).read_text()
-    assert text.count(bug.right) == 1
-    (sources / bug.file).write_text(text.replace(bug.right, bug.wrong))
+    plant(bug, sources)
     # It stops at the first failure, so the many rounds only make a miss unlikely.
     run = stress(sources, bug.sanitizer, tmp_path, rounds=20 * ROUNDS, patience=2)
     assert re.search(bug.symptom, run.stderr), run.stderr
