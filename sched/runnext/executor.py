@@ -55,7 +55,7 @@ _executor_numbers = itertools.count()
 
 
 # It shares no code with ThreadPoolExecutor, but asyncio accepts no other type as a loop's default.
-class Executor(Submitter, ThreadPoolExecutor):
+class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is checked here
     """Runs tasks and tensor ops on `max_workers` workers. A drop-in for `ThreadPoolExecutor`.
 
     `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.

@@ -1,12 +1,13 @@
 """`submit`, `asubmit`, `map`, `gather` and `options`, for everything that offers them."""
 
 import concurrent.futures
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from math import inf
 from sys import _getframe
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from typing import Any, NamedTuple, cast
 
+from runnext.core import signatures
 from runnext.core.deadline import Deadline
 from runnext.core.future import AccessDeclaration, Dependency, Future
 from runnext.core.mapping import start_map
@@ -18,8 +19,6 @@ from runnext.core.task import Task
 from runnext_devices.device import Device
 from runnext_devices.sync.awaiting import running_loop
 from runnext_devices.sync.event import Event
-
-T = TypeVar("T")
 
 # Calling the class would re-enter the interpreter through C, which is 5% of an empty task.
 _allocate, _initialize = object.__new__, Task.__init__
@@ -74,12 +73,7 @@ class Submitter:
         self._submits_each = has_limit or timeout is not None or place is not None
         self._costs = scheduler.costs.by_key
 
-    @overload
-    def submit(
-        self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
-    ) -> Future[T]: ...
-    @overload
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    @signatures.like(signatures.submit)
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Schedule `fn(*args, **kwargs)`.
 
@@ -127,12 +121,7 @@ class Submitter:
             raise
         return task
 
-    @overload
-    async def asubmit(
-        self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
-    ) -> Future[T]: ...
-    @overload
-    async def asubmit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    @signatures.like(signatures.asubmit)
     async def asubmit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `submit`, but it awaits room in a group with a limit. It gives the task's future."""
         scope, place = self._scope, object()
@@ -146,6 +135,7 @@ class Submitter:
         finally:
             scope.limit.leave(place)  # the task has one of its own by now
 
+    @signatures.like(signatures.map)
     def map(
         self,
         fn: Callable[..., Any],
@@ -161,6 +151,7 @@ class Submitter:
         """
         return start_map(self, fn, iterables, timeout, buffersize)
 
+    @signatures.like(signatures.gather)
     def gather(self, futures: Iterable[Any], *, progress: bool | str = False) -> Future[list[Any]]:
         """A future of the list of all their values. Plain values pass through.
 
