@@ -13,9 +13,10 @@ _lock = SYSTEM.reentrant_lock()  # guards each holder's `default_executor`
 
 
 def default_executor() -> Executor:
-    """The shared executor. It is made on first use, and again after it has been shut down.
+    """Return the executor that runnext uses where none is given, as in `parallel` and `runnext.nn`.
 
-    Under `explore` it is the explored one.
+    It is made with default settings on first use, and again if it has been shut down. In a program
+    that `explore` runs, it is the executor under test.
     """
     holder = _holder()
     with _lock:
@@ -26,7 +27,12 @@ def default_executor() -> Executor:
 
 
 def set_default_executor(executor: Executor | None) -> None:
-    """Share this executor from now on, or with None, a new one. The one it replaces runs on."""
+    """Make `executor` the one that `default_executor` returns from now on.
+
+    With `None`, a new one is made on next use. The executor that is replaced is not shut down.
+
+    **Raises** `TypeError` if `executor` is neither a `runnext.Executor` nor `None`.
+    """
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(f"expected a runnext.Executor or None, not {type(executor).__name__}")
     with _lock:
@@ -34,5 +40,6 @@ def set_default_executor(executor: Executor | None) -> None:
 
 
 def _holder() -> Any:
+    """Each explored run has a default executor of its own."""
     member = calling.member
     return member.baton if member is not None and is_being_explored() else _process

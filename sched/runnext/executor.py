@@ -56,16 +56,44 @@ _executor_numbers = itertools.count()
 
 # It shares no code with ThreadPoolExecutor, but asyncio accepts no other type as a loop's default.
 class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is checked here
-    """Runs tasks and tensor ops on `max_workers` workers. A drop-in for `ThreadPoolExecutor`.
+    """Runs tasks and tensor ops on a pool of threads.
 
-    `max_workers` defaults to `RUNNEXT_WORKERS`, else the CPUs this process may use.
-    `devices` are the places for tensors besides "cpu"; None means every CUDA card.
-    `placement` is "follow" or "cost". While live results exceed `memory_limit`, in bytes or
-    as "2GB", tasks that would free none wait. While tasks compute, it sets the process's BLAS
-    threads: `blas_threads` is "auto", a number, or None to leave them alone. With
-    `inline=True`, a task that waits for another may run it on its own thread, which is quicker.
-    `max_threads` bounds the threads, of which each suspended task holds one.
-    `shuffle` and `race` take a seed, and turn on those modes for finding ordering bugs.
+    It is a `concurrent.futures.ThreadPoolExecutor`, and can replace one. In addition, a future that
+    is passed as an argument becomes a dependency, and a task can wait for another task without
+    using up a worker. Threads start when they are first needed. Leaving a `with` or `async with`
+    block shuts the executor down and waits for its tasks.
+
+    ```python
+    with runnext.Executor() as ex:
+        squares = [ex.submit(pow, n, 2) for n in range(4)]
+        print(ex.submit(sum, ex.gather(squares)).result())  # 14
+    ```
+
+    **Parameters**
+
+    - `max_workers`: how many tasks run at once, not counting those that wait. The default is
+      `RUNNEXT_WORKERS`, or else the number of CPUs that the process may use. In that last case more
+      tasks may run while the running ones only sleep or do I/O, up to `ThreadPoolExecutor`'s
+      default.
+    - `thread_name_prefix`: the start of each thread's name. It also names the executor in dumps.
+    - `initializer`, `initargs`: `initializer(*initargs)` is called once on each thread. If it
+      fails, pending tasks and later submits raise `BrokenThreadPool`.
+    - `devices`: the devices that tensors may use besides `"cpu"`, as names or `Device` objects.
+      `None` means every CUDA card.
+    - `placement`: `"follow"` runs an op where its operands are. `"cost"` chooses the device by the
+      estimated time, transfers included.
+    - `memory_limit`: a number of bytes, or a string such as `"2GB"`. While live results exceed it,
+      tasks that would free none of them are held back.
+    - `blas_threads`: the number of BLAS threads while tasks compute. `"auto"` shares the cores
+      among the running tasks, and `None` leaves the setting alone.
+    - `inline`: whether a task that waits for an unstarted task may run it on its own thread. That
+      is faster for tiny tasks, but the two then share thread-local variables and `RLock`s.
+    - `max_threads`: the most threads that it may have. Each waiting task holds one unless it is
+      `async def`. A wait that would need more raises `RuntimeError`.
+    - `shuffle`: a seed that randomizes the scheduler's choices, to expose ordering bugs.
+    - `race`: a seed that turns on race mode, which runs one step at a time and reports data races.
+
+    **Raises** `TypeError` or `ValueError` for an invalid argument or environment variable.
     """
 
     def __init__(
@@ -98,7 +126,7 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
             internals = replace(internals, policies=(*internals.policies, MemoryLimit(limit)))
         bound: int | None
         if max_workers is not None:
-            bound = positive("max_workers", max_workers)
+            bound = positive("max_workers", max_workers, rounds_up=True)
         else:
             bound = _from_environment("RUNNEXT_WORKERS") if mode.race is None else DEFAULT_WORKERS
         workers = bound or usable_cpus()
@@ -127,18 +155,26 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
                 report_every(scheduler, report_period)
 
     def group(self, *, limit: int | None = None, progress: bool | str = False) -> GroupBlock:
-        """For `with` or `async with`: gives a submitter whose tasks the block waits for.
+        """Return a context manager for a group of tasks that end together.
 
-        The first failure cancels the rest, and the block raises an `ExceptionGroup`.
-        While `limit` of the tasks given to it are unfinished, a further `submit` waits.
-        `progress` shows a bar on standard error: pass True, or its title.
+        `with` or `async with` gives a `Group`, and leaving the block waits for all its tasks. The
+        first failure cancels the others, and the block then raises an `ExceptionGroup`.
+
+        **Parameters**
+
+        - `limit`: while this many of the tasks given to the group are unfinished, a further
+          `submit` blocks and `asubmit` awaits. It must be a whole number above 0. `None` means no
+          limit.
+        - `progress`: `True` draws a progress bar on standard error, and a string also gives it a
+          title.
         """
         return GroupBlock(self, limit, progress)
 
     def trace(self, *, max_events: int = DEFAULT_MAX_EVENTS) -> Trace:
-        """For `with`: records what runs in the block, to `save` for Perfetto or for a `summary`.
+        """Return a `Trace`, a context manager that records what the executor runs in its block.
 
-        It keeps the latest `max_events`, of which a task makes three.
+        Afterwards, its `save` method writes a file for Perfetto, and `summary` says where the time
+        went. Only the latest `max_events` events are kept. A task makes three.
         """
         return Trace(self._scheduler, positive("max_events", max_events))
 
@@ -151,11 +187,18 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
         copy: bool = True,
         spec: TensorSpec | None = None,
     ) -> Tensor:
-        """A tensor of an array, or of the array that a future will give.
+        """Return a `Tensor` with the value of an array, or of the array that a future will give.
 
-        An array has been copied when this returns. With `copy=False` it is borrowed:
-        leave it alone while ops on the tensor are pending. `spec` states a future's
-        shape and dtype in advance, and is checked when the value arrives.
+        **Parameters**
+
+        - `array_or_future`: an array, anything that NumPy converts to one, or a future of an array.
+        - `dtype`: the type to convert the elements to. By default they keep theirs.
+        - `device`: a device, or its name, to send the tensor to.
+        - `copy`: by default the array has been copied when this returns. With `False` the tensor
+          shares the array's memory, and you must leave the array alone while ops on the tensor are
+          pending.
+        - `spec`: a `TensorSpec` that states a future's shape and dtype in advance. It is checked
+          when the value arrives.
         """
         target = None if device is None else self._dispatcher.devices.find(device)
         if isinstance(array_or_future, np.ndarray) and array_or_future.nbytes > SMALL_BYTES:
@@ -170,7 +213,10 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
         *,
         device: Device | str | None = None,
     ) -> Tensor:
-        """Like `np.empty`."""
+        """Return a tensor of this `shape` and `dtype` with unspecified elements, like `np.empty`.
+
+        `device` is a device or its name. The default is the CPU.
+        """
         return blank(
             self._dispatcher, np.empty, shape, dtype, self._dispatcher.devices.find(device)
         )
@@ -182,21 +228,32 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
         *,
         device: Device | str | None = None,
     ) -> Tensor:
-        """Like `np.zeros`."""
+        """Return a tensor of this `shape` and `dtype` that is filled with zeros, like `np.zeros`.
+
+        `device` is a device or its name. The default is the CPU.
+        """
         return blank(
             self._dispatcher, np.zeros, shape, dtype, self._dispatcher.devices.find(device)
         )
 
     def capture(self, fn: Callable[..., Any], /, *examples: Any, **named: Any) -> Graph:
-        """Record the ops of `fn` on tensors like the examples, to replay without its Python.
+        """Record the tensor ops of `fn`, and return a `Graph` that replays them without its Python.
 
-        It calls `fn` twice, and runs no op. It raises `CaptureError` if a replay could not do
-        what `fn` does: if that asks for a value, or differs from one call to the next.
+        `examples` and `named` are arguments like those that the graph will be called with. Arrays
+        and tensors among them become the graph's inputs, whose shapes and dtypes are then fixed.
+        `fn` is called twice, on tensors that have no values, and none of its ops is run.
+
+        **Raises** `CaptureError` if a replay could not do what `fn` does: for example if `fn` asks
+        for a tensor's value, or if its two calls differ.
         """
         return Graph(self._dispatcher, fn, examples, named)
 
     def stats(self) -> Stats:
-        """The scheduler's counters, per worker and in all. Printing it gives a table."""
+        """Return a snapshot of the counters since the executor was made. Printing it gives a table.
+
+        Its fields include `tasks_run`, `failures`, `cancellations`, `queued_seconds` and `threads`,
+        and `workers` has the counters of each worker. They are exact when no task is running.
+        """
         devices = {device.name: device._stats() for device in self._dispatcher.devices.opened()}
         return replace(
             snapshot(self._scheduler),
@@ -205,9 +262,19 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
         )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Accept no more tasks from outside; running tasks may still submit theirs.
+        """Stop accepting tasks. A later `submit` from outside raises `RuntimeError`.
 
-        `cancel_futures` cancels whatever has not started, and refuses those too.
+        The executor's own running tasks may still submit, so that nested work can finish. It is
+        safe to call this more than once.
+
+        **Parameters**
+
+        - `wait`: whether to block until every task has finished and every thread has ended.
+        - `cancel_futures`: whether to cancel the tasks that have not started. This also refuses
+          submits from running tasks, ends their waits on channels and timers, and makes
+          `check_cancelled` raise in them.
+
+        **Raises** `RuntimeError` if one of the executor's own tasks calls it with `wait=True`.
         """
         self._scheduler.close(cancel=cancel_futures)
         if wait:
@@ -220,7 +287,7 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> Literal[False]:
-        """`shutdown`, which a second Ctrl-C does not wait for."""
+        """Call `shutdown`. After a second Ctrl-C, cancel what has not started and do not wait."""
         if is_second_interrupt(error):
             self.shutdown(wait=False, cancel_futures=True)
             return False
@@ -251,7 +318,8 @@ class Executor(Submitter, ThreadPoolExecutor):  # type: ignore[misc]  # `map` is
         cancel = partial(scheduler.close, cancel=True)
         try:
             scheduler.stalls.hold(error)
-            interruption = await shielded_wait(scheduler.next_to_await, cancel, cancelled_by)
+            next_to_await = scheduler.shutdown.next_to_await
+            interruption = await shielded_wait(next_to_await, cancel, cancelled_by)
         finally:
             scheduler.stalls.hold(None)
         log_unread_faults(self._dispatcher.devices.opened())
@@ -273,6 +341,7 @@ def _assemble(
     *,
     by_cost: bool,
 ) -> Dispatcher:
+    """Make the scheduler and the dispatcher. Race mode's modules are loaded only if it is on."""
     if mode.race is not None:
         from runnext.race.simulation.dispatcher import RaceDispatcher
         from runnext.race.simulation.run import joining
@@ -292,6 +361,7 @@ def _assemble(
 def _find_place(
     scheduler: Scheduler, devices: DeviceRegistry, name: Device | str
 ) -> DeviceTarget | None:
+    """How to run a function on the device of `options(device=)`. None stands for the CPU."""
     device = devices.find(name)
     if device is HOST:
         return None

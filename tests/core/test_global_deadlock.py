@@ -142,3 +142,14 @@ def test_a_forked_child_has_none_of_the_parents_waiters_or_timers():
             assert (future.result(), pending.done()) == ("parent", False)
     """)
     assert (child.returncode, child.stderr) == (0, "")
+
+
+def test_each_deadlock_is_logged_three_times_however_many_tasks_it_fails():
+    child = run("""
+        for _ in range(2):
+            with runnext.Executor(2) as ex:
+                futures = [ex.submit(Channel().areceive) for _ in range(50)]
+            assert all("DeadlockError" in repr(future) for future in futures)
+    """)
+    assert child.returncode == 0, child.stderr
+    assert child.stderr.count("nobody read its error") == 2 * 3

@@ -311,3 +311,9 @@ def test_a_tensor_of_a_future_is_a_member(ex, copy):
     gate.set_result(np.ones(2))
     assert "Cancelled" in repr(cancelled.event)
     assert again.numpy().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("limit", [1.5, float("inf"), float("nan")])
+def test_a_limit_is_a_whole_number(ex, limit):
+    with pytest.raises(ValueError, match="limit must be a whole number"):
+        ex.group(limit=limit)

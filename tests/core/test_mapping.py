@@ -19,6 +19,7 @@ import runnext
 import support
 from runnext.core import batch, mapping
 from runnext.core.current import current
+from runnext.core.submitter import Submitter
 from runnext_devices.sync.platform import SYSTEM, Platform
 from support import (
     PATIENCE,
@@ -168,7 +169,7 @@ def test_a_task_that_can_resume_goes_before_the_next_call(one):
     gate, ran = runnext.Future(), []
     one.submit(lambda: ran.append(gate.result()))
     until(lambda: one._scheduler.pool.suspended and one._scheduler.pool.idle)
-    one._scheduler.finder._next_fair_turn = float("inf")
+    one._scheduler.picker._next_fair_turn = float("inf")
     one.map(lambda n: gate.set_result("resumed") if n == 5 else ran.append(n), CALLS)
     one.shutdown()
     assert ran[4:7] == [4, "resumed", 6]
@@ -200,7 +201,7 @@ def test_a_task_that_reads_a_map_gets_its_worker_back_after_each_call(one):
     ran = []
 
     def parent():
-        one._scheduler.finder._next_fair_turn = float("inf")
+        one._scheduler.picker._next_fair_turn = float("inf")
         return [len(ran) for _ in one.map(ran.append, CALLS)]
 
     assert one.submit(parent).result() == [n + 1 for n in CALLS]
@@ -311,6 +312,16 @@ def test_a_subclass_s_submit_sees_every_call():
 
     with Doubling(1) as ex:
         assert list(ex.map(abs, CALLS)) == [2 * n for n in CALLS]
+
+
+def test_a_submit_that_is_patched_in_sees_every_call(one, monkeypatch):
+    def submit(self, fn, n):
+        return original(self, fn, 2 * n)
+
+    original = Submitter.submit
+    submit.__code__ = submit.__code__.replace(co_qualname=original.__code__.co_qualname)
+    monkeypatch.setattr(Submitter, "submit", submit)
+    assert list(one.map(abs, CALLS)) == [2 * n for n in CALLS]
 
 
 def test_an_observer_that_comes_late_sees_every_call_start(one):

@@ -6,7 +6,7 @@ import pytest
 
 import runnext
 from runnext.core import monitor
-from runnext.core.counters import Counters
+from runnext.core.load import Counters
 from runnext.core.stalls import StallWatch
 from support import PATIENCE, run_child, workers_held
 
@@ -72,13 +72,13 @@ def test_the_search_for_an_op_reads_a_queue_that_changes(single):
         def copy(self):
             return [*super().__iter__()]
 
-    finder = single._scheduler.finder
+    picker = single._scheduler.picker
     with workers_held(single):
-        finder.global_queue = Changing([[]])
+        picker.global_queue = Changing([[]])
         try:
-            assert finder.internal_ticket() is None
+            assert picker.internal_ticket() is None
         finally:
-            finder.global_queue = queue
+            picker.global_queue = queue
 
 
 def test_the_watch_on_channels_outlives_an_error():

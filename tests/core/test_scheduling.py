@@ -7,8 +7,8 @@ import time
 import pytest
 
 import runnext
-from runnext.core.finder import REVIEW_TICKS, SLICE_SECONDS
 from runnext.core.monitor import Monitor
+from runnext.core.picker import REVIEW_TICKS, SLICE_SECONDS
 from runnext.core.pool import Pool
 from runnext_devices.sync.platform import Platform
 from support import PATIENCE, all_parked, executor, make_cheap, until, workers_held
@@ -149,11 +149,11 @@ def test_under_the_gil_a_second_worker_with_cheap_tasks_steps_down(ex):
     first.ticks = second.ticks = 100
     second.queue.put([])
     scheduler.has_gil = False
-    assert not scheduler.finder._should_step_down(second)
+    assert not scheduler.picker._should_park(second)
     scheduler.has_gil = True
-    assert scheduler.finder._should_step_down(second)
+    assert scheduler.picker._should_park(second)
     assert (len(second.queue.tickets), len(scheduler.pool.global_queue)) == (0, 1)
-    assert not scheduler.finder._should_step_down(second), "the first has made no progress since"
+    assert not scheduler.picker._should_park(second), "the first has made no progress since"
     scheduler.pool.global_queue.clear()
     scheduler.pool.idle.extend([first, second])
 

@@ -213,8 +213,9 @@ def test_a_blocked_member_does_not_hide_one_that_resubmits(ex, looker):
 
 
 HANG = """
-import asyncio, logging, queue, signal, sys, threading, time, runnext
+import asyncio, logging, queue, selectors, signal, sys, threading, time, runnext
 from runnext.core import stalls
+from runnext_devices.sync.waiting import Parker
 signal.signal(signal.SIGINT, signal.default_int_handler)
 stalls.PATIENCE = 0.02
 has_begun, is_logged, main = threading.Event(), threading.Event(), threading.get_ident()
@@ -230,9 +231,10 @@ def fails():
     raise ValueError("bad row")
 
 def press(times):
+    asleep = Parker.park.__code__, selectors.DefaultSelector.select.__code__
     is_logged.wait()
     for _ in range(times):
-        while (frame := sys._current_frames()[main]).f_code.co_name not in ("park", "select"):
+        while (frame := sys._current_frames()[main]).f_code not in asleep:
             time.sleep(0.001)
         signal.pthread_kill(main, signal.SIGINT)
         while sys._current_frames()[main] is frame:

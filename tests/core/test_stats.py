@@ -3,7 +3,7 @@
 import pytest
 
 import runnext
-from runnext.core.counters import Counters
+from runnext.core.load import Counters
 from runnext_devices.sync.platform import Platform
 from support import executor, fail, until, until_cancelled, workers_held
 

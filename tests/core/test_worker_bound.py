@@ -18,11 +18,11 @@ from support import PATIENCE, LateDevice, until, workers_held
 @pytest.fixture
 def visits(monkeypatch):
     """Waits until the monitor has had many chances to step in, each as after a long stall."""
-    count, review = [], Monitor._review_loans
+    count, review = [], Monitor._review_extras
     for name in ("_IO_STALL", "_RESUME_STALL", "_LOCK_STALL"):
         monkeypatch.setattr(monitor, name, 0.0)
     monkeypatch.setattr(monitor, "STILL_CORES", float("inf"))
-    monkeypatch.setattr(Monitor, "_review_loans", lambda self: count.append(0) or review(self))
+    monkeypatch.setattr(Monitor, "_review_extras", lambda self: count.append(0) or review(self))
 
     def wait():
         enough = len(count) + 10
@@ -122,7 +122,7 @@ NESTED_WAITS = {
 
 @pytest.mark.parametrize("way", NESTED_WAITS)
 def test_a_lock_held_across_a_nested_wait_needs_no_extra_worker(single, monkeypatch, way):
-    monkeypatch.setattr("runnext.core.finder.Finder.fair_turn_is_due", lambda self: True)
+    monkeypatch.setattr("runnext.core.picker.TaskPicker.fair_turn_is_due", lambda self: True)
     lock = threading.Lock()
 
     def job():

@@ -31,7 +31,7 @@ def serve_in_two_steps(queue, value):
     while (case := queue.first) is not None:
         case.value = value
         is_open = not case.waiter.outcomes
-        case.waiter.outcomes.extend(case.claim)
+        case.waiter.outcomes.extend(case.outcome)
         queue.remove(case)
         if is_open:
             return case

@@ -11,7 +11,7 @@ from interleaving.planting import (
     uses,
 )
 from runnext.core.batch import Batch, Carrier, Results
-from runnext.core.scheduler import Scheduler
+from runnext.core.shutdown import Shutdown
 
 
 def read_and_then_pop(indices):
@@ -61,7 +61,7 @@ BUGS = {
         "the tasks that ran",
     ),
     "a shutdown cancels only the queued carriers": Bug(
-        Scheduler._fail_unstarted,
+        Shutdown._fail_unstarted,
         [skip(uses("drop"))],
         map_cases.cancelling_shutdown_and_map,
         "calls began after the shutdown",

@@ -110,7 +110,7 @@ def dependants_overflow(stage):
     shop.finish("sabcd")
 
 
-def step_down(stage):
+def park_for_the_gil(stage):
     """Under the GIL, a worker that sees another on cheap tasks leaves the rest to it."""
     shop = Workshop(stage, 2, slow_tasks=True)
     shop.warm_up()
@@ -196,7 +196,7 @@ CASES = [
     two_thieves,
     overflow_and_steal,
     dependants_overflow,
-    step_down,
+    park_for_the_gil,
     monitor_dozes_off,
     submit_and_shutdown,
     shutdown_and_park,

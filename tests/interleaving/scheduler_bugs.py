@@ -14,14 +14,15 @@ from interleaving.planting import (
     unlock,
     uses,
 )
-from runnext.core.finder import Finder
 from runnext.core.future import Future
 from runnext.core.monitor import Monitor
+from runnext.core.picker import TaskPicker
 from runnext.core.pool import Pool
 from runnext.core.run_queue import RunQueue
 from runnext.core.runner import Runner
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope
+from runnext.core.shutdown import Shutdown
 from runnext.core.suspension import Suspender
 from runnext.core.task import Task
 
@@ -101,7 +102,7 @@ BUGS = {
     "the last worker steps down too": Bug(
         Pool.park,
         [assume(uses("workers"), True)],
-        queue_cases.step_down,
+        queue_cases.park_for_the_gil,
         "with work queued",
         needs_gil=True,
     ),
@@ -112,7 +113,7 @@ BUGS = {
         "the tasks that ran",
     ),
     "shutdown looks before it listens": Bug(
-        Scheduler._next_change,
+        Shutdown._next_change,
         [move(uses("joiners", nth=0), before=returns(nth=0)), unlock(uses("lock"))],
         queue_cases.shutdown_and_park,
         "every thread is asleep",
@@ -130,7 +131,7 @@ BUGS = {
         "every thread is asleep",
     ),
     "a worker claims a task in two steps": Bug(
-        Finder.next_task,
+        TaskPicker.next_task,
         [override(uses("pop"), read_and_then_clear)],
         waiting_cases.cancel_and_start,
         "but cancel() said [True]",

@@ -31,8 +31,8 @@ _RANDOM_RUNS = 32
 _BRIEF_RUNS = 12
 _RUNS_PER_COLLECTION = 300
 
-_CORE = """coroutines deadlock demand finder future group monitor pool run_queue runner scheduler
-    batch scope futures_compat suspension task"""
+_CORE = """coroutines deadlock demand picker future group monitor pool run_queue runner scheduler
+    batch scope futures_compat shutdown suspension task"""
 _STREAMS = "completion compute device eviction feeder staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [

@@ -4,7 +4,7 @@ import concurrent.futures
 
 import runnext
 from interleaving.workshop import Workshop
-from runnext.core.finder import SLICE_SECONDS
+from runnext.core.picker import SLICE_SECONDS
 from runnext_devices.sync.waiting import Parker
 from support import fail
 
@@ -115,7 +115,7 @@ def hand_back_past_blockers(stage):
     future = shop.ex.submit(parent)
     with stage.exploring():
         future.result()
-    assert not shop.pool.loans_made, "it took an extra worker"
+    assert not shop.pool.extras_made, "it took an extra worker"
     shop.finish(["child", "parent"])
 
 

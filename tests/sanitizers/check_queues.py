@@ -129,6 +129,10 @@ def test_the_queues_pass(sanitizer, tmp_path):
 def test_a_planted_bug_is_caught(bug, tmp_path):
     sources = shutil.copytree(NATIVE, tmp_path / "native")
     plant(bug, sources)
-    # It stops at the first failure, so the many rounds only make a miss unlikely.
-    run = stress(sources, bug.sanitizer, tmp_path, rounds=20 * ROUNDS, patience=2)
+    # It stops at the first failure, so the many rounds only make a miss unlikely. Some bugs can
+    # show in two ways: a node that is queued twice hangs a cancelled job, whose tiles do not run.
+    for _ in range(5):
+        run = stress(sources, bug.sanitizer, tmp_path, rounds=20 * ROUNDS, patience=2)
+        if run.returncode == 0 or re.search(bug.symptom, run.stderr):
+            break
     assert re.search(bug.symptom, run.stderr), run.stderr

@@ -14,13 +14,20 @@ from against_numpy import pending
 from support import PATIENCE, fail, run_child, until, workers_held
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
 @pytest.fixture
 def screen(monkeypatch):
-    """Gives the bar as it was last drawn. pytest sets `sys.stderr` anew after fixtures have run."""
-    stream = io.StringIO()
+    """Gives the bars as they were last drawn. pytest sets `sys.stderr` anew after fixtures run."""
+    stream = Terminal()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
 
     def last_drawing():
-        return stream.getvalue().rpartition("\r")[2]
+        return re.sub(r"\x1b\[[?0-9;]*[a-zA-Z]", "", stream.getvalue().rpartition("\r")[2])
 
     last_drawing.attach = lambda: monkeypatch.setattr(sys, "stderr", stream)
     yield last_drawing
@@ -62,6 +69,48 @@ def test_a_group_counts_its_tasks_and_theirs(ex, screen):
         until(lambda: " 1/2 " in screen())
         release.set()
     until(lambda: re.fullmatch(r"'\\x1b\[2J': 100%.* 2/2 .*\n", screen()))
+
+
+@pytest.mark.parametrize("title", ["[red]a[/red]", "[/]", ":smile: {task}"])
+def test_a_title_is_no_markup(ex, screen, title):
+    screen.attach()
+    ex.gather([1], progress=title).result()
+    until(lambda: screen().startswith(f"{title}: 100%") and screen().endswith("\n"))
+
+
+def test_bars_that_are_open_together_have_a_line_each(ex, screen):
+    screen.attach()
+    streams, first, second = (sys.stdout, sys.stderr), runnext.Future(), runnext.Future()
+    ex.gather([first], progress="one")
+    until(lambda: "one:" in screen())
+    ex.gather([second, 2], progress="two")
+    until(lambda: re.fullmatch("one: .* 0/1 .*\ntwo: .* 1/2 .*", screen()))
+    assert (sys.stdout, sys.stderr) == streams
+    first.set_result(1)
+    until(lambda: re.fullmatch("two: .* 1/2 .*", screen()))
+    second.set_result(1)
+    until(lambda: re.fullmatch("two: 100%.* 2/2 .*\n", screen()))
+
+
+def test_a_pipe_gets_one_plain_line():
+    child = run_child("import runnext; runnext.Executor().gather([1], progress='a').result()")
+    assert re.fullmatch("a: 100%[^\r\x1b\n]* 1/1 [^\r\x1b\n]*\n", child.stderr)
+
+
+def test_a_broken_pipe_leaves_standard_output_alone():
+    child = run_child("""
+        import io, sys, threading, runnext
+        class Broken(io.StringIO):
+            def write(self, text):
+                raise BrokenPipeError
+        sys.stderr = Broken()
+        runnext.Executor().gather([1], progress=True).result()
+        for thread in threading.enumerate():
+            if thread.name == "runnext-progress":
+                thread.join()
+        print("still here")
+    """)
+    assert (child.returncode, child.stdout) == (0, "still here\n")
 
 
 def test_a_group_with_a_bar_fails_and_is_awaited_like_any_other(ex, screen):
@@ -107,7 +156,7 @@ def test_a_bar_leaves_the_process_as_it_was():
         with runnext.Executor() as ex:
             ex.gather([ex.submit(int)], progress=True).result()
         multiprocessing.set_start_method("spawn")
-        assert not [x for x in threading.enumerate() if "tqdm" in x.name]
+        assert not [x for x in threading.enumerate() if x.daemon and "runnext" not in x.name]
     """)
     assert child.returncode == 0, child.stderr
 

@@ -13,7 +13,13 @@ from runnext_devices.sync.waiting import Latch, this_thread
 
 
 class Event:
-    """Pending, then done or failed, exactly once. Wait for it, await it or add a callback."""
+    """The completion of some work, such as a transfer or a kernel on a device.
+
+    An event begins as pending, and *settles* exactly once, as done or as failed. You can wait for
+    it, await it, add a callback, or pass it to `select`, `gather` or `options(after=...)`. Unlike a
+    `threading.Event`, it cannot be cleared. `Event()` makes a pending one, which `settle`
+    completes.
+    """
 
     __slots__ = ("__weakref__", "_callbacks", "_generation", "_outcomes", "_platform", "_wakers")
 
@@ -27,7 +33,7 @@ class Event:
         self._callbacks: list[Callable[[], None]] = []
 
     def done(self) -> bool:
-        """Whether the event has settled, as done or as failed."""
+        """Return whether the event has settled, as done or as failed."""
         if not self._outcomes and self._generation != forking.generation:
             # With no callback, as those are the parent's to run.
             self._outcomes.append([RuntimeError("the event was pending when the process forked")])
@@ -36,7 +42,10 @@ class Event:
     _has_settled = done  # for runnext's own code, since in race mode `done` ends a step
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Return True once done, or False after `timeout` seconds. Raise its error if it failed."""
+        """Block until the event settles and return `True`, or `False` after `timeout` seconds.
+
+        If the event has failed, this raises its error. A task frees its worker while it waits.
+        """
         if not self._wait(timeout):
             return False
         error = self._error()
@@ -48,11 +57,18 @@ class Event:
             del self, error  # the traceback holds this frame
 
     def add_done_callback(self, fn: Callable[["Event"], object]) -> None:
-        """Call `fn(event)` once it has settled; here and now if it has."""
+        """Call `fn(event)` once the event has settled, or at once if it already has.
+
+        An exception from `fn` is logged.
+        """
         self._register(self._callbacks, partial(run_callback, fn, self))
 
     def settle(self, error: BaseException | None = None) -> bool:
-        """For devices: mark it done, or failed. Only the first call counts, and returns True."""
+        """Mark the event as done, or as failed with `error`, and wake those who wait for it.
+
+        Only the first call has an effect, and only that call returns `True`. Any thread may call
+        it.
+        """
         outcome = [error]
         wakers = None
         try:

@@ -16,8 +16,10 @@ _LINGER = 2.0
 
 
 class ServiceThread:
-    """Runs one job at a time. A caller publishes its work, then the job, then looks for a thread;
-    a leaving thread publishes the vacancy, then looks for a job. So one sees the other.
+    """Runs one job at a time.
+
+    A caller publishes its work, then the job, and then looks for a thread. A leaving thread
+    publishes the vacancy, and then looks for a job. So no job is left without a thread.
     """
 
     def __init__(self, platform: Platform, name: str, prepare: Callable[[], None]) -> None:

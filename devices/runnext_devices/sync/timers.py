@@ -1,4 +1,9 @@
-"""Any number of timers on one thread, which exists while any is pending."""
+"""Any number of timers, in a heap that one thread serves. The thread exists while any is pending.
+
+A cancelled entry stays in the heap, which is compacted once half of it is cancelled. So cancelling
+takes constant time on average, and nothing piles up. Timers that the user has dropped are swept out
+each time that the heap has doubled, since a finalizer would swallow Ctrl-C.
+"""
 
 from functools import partial
 from heapq import heapify, heappop, heappush
@@ -47,8 +52,8 @@ class WeakAlarm:
 
 
 class TimerHeap:
-    """An adder pushes its entry and then looks for a thread; a leaving thread publishes the
-    vacancy under the lock that guards the push. So one sees the other.
+    """An adder pushes its entry and then looks for a thread. A leaving thread publishes the vacancy
+    under the lock that guards the push. So no entry is left without a thread.
     """
 
     def __init__(self, platform: Platform) -> None:
@@ -107,7 +112,7 @@ class TimerHeap:
             return self._is_ringing or any(map(methodcaller("_is_awaited"), alarms))
 
     def _sweep(self) -> None:
-        """Each time that the heap has doubled. A finalizer would swallow a Ctrl-C inside it."""
+        """Cancel the alarms that nobody wants any more."""
         self._sweep_at = 2 * len(self._entries)
         for entry in [*self._entries]:
             self._drop_if_unwanted(entry)
@@ -177,7 +182,7 @@ class TimerHeap:
         return None
 
     def _hand_over(self) -> None:
-        """A user's callback is about to wait on this thread, perhaps for a later timer."""
+        """Start a new thread, as a callback is about to wait here, perhaps for a later timer."""
         this_thread.on_block = None
         bystanders.discard(get_ident())
         with self._lock:

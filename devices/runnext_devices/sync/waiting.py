@@ -66,6 +66,7 @@ class Latch:
         return self.is_set
 
     def block(self, timeout: float | None) -> None:
+        """Sleep until the flag is set or the timeout passes, without giving up a worker."""
         if (on_block := this_thread.on_block) is not None:
             on_block()
         own_platform = this_thread.platform
@@ -114,9 +115,9 @@ class Latch:
 
 
 class Sleeper:
-    """A thread's untimed waits, for the search for deadlock. That thread writes it.
+    """The record of a thread's waits that have no timeout, for the search for deadlock.
 
-    They share a parker, which saves more than it costs to keep this record.
+    That thread writes it. Its waits share a parker, which saves more than the record costs.
     """
 
     __slots__ = ("__weakref__", "ident", "is_main", "latch", "parker", "sleeps")
@@ -166,6 +167,7 @@ bystanders: set[int] = set()  # awake, but they will end nobody's wait
 
 @contextmanager
 def as_bystander() -> Iterator[None]:
+    """Mark this thread as one that ends nobody's wait, so the search for deadlock ignores it."""
     ident = threading.get_ident()
     try:
         bystanders.add(ident)

@@ -41,7 +41,7 @@ class Meter:
         return self.live_bytes() + others < self.limit
 
     def note_reader(self, holder: object) -> None:
-        """A task is given this. A lost update only delays a verdict."""
+        """Count a task that has `holder` as an argument. A lost update only delays a decision."""
         if (entry := self._counted.get(id(holder))) is not None:
             entry.readers += 1
 

@@ -59,6 +59,8 @@ class DeviceGate(AdmissionPolicy):
 
 
 class Turn:
+    """One call's right to use its device, which it waits for, holds and then passes on."""
+
     def __init__(self, gate: DeviceGate, line: _Line, start: Callable[[], None]) -> None:
         self._gate = gate
         self._line = line
@@ -66,7 +68,7 @@ class Turn:
         self.start: Callable[[], None] | None = start  # None once it is over
 
     async def pass_on(self) -> None:
-        """For a function that has returned. The next overlaps its kernels, but no earlier ones."""
+        """Call once the function returns. The next may overlap its kernels, but no older ones."""
         with self._gate.lock:
             earlier, self._line.last_to_return = self._line.last_to_return, self._task_done
         await earlier

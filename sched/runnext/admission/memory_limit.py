@@ -1,4 +1,10 @@
-"""`memory_limit`. Tasks are held as they would start, since most are queued early."""
+"""`memory_limit`, which holds back tasks while live results take too much memory.
+
+A task is held as a worker takes it, and not before it is queued: a thousand loaders are in the
+queues before the first has a result. When there is room again, the monitor queues one held task,
+which then has the *permit*. If waiting for room looks hopeless, `forced_progress.py` lets one start
+anyway.
+"""
 
 from collections import deque
 from functools import partial
@@ -66,7 +72,7 @@ class MemoryLimit(AdmissionPolicy):
         return [task for ticket in tickets for task in [*ticket]]
 
     def exempt(self, task: Task[Any]) -> bool:
-        """A task waits for this held one, and has lent it no worker. False if that is no news."""
+        """Let a held task start, since another waits for it. False if it was already exempt."""
         is_news = not vars(task).get("_is_exempt")
         vars(task)["_is_exempt"] = True
         return is_news
@@ -92,7 +98,7 @@ class MemoryLimit(AdmissionPolicy):
             with self.scheduler.transition_lock:
                 task = next_task(runner, worker)
                 if task is None:
-                    if runner.worker is None or runner.stepping_down or worker.is_restricted:
+                    if runner.worker is None or runner.parks_for_gil or worker.is_restricted:
                         return None
                     return self._claim_held() if self._may_start_root() else None
                 if not self._hold(task, worker):
@@ -117,7 +123,7 @@ class MemoryLimit(AdmissionPolicy):
             (self._continuations or self._roots).popleft()
         self._permit_is_free = needs_no_room
         task: Task[Any] | None = next(iter([*self._permit]), None)
-        self.scheduler.requeue(self._permit, may_lend=needs_no_room)
+        self.scheduler.requeue(self._permit, may_add_worker=needs_no_room)
         return task
 
     def _first_held(self) -> Ticket | None:
@@ -150,6 +156,7 @@ class MemoryLimit(AdmissionPolicy):
         return None
 
     def _hold(self, task: Task[Any], worker: Worker) -> bool:
+        """Hold a task that a worker has just taken, if it must wait. Return whether it is held."""
         had_permit = task._ready_ticket() is self._permit
         has_room = self.meter.has_room()
         if had_permit:

@@ -15,6 +15,12 @@ claim it. Calls start in order, as separate tasks would.
 
 Giving each worker a part of the input would not do. If calls meet in pairs, two workers that
 begin at calls 0 and 50 wait for ever.
+
+Why a stretch ends early
+------------------------
+A stretch reads the clock after each call. It also ends for a task that is ready to resume, a task
+in the `runnext` slot, a cancellation or a waiting reader, since the worker would have turned to
+each of those between two tasks.
 """
 
 from collections.abc import Callable
@@ -48,7 +54,7 @@ _NO_CALL_YET = (DONE,)  # as a carrier's inputs, which makes its runner call `_t
 
 
 def has_short_calls(scheduler: "Scheduler", cost: Cost) -> bool:
-    """Whether a stretch is likely to have several. One long call does not settle that."""
+    """Whether a stretch is likely to run several calls. One long call does not rule that out."""
     return cost.seconds <= scheduler.costly_seconds or cost.last_seconds < STRETCH_SECONDS / 2
 
 
@@ -147,14 +153,14 @@ class Batch:
         self.wake_reader()
 
     def retire(self) -> None:
-        """No call is left to claim, and a group must not wait for carriers that have none."""
+        """Cancel the unstarted carriers once no call is left, or a group would wait for them."""
         self.scheduler.batches.pop(self, None)
         for carrier in [*self.carriers]:
             if carrier._ticket:
                 carrier.cancel()
 
     def wake_reader(self) -> None:
-        """If the call that it waits for has an outcome."""
+        """Wake the reader if the call that it waits for has an outcome."""
         turn = self.turn
         if turn is not None and (results := self.results()) and results.has(turn.index):
             turn._settle_unstarted(None)
@@ -168,6 +174,8 @@ class Batch:
 
 
 class Carrier(Task[Any]):
+    """A task that runs one or more calls of a batch, and learns which only as it starts."""
+
     __slots__ = ("_batch", "index")
 
     def __init__(self, batch: Batch, fn: Any, name: str | None, line: tuple[CodeType, int]) -> None:

@@ -32,14 +32,14 @@ class BlasPolicy:
         self._tasks = 0
 
     def on_waking(self, runner: "Runner") -> None:
-        """A second worker is up because a task outran its estimate, or soon may."""
+        """On a second worker even a cheap task requests threads, as estimates can be wrong."""
         pool, worker = self._scheduler.pool, runner.worker
         is_for_waiter = worker is not None and worker.demand is not None
         is_second = not is_for_waiter and len(pool.idle) + 1 < len(pool.workers)
         runner.owes_blas = self._fixed is not None or is_second
 
-    def claim(self, runner: "Runner", cost: Cost) -> None:
-        """Before a task. The request stays in force for the cheap tasks that follow."""
+    def before_task(self, runner: "Runner", cost: Cost) -> None:
+        """Request BLAS threads. The request stays in force for the cheap tasks that follow."""
         request = runner.blas_request
         if self._fixed is not None:
             if request is None:
@@ -73,7 +73,7 @@ class BlasPolicy:
             self._scheduler.monitor.arm()
 
     def needs_review(self) -> bool:
-        """A task falls asleep, wakes or turns out long without a word, so the monitor looks.
+        """Whether the monitor must watch for tasks that fall asleep, wake or turn out long.
 
         A long task that is alone has every core whatever it does, and then the monitor may sleep.
         """
@@ -113,6 +113,6 @@ class BlasPolicy:
         return self._tasks
 
     def _count_tasks(self) -> int:
-        """Those that run, or are about to."""
+        """How many tasks run, or are about to."""
         pool = self._scheduler.pool
-        return len(pool.workers) + len(pool.loans) - (0 if pool.has_work() else len(pool.idle))
+        return len(pool.workers) + len(pool.extras) - (0 if pool.has_work() else len(pool.idle))

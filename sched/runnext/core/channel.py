@@ -6,6 +6,9 @@ while it is full, and no newcomer can overtake either.
 
 Ctrl-C lands only after a call to C, as a function starts, or at the end of a loop's body. At each
 such point a value is in the channel or in a local that an `except` clause gives back.
+
+Every operation first checks for cancellation, even if it need not wait, since a stream that never
+blocks must stop too.
 """
 
 import _thread
@@ -37,7 +40,10 @@ _FORK_LOCK = ReentrantLock()
 
 
 class ChannelClosed(Exception):
-    """A send found its channel closed, or a receive found it closed and empty."""
+    """Raised by a send on a closed channel, and by a receive on one that is closed and empty.
+
+    Its attribute `channel` is that channel, which tells you which case of a `select` raised it.
+    """
 
     channel: "Channel[Any] | None" = None  # which tells the cases of a `select` apart
 
@@ -46,9 +52,22 @@ class ChannelClosed(Exception):
 
 
 class Channel(Generic[T]):
-    """A first-in, first-out queue between tasks, threads and event loops.
+    """A first-in, first-out queue between tasks, threads and event loops, like Go's channels.
 
-    It holds up to `capacity` values. With 0, a send waits for its receiver.
+    ```python
+    channel = runnext.Channel()
+    ex.submit(channel.send, "hello")
+    print(channel.receive())  # hello
+    ```
+
+    It buffers up to `capacity` values. With the default of 0, each send waits for its receiver.
+    `for` and `async for` receive values until it is closed and empty.
+
+    Unlike a wait on a `queue.Queue`, a wait on a channel frees the task's worker and is ended by
+    cancellation. It raises `DeadlockError` if nobody is left who could end it. A channel works
+    within one process, and cannot be pickled.
+
+    **Raises** `TypeError` if `capacity` is no integer, and `ValueError` if it is negative.
     """
 
     __slots__ = (
@@ -82,9 +101,11 @@ class Channel(Generic[T]):
         self._begin()
 
     def send(self, value: T, timeout: float | None = None) -> None:
-        """Wait until a receiver or the buffer takes `value`.
+        """Block until a receiver or the buffer takes `value`.
 
-        After `ChannelClosed`, `TimeoutError` or a cancellation, it has not been sent.
+        **Raises** `ChannelClosed` if the channel is closed, `TimeoutError` after `timeout` seconds,
+        and `CancelledError` if the caller is cancelled. In each case the value has not been sent.
+        With `timeout=0` it never blocks.
         """
         if timeout is not None:
             timeout = seconds_or_none("timeout", timeout)
@@ -97,7 +118,12 @@ class Channel(Generic[T]):
             raise self._closed_error()
 
     def receive(self, timeout: float | None = None) -> T:
-        """Wait for the next value. Raises `ChannelClosed` once it is closed and empty."""
+        """Block until there is a value, and return the oldest.
+
+        **Raises** `ChannelClosed` once the channel is closed and empty, `TimeoutError` after
+        `timeout` seconds, and `CancelledError` if the caller is cancelled. With `timeout=0` it
+        never blocks.
+        """
         if timeout is not None:
             timeout = seconds_or_none("timeout", timeout)
         scope = cancellation_point()
@@ -110,7 +136,7 @@ class Channel(Generic[T]):
         return value
 
     async def asend(self, value: T, timeout: float | None = None) -> None:
-        """`send` for an `async def` task, trio or asyncio."""
+        """Like `send`, for an `async def` task, trio or asyncio. It blocks no thread."""
         if timeout is not None:
             timeout = seconds_or_none("timeout", timeout)
         if (loop := driving_loop()) is not None:
@@ -123,7 +149,7 @@ class Channel(Generic[T]):
             raise self._closed_error()
 
     async def areceive(self, timeout: float | None = None) -> T:
-        """`receive` for an `async def` task, trio or asyncio."""
+        """Like `receive`, for an `async def` task, trio or asyncio. It blocks no thread."""
         if timeout is not None:
             timeout = seconds_or_none("timeout", timeout)
         if (loop := driving_loop()) is not None:
@@ -137,11 +163,15 @@ class Channel(Generic[T]):
         return value
 
     def sending(self, value: T) -> "Sending":
-        """A case for `select`, which sends `value` if it is chosen."""
+        """Return a case for `select` that sends `value`. Nothing is sent unless it is chosen."""
         return Sending(self, value)
 
     def close(self) -> None:
-        """Refuse further values, those of blocked senders too. May be repeated."""
+        """Refuse further values. It is safe to close a channel twice.
+
+        Senders get `ChannelClosed` at once, including those that are blocked. Receivers get the
+        buffered values first.
+        """
         served: list[QueuedCase] = []
         try:
             self._serve_all(served)
@@ -179,7 +209,7 @@ class Channel(Generic[T]):
         raise TypeError("a channel works within one process, and cannot be pickled or copied")
 
     def _try_send(self, value: T) -> Any:
-        """None if it has been sent."""
+        """Send without waiting. Returns None if it did, or else `NOTHING` or `CLOSED`."""
         if self._generation != forking.generation:
             self._after_fork()
         receiver, lock = None, self._lock
@@ -209,6 +239,7 @@ class Channel(Generic[T]):
         return None
 
     def _try_receive(self) -> Any:
+        """Receive without waiting. Returns the value, or else `NOTHING` or `CLOSED`."""
         if self._generation != forking.generation:
             self._after_fork()
         value, sender, lock = NOTHING, None, self._lock
@@ -244,7 +275,7 @@ class Channel(Generic[T]):
         return value
 
     def _give_back(self, value: T) -> None:
-        """It goes first, even into a channel that is full or closed."""
+        """Put back a value that Ctrl-C kept from its receiver: first, even if full or closed."""
         if value is NOTHING or value is CLOSED:
             return
         self._after_fork()
@@ -268,7 +299,7 @@ class Channel(Generic[T]):
             _serve_closed(self._senders, served)
 
     def _check_may_block(self, timeout: float | None) -> None:
-        """Nobody could end a wait that holds the lock."""
+        """Refuse to wait while this thread holds the lock, since nobody could end that wait."""
         if (timeout is None or timeout > 0) and getattr(self._lock, "_is_owned", bool)():
             raise RuntimeError(
                 "a signal handler or a finalizer cannot wait on the channel that it has "
@@ -320,10 +351,10 @@ class Sending(NamedTuple):
 class Send(QueuedCase):
     __slots__ = ("channel", "sent")
 
-    def __init__(self, channel: Channel[Any], sent: Any, claim: tuple[int] = (0,)) -> None:
+    def __init__(self, channel: Channel[Any], sent: Any, outcome: tuple[int] = (0,)) -> None:
         self.channel = channel
         self.sent = sent
-        self.claim = claim
+        self.outcome = outcome
         self.queue = None
 
     def attempt(self) -> bool:
@@ -350,9 +381,9 @@ class Send(QueuedCase):
 class Receive(QueuedCase):
     __slots__ = ("channel",)
 
-    def __init__(self, channel: Channel[Any], claim: tuple[int] = (0,)) -> None:
+    def __init__(self, channel: Channel[Any], outcome: tuple[int] = (0,)) -> None:
         self.channel = channel
-        self.claim = claim
+        self.outcome = outcome
         self.queue = None
 
     def attempt(self) -> bool:

@@ -1,4 +1,8 @@
-"""`async def` tasks, which hold no thread while they wait."""
+"""`async def` tasks, which hold no thread while they wait.
+
+Such a task runs in *steps*, from one `await` that has to wait to the next. Between two steps it is
+*parked*, as a goroutine is, and whoever ends its wait queues the next step.
+"""
 
 from functools import partial
 from types import CoroutineType

@@ -1,4 +1,9 @@
-"""How long a task is expected to run, which decides whether it is worth waking a worker."""
+"""How long a task is expected to run, which decides whether it is worth waking a worker.
+
+Under the GIL, two workers that pass cheap tasks between them are slower than one. So a task is
+*costly*, and wakes a second worker, only above a threshold. The monitor makes up for an estimate
+that was too low.
+"""
 
 from functools import partial
 from types import FunctionType, MethodType

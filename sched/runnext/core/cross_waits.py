@@ -1,4 +1,7 @@
-"""Whether a wait that has kept its worker leads back to its own executor, and so needs it."""
+"""Whether a wait that has kept its worker leads back to its own executor, and so needs it.
+
+Only the monitor asks. The answer matters only while work is queued, and then it is awake anyway.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -16,10 +16,18 @@ current = _Current()
 
 
 def blocking() -> AbstractContextManager[None]:
-    """Give up this task's worker for the length of a `with` block that waits.
+    """Return a context manager that frees the calling task's worker during its block.
 
-    Other tasks run meanwhile, and leaving the block waits for a free worker.
-    Outside a task it does nothing.
+    Use it around a wait that runnext cannot see, such as one on a socket, a `queue.Queue` or
+    another kind of pool:
+
+    ```python
+    with runnext.blocking():
+        item = jobs.get()
+    ```
+
+    Another task runs on the worker meanwhile, and leaving the block waits for a free worker.
+    Outside a task it does nothing. An `async def` task cannot await inside the block.
     """
     runner = current.runner
     return nullcontext() if runner is None else runner.suspender.blocking()

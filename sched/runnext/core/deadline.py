@@ -1,6 +1,9 @@
 """`options(timeout=)`: a scope around one task and what it submits, which a timer cancels.
 
 It catches no errors and nobody waits for it. Its members belong to the enclosing scopes as well.
+
+The task's future is done only when the task has really ended. So a done future still means that
+nothing writes to the task's arrays.
 """
 
 from collections.abc import Coroutine

@@ -16,7 +16,14 @@ _MAX_NAMES = 12
 
 
 class DeadlockError(RuntimeError):
-    """Tasks wait for each other in a cycle, or nobody is left to serve a channel."""
+    """Raised by a wait that can never end, in place of a hang. The message names who is waiting.
+
+    Either tasks wait for each other in a cycle, or a wait is on a channel and every other task and
+    thread is waiting too. A wait that has a timeout never raises it.
+    """
+
+    # One deadlock may end many waits, whose errors share this. Each that is logged pops an item.
+    _logs_left: list[bool] | None = None
 
 
 class _Edges(NamedTuple):

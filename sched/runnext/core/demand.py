@@ -1,6 +1,7 @@
-"""The queued tasks that one wait needs. The waiter's worker runs them before any other.
+"""A *demand* is the set of queued tasks that one wait needs, directly or through their inputs.
 
-So a lock that the waiter holds cannot stop that worker, and nested waits go depth first.
+The waiter's worker runs them before any other task. So it does not start an unrelated task that
+could block on a lock which the waiter holds, and nested waits go depth first.
 """
 
 from collections.abc import Iterable
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 
 
 class Demand:
-    """A lazy depth-first walk, which marks what it passes and hears when that becomes ready.
+    """A lazy depth-first walk over the inputs. It is kept between waits, so its cost is linear.
 
-    A marker writes the mark and then looks for a ticket. Whoever readies a task queues it and
-    then reads the mark. So one of them sees the other. A repeated wait goes on with the walk.
+    The walk marks each task that it passes, and then looks for its ticket. Whoever makes a task
+    ready queues it, and then reads the mark and calls `add`. So the walk misses no task.
     """
 
     __slots__ = (
@@ -59,7 +60,7 @@ class Demand:
         return ticket is not None
 
     def needs_users_task(self) -> bool:
-        """Whether the next that it would start is one."""
+        """Whether the next task that it would start runs the user's code."""
         if (ticket := self._next_ticket()) is None:
             return False
         self._stack.append(ticket)
@@ -82,7 +83,7 @@ class Demand:
         return (latch := self.latch) is not None and not latch.is_set
 
     def add(self, future: Waitable) -> None:
-        """It needs this as well, or again. A worker that is between two tasks takes it up."""
+        """Visit `future` too, or again. A worker that is between two tasks takes this up."""
         self._stack.append(ref(future))
         runner = current.runner
         if runner is not None and runner.scheduler is self._scheduler and runner.task is None:

@@ -2,6 +2,8 @@
 
 It takes no lock and opens no file, since a signal handler may call it while its own thread holds
 anything. So tasks move while it reads: one that is changing hands may be missed.
+
+It reads frames, but no local variable and no error's text, since those can run the user's code.
 """
 
 from collections import Counter

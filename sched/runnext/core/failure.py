@@ -9,9 +9,11 @@ from traceback import walk_tb
 from types import CodeType, TracebackType
 from typing import Any, TypeVar, cast
 
+from runnext.core.deadlock import DeadlockError
 from runnext.core.text import line_text
 from runnext_devices.sync.callbacks import logger
 from runnext_devices.sync.forking import FORK_HANDLERS
+from runnext_devices.sync.interrupts import pop_into
 from runnext_devices.sync.weak_registry import WeakRegistry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,6 +46,9 @@ class WatchedFailure(Failure):
     def log_if_unread(self) -> None:
         if not getattr(self, "is_read", True):  # Ctrl-C may have cut `__init__` short
             self.is_read = True
+            logs_left = self._error._logs_left if type(self._error) is DeadlockError else None
+            if logs_left is not None and not pop_into([], logs_left):
+                return  # the same deadlock has been logged for other tasks
             details = (type(self._error), self._error, self.traceback)
             logger.error("%r failed, and nobody read its error", self.label, exc_info=details)
 
@@ -68,7 +73,11 @@ def note_task(error: BaseException, label: str, code: CodeType, offset: int) -> 
 
 
 def without_cycle(method: F) -> F:
-    """For a method that raises an error which its object holds, so its frames must not."""
+    """Decorate a method that raises an error which its object holds.
+
+    The error's traceback would hold the method's frames, and those the object, in a reference
+    cycle.
+    """
 
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -83,7 +92,7 @@ def without_cycle(method: F) -> F:
 
 
 def _clear_frames(error: BaseException, package: str) -> None:
-    """Those of the method's package under `runnext`, with all its folders."""
+    """Clear the leading frames that are in the same subpackage of `runnext` as `package`."""
     for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # the first is still running
         if str(frame.f_globals.get("__package__")).split(".")[:2] != package.split(".")[:2]:
             break
@@ -109,7 +118,7 @@ def safe_to_raise(error: BaseException) -> BaseException:
 
 
 def without_cancellations(error: BaseException | None) -> BaseException | None:
-    """A nursery or a `TaskGroup` wraps those of its children."""
+    """What is left of `error` without its `CancelledError`s, which an exception group may wrap."""
     if isinstance(error, BaseExceptionGroup) and error.subgroup(CancelledError):
         return error.split(CancelledError)[1]
     return None if isinstance(error, CancelledError) else error

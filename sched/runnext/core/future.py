@@ -1,4 +1,9 @@
-"""A `concurrent.futures.Future` that is cheap to make and takes no lock to finish."""
+"""A `concurrent.futures.Future` that is cheap to make and takes no lock to finish.
+
+It has no condition variable. Whoever wants to hear of its end adds a *listener* and then reads
+`_done`. Whoever finishes it sets `_done` and then tells the listeners. A *bare* future is one that
+the user has made, which any task or thread might set.
+"""
 
 import concurrent.futures
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
@@ -80,7 +85,14 @@ class AccessDeclaration(Dependency):
 
 
 class Future(concurrent.futures.Future[T], Dependency):
-    """The result of a task. Also awaitable, and a dependency when passed as an argument."""
+    """The result of a task, which may not exist yet. `Executor.submit` returns one.
+
+    It is a `concurrent.futures.Future`, and works with `wait`, `as_completed` and
+    `asyncio.wrap_future`. You can also await it in an `async def` task or under trio or asyncio,
+    pass it to `select`, or pass it to `submit` as an argument, which makes it a dependency.
+
+    `Future()` makes a future with no task, which you complete with `set_result` or `set_exception`.
+    """
 
     __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
 
@@ -104,17 +116,27 @@ class Future(concurrent.futures.Future[T], Dependency):
         self._listeners: list[Listener] = EMPTY  # whoever removes an entry tells it
 
     def done(self) -> bool:
+        """Return whether the future has a result, has failed or has been cancelled."""
         return self._done
 
     _has_settled = done  # for runnext's own code, since in race mode `done` ends a step
 
     def running(self) -> bool:
+        """Return whether the task has started and not yet ended."""
         return not self._ticket and not self._done
 
     def cancelled(self) -> bool:
+        """Return whether the future has ended as cancelled."""
         return self._done and self._exception is CANCELLED
 
     def result(self, timeout: float | None = None) -> T:
+        """Block until the future is done, and return its value or raise its error.
+
+        A task that calls this gives its worker to other tasks while it waits.
+
+        **Raises** `TimeoutError` if it is not done within `timeout` seconds, `CancelledError` if it
+        was cancelled, and `DeadlockError` if the wait is part of a cycle of tasks.
+        """
         if not self._done_for_result:
             self._wait(timeout)
         error = self._exception
@@ -129,6 +151,13 @@ class Future(concurrent.futures.Future[T], Dependency):
             del self, error  # the traceback holds this frame
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait as `result` does, and return the future's error, or `None` if it succeeded.
+
+        This counts as reading the error, which is then not logged.
+
+        **Raises** `TimeoutError` if it is not done within `timeout` seconds, and `CancelledError`
+        if it was cancelled.
+        """
         try:
             if not self._done:
                 self._wait(timeout)
@@ -139,15 +168,28 @@ class Future(concurrent.futures.Future[T], Dependency):
             del self  # if it ran inline and failed, its traceback reaches this frame
 
     def cancel(self) -> bool:
+        """Cancel the task if it has not started. Return whether the future is now cancelled.
+
+        Tasks that have this future as an argument are cancelled with it.
+        """
         if not self._done and self._settle_unstarted(CANCELLED):
             return True
         return self._exception is CANCELLED
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        """Call `fn(future)` once the future is done, on the thread that completes it.
+
+        If it is done already, `fn` is called at once. An exception from `fn` is logged.
+        """
         if self._done or not self._listen(_Callback(fn)):
             run_callback(fn, self)
 
     def set_running_or_notify_cancel(self) -> bool:
+        """Mark a future that you made as running, or return `False` if it has been cancelled.
+
+        **Raises** `RuntimeError` if it is already running or has finished, or if it belongs to a
+        task.
+        """
         with self._transition_lock():
             if self._exception is CANCELLED:
                 return False
@@ -156,9 +198,17 @@ class Future(concurrent.futures.Future[T], Dependency):
             return True
 
     def set_result(self, result: T) -> None:
+        """Complete the future with the value `result`.
+
+        **Raises** `InvalidStateError` if it is already done, or if its task has started.
+        """
         self._set(result, None)
 
     def set_exception(self, exception: BaseException | None) -> None:
+        """Complete the future with the error `exception`.
+
+        **Raises** `InvalidStateError` if it is already done, or if its task has started.
+        """
         self._set(None, exception)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -255,7 +305,10 @@ class Future(concurrent.futures.Future[T], Dependency):
     def _settle_unstarted(
         self, error: BaseException | None, result: Any = None, *, even_if_running: bool = False
     ) -> bool:
-        """Any thread may call this, so once it owns the future, it sees it through Ctrl-C."""
+        """Complete the future, unless someone else owns it. Return whether this call did.
+
+        Any thread may call this. So once it owns the future, it finishes the job even after Ctrl-C.
+        """
         owned: list[Any] = []
         listeners: list[Listener] | None = None
         try:
@@ -356,6 +409,7 @@ Future._done_relaxed = Future._done_for_result = vars(Future)["_done"]
 
 
 def settled(error: BaseException | None = None) -> Future[None]:
+    """A future that is already done, with `None` or with `error`."""
     future: Future[None] = Future()
     future._ticket = EMPTY
     future._record(None, error)

@@ -6,16 +6,20 @@ thread that runnext does not know to be so counts as awake, and so does a signal
 
 Threads are read one by one. Each reading names the very sleep, or counts the thread's steps, so
 if two snapshots are equal, all were asleep at once between them, and will be for ever.
+
+The timers' thread takes the snapshots, from the first such wait until all executors are idle.
+Nothing announces that a thread has ended, and a channel needs no executor and so has no monitor.
 """
 
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from runnext.core.deadlock import DeadlockError
-from runnext.core.packages import OUR_PACKAGES
+from runnext.core.stacks import OUR_PACKAGES
 from runnext.core.waitable import Wait, waits_of
 from runnext.core.waiter import Ending, Waiter
 from runnext_devices.sync.forking import FORK_HANDLERS
@@ -29,13 +33,14 @@ if TYPE_CHECKING:
 _MIN_DELAY = 0.025
 _MAX_DELAY = 0.4
 _MAX_NAMES = 8
+_MAX_LOGGED = 3  # of the unread errors that one deadlock causes
 
 
 class DeadlockWatch:
-    """Looks in from the timers' thread, since nothing tells it that a thread has ended.
+    """Checks for deadlock at intervals, as an alarm on the timers' thread.
 
-    A waiter is in `waiters`, or is a running task, and then reads `is_armed`. The watch lowers
-    that, and then looks for both. So one sees the other.
+    A waiter is in `waiters`, or is a running task, and then reads `is_armed`. The watch clears that
+    flag, and then looks for both. So one sees the other.
     """
 
     def __init__(self, schedulers: "Callable[[], list[Scheduler]]") -> None:
@@ -140,7 +145,7 @@ def _snapshot_of(scheduler: "Scheduler") -> list[object] | None:
 
 def _steps_of(scheduler: "Scheduler") -> tuple[int, int]:
     pool = scheduler.pool
-    return pool.loans_made, sum(worker.ticks for worker in (*pool.workers, *pool.loans.copy()))
+    return pool.extras_made, sum(worker.ticks for worker in (*pool.workers, *pool.extras.copy()))
 
 
 def _threads_of(scheduler: "Scheduler") -> set[int]:
@@ -164,7 +169,10 @@ def _is_users_handler(handler: object) -> bool:
 
 
 def _fail_waits(schedulers: "list[Scheduler]") -> bool:
-    """Threads first, and then tasks that someone waits for: an idle service may yet be needed."""
+    """Fail the threads' waits, or else those of awaited tasks, or else all. True if there were any.
+
+    The others are spared at first, since a task that serves a channel may be needed again.
+    """
     waits: dict[Waiter, Wait] = {
         wait.latch: wait
         for scheduler in schedulers
@@ -193,10 +201,17 @@ def _fail_waits(schedulers: "list[Scheduler]") -> bool:
     text += "".join(map(line, everyone[:_MAX_NAMES]))
     if len(everyone) > _MAX_NAMES:
         text += f"\n  and {len(everyone) - _MAX_NAMES:,} more"
-    ending = Ending(DeadlockError, text)
+    ending = Ending(partial(_shared_error, text, [True] * _MAX_LOGGED))
     # All are decided before any wakes, or one's clean-up could pass for another's end of data.
     for waiter in victims:
         waiter.outcomes.append(ending)
     for waiter in victims:
         waiter.decide(ending)
     return bool(victims)
+
+
+def _shared_error(text: str, logs_left: list[bool]) -> DeadlockError:
+    """Each wait needs an error of its own, since raising one changes its traceback."""
+    error = DeadlockError(text)
+    error._logs_left = logs_left
+    return error

@@ -18,12 +18,31 @@ from runnext_devices.sync.awaiting import running_loop
 
 
 class Group(Submitter):
-    """Submits tasks that the `with` block waits for. `Executor.group` makes one."""
+    """A set of tasks that end together. `with executor.group() as group` gives one.
+
+    ```python
+    with ex.group() as group:
+        for path in paths:
+            group.submit(load, path)
+    ```
+
+    It has the executor's methods `submit`, `asubmit`, `map`, `gather` and `options`. Its members
+    are the tasks given to it, whatever those submit to the same executor, and the tensor ops that
+    they or the block issue. Leaving the block waits for all of them.
+
+    The group is cancelled by the first failure of a member, by an exception in the block, or by
+    `cancel`. After a failure the block raises an `ExceptionGroup` that has each root cause once.
+    """
 
     _scope: Scope
 
     def cancel(self) -> None:
-        """Cancel what has not started, and tell what runs. Any thread may call it."""
+        """Cancel the members that have not started, and ask the running ones to stop.
+
+        A running task gets `CancelledError` from `check_cancelled`, from channels and from timers.
+        The block still waits for it, and raises nothing because of this call. Any thread may call
+        it.
+        """
         self._scope.cancel()
 
     def __repr__(self) -> str:

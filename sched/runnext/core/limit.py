@@ -1,4 +1,8 @@
-"""`group(limit=)`: a first-come, first-served bound on a group's unfinished tasks."""
+"""`group(limit=)`: a first-come, first-served bound on a group's unfinished tasks.
+
+A submit from a member, or from anything below one, counts but never waits, since the member may be
+waiting for it.
+"""
 
 from contextvars import ContextVar
 from typing import Any
@@ -47,7 +51,7 @@ class Limit:
                 await park((room,), scope, None, loop)
 
     def follow(self, task: Future[Any]) -> None:
-        """It leaves as it ends."""
+        """Make room again when `task` ends."""
         if not task._listen(self):
             self.leave(task)
 
@@ -77,7 +81,7 @@ class _Room(QueuedCase):
     def __init__(self, limit: Limit, holder: object) -> None:
         self.limit = limit
         self.holder = holder
-        self.claim = (0,)
+        self.outcome = (0,)
         self.queue = None
 
     def attempt(self) -> bool:

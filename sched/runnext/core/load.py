@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from runnext.core.batch import Carrier
+from runnext.core.future import CANCELLED
 from runnext.core.run_queue import Ticket
 from runnext.core.task import Task
 from runnext.core.waitable import Waitable
+from runnext_devices.sync.platform import SYSTEM
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -38,13 +41,20 @@ class Load:
         return [task for task in tasks if task is not None]
 
     def started(self) -> list[Task[Any]]:
-        """Those that have a thread, whether they run or wait."""
+        """The tasks that have a thread, whether they run or wait."""
         stacks = [(*runner.callers, runner.task) for runner in self._pool.runners.copy()]
         return [task for stack in stacks for task in stack if task is not None]
 
+    def unstarted(self) -> list[Task[Any]]:
+        """Blocked ones come first, or failing their inputs would move them out of sight."""
+        tasks = [*self._held(), *self._scheduler.blocked]
+        for queue in (self._pool.global_queue, *self._pool.local_queues):
+            tasks += [task for ticket in queue.copy() for task in [*ticket]]
+        return tasks + self._held()  # again, as one may have been set aside meanwhile
+
     def unfinished(self) -> list[Task[Any]]:
         parked = [wait.tasks[-1] for wait in [*self._scheduler.waits]]
-        return [*self._scheduler.unstarted(), *self.started(), *parked]
+        return [*self.unstarted(), *self.started(), *parked]
 
     def blocked(self) -> int:
         """Tasks behind their inputs or a policy, and work on devices."""
@@ -85,11 +95,14 @@ class Load:
     def is_at_rest(self, others_awake: int = 0) -> bool:
         """Whether every task that has begun waits for another of the same scheduler."""
         pool = self._pool
-        if len(pool.idle) + others_awake < len(pool.workers) + len(pool.loans):
+        if len(pool.idle) + others_awake < len(pool.workers) + len(pool.extras):
             return False
         waits = [runner.suspender.wait for runner in pool.suspended.copy()]
         waits += [*self._scheduler.waits]
         return all(wait is not None and self._are_ours(wait.futures) for wait in waits)
+
+    def _held(self) -> list[Task[Any]]:
+        return [task for policy in self._scheduler.policies for task in policy.held()]
 
     def _are_ours(self, futures: Collection[Waitable]) -> bool:
         try:
@@ -97,6 +110,39 @@ class Load:
         except RuntimeError:  # the wait is ending
             return False
         return first is not None and first._scheduler is self._scheduler
+
+
+class Counters:
+    """Failures, cancellations and time spent queued. A task that succeeds touches none of this."""
+
+    __slots__ = ("_load", "_lock", "cancellations", "failures", "queued_seconds")
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._lock = SYSTEM.reentrant_lock()  # not the platform's, as it orders nothing
+        self.failures = self.cancellations = 0  # guarded by the lock
+        self.queued_seconds = 0.0  # the monitor writes it
+
+    def add_task(self, task: Task[Any]) -> None:
+        """For a task that may not have succeeded, once its outcome is stored."""
+        is_call = task.has_call() if type(task) is Carrier else task._runs_users_code()
+        if is_call and task._exception is not None:
+            self.add(task._exception, 1)
+
+    def add(self, error: BaseException, tasks: int) -> None:
+        with self._lock:
+            if error is CANCELLED:
+                self.cancellations += tasks
+            else:
+                self.failures += tasks
+
+    def sample_queues(self, seconds: float) -> None:
+        """Called at each visit of the monitor, with the time since its last.
+
+        By Little's law the tasks' waits add up to the queues' length over time, so no task need
+        read a clock.
+        """
+        self.queued_seconds += seconds * self._load.estimate_queued()
 
 
 def _estimate_full_tickets(queue: deque[Ticket]) -> float:

@@ -30,7 +30,6 @@ from runnext.core.group import Group, GroupBlock
 from runnext.core.hooks import Observer, Share, SourceLine, TimedNode, Tracer
 from runnext.core.monitor import STILL_CORES
 from runnext.core.native import IS_COMPILED, Job, run_job
-from runnext.core.packages import OUR_PACKAGES
 from runnext.core.process import PROCESS, dump
 from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
@@ -39,7 +38,7 @@ from runnext.core.scope import Scope, check_cancelled, scope_for_op
 from runnext.core.second_interrupt import is_second_interrupt, note_interrupt
 from runnext.core.select import aselect, select
 from runnext.core.settings import DEFAULT_MAX_THREADS, Internals, Settings, positive, usable_cpus
-from runnext.core.stacks import Frame, frames_by_thread
+from runnext.core.stacks import OUR_PACKAGES, Frame, frames_by_thread
 from runnext.core.stats import Stats, snapshot
 from runnext.core.submitter import DeviceTarget, Submitter, adopt
 from runnext.core.task import InternalTask, OpTask, Task
@@ -146,5 +145,5 @@ FUTURE_API = frozenset(
 )
 WRITABLE = frozenset({"_serial"})  # a trace's own mark
 SCHEDULER_INTERNALS = frozenset(
-    {"blas", "blocked", "enqueue", "finder", "joiners", "monitor", "pool", "resume", "waits"}
+    {"blas", "blocked", "enqueue", "picker", "joiners", "monitor", "pool", "resume", "waits"}
 )

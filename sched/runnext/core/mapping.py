@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from inspect import iscoroutinefunction
 from itertools import chain, count, islice, repeat
 from operator import length_hint
-from types import CodeType, FunctionType, MethodType
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.batch import MAX_CALLS, NO_VALUE, Results, has_short_calls
@@ -78,7 +78,7 @@ def _may_batch(submitter: "Submitter") -> bool:
         or scheduler.policies
         or scheduler.observer is not None
         or (scope is not None and type(scope) is not Scope)  # as with a progress bar
-        or _is_overridden(submitter.submit)
+        or submitter._has_custom_submit()
     )
 
 
@@ -88,12 +88,6 @@ def _pays_to_batch(scheduler: "Scheduler", fn: Callable[..., Any]) -> bool:
     is_in_task = (runner := current.runner) is not None and runner.scheduler is scheduler
     has_no_helper = is_in_task and (scheduler.inline or not scheduler.pool.idle)
     return not (has_no_helper or iscoroutinefunction(fn))
-
-
-def _is_overridden(submit: object) -> bool:
-    """Subclasses and wrappers of `ThreadPoolExecutor.submit` count on seeing a map's calls."""
-    function = submit.__func__ if type(submit) is MethodType else None
-    return type(function) is not FunctionType or function.__code__.co_qualname != "Submitter.submit"
 
 
 def _scope_of(submitter: "Submitter") -> Scope | None:
@@ -130,7 +124,7 @@ def _has_dependency(arguments: Iterable[Any]) -> bool:
 
 
 def _line_of_map() -> tuple[CodeType, int]:
-    """That of whoever called `Submitter.map`, or its own if that was called straight from C."""
+    """The line that called `Submitter.map`, or that method's own if C called it."""
     frame = sys._getframe(3)
     frame = frame.f_back or frame
     return frame.f_code, frame.f_lasti

@@ -1,4 +1,17 @@
-"""The thread that looks in when work is queued and nobody may be coming for it."""
+"""The thread that steps in when work is queued and nobody may come for it. It is Go's `sysmon`.
+
+It sleeps until it is *armed*, and then checks every few milliseconds while there is work. It does
+whatever would be too costly for each task to do:
+
+- It wakes another worker when a task has outrun its estimate.
+- It adds an extra worker when the running tasks use next to no CPU. If `max_workers` was left
+  unset, it does so quickly, since they are probably doing I/O. Otherwise it does so only if a task
+  is suspended, which may hold a lock that the running ones want.
+- It searches for deadlock, for waits that lead back from another executor, and for stalls.
+- It lets the admission policies and the BLAS policy review their decisions.
+
+Programs would hang without it, so it logs each kind of error once and goes on.
+"""
 
 import traceback
 from collections.abc import Callable
@@ -8,7 +21,7 @@ from typing import TYPE_CHECKING
 from runnext.core.cross_waits import leads_back
 from runnext.core.deadlock import break_deadlocks
 from runnext.core.stall_report import log_aside
-from runnext.core.worker import DemandLoan, Loan, RestrictedLoan, Worker
+from runnext.core.worker import DemandWorker, ExtraWorker, RestrictedWorker, Worker
 from runnext_devices.sync.interrupts import pop_into
 from runnext_devices.sync.platform import Thread
 from runnext_devices.sync.waiting import Parker
@@ -25,12 +38,12 @@ _SATURATED_CORES = 0.9
 _IO_STALL = 0.002
 _RESUME_STALL = 0.050
 _TILE_STALL = 0.050
-_LOCK_STALL = 1.0  # times one more than the loans that are out: sleeping tasks look the same
+_LOCK_STALL = 1.0  # times one more than the number of extra workers: sleeping tasks look the same
 _RECALL_WINDOW = 0.050
 
 
 class Monitor:
-    """Arming follows the pool's argument: it lowers `armed`, looks again, and then sleeps."""
+    """Before it sleeps it clears `armed` and looks for work again, so that no `arm` is lost."""
 
     __slots__ = (
         "_cpu",
@@ -67,7 +80,9 @@ class Monitor:
             self.start()
 
     def start(self) -> None:
-        unborn = [True]  # after Ctrl-C the thread may or may not exist, and this settles which
+        start_ticket = [
+            True
+        ]  # after Ctrl-C the thread may or may not exist, and this settles which
         starts_it = False
         try:
             self.armed = True
@@ -76,10 +91,10 @@ class Monitor:
                 if not self.running:
                     starts_it = self.running = True
                     name = f"{self.scheduler.settings.thread_name_prefix}_monitor"
-                    body = partial(self._main, unborn)
+                    body = partial(self._main, start_ticket)
                     self.thread = self.scheduler.platform.start_thread(body, name, daemon=True)
         except BaseException as error:
-            if starts_it and pop_into([], unborn):
+            if starts_it and pop_into([], start_ticket):
                 self.running = False
             self.armed = False  # so the next producer tries again
             self.parker.unpark()
@@ -90,8 +105,8 @@ class Monitor:
         self.waits_changed = True
         self.arm()
 
-    def _main(self, unborn: list[bool]) -> None:
-        if not pop_into([], unborn):
+    def _main(self, start_ticket: list[bool]) -> None:
+        if not pop_into([], start_ticket):
             return
         while not self._attempt(self._serve):
             self.armed = True
@@ -169,7 +184,7 @@ class Monitor:
             self._attempt(self.scheduler.blas.review)
         if not pool.has_work():
             self._restart_window()
-            pool.withdraw_idle_loans()
+            pool.remove_idle_extras()
             return False
         idle = [*pool.idle]
         if (idle or pool.reserved) and pool.has_only_helpers():
@@ -177,7 +192,7 @@ class Monitor:
         if pool.reserved:
             pool.wake()
         if not idle:
-            return self._release_kept_workers() or self._review_loans()
+            return self._release_kept_workers() or self._review_extras()
         self._restart_window()
         for worker in idle:
             worker.queue.spill()  # left by a suspended task; busy workers never steal
@@ -192,7 +207,7 @@ class Monitor:
         return any(before.get(worker) == ticks for worker, ticks in self._ticks.items())
 
     def _search(self, search: Callable[[], bool]) -> bool:
-        """For one whose time grows with the work. It gets 5% of a core at most."""
+        """Run a search whose time grows with the work, but for at most 5% of the time."""
         clock, name = self.scheduler.clock, search.__name__
         if (started := clock()) < self._next_search.get(name, 0.0):
             return False
@@ -210,6 +225,7 @@ class Monitor:
         return has_cycle
 
     def _release_kept_workers(self) -> bool:
+        """Free workers that wait for another executor, if that wait needs tasks of this one."""
         pool = self.pool
         is_short = pool.keeping and not pool.idle and pool.has_work()
         return bool(is_short) and self._search(self._find_waits_leading_back)
@@ -223,7 +239,7 @@ class Monitor:
         return has_found
 
     def _has_internal_task(self) -> bool:
-        return self.scheduler.finder.internal_ticket() is not None
+        return self.scheduler.picker.internal_ticket() is not None
 
     def _relieve_helpers(self) -> bool:
         """A worker is idle, but its thread is inside a tile, which could last for any time."""
@@ -232,8 +248,8 @@ class Monitor:
         self._restart_window()
         return self.pool.start_runner(even_if_enough=True)
 
-    def _review_loans(self) -> bool:
-        """Work is queued and every worker is taken: lend one if they only sleep."""
+    def _review_extras(self) -> bool:
+        """Work is queued and every worker is taken. Add an extra one if they only sleep."""
         pool, settings = self.pool, self.scheduler.settings
         began, cpu_before, ticks_before = self._window
         now, cpu, ticks = self._readings()
@@ -242,41 +258,41 @@ class Monitor:
             return False
         cores = (cpu - cpu_before) / elapsed
         if cores >= STILL_CORES:
-            if elapsed >= _RECALL_WINDOW or not pool.loans:
+            if elapsed >= _RECALL_WINDOW or not pool.extras:
                 if cores >= _SATURATED_CORES:
                     self._recall_one()
                 self._restart_window()
             return False
-        if len(pool.workers) + len(pool.loans) < settings.io_workers:
-            loan: Loan | None = Loan(pool.global_queue, single_use=False)
+        if len(pool.workers) + len(pool.extras) < settings.io_workers:
+            extra: ExtraWorker | None = ExtraWorker(pool.global_queue, single_use=False)
         elif not pool.suspended or ticks != ticks_before:
             self._restart_window()
             return False
         else:
-            loan = self._loan_for_stall(elapsed)
-        if loan is not None:
-            pool.lend(loan)
+            extra = self._extra_for_stall(elapsed)
+        if extra is not None:
+            pool.add_extra(extra)
             self._restart_window()
-        return loan is not None
+        return extra is not None
 
-    def _loan_for_stall(self, seconds: float) -> Loan | None:
+    def _extra_for_stall(self, seconds: float) -> ExtraWorker | None:
         """A suspended task may hold a lock that the running ones want."""
         pool, is_bounded = self.pool, self.scheduler.settings.is_bounded
         if seconds < _RESUME_STALL:
             return None
         if pool.resuming or (is_bounded and self._search(self._has_internal_task)):
-            return RestrictedLoan(pool.global_queue)
-        if seconds < _LOCK_STALL * (1 + len(pool.loans)):
+            return RestrictedWorker(pool.global_queue)
+        if seconds < _LOCK_STALL * (1 + len(pool.extras)):
             return None
         if (demand := pool.take_starved()) is not None:
-            (loan := DemandLoan(pool.global_queue)).demand = demand
-            return loan
-        return None if is_bounded else Loan(pool.global_queue)
+            (extra := DemandWorker(pool.global_queue)).demand = demand
+            return extra
+        return None if is_bounded else ExtraWorker(pool.global_queue)
 
     def _recall_one(self) -> None:
-        for loan in self.pool.loans.copy():
-            if isinstance(loan, Loan) and not loan.recalled and not loan.single_use:
-                loan.recalled = True
+        for extra in self.pool.extras.copy():
+            if isinstance(extra, ExtraWorker) and not extra.recalled and not extra.single_use:
+                extra.recalled = True
                 return
 
     def _readings(self) -> tuple[float, float, int]:
@@ -284,7 +300,7 @@ class Monitor:
         return self.scheduler.clock(), self._cpu_seconds(), ticks
 
     def _cpu_seconds(self) -> float:
-        """Of our own threads where the system tells, as the host's work says nothing of them."""
+        """The CPU time of our threads. macOS and Windows give only that of the whole process."""
         platform = self.scheduler.platform
         if not platform.has_thread_clocks:
             return platform.cpu_clock()

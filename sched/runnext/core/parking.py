@@ -1,7 +1,11 @@
 """Waiting until one of some cases fires: on a thread, in a task, or under an event loop.
 
-A call holds one lock at a time. It attempts its cases, and then enlists each that is still not
-ready. If one has become so, it withdraws and begins again. So no wake-up is lost.
+A call attempts its cases, and then enlists each one that is still not ready. If one has become
+ready meanwhile, it withdraws and begins again. So no wake-up is lost. Go's `select` locks all its
+channels at once. Here a call holds one lock at a time, as Ctrl-C could leave some of a list held.
+
+If an event loop's cancellation comes after a value has moved, it is raised at the next wait.
+Otherwise the value would be lost, or sent again by a retry.
 """
 
 import sys
@@ -42,7 +46,7 @@ def attempt(cases: Sequence[Case]) -> Case | None:
 
 
 def wait(cases: Sequence[Case], scope: Scope | None, timeout: float | None) -> Case:
-    """After an attempt has failed. Gives the case that fired."""
+    """Block until a case fires, and return it. The caller has already attempted them all."""
     deadline = None if timeout is None else _deadline_of(cases, timeout)
     while True:
         waiter = Waiter(cases, scope)
@@ -61,7 +65,7 @@ def wait(cases: Sequence[Case], scope: Scope | None, timeout: float | None) -> C
 def park(
     cases: Sequence[Case], scope: Scope | None, timeout: float | None, loop: Loop | None
 ) -> Generator[Any, None, Case]:
-    """`wait` for a coroutine."""
+    """`wait` for a coroutine. The loop is repeated so that a thread's wait needs no generator."""
     deadline = None if timeout is None else _deadline_of(cases, timeout)
     while True:
         waiter = Waiter(cases, scope)

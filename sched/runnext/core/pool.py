@@ -39,7 +39,7 @@ from runnext.core.native import engine_for
 from runnext.core.run_queue import Ticket
 from runnext.core.runner import Runner
 from runnext.core.waitable import Wait
-from runnext.core.worker import Loan, Worker
+from runnext.core.worker import ExtraWorker, Worker
 from runnext_devices.sync.platform import Thread
 
 if TYPE_CHECKING:
@@ -54,11 +54,11 @@ class Pool:
     __slots__ = (
         "_nap",
         "engine",
+        "extras",
+        "extras_made",
         "global_queue",
         "idle",
         "keeping",
-        "loans",
-        "loans_made",
         "local_queues",
         "lock",
         "parked",
@@ -70,7 +70,7 @@ class Pool:
         "scheduler",
         "starved",
         "suspended",
-        "tasks_run_on_loan",
+        "tasks_run_by_extras",
         "thread_ids",
         "threads",
         "threads_started",
@@ -89,13 +89,13 @@ class Pool:
         self.local_queues = [worker.queue.tickets for worker in self.workers]
         self.idle: list[Worker] = self.workers[::-1]  # whoever pops one holds it
         self.engine = engine_for(settings)  # is told whenever a worker leaves or joins `idle`
-        self.loans: set[Worker] = set()
+        self.extras: set[Worker] = set()  # beyond `max_workers`; changed under `lock`
         self.parked: list[Runner] = []  # each runner adds and removes itself
         self.suspended: set[Runner] = set()  # likewise
         self.thread_ids: dict[Runner, int] = {}  # likewise
         self.resuming: deque[Ticket] = deque()  # of suspended runners that want a worker again
         self.reserved: list[Worker] = []  # each for its waiter's demand; whoever pops one holds it
-        self.keeping: dict[Wait, Runner] = {}  # on other executors; each adds and removes itself
+        self.keeping: dict[Wait, Runner] = {}  # waits that keep their workers; each adds itself
         self.retiring = False  # threads end when idle; late work starts new ones
         self._nap = None if scheduler.has_gil else _NAP_WITHOUT_GIL
 
@@ -105,16 +105,16 @@ class Pool:
         self.threads: list[Thread] = []  # may still be alive
         self.threads_started = 0
         self.peak_threads = 0
-        self.withheld: list[Worker] = []  # each makes up for a restricted loan until it ends
+        self.withheld: list[Worker] = []  # each makes up for a restricted worker until it ends
         self.starved: dict[Demand, None] = {}  # they lost their workers to the bound
-        self.loans_made = 0
-        self.tasks_run_on_loan = 0
+        self.extras_made = 0
+        self.tasks_run_by_extras = 0
 
     def has_work(self) -> bool:
         return bool(self.global_queue or self.resuming or self.reserved or any(self.local_queues))
 
     def notify(self, *, urgent: bool) -> None:
-        """Call after queueing work."""
+        """Call after queueing work. Unless it is `urgent`, a busy worker is left to find it."""
         idle = len(self.idle)
         if not (idle and (urgent or idle >= len(self.workers)) and self.wake()):
             self.scheduler.monitor.arm()
@@ -179,7 +179,7 @@ class Pool:
 
     def park(self, runner: Runner) -> bool:
         """Put down `runner`'s worker and sleep until it has one again. False: end the thread."""
-        stepping_down, runner.stepping_down = runner.stepping_down, False
+        parks_for_gil, runner.parks_for_gil = runner.parks_for_gil, False
         while True:
             runner.notified = False
             self.parked.append(runner)
@@ -189,7 +189,7 @@ class Pool:
             work = self.has_work()
             if self.reserved:
                 pass
-            elif work and stepping_down and len(self.idle) < len(self.workers):
+            elif work and parks_for_gil and len(self.idle) < len(self.workers):
                 self.scheduler.monitor.arm()
                 runner.parker.park()
             elif not (work and self.idle):
@@ -200,7 +200,7 @@ class Pool:
                     return False
                 while not runner.parker.park(self._nap):
                     pass
-            stepping_down = False
+            parks_for_gil = False
             if self.take_worker(runner):
                 return True
 
@@ -237,17 +237,18 @@ class Pool:
             self.put_down(worker)
 
     def put_down(self, worker: Worker) -> None:
+        """Make a worker idle, or remove it if it is an extra one."""
         if type(worker) is Worker:
             self.put_idle(worker)
         else:
-            self._end_loan(worker)
+            self._remove_extra(worker)
 
     def withhold(self, runner: Runner) -> bool:
         """Set `runner`'s worker aside if it would otherwise start a task beyond the bound."""
         worker = runner.worker
         assert worker is not None
         with self.lock:
-            if len(self.withheld) >= len(self.loans):
+            if len(self.withheld) >= len(self.extras):
                 return False
             worker.queue.spill()
             self._note_starved(worker)
@@ -274,34 +275,36 @@ class Pool:
             return runner
         return None
 
-    def lend(self, loan: Loan) -> None:
+    def add_extra(self, extra: ExtraWorker) -> None:
         """Add a worker, for any thread to take."""
-        self.open_loan(loan)
-        (self.idle if loan.demand is None else self.reserved).append(loan)
+        self.register_extra(extra)
+        (self.idle if extra.demand is None else self.reserved).append(extra)
         self.wake()
 
-    def open_loan(self, loan: Loan) -> Loan:
+    def register_extra(self, extra: ExtraWorker) -> ExtraWorker:
+        """Count an extra worker. The caller finds it a thread."""
         with self.lock:
-            self.loans.add(loan)
-            self.loans_made += 1
+            self.extras.add(extra)
+            self.extras_made += 1
         for worker in self.workers if self.scheduler.settings.is_bounded else ():
             worker.next_review = 0  # at which it may be withheld
-        return loan
+        return extra
 
     def take_starved(self) -> Demand | None:
+        """The demand of a waiter that lost its worker to `max_workers`, and has a task to run."""
         while True:
             with self.lock:
                 demand = self.starved.popitem()[0] if self.starved else None
             if demand is None or demand.has_ready_task():
                 return demand
 
-    def withdraw_idle_loans(self) -> None:
-        for loan in self.loans.copy():
+    def remove_idle_extras(self) -> None:
+        for extra in self.extras.copy():
             try:
-                self.idle.remove(loan)
+                self.idle.remove(extra)
             except ValueError:  # in use
                 continue
-            self._end_loan(loan)
+            self._remove_extra(extra)
 
     def leave(self, runner: Runner) -> None:
         """The last act of a runner's thread."""
@@ -310,12 +313,12 @@ class Pool:
         if self.has_work():
             self.notify(urgent=True)
         if self.retiring:
-            self.scheduler.recheck_end()
+            self.scheduler.shutdown.on_thread_exit()
 
     def start_runner(self, *, even_if_enough: bool = False) -> bool:
         settings = self.scheduler.settings
         with self.lock:
-            enough = len(self.workers) + len(self.loans) + len(self.suspended)
+            enough = len(self.workers) + len(self.extras) + len(self.suspended)
             if len(self.runners) >= enough and not even_if_enough:
                 return True
             if len(self.runners) >= settings.max_threads:
@@ -324,14 +327,14 @@ class Pool:
             self.threads_started += 1
             runner = Runner(self.scheduler)
             try:
-                # Born parked and notified, so that other producers leave it to this thread.
+                # It begins as parked and notified, so that other producers leave it to this thread.
                 self.runners.add(runner)
                 self.parked.append(runner)
                 body = partial(self._run, runner)
                 thread = self.scheduler.platform.start_thread(body, name, daemon=False)
             except BaseException as error:
                 # After Ctrl-C the thread may or may not exist; the ticket settles which.
-                if runner.claim_birth():
+                if runner.claim_start():
                     self.runners.discard(runner)
                     if runner in self.parked:
                         self.parked.remove(runner)
@@ -351,12 +354,12 @@ class Pool:
         finally:
             del self.thread_ids[runner]
 
-    def _end_loan(self, loan: Worker) -> None:
+    def _remove_extra(self, extra: Worker) -> None:
         with self.lock:
-            self.loans.remove(loan)
-            self.tasks_run_on_loan += loan.tasks_run
-            self._note_starved(loan)
-            if len(self.withheld) <= len(self.loans):
+            self.extras.remove(extra)
+            self.tasks_run_by_extras += extra.tasks_run
+            self._note_starved(extra)
+            if len(self.withheld) <= len(self.extras):
                 return
             worker = self.withheld.pop()
         worker.demand = self.take_starved()
@@ -365,18 +368,23 @@ class Pool:
             self.scheduler.monitor.arm()
 
     def _note_starved(self, worker: Worker) -> None:
-        """Under the lock. A wait with a timeout ends by itself."""
+        """Remember the demand of a worker that is taken away, unless its wait has a timeout.
+
+        The caller holds the lock.
+        """
         demand, worker.demand = worker.demand, None
         if demand is not None and demand.is_open() and not demand.is_timed:
             self.starved = dict.fromkeys(filter(Demand.is_open, self.starved))
             self.starved[demand] = None
 
     def _is_surplus(self) -> bool:
+        """Whether the calling thread should end, and not park."""
         if len(self.parked) > len(self.workers) + _SPARE_THREADS:
             return True
         return self.retiring and len(self.idle) >= len(self.workers) and not self.suspended
 
     def _wake_another(self, helper: Runner) -> None:
+        """`helper` may be inside a long tile of a native job, so find a thread that is not."""
         helper.notified = False  # so that no producer counts on it
         for runner in reversed([*self.parked]):
             runner.parker.unpark()

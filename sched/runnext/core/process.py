@@ -1,4 +1,9 @@
-"""What becomes of the schedulers when the process exits or forks."""
+"""What becomes of the schedulers when the process exits or forks.
+
+The exit is handled in `threading`'s hook, since an `atexit` handler would run only after Python has
+joined the threads. A forked child fails the tasks that it inherits and tells no listener, since
+their callbacks and waiters are the parent's.
+"""
 
 import gc
 import threading
@@ -65,9 +70,13 @@ class _Process:
 
 
 def dump() -> str:
-    """Every unfinished task: its name, submit line, state, what it waits for, and its stack.
+    """Return a text that describes every unfinished task of every executor in the process.
 
-    Like tasks are counted together. It never blocks, so a signal handler may call it.
+    It gives each task's name, the line that submitted it, its state, what it waits for and its
+    stack. Tasks that are alike are counted together, and the stacks of other threads follow.
+
+    It never blocks, so a signal handler may call it. With `RUNNEXT_DUMP=SIGUSR1` in the
+    environment, the process prints this text whenever it gets that signal.
     """
     return dump_of(PROCESS.schedulers.members())
 
@@ -86,7 +95,7 @@ def _wait_for(schedulers: "list[Scheduler]") -> None:
 
 
 def _will_move(schedulers: "list[Scheduler]") -> bool:
-    """Not so for a task behind a future that nobody is going to set."""
+    """Whether work is left that can still end. A task behind a future that nobody sets cannot."""
     if any(each.pool.runners or each.is_holding() for each in schedulers):
         return True
     return any(each.blocked or each.waits for each in schedulers) and (

@@ -1,11 +1,14 @@
-"""Progress bars. Each is drawn by a thread of its own, so a stuck terminal stops no task."""
+"""Counting tasks for a progress bar. `progress_display.py` draws it.
+
+Each bar is drawn by a thread of its own. So a stuck terminal stops no task, and no worker waits for
+a lock of rich's that Ctrl-C has left held.
+"""
 
 import sys
-import threading
-import weakref
 from collections import deque
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.future import Dependency, Future
@@ -23,7 +26,7 @@ _PATIENCE = 0.2  # for the last drawing, which a full pipe could hold up for eve
 
 
 def title_of(progress: bool | str) -> str | None:
-    """None for no bar."""
+    """Check a `progress=` argument. Return the bar's title as plain text, or None for no bar."""
     if isinstance(progress, str):
         return printable(progress)
     if progress not in (True, False, None):
@@ -32,6 +35,8 @@ def title_of(progress: bool | str) -> str | None:
 
 
 class Bar:
+    """The counts of one bar, and the thread that draws it."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         # Anyone appends to these, and the drawing thread takes from them.
@@ -41,17 +46,20 @@ class Bar:
         self._wake, self._drawn = Parker(SYSTEM), Parker(SYSTEM)
 
     def show(self, items: Iterable[Any] = ()) -> None:
-        kind = _own_tqdm()
+        """Begin to draw, and count each of `items` as it ends."""
+        from runnext.core.progress_display import shown_bar  # `import runnext` must not load rich
+
         for item in items:
             self.added.append(None)
             futures = item._unfinished() if isinstance(item, Dependency) else ()
             if not (futures and futures[-1]._listen(self)):
                 self.ended.append(None)
         # No daemon, which could hold the stream's lock as Python exits.
-        SYSTEM.start_thread(partial(self._draw, kind, sys.stderr), "runnext-progress", daemon=False)
+        draw = partial(self._draw, shown_bar(self._title, sys.stderr))
+        SYSTEM.start_thread(draw, "runnext-progress", daemon=False)
 
     def gather(self, *values: Any) -> list[Any]:
-        self.ended += len(values) * [None]  # those whose news is still on its way
+        self.ended += len(values) * [None]  # an item's listeners may not all have heard yet
         self.close()
         return list(values)
 
@@ -67,17 +75,18 @@ class Bar:
     def _on_done(self, future: Future[Any]) -> None:
         self.ended.append(None)
 
-    def _draw(self, tqdm: Any, stream: Any) -> None:
+    def _draw(self, shown: AbstractContextManager[Callable[[int, int], None]]) -> None:
         try:
-            total, is_last = _take_all(self.added), False
-            shown = tqdm(desc=self._title, total=total, unit="task", miniters=0, file=stream)
-            with shown as bar, as_bystander():
-                while not is_last:
-                    self._wake.park(_REDRAW_SECONDS)
+            total = ended = 0
+            with shown as redraw, as_bystander():
+                while True:
                     is_last = self._is_closed or PROCESS.is_exiting
-                    ended = _take_all(self.ended)
-                    bar.total += _take_all(self.added)
-                    bar.update(min(ended, bar.total - bar.n))
+                    ended += _take_all(self.ended)
+                    total += _take_all(self.added)
+                    redraw(min(ended, total), total)
+                    if is_last:
+                        break
+                    self._wake.park(_REDRAW_SECONDS)
         except (OSError, ValueError):  # the stream is closed
             pass
         finally:
@@ -85,7 +94,7 @@ class Bar:
 
 
 class ShownScope(Scope):
-    """That of a group with a bar, which counts the members as they come and go."""
+    """The scope of a group with a bar. It counts the members as they come and go."""
 
     def __init__(self, scheduler: "Scheduler", title: str) -> None:
         super().__init__(scheduler)
@@ -112,15 +121,6 @@ class ShownScope(Scope):
         if self._counted.pop(member, False):
             self._bar.ended.append(None)
         super()._on_done(member)
-
-
-@cache
-def _own_tqdm() -> Any:
-    """tqdm's own lock would fix multiprocessing's start method, and its monitor would never end."""
-    from tqdm import tqdm
-
-    own = {"monitor_interval": 0, "_lock": threading.RLock(), "_instances": weakref.WeakSet()}
-    return type("tqdm", (tqdm,), own)
 
 
 def _take_all(marks: deque[None]) -> int:

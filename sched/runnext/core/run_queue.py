@@ -6,6 +6,7 @@ from functools import cache
 from math import gcd
 from typing import Any, TypeAlias
 
+# A list that holds a task, or a suspended runner, until someone pops it and so comes to own it.
 Ticket: TypeAlias = list[Any]
 
 _RANK_SEARCH = 8

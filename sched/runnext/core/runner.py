@@ -1,4 +1,4 @@
-"""A thread that runs tasks while it holds a worker."""
+"""A runner is a thread that runs tasks while it holds a worker. It is Go's M."""
 
 import sys
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Runner:
     __slots__ = (
         "_cpu_clock",
         "_cpu_seen",
-        "_unborn",
+        "_start_ticket",
         "between_tasks",
         "blas_request",
         "callers",
@@ -39,9 +39,9 @@ class Runner:
         "notified",
         "owes_blas",
         "parker",
+        "parks_for_gil",
         "resume_parker",
         "scheduler",
-        "stepping_down",
         "suspender",
         "task",
         "variables",
@@ -62,19 +62,20 @@ class Runner:
         # True while it announces a result and is about to look for work. The first
         # task that this readies will be its next, so nobody else need be woken.
         self.between_tasks = False
-        self.stepping_down = False
+        self.parks_for_gil = False  # it parks though there is work, to leave the GIL to another
         self.waited = 0.0  # seconds in runnext's waits, which are no part of a task's cost
         self.last_ended = 0.0  # when its last task returned
         self.blas_request: ThreadRequest | None = None
-        self.owes_blas = False  # even a cheap task makes a claim
+        self.owes_blas = False  # even a cheap task must request BLAS threads
         self.variables: Context | None = None  # that its initializer has set, if any
-        self._unborn = [self]
+        self._start_ticket = [self]
         self._cpu_clock: Callable[[], float] | None = None
         self._cpu_seen = 0.0  # the monitor writes it
 
-    def claim_birth(self) -> bool:
+    def claim_start(self) -> bool:
+        """True for one caller only: the new thread, or its starter if Ctrl-C made that give up."""
         try:
-            self._unborn.pop()
+            self._start_ticket.pop()
         except IndexError:
             return False
         return True
@@ -84,7 +85,7 @@ class Runner:
         return not isinstance(self.parker, Parker) and self.parker.is_working()
 
     def cpu_since_asked(self) -> float:
-        """For the monitor."""
+        """This thread's CPU time since the last call. Only the monitor calls it."""
         before = self._cpu_seen
         try:
             self._cpu_seen = before if self._cpu_clock is None else self._cpu_clock()
@@ -93,7 +94,7 @@ class Runner:
         return self._cpu_seen - before
 
     def main(self) -> None:
-        if not self.claim_birth():
+        if not self.claim_start():
             return
         current.runner = self
         self._cpu_clock = self.scheduler.platform.thread_clock()
@@ -145,13 +146,13 @@ class Runner:
             adopt(variables)  # for done-callbacks
             self.variables = variables or None
         except BaseException as error:
-            scheduler.break_down(error)
+            scheduler.shutdown.on_initializer_error(error)
 
     def _work(self) -> None:
         scheduler = self.scheduler
         next_task, execute = scheduler.next_task, self._execute
         if scheduler.has_ended:
-            next_task = scheduler.finder.next_op
+            next_task = scheduler.picker.next_op
         assert self.worker is not None
         task = next_task(self, self.worker)
         if task is not None and scheduler.pool.has_work():
@@ -179,9 +180,9 @@ class Runner:
                 if scheduler.pool.has_work():
                     scheduler.pool.notify(urgent=True)
                 if scheduler.blas is not None:
-                    scheduler.blas.claim(self, cost)
+                    scheduler.blas.before_task(self, cost)
             elif self.owes_blas and scheduler.blas is not None:
-                scheduler.blas.claim(self, cost)
+                scheduler.blas.before_task(self, cost)
             if (observer := scheduler.observer) is not None:
                 observer.start(task, worker.index)
             self.task = task

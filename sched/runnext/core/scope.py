@@ -1,7 +1,8 @@
-"""The inside of a group: its members, their failures, and whether it is cancelled.
+"""A *scope* is the state of a group or a timeout: its members, failures and cancellation.
 
-There is no lock. A submitter adds its task and then reads the flags; whoever raises
-a flag then reads the members. So one of them sees the other.
+There is no lock. A submitter adds its task and then reads the flags. Whoever sets a flag then reads
+the members. So one of them sees the other. While no scope is open, a submit pays one test for all
+this.
 """
 
 import weakref
@@ -72,7 +73,10 @@ class Scope:
                 pass
 
     def enrol(self, task: Task[Any]) -> None:
-        """Before anything else listens to the task, so that its failure cancels before they go."""
+        """Make a new task a member, before anything else listens to it.
+
+        If it fails, the scope is then cancelled before its dependants are queued.
+        """
         task._scope = self
         self.watch(task)
         self.refuse_if_closed(task)
@@ -82,7 +86,7 @@ class Scope:
             raise RuntimeError("cannot submit to a group whose `with` block has ended")
 
     def confirm(self, task: Task[Any]) -> None:
-        """After the task's submit, which a cancellation may have overlapped."""
+        """Call after the task's submit, to cancel it if a cancellation overlapped that."""
         if self.cancelled and task.cancel():
             task._let_go()
 
@@ -162,7 +166,7 @@ class Scope:
 
 
 def ambient_scope() -> Scope | None:
-    """That of the innermost `with` block around the calling code, or else of the calling task."""
+    """The scope of the innermost group's block around the caller, or else of its task."""
     task, scope = _running_task(), _innermost_block.get()
     while scope is not None and (scope.closed or scope.owner is task):
         surrounds_caller = scope.surrounds_caller
@@ -177,24 +181,36 @@ def scope_for_op(scheduler: "Scheduler") -> Scope | None:
 
 
 def scope_for_task(scheduler: "Scheduler") -> Scope | None:
-    """A block's own `executor.submit` stays outside its group: that is how to outlive one."""
+    """The scope that a task joins if it is given to the executor, and not to a group.
+
+    That is the scope of the submitting task. A group's block does not count, since a library that
+    is called in the block may start work that must outlive it.
+    """
     task = _running_task()
     return None if task is None else _nearest(task._scope, scheduler)
 
 
 def check_cancelled() -> None:
-    """Raise `CancelledError` if the calling task's group is cancelled. Call it in long loops.
+    """Raise `concurrent.futures.CancelledError` if the calling code has been asked to stop.
 
-    It also raises in a cancelled group's own block, and after `shutdown(cancel_futures=True)`.
+    Python cannot interrupt a running function, so a task with a long loop should call this on each
+    turn. It raises in these cases, and otherwise returns at once:
+
+    - The task belongs to a group that has been cancelled, or the caller is in such a group's block.
+    - The task has passed the timeout that `options(timeout=...)` gave it.
+    - The task's executor has been shut down with `cancel_futures=True`.
+
+    A task that lets the error propagate ends as cancelled, or with `TimeoutError` after a timeout.
     """
-    scope, task = ambient_scope(), _running_task()
-    if (scope is not None and scope.cancelled) or (task is not None and task._poll_for_stop()):
-        del task  # the traceback holds this frame
-        raise CancelledError
+    cancellation_point(is_users_poll=True)
 
 
-def cancellation_point() -> Scope | None:
-    """A quick `check_cancelled`, for the start of a wait. Gives the scope that can end that."""
+def cancellation_point(is_users_poll: bool = False) -> Scope | None:
+    """Raise if the caller is cancelled. Otherwise return the scope that can cancel its next wait.
+
+    Every channel operation begins here, so the usual case of `ambient_scope` is written out.
+    Race mode may switch tasks at a poll by the user's code.
+    """
     runner = current.runner
     task = None if runner is None else runner.task
     block = _innermost_block.get()
@@ -202,7 +218,10 @@ def cancellation_point() -> Scope | None:
         scope = ambient_scope()
     else:
         scope = None if task is None else task._scope
-    if (scope is not None and scope.cancelled) or (task is not None and task._scheduler.cancelling):
+    if (scope is not None and scope.cancelled) or (
+        task is not None
+        and (task._poll_for_stop() if is_users_poll else task._scheduler.cancelling)
+    ):
         del task  # the traceback holds this frame
         raise CancelledError
     return scope

@@ -19,10 +19,24 @@ Selectable: TypeAlias = Channel[Any] | Sending | concurrent.futures.Future[Any] 
 
 
 def select(*cases: Selectable, timeout: float | None = None) -> tuple[int, Any]:
-    """Wait for one case, and give its index and value. Among ready ones it chooses at random.
+    """Block until one of `cases` is ready, carry out only that one, and return `(index, value)`.
 
-    A case is a channel to receive from, `channel.sending(x)`, a future or an event. The others
-    are left as they were. It raises what the chosen case would, such as `ChannelClosed`.
+    ```python
+    index, value = runnext.select(results, runnext.timer(1.0))
+    ```
+
+    | Case | It is ready when | Value |
+    |---|---|---|
+    | A `Channel` | A value can be received | That value |
+    | `channel.sending(x)` | `x` can be sent | `None` |
+    | A future, of any executor | It is done | Its result |
+    | An `Event` | It has settled | `None` |
+
+    If several cases are ready, it chooses one at random. The others are left as they were.
+
+    **Raises** whatever the chosen case raises, such as `ChannelClosed` or a future's error. It also
+    raises `TimeoutError` if no case is ready within `timeout` seconds, and `CancelledError` if the
+    caller is cancelled. With `timeout=0` it never blocks.
     """
     timeout, options = seconds_or_none("timeout", timeout), _cases_of(cases)
     scope = cancellation_point()
@@ -33,14 +47,14 @@ def select(*cases: Selectable, timeout: float | None = None) -> tuple[int, Any]:
         case = wait(options, scope, timeout)
     # No call is made on a received value's way out, since Ctrl-C could land after one.
     if case.value is _FINISHED:
-        return case.claim[0], _outcome_of(case)
+        return case.outcome[0], _outcome_of(case)
     if case.value is CLOSED:
         raise _closed_error(case)
-    return case.claim[0], case.value
+    return case.outcome[0], case.value
 
 
 async def aselect(*cases: Selectable, timeout: float | None = None) -> tuple[int, Any]:
-    """`select` for an `async def` task, trio or asyncio."""
+    """Like `select`, for an `async def` task, trio or asyncio. It blocks no thread."""
     timeout, options = seconds_or_none("timeout", timeout), _cases_of(cases)
     if (loop := driving_loop()) is not None:
         await loop.checkpoint()
@@ -49,10 +63,10 @@ async def aselect(*cases: Selectable, timeout: float | None = None) -> tuple[int
         case = await park(options, scope, timeout, loop)
     if case.value is _FINISHED:
         assert isinstance(case, Finish)
-        return case.claim[0], await case.source  # a cluster's result has yet to be fetched
+        return case.outcome[0], await case.source  # a cluster's result has yet to be fetched
     if case.value is CLOSED:
         raise _closed_error(case)
-    return case.claim[0], case.value
+    return case.outcome[0], case.value
 
 
 _FINISHED = object()  # in place of a value, which the future keeps
@@ -65,9 +79,9 @@ class Finish(Case):
 
     source: Future[Any] | Event
 
-    def __init__(self, source: Future[Any] | Event, claim: tuple[int] = (0,)) -> None:
+    def __init__(self, source: Future[Any] | Event, outcome: tuple[int] = (0,)) -> None:
         self.source = source
-        self.claim = claim
+        self.outcome = outcome
         self.value = _FINISHED
         self._unsubscribe: Callable[[], object] | None = None
 
@@ -77,7 +91,7 @@ class Finish(Case):
     is_ready = attempt
 
     def enlist(self, waiter: Waiter) -> bool:
-        self._unsubscribe = self.source._subscribe(partial(waiter.decide, self.claim[0]))
+        self._unsubscribe = self.source._subscribe(partial(waiter.decide, self.outcome[0]))
         return True
 
     def leave(self) -> None:
@@ -115,7 +129,11 @@ _twins: WeakKeyDictionary[concurrent.futures.Future[Any], ref[Future[Any]]] = We
 
 
 def _twin_of(foreign: concurrent.futures.Future[Any]) -> Future[Any]:
-    """One for all calls, as a callback cannot be taken back. It may lag behind one that is done."""
+    """A runnext future that mirrors `foreign`.
+
+    All calls share it, since a done-callback cannot be removed. It may lag, so one that is done
+    gets a new twin.
+    """
     twin = None if foreign.done() or foreign not in _twins else _twins[foreign]()
     if twin is None:
         twin = adopt(foreign)

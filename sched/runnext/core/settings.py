@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from math import inf, isnan
+from math import ceil, inf, isfinite, isnan
 from numbers import Real
 from typing import Literal
 
@@ -43,14 +43,20 @@ class Settings:
     internals: Internals = field(default_factory=Internals)
 
 
-def positive(name: str, value: int) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        # ThreadPoolExecutor takes `os.cpu_count() / 2`, and rounds it up.
-        if not isinstance(value, float):
+def positive(name: str, value: float, *, rounds_up: bool = False) -> int:
+    """Check an argument that is a count. A float such as `1e6` is taken if it is whole.
+
+    `rounds_up` is for a number of workers: `ThreadPoolExecutor` takes `os.cpu_count() / 2`.
+    """
+    if isinstance(value, float):
+        if not (isfinite(value) if rounds_up else value.is_integer()):
+            raise ValueError(f"{name} must be a whole number, not {value}")
+        count = ceil(value)
+    else:
+        try:
+            count = operator.index(value)
+        except TypeError:
             raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-        count = int(-(-value // 1))
     if count <= 0:
         raise ValueError(f"{name} must be greater than 0")
     return count

@@ -15,13 +15,14 @@ from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, Genera
 from typing import Any, NamedTuple, TypeAlias
 
 from runnext.core.failure import line_at
-from runnext.core.packages import OUR_PACKAGES
 from runnext.core.printed_stacks import printed_stacks
 from runnext.core.text import line_text, printable
 from runnext_devices.sync.platform import SYSTEM
 
 # A file, a line and a function for each frame, outermost first.
 Stack: TypeAlias = tuple[tuple[str, int | None, str], ...]
+
+OUR_PACKAGES = frozenset({"runnext", "runnext_devices"})  # any other code is the user's
 
 _MAX_FRAMES = 24
 _LEFT_OUT = ("", None, "")

@@ -1,6 +1,11 @@
-"""Deciding when a scheduler has stalled. Its monitor asks, so no task pays for it.
+"""Deciding when a scheduler has stalled, which is then logged.
 
-Whoever begins a wait that is watched publishes that, and then arms the monitor. The monitor lowers
+The monitor checks while work is queued, or while a group, a shutdown or the exit waits. So no task
+pays for it, and those waits need no timeout, which would hide them from the search for deadlock.
+One stall may hold up a group, a shutdown and the exit in turn, so what has been reported is
+remembered for the whole process.
+
+Whoever begins a wait that is watched publishes that, and then arms the monitor. The monitor clears
 `armed`, and then asks `is_needed` before it sleeps for good. So one sees the other.
 """
 
@@ -18,7 +23,7 @@ from runnext.core.process import PROCESS
 from runnext.core.resubmission import Generations
 from runnext.core.scope import Scope
 from runnext.core.stall_report import Cause, Stall, log_aside
-from runnext.core.standstill import PlainThread, Standstill, Survey, Threads
+from runnext.core.stall_survey import PlainThread, StuckSet, Survey, Threads
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -34,7 +39,7 @@ _errors_reported: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by what h
 
 @dataclass
 class _History:
-    """Of one wait."""
+    """What earlier checks have found about one wait."""
 
     began: float
     still_since: float = 0.0
@@ -56,7 +61,7 @@ class StallWatch:
         self._cpu = (0.0, 0.0)  # the time of the last look, and the process's CPU time then
 
     def alert(self) -> None:
-        """After a scope has failed, or its block has begun to wait."""
+        """Arm the monitor, after a scope has failed or its block has begun to wait."""
         if self._is_on:
             self._scheduler.monitor.arm()
 
@@ -80,7 +85,7 @@ class StallWatch:
         return PATIENCE / _LOOKS
 
     def review(self) -> None:
-        """At any rate. It gets 5% of a core at most."""
+        """Check for stalls and log them, if that is due. It takes at most 5% of a core."""
         if not self._is_on or (now := time.perf_counter()) < self._due:
             return
         try:
@@ -118,14 +123,14 @@ class StallWatch:
             who, unfinished, roots = "a group", subject.members, [subject, *_block_of(subject)]
 
         def any_moves(tasks: Iterable[object]) -> bool:
-            return survey is None or survey.standstill(tasks) is None
+            return survey is None or survey.find_stuck(tasks) is None
 
         generations, waited = history.generations, now - history.began
         if generations and generations.is_repeating(unfinished, any_moves) and waited >= PATIENCE:
             history.generations = None
             yield Stall(stall_report.RESUBMITTING, who, waited, self._errors_of(subject))
 
-        if survey is None or (found := survey.standstill(roots)) is None:
+        if survey is None or (found := survey.find_stuck(roots)) is None:
             history.marks = None
         elif (marks := (found.marks, len(found.seen))) != history.marks:
             history.still_since, history.marks = now, marks
@@ -135,7 +140,7 @@ class StallWatch:
             if cause and _claim(found.marks or {ref(subject): None}, errors, seconds, survey):
                 yield Stall(cause, who, seconds, [*chain(*errors.values())])
 
-    def _cause_of(self, subject: Any, found: Standstill) -> Cause | None:
+    def _cause_of(self, subject: Any, found: StuckSet) -> Cause | None:
         if subject is self:
             return stall_report.WORKERS_BLOCKED if found.has_lock_wait else None
         if isinstance(subject, Scope) and not subject.is_ending:
@@ -145,8 +150,8 @@ class StallWatch:
         is_starving = Threads(self._scheduler, True) in found.seen
         return stall_report.WORKERS_BLOCKED if is_starving else stall_report.TASKS_BLOCKED
 
-    def _holders(self, found: Standstill) -> list[object]:
-        """What cannot raise its errors before the standstill ends."""
+    def _holders(self, found: StuckSet) -> list[object]:
+        """The scopes and the scheduler whose errors these stuck tasks hold back."""
         scopes = [scope for each in PROCESS.schedulers.members() for scope in [*each.scopes]]
         held_up = [x for x in scopes if x in found.seen or not found.seen.isdisjoint(x.members())]
         return [*held_up, self._scheduler]
@@ -190,7 +195,7 @@ def _claim(
 
 
 def _block_of(scope: Scope) -> list[object]:
-    """That of a failed group has yet to reach its end, and may be what is stuck."""
+    """Who runs a failed group's block, if that has yet to end. It may be what is stuck."""
     if scope.is_ending:
         return []
     return [PlainThread(scope.thread) if (owner := scope.owner) is None else owner]

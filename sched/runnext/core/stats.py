@@ -12,7 +12,7 @@ from runnext_devices.device import DeviceStats
 class WorkerStats:
     tasks_run: int
     slot_hits: int  # tasks taken from the `runnext` slot
-    steals: int  # successful raids, each for one task or more
+    steals: int  # times it took tasks from another worker's queue
     parks: int
     overflows: int  # times the full queue was halved into the global one
     handoffs: int  # times a waiting task gave the worker up
@@ -32,7 +32,7 @@ class EngineStats:
 @dataclass(frozen=True)
 class Stats:
     workers: tuple[WorkerStats, ...]
-    tasks_run: int  # by the workers, and on loans
+    tasks_run: int  # by the workers, extra ones included
     failures: int  # users' tasks that ended with an error, their own or an input's
     cancellations: int  # users' tasks that ended as cancelled
     queued_seconds: float  # that tasks spent ready with no worker, added up; an estimate
@@ -82,16 +82,16 @@ def snapshot(scheduler: Scheduler) -> Stats:
         for worker in pool.workers
     )
     with pool.lock:
-        on_loan = pool.tasks_run_on_loan + sum(loan.tasks_run for loan in pool.loans)
+        by_extras = pool.tasks_run_by_extras + sum(extra.tasks_run for extra in pool.extras)
     return Stats(
         workers=workers,
-        tasks_run=sum(worker.tasks_run for worker in workers) + on_loan,
+        tasks_run=sum(worker.tasks_run for worker in workers) + by_extras,
         failures=counters.failures,
         cancellations=counters.cancellations,
         queued_seconds=counters.queued_seconds,
         global_queue_length=sum(map(bool, pool.global_queue.copy())) + scheduler.load.backlog(),
         threads=len(pool.runners),
         peak_threads=pool.peak_threads,
-        loans=pool.loans_made,
+        loans=pool.extras_made,
         engine=EngineStats() if pool.engine is None else EngineStats(*pool.engine.counts()),
     )

@@ -4,7 +4,7 @@ import concurrent.futures
 from collections.abc import Callable, Generator, Iterable
 from math import inf
 from sys import _getframe
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, cast
 
 from runnext.core import signatures
@@ -34,7 +34,11 @@ class DeviceTarget(NamedTuple):
 
 
 class Submitter:
-    """Submits tasks to an executor, with fixed options."""
+    """Submits tasks to an executor, with fixed options. `options` returns one.
+
+    `Executor` and `Group` get their methods `submit`, `asubmit`, `map`, `gather` and `options` from
+    this class.
+    """
 
     __slots__ = (
         "_after",
@@ -75,10 +79,20 @@ class Submitter:
 
     @signatures.like(signatures.submit)
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Schedule `fn(*args, **kwargs)`.
+        """Schedule `fn(*args, **kwargs)` as a task, and return its `Future`.
 
-        A future or tensor among the arguments is waited for and replaced by its
-        value. If `fn` returns a coroutine, the task runs that to its end.
+        An argument that is a runnext future or a tensor is a dependency: the task starts once it is
+        done, and receives its value. If a dependency fails or is cancelled, the task does not run
+        and has the same outcome. Containers are not searched for futures, so use `gather` for a
+        list. An array in `reads` or `writes` orders the task against others that use the same
+        memory.
+
+        If `fn` returns a coroutine, the task runs it to its end and holds no thread while it
+        awaits. The task runs in a copy of the caller's context variables. In a group with a limit,
+        this call blocks until there is room.
+
+        **Raises** `RuntimeError` if the executor has been shut down, or the group's block has
+        ended.
         """
         scheduler = self._scheduler
         cost = self._costs.get(id(fn.__code__)) if type(fn) is FunctionType else None
@@ -123,7 +137,10 @@ class Submitter:
 
     @signatures.like(signatures.asubmit)
     async def asubmit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Like `submit`, but it awaits room in a group with a limit. It gives the task's future."""
+        """Like `submit`, but await room in a group with a limit, and do not block the thread.
+
+        Awaiting it gives the task's `Future`. Await that in turn for the result.
+        """
         scope, place = self._scope, object()
         if scope is None or scope.limit is None:
             if (loop := running_loop()) is not None:
@@ -144,18 +161,33 @@ class Submitter:
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Generator[Any, None, None]:
-        """Like the built-in `map`, with a task per call. Closing it midway cancels the rest.
+        """Call `fn` on the items of `iterables` in parallel, and return an iterator of the results.
 
-        With `buffersize`, only that many calls are submitted ahead of the reader.
-        `timeout` counts from this call. `chunksize` has no effect, as with threads.
+        The results come in the order of the input, which ends with the shortest iterable. Items
+        that are futures or tensors are dependencies, as in `submit`. If a call has failed, the
+        iterator raises its error on reaching it. That cancels the calls that have not started, and
+        so does closing the iterator once it has been started.
+
+        **Parameters**
+
+        - `timeout`: the iterator raises `TimeoutError` if a result is not ready this many seconds
+          after the call of `map`.
+        - `chunksize`: has no effect, as in `ThreadPoolExecutor`. Short calls are batched
+          automatically.
+        - `buffersize`: how many calls are submitted ahead of the reader, so that the input may be
+          endless. By default all are submitted before `map` returns.
         """
         return start_map(self, fn, iterables, timeout, buffersize)
 
     @signatures.like(signatures.gather)
     def gather(self, futures: Iterable[Any], *, progress: bool | str = False) -> Future[list[Any]]:
-        """A future of the list of all their values. Plain values pass through.
+        """Return a `Future` of the list of the values of `futures`, in the same order.
 
-        `progress` shows a bar on standard error: pass True, or its title.
+        The items may be futures of any executor, tensors and events. Any other item is passed
+        through as it is. If items fail or are cancelled, the future has the outcome of the first
+        such item, once all have ended.
+
+        `progress=True` draws a progress bar on standard error, and a string also gives it a title.
         """
         title, items = title_of(progress), [adopt(item) for item in futures]
         submitter = self._without_waiting()
@@ -179,10 +211,24 @@ class Submitter:
         after: Iterable[Any] = (),
         timeout: float | None = None,
     ) -> "Submitter":
-        """A submitter whose tasks have this name and device, and start after all of `after`.
+        """Return an object whose `submit`, `asubmit`, `map` and `gather` apply these options.
 
-        One that has not ended `timeout` seconds after its submit is cancelled as in a group,
-        and fails with `TimeoutError`.
+        ```python
+        ex.options(name="load", timeout=5).submit(load, path)
+        ```
+
+        **Parameters**
+
+        - `name`: the tasks' name in errors, dumps and traces. The default is the function's name.
+        - `device`: the device, or the name of the device, on which the functions run.
+        - `after`: futures, tensors or events that must succeed before the tasks start. Their values
+          are not passed to the function.
+        - `timeout`: a task that has not ended this many seconds after its submit is cancelled as in
+          a group, and its future raises `TimeoutError`. A running task has to notice, through
+          `check_cancelled` or a wait on a channel or a timer, and its future is done only when it
+          ends.
+
+        Options that are left out keep their present values, and `after` adds to the present ones.
         """
         seconds = self._timeout if timeout is None else duration("timeout", timeout)
         if name is not None and not isinstance(name, str):
@@ -210,8 +256,13 @@ class Submitter:
         given += [f", after {len(self._after):,}"] * bool(self._after)
         return f"<Submitter to {self._scheduler.settings.thread_name_prefix!r}{''.join(given)}>"
 
+    def _has_custom_submit(self) -> bool:
+        """Subclasses and wrappers of `ThreadPoolExecutor.submit` count on seeing a map's calls."""
+        method: object = self.submit
+        return type(method) is not MethodType or method.__func__ is not _OWN_SUBMIT
+
     def _without_waiting(self) -> "Submitter":
-        """Its tasks count towards the group's limit, but do not wait for room."""
+        """A submitter whose tasks count towards the group's limit, but do not wait for room."""
         if not self._waits_for_room:
             return self
         fields = self._name, self._after, self._place, self._scope, self._timeout
@@ -220,7 +271,11 @@ class Submitter:
         return twin
 
     def _mark(self, task: Task[Any], *, is_part: bool = False) -> Scope | None:
-        """A part of another task has no timeout of its own, and takes no room."""
+        """Give the task its name, its group and its timeout, and return its scope.
+
+        With `is_part` it is a part of another task, so it has no timeout and counts towards no
+        limit.
+        """
         task._name = self._name
         scope = self._scope or scope_for_task(self._scheduler)
         if self._submits_each and not is_part:
@@ -248,6 +303,7 @@ class Submitter:
         return scope
 
     def _link(self, task: Task[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Make the task depend on `after=`, and on the dependencies among its arguments."""
         needs: list[Future[Any]] = []
         follows: list[Future[Any]] = []
         values = [*args, *kwargs.values()]
@@ -260,7 +316,7 @@ class Submitter:
         for earlier in self._after:
             needs += earlier._unfinished()
         if value is not None:
-            self._scheduler.refuse_if_closed(task)  # before a write is on record
+            self._scheduler.shutdown.refuse_if_closed(task)  # before a write is on record
             values = value._bind_call(task, values, needs, follows)
         task._args = values[: len(args)]
         if kwargs:
@@ -268,7 +324,12 @@ class Submitter:
         task._depend_on((*needs, *follows), len(needs))
 
 
+_OWN_SUBMIT = Submitter.submit  # as it is before anyone patches the class
+
+
 class _PlacedSubmitter(Submitter):
+    """Rewrites each call so that it runs on a device."""
+
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         assert self._place is not None
         fn, args, kwargs = self._place.rewrite(fn, args, kwargs)

@@ -1,4 +1,13 @@
-"""How a task waits: its thread sleeps, and its worker goes on without it."""
+"""How a task waits: its thread sleeps, and its worker goes on with another thread.
+
+The worker first runs the queued tasks that the wait needs (see `demand.py`), and then returns to
+the waiter. In two cases a wait *keeps* its worker, as in `ThreadPoolExecutor`: if it is for another
+executor and the user has set `max_workers`, or if very many threads are suspended already. The
+monitor ends that if the wait turns out to need this executor's tasks (see `cross_waits.py`).
+
+A task whose wait on a channel has ended takes an idle worker by itself, since a third thread to
+fetch the worker would add a context switch.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,7 +20,7 @@ from runnext.core.future import DoneLatch, Future
 from runnext.core.run_queue import Ticket
 from runnext.core.waitable import Wait, Waitable
 from runnext.core.waiter import Waiter
-from runnext.core.worker import RestrictedLoan, Worker
+from runnext.core.worker import RestrictedWorker, Worker
 from runnext_devices.sync.interrupts import pop_into, withdraw
 from runnext_devices.sync.waiting import Latch
 
@@ -130,7 +139,7 @@ class Suspender:
         self._sleep_aside(latch, deadline, demand)
 
     def _is_one_too_many(self, demand: Demand | None, latch: Latch) -> bool:
-        """Jobs that all wait for one slow task must not take a thread each."""
+        """Whether to keep the worker, so that many waiters for one slow task need few threads."""
         settings, suspended = self.scheduler.settings, len(self.scheduler.pool.suspended)
         if demand is None or suspended < min(_CROWD * settings.workers, settings.max_threads // 2):
             return False
@@ -140,7 +149,7 @@ class Suspender:
         return not has_use_for_worker
 
     def _lend_worker(self, needed: list[Waitable], latch: Latch, deadline: float | None) -> None:
-        """Until the first of these has finished, or the whole wait has."""
+        """Give up a kept worker until the first of `needed` has finished, or the whole wait has."""
         either, first = DoneLatch(self.scheduler.platform), needed[0]
         latch.wake = either.set
         if not latch.is_set and first._listen(either):
@@ -150,6 +159,7 @@ class Suspender:
                 first._unlisten(either)
 
     def _sleep_aside(self, latch: Latch, deadline: float | None, demand: Demand | None) -> None:
+        """Give up the worker, sleep until the latch or the deadline, and get a worker back."""
         # A partner on a channel is often back in less time than it takes to set BLAS's threads.
         is_on_channel = type(latch) is Waiter and demand is None and not self.scheduler.is_stepped
         runner, worker = self.runner, self._step_aside(keeps_blas=is_on_channel)
@@ -177,7 +187,7 @@ class Suspender:
         self._rejoin(ticket, is_overdue=not (latch.is_set or self.scheduler.is_stepped))
 
     def _wake_from_channel(self, ticket: Ticket) -> None:
-        """On the partner's thread, which goes on. To fetch an idle worker needs no third one."""
+        """Runs on the thread that ended the wait, which keeps its own worker."""
         if self.scheduler.pool.idle:
             self.runner.resume_parker.unpark()
         else:
@@ -198,7 +208,7 @@ class Suspender:
         return demand
 
     def _keep_worker(self, wait: Wait, deadline: float | None) -> list[Waitable] | None:
-        """As in `ThreadPoolExecutor`. None once the wait is over, or else how it leads back."""
+        """Sleep with the worker. Return None if the wait is over, or the tasks that it needs."""
         runner, scheduler = self.runner, self.scheduler
         wait.latch.wake, wait.leads_back = runner.resume_parker.unpark, None
         self._release_blas()
@@ -230,6 +240,7 @@ class Suspender:
             self.scheduler.blas.resume(self.runner, request)
 
     def _step_aside(self, *, keeps_blas: bool = False) -> Worker:
+        """Become suspended, and return the worker for the caller to pass on."""
         runner, pool = self.runner, self.scheduler.pool
         worker, limit = runner.worker, self.scheduler.settings.max_threads
         assert worker is not None
@@ -244,19 +255,19 @@ class Suspender:
         if not keeps_blas:
             self._release_blas()
         if len(pool.suspended) == 1:
-            self.scheduler.finder.restart_fair_turns()
+            self.scheduler.picker.restart_fair_turns()
         self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
         return worker
 
     def _pass_on(self, worker: Worker, ticket: Ticket, demand: Demand | None = None) -> None:
-        """To what this wait needs, or else to a task that can resume, or else to the queues."""
+        """Give the worker to what this wait needs, or to a resuming task, or make it idle."""
         scheduler, pool = self.scheduler, self.scheduler.pool
         if demand is not None and demand.has_ready_task():
             worker.demand = demand
             pool.reserved.append(worker)
         elif (
             pool.resuming
-            and not scheduler.finder.fair_turn_is_due()
+            and not scheduler.picker.fair_turn_is_due()
             and (successor := pool.claim_resuming()) is not None
         ):
             successor.worker = worker
@@ -288,7 +299,7 @@ class Suspender:
             if not runner.resume_parker.park(_OVERDUE if is_overdue else None):
                 is_overdue = False  # the running tasks may go on until this one stops them
                 if pop_into([], ticket):
-                    runner.worker = pool.open_loan(RestrictedLoan(pool.global_queue))
+                    runner.worker = pool.register_extra(RestrictedWorker(pool.global_queue))
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)
         if runner.blas_request is None:
@@ -299,11 +310,11 @@ class Suspender:
     def _gives_way(self) -> bool:
         """A thread that was woken for the queues' fair turn must get to the worker first."""
         pool = self.scheduler.pool
-        return bool(pool.parked) and pool.has_work() and self.scheduler.finder.fair_turn_is_due()
+        return bool(pool.parked) and pool.has_work() and self.scheduler.picker.fair_turn_is_due()
 
 
 class _Block(Latch):
-    """Never set."""
+    """Stands for a `blocking()` block in the record of a wait. It is never set."""
 
     __slots__ = ()
 

@@ -1,4 +1,8 @@
-"""A call to make, and the future of its result, in one object."""
+"""A task is a call to make and the future of its result, in one object.
+
+Its submit line is kept as a code object and an offset, and is looked up only for an error or a
+dump. A finished task drops its function and its arguments.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import InvalidStateError
@@ -139,7 +143,7 @@ class Task(Future[T]):
         self._name, self._is_internal = name, True
 
     def _own_context(self) -> Context:
-        """That in which it will run."""
+        """The context in which it will run."""
         if self._context is None:
             self._context = Context()
         context: Context = self._context
@@ -179,7 +183,7 @@ class Task(Future[T]):
     _poll_for_stop = _is_told_to_stop  # for the task's own code, whose step it ends in race mode
 
     def _stop_early(self) -> None:
-        """It has been told to stop. This is for one that cannot look while it runs."""
+        """Called when shutdown cancels. A subclass that cannot poll while it runs overrides it."""
 
     def _raised(self, error: BaseException) -> None:
         """Store the outcome of a task that ran, and ended with `error`."""
@@ -281,10 +285,11 @@ class _InputRecheck:
 
 
 class OpTask(Task[T]):
-    """One of runnext's own: a step of a serial program, which goes before the later steps.
+    """A task of runnext's own, such as a tensor op. It passes later ones near the head of a queue.
 
-    In plain FIFO order, each value would wait for its second reader behind all the
-    independent work, so every such value would be alive, and out of cache, at once.
+    In plain FIFO order, each value would wait for its second reader behind all the independent
+    work, so every such value would be alive, and out of cache, at once. Its *rank* is its place in
+    the order of creation.
     """
 
     __slots__ = ("_rank",)
@@ -307,7 +312,7 @@ class OpTask(Task[T]):
 
 
 class InternalTask(OpTask[T]):
-    """Only starts or ends work elsewhere, whose name it bears."""
+    """An op that only starts or ends work elsewhere, as on a device, and has its name."""
 
     __slots__ = ()
 

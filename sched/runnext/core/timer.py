@@ -16,9 +16,13 @@ from runnext_devices.sync.timers import Entry, WeakAlarm, timer_heap
 
 
 def timer(seconds: float) -> Future[None]:
-    """A future that is done after `seconds`. Unlike a sleep, waiting for it frees the worker.
+    """Return a `Future` that is done, with the value `None`, after `seconds`.
 
-    A cancellation of the waiter ends that wait. One that is dropped needs no `cancel()`.
+    Use it as a case of `select`, in `options(after=...)`, or in place of `time.sleep`: a task that
+    waits for it frees its worker, and a cancellation ends that wait. All timers share one thread,
+    and a timer that you no longer need can simply be dropped.
+
+    **Raises** `ValueError` if `seconds` is negative or NaN, and `TypeError` if it is no number.
     """
     return Timer(duration("seconds", seconds))
 

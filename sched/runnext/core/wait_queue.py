@@ -71,14 +71,14 @@ class WaitQueue:
         while (case := self.first) is not None:
             case.value = value
             outcomes = case.waiter.outcomes
-            outcomes += case.claim
+            outcomes += case.outcome
             self.first = following = case.next
             if following is None:
                 self.last = None
             else:
                 following.previous = None
             case.next = case.queue = None
-            if outcomes[0] == case.claim[0]:
+            if outcomes[0] == case.outcome[0]:
                 return case
         return None
 

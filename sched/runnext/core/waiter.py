@@ -25,8 +25,7 @@ _MAX_CASES_NAMED = 6
 class Ending(NamedTuple):
     """The outcome of a wait in which no case fired."""
 
-    kind: type[BaseException] | None
-    text: str = ""
+    make_error: Callable[[], BaseException] | None
 
 
 WITHDRAWN = Ending(None)
@@ -37,9 +36,9 @@ INTERRUPTED = Ending(CancelledError)
 class Case:
     """One way for one call to end. That call's thread uses these methods."""
 
-    __slots__ = ("claim", "value")
+    __slots__ = ("outcome", "value")
 
-    claim: tuple[int]  # its index among the call's cases, ready to be added to `outcomes`
+    outcome: tuple[int]  # its index among the call's cases; a tuple, as `+=` needs no call
     value: Any  # once it has fired
     source: Any = None  # the future or event that it waits for, if it does
 
@@ -147,8 +146,8 @@ class Waiter(Latch):
         assert isinstance(outcome, Ending)
         if outcome is TIMED_OUT:
             raise timeout_of(cases)
-        if outcome.kind is not None:
-            raise outcome.kind(*filter(None, [outcome.text]))
+        if outcome.make_error is not None:
+            raise outcome.make_error()
         return None
 
     def abandon(self) -> None:

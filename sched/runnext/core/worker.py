@@ -1,4 +1,4 @@
-"""A permit to run tasks."""
+"""A worker is a permit to run tasks, with its own queue. It is Go's P, and not a thread."""
 
 from collections import deque
 from typing import TYPE_CHECKING
@@ -47,8 +47,12 @@ class Worker:
         self.handoffs = 0
 
 
-class Loan(Worker):
-    """A permit beyond `max_workers`. It ends when it is recalled or put down."""
+class ExtraWorker(Worker):
+    """A temporary worker beyond `max_workers`. It ends when it is recalled or becomes idle.
+
+    The monitor adds one when work is queued and the running tasks only sleep. `stats().loans`
+    counts them.
+    """
 
     __slots__ = ("recalled", "single_use")
 
@@ -58,8 +62,8 @@ class Loan(Worker):
         self.recalled = False  # the monitor may write this too
 
 
-class RestrictedLoan(Loan):
-    """It resumes tasks and runs runnext's own, but starts none of the user's."""
+class RestrictedWorker(ExtraWorker):
+    """An extra worker that resumes tasks and runs runnext's own, but starts none of the user's."""
 
     __slots__ = ()
 
@@ -67,8 +71,8 @@ class RestrictedLoan(Loan):
     serves_demands = False
 
 
-class DemandLoan(RestrictedLoan):
-    """It also starts what its waiter needs. The last resort against a hang."""
+class DemandWorker(RestrictedWorker):
+    """A restricted worker that also starts what one waiter needs, as a last resort."""
 
     __slots__ = ()
 
@@ -76,7 +80,7 @@ class DemandLoan(RestrictedLoan):
 
 
 class _PassThrough(RunQueue):
-    """Nobody steals from a loan, so its tasks go to the global queue."""
+    """Nobody steals from an extra worker, so its tasks go straight to the global queue."""
 
     __slots__ = ()
 

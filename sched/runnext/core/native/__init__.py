@@ -5,6 +5,16 @@ named "runnext.tiles", which points to a `Work` of `job.h`, or a callable that t
 number. A callable may run on any thread, in that thread's context, and must not wait for a task.
 If Ctrl-C lands inside it, that tile is run again from its start. The job keeps `memory` alive,
 and is itself kept alive while any thread is inside a tile.
+
+The engine has no threads of its own. A job's *caller* works on it until it ends, so nothing depends
+on a free worker. The executor's parked threads sleep in C, and are woken there as *helpers*. Each
+helper fills the *vacancy* of an idle worker, so tasks and tiles together use `max_workers` cores.
+Python reports vacancies as threads park and wake, which costs a task nothing. A helper leaves for a
+task after its present tile. `engine.h` argues that no wake-up is lost.
+
+A callable must not wait for a task because the job's caller keeps its worker while it waits for
+that tile. A forked child gets a new engine, and refuses a job that had begun, since the threads
+that held its tiles are gone. Race mode has no engine, as it cannot choose when a thread runs in C.
 """
 
 from concurrent.futures import CancelledError

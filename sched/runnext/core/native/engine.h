@@ -1,5 +1,7 @@
 /* Matching threads with jobs. A *caller* works on its own job until that ends. A *helper* is one of
- * the executor's parked threads, and works on any job until Python unparks its parker.
+ * the executor's parked threads, and works on any job until Python unparks its parker. A *guest* is
+ * a caller that holds no worker. A *vacancy* is an idle worker, whose place a helper or a guest
+ * takes. A *spinner* is a helper that polls for work for a short time before it sleeps.
  *
  * Why no wake-up is lost
  * ----------------------
@@ -19,9 +21,9 @@
  * stopped spinning, a helper after it has joined the sleepers, and anyone after making a vacancy.
  * A helper that is woken counts as spinning, so one wake-up leads to the next.
  *
- * A ringer raises `is_notified` and then reads `is_working`. A helper raises `is_working` and then,
- * before every tile, reads `is_notified`. So either the helper leaves at once, or the ringer sees
- * that it may be inside a tile, and unparks another.
+ * Whoever unparks a helper sets `is_notified` and then reads `is_working`. A helper sets
+ * `is_working` and then, before every tile, reads `is_notified`. So either the helper leaves at
+ * once, or the other thread sees that it may be inside a tile, and unparks another.
  *
  * A helper's mutex is taken after the engine's, and that after a job's.
  */

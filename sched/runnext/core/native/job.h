@@ -1,5 +1,9 @@
 /* A job is a graph of nodes, each of independent tiles. A thread that works on it holds one of its
- * lanes: a `runnext` slot, a run queue of ready nodes, and a range of tiles of one node. */
+ * lanes: a `runnext` slot, a run queue of ready nodes, and a range of tiles of one node.
+ * Its *crew* is the threads that hold lanes.
+ *
+ * Nothing is shared for each tile, since a range is one word in its owner's cache line. Yet a thief
+ * can take the rest of the range while its owner is inside a long tile. */
 
 #pragma once
 

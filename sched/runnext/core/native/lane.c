@@ -12,7 +12,7 @@
 typedef struct {
     Node *node;
     uint32_t tile;
-} Claim;
+} OwnedTile;
 
 bool lanes_create(Job *job, uint32_t count, uint64_t seed)
 {
@@ -102,23 +102,23 @@ static void finish_node(Lane *lane, const Node *node)
 }
 
 /* The lane's range is empty. Keeps the first of these tiles, and offers the rest. */
-static Claim claim_tiles(Lane *lane, Node *node, uint32_t begin, uint32_t end)
+static OwnedTile claim_tiles(Lane *lane, Node *node, uint32_t begin, uint32_t end)
 {
     if (end - begin > 1) {
         atomic_store(&lane->range, range_pack(begin + 1, end));
         offer(lane->job, end - begin - 1);
     }
-    return (Claim){node, begin};
+    return (OwnedTile){node, begin};
 }
 
-static Claim claim_node(Lane *lane, uint32_t index)
+static OwnedTile claim_node(Lane *lane, uint32_t index)
 {
     Node *node = &lane->job->nodes[index];
     return claim_tiles(lane, node, node->first_tile, node->first_tile + node->tiles);
 }
 
 /* Keeps the first node of a batch, and queues the rest. */
-static Claim claim_batch(Lane *lane, uint32_t *batch, uint32_t count)
+static OwnedTile claim_batch(Lane *lane, uint32_t *batch, uint32_t count)
 {
     maybe_shuffle(lane, batch, count);
     for (uint32_t i = 1; i < count; i++)
@@ -133,7 +133,7 @@ static Claim claim_batch(Lane *lane, uint32_t *batch, uint32_t count)
 static uint32_t common_divisor(uint32_t a, uint32_t b) { return b ? common_divisor(b, a % b) : a; }
 
 /* Visits each lane once, from a random start and by a random step, so that thieves spread out. */
-static Claim steal(Lane *thief, uint32_t *batch)
+static OwnedTile steal(Lane *thief, uint32_t *batch)
 {
     Job *job = thief->job;
     uint32_t lanes = job->lane_count, index = random_below(&thief->random, lanes);
@@ -152,14 +152,14 @@ static Claim steal(Lane *thief, uint32_t *batch)
         Node *node = job_node_of(job, range_begin(tiles));
         return claim_tiles(thief, node, range_begin(tiles), range_end(tiles));
     }
-    return (Claim){NULL, 0};
+    return (OwnedTile){NULL, 0};
 }
 
-static Claim find_tile(Lane *lane)
+static OwnedTile find_tile(Lane *lane)
 {
     uint32_t batch[HALF_QUEUE], count, tile, slot = lane->runnext;
     if (range_take_first(&lane->range, &tile)) /* left by an earlier holder */
-        return (Claim){job_node_of(lane->job, tile), tile};
+        return (OwnedTile){job_node_of(lane->job, tile), tile};
     if (slot != NO_NODE) {
         lane->runnext = NO_NODE;
         lane->counts.slot_hits++;
@@ -195,7 +195,7 @@ static void charge(Lane *lane, Node *node, int64_t started)
 }
 
 /* Runs the claimed tile and the lane's range, and then counts them all off at once. */
-static Halt run_range(Lane *lane, Claim claim, MustStop must_stop, void *thread)
+static Halt run_range(Lane *lane, OwnedTile claim, MustStop must_stop, void *thread)
 {
     Job *job = lane->job;
     Node *node = claim.node;
@@ -237,7 +237,7 @@ Halt lane_work(Lane *lane, MustStop must_stop, void *thread)
 {
     Halt halt = must_stop(thread) ? STOPPED : RAN_DRY;
     while (halt == RAN_DRY) {
-        Claim claim = find_tile(lane);
+        OwnedTile claim = find_tile(lane);
         if (!claim.node)
             break;
         if (lane->job->engine->is_shuffled && !random_below(&lane->random, SHUFFLED_YIELD_ODDS))

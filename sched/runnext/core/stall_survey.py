@@ -1,8 +1,12 @@
-"""Whether some tasks, and all that they are known to wait for, stand still.
+"""Whether some tasks, and all that they are known to wait for, are stuck.
 
 A task *moves* if time alone can take it further: it computes, sleeps, does I/O, or waits for a
-timer, a device, another pool or a task that moves. Otherwise it has a *mark*, which changes if it
-takes a step. So two surveys with equal marks show that nothing happened between them.
+timer, a device, another pool or a task that moves. Otherwise it has a *mark*, such as its thread's
+CPU time, which changes if it takes a step. So two surveys with equal marks show that nothing
+happened between them.
+
+A survey follows waits across executors, and stops at the first thing that moves. So unrelated work
+cannot hide a stall, and a busy executor costs next to nothing.
 """
 
 from collections.abc import Iterable
@@ -33,7 +37,7 @@ _Needs = Iterable[object] | None
 
 
 class Threads(NamedTuple):
-    """Those of a scheduler that are busy, or only those that hold its workers."""
+    """Stands for a scheduler's busy threads, or only for those that hold its workers."""
 
     scheduler: "Scheduler"
     with_workers: bool
@@ -48,21 +52,23 @@ class WholeProcess:
 
 
 @dataclass
-class Standstill:
+class StuckSet:
+    """All that a survey has visited, none of which moves."""
+
     seen: set[object] = field(default_factory=set)
     marks: dict[ref[Any], object] = field(default_factory=dict)  # weak, to keep no result alive
     has_lock_wait: bool = False
 
 
 class Survey:
-    """For one moment. It takes no lock, and stops at the first thing that moves."""
+    """A view of the schedulers at one moment. It takes no lock."""
 
     def __init__(self, schedulers: "list[Scheduler]") -> None:
         self._schedulers = schedulers
 
-    def standstill(self, roots: Iterable[object]) -> Standstill | None:
-        """Of futures, scopes, `Threads` and `PlainThread`s."""
-        found = Standstill()
+    def find_stuck(self, roots: Iterable[object]) -> StuckSet | None:
+        """None if anything moves. The roots are futures, scopes, `Threads` and `PlainThread`s."""
+        found = StuckSet()
         for root in roots:
             frontier = [root]
             while frontier:
@@ -74,12 +80,12 @@ class Survey:
         return found
 
     def has_working_task(self) -> bool:
-        """Anywhere in the process."""
-        needs = (self._of_runner(x, Standstill()) for x in self._runners.values())
-        is_still = cache(lambda: self.standstill([WholeProcess]) is not None)
+        """Whether any task in the process moves."""
+        needs = (self._of_runner(x, StuckSet()) for x in self._runners.values())
+        is_still = cache(lambda: self.find_stuck([WholeProcess]) is not None)
         return any(x is None or (WholeProcess in x and not is_still()) for x in needs)
 
-    def _needs(self, node: object, found: Standstill) -> _Needs:
+    def _needs(self, node: object, found: StuckSet) -> _Needs:
         if isinstance(node, Future):
             return () if node._done else self._of_future(node, found)
         if isinstance(node, Runner):
@@ -122,7 +128,7 @@ class Survey:
             return None
         return [WholeProcess] * (blockage is Blockage.THREAD)
 
-    def _of_future(self, future: Future[Any], found: Standstill) -> _Needs:
+    def _of_future(self, future: Future[Any], found: StuckSet) -> _Needs:
         if (scheduler := future._scheduler) is None:
             found.marks[ref(future)] = None
             return () if future._is_bare and not self._is_device_busy else None
@@ -144,7 +150,7 @@ class Survey:
             return [Threads(scheduler, True)]
         return None if self._is_device_busy else [Threads(scheduler, False)]  # a policy holds it
 
-    def _of_runner(self, runner: Runner, found: Standstill) -> _Needs:
+    def _of_runner(self, runner: Runner, found: StuckSet) -> _Needs:
         task, wait, scheduler = runner.task, runner.suspender.wait, runner.scheduler
         found.marks[ref(task or scheduler)] = _cpu_seconds(runner)
         if wait is not None and wait.is_endless:
@@ -185,7 +191,7 @@ class Survey:
 
     @cached_property
     def _groups(self) -> dict[object, list[Scope]]:
-        """By the task that has opened them, which waits for one member at a time."""
+        """The open groups, by the task that opened them. It waits for one member at a time."""
         groups: dict[object, list[Scope]] = {}
         for scheduler in self._schedulers:
             for scope in [*scheduler.scopes]:

@@ -1,10 +1,23 @@
-"""Which task a worker runs next."""
+"""Which task a worker runs next. This is Go's `findRunnable`.
+
+A worker looks in these places, in order:
+
+- The tasks that the waiter whom it works for needs. See `demand.py`.
+- Suspended tasks that are ready to resume, since each holds a thread. Queued tasks get a timed
+  *fair turn* against them.
+- Its `runnext` slot. A chain of tasks from the slot ends after `SLICE_SECONDS`.
+- Its own queue, and then the global one. Every `REVIEW_TICKS` tasks it tries the global queue
+  first, so that this cannot starve.
+- The other workers' queues, of which it steals half. It makes two passes and never spins, since
+  under the GIL spinning takes time from useful work.
+"""
 
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.run_queue import Ticket, steal_order
 from runnext.core.task import Task
-from runnext.core.worker import Loan, Worker
+from runnext.core.worker import ExtraWorker, Worker
+from runnext_devices.sync.interrupts import pop_into
 
 if TYPE_CHECKING:
     from runnext.core.runner import Runner
@@ -15,7 +28,7 @@ SLICE_SECONDS = 0.010
 _CHEAP_STREAK = 16
 
 
-class Finder:
+class TaskPicker:
     __slots__ = ("_next_fair_turn", "clock", "global_queue", "pool", "scheduler")
 
     def __init__(self, scheduler: "Scheduler") -> None:
@@ -33,7 +46,7 @@ class Finder:
         while True:
             worker.ticks = ticks = worker.ticks + 1
             if (demand := worker.demand) is not None and worker.serves_demands:
-                if pool.loans and demand.is_open() and self._is_withheld(runner, worker):
+                if pool.extras and demand.is_open() and self._is_withheld(runner, worker):
                     return None
                 if (needed := demand.claim()) is not None:
                     queue.drop_spent_tail()
@@ -45,10 +58,10 @@ class Finder:
             if ticks >= worker.next_review:
                 if worker.is_restricted:
                     return self._next_restricted(runner, worker)
-                if self._should_step_down(worker):
-                    runner.stepping_down = True
+                if self._should_park(worker):
+                    runner.parks_for_gil = True
                     return None
-                if pool.loans and self._is_withheld(runner, worker):
+                if pool.extras and self._is_withheld(runner, worker):
                     return None
                 poll_global = True
             # What frees a suspended thread goes first, or threads would pile up.
@@ -95,10 +108,11 @@ class Finder:
                 pass
 
     def next_op(self, runner: "Runner", worker: Worker) -> Task[Any] | None:
-        """After shutdown has returned, only tensor ops run.
+        """`next_task` for the time after shutdown has returned, when only tensor ops run.
 
-        A user's task is then one whose `submit` overlapped it, and is about to cancel it and
-        raise. It goes back to its ticket, under the lock that the cancel takes.
+        A user's task can be queued then only if its `submit` overlapped the shutdown, and is about
+        to cancel it and raise. So it is put back in its ticket, under the lock that the cancel
+        takes.
         """
         while True:
             with self.scheduler.transition_lock:
@@ -112,7 +126,7 @@ class Finder:
         return self.clock() > self._next_fair_turn
 
     def restart_fair_turns(self) -> None:
-        """A turn that is long overdue dates from before the present suspensions."""
+        """Postpone a turn that is long overdue, since it dates from before the present waits."""
         if self.clock() > self._next_fair_turn + SLICE_SECONDS:
             self.postpone_fair_turn()
 
@@ -121,7 +135,7 @@ class Finder:
         self._next_fair_turn = self.clock() + SLICE_SECONDS * (1 + len(self.pool.suspended) / 4)
 
     def internal_ticket(self) -> Ticket | None:
-        """The newest queued one that runs none of the user's code."""
+        """The newest queued ticket whose task runs none of the user's code."""
         for queue in (self.global_queue, *self.pool.local_queues):
             tickets: list[Ticket] = [*queue.copy()]  # without the GIL, only `copy` is atomic
             for ticket in reversed(tickets):
@@ -130,26 +144,26 @@ class Finder:
         return None
 
     def _is_withheld(self, runner: "Runner", worker: Worker) -> bool:
+        """Take this worker out of use if an extra one would otherwise exceed `max_workers`."""
         if worker.is_restricted or not self.scheduler.settings.is_bounded:
             return False
-        worker.next_review = 0  # so that it asks before each task while a loan is out
+        worker.next_review = 0  # so that it asks before each task while an extra worker is out
         return self.pool.withhold(runner)
 
-    def _next_restricted(self, runner: "Runner", loan: Worker) -> Task[Any] | None:
-        if loan.demand is not None and loan.demand.needs_users_task():
-            return None  # which ends the loan, and notes the demand
+    def _next_restricted(self, runner: "Runner", extra: Worker) -> Task[Any] | None:
+        if extra.demand is not None and extra.demand.needs_users_task():
+            return None  # which ends the extra worker, and notes the demand
+        taken: list[Task[Any]] = []
         while not self.pool.hand_over(runner) and not self.pool.withheld:
             if (ticket := self.internal_ticket()) is None:
                 break
-            try:
-                task: Task[Any] = ticket.pop()
-            except IndexError:
-                continue
-            return task
+            if pop_into(taken, ticket):
+                return taken[0]
         return None
 
-    def _should_step_down(self, worker: Worker) -> bool:
-        if isinstance(worker, Loan):
+    def _should_park(self, worker: Worker) -> bool:
+        """Whether an extra worker's time is up, or this worker only contends for the GIL."""
+        if isinstance(worker, ExtraWorker):
             recalled = worker.recalled
             worker.recalled = recalled or worker.single_use
             return recalled
