@@ -78,6 +78,12 @@ def test_a_title_is_no_markup(ex, screen, title):
     until(lambda: screen().startswith(f"{title}: 100%") and screen().endswith("\n"))
 
 
+def test_a_long_title_leaves_room_for_the_counts(ex, screen):
+    screen.attach()
+    ex.gather([1], progress="word " * 40).result()
+    until(lambda: " 1/1 " in screen() and screen().count("word") == 40)
+
+
 def test_bars_that_are_open_together_have_a_line_each(ex, screen):
     screen.attach()
     streams, first, second = (sys.stdout, sys.stderr), runnext.Future(), runnext.Future()

@@ -21,6 +21,7 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.table import Column
 
 from runnext_devices.sync import forking
 from runnext_devices.sync.platform import SYSTEM
@@ -55,7 +56,8 @@ class _Display:
     def __init__(self, stream: TextIO) -> None:
         console = _Console(file=stream, stderr=True, force_jupyter=False)
         self.progress = Progress(
-            TextColumn("{task.description}", markup=False),
+            # A long title wraps, or it would push the counts off the screen.
+            TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
             TaskProgressColumn(),
             BarColumn(),
             MofNCompleteColumn(),
