@@ -15,7 +15,7 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async channels deadlock errors fu
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_command.py \
 	$(patsubst %,tests/core/test_%.py,blas event_loops) tests/tracing/test_watching.py \
-	tests/backends/test_jit_operations.py tests/tensor/test_libraries.py
+	tests/backends/test_jit_operations.py tests/tensor/test_libraries.py tests/test_joblib.py
 
 ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
 
@@ -40,7 +40,7 @@ test-all: $(VENV)/.has-test
 # The parts that lean on dependencies, with the lowest version of each that pyproject.toml allows.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	sed -nE '/^.project.scripts/q; /^(dependencies|jit|dask|bench|plot) =/p' pyproject.toml \
+	sed -nE '/^.project.scripts/q; /^(dependencies|jit|dask|joblib|bench|plot) =/p' pyproject.toml \
 		| grep -oE '[a-z]+>=[0-9.]+' | sed 's/>=/==/' > .venv-oldest/bounds.txt
 	PIP_CONSTRAINT=.venv-oldest/bounds.txt $(MAKE) test VENV=.venv-oldest PYTEST_ARGS="$(DEPENDENT)"
 

@@ -1,6 +1,7 @@
 """The command line. Exits with 0 for a pass, 1 for a failure, 2 for misuse and 130 after Ctrl-C."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,24 @@ from runnext_stress.stress.command import StressCommand, stress
 app = typer.Typer(
     help="Test and measure the runnext scheduler.", no_args_is_help=True, add_completion=False
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"runnext {version('runnext')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def _device_name(given: str) -> str:
