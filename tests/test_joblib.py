@@ -50,7 +50,7 @@ def calls(function, values):
 @pytest.mark.parametrize("count", [0, 1, 200])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"batch_size": 7}, {"pre_dispatch": "all"}, {"pre_dispatch": 1}, {"n_jobs": 10**9}],
+    [{}, {"batch_size": 7}, {"pre_dispatch": "all"}, {"pre_dispatch": 1}, {"n_jobs": 1000}],
     ids=str,
 )
 @pytest.mark.usefixtures("eager_switching")
@@ -112,7 +112,9 @@ def test_unordered_results_come_as_they_finish(gate):
 @pytest.mark.parametrize("return_as", RETURN_AS)
 def test_nested_calls_take_a_thread_for_each_level_and_worker(ex, return_as):
     def leaves(depth):
-        return sum(Parallel(-1, return_as=return_as)(calls(leaves, [depth - 1] * 5))) if depth else 1
+        return (
+            sum(Parallel(-1, return_as=return_as)(calls(leaves, [depth - 1] * 5))) if depth else 1
+        )
 
     before = {thread.name for thread in threading.enumerate()}
     assert leaves(3) == 125

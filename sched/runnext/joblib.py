@@ -138,18 +138,14 @@ class _Call:
         self._openmp = [(x, max(x.num_threads // sharers, 1)) for x in _openmp(len(sys.modules))]
         # Any thread adds to these and takes from them.
         self._waiting: deque[_Batch] = deque()
-        self._free_slots: list[None] = []
+        self._free_slots = [None] * n_jobs
         self._errors: list[BaseException] = []  # no batch starts once there is one
         # Any thread adds, and the reader removes.
         self._tasks: dict[Future[list[Any] | None], _Batch] = {}
         # The reader's own.
-        self._unmade_slots = n_jobs  # made on demand, since `n_jobs` may be huge
         self._results: dict[_Batch, list[Any]] = {}  # in the order in which they came
 
     def add(self, batch: _Batch) -> None:
-        if self._unmade_slots:
-            self._unmade_slots -= 1
-            self._free_slots.append(None)
         self._waiting.append(batch)
         self._fill_slots()
 

@@ -1,1 +1,1 @@
-"""The `runnext` command. Private; use it from the shell."""
+"""The `runnext` command. This package is no public API; use the command from a shell."""

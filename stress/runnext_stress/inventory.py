@@ -12,7 +12,7 @@ from runnext_devices.sync.platform import SYSTEM
 
 
 def rows() -> list[tuple[str, str]]:
-    """A name and a description for each."""
+    """The name and a description of each device, for `runnext devices`."""
     found = [("cpu", f"{usable_cpus()} usable CPUs")]
     _, cards, obstacle = survey()
     for index in range(cards):
@@ -24,6 +24,7 @@ def rows() -> list[tuple[str, str]]:
 
 
 def environment() -> dict[str, Any]:
+    """What every report says about the process that made it."""
     return {
         "python": platform.python_version(),
         "gil": SYSTEM.has_gil,

@@ -1,4 +1,4 @@
-"""What the commands that draw have in common. Only they import Matplotlib."""
+"""Options and figures for the commands that draw. Matplotlib is optional, so it loads on use."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def output_path(given: Path | None) -> Path | None:
-    """Checked before the run, which may be long."""
+    """Checks an option that names a file to write, so that a long run is not made in vain."""
     if given is None:
         return None
     path = given.expanduser().absolute()

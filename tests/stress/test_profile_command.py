@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import textwrap
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +113,39 @@ def test_it_explains_each_function_under_parallel(profile, size, said):
     assert (done.returncode, done.stderr) == (0, "")
     assert "job.py:3: runnext.parallel(" in done.stdout
     assert said in done.stdout
+
+
+def command(folder, *words):
+    arguments = [sys.executable, "-m", "runnext", *words]
+    return subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def test_it_runs_a_package_as_python_does(tmp_path):
+    (package := tmp_path / "tool").mkdir()
+    (package / "names.py").write_text("NAME = 'mine'")
+    (package / "__main__.py").write_text(
+        "import sys, runnext\n"
+        "from .names import NAME\n"
+        "print(__name__, sys.argv[1:])\n"
+        "runnext.Executor(1).options(name=NAME).submit(int)"
+    )
+    done = command(tmp_path, "profile", "-m", "tool", "--", "-m", "x")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("__main__ ['-m', 'x']\n")
+    assert "\nmine " in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [(["-m", "absent"], 1, "No module named absent"), (["absent"], 2, "no file 'absent'")],
+)
+def test_a_program_that_is_not_there(tmp_path, words, code, message):
+    done = command(tmp_path, "profile", *words)
+    assert (done.returncode, done.stdout) == (code, "")
+    assert message in done.stderr
+
+
+def test_the_version(tmp_path):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    done = command(tmp_path, "--version")
+    assert (done.returncode, done.stdout) == (0, f"runnext {project['version']}\n")

@@ -10,7 +10,7 @@ from runnext.core import native
 from runnext.core.hooks import Share
 from runnext.tensor.graphs import jobs
 from runnext.tracing import log
-from runnext.tracing.replaying import replay
+from runnext.tracing.spans import build_timeline
 from runnext.tracing.summary import summarize
 from support import PATIENCE, workers_held
 
@@ -23,7 +23,9 @@ PLACE = ("file", 1)
 def summary_of(seconds, *events):
     fields = deque(x for event in events for x in (*event, *[0] * log.WIDTH)[: log.WIDTH])
     names = {CALLER: "caller", HELPER: "helper"}
-    return summarize(replay(log.Recording(fields, 0, seconds, True, 2, CALLER, names, [[1, 2]])))
+    return summarize(
+        build_timeline(log.LogSnapshot(fields, 0, seconds, True, 2, CALLER, names, [[1, 2]]))
+    )
 
 
 def graph_on(thread):

@@ -9,7 +9,7 @@ import pytest
 import runnext
 from native_rig import needs_engine
 from runnext.core.hooks import Share
-from runnext.tracing.small_ops import small_ops
+from runnext.tracing.summary import small_ops
 
 pytestmark = [pytest.mark.filterwarnings("default"), pytest.mark.not_in_race_mode]
 

@@ -1,1 +1,6 @@
-"""Seeing where time goes. A recorder logs bare events, and all the rest is worked out later."""
+"""Traces, which show where time goes, and the reports that environment variables turn on.
+
+While a trace is open, `recorder` only appends events to a `log`, so that tasks are slowed as little
+as possible. Everything else is worked out when the trace is read: `spans` turns the events into a
+`timeline`, which `summary` adds up and `perfetto` saves.
+"""

@@ -1,8 +1,8 @@
-"""`RUNNEXT_DUMP=SIGUSR1`: the dump on standard error, on that signal.
+"""`RUNNEXT_DUMP=SIGUSR1`: that signal prints `runnext.dump()` to standard error.
 
 A handler in Python can be set only by the main thread, and runs only when that is back from C.
 `faulthandler`'s has neither limit. So it is pointed at a pipe, and a thread that reads the pipe
-prints the dump. The import may start no thread, so that begins with the first executor.
+prints the dump. Importing runnext must start no thread, so the first executor starts this one.
 """
 
 import faulthandler
@@ -20,7 +20,7 @@ from runnext_devices.sync.waiting import as_bystander
 
 _VARIABLE = "RUNNEXT_DUMP"
 _UNUSABLE = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL", "SIGSEGV", "SIGSTOP")
-_ONCE_A_SIGNAL = b"Stack (most recent call first)"  # which `faulthandler` writes in one piece
+_DUMP_HEADING = b"Stack (most recent call first)"  # `faulthandler` writes it once a signal
 _HAS_C_HANDLER = hasattr(faulthandler, "register")  # not on Windows
 
 
@@ -36,14 +36,16 @@ def signal_named(text: str) -> int:
 
 
 class DumpSignal:
+    """The process's handlers for that signal."""
+
     def __init__(self) -> None:
         self._number = 0
-        self._unheard: list[bool] = []  # whoever pops it starts the thread
-        self._pipe: tuple[int, ...] = ()  # and writes this
+        self._start_ticket: list[bool] = []  # whoever pops it starts the thread
+        self._pipe: tuple[int, ...] = ()  # written by whoever pops the ticket
         self._handler: object = None  # that Python knew of after `install`
 
     def install(self) -> None:
-        """On import."""
+        """Called as runnext is imported."""
         text = os.environ.get(_VARIABLE, "")
         if not text.strip() or is_switched_off(_VARIABLE):
             return
@@ -56,8 +58,8 @@ class DumpSignal:
             FORK_HANDLERS.add(self)
 
     def listen(self) -> None:
-        """As an executor is made. A handler that the program has set since the import stays."""
-        if not pop_into([], self._unheard) or signal.getsignal(self._number) != self._handler:
+        """Called as an executor is made. It leaves alone a handler that the program has set."""
+        if not pop_into([], self._start_ticket) or signal.getsignal(self._number) != self._handler:
             return
         reading, writing = self._pipe = os.pipe()
         os.set_blocking(writing, False)
@@ -66,12 +68,12 @@ class DumpSignal:
             faulthandler.register(self._number, writing, all_threads=False)
 
     def _wait_for_an_executor(self) -> None:
-        self._unheard = [True]
+        self._start_ticket = [True]
         if self._handler is not _print_dump:  # then the signal would end the process
             faulthandler.register(self._number, 2, all_threads=False)  # others may be running
 
     def _after_fork(self) -> None:
-        """The pipe leads to the parent's thread."""
+        """The pipe leads to the parent's thread, so the child needs one of its own."""
         pipe, self._pipe = self._pipe, ()
         if pipe and signal.getsignal(self._number) == self._handler:
             faulthandler.unregister(self._number)
@@ -88,7 +90,7 @@ def _serve(pipe: int) -> None:
 
 def _print_on_each_signal(pipe: int) -> None:
     while written := os.read(pipe, 1 << 16):
-        if _ONCE_A_SIGNAL in written:
+        if _DUMP_HEADING in written:
             _print_dump()
 
 

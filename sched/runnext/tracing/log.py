@@ -1,8 +1,9 @@
 """The bounded log of events, and what each kind holds.
 
-An event is its kind, its time, its thread's id and the fields below. None of them is a task or a
-value: tasks go by their serial numbers, and 0 is one that was never seen. Events lie end to end,
-padded to one width, since a tuple kept for each would set off the cycle collector.
+An event is its kind, its time, its thread's id and the fields below. Tasks go by serial numbers,
+and 0 is one that was never seen: a reference would keep results alive, and an address is reused.
+Events lie end to end in one deque, padded to one width, since a tuple kept for each would set off
+the cycle collector. A *place* is a file and a line. A *job* is a graph on the native engine.
 """
 
 import threading
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from runnext.core.lowlevel import SourceLine, line_at
 
-Event: TypeAlias = tuple[Any, ...]
+LogEvent: TypeAlias = tuple[Any, ...]
 
 SUBMIT = 0  # serial, the serials of its inputs
 LINK = 1  # serial, more inputs, and whether it follows those alone and not its submitter
@@ -47,7 +48,9 @@ _MOST_EVENTS = 1 << 40  # more than any memory holds, and few enough for a deque
 clock = time.perf_counter  # real time, in race mode too
 
 
-class Recording(NamedTuple):
+class LogSnapshot(NamedTuple):
+    """A copy of a log, which no longer changes."""
+
     fields: deque[Any]
     began: float
     ended: float
@@ -55,13 +58,13 @@ class Recording(NamedTuple):
     cores: float  # that the process used on average
     opener: int  # the thread that began it
     thread_names: dict[int, str]
-    executors: list[list[int]]  # the workers of each
+    executors: list[list[int]]  # the serial numbers of each one's workers
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[LogEvent]:
         return zip(*[iter(self.fields)] * WIDTH, strict=True)
 
-    def portable(self) -> "Recording":
-        """With each submit's line looked up, since a code object cannot be pickled."""
+    def portable(self) -> "LogSnapshot":
+        """A copy that can be pickled: it has a source line in place of each code object."""
         fields: deque[Any] = deque()
         for event in self.events():
             fields += (*event[:-2], place_of(*event[-2:]), 0) if event[0] == START else event
@@ -82,10 +85,10 @@ class Log:
     def note(self, kind: int, *fields: Any) -> None:
         self.fields.extend(event(kind, *fields))
 
-    def so_far(self) -> Recording:
+    def so_far(self) -> LogSnapshot:
         fields, ended = self.fields.copy(), clock()
         is_complete = len(fields) != fields.maxlen
-        return Recording(
+        return LogSnapshot(
             fields,
             self._began if is_complete else fields[1],
             ended,
@@ -97,7 +100,7 @@ class Log:
         )
 
 
-def event(kind: int, *fields: Any) -> Event:
+def event(kind: int, *fields: Any) -> LogEvent:
     return (kind, clock(), threading.get_ident(), *fields, 0, 0, 0, 0)[:WIDTH]
 
 
@@ -107,7 +110,7 @@ def place_of(code: CodeType | SourceLine | None, offset: int) -> SourceLine | No
 
 @lru_cache(maxsize=4096)
 def _place_in(code: CodeType, file: str, offset: int) -> SourceLine:
-    """Code objects of different files can be equal."""
+    """The file is part of the cache's key, since code objects of different files can be equal."""
     return file, line_at(code, offset) or code.co_firstlineno
 
 

@@ -50,16 +50,20 @@ def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
     for time, thief, victim, tasks in timeline.steals:
         if thief in on:
             details: dict[str, Any] = {"from": victim.name, "tasks": tasks}
-            ts = round(time * 1e9) / 1000
+            ts = _microseconds(time)
             yield {"ph": "i", "s": "t", "name": "steal", **on[thief], "ts": ts, "args": details}
     for time, name, place, nbytes in timeline.fallbacks:
         details = {"op": name, "line": place and _line(place), "bytes": nbytes}
-        ts = round(time * 1e9) / 1000
+        ts = _microseconds(time)
         yield {"ph": "i", "s": "g", "name": "CPU fallback", "ts": ts, "args": details}
     for time, name, place in timeline.replays:
         details = {"graph": name, "line": place and _line(place)}
-        ts = round(time * 1e9) / 1000
+        ts = _microseconds(time)
         yield {"ph": "i", "s": "g", "name": "replay", "ts": ts, "args": details}
+
+
+def _microseconds(seconds: float) -> float:
+    return round(seconds * 1e9) / 1000
 
 
 def _nanoseconds(span: Span) -> tuple[int, int]:
@@ -69,7 +73,7 @@ def _nanoseconds(span: Span) -> tuple[int, int]:
 
 
 def _middle(span: Span) -> float:
-    """An arrow belongs to the slice that holds its time."""
+    """Perfetto attaches an arrow to the slice that contains the arrow's time."""
     return sum(_nanoseconds(span)) // 2 / 1000
 
 

@@ -1,4 +1,7 @@
-"""Hears a scheduler's steps and logs them. Three of its methods run for every task."""
+"""Turns a scheduler's calls to its `Observer` and `Tracer` into events in the open traces' logs.
+
+`submit`, `start` and `finish` run for every task, so they build their events inline.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
@@ -23,55 +26,55 @@ from runnext.core.lowlevel import (
 )
 from runnext.tensor.call_site import user_frame
 from runnext.tracing import log
-from runnext.tracing.log import FINISH, START, SUBMIT, Event, Log, clock
+from runnext.tracing.log import FINISH, START, SUBMIT, Log, LogEvent, clock
 from runnext_devices.sync.awaiting import Completion
 
-_MAX_SERIALS = 16  # in one event; a wait for more counts as one for everything
+_MAX_SERIALS = 16  # in one event; a wait for more futures counts as a wait for everything
 _INTERNAL = "(scheduling)"
 _next_serial = count(1).__next__
-_WITH_BYTES = np.ndarray, tuple  # not a list, as `gather` makes nothing
+_WITH_BYTES = np.ndarray, tuple  # not a list, or `gather` would count its inputs again
 
 
 def attach(scheduler: Scheduler, target: Log) -> None:
     with scheduler.transition_lock:
         recorder = scheduler.tracer
-        if not isinstance(recorder, Recorder):
-            recorder = Recorder(scheduler)
+        if not isinstance(recorder, TraceRecorder):
+            recorder = TraceRecorder(scheduler)
         target.executors.append(recorder.workers)
         _install(scheduler, recorder, [*recorder.logs, target])
 
 
 def detach(scheduler: Scheduler, target: Log) -> None:
-    """May be repeated."""
+    """Safe to call again, as after Ctrl-C."""
     with scheduler.transition_lock:
-        if isinstance(recorder := scheduler.tracer, Recorder):
+        if isinstance(recorder := scheduler.tracer, TraceRecorder):
             _install(scheduler, recorder, list(filter(partial(is_not, target), recorder.logs)))
 
 
-def _install(scheduler: Scheduler, recorder: "Recorder", logs: list[Log]) -> None:
+def _install(scheduler: Scheduler, recorder: "TraceRecorder", logs: list[Log]) -> None:
     recorder.write_to(logs)
     usual = scheduler.settings.internals.observer  # race mode's, or shuffling's
     if logs:
         scheduler.tracer = recorder
-        scheduler.observer = recorder if usual is None else _Both(usual, recorder)
+        scheduler.observer = recorder if usual is None else _ObserverPair(usual, recorder)
     else:
         scheduler.observer, scheduler.tracer = usual, None
 
 
-class Recorder:
+class TraceRecorder:
     """A scheduler's observer and tracer, for as long as any trace of it is open."""
 
     __slots__ = ("_worker_at", "_write", "logs", "workers")
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.workers = [_next_serial() for _ in range(scheduler.settings.workers)]
-        self._worker_at = [*self.workers, None]  # a loan's index is -1
+        self._worker_at = [*self.workers, None]  # an extra worker has the index -1, and no track
         self.write_to([])
 
     def write_to(self, logs: list[Log]) -> None:
-        """Under the scheduler's transition lock."""
+        """The caller holds the scheduler's transition lock."""
         self.logs = logs
-        self._write: Callable[[Event], None] = (
+        self._write: Callable[[LogEvent], None] = (
             logs[0].fields.extend if len(logs) == 1 else partial(_write_to_each, logs)
         )
 
@@ -232,7 +235,9 @@ class Recorder:
         return serial
 
 
-class _Both:
+class _ObserverPair:
+    """Lets a trace run beside the observer of race mode or of shuffling."""
+
     def __init__(self, first: Observer, second: Observer) -> None:
         self._first = first
         self._second = second
@@ -254,7 +259,7 @@ class _Both:
         self._second.steal(thief, victim, count)
 
 
-def _write_to_each(logs: list[Log], event: Event) -> None:
+def _write_to_each(logs: list[Log], event: LogEvent) -> None:
     for each in logs:
         each.fields.extend(event)
 
@@ -274,7 +279,7 @@ def _users_place() -> SourceLine | None:
 
 
 def _bytes_in(result: Any) -> int:
-    """Runs none of the user's code."""
+    """The size of the arrays in a result. It runs none of the user's code, such as a property."""
     kind, total = type(result), 0
     many = list if kind is list else tuple
     for x in islice(many.__iter__(result), _MAX_SERIALS) if issubclass(kind, many) else [result]:

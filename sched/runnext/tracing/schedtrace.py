@@ -1,4 +1,4 @@
-"""`RUNNEXT_SCHEDTRACE=MS`: a line of queue and worker state, that often."""
+"""`RUNNEXT_SCHEDTRACE=MS`: prints the state of the queues and workers every MS milliseconds."""
 
 import os
 import time
@@ -13,7 +13,7 @@ _LONGEST_SLEEP = 1e6  # seconds; the system refuses some that are longer
 
 
 def report_every(scheduler: Scheduler, milliseconds: int) -> None:
-    """Until it has shut down or is dropped. It has a thread of its own, to outlast any hang."""
+    """Reports until the scheduler ends. It uses a thread of its own, so a hang cannot stop it."""
     name = f"{scheduler.settings.thread_name_prefix}_schedtrace"
     report = partial(_report, weakref.ref(scheduler), milliseconds / 1000)
     SYSTEM.start_thread(report, name, daemon=True)

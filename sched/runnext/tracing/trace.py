@@ -5,9 +5,9 @@ from typing import Self
 
 from runnext.core.lowlevel import Scheduler
 from runnext.tracing import perfetto
-from runnext.tracing.log import WIDTH, Log, Recording
+from runnext.tracing.log import WIDTH, Log, LogSnapshot
 from runnext.tracing.recorder import attach, detach
-from runnext.tracing.replaying import replay
+from runnext.tracing.spans import build_timeline
 from runnext.tracing.summary import Summary, summarize
 from runnext.tracing.timeline import Timeline
 
@@ -15,10 +15,14 @@ DEFAULT_MAX_EVENTS = 500_000
 
 
 class Trace:
-    """What an executor does during a `with` block. Read it afterwards, or in the block."""
+    """A record of what an executor does during a `with` block. `Executor.trace` makes one.
+
+    You can read it after the block, or inside the block for what has happened so far. It holds no
+    reference to any task or array. Entering it a second time raises `RuntimeError`.
+    """
 
     _log: Log | None = None  # while the block is open
-    _recording: Recording | None = None  # afterwards
+    _recording: LogSnapshot | None = None  # afterwards
 
     def __init__(self, scheduler: Scheduler, max_events: int) -> None:
         self._scheduler = scheduler
@@ -49,11 +53,17 @@ class Trace:
         return f"<Trace, {state}, {len(log.fields) // WIDTH} events>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON that Perfetto opens."""
+        """Write the trace to `path`, as JSON in Chrome's trace format, which Perfetto opens.
+
+        Raises `RuntimeError` if the `with` block has not begun.
+        """
         perfetto.save(self._timeline(), path)
 
     def summary(self) -> Summary:
-        """Time and bytes by op and by line, utilisation and the critical path. Print it."""
+        """Return the time and bytes by op and by line, the utilisation and the critical path.
+
+        Raises `RuntimeError` if the `with` block has not begun.
+        """
         return summarize(self._timeline())
 
     def _timeline(self) -> Timeline:
@@ -61,4 +71,4 @@ class Trace:
         recording = self._recording if log is None else log.so_far()
         if recording is None:
             raise RuntimeError("the trace has not begun; use `with executor.trace() as t:`")
-        return replay(recording)
+        return build_timeline(recording)

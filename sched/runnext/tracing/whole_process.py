@@ -1,6 +1,6 @@
-"""For `runnext profile`: a process that traces all its executors, and leaves the log at its exit.
+"""For `runnext profile`: a process that traces all its executors, and saves the log at its exit.
 
-It is an ordinary `python script.py`, so the script differs in nothing else.
+An environment variable turns this on, so the script runs as an ordinary `python script.py`.
 """
 
 import atexit
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runnext.core.lowlevel import Scheduler
-from runnext.tracing.log import PAUSE, RESUME, Log, Recording
+from runnext.tracing.log import PAUSE, RESUME, Log, LogSnapshot
 from runnext.tracing.recorder import attach
 
 _VARIABLE = "_RUNNEXT_PROFILE"
@@ -20,12 +20,12 @@ _explainers: dict[Hashable, Callable[[], str]] = {}  # any thread adds
 
 
 class Profile(NamedTuple):
-    recording: Recording
+    recording: LogSnapshot
     explanations: list[str]  # of the functions under `parallel` that have run
 
 
 def request(file: Path, max_events: int) -> dict[str, str]:
-    """The environment for such a process."""
+    """The environment for a process that is to save its profile in `file`."""
     return {**os.environ, _VARIABLE: f"{max_events} {file}"}
 
 
@@ -49,12 +49,12 @@ def _begin(max_events: str, file: str) -> Log:
     log = Log(int(max_events))
     # These hooks run last to first, so this comes before the wait for unfinished work.
     threading._register_atexit(log.note, PAUSE, ())  # type: ignore[attr-defined]
-    atexit.register(_leave, log, Path(file), os.getpid())
+    atexit.register(_save, log, Path(file), os.getpid())
     return log
 
 
-def _leave(log: Log, file: Path, process: int) -> None:
-    if os.getpid() != process:
+def _save(log: Log, file: Path, process: int) -> None:
+    if os.getpid() != process:  # a forked child
         return
     log.note(RESUME, None)
     part = file.with_suffix(".part")

@@ -15,9 +15,10 @@ _LONGEST_LABEL = 40
 
 
 def draw(timeline: Timeline, title: str, path: Path) -> None:
-    """It spans the time from the first task or op to the last."""
+    """Saves a picture of the time from the first task or op to the last."""
     from matplotlib.patches import Patch
 
+    # If there are too many tracks, the empty ones are the first to be left out.
     shown = set(sorted(timeline.tracks, key=lambda track: not track.spans)[:_MAX_TRACKS])
     tracks = [track for track in timeline.tracks if track in shown]
     work = [span for track in tracks for span in track.spans if not span.activity.is_own_code]

@@ -1,69 +1,77 @@
-"""From events to a timeline.
+"""Builds a timeline of spans from a recording's events, in one pass.
+
+Each span also learns how early it could have begun with unlimited workers, which gives the critical
+path. A span follows its submitter, its inputs and whatever its thread waited for. A thread that
+waited for something unknown follows all that had ended by then, since otherwise a loop of such
+waits would seem to be parallel.
 
 Any event may lack its counterpart: a trace can begin and end in mid-run, its oldest events
-are dropped, and Ctrl-C can come between two.
+are dropped, and Ctrl-C can come between two. `log.py` says what each kind of event means.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from inspect import signature
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import CodeType
 
 from runnext.core.lowlevel import Share, SourceLine, TimedNode
 from runnext.tracing import log
-from runnext.tracing.log import Recording
-from runnext.tracing.seating import seat_helpers
+from runnext.tracing.log import LogSnapshot
 from runnext.tracing.timeline import (
     OWN_CODE,
     Activity,
     Fallback,
     GraphCall,
-    Point,
+    PathPoint,
     Span,
     Steal,
     Timeline,
     Track,
 )
 
-_ORIGIN = Point(0.0, None)
+_ORIGIN = PathPoint(0.0, None)
 _OUTSIDE = "(outside the executor)"
-_soonest = itemgetter(0)
+_earliest = itemgetter(0)
 
 Serials = Sequence[Hashable]
 
 
 @dataclass(slots=True)
-class _Job:
-    """A task or a stream's work that has not ended, or a level of a thread's stack."""
+class _Work:
+    """An unfinished task, op or transfer, or the own code at the bottom of a thread's stack."""
 
-    point: Point = _ORIGIN  # how far it had come, or its submitter had
+    point: PathPoint = _ORIGIN  # where its last span ended, or before it starts, its submit
     inputs: list[Hashable] = field(default_factory=list)
     activity: Activity | None = None
     serial: Hashable = None  # None for an op and for own code
-    is_detached: bool = False
+    is_detached: bool = False  # it follows its inputs alone, and not its submitter
 
 
 @dataclass(slots=True)
 class _Thread:
+    """The state of one thread, as of the event that is being read."""
+
     own_track: Track
-    point: Point  # where its last span ended
+    point: PathPoint  # where its last span ended
     seen: float  # the time of its last event
-    worker: Track | None = None
-    runs_tasks: bool = False
-    stack: list[_Job] = field(default_factory=list)
+    worker: Track | None = None  # that it holds
+    runs_tasks: bool = False  # it belongs to an executor
+    stack: list[_Work] = field(default_factory=list)  # the innermost is the one that runs
     span: Span | None = None  # the open one
-    awaited: Serials | None = None
-    node_ends: dict[int, Point] = field(default_factory=dict)  # of the job that it is reporting
-    kernels: list[TimedNode] = field(default_factory=list)  # likewise
+    awaited: Serials | None = None  # while it waits
+    # These two gather a native job's NODE events, until its JOB event.
+    node_ends: dict[int, PathPoint] = field(default_factory=dict)
+    kernels: list[TimedNode] = field(default_factory=list)
 
 
-def replay(recording: Recording) -> Timeline:
-    return _Replay(recording).run()
+def build_timeline(recording: LogSnapshot) -> Timeline:
+    return _Builder(recording).run()
 
 
-class _Replay:
-    def __init__(self, recording: Recording) -> None:
+class _Builder:
+    def __init__(self, recording: LogSnapshot) -> None:
         self._recording = recording
         widest = max(map(len, recording.executors), default=0)
         seconds = recording.ended - recording.began
@@ -75,10 +83,11 @@ class _Replay:
         }
         self._streams: dict[str, Track] = {}
         self._threads: dict[int, _Thread] = {}
-        self._pending: dict[Hashable, _Job] = {}
-        self._issued: dict[Hashable, tuple[_Job, Track, float]] = {}
+        # These four go by serial number.
+        self._pending: dict[Hashable, _Work] = {}  # tasks that are submitted or parked
+        self._issued: dict[Hashable, tuple[_Work, Track, float]] = {}  # on a device's stream
         self._running: dict[Hashable, _Thread] = {}
-        self._ends: dict[Hashable, Point] = {}
+        self._ends: dict[Hashable, PathPoint] = {}
         self._stretches: list[tuple[int, Activity, float, float, Sequence[int]]] = []
         self._opener = self._thread(recording.opener, 0.0)
 
@@ -108,8 +117,9 @@ class _Replay:
             log.REPLAY: self._call_graph,
         }
         timeline, began = self._timeline, self._recording.began
-        if timeline.is_complete:  # or it may have been waiting
+        if timeline.is_complete:  # otherwise the opener may have been in a wait
             self._own_code(self._opener, 0.0)
+        # Events are padded to one width, so each handler gets only the fields that it takes.
         counts = {kind: len(signature(fn).parameters) - 2 for kind, fn in handlers.items()}
         for kind, time, ident, *fields in self._recording.events():
             time = max(time - began, 0.0)
@@ -121,26 +131,26 @@ class _Replay:
         for thread in self._threads.values():
             is_known_to_run = thread.runs_tasks or thread is self._opener
             self._close(thread, timeline.seconds if is_known_to_run else thread.seen)
-        seat_helpers([self._helpers_span(*stretch) for stretch in self._stretches])
+        _assign_tracks([self._helpers_span(*stretch) for stretch in self._stretches])
         others = [*(x.own_track for x in self._threads.values()), *self._streams.values()]
         timeline.tracks = [*self._workers.values(), *(x for x in others if x.spans)]
         return timeline
 
     def _submit(self, thread: _Thread, time: float, serial: Hashable, inputs: Serials) -> None:
-        job = self._job(serial)
-        job.inputs += inputs
-        if not job.is_detached:
-            job.point = self._now(thread, time)
+        work = self._pending_work(serial)
+        work.inputs += inputs
+        if not work.is_detached:
+            work.point = self._now(thread, time)
 
     def _link(
         self, thread: _Thread, time: float, serial: Hashable, inputs: Serials, is_detached: bool
     ) -> None:
-        job = self._job(serial)
-        job.inputs += inputs
-        job.is_detached = is_detached
+        work = self._pending_work(serial)
+        work.inputs += inputs
+        work.is_detached = is_detached
 
     def _arrive(self, thread: _Thread, time: float, serial: Hashable) -> None:
-        """If the trace did not see what set it, that may have needed all that had ended."""
+        """A future is set from outside. If the setter is not traced, it follows all that ended."""
         if thread.span is not None:
             self._ends[serial] = thread.span.point_at(time)
             return
@@ -151,7 +161,7 @@ class _Replay:
 
     def _recruit(self, thread: _Thread, time: float, serial: Hashable) -> None:
         if thread.stack:
-            self._job(serial).activity = thread.stack[-1].activity
+            self._pending_work(serial).activity = thread.stack[-1].activity
 
     def _start(
         self,
@@ -163,45 +173,47 @@ class _Replay:
         code: CodeType | SourceLine | None,
         offset: int,
     ) -> None:
-        if not thread.runs_tasks and thread is not self._opener:  # in a task from before the trace
+        if (
+            not thread.runs_tasks and thread is not self._opener
+        ):  # it was in a task before the trace
             self._close(thread, thread.seen)
             thread.stack.clear()
         self._close(thread, time)
-        job = self._job(serial)
+        work = self._pending_work(serial)
         del self._pending[serial]
-        job.activity = job.activity or Activity(name, log.place_of(code, offset))
+        work.activity = work.activity or Activity(name, log.place_of(code, offset))
         thread.runs_tasks, thread.worker = True, self._workers.get(worker)
-        thread.stack.append(job)
+        thread.stack.append(work)
         # A future is done a moment before its end is logged.
-        unlogged = [self._running[x].span for x in job.inputs if x in self._running]
+        unlogged = [self._running[x].span for x in work.inputs if x in self._running]
         ends = [span.point_at(time) for span in unlogged if span is not None]
         self._running[serial] = thread
-        self._open(thread, time, ends + self._ends_of(job.inputs))
+        self._open(thread, time, ends + self._ends_of(work.inputs))
 
     def _adopt(self, thread: _Thread, time: float, serial: Hashable, name: str) -> None:
         now = self._now(thread, time)
         self._close(thread, time)
-        job = self._pending.pop(serial, None) or _Job(now, serial=serial)
-        job.activity = job.activity or Activity(name)
-        thread.stack.append(job)
+        work = self._pending.pop(serial, None) or _Work(now, serial=serial)
+        work.activity = work.activity or Activity(name)
+        thread.stack.append(work)
         self._running[serial] = thread
-        self._open(thread, time, self._ends_of(job.inputs))
+        self._open(thread, time, self._ends_of(work.inputs))
 
     def _park(self, thread: _Thread, time: float, serial: Hashable, awaited: Serials) -> None:
-        if (job := self._stop(thread, time, serial)) is not None:
-            job.inputs, self._pending[serial] = [*awaited], job
+        if (work := self._stop(thread, time, serial)) is not None:
+            work.inputs, self._pending[serial] = [*awaited], work
             self._open(thread, time)
 
     def _finish(
         self, thread: _Thread, time: float, serial: Hashable, nbytes: int, failure: str | None
     ) -> None:
-        if (job := self._stop(thread, time, serial)) is not None and job.activity is not None:
-            job.activity.nbytes += nbytes
-            job.activity.failure = job.activity.failure or failure
-            self._ends[serial] = job.point
-            self._open(thread, time, [job.point])  # the task that ran it inline, if any
-        elif (job := self._pending.pop(serial, None)) is not None:
-            self._ends[serial] = max([job.point, *self._ends_of(job.inputs)], key=_soonest)
+        if (work := self._stop(thread, time, serial)) is not None and work.activity is not None:
+            work.activity.nbytes += nbytes
+            work.activity.failure = work.activity.failure or failure
+            self._ends[serial] = work.point
+            self._open(thread, time, [work.point])  # the task that ran it inline, if any
+        elif (work := self._pending.pop(serial, None)) is not None:
+            self._ends[serial] = max([work.point, *self._ends_of(work.inputs)], key=_earliest)
 
     def _pause(self, thread: _Thread, time: float, awaited: Serials) -> None:
         self._own_code(thread, time)
@@ -223,18 +235,18 @@ class _Replay:
     ) -> None:
         point = self._now(thread, time)
         self._close(thread, time)
-        thread.stack.append(_Job(point, [], Activity(name, place, estimate=estimate)))
+        thread.stack.append(_Work(point, [], Activity(name, place, estimate=estimate)))
         self._open(thread, time)
 
     def _leave(self, thread: _Thread, time: float, nbytes: int, shares: Sequence[Share]) -> None:
-        job = thread.stack[-1] if thread.stack else None
-        if job and job.serial is None and job.activity and not job.activity.is_own_code:
-            job.activity.nbytes = nbytes + sum(share.nbytes for share in shares)
-            job.activity.shares = shares
+        work = thread.stack[-1] if thread.stack else None
+        if work and work.serial is None and work.activity and not work.activity.is_own_code:
+            work.activity.nbytes = nbytes + sum(share.nbytes for share in shares)
+            work.activity.shares = shares
             self._close(thread, time)
             thread.stack.pop()
             if thread.stack:
-                thread.stack[-1].point = job.point
+                thread.stack[-1].point = work.point
             self._open(thread, time)
 
     def _describe(
@@ -260,7 +272,7 @@ class _Replay:
     ) -> None:
         if (span := thread.span) is not None:
             ends = thread.node_ends
-            point = max([span.after, *(ends[x] for x in after if x in ends)], key=_soonest)
+            point = max([span.after, *(ends[x] for x in after if x in ends)], key=_earliest)
             activity = Activity(span.activity.name, shares=shares)
             node = Span(activity, span.track, 0.0, seconds, point, seconds * (1 - 1 / tiles))
             self._timeline.nodes.append(node)
@@ -276,7 +288,7 @@ class _Replay:
         end: float,
         workers: Sequence[int],
     ) -> None:
-        """What came before this span was done for a caller that Ctrl-C took away."""
+        """Tiles that ran before this span belong to an earlier wait, which Ctrl-C ended."""
         began = self._recording.began
         if (span := thread.span) is not None and end - began > span.start:
             start = max(start - began, span.start)
@@ -287,7 +299,7 @@ class _Replay:
         kernels, thread.kernels = thread.kernels, []
         if (span := thread.span) is not None:
             span.kernels = [*span.kernels, *kernels]
-            span.after = max([span.after, *ends.values()], key=_soonest)
+            span.after = max([span.after, *ends.values()], key=_earliest)
             seconds = min(seconds, time - span.start - span.in_jobs)
             span.in_jobs += seconds
             span.idle += max(seconds - own_seconds, 0.0)
@@ -300,8 +312,8 @@ class _Replay:
         return span, [self._workers[serial] for serial in workers]
 
     def _steal(self, thread: _Thread, time: float, thief: int, victim: int, tasks: int) -> None:
-        robber = self._workers.get(thief, thread.own_track)
-        self._timeline.steals.append(Steal(time, robber, self._workers[victim], tasks))
+        track = self._workers.get(thief, thread.own_track)
+        self._timeline.steals.append(Steal(time, track, self._workers[victim], tasks))
 
     def _fall_back(
         self, thread: _Thread, time: float, name: str, place: SourceLine | None, nbytes: int
@@ -324,23 +336,23 @@ class _Replay:
         nbytes: int,
     ) -> None:
         track = self._streams.setdefault(stream, Track("stream", stream))
-        job = _Job(self._now(thread, time), [*inputs], Activity(*op, nbytes))
-        self._issued[serial] = job, track, time
+        work = _Work(self._now(thread, time), [*inputs], Activity(*op, nbytes))
+        self._issued[serial] = work, track, time
 
     def _complete(self, thread: _Thread, time: float, serial: Hashable) -> None:
-        """Its inputs have ended too, though the threads of their streams may not have said so."""
+        """Ends work on a stream. Its inputs end first, since their streams may report later."""
         chain = [serial] * (serial in self._issued)
         while chain:
-            job, track, issued = self._issued[chain[-1]]
-            if unended := [x for x in job.inputs if x in self._issued]:
+            work, track, issued = self._issued[chain[-1]]
+            if unended := [x for x in work.inputs if x in self._issued]:
                 chain.append(unended[0])
                 continue
-            assert job.activity is not None
-            ends = self._ends_of(job.inputs)
+            assert work.activity is not None
+            ends = self._ends_of(work.inputs)
             earlier = [*ends, *(span.point_at(span.end) for span in track.spans[-1:])]
             start = max([issued, *(x.span.end for x in earlier if x.span is not None)])
-            after = max([job.point, *earlier], key=_soonest)
-            span = self._add_span(job.activity, track, start, after, ends)
+            after = max([work.point, *earlier], key=_earliest)
+            span = self._add_span(work.activity, track, start, after, ends)
             del self._issued[chain[-1]]
             self._ends[chain.pop()] = self._end_span(span, time)
 
@@ -349,36 +361,37 @@ class _Replay:
         thread = self._threads[ident] = _Thread(Track("thread", name), self._timeline.last, time)
         return thread
 
-    def _job(self, serial: Hashable) -> _Job:
-        return self._pending.get(serial) or self._pending.setdefault(serial, _Job(serial=serial))
+    def _pending_work(self, serial: Hashable) -> _Work:
+        return self._pending.get(serial) or self._pending.setdefault(serial, _Work(serial=serial))
 
-    def _ends_of(self, serials: Serials) -> list[Point]:
+    def _ends_of(self, serials: Serials) -> list[PathPoint]:
         return [self._ends[serial] for serial in dict.fromkeys(serials) if serial in self._ends]
 
     def _own_code(self, thread: _Thread, time: float) -> None:
-        """A thread that is not one of ours is taken to be busy whenever it does not wait for us."""
+        """A thread outside the executor counts as busy whenever it does not wait for runnext."""
         if not thread.stack and not thread.runs_tasks:
-            thread.stack.append(_Job(thread.point, [], Activity(OWN_CODE, is_own_code=True)))
+            thread.stack.append(_Work(thread.point, [], Activity(OWN_CODE, is_own_code=True)))
             self._open(thread, time)
 
-    def _now(self, thread: _Thread, time: float) -> Point:
+    def _now(self, thread: _Thread, time: float) -> PathPoint:
         self._own_code(thread, time)
         return thread.point if thread.span is None else thread.span.point_at(time)
 
-    def _stop(self, thread: _Thread, time: float, serial: Hashable) -> _Job | None:
+    def _stop(self, thread: _Thread, time: float, serial: Hashable) -> _Work | None:
+        """Take a task off the thread's stack, with all that runs inside it."""
         for depth in reversed(range(len(thread.stack))):
-            if (job := thread.stack[depth]).serial == serial:
+            if (work := thread.stack[depth]).serial == serial:
                 self._close(thread, time)
                 del thread.stack[depth:]
                 self._running.pop(serial, None)
-                return job
+                return work
         return None
 
-    def _open(self, thread: _Thread, time: float, ends: Sequence[Point] = ()) -> None:
-        """Go on with whatever is innermost."""
-        if thread.stack and (activity := (job := thread.stack[-1]).activity) is not None:
+    def _open(self, thread: _Thread, time: float, ends: Sequence[PathPoint] = ()) -> None:
+        """Begin a span for the thread's innermost work, which follows these ends."""
+        if thread.stack and (activity := (work := thread.stack[-1]).activity) is not None:
             track = None if activity.is_own_code else thread.worker
-            after = max([job.point, *ends], key=_soonest)
+            after = max([work.point, *ends], key=_earliest)
             thread.span = self._add_span(activity, track or thread.own_track, time, after, ends)
 
     def _close(self, thread: _Thread, time: float) -> None:
@@ -387,7 +400,12 @@ class _Replay:
             thread.span = None
 
     def _add_span(
-        self, activity: Activity, track: Track, start: float, after: Point, ends: Iterable[Point]
+        self,
+        activity: Activity,
+        track: Track,
+        start: float,
+        after: PathPoint,
+        ends: Iterable[PathPoint],
     ) -> Span:
         span = Span(activity, track, start, start, after)
         track.spans.append(span)
@@ -395,8 +413,26 @@ class _Replay:
         self._timeline.arrows += [(x, span) for x in sources if x.activity.name is not _OUTSIDE]
         return span
 
-    def _end_span(self, span: Span, time: float) -> Point:
+    def _end_span(self, span: Span, time: float) -> PathPoint:
         span.end = max(time, span.start)
         point = span.point_at(span.end)
-        self._timeline.last = max(self._timeline.last, point, key=_soonest)
+        self._timeline.last = max(self._timeline.last, point, key=_earliest)
         return point
+
+
+def _assign_tracks(stretches: Iterable[tuple[Span, Sequence[Track]]]) -> None:
+    """A thread that helps with a native job replaces an idle worker, so it gets that one's track.
+
+    Each span comes with its executor's workers, and stays on its thread's track if all are busy.
+    """
+    last_used: dict[Track, Track] = {}  # by each thread's own track
+    for span, workers in sorted(stretches, key=lambda stretch: stretch[0].start):
+        own = span.track
+        usual = [last_used[own]] if last_used.get(own) in workers else []
+        for track in (*usual, *workers, own):
+            at = bisect(track.spans, span.start, key=attrgetter("start"))
+            neighbours = track.spans[max(at - 1, 0) : at + 1]
+            if all(x.end <= span.start or span.end <= x.start for x in neighbours):
+                last_used[own] = span.track = track
+                track.spans.insert(at, span)
+                break
