@@ -7,6 +7,8 @@ TASKS ?= 10000000
 GROWTH ?= 64MiB
 SEEDS ?= 1 2 3
 EFFORT ?= 10
+SOURCE ?= sdist
+COMPILER ?= yes
 REPORT ?= gpu-report.json
 COMMIT ?= $(shell git describe --always --dirty 2>/dev/null)
 BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async channels deadlock errors futures groups submitting timers waiting) \
@@ -19,7 +21,8 @@ DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_comma
 
 ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
 
-.PHONY: demo compile test test-all test-oldest sanitize shuffled fuzz lint bench soak gpu-check dask-check
+.PHONY: demo compile test test-all test-oldest sanitize shuffled fuzz lint bench soak gpu-check dask-check \
+	wheel-check docs
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -68,6 +71,15 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python lint_core_api.py
+
+# Builds a wheel from the sdist, installs it for PYTHON in a temporary folder, and tries it there.
+# SOURCE=git installs the latest commit from a git URL, and COMPILER=no hides the C compiler.
+wheel-check:
+	$(PYTHON) check_install.py --source $(SOURCE) --compiler $(COMPILER)
+
+# The manual and the API reference, as a site in build/site. Any warning is an error.
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
