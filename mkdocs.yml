@@ -5,13 +5,14 @@ use_directory_urls: false  # so that the pages also open straight from the disk
 hooks: [docs/site/pages.py]
 
 theme:
-  name: material
-  font: false  # the default fonts come from the network
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  name: readthedocs
+  highlightjs: false  # it comes from the network, so Pygments does that work during the build
+  navigation_depth: 2
+extra_css: [site/style.css]
 
 markdown_extensions:
   - attr_list
-  - pymdownx.highlight
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - toc:
       permalink: true

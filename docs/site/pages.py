@@ -30,7 +30,8 @@ class SourcePage(File):
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    site = Files([file for file in files if file.src_dir != config.docs_dir])  # the theme's
+    # The theme's files and our style sheet stay where MkDocs has put them.
+    site = Files([x for x in files if x.src_dir != config.docs_dir or x.is_css()])
     manual = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
     reference = reference_pages()
     texts = {f"docs/reference/{name}.md": text for name, text in reference.items()}

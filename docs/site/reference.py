@@ -22,6 +22,7 @@ from typing import Any
 import runnext
 
 INTERNAL = {"ops"}  # these have an `__all__` for the other packages, and not for users
+OPAQUE = {"Buffer", "StreamBuffer"}  # a device returns these only for runnext to pass back to it
 RETURNED = "returned-objects"
 
 log = logging.getLogger("mkdocs.reference")  # a warning here fails the build
@@ -80,7 +81,8 @@ def class_entry(name: str, kind: type, *, has_constructor: bool) -> Iterator[str
         yield signatures(name, constructor)
     if bases := [f"`{x.__name__}`" for x in kind.__bases__ if issubclass(x, BaseException)]:
         yield f"This exception is a subclass of {' and '.join(bases)}."
-    yield required_docstring(name, kind)
+    if not (text := required_docstring(name, kind)).startswith(f"{name}("):  # made by `dataclass`
+        yield text
     if rows := [f"| `{x}` | `{hint}` | {text} |" for x, (hint, text) in fields(kind).items()]:
         yield "\n".join(["| Attribute | Type | Meaning |", "|---|---|---|", *rows])
     for member, value in members(kind).items():
@@ -122,7 +124,7 @@ def returned_classes(exported: list[Any]) -> list[type]:
     count = len(reached)
     for value in reached:
         for kind in classes_in(result_hints(value)):
-            if kind not in reached:
+            if kind not in reached and kind.__name__ not in OPAQUE:
                 reached.append(kind)
     return sorted(reached[count:], key=lambda kind: kind.__name__)
 
