@@ -25,24 +25,25 @@ class SourcePage(File):
     def is_documentation_page(self) -> bool:
         return True
 
-    def _get_stem(self) -> str:
-        return posixpath.basename(self.src_uri)
-
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     # The theme's files and our style sheet stay where MkDocs has put them.
     site = Files([x for x in files if x.src_dir != config.docs_dir or x.is_css()])
     manual = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
-    reference = reference_pages()
-    texts = {f"docs/reference/{name}.md": text for name, text in reference.items()}
-    config.nav = navigation({name: f"docs/reference/{name}.md" for name in reference})
-    index = "".join(f"\n- [{name}](reference/{name}.md)" for name in reference)
+    texts, reference = {}, {}
+    for title, text in reference_pages().items():
+        reference[title] = f"docs/reference/{title.lower().replace(' ', '-')}.md"
+        texts[reference[title]] = text
+    config.nav = navigation(reference)
+    index = "".join(f"\n- [{title}](../{path})" for title, path in reference.items())
     texts[REFERENCE] = (ROOT / REFERENCE).read_text("utf-8") + index
 
     paths = list(dict.fromkeys(["README.md", *manual, *texts]))
     for path in paths:  # which grows by what the pages link to
         kind = File if path.endswith((".md", *PICTURES)) else SourcePage
         file = kind(path, str(ROOT), config.site_dir, config.use_directory_urls)
+        if kind is SourcePage:
+            file.name = posixpath.basename(path)  # with its suffix, so that job.c and job.h differ
         if path not in manual:
             file.inclusion = InclusionLevel.NOT_IN_NAV
         site.append(file)

@@ -23,13 +23,12 @@ import runnext
 
 INTERNAL = {"ops"}  # these have an `__all__` for the other packages, and not for users
 OPAQUE = {"Buffer", "StreamBuffer"}  # a device returns these only for runnext to pass back to it
-RETURNED = "returned-objects"
 
 log = logging.getLogger("mkdocs.reference")  # a warning here fails the build
 
 
 def reference_pages() -> dict[str, str]:
-    """The text of each page, by its name."""
+    """The text of each page, by its title."""
     modules = public_modules()
     exported = [getattr(module, name) for module in modules for name in module.__all__]
     pages = {module.__name__: "\n\n".join(module_page(module)) for module in modules}
@@ -39,7 +38,7 @@ def reference_pages() -> dict[str, str]:
     ]
     for kind in returned_classes(exported):
         parts += class_entry(kind.__name__, kind, has_constructor=False)
-    return {**pages, RETURNED: "\n\n".join(parts)}
+    return {**pages, "Returned objects": "\n\n".join(parts)}
 
 
 def public_modules() -> list[ModuleType]:
@@ -171,7 +170,7 @@ def wrapped(signature: str) -> str:
     """Breaks lines after the commas between parameters."""
     lines, depth = [""], 0
     for piece in re.split(r"(?<=,) ", signature):
-        if depth == 1 and len(lines[-1]) + len(piece) > 64:
+        if depth == 1 and len(lines[-1]) + len(piece) > 96:
             lines.append("   ")
         lines[-1] += " " * bool(lines[-1]) + piece
         depth += sum(map(piece.count, "([")) - sum(map(piece.count, ")]"))
