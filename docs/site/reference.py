@@ -19,6 +19,8 @@ from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 import runnext
 
 INTERNAL = {"ops"}  # these have an `__all__` for the other packages, and not for users
@@ -60,7 +62,7 @@ def module_page(module: ModuleType) -> Iterator[str]:
         if isinstance(value, ModuleType):
             others.append(f"| `{name}` | The module [`{value.__name__}`]({value.__name__}.md) |")
         elif isinstance(value, type) and is_ours(value):
-            yield from class_entry(name, value, has_constructor=True)
+            yield from class_entry(name, value, has_constructor=users_can_make(value))
         elif inspect.isfunction(value):
             yield from (f"## `{name}` {{#{name}}}", signatures(name, value))
             yield required_docstring(f"{module.__name__}.{name}", value)
@@ -72,12 +74,8 @@ def module_page(module: ModuleType) -> Iterator[str]:
 
 def class_entry(name: str, kind: type, *, has_constructor: bool) -> Iterator[str]:
     yield f"## `{name}` {{#{name}}}"
-    if (
-        has_constructor
-        and inspect.isfunction(constructor := kind.__init__)
-        and is_ours(constructor)
-    ):
-        yield signatures(name, constructor)
+    if has_constructor:
+        yield signatures(name, kind.__init__)
     if bases := [f"`{x.__name__}`" for x in kind.__bases__ if issubclass(x, BaseException)]:
         yield f"This exception is a subclass of {' and '.join(bases)}."
     if not (text := required_docstring(name, kind)).startswith(f"{name}("):  # made by `dataclass`
@@ -90,19 +88,37 @@ def class_entry(name: str, kind: type, *, has_constructor: bool) -> Iterator[str
             yield signatures(f"{name}.{member}", value)
         else:
             yield f"```python\n{name}.{member}\n```"
-        yield inspect.cleandoc(value.__doc__ or "")
+        yield member_docstring(kind, member)
+
+
+def users_can_make(kind: type) -> bool:
+    """False if the constructor takes one of runnext's internal objects, as `Tensor`'s does."""
+    if not inspect.isfunction(constructor := kind.__init__) or not is_ours(constructor):
+        return False
+    hints = [hint for name, hint in constructor.__annotations__.items() if name[0] != "_"]
+    return all(x.__name__ in runnext.__all__ for x in classes_in(hints))
 
 
 def members(kind: type) -> dict[str, Any]:
-    """Its public methods and properties, with those of its bases that are ours."""
-    found = {}
+    """Its public names other than fields, with those of its bases that are ours."""
+    found, known = {}, fields(kind)
     for base in filter(is_ours, reversed(kind.__mro__)):
         for name, value in vars(base).items():
-            value = getattr(value, "__func__", value)
-            is_public = not name.startswith("_") or name == "__call__"
-            if is_public and (inspect.isfunction(value) or getter_of(value)):
-                found[name] = value
+            if (name[0] != "_" or name == "__call__") and name not in known:
+                found[name] = getattr(value, "__func__", value)
     return dict(sorted(found.items()))
+
+
+def member_docstring(kind: type, name: str) -> str:
+    """Its own, or that of the method that it overrides. Another library's is only pointed to."""
+    for base in (*kind.__mro__, *[np.ndarray] * (kind is runnext.Tensor)):
+        if name in vars(base) and not is_ours(base):
+            module = base.__module__.partition("._")[0]
+            return f"It works like `{module}.{base.__name__}.{name}`."
+        value = getattr(vars(base).get(name), "__func__", vars(base).get(name))
+        if (inspect.isfunction(value) or getter_of(value)) and value.__doc__:
+            return inspect.cleandoc(value.__doc__)
+    return ""
 
 
 def fields(kind: type) -> dict[str, tuple[str, str]]:
