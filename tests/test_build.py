@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -102,3 +103,20 @@ def test_the_gil_stays_off():
     unforced = {key: value for key, value in os.environ.items() if key != "PYTHON_GIL"}
     child = run_child("import runnext, sys; print(sys._is_gil_enabled())", env=unforced)
     assert (child.stdout, child.stderr) == ("False\n", "")
+
+
+def test_the_sdist_has_the_sources_and_nothing_else(copy):
+    for stray in ("tests/test_x.py", "docs/x.md", "notes.txt", f"{NATIVE}/stale.so"):
+        (copy / stray).parent.mkdir(exist_ok=True)
+        (copy / stray).touch()
+    assert python(copy, "-m", "hatchling", "build", "--target", "sdist").returncode == 0
+    with tarfile.open(*copy.glob("dist/*.tar.gz")) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    sources = {
+        path.relative_to(copy).as_posix()
+        for root in SOURCE_ROOTS
+        for path in (copy / root).rglob("*")
+        if path.is_file() and path.suffix not in (".pyc", ".so")
+    }
+    others = {".gitignore", "LICENSE", "PKG-INFO", "README.md", "build_engine.py", "pyproject.toml"}
+    assert packed == sources | others
