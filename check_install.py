@@ -51,7 +51,8 @@ def install_wheel(sandbox: Sandbox, has_compiler: bool) -> None:
 
 def install_from_git(sandbox: Sandbox, has_compiler: bool) -> None:
     """This installs the latest commit, and not the working tree."""
-    sandbox.run(*PIP_INSTALL, f"runnext[demo] @ git+{ROOT.as_uri()}", has_compiler=has_compiler)
+    sandbox.run(*PIP_INSTALL, f"git+{ROOT.as_uri()}", has_compiler=has_compiler)
+    sandbox.run(*PIP_INSTALL, "runnext[demo]")  # only adds the extra
 
 
 def try_out(sandbox: Sandbox, expects_engine: bool) -> None:

@@ -203,6 +203,18 @@ def test_a_timeout_and_then_another_call(gate, return_as):
         assert list(results) == [7] * 9
 
 
+def test_a_call_after_an_error_gets_none_of_the_earlier_input():
+    def jobs():
+        yield delayed(abs)(1)
+        yield delayed(fail)(KeyError())  # which joblib reads ahead, with the next two
+        yield from calls(abs, [2, 3])
+
+    with Parallel(3, pre_dispatch=1) as parallel:
+        with pytest.raises(KeyError):
+            parallel(jobs())
+        assert parallel(calls(abs, [7, 8])) == [7, 8]
+
+
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_starts_no_further_call(ex, gate):
     started = []

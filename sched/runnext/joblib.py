@@ -6,6 +6,7 @@
 
 import concurrent.futures
 import multiprocessing
+import queue
 import sys
 import time
 from collections import deque
@@ -71,7 +72,7 @@ class _BoundBackend(RunnextBackend):
     _call: "_Call | None" = None  # the latest
 
     def configure(self, n_jobs: int, parallel: Parallel, **_: Any) -> int:
-        self._n_jobs = n_jobs
+        self.parallel, self._n_jobs = parallel, n_jobs
         self._is_ordered = parallel.return_as != "generator_unordered"
         # joblib can only poll for unordered results. So it is told to ask in order, and each
         # answer is whichever batch finished first.
@@ -79,6 +80,9 @@ class _BoundBackend(RunnextBackend):
         return self.effective_n_jobs(n_jobs)
 
     def start_call(self) -> None:
+        # After an error, joblib keeps the batches that it had read ahead, and would return their
+        # results from the next call. It offers no public way to drop them.
+        self.parallel._ready_batches = queue.Queue()
         executor = self._executor or default_executor()
         self._call = _Call(executor, self.effective_n_jobs(self._n_jobs), self._is_ordered)
 
