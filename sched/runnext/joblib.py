@@ -161,7 +161,7 @@ class _Call:
             left = None if deadline is None else deadline - time.monotonic()
             if left is not None and left <= 0:
                 raise multiprocessing.TimeoutError(f"no result came within {timeout} seconds")
-            concurrent.futures.wait(self._tasks.copy(), left, concurrent.futures.FIRST_COMPLETED)
+            concurrent.futures.wait([*self._tasks], left, concurrent.futures.FIRST_COMPLETED)
             self._collect()
         return self._results.pop(batch if self._is_ordered else next(iter(self._results)))
 
@@ -191,7 +191,7 @@ class _Call:
         return results
 
     def _collect(self) -> None:
-        for task, batch in self._tasks.copy().items():
+        for task, batch in {**self._tasks}.items():
             # `result` raises if the task was cancelled, or if the executor is broken.
             if task.done() and (results := task.result()) is not None:
                 self._tasks.pop(task, None)
