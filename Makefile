@@ -7,6 +7,8 @@ TASKS ?= 10000000
 GROWTH ?= 64MiB
 SEEDS ?= 1 2 3
 EFFORT ?= 10
+SOURCE ?= sdist
+COMPILER ?= yes
 REPORT ?= gpu-report.json
 COMMIT ?= $(shell git describe --always --dirty 2>/dev/null)
 BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async channels deadlock errors futures groups submitting timers waiting) \
@@ -15,11 +17,12 @@ BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async channels deadlock errors fu
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_command.py \
 	$(patsubst %,tests/core/test_%.py,blas event_loops) tests/tracing/test_watching.py \
-	tests/backends/test_jit_operations.py tests/tensor/test_libraries.py
+	tests/backends/test_jit_operations.py tests/tensor/test_libraries.py tests/test_joblib.py
 
 ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
 
-.PHONY: demo compile test test-all test-oldest sanitize shuffled fuzz lint bench soak gpu-check dask-check
+.PHONY: demo compile test test-all test-oldest sanitize shuffled fuzz lint bench soak gpu-check dask-check \
+	wheel-check docs
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -40,7 +43,7 @@ test-all: $(VENV)/.has-test
 # The parts that lean on dependencies, with the lowest version of each that pyproject.toml allows.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	sed -nE '/^.project.scripts/q; /^(dependencies|jit|dask|bench|plot) =/p' pyproject.toml \
+	sed -nE '/^.project.scripts/q; /^(dependencies|jit|dask|joblib|bench|plot) =/p' pyproject.toml \
 		| grep -oE '[a-z]+>=[0-9.]+' | sed 's/>=/==/' > .venv-oldest/bounds.txt
 	PIP_CONSTRAINT=.venv-oldest/bounds.txt $(MAKE) test VENV=.venv-oldest PYTEST_ARGS="$(DEPENDENT)"
 
@@ -68,6 +71,15 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python lint_core_api.py
+
+# Builds a wheel from the sdist, installs it for PYTHON in a temporary folder, and tries it there.
+# SOURCE=git installs the latest commit from a git URL, and COMPILER=no hides the C compiler.
+wheel-check:
+	$(PYTHON) check_install.py --source $(SOURCE) --compiler $(COMPILER)
+
+# The manual and the API reference, as a site in build/site. Any warning is an error.
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
