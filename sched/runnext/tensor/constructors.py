@@ -118,12 +118,12 @@ def blank(
         array = make(shape, dtype)
         _check_dtype(array.dtype)
         return cast("Tensor", dispatcher.own(array))
-    # One zero travels, and is spread out there.
     zeros = np.broadcast_to(np.zeros((), dtype), np.empty(shape, np.dtype([])).shape)
     _check_dtype(zeros.dtype)
     if not is_recorded and (not is_numeric(zeros.dtype) or dispatcher.cost_placement is not None):
-        return blank(dispatcher, make, shape, dtype, HOST).to(device)
-    one: Tensor = dispatcher.own(np.zeros((), zeros.dtype)).to(device)
+        return blank(dispatcher, make, shape, dtype, HOST)._on(dispatcher, device)
+    # Only one zero is sent to the device, which makes the rest.
+    one: Tensor = dispatcher.own(np.zeros((), zeros.dtype))._on(dispatcher, device)
     return cast("Tensor", one._view(Layout(zeros.shape, zeros.dtype, zeros.strides)).copy())
 
 

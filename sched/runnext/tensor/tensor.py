@@ -4,8 +4,10 @@ import operator
 import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
+from importlib import import_module
 from math import prod, trunc
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -15,6 +17,7 @@ from runnext import ops
 from runnext.core.lowlevel import Dependency, Future, without_cycle
 from runnext.ops.spec import TensorSpec, is_known
 from runnext.tensor import access, shortcuts, shuffling
+from runnext.tensor.bound_device import bind_device, resolve_device
 from runnext.tensor.bound_op import NOT_HANDLED
 from runnext.tensor.devices import interchange
 from runnext.tensor.devices.transfers import send_ahead
@@ -27,6 +30,9 @@ from runnext.tensor.handlers.views import component
 from runnext.tensor.impl import STORED_FIELDS, Maker, TensorImpl
 from runnext_devices.device import Device
 from runnext_devices.sync.event import Event
+
+if TYPE_CHECKING:
+    from runnext.tensor.dispatch import Dispatcher
 
 # They return Python values, so they only read, and nothing in the result is to be wrapped.
 _READING_METHODS = frozenset({"item", "tolist", "tobytes", "tofile", "dump", "dumps"})
@@ -180,7 +186,12 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
 
     @property
     def device(self) -> Device:
-        return self._device
+        """The device that ops on this tensor run on. It prints as its name, such as `cuda:0`.
+
+        It also remembers the tensor's executor, so `runnext.array_api.zeros(3, device=t.device)`
+        makes a tensor of that executor. Compare devices with `==`, which ignores the executor.
+        """
+        return bind_device(self._dispatcher, self._device)
 
     @property
     def event(self) -> Event:
@@ -188,14 +199,40 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return access.completion_event(self)
 
     def to(self, device: Device | str) -> "Tensor":
-        """The same data, sent to `device`, where ops on the result will run."""
-        target = self._dispatcher.devices.find(device)
-        if target is self._device:
+        """Start sending the data to `device`, and return a tensor whose ops run there.
+
+        The result is not a copy: a write through either tensor is seen by both.
+
+        `device` is a name such as `"cuda:0"`, or a `Device`. Raises `DeviceError` if the tensor's
+        executor has no such device, or if the device has failed.
+        """
+        if device == self._device:
             return self
-        target._require_in_use()
-        moved = type(self)(self._dispatcher, self._storage, target, self._layout or self._expected)
-        send_ahead(moved)
-        return moved
+        return self._on(self._dispatcher, self._dispatcher.devices.find(device))
+
+    def to_device(self, device: Device | str, /, *, stream: Any = None) -> "Tensor":
+        """Return a copy on `device`, or the same data if it is there already. Does not wait.
+
+        This is the array API standard's method. Unlike `to`, it gives an independent copy. If
+        `device` is another tensor's `device`, the result belongs to that tensor's executor.
+
+        `stream` must be None, because runnext chooses and orders streams itself; anything else
+        raises `ValueError`. Raises `DeviceError` as `to` does.
+        """
+        if stream is not None:
+            raise ValueError("runnext chooses its own streams, so stream must be None")
+        moved = self._on(*resolve_device(device, self._dispatcher))
+        return moved if moved._device is self._device else moved.copy("K")
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        """Return `runnext.array_api`. Raises `ValueError` for a revision that it does not cover."""
+        # The one upward import. The namespace needs the default executor, so it lies above tensors,
+        # and naming it only here also keeps it out of the time that `import runnext` takes.
+        namespace = import_module("runnext.array_api")
+        if api_version is not None and api_version not in namespace.API_VERSIONS:
+            known = ", ".join(namespace.API_VERSIONS)
+            raise ValueError(f"api_version must be None or one of {known}, not {api_version!r}")
+        return namespace
 
     def cupy(self) -> Any:
         """Wait for the value, and return a copy as a CuPy array: on its card, or on "cuda:0"."""
@@ -439,6 +476,16 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
 
     def _unfinished(self) -> list[Future[Any]]:
         return access.unfinished(self)
+
+    def _on(self, dispatcher: "Dispatcher", device: Device) -> "Tensor":
+        """The same storage, for that executor's ops on that device."""
+        if device is self._device and dispatcher is self._dispatcher:
+            return self
+        moved = type(self)(dispatcher, self._storage, device, self._layout or self._expected)
+        if device is not self._device:
+            device._require_in_use()
+            send_ahead(moved)
+        return moved
 
     def _is_scalar(self) -> bool:
         return not self._shape_now() and self._final_layout().scalar

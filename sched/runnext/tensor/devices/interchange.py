@@ -2,17 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from runnext.core.lowlevel import DONE, Future
 from runnext.memory.history import Work
 from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import access
+from runnext.tensor.autograd_hooks import note_export
 from runnext.tensor.devices.transfers import operand_on
 from runnext.tensor.handlers import views
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import DeviceOp, take_over
 from runnext.tensor.runtime.launch import view_on
-from runnext_devices.cuda.cards import CudaDevice
+from runnext_devices.cuda.cards import CudaDevice, cuda_device, survey
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray, Stream, holds
 from runnext_devices.sync.event import Event
@@ -85,6 +88,19 @@ def to_device_array(tensor: TensorImpl, user: Stream | None = None) -> DeviceArr
     return device._parts.external.release(arrays.pop(), user)
 
 
+def import_dlpack(source: Any, copy: bool | None) -> Any:
+    """Another library's array as a CuPy array if it is on a CUDA card, or else as a NumPy array."""
+    if not hasattr(source, "__dlpack__"):
+        raise AttributeError(f"a {type(source).__name__} has no __dlpack__; use asarray for it")
+    kind, index = source.__dlpack_device__()
+    if kind == _DLPACK_CUDA:
+        cuda_device(index)  # raises the reason if CuPy or that card is missing
+        return survey().cupy.from_dlpack(source)
+    if kind == _DLPACK_HOST[0]:
+        return np.from_dlpack(source)
+    return np.from_dlpack(source, device="cpu", copy=copy)
+
+
 def dlpack_device(tensor: TensorImpl) -> tuple[int, int]:
     if isinstance(tensor._device, CudaDevice):
         return _DLPACK_CUDA, tensor._device._driver.index
@@ -92,6 +108,7 @@ def dlpack_device(tensor: TensorImpl) -> tuple[int, int]:
 
 
 def to_dlpack(tensor: TensorImpl, stream: Any, max_version: Any, dl_device: Any, copy: Any) -> Any:
+    note_export(tensor, "exported through DLPack")
     if isinstance(device := tensor._device, CudaDevice):
         if copy is False:
             raise BufferError("a tensor leaves a GPU as a copy, so copy=False cannot be honoured")

@@ -1,7 +1,7 @@
 """Indexing, reshaping and other views, which need a layout and no value; and copies."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -10,19 +10,26 @@ from numpy.typing import DTypeLike
 from runnext import ops
 from runnext.memory import views
 from runnext.memory.layout import Array, Layout
+from runnext.memory.storage import Replica
+from runnext.tensor import access
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
+from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.handlers import indexing
 from runnext.tensor.handlers.binding import Handler, as_operand, is_numeric
 from runnext.tensor.handlers.helpers import Functions, handler
 from runnext.tensor.impl import TensorImpl
+from runnext_devices.cpu import HOST
 
 
 def get_item(tensor: TensorImpl, key: Any) -> Any:
     parts = key if type(key) is tuple else (key,)
     if not views.is_basic_index(parts):
         return indexing.gather(tensor, parts)
-    layout = _indexed(tensor, parts)
-    if layout is None or (layout.scalar and not is_numeric(layout.dtype)):
+    whole = tensor._final_layout()
+    if whole.scalar:
+        return get_item(as_array(tensor), key) if is_numeric(whole.dtype) else NOT_HANDLED
+    layout = views.index(whole, parts)
+    if layout.scalar and not is_numeric(layout.dtype):
         return NOT_HANDLED
     if not layout.scalar:
         return tensor._view(layout)
@@ -32,10 +39,13 @@ def get_item(tensor: TensorImpl, key: Any) -> Any:
 
 def set_item(tensor: TensorImpl, key: Any, value: Any) -> Any:
     parts = key if type(key) is tuple else (key,)
+    whole = tensor._final_layout()
+    if whole.scalar:
+        return _set_scalar(tensor, key, value)
     if not views.is_basic_index(parts):
         return indexing.scatter(tensor, parts, value)
-    layout = _indexed(tensor, parts)
-    if layout is None or not is_numeric(layout.dtype):
+    layout = views.index(whole, parts)
+    if not is_numeric(layout.dtype):
         return NOT_HANDLED
     if isinstance(value, TensorImpl | np.ndarray):
         if layout.scalar and value.shape:  # type: ignore[union-attr]
@@ -58,6 +68,20 @@ def set_item(tensor: TensorImpl, key: Any, value: Any) -> Any:
     ):
         return None  # the second half of `t[i] += v`
     return tensor._dispatcher.dispatch(BoundOp(ops.ASSIGN, [value], {}, [target]))
+
+
+def _set_scalar(tensor: TensorImpl, key: Any, value: Any) -> Any:
+    """NumPy refuses this, but in the array API standard the result of `sum` is a 0-d array."""
+    layout, storage = tensor._final_layout(), tensor._storage
+    if not is_numeric(layout.dtype) or (RECORDINGS and recording_here()):
+        return NOT_HANDLED
+    # Tensors cache a scalar's value for as long as its replica is the same, so it gets a new one.
+    # Nothing may be pending on the old one then.
+    access.read_in_place(tensor)
+    access.wait_for_readers(storage.history)
+    storage.replicas[HOST] = Replica(storage.replicas[HOST].buffer)
+    cast("Any", tensor._view(layout._replace(scalar=False, writeable=True)))[key] = value
+    return None
 
 
 def permuted(tensor: TensorImpl, rearrange: Callable[[Array], Array]) -> Any:
@@ -102,9 +126,11 @@ def converted(tensor: TensorImpl, dtype: DTypeLike) -> Any:
     return tensor._dispatcher.dispatch(BoundOp(ops.ASTYPE, [tensor], {"dtype": dtype}))
 
 
-def _indexed(tensor: TensorImpl, parts: tuple[Any, ...]) -> Layout | None:
-    layout = tensor._final_layout()
-    return None if layout.scalar else views.index(layout, parts)
+def as_array(tensor: TensorImpl) -> Any:
+    """The tensor itself, or for a scalar a 0-d copy, of which views can be taken."""
+    if tensor._shape_now() or not (layout := tensor._final_layout()).scalar:
+        return tensor
+    return copied(tensor._view(layout._replace(scalar=False)), "C")
 
 
 def component(tensor: TensorImpl, name: str) -> Any:
