@@ -31,6 +31,12 @@ def clipped_in_place(x):
     return x
 
 
+SEARCHES = [
+    lambda x: np.nonzero(x > 2),
+    lambda x: x[0, 0].nonzero(),
+    lambda x: np.where(x[0] > 2),
+    lambda x: np.flatnonzero(x),
+]
 OPS = [
     lambda x: np.where(x > 2, x, 0),
     lambda x: np.where(x[0], 1.5, x[:, :1]),
@@ -120,10 +126,7 @@ OPS = [
     lambda x: np.diff(x),
     lambda x: np.diff(x, 2, axis=1),
     lambda x: np.diff(x, n=9),
-    lambda x: np.nonzero(x > 2),
-    lambda x: x[0, 0].nonzero(),
-    lambda x: np.where(x[0] > 2),
-    lambda x: np.flatnonzero(x),
+    *SEARCHES,
     lambda x: x[0].trace(),
     lambda x: np.trace(x[None], 2, 3, 1, "c16"),
     lambda x: np.dot(x[0], x[1].T),
@@ -195,9 +198,8 @@ def test_an_op_in_every_layout_and_dtype(either, fn):
 @pytest.mark.parametrize("fn", OPS, ids=named)
 def test_only_a_search_has_a_size_that_is_not_known_at_once(ex, fn):
     result = fn(pending(ex, X)[0])
-    is_search = "nonzero(" in named(fn).replace("count_nonzero", "") or "where(x[0] >" in named(fn)
     for tensor in result if isinstance(result, tuple) else [result]:
-        assert (None in tensor.spec.shape) == is_search
+        assert (None in tensor.spec.shape) == (fn in SEARCHES)
 
 
 REFUSED_AT_THE_CALL = [

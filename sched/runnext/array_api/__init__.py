@@ -23,7 +23,7 @@ __array_api_version__ = API_VERSIONS[-1]
 newaxis = None
 
 
-def __array_namespace_info__() -> Info:  # noqa: N807
+def __array_namespace_info__() -> Info:
     """Return the object that tells which devices, dtypes and capabilities there are."""
     return Info()
 

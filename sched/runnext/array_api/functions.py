@@ -56,14 +56,16 @@ def var(
     x: Any, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False, **options: Any
 ) -> Any:
     """Return the variance. The divisor is the number of elements less `correction`."""
-    return np.var(*operands(x), axis=axis, keepdims=keepdims, **_ddof(correction), **options)
+    (x,) = operands(x)
+    return np.var(x, axis=axis, keepdims=keepdims, **_ddof(correction), **options)
 
 
 def std(
     x: Any, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False, **options: Any
 ) -> Any:
     """Return the standard deviation, which is the square root of `var`."""
-    return np.std(*operands(x), axis=axis, keepdims=keepdims, **_ddof(correction), **options)
+    (x,) = operands(x)
+    return np.std(x, axis=axis, keepdims=keepdims, **_ddof(correction), **options)
 
 
 def _ddof(correction: float) -> dict[str, Any]:
@@ -160,7 +162,7 @@ def moveaxis(x: Any, source: int | tuple[int, ...], destination: int | tuple[int
 def reshape(x: Any, /, shape: tuple[int, ...], *, copy: bool | None = None) -> Any:
     """Give `x` a new shape. With `copy=False`, raises `ValueError` if no view can have it."""
     x = as_array(x)
-    result = np.reshape(x.copy() if copy else x, shape)
+    result: Any = np.reshape(x.copy() if copy else x, shape)
     if copy is False and result._storage is not x._storage:
         raise ValueError(f"copy=False, but it takes a copy to give this tensor the shape {shape}")
     return result

@@ -29,6 +29,7 @@ class Info:
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, np.dtype[Any]]:
         """Return the default dtype of each kind. They are NumPy's, on every device."""
+        _require(device)
         return {
             "real floating": np.dtype(float),
             "complex floating": np.dtype(complex),
@@ -38,4 +39,11 @@ class Info:
 
     def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, np.dtype[Any]]:
         """Return the standard's dtypes by name, or those of `kind`. Every device has them all."""
+        _require(device)
         return {name: x for name, x in DTYPES.items() if kind is None or np.isdtype(x, kind)}
+
+
+def _require(device: DeviceLike) -> None:
+    """Raises `DeviceError` for a name that the default executor does not know."""
+    if device is not None:
+        destination(device)

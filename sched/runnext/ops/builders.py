@@ -1,4 +1,4 @@
-"""What the families share: making an op from a NumPy function, and giving it a GPU kernel."""
+"""Helpers that make an op from a NumPy function, and give it a kernel for GPUs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +18,7 @@ def function_op(
     positional: str,
     keyword_only: str = "",
 ) -> Op:
+    """An op whose parameters are named in two strings, separated by spaces."""
     names = tuple(positional.split())
     return Op(name, shape, cost, kernel, frozenset([*names, *keyword_only.split()]), names)
 
@@ -49,9 +50,10 @@ def on_gpus(op: Op, gpu_kernel: Callable[..., Any], **fields: Any) -> Op:
 
 
 def dense(result: Any) -> Any:
-    """A storage has no gaps, and some functions return a slice of their working space."""
+    """The result, or a copy if it has gaps, which a tensor's storage must not have."""
     return result if result.flags.forc or Layout.of(result).is_dense() else result.copy("K")
 
 
 def parse_params(params: str) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The names that may be given by position, and all the names."""
     return tuple(params.partition("*")[0].split()), frozenset(params.replace("*", " ").split())

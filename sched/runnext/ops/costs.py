@@ -26,5 +26,5 @@ def product_cost(inputs: Sequence[Dims], result: Dims) -> float:
 
 
 def per_element(nanoseconds: float) -> CostRule:
-    """Of the largest operand or result."""
+    """A cost for each element of the largest operand or result."""
     return lambda inputs, result: nanoseconds * 1e-9 * max(map(prod, (*inputs, result)))

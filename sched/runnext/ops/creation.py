@@ -1,4 +1,4 @@
-"""`zeros_like` and its kin."""
+"""The ops of `zeros_like`, `ones_like`, `empty_like` and `full_like`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +20,7 @@ def _shape(inputs: Sequence[Shape], params: Params) -> Shape:
 
 
 def _allocate(xp: Any, value: Any, shape: Dims, dtype: Any, axes: Dims) -> Any:
+    """An empty array whose axes lie in memory in the order `axes`, outermost first."""
     block = xp.empty(tuple(shape[axis] for axis in axes), dtype)
     back = tuple(map(axes.index, range(len(axes))))
     return block if back == tuple(range(len(axes))) else block.transpose(back)
@@ -36,7 +37,7 @@ def _meta_fill(xp: Any, value: Any, shape: Dims, **form: Any) -> Any:
 
 
 def creation_ops(fn: Callable[..., Any]) -> tuple[Op, Op]:
-    """One for a model whose layout is known, and one that takes the model as an operand."""
+    """Two ops: one that is given the result's layout, and one that takes an array to imitate."""
     is_empty = fn is np.empty_like
     cost = per_element(0 if is_empty else 0.5)
     alone = Op(fn.__name__, _shape, cost, _allocate if is_empty else _fill, meta_kernel=_meta_fill)

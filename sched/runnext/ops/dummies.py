@@ -18,8 +18,9 @@ def dummy_of(operand: Any) -> Any:
     if len(shape) < 2:
         dummy = np.zeros(shape, operand.dtype)
         return dummy[()] if getattr(operand, "scalar", False) else dummy
-    # `pad` and order "A" keep Fortran order only where it has no gaps. A gap also saves an
-    # axis of one element from a tie with the next, as an empty axis is saved by its size.
+    # A dummy has gaps if its operand does, since `pad` and order "A" keep Fortran order only for
+    # an array without gaps. A gap also keeps an axis of one element from having the same stride as
+    # the next. An empty axis counts as two elements for that reason.
     real, itemsize = Layout(operand.shape, operand.dtype, operand.strides), operand.dtype.itemsize
     gap = 0 if real.is_c_contiguous() or real.is_f_contiguous() else itemsize
     strides, extent = [0] * len(shape), itemsize + gap

@@ -21,12 +21,14 @@ _VECTOR_LANES = 8  # NumPy transforms several lanes at once, and pieces keep tho
 
 
 class Transform:
+    """The op of one function of `np.fft`, with its shape rule and kernels."""
+
     def __init__(self, name: str) -> None:
         self.fn = getattr(np.fft, name)
-        # What it does to the length of its last axis.
+        # A real transform halves the length of its last axis, and its inverse doubles it.
         self.halves = name.startswith(("rfft", "ihfft"))
         self.doubles = name.startswith(("irfft", "hfft"))
-        self.is_single = name.endswith("t")
+        self.is_single = name.endswith("t")  # of one axis, unlike `fft2` and `fftn`
         self.usual_axes = (-2, -1) if name.endswith("2") else None
         self.params = "n axis norm" if self.is_single else "s axes norm"
         self.kind = name.rstrip("2n")
@@ -34,8 +36,8 @@ class Transform:
             self.fn, self.shape, per_element(20), self.params, meta_kernel=self.meta_kernel
         )
         fill = self.fill if self.is_single else None
-        self.shared = in_pieces(op, Split(self.axes, fill, lambda length: _VECTOR_LANES))
-        self.op = on_gpus(replace(self.shared, kernel=self.on_host), self.on_gpu)
+        self.splitting_op = in_pieces(op, Split(self.axes, fill, lambda length: _VECTOR_LANES))
+        self.op = on_gpus(replace(self.splitting_op, kernel=self.on_host), self.on_gpu)
 
     def axes(self, ndim: int, params: Params) -> Sequence[int]:
         return self.steps(ndim, params)[0]
@@ -79,17 +81,17 @@ class Transform:
         self, xp: Any, array: Any, run_pieces: RunPieces | None = None, **params: Any
     ) -> Any:
         """Several axes are taken one at a time, in NumPy's order, so that each step can be cut."""
-        if self.is_single or run_pieces is None or not is_large(self.shared, array):
-            return self.shared.kernel(xp, array, run_pieces=run_pieces, **params)
+        if self.is_single or run_pieces is None or not is_large(self.splitting_op, array):
+            return self.splitting_op.kernel(xp, array, run_pieces=run_pieces, **params)
         *others, last = zip(*self.steps(array.ndim, params), strict=True)
         if self.halves and len(others) > 1:  # their order varies between versions
-            return self.shared.kernel(xp, array, run_pieces=run_pieces, **params)
+            return self.splitting_op.kernel(xp, array, run_pieces=run_pieces, **params)
         if self.doubles:
             steps = [*[("ifft", step) for step in others], (self.kind, last)]
         else:
             steps = [(self.kind, last), *[(self.kind.lstrip("r"), x) for x in reversed(others)]]
         for kind, (axis, count) in steps:
-            kernel = TRANSFORMS[kind].shared.kernel
+            kernel = TRANSFORMS[kind].splitting_op.kernel
             array = kernel(
                 xp, array, run_pieces=run_pieces, n=count, axis=axis, norm=params.get("norm")
             )

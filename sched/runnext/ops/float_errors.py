@@ -19,7 +19,7 @@ _BITS = {text: bit for bit, (text, _) in KINDS.items()}
 
 
 class ErrorLog(list[str]):
-    """For `np.errstate(all="log", call=...)`."""
+    """Collects NumPy's messages under `np.errstate(all="log", call=log)`."""
 
     write = list.append
 
@@ -31,7 +31,7 @@ class ErrorLog(list[str]):
 
 
 def own_errstate(fn: F) -> F:
-    """For one that sets `np.errstate` on a user's thread, where Ctrl-C could leave it in force."""
+    """Run `fn` in a copy of the context, so that Ctrl-C cannot leave its `np.errstate` set."""
 
     @wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ def _scatter_shape(inputs: Sequence[Shape], params: Params) -> Shape:
 
 
 def _harmless(key: Key, arrays: Sequence[Any], counts: Dims = ()) -> Key:
-    """An index of the same form that fits dummies. One pick broadcasts with any others."""
+    """An index of the same form that is in bounds for a dummy."""
     parts, remaining = [], iter(counts)
     for part in joined_key(key, arrays):
         if type(part) in (int, slice):

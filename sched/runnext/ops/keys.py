@@ -1,7 +1,7 @@
-"""An index that has arrays in it, split in two.
+"""An index that has arrays in it, split into those arrays and a key.
 
-The arrays are an op's operands. The rest is its parameter `key`, in which
-a slice is a tuple, as that can be hashed, and each array leaves a marker.
+The arrays become an op's operands. The key is the rest of the index, and is the op's parameter.
+In it a slice is a tuple, so that it can be hashed, and each array leaves POSITIONS or MASK.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,7 @@ MASK = "mask"
 
 
 def joined_key(key: Key, arrays: Sequence[Any]) -> Key:
+    """The index as NumPy takes it, put together again from its key and arrays."""
     remaining = iter(arrays)
     return tuple(
         slice(*x) if type(x) is tuple else next(remaining) if type(x) is str else x for x in key
@@ -27,7 +28,7 @@ def joined_key(key: Key, arrays: Sequence[Any]) -> Key:
 
 
 def walk(shape: Ranked, key: Key, arrays: Sequence[Ranked]) -> Iterator[tuple[Any, Any, Any]]:
-    """Each part, the sizes of the axes that it stands for, and its shape if it is an array."""
+    """Yield each part of the key, the sizes of the axes that it indexes, and its array's shape."""
     if key.count(...) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     key = key if ... in key else (*key, ...)

@@ -34,7 +34,10 @@ def _matrices(shape: Ranked, square: bool) -> tuple[Ranked, int | None, int | No
 def matrix_op(
     fn: Callable[..., Any], results: str, params: str = "", square: bool = False, **fields: Any
 ) -> Op:
-    """`results` spells each one's last axes, for a matrix of m by n whose shorter side is k."""
+    """An op on a stack of m by n matrices, where k is the smaller of m and n.
+
+    `results` spells the last axes of each result in those letters, with commas between results.
+    """
     forms = results.split(",")
 
     def all_shapes(inputs: Sequence[Shape], given: Params) -> list[Shape]:
@@ -57,7 +60,7 @@ def matrix_op(
 
 
 def _regular(array: Any) -> Any:
-    """Identities in place of zeros. A broadcast axis has room only for the smallest."""
+    """Make a dummy's matrices identities, which have inverses. A broadcast one becomes 1 by 1."""
     size = 1 if 0 in array.strides[-2:] else 2
     corner = array[..., :size, :size]
     corner[...] = np.eye(corner.shape[-1])

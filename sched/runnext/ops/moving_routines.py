@@ -1,4 +1,8 @@
-"""The routines of ops that only move elements: joins, and picks by arrays of positions."""
+"""The routines of ops that only move elements: joins, and indexing by arrays of positions.
+
+A block is some rows of the result. A position that is out of bounds is reported to Python, which
+repeats that one pick to raise NumPy's own error.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -57,7 +61,7 @@ def take(layouts: Sequence[Layout], params: Params) -> Routine | None:
 def _gather(
     layouts: Sequence[Layout], key: Key, pick: Callable[[list[Any]], object]
 ) -> Routine | None:
-    """`pick` makes the op's own call, with other positions."""
+    """`pick` makes the op's own NumPy call with other positions, to raise its error."""
     source, *indices, result = layouts
     if MASK in key or not _have_one_dtype([source, result]) or not all(map(_is_plain, indices)):
         return None
@@ -84,7 +88,7 @@ def _gather(
 
 
 def _is_plain(positions: Layout) -> bool:
-    """Then their order in memory is the one in which NumPy checks them."""
+    """Whether the routine reads these positions in the order in which NumPy checks them."""
     is_signed = positions.dtype in (np.int32, np.intp)
     return is_signed and bool(positions.shape) and positions.is_c_contiguous()
 

@@ -1,7 +1,8 @@
-"""An op: what can be scheduled without waiting for its inputs.
+"""`Op`: the definition of something that can be scheduled without waiting for its inputs.
 
-Its definition gives the result's shape. The dtype and memory order come from running the
-kernel on dummy operands (see `dummies`), so those are NumPy's by construction.
+A definition gives a shape rule, a cost and a kernel. The results' dtypes and memory order come from
+running the kernel on dummy operands (see `dummies`), so those are NumPy's by construction. Whether
+an op runs inline goes by this cost and never by a measured one, so no result depends on timing.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,25 +33,25 @@ class Op:
     keywords: frozenset[str] = frozenset()  # any other sends the call to the fallback
     positional: tuple[str, ...] = ()  # the parameters after the operands
     outputs: int = 1
-    broadcasts_to_out: bool = False
+    broadcasts_to_out: bool = False  # as with a ufunc, `out` may be larger than the operands
     types_by_value: bool = False  # the value of a scalar operand can decide the result's dtype
     profile: str = "arithmetic"  # the measured rate that scales its cost; see `calibration`
-    in_numpy: bool = True  # not so for another library's ufunc, whatever its name
+    in_numpy: bool = True  # False for another library's ufunc, whatever its name
     # "elementwise": the kernel gives the same values on any part of its broadcast operands.
     # "reduction": it takes one operand, `axis` and `keepdims`. Both kinds can be fused.
     pattern: str = ""
     ufunc: np.ufunc | None = None  # the one that the kernel calls, or reduces with
     computed_as: str = ""  # the function that it comes down to, if that is not its name
-    on_devices: bool = True  # if not, the CPU stands in and no device is asked
+    on_devices: bool = True  # if False, it runs on the CPU wherever its operands are
     # On a device it may raise for its operands' values, so later ops wait until it has ended.
     checks_values: bool = False
-    # Runs on the dummies in place of a kernel that their values or sizes would upset.
+    # Runs on the dummies instead of `kernel`, if that would fail on their values or sizes.
     meta_kernel: Callable[..., Any] | None = None
     # For outputs that differ in shape. `shape` then gives the first.
     all_shapes: Callable[[Sequence[Shape], Params], Sequence[Shape]] | None = None
-    orders_by_size: bool = False  # so dummies cannot tell the result's memory order
-    fits_by_value: bool = False  # a write whose inputs' shapes cannot prove that it will succeed
-    minds_overlap: bool = False  # on a device too, its inputs may overlap the `out` that it fills
+    orders_by_size: bool = False  # the result's memory order depends on sizes, which dummies lack
+    fits_by_value: bool = False  # a write whose success depends on values, not just on shapes
+    minds_overlap: bool = False  # it is right even if an input overlaps `out`, also on a device
     # The kernel takes `run_pieces`, and gives it independent pieces; see `pieces`.
     has_pieces: bool = False
     routine: RoutineRule | None = None  # what a graph on the host runs in place of the kernel

@@ -1,4 +1,7 @@
-"""How a matrix product is cut into pieces. Shapes alone decide, so the workers change no bit."""
+"""How a matrix product is cut into pieces that workers compute side by side.
+
+Only the shapes decide the cut, so the result's bits do not depend on the number of workers.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,20 +19,20 @@ from runnext.ops.shapes import Params
 # Up to both of these, in elements and in multiply-adds, OpenBLAS uses one thread by itself.
 SMALL_OPERAND = 8192
 SMALL_PRODUCT = 1 << 18
-_COMPLEX_WEIGHT = 32  # it takes to more threads far sooner for complex numbers
-# The pieces are the square root of the multiply-adds over this: 2 for 512³, and 32 for 4096³.
+_COMPLEX_WEIGHT = 32  # OpenBLAS starts threads far sooner for complex numbers
+# The number of pieces is about sqrt(multiply-adds / GRAIN): 2 for 512³, and 32 for 4096³.
 GRAIN = 1 << 25
 # A piece of so many multiply-adds is halved further where that costs little: up to `_CHEAP_PIECES`.
 WORTH_HALVING = 1 << 21
 _CHEAP_PIECES = 16
 _VECTOR_WEIGHT = 64  # a matrix times a vector waits on memory, as it uses each element once
-_LONG = 8  # beside a side this many times the other, packing the other again costs little
+_LONG = 8  # if one side is this many times the other, packing the short one again costs little
 _VECTOR = 16  # elements; wide pieces are a multiple of it, which suits BLAS's kernels
 _NANOSECONDS_A_MULTIPLY_ADD, _NANOSECONDS_AN_ELEMENT, _NANOSECONDS_A_CALL = 0.025, 0.1, 100
 
 
 class Cut(NamedTuple):
-    """Of a product of stacks of matrices, in which a vector is a row or a column."""
+    """How a product of stacks of matrices is cut. A vector counts as a row or a column."""
 
     shape: Dims  # the stack, the rows, the columns and the inner axis
     piece: Dims
@@ -42,6 +45,7 @@ class Cut(NamedTuple):
 
 
 def keeps_to_one_thread(a: Array | Layout, b: Array | Layout) -> bool:
+    """Whether the product is so small that BLAS uses one thread whatever it is allowed."""
     weight = _COMPLEX_WEIGHT if "c" in (a.dtype.kind, b.dtype.kind) else 1
     work = prod(a.shape[-2:]) * b.shape[-1] if len(a.shape) > 1 < len(b.shape) else 0
     largest = max(prod(a.shape), prod(b.shape))
@@ -49,7 +53,7 @@ def keeps_to_one_thread(a: Array | Layout, b: Array | Layout) -> bool:
 
 
 def cut_of(a: Layout, b: Layout) -> Cut | None:
-    """None if it is one call to NumPy. `a` and `b` must fit."""
+    """None if the product is best left as one call to NumPy. The shapes must fit each other."""
     if len(a.shape) == len(b.shape) == 1 or np.result_type(a.dtype, b.dtype).char not in _CUT_TYPES:
         return None
     is_square = len(b.shape) > 1 and _transposed(b)[:3] == a[:3]
@@ -120,7 +124,7 @@ def routine(name: str, layouts: Sequence[Layout], params: Params) -> Routine | N
 
 
 def _as_matrices(a: Layout, b: Layout, result: Layout, *, joins_rows: bool) -> tuple[Any, ...]:
-    """All three with the same stack."""
+    """The three layouts as stacks of matrices with the same leading axes."""
     a, b = a._replace(scalar=False), b._replace(scalar=False)
     if joins_rows:
         rows = prod(a.shape[:-1])

@@ -69,6 +69,7 @@ def contraction(left_axes: int, right_axes: int, shapes: Sequence[Shape], params
 
 
 def reduction(shapes: Sequence[Shape], params: Params) -> Shape:
+    """The shape of a reduction's result, from its parameters `axis` and `keepdims`."""
     shape, axis, keepdims = shapes[0], params.get("axis"), params.get("keepdims")
     if axis is None and not keepdims:
         return ()

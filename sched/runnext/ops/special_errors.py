@@ -6,14 +6,14 @@ from typing import Any
 
 
 def loud_special_functions() -> dict[str, str]:
-    """This thread's settings that are not to ignore."""
+    """The calling thread's settings that are not "ignore"."""
     special: Any = sys.modules.get("scipy.special")
     settings = {} if special is None else special.geterr()
     return {x: mode for x, mode in settings.items() if mode != "ignore" and x != "memory"}
 
 
 def special_errstate(loud: dict[str, str] | None = None) -> AbstractContextManager[object]:
-    """With those settings, and quiet otherwise, whatever this thread's are."""
+    """A context in which `loud` holds and all else is ignored, whatever this thread has set."""
     settings = dict.fromkeys(loud_special_functions(), "ignore") | (loud or {})
     if not settings:
         return nullcontext()

@@ -1,6 +1,7 @@
-"""An op along some axes, in pieces that are cut along another.
+"""Cutting a sort, scan, FFT or the like into pieces that workers compute side by side.
 
-A lane is one run along the op's axes. A piece is NumPy's call on whole lanes, and so has its bits.
+Such an op works along some axes, and a lane is one run of elements along those. The cut goes along
+another axis. A piece is then NumPy's own call on whole lanes, so it has NumPy's bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from runnext.ops.op import Op
 from runnext.ops.pieces import RunPieces
 from runnext.ops.shapes import Params
 
-PIECE_SECONDS = 1e-3  # by the op table
+PIECE_SECONDS = 1e-3  # the size to aim at, by the op's estimated cost
 _NARROWEST_BYTES = 128  # or neighbouring pieces would share most of their cache lines
 
 
@@ -59,7 +60,7 @@ def is_large(op: Op, array: Any) -> bool:
 
 
 def cut(op: Op, split: Split, array: Array, params: Params) -> tuple[int, list[slice]] | None:
-    """An axis and two or more slices of it, if the operand has them."""
+    """The axis to cut along, and a slice of it for each piece. None if there is no good cut."""
     own = _own_axes(split, array, params)
     wanted, length = _pieces_wanted(op, array), prod(array.shape[axis] for axis in own)
     lanes, best = split.lanes(length), None
@@ -93,7 +94,7 @@ def _own_axes(split: Split, array: Array, params: Params) -> Sequence[int]:
 def _compute(
     op: Op, split: Split, run_pieces: RunPieces, array: Array, rest: Sequence[Any], params: Params
 ) -> Any:
-    """None if it cannot be cut."""
+    """The op's result, computed in pieces, or None if it cannot be cut."""
     if array.dtype.kind == "c" and np.dtype(params.get("dtype") or complex).kind != "c":
         return None  # each piece would warn of the imaginary parts that it drops
     with np.errstate(all="ignore"):  # for NumPy's errors of type, its dtype and its memory order

@@ -20,8 +20,8 @@ from runnext.ops.spec import Shape
 from runnext.ops.splitting import Split, cut, in_pieces, is_large
 
 _SORTING = 20  # nanoseconds for each element
-_LANES_TO_FREE_THE_GIL = 512  # a scan of fewer keeps it, unless it is of just one
-_LONG_LANE = 8192  # elements, which are worth a call of their own
+_LANES_TO_FREE_THE_GIL = 512  # NumPy holds the GIL for a scan of fewer lanes, except of one
+_LONG_LANE = 8192  # a lane of this many elements is worth a call of its own
 
 
 def _along(default_axis: int | None) -> ShapeRule:
@@ -108,6 +108,7 @@ _SPLITS = {
 def _sort_out(
     xp: Any, array: Any, out: Any, run_pieces: RunPieces | None = None, **params: Any
 ) -> None:
+    """Sort `out` in place. It is the same array as `array`."""
     # The lanes of an array that is not dense may overlap.
     if run_pieces is not None and is_large(SORT_IN_PLACE, out) and Layout.of(out).is_dense():
         np.zeros([1] * out.ndim, out.dtype).sort(**params)  # for NumPy's errors

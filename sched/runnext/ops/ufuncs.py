@@ -104,7 +104,7 @@ def _operator_op(name: str, rate: float, kernel: Callable[..., Any]) -> Op:
 
 
 def _power(xp: Any, a: Any, b: Any) -> Any:
-    """A `float64` is one of Python's floats, so Python's `complex` takes its power by itself."""
+    """`np.float64` subclasses `float`, so `1j ** x` gives a Python `complex`, not NumPy's."""
     result = a**b
     return np.complex128(result) if type(result) is complex else result
 

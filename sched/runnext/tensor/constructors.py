@@ -1,4 +1,4 @@
-"""Making tensors from arrays and from futures."""
+"""Making tensors: from arrays, from other tensors, from futures, and of zeros."""
 
 import concurrent.futures
 import weakref
@@ -34,9 +34,10 @@ from runnext_devices.registry import device_of
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync.event import Event
 
-_UNKNOWN_SECONDS = 1e-3
+_UNKNOWN_SECONDS = 1e-3  # the cost of copying a future's array, whose size is not known yet
 
-# Two borrowers of one future must be ordered before its array has an address to be found by.
+# Tensors that borrow one array find each other by its address. A future's array has none yet, so
+# a second borrower is given the first one's tensor.
 _borrowed: weakref.WeakKeyDictionary[concurrent.futures.Future[Any], Tensor] = (
     weakref.WeakKeyDictionary()
 )
@@ -49,6 +50,7 @@ def make_tensor(
     copy: bool,
     spec: TensorSpec | None,
 ) -> Tensor:
+    """Does the work of `Executor.tensor`, except for the move to a device."""
     if spec is not None and not isinstance(spec, TensorSpec):
         raise TypeError(f"spec must be a TensorSpec, not {type(spec).__name__}")
     target = None if dtype is None else np.dtype(dtype)
@@ -72,7 +74,7 @@ def make_tensor(
         tensor = source
     else:
         raise ValueError(f"cannot borrow a {source.dtype} tensor as {target}; use copy=True")
-    # Only a borrower can still be told something new here, and it has no op to check that in.
+    # A copy checks its spec in its own op. A borrower has no op, so it is checked now.
     if spec is not None and merge_specs(tensor.spec, spec) != tensor.spec:
         check_against(spec, tensor.shape, tensor.dtype)
     return tensor
@@ -81,6 +83,7 @@ def make_tensor(
 def _copy_of(
     dispatcher: Dispatcher, source: Tensor, dtype: np.dtype[Any] | None, spec: TensorSpec | None
 ) -> Tensor:
+    """A copy that belongs to `dispatcher`, and knows all that `spec` and `source` do."""
     known = TensorSpec(source._shape_now(), source._dtype_now() if dtype is None else dtype)
     refined = known if spec is None else merge_specs(known, spec)
     if refined != known:
@@ -99,6 +102,7 @@ def _checked_copy(xp: Any, value: Any, dtype: np.dtype[Any] | None, spec: Tensor
     return value.astype(value.dtype if spec.dtype is None else spec.dtype)
 
 
+# A copy that fails unless the value fits a spec.
 _REFINE = ops.Op(
     "tensor",
     lambda shapes, params: merge_shapes(shapes[0], params["spec"].shape),
@@ -112,7 +116,7 @@ _REFINE = ops.Op(
 def blank(
     dispatcher: Dispatcher, make: Callable[..., Array], shape: Any, dtype: Any, device: Device
 ) -> Tensor:
-    """`make` is `np.empty` or `np.zeros`."""
+    """A new tensor on `device`, as `make` gives it. That is `np.empty` or `np.zeros`."""
     is_recorded = RECORDINGS and recording_here() and is_numeric(np.dtype(dtype))
     if device is HOST and not is_recorded:
         array = make(shape, dtype)
@@ -134,6 +138,7 @@ def _from_future(
     copy: bool,
     spec: TensorSpec,
 ) -> Tensor:
+    """A pending tensor, with a task that fills it in once the future is done."""
     if dtype is not None and spec.dtype is not None and dtype != spec.dtype:
         raise ValueError(f"dtype={dtype} contradicts the spec {spec}")
     earlier = None if copy else _borrowed.get(future)
@@ -163,10 +168,10 @@ def _from_future(
             fill()
             return tensor
         except Exception:
-            pass  # the task fails alike, and the error comes at the read as it always does
+            pass  # the task below fails in the same way, so the error comes at the read as usual
     cost = Cost(_UNKNOWN_SECONDS, may_use_blas=False)
     task = OpTask(dispatcher.scheduler, "tensor", fill, cost, [source])
-    # Recorded first, as a borrowed storage may change histories once the task has run.
+    # This comes before the submit, since the task may give a borrowed storage another history.
     tensor._storage.history.add_write(Work(task, task, HOST))
     dispatcher.scheduler.submit_op(task, scope_for_op(dispatcher.scheduler))
     if not copy:
@@ -182,6 +187,7 @@ def _from_device_task(
     spec: TensorSpec,
     known: Layout | TensorSpec,
 ) -> Tensor:
+    """For a function that runs on a device. Its result stays there."""
     tensor: Tensor = dispatcher.pending(known, dispatcher.devices.find(device))
     storage = tensor._storage
     replica = storage.replicas[device]
@@ -213,6 +219,7 @@ def _fill(
     copy: bool,
     spec: TensorSpec,
 ) -> None:
+    """Give a pending tensor its future's result, as a copy or borrowed."""
     if OPEN_HERE.get() and isinstance(source.result(), TensorImpl):
         raise TypeError(
             "in a Tape's block, a tensor was taken from a future, where its gradient would be "
@@ -241,7 +248,7 @@ def _as_array(
 
 
 def plain_array(source: Any, dtype: np.dtype[Any] | None, copy: bool, order: Any) -> Array:
-    """An array that a tensor can hold, or else the reason why there is none."""
+    """Convert `source` to an array that a tensor can hold, or raise the reason why not."""
     kind = type(source)
     if isinstance(source, np.ndarray):
         require_plain_elements(source)

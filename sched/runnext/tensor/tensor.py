@@ -1,4 +1,8 @@
-"""`Tensor`: the class that makes a pending value look like a NumPy array."""
+"""`Tensor`: the class that makes a pending value look like a NumPy array.
+
+A frame that may raise a tensor's stored error drops its references to tensors first, by `del` or
+`without_cycle`. Otherwise the error, its traceback and the tensor would keep each other alive.
+"""
 
 import operator
 import sys
@@ -26,163 +30,111 @@ from runnext.tensor.handlers.binding import try_op
 from runnext.tensor.handlers.fallback import call_fallback
 from runnext.tensor.handlers.mutating_functions import function_may_write, method_may_write
 from runnext.tensor.handlers.table import FUNCTIONS, METHODS
-from runnext.tensor.handlers.views import component
 from runnext.tensor.impl import STORED_FIELDS, Maker, TensorImpl
+from runnext.tensor.method_factories import (
+    ReadOnlyFlags,
+    array_attribute,
+    binary_operator,
+    in_place_operator,
+    number_method,
+    operator_pair,
+    reading_method,
+    reduction_method,
+)
 from runnext_devices.device import Device
 from runnext_devices.sync.event import Event
 
 if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
 
-# They return Python values, so they only read, and nothing in the result is to be wrapped.
+# These methods only read, and return Python values that are not to be wrapped in tensors.
 _READING_METHODS = frozenset({"item", "tolist", "tobytes", "tofile", "dump", "dumps"})
 _SCALAR_METHODS = frozenset({"is_integer", "as_integer_ratio", "bit_count"})
-# They would act on a passing array, and leave the tensor as it was.
+# These would act on a temporary array and leave the tensor as it was, so tensors lack them.
 _OF_THE_ARRAY_OBJECT = frozenset({"base", "resize", "setflags"})
-
-
-def _binary(
-    ufunc: np.ufunc, fn: Callable[[Any, Any], Any], reflected: bool = False
-) -> Callable[["Tensor", Any], Any]:
-    """With no op it is the operator that runs, not the ufunc: the other type may take over."""
-    op: Any = ops.ufunc_op(ufunc, "__call__")
-    has_shortcut = ufunc.nout == 1 and ufunc.signature is None
-
-    def method(self: "Tensor", other: Any) -> Any:
-        if has_shortcut and not isinstance(self._cached_in, Maker):
-            result = shortcuts.binary(ufunc, self, other, reflected)
-            if result is not NOT_HANDLED:
-                return result
-        operands = (other, self) if reflected else (self, other)
-        if (recorder := self._dispatcher.recorder) and (
-            result := recorder.repeat(op, self, operands)
-        ) is not None:
-            return result
-        # A sequence times a NumPy integer is a longer sequence.
-        if ufunc is not np.multiply or type(other) not in (list, tuple) or not self._is_scalar():
-            result = try_op(self._dispatcher, op, operands)
-            if result is not NOT_HANDLED:
-                return result
-        return call_fallback(self._dispatcher, fn, operands, may_write=False)
-
-    return method
-
-
-def _both_ways(ufunc: np.ufunc, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    return _binary(ufunc, fn), _binary(ufunc, fn, reflected=True)
-
-
-def _in_place(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
-    op: Any = ops.ufunc_op(ufunc, "__call__")
-
-    def method(self: "Tensor", other: Any) -> Any:
-        if shortcuts.in_place(op, self, other) is not NOT_HANDLED:
-            return self
-        recorder = self._dispatcher.recorder
-        if recorder and recorder.repeat(op, self, (self, other, self), 1) is not None:
-            return self
-        # A scalar is immutable, so Python falls back on the plain operator and rebinds.
-        return NotImplemented if self._is_scalar() else ufunc(self, other, out=(self,))
-
-    return method
-
-
-def _reduction(name: str) -> Callable[..., Any]:
-    def method(self: "Tensor", /, *args: Any, **kwargs: Any) -> Any:
-        result = shortcuts.reduction(name, self, args, kwargs)
-        try:
-            return self._call_method(name, *args, **kwargs) if result is NOT_HANDLED else result
-        finally:
-            del self, args, kwargs  # the traceback holds this frame
-
-    return method
-
-
-def _of_value(convert: Callable[..., Any]) -> Callable[..., Any]:
-    return without_cycle(lambda self, *args: convert(access.read(self), *args))
-
-
-def _as_number(convert: Callable[[Any], Any]) -> Callable[..., Any]:
-    return without_cycle(lambda self: convert(access.number_in(self)))
-
-
-def _attribute(name: str) -> property:
-    def get(self: "Tensor") -> Any:
-        if name != "flat" and (view := component(self, name)) is not NOT_HANDLED:
-            return view
-        return call_fallback(self._dispatcher, getattr, (self, name), name=name)
-
-    return property(
-        get,
-        lambda self, value: call_fallback(
-            self._dispatcher, setattr, (self, name, value), name=name
-        ),
-    )
 
 
 class Tensor(TensorImpl, NDArrayOperatorsMixin):
     """An array whose value may not exist yet. Use it with plain NumPy code.
 
-    Make one with `Executor.tensor`, `Executor.empty` or `Executor.zeros`.
+    Make one with `Executor.tensor`, `Executor.empty` or `Executor.zeros`, or with the functions of
+    `runnext.array_api`. Do not call this class yourself.
+
+    A tensor has the operators, indexing and methods of `numpy.ndarray`, and NumPy's functions
+    accept it. Most of them return a new tensor at once, and the executor computes its value in the
+    background. The rest wait for their operands. Either way the result is what NumPy would give.
+
+    `numpy()`, `await tensor`, `float(tensor)`, `bool(tensor)` and `str(tensor)` wait for the value;
+    `repr(tensor)` does not. An error of shape or type is raised by the call that makes it. An error
+    that depends on values, such as an index out of bounds, is raised where the result is read.
     """
 
     __slots__ = ()
 
     @property
     def spec(self) -> TensorSpec:
-        """What is known of the shape and dtype right now. Never waits."""
+        """What is known of the shape and dtype right now, with None for the rest. Never waits."""
         return TensorSpec(self._shape_now(), self._dtype_now())
 
     @property
     @without_cycle
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis. It waits only if one depends on values, as for `t[t > 0]`."""
         shape: Any = self._shape_now()
         return shape if is_known(shape) else self._final_layout().shape
 
     @property
     @without_cycle
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements. It waits only if that is not known yet."""
         dtype = self._dtype_now()
         return self._final_layout().dtype if dtype is None else dtype
 
     @property
     @without_cycle
     def ndim(self) -> int:
+        """The number of axes. It waits only if that is not known yet."""
         shape = self._shape_now()
         return len(self.shape if shape is None else shape)
 
     @property
     @without_cycle
     def size(self) -> int:
+        """The number of elements. It waits only if `shape` does."""
         return prod(self.shape)
 
     @property
     @without_cycle
     def itemsize(self) -> int:
+        """The size of one element in bytes."""
         return self.dtype.itemsize
 
     @property
     @without_cycle
     def nbytes(self) -> int:
+        """The size of all the elements in bytes."""
         return self.size * self.itemsize
 
     @property
     @without_cycle
     def T(self) -> Any:
+        """A view with the axes in reverse order."""
         return self.transpose()
 
     @property
     @without_cycle
     def mT(self) -> Any:
+        """A view with the last two axes swapped. Raises `ValueError` if there are fewer."""
         return np.matrix_transpose(self)
 
     @property
     def flags(self) -> Any:
-        return _Flags(access.export(self).flags)
+        """The flags of the array that `numpy()` would give, read-only. It waits as that does."""
+        return ReadOnlyFlags(access.export(self).flags)
 
-    real = _attribute("real")
-    imag = _attribute("imag")
-    flat = _attribute("flat")
+    real = array_attribute("real")
+    imag = array_attribute("imag")
+    flat = array_attribute("flat")
 
     @property
     def device(self) -> Device:
@@ -195,7 +147,10 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
 
     @property
     def event(self) -> Event:
-        """Settles when the writes issued so far have finished, or fails with their error."""
+        """An `Event` that is done once the writes issued so far have finished.
+
+        If one of them fails, the event fails with its error. Asking for it starts any deferred ops.
+        """
         return access.completion_event(self)
 
     def to(self, device: Device | str) -> "Tensor":
@@ -206,7 +161,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         `device` is a name such as `"cuda:0"`, or a `Device`. Raises `DeviceError` if the tensor's
         executor has no such device, or if the device has failed.
         """
-        if device == self._device:
+        if isinstance(device, Device) and device._unwrapped() is self._device:
             return self
         return self._on(self._dispatcher, self._dispatcher.devices.find(device))
 
@@ -235,7 +190,11 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return namespace
 
     def cupy(self) -> Any:
-        """Wait for the value, and return a copy as a CuPy array: on its card, or on "cuda:0"."""
+        """Wait for the value, and return a copy of it as a CuPy array.
+
+        The copy is on the tensor's own card, or on `"cuda:0"` for a tensor that is on the CPU.
+        Raises `DeviceError` if there is no such card, and `TypeError` for a dtype that CuPy lacks.
+        """
         return interchange.to_device_array(self)
 
     def __dlpack__(
@@ -246,14 +205,30 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        """Wait for the value, and export it for another library's `from_dlpack`.
+
+        A tensor on a CUDA card exports a copy on that card, so `copy=False` raises `BufferError`;
+        `dl_device=(1, 0)` asks for it on the CPU instead. Any other tensor exports its own memory
+        on the CPU, as `numpy()` does. The parameters are those of the DLPack protocol.
+        """
         return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        """Return DLPack's device type and number for what `__dlpack__` exports by default."""
         return interchange.dlpack_device(self)
 
     @without_cycle
     def numpy(self, out: np.ndarray[Any, Any] | None = None) -> Any:
-        """Wait for the value. Returns an array over the tensor's memory, a scalar, or `out`."""
+        """Wait for the value, and return it as a NumPy array, or as a scalar where NumPy would.
+
+        Without `out`, the array is the tensor's own memory, so a write to it changes the tensor.
+        The call therefore also waits for the ops and tasks that still have to read the tensor.
+
+        With `out`, an array of the same shape, the value is copied into `out`, which is returned.
+        Raises `TypeError` if that is no array, and `ValueError` if it has another shape.
+
+        If an op that the value depends on has failed, its error is raised here.
+        """
         if out is None:
             return access.export(self)
         if not isinstance(out, np.ndarray):
@@ -266,6 +241,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return out
 
     def __await__(self) -> Generator[Any, None, Any]:
+        """`await tensor` gives what `numpy()` does, without blocking the event loop."""
         yield from access.until_exportable(self)
         try:
             return self.numpy()
@@ -314,6 +290,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return call_fallback(self._dispatcher, func, args, kwargs, may_write=writes)
 
     def __getattr__(self, name: str) -> Any:
+        """Fills in lazily stored fields, and gives the rest of `ndarray`'s interface."""
         if name in STORED_FIELDS:
             self._store()
             return object.__getattribute__(self, name)
@@ -383,7 +360,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return self._operate(operator.pow, other)
 
     def __rpow__(self, other: Any) -> Any:
-        """On a scalar the operator has other bits than the ufunc."""
+        """For a scalar exponent NumPy's operator rounds differently from its ufunc."""
         result = NOT_HANDLED
         if self._is_scalar():
             result = try_op(self._dispatcher, ops.OPERATORS[operator.pow], (other, self))
@@ -394,35 +371,35 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
             return NotImplemented
         return self._operate(operator.ipow, other, out=self)
 
-    __add__, __radd__ = _both_ways(np.add, operator.add)
-    __sub__, __rsub__ = _both_ways(np.subtract, operator.sub)
-    __mul__, __rmul__ = _both_ways(np.multiply, operator.mul)
-    _matmul, __rmatmul__ = _both_ways(np.matmul, operator.matmul)
-    __truediv__, __rtruediv__ = _both_ways(np.divide, operator.truediv)
-    __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide, operator.floordiv)
-    __mod__, __rmod__ = _both_ways(np.remainder, operator.mod)
-    __divmod__, __rdivmod__ = _both_ways(np.divmod, divmod)
-    __lshift__, __rlshift__ = _both_ways(np.left_shift, operator.lshift)
-    __rshift__, __rrshift__ = _both_ways(np.right_shift, operator.rshift)
-    __and__, __rand__ = _both_ways(np.bitwise_and, operator.and_)
-    __xor__, __rxor__ = _both_ways(np.bitwise_xor, operator.xor)
-    __or__, __ror__ = _both_ways(np.bitwise_or, operator.or_)
-    __lt__ = _binary(np.less, operator.lt)
-    __le__ = _binary(np.less_equal, operator.le)
-    __gt__ = _binary(np.greater, operator.gt)
-    __ge__ = _binary(np.greater_equal, operator.ge)
+    __add__, __radd__ = operator_pair(np.add, operator.add)
+    __sub__, __rsub__ = operator_pair(np.subtract, operator.sub)
+    __mul__, __rmul__ = operator_pair(np.multiply, operator.mul)
+    _matmul, __rmatmul__ = operator_pair(np.matmul, operator.matmul)
+    __truediv__, __rtruediv__ = operator_pair(np.divide, operator.truediv)
+    __floordiv__, __rfloordiv__ = operator_pair(np.floor_divide, operator.floordiv)
+    __mod__, __rmod__ = operator_pair(np.remainder, operator.mod)
+    __divmod__, __rdivmod__ = operator_pair(np.divmod, divmod)
+    __lshift__, __rlshift__ = operator_pair(np.left_shift, operator.lshift)
+    __rshift__, __rrshift__ = operator_pair(np.right_shift, operator.rshift)
+    __and__, __rand__ = operator_pair(np.bitwise_and, operator.and_)
+    __xor__, __rxor__ = operator_pair(np.bitwise_xor, operator.xor)
+    __or__, __ror__ = operator_pair(np.bitwise_or, operator.or_)
+    __lt__ = binary_operator(np.less, operator.lt)
+    __le__ = binary_operator(np.less_equal, operator.le)
+    __gt__ = binary_operator(np.greater, operator.gt)
+    __ge__ = binary_operator(np.greater_equal, operator.ge)
 
-    __iadd__ = _in_place(np.add)
-    __isub__ = _in_place(np.subtract)
-    __imul__ = _in_place(np.multiply)
-    __itruediv__ = _in_place(np.divide)
-    __ifloordiv__ = _in_place(np.floor_divide)
-    __imod__ = _in_place(np.remainder)
-    __ilshift__ = _in_place(np.left_shift)
-    __irshift__ = _in_place(np.right_shift)
-    __iand__ = _in_place(np.bitwise_and)
-    __ixor__ = _in_place(np.bitwise_xor)
-    __ior__ = _in_place(np.bitwise_or)
+    __iadd__ = in_place_operator(np.add)
+    __isub__ = in_place_operator(np.subtract)
+    __imul__ = in_place_operator(np.multiply)
+    __itruediv__ = in_place_operator(np.divide)
+    __ifloordiv__ = in_place_operator(np.floor_divide)
+    __imod__ = in_place_operator(np.remainder)
+    __ilshift__ = in_place_operator(np.left_shift)
+    __irshift__ = in_place_operator(np.right_shift)
+    __iand__ = in_place_operator(np.bitwise_and)
+    __ixor__ = in_place_operator(np.bitwise_xor)
+    __ior__ = in_place_operator(np.bitwise_or)
 
     def __matmul__(self, other: Any) -> Any:
         result = shortcuts.matmul(self, other)
@@ -433,20 +410,20 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
             return self.__array_ufunc__(np.matmul, "__call__", self, other, out=(self,))
         return call_fallback(self._dispatcher, operator.imatmul, (self, other))
 
-    sum, mean, var, std = map(_reduction, ("sum", "mean", "var", "std"))
-    min, max, any, all = map(_reduction, ("min", "max", "any", "all"))
+    sum, mean, var, std = map(reduction_method, ("sum", "mean", "var", "std"))
+    min, max, any, all = map(reduction_method, ("min", "max", "any", "all"))
 
-    __bool__ = _of_value(bool)
-    __int__ = _of_value(int)
-    __float__ = _as_number(float)
-    __complex__ = _as_number(complex)
-    __index__ = _of_value(operator.index)
-    __trunc__ = _of_value(trunc)
-    __round__ = _of_value(round)
-    __contains__ = _of_value(operator.contains)
-    __format__ = _of_value(format)
-    __str__ = _of_value(str)
-    __bytes__ = _of_value(bytes)
+    __bool__ = reading_method(bool)
+    __int__ = reading_method(int)
+    __float__ = number_method(float)
+    __complex__ = number_method(complex)
+    __index__ = reading_method(operator.index)
+    __trunc__ = reading_method(trunc)
+    __round__ = reading_method(round)
+    __contains__ = reading_method(operator.contains)
+    __format__ = reading_method(format)
+    __str__ = reading_method(str)
+    __bytes__ = reading_method(bytes)
 
     def __hash__(self) -> int:
         if not self._is_scalar():
@@ -504,27 +481,10 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return getattr(access.read(self), name)(*args, **kwargs)
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
+        """For the operators that differ from their ufuncs; see `ops.OPERATORS`."""
         result = NOT_HANDLED if out else shortcuts.binary(fn, self, other, False)
         if result is NOT_HANDLED:
             result = try_op(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
         if result is not NOT_HANDLED:
             return result
         return call_fallback(self._dispatcher, fn, (self, other), may_write=bool(out))
-
-
-class _Flags:
-    """An array's flags, to read."""
-
-    __slots__ = ("_flags",)
-
-    def __init__(self, flags: Any) -> None:
-        self._flags = flags
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._flags, name)
-
-    def __getitem__(self, name: str) -> Any:
-        return self._flags[name]
-
-    def __repr__(self) -> str:
-        return repr(self._flags)

@@ -69,7 +69,8 @@ def _to_real(xp: Any, spectrum: Any, axis: int, points: int, norm: Any) -> Any:
         return xp.empty(shape, np.finfo(spectrum.dtype).dtype)
     if points == 1:
         return spectrum.real.copy()
-    # A real signal has none there. NumPy ignores them, and cuFFT's answer is undefined.
+    # These frequencies of a real signal have no imaginary part. NumPy ignores one, but with cuFFT
+    # the result would be undefined.
     for frequency in (0,) if points % 2 else (0, points // 2):
         spectrum.imag[(*[slice(None)] * axis, frequency)] = 0
     return xp.fft.irfft(spectrum, n=points, axis=axis, norm=norm)

@@ -1,7 +1,8 @@
 """Reading and writing through index arrays and masks.
 
 CuPy wraps an index that is out of bounds, and lets any of several writes to one place win.
-Only a kernel that `checks` waits for the stream. `counts` says how many each mask picks.
+These kernels give NumPy's behaviour instead. Only one that is called with `checks` waits for the
+stream. `counts` says how many elements each mask picks.
 """
 
 from collections.abc import Sequence
@@ -142,7 +143,7 @@ def _checked_counts(shape: Dims, key: Key, indices: Sequence[Any], value_shape: 
 
 
 def _on_host(key: Key, indices: Sequence[Any]) -> Key:
-    """Only a suspect index is fetched, so that NumPy has the last word and its own message."""
+    """Fetch an index that looks wrong, so that NumPy decides and raises its own error."""
     return joined_key(key, [x.get() for x in indices])
 
 

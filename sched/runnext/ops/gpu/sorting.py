@@ -52,7 +52,7 @@ def order_of(xp: Any, rows: Any) -> Any:
         keys = _keys(xp, rows)
         _make_room(xp, keys, np.dtype(np.intp).itemsize)
         return xp.argsort(keys, axis=-1, kind="stable")
-    # Least significant first. Above all, NumPy goes by which parts are NaN.
+    # Sort by the least significant key first. NumPy's most significant is which parts are NaN.
     nans = cast(xp.isnan(rows.real), np.int32) * 2 + xp.isnan(rows.imag)
     order = order_of(xp, rows.imag)
     for key in (rows.real, nans):

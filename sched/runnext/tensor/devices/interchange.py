@@ -1,4 +1,4 @@
-"""Tensors from and to a GPU's own arrays."""
+"""Exchanging data with other libraries: a GPU's own arrays, and DLPack."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -23,15 +23,16 @@ from runnext_devices.sync.event import Event
 if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
 
-_DLPACK_HOST = (1, 0)
-_DLPACK_CUDA = 2
-_DLPACK_NO_WAIT = -1
+_DLPACK_HOST = (1, 0)  # a device type and a number
+_DLPACK_CUDA = 2  # a device type
+_DLPACK_NO_WAIT = -1  # as a stream: the producer need not synchronize
 
 
 def from_device_array(
     dispatcher: "Dispatcher", array: DeviceArray, device: StreamDevice, copy: bool
 ) -> Any:
-    dispatcher.devices.find(device)
+    """A tensor of a CuPy or simulated array, ordered after the caller's current stream."""
+    dispatcher.devices.find(device)  # raises if this executor does not have it
     replica = Replica()
     layout, event = admit(array, device, copy, replica)
     tensor = dispatcher.pending(layout, device)
@@ -45,7 +46,10 @@ def from_device_array(
 def admit(
     array: DeviceArray, device: StreamDevice, copy: bool, replica: Replica, any_order: bool = True
 ) -> tuple[Layout, Event]:
-    """Fill `replica`. A borrowed array is read-only: a write on the CPU would never reach it."""
+    """Give `replica` the array or a dense copy of it, and return its layout and when it is ready.
+
+    A borrowed array is read-only, because a write that ran on the CPU would never reach it.
+    """
     fortran = any_order and array.flags.f_contiguous and not array.flags.c_contiguous
     as_it_is = not copy and (fortran or array.flags.c_contiguous)
     order = None if as_it_is else "F" if fortran else "C"
@@ -64,7 +68,11 @@ def native_copy(tensor: TensorImpl) -> TensorImpl:
 
 
 def to_device_array(tensor: TensorImpl, user: Stream | None = None) -> DeviceArray:
-    """A finished copy. Once it is dropped, its memory waits for `user`, or the current stream."""
+    """Wait for the value, and return a copy as an array of the tensor's device.
+
+    When it is dropped, its memory is not reused until the stream `user` is done with it. The
+    default is the current stream.
+    """
     device = tensor._device
     if not isinstance(device, StreamDevice):
         device = tensor._dispatcher.devices.find("cuda:0")
@@ -75,7 +83,8 @@ def to_device_array(tensor: TensorImpl, user: Stream | None = None) -> DeviceArr
         future.result()
     arrays = []
 
-    # As a kernel, it comes when the buffer is resident, and its event when the value is there.
+    # The view is taken in a kernel, because a kernel runs once its buffer is on the device, and
+    # its event settles once the value is there. Traces show the function's name.
     def cupy(xp: Any, block: DeviceArray) -> tuple[()]:
         arrays.append(view_on(xp, block, layout))
         return ()

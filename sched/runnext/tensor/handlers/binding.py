@@ -1,4 +1,4 @@
-"""From a NumPy call to a bound op, or to the fallback if no op covers it."""
+"""Binding a NumPy call's arguments to an op's operands and parameters."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -12,7 +12,7 @@ from runnext.tensor.impl import TensorImpl
 if TYPE_CHECKING:
     from runnext.tensor.dispatch import Dispatcher
 
-# Takes the tensor that NumPy asked, and the call's arguments. Returns the result, or NOT_HANDLED.
+# Takes the tensor that NumPy dispatched on, and the arguments. Returns the result, or NOT_HANDLED.
 Handler: TypeAlias = Callable[[TensorImpl, tuple[Any, ...], dict[str, Any]], Any]
 
 _PYTHON_SCALARS = (float, int, bool, complex)
@@ -21,7 +21,10 @@ _SIMPLE_PARAMS = (int, float, str, type, np.dtype, np.integer, np.bool_, type(No
 
 
 def is_numeric(dtype: np.dtype[Any] | None) -> bool:
-    """For other dtypes, such as strings, a result's dtype can depend on the values."""
+    """Whether ops take this dtype. For others, such as strings, result dtypes depend on values.
+
+    None stands for a dtype that is not known yet, and passes.
+    """
     return dtype is None or dtype.kind in "fiubcmM"
 
 
@@ -32,6 +35,10 @@ def try_op(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
+    """Issue the op and return its result, or NOT_HANDLED if it does not cover this call.
+
+    `args` and `kwargs` are the arguments after the operands.
+    """
     inputs = list(map(as_operand, operands))
     for operand in inputs:
         if operand is NOT_HANDLED:
@@ -64,7 +71,7 @@ def try_op(
 def by_name(
     positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any] | None:
-    """None if there are too many, or one is given twice; NumPy will say which."""
+    """All the arguments by name. None if there are too many or one is given twice."""
     params = dict(zip(positional, args, strict=False)) | dict(kwargs)
     return params if len(params) == len(args) + len(kwargs) else None
 

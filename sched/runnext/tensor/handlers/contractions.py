@@ -47,7 +47,7 @@ def _einsum(tensor: TensorImpl, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     op = EINSUM if kwargs.get("optimize", False) is False else OPTIMIZED_EINSUM
     if op is OPTIMIZED_EINSUM and len(operands) > 2 and len(set(map(dtype_of, operands))) > 1:
         return NOT_HANDLED  # promotion in pairs depends on the path, and that on the sizes
-    # With an order the path has no say in the layout, and a GPU takes a path of its own.
+    # The order of contractions cannot affect the layout if `order` is given, or on a GPU.
     if kwargs.get("order") in ("C", "F") or is_for_a_gpu(operands):
         op = EINSUM
     return issue(tensor, op, operands, {**kwargs, "subscripts": subscripts})

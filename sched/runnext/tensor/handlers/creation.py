@@ -1,4 +1,8 @@
-"""`zeros_like` and its kin. Once the model's layout is known, it is no operand of theirs."""
+"""Calls of `zeros_like`, `ones_like`, `empty_like` and `full_like`.
+
+Their first argument is the model. Once its layout is known the op does not take it as an operand,
+so the op does not wait for its value.
+"""
 
 from collections.abc import Callable
 from functools import partial

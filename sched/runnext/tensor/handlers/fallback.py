@@ -1,7 +1,8 @@
 """The fallback for a function with no op: wait for its operands, and call it on the host.
 
-Nothing says what such a function returns, so the caller waits to learn the form of
-the result. One that may write to its arguments has them to itself.
+It runs on the calling thread and not as a task. Its result could be a tuple, a scalar or a view,
+and the caller cannot go on without knowing which. A function that may write to its arguments also
+waits for the ops that still have to read them.
 """
 
 from collections.abc import Callable, Mapping
@@ -32,9 +33,9 @@ def call_fallback(
     may_write: bool = True,
     name: str | None = None,
 ) -> Any:
-    """Returns what `fn` returns, with the arrays that are ours to keep turned into tensors.
+    """Call `fn` on the tensors' values, and return its result with new arrays as tensors.
 
-    A string names a method of the first argument.
+    If `fn` is a string, it names a method of the first argument.
     """
     name = name or (fn if isinstance(fn, str) else fn.__name__)
     if RECORDINGS and (recording := recording_here()):
@@ -46,7 +47,7 @@ def call_fallback(
     device = follow(tensor for _, tensor in call.tensors.values())
     if device is not HOST:
         dispatcher.cpu_fallbacks.count_fetched(name, nbytes)
-        call.home = device if dispatcher.cost_placement is None else HOST
+        call.result_device = device if dispatcher.cost_placement is None else HOST
     if tapes := listeners_of(tensor for _, tensor in call.tensors.values()):
         operands = [*call.tensors.values()], [*call.plain.values()]
         return _on_tape(call, tapes, FallbackCall(name, fn, args, kwargs, *operands, may_write))
@@ -70,10 +71,12 @@ def _on_tape(call: "_Call", tapes: list[Listener], described: FallbackCall) -> A
 
 
 class _Call:
+    """One call: it turns tensors into values on the way in, and back on the way out."""
+
     def __init__(self, dispatcher: "Dispatcher", may_write: bool) -> None:
         self.dispatcher = dispatcher
         self.may_write = may_write
-        self.home = HOST  # of the results
+        self.result_device = HOST
         # By the id of the value that the function sees, which each entry keeps alive.
         self.tensors: dict[int, tuple[Any, TensorImpl]] = {}
         self.plain: dict[int, Array] = {}
@@ -82,7 +85,8 @@ class _Call:
         if isinstance(fn, str):
             fn, args = getattr(args[0], fn), args[1:]
         elif not self.tensors:
-            # They are in another kind of container, and NumPy's dispatch would ask us again.
+            # The tensors are in a container that `unwrap` does not open. NumPy's dispatch would
+            # find them and come back here, so it is skipped.
             fn = getattr(fn, "_implementation", fn)
         if (tracer := self.dispatcher.scheduler.tracer) is not None:
             return self.wrap(tracer.call(name, fn, *args, **kwargs))
@@ -106,7 +110,7 @@ class _Call:
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, np.number | np.bool_ | np.datetime64):
-            return self.dispatcher.own(result, self.home)
+            return self.dispatcher.own(result, self.result_device)
         if type(result) is np.ndarray:
             return self._wrap_array(result)
         if type(result) in (list, tuple):
@@ -132,6 +136,8 @@ class _Call:
                 return array  # a view of the user's own memory stays plain
         if array.nbytes > SMALL_BYTES:
             self.dispatcher.start_deferred()
-        made = self.dispatcher.borrow(array, self.home)  # the results of one call may share memory
+        made = self.dispatcher.borrow(
+            array, self.result_device
+        )  # the results of one call may share memory
         made._storage.borrowed.is_users = False
         return made

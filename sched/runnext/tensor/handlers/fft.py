@@ -25,7 +25,10 @@ def _transform(transform: Transform, tensor: TensorImpl, given: dict[str, Any]) 
 
 
 def _is_usual(shape: Shape, counts: Any, axes: Any) -> bool:
-    """With no axes the result is the operand itself, and the other forms vary between versions."""
+    """Whether the op covers these `s` and `axes`.
+
+    With no axes NumPy returns the operand itself, and other odd forms vary between its versions.
+    """
     if not shape or axes is None:
         return bool(shape) and counts is None
     if not _are_integers(axes) or len({axis % len(shape) for axis in axes}) < len(axes):

@@ -1,4 +1,4 @@
-"""What the families share: making a handler from a signature, or from an op."""
+"""Ways to make a handler, from a signature or from an op, that the other modules here share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -21,7 +21,11 @@ def is_for_a_gpu(operands: Sequence[Any]) -> bool:
 
 
 def handler(params: str, handle: Callable[..., Any]) -> Handler:
-    """Calls `handle(tensor, arguments by name)`. Those in `params` before a `|` are required."""
+    """A handler that calls `handle(tensor, arguments by name)`.
+
+    `params` lists the names in order. Those before a `|` are required, and those after a `*` are
+    keywords only. A call with any other argument is left to the fallback.
+    """
     positional, keywords = parse_params(params.replace("|", " "))
     required = frozenset(params.partition("|")[0].split())
 
@@ -35,7 +39,10 @@ def handler(params: str, handle: Callable[..., Any]) -> Handler:
 
 
 def handler_of(op: Op, operands: str = "a", sequences: str = "") -> Handler:
-    """For an op that covers every call with its parameters. `sequences` may be given as lists."""
+    """A handler for an op that covers every call with its parameters.
+
+    `operands` names the arguments that are arrays, and `sequences` those that may be lists.
+    """
     names, listed = operands.split(), sequences.split()
 
     def handle(tensor: TensorImpl, given: dict[str, Any]) -> Any:
@@ -47,6 +54,7 @@ def handler_of(op: Op, operands: str = "a", sequences: str = "") -> Handler:
 
 
 def issue(tensor: TensorImpl, op: Op, operands: Sequence[Any], params: Params) -> Any:
+    """Like `try_op`, for parameters that are all given by name."""
     if any(type(x) is int and not -(2**63) <= x < 2**63 for x in operands):
         return NOT_HANDLED  # NumPy may make an object array of it
     return try_op(tensor._dispatcher, op, operands, (), params)

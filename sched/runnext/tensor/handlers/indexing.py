@@ -1,4 +1,8 @@
-"""Indexing with arrays and masks, and `take`: the choice of a checked or an unchecked op."""
+"""Indexing with integer arrays and masks, and `take`.
+
+On a GPU, checking an index holds up later ops. So these choose the op that does not check wherever
+the host can see that the index is in bounds.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -30,6 +34,7 @@ from runnext_devices.sync.awaiting import in_event_loop
 
 
 def split_key(parts: Key) -> tuple[Key, list[Any]] | None:
+    """An index as `ops.keys` has it: a key and its arrays. None if an array's form is unknown."""
     key: list[Any] = []
     arrays = []
     for part in parts:
@@ -59,7 +64,7 @@ def gather(tensor: TensorImpl, parts: Key) -> Any:
     key, arrays = split
     if _are_numbers(key, arrays) and not _picks_one(key, tensor._shape_now()):
         if not is_for_a_gpu([tensor]):
-            return NOT_HANDLED  # a view, and only the values say of what
+            return NOT_HANDLED  # it is a view, and which one depends on the values
         if all(isinstance(x, TensorImpl) and x._final_layout().scalar for x in arrays):
             return cast("Any", tensor)[_as_basic(tensor, key, arrays)]
     operands = [tensor, *arrays]
@@ -96,7 +101,7 @@ def scatter(tensor: TensorImpl, parts: Key, value: Any) -> Any:
 
 
 def counts_of(tensor: TensorImpl, key: Key, arrays: list[Any]) -> tuple[int, ...] | None:
-    """How many elements each mask picks. None if that takes a wait, and this thread must not."""
+    """How many elements each mask picks. None if that needs a wait, on an event loop's thread."""
     masks = masks_in(key, arrays)
     if in_event_loop() and any(isinstance(mask, TensorImpl) for mask in masks):
         return None
@@ -122,11 +127,12 @@ def _are_known_to_fit(tensor: TensorImpl, key: Key, arrays: list[Any]) -> bool:
 
 
 def _are_numbers(key: Key, arrays: list[Any]) -> bool:
+    """Whether every array in the index is a single position."""
     return MASK not in key and not any(map(shape_of, arrays))
 
 
 def _as_basic(tensor: TensorImpl, key: Key, numbers: list[Any]) -> Key:
-    """Fetches the numbers, so that the tensor can stay where it is."""
+    """The index with Python integers for its 0-d arrays, which are fetched from their device."""
     values = [np.array(number)[()] for number in numbers]
     hollow(tensor._final_layout().shape)[joined_key(key, values)]  # for its errors
     return joined_key(key, list(map(int, values)))
@@ -138,7 +144,10 @@ def _picks_one(key: Key, shape: Shape) -> bool:
 
 
 def _would_fail(shape: Dims, key: Key, arrays: list[Any], value: Any) -> bool:
-    """A write that fails later poisons its tensor, so a plain index is looked at now."""
+    """Whether the plain arrays of an index show that a write through it must fail.
+
+    The fallback then raises at the call. A write that failed later would spoil the whole tensor.
+    """
     dims: list[Any] = list(map(shape_of, arrays))
     remaining, counts = iter(arrays), []
     for part, sizes, _ in walk(shape, key, dims):

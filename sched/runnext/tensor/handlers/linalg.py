@@ -16,7 +16,7 @@ from runnext.tensor.impl import TensorImpl
 
 @cache
 def _result_type(fn: Callable[..., Any]) -> Any:
-    """NumPy does not export its named tuples."""
+    """The named tuple that `fn` returns, which NumPy does not export."""
     return type(fn(np.ones((1, 1))))
 
 

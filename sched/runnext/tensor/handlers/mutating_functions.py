@@ -47,6 +47,7 @@ def method_may_write(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 @lru_cache(maxsize=1024)
 def _harmless_positions(func: Callable[..., Any]) -> float:
+    """How many positional arguments come before the first that `func` may write to."""
     try:
         parameters = inspect.signature(func).parameters.values()
     except ValueError:  # written in C; none of those has `out` before its third place

@@ -28,7 +28,7 @@ def _clip(tensor: TensorImpl, given: dict[str, Any]) -> Any:
 
 
 def _clip_function(tensor: TensorImpl, given: dict[str, Any]) -> Any:
-    """The bounds have two pairs of names, and the older pair goes together."""
+    """`np.clip` takes `a_min` and `a_max`, both or neither, or else `min` and `max`."""
     named = given.keys() & {"a_min", "a_max", "min", "max"}
     if named == {"a_min", "a_max"}:
         given["min"], given["max"] = given.pop("a_min"), given.pop("a_max")

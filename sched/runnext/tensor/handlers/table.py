@@ -1,7 +1,7 @@
 """The NumPy functions and array methods that tensors handle without waiting for a value.
 
-A handler takes the tensor that NumPy asked, and the call's own arguments. It
-returns NOT_HANDLED to leave the call to the fallback.
+A handler takes the tensor that NumPy dispatched on, and the call's own arguments. It returns
+NOT_HANDLED to leave the call to the fallback.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,10 @@ def _join(op: ops.Op, tensor: TensorImpl, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _on_first(handle: Callable[..., Any], most_args: int, *keywords: str) -> Handler:
-    """Handles calls whose first argument is the tensor, and whose others are among those named."""
+    """A handler for calls whose first argument is the tensor.
+
+    It takes at most `most_args` more by position, and only these `keywords`.
+    """
 
     def handler(tensor: TensorImpl, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not args or args[0] is not tensor or len(args) > most_args + 1:
@@ -51,24 +54,26 @@ def _on_first(handle: Callable[..., Any], most_args: int, *keywords: str) -> Han
     return handler
 
 
-def _through(
+def _view_like(
     apply: Callable[..., Any], fn: Callable[..., Any], most_args: int, *keywords: str
 ) -> Handler:
+    """A handler that has `apply` work out a view, from what NumPy's `fn` does to a dummy."""
+
     def handle(tensor: TensorImpl, /, *args: Any, **kwargs: Any) -> Any:
-        return apply(tensor, lambda stand_in: fn(stand_in, *args, **kwargs))
+        return apply(tensor, lambda dummy: fn(dummy, *args, **kwargs))
 
     return _on_first(handle, most_args, *keywords)
 
 
-_ANY = 64  # NumPy's largest rank
-_permuting = partial(_through, views.permuted)
-_reshaping = partial(_through, views.reshaped)
+_MAX_RANK = 64  # NumPy's limit
+_permuting = partial(_view_like, views.permuted)
+_reshaping = partial(_view_like, views.reshaped)
 
 METHODS: dict[str, Handler] = {
     **{name: partial(_reduce, op) for name, op in ops.REDUCTIONS.items()},
-    "transpose": _permuting(np.ndarray.transpose, _ANY),
+    "transpose": _permuting(np.ndarray.transpose, _MAX_RANK),
     "swapaxes": _permuting(np.ndarray.swapaxes, 2),
-    "reshape": _reshaping(np.ndarray.reshape, _ANY),
+    "reshape": _reshaping(np.ndarray.reshape, _MAX_RANK),
     "squeeze": _reshaping(np.ndarray.squeeze, 1, "axis"),
     "ravel": _on_first(views.raveled, 0),
     "flatten": _on_first(partial(views.raveled, always_copy=True), 0),

@@ -1,4 +1,4 @@
-"""Indexing, reshaping and other views, which need a layout and no value; and copies."""
+"""Indexing, reshaping and other views, which need a layout but no value; and plain copies."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -85,7 +85,10 @@ def _set_scalar(tensor: TensorImpl, key: Any, value: Any) -> Any:
 
 
 def permuted(tensor: TensorImpl, rearrange: Callable[[Array], Array]) -> Any:
-    """Apply a NumPy function that only reorders axes, by watching what it does to a stand-in."""
+    """Apply a NumPy function that only reorders axes.
+
+    It runs on a dummy whose strides are the numbers of its axes, so its result shows the order.
+    """
     layout = tensor._final_layout()
     if layout.scalar:
         return NOT_HANDLED
@@ -99,7 +102,7 @@ def reshaped(tensor: TensorImpl, rearrange: Callable[[Array], Array]) -> Any:
     layout = tensor._final_layout()
     if layout.scalar:
         return NOT_HANDLED
-    shape = rearrange(_stand_in(layout)).shape
+    shape = rearrange(_dummy(layout)).shape
     view = views.reshape(layout, shape)
     if view is not None:
         return tensor._view(view)
@@ -145,6 +148,7 @@ def component(tensor: TensorImpl, name: str) -> Any:
 
 
 def _view_by(params: str, rule: Callable[..., Layout]) -> Handler:
+    """A handler for a view whose layout `rule` makes from the tensor's and the parameters."""
     first = params.split()[0]
 
     def handle(tensor: TensorImpl, given: dict[str, Any]) -> Any:
@@ -158,7 +162,8 @@ def _view_by(params: str, rule: Callable[..., Layout]) -> Handler:
     return handler(params, handle)
 
 
-def _stand_in(layout: Layout) -> Array:
+def _dummy(layout: Layout) -> Array:
+    """An array of this shape that takes one byte, on which NumPy can check the arguments."""
     return np.ndarray(layout.shape, np.bool_, b"\0", 0, (0,) * len(layout.shape))
 
 
@@ -171,11 +176,11 @@ def _flipped(layout: Layout, axis: Any = None) -> Layout:
 
 
 def _broadcast(layout: Layout, shape: Any) -> Layout:
-    return views.broadcast(layout, np.broadcast_to(_stand_in(layout), shape).shape)
+    return views.broadcast(layout, np.broadcast_to(_dummy(layout), shape).shape)
 
 
 def _diagonal(layout: Layout, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Layout:
-    _stand_in(layout).diagonal(offset, axis1, axis2)  # for its errors
+    _dummy(layout).diagonal(offset, axis1, axis2)  # for its errors
     ndim = len(layout.shape)
     rows, columns = (normalize_axis_index(axis, ndim) for axis in (axis1, axis2))
     key = [slice(None)] * ndim
