@@ -197,6 +197,7 @@ COMPOSED = [
     "xp.repeat(x, 2, axis=1)",
     "xp.take_along_axis(x, xp.argsort(x, descending=True))",
     "xp.stack(xp.unstack(x)[::-1])",
+    "xp.stack([xp.sum(x), xp.max(x)])",
     "xp.concat(xp.meshgrid(x[0], x[1]))",
     "xp.concat(xp.broadcast_arrays(x, x[0]))",
     "xp.linalg.trace(x) * xp.linalg.outer(x[0], xp.linalg.diagonal(x))",

@@ -175,7 +175,8 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
     """Join tensors of one shape along a new axis."""
-    return np.stack(_all_arrays(arrays), axis=axis)
+    # An op on 0-d operands leaves a GPU if it names an axis, so the default is left unsaid.
+    return np.stack(_all_arrays(arrays), axis) if axis else np.stack(_all_arrays(arrays))
 
 
 def _all_arrays(arrays: Sequence[Any]) -> tuple[Any, ...]:
