@@ -89,7 +89,7 @@ def test_a_second_failure_does_not_overwrite_the_first(tmp_path):
         ('{"version": 1, "token": 5}', "has a 'version' and a 'token'"),
         (json.dumps({"version": 2, "token": TOKEN}), "format version 2"),
         (json.dumps({"version": 1, "token": TOKEN[:-1]}), "damaged"),
-        (json.dumps({"version": 1, "token": "s4" + TOKEN[2:]}), "has version 4"),
+        (json.dumps({"version": 1, "token": "s5" + TOKEN[2:]}), "has version 5"),
     ],
 )
 def test_a_file_that_is_no_saved_failure(tmp_path, content, message):

@@ -76,6 +76,13 @@ def test_bare_faults_mean_all_and_tasks_are_a_limit():
     assert data["devices"]["sim:0"]["launches"]
 
 
+def test_tasks_and_engine_nodes_are_a_limit_together():
+    data = report("--seed", "0", "--size", "1000", "--tasks-and-nodes", "5000")
+    total = data["tasks"] + data["counts"].get("engine_nodes", 0)
+    assert total >= 5000
+    assert not data["compiled"] or data["tasks"] < 5000
+
+
 def test_the_first_limit_ends_the_run():
     assert report(*SMALL, "--duration", "1ns", "--runs", "1000")["rounds"] == 1
     assert report(*SMALL, "--duration", "2 hours", "--runs", "30")["rounds"] == 30

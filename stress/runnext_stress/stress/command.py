@@ -84,6 +84,9 @@ def stress(
         str | None, _option("Start rounds for this long, such as 90 or 10m.", metavar="TIME")
     ] = None,
     tasks: Annotated[int | None, _option("Start rounds until this many have run.", min=1)] = None,
+    tasks_and_nodes: Annotated[
+        int | None, _option("Likewise, counting tasks and the engine's nodes together.", min=1)
+    ] = None,
     size: Annotated[
         int | None,
         _option(
@@ -133,10 +136,10 @@ def stress(
         seconds = None if duration is None else _seconds(duration, math.inf)
     with _blaming("--timeout"):
         patience = None if timeout is None else math.ceil(_seconds(timeout, plan.MAX_TIMEOUT))
-    if runs is None and seconds is None and tasks is None:
+    if runs is None and seconds is None and tasks is None and tasks_and_nodes is None:
         runs = invocation.DEFAULT_RUNS if program else plan.DEFAULT_RUNS if replay is None else 1
     processes = processes or (usable_cpus() if program else 1)
-    limits = Limits(runs, seconds, tasks, max_failures, processes)
+    limits = Limits(runs, seconds, tasks, tasks_and_nodes, max_failures, processes)
     display = Display(sys.stderr if as_json else sys.stdout)
     graphs: dict[str, object] = {
         "size": size,
@@ -146,7 +149,12 @@ def stress(
         "faults": faults or None,
     }
     if program:
-        others = {"tasks": tasks, "max-growth": max_growth, "replay": replay}
+        others = {
+            "tasks": tasks,
+            "tasks-and-nodes": tasks_and_nodes,
+            "max-growth": max_growth,
+            "replay": replay,
+        }
         _refuse("PROGRAM", "it runs in place of the random graphs", {**graphs, **others})
         tally = _stress_program(_invocation(program, seed, patience), limits, output, display)
         _conclude(tally, display, as_json)
@@ -239,7 +247,12 @@ def _seconds(text: str, most: float) -> float:
 
 
 def _length(limits: Limits, rounds: str) -> str:
-    counts = {rounds: limits.runs, "seconds": limits.seconds, "tasks": limits.tasks}
+    counts = {
+        rounds: limits.runs,
+        "seconds": limits.seconds,
+        "tasks": limits.tasks,
+        "tasks and engine nodes": limits.tasks_and_nodes,
+    }
     return " or ".join(f"{count:,.15g} {unit}" for unit, count in counts.items() if count)
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 # Raise it when the same settings come to mean another round, and keep the earlier rounds playable.
-# 2 added the fused graphs, and 3 the pipelines, maps and jobs.
-VERSION = 3
+# 2 added the fused graphs, 3 the pipelines, maps and jobs, and 4 the graphs for the engine.
+VERSION = 4
 
 DEFAULT_RUNS = 24
 DEFAULT_SIZE = 2000

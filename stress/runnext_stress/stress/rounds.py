@@ -21,7 +21,7 @@ from runnext_stress.stress import (
 from runnext_stress.stress.plan import Fault, Mode, Round
 
 _OF_WORKERS = ("steals", "overflows", "slot_hits", "handoffs")
-_OF_ENGINE = {f"engine_{name}": name for name in ("jobs", "tiles", "steals", "slot_hits")}
+_OF_ENGINE = {f"engine_{name}": name for name in ("jobs", "nodes", "tiles", "steals", "slot_hits")}
 MECHANISMS = (*_OF_WORKERS, *(_OF_ENGINE if IS_COMPILED else ()), *trials.MECHANISMS)
 
 _TASKS_PER_TENSOR_STEP = 20

@@ -33,16 +33,22 @@ class Workload(Protocol):
 
 @dataclass(frozen=True)
 class Limits:
-    """No round starts once any of the first four is reached. One of the first three is set."""
+    """No round starts once any of the first five is reached. One of the first four is set."""
 
     runs: int | None
     seconds: float | None
     tasks: int | None
+    tasks_and_nodes: int | None
     max_failures: int
     processes: int
 
     def fraction_done(self, tally: Tally, rounds: int) -> float:
-        parts = (rounds, self.runs), (tally.seconds(), self.seconds), (tally.tasks, self.tasks)
+        parts = (
+            (rounds, self.runs),
+            (tally.seconds(), self.seconds),
+            (tally.tasks, self.tasks),
+            (tally.tasks + tally.engine_nodes, self.tasks_and_nodes),
+        )
         return min(1, max(done / limit for done, limit in parts if limit is not None))
 
     def allow_another(self, tally: Tally, begun: int) -> bool:

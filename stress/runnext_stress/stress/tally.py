@@ -24,6 +24,10 @@ class Tally(ABC):
         self.was_interrupted = False
         self._began = time.monotonic()
 
+    @property
+    def engine_nodes(self) -> int:
+        return 0
+
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
@@ -75,6 +79,10 @@ class RoundTally(Tally):
         if result.resident_bytes:
             self._resident[pid].append(result.resident_bytes)
 
+    @property
+    def engine_nodes(self) -> int:
+        return self.counts["engine_nodes"]
+
     def growths(self) -> list[memory.Growth]:
         return [x for samples in self._resident.values() if (x := memory.growth(samples))]
 
@@ -97,7 +105,8 @@ class RoundTally(Tally):
                 self.problems.append(f"resident memory grew by {amounts}")
 
     def status(self) -> str:
-        return f"{self.rounds:,} rounds, {self.tasks:,} tasks, {len(self.failures)} failed"
+        work = f"{self.tasks:,} tasks, {self.engine_nodes:,} engine nodes"
+        return f"{self.rounds:,} rounds, {work}, {len(self.failures)} failed"
 
     def summary(self) -> Iterator[str]:
         yield f"{self.tasks:,} tasks: {_counts(self.counts)}"

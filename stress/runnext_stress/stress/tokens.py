@@ -1,4 +1,4 @@
-"""A round's settings as one word, such as `s3-7-2000-2-cpu-threads-ecdmtx-120-<checksum>`."""
+"""A round's settings as one word, such as `s4-7-2000-2-cpu-threads-ecdmtx-120-<checksum>`."""
 
 import re
 import shlex

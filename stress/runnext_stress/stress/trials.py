@@ -1,4 +1,4 @@
-"""A round's pipelines, maps and jobs, played beside its other graphs."""
+"""A round's pipelines, maps, jobs and graphs for the engine, played beside its other graphs."""
 
 import gc
 import random
@@ -9,7 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import runnext
-from runnext_stress.stress import channel_graphs, channel_runs, job_graphs, map_graphs
+from runnext.core.lowlevel import IS_COMPILED
+from runnext_stress.stress import (
+    channel_graphs,
+    channel_runs,
+    engine_graphs,
+    job_graphs,
+    map_graphs,
+)
 from runnext_stress.stress.plan import Mode, Round
 from runnext_stress.stress.trial import DELAYS, Trial
 
@@ -23,7 +30,7 @@ def generate(executor: runnext.Executor, plan: Round) -> list[Trial]:
     if plan.version < 3:
         return []
     rng = random.Random(f"trials {plan.seed}")  # its own, so the other graphs stay as they were
-    trials: list[Trial] = []
+    trials = _for_the_engine(executor, plan)  # first, so that they run beside the task graph
     for _ in range(plan.size // _TASKS_PER_TRIAL + 1):
         trials += [
             channel_runs.PipelineTrial(executor, channel_graphs.generate(rng, plan)),
@@ -31,6 +38,14 @@ def generate(executor: runnext.Executor, plan: Round) -> list[Trial]:
             job_graphs.JobsTrial(executor, job_graphs.generate(rng, plan)),
         ]
     return trials
+
+
+def _for_the_engine(executor: runnext.Executor, plan: Round) -> list[Trial]:
+    if plan.version < 4 or plan.mode is Mode.RACE or not IS_COMPILED:  # those two have no engine
+        return []
+    rng = random.Random(f"engine {plan.seed}")
+    kinds = engine_graphs.ReplayTrial, engine_graphs.PythonJobTrial
+    return [kind(executor, rng, plan) for kind in kinds]
 
 
 @contextmanager
@@ -55,12 +70,13 @@ def check(executor: runnext.Executor, trials: list[Trial]) -> list[str]:
     runnext.timer(DELAYS[0]).result()  # the timers' thread is then through with earlier alarms
     if any(trial.values_alive() for trial in trials):
         gc.collect()
-    problems = []
-    for index, trial in enumerate(trials):
+    problems, seen = [], Counter[str]()
+    for trial in trials:
         lines = [*trial.check()]
         if alive := trial.values_alive():
             lines.append(f"{alive} values are still in memory")
-        problems += [f"{trial.kind} {index}: {line}" for line in lines]
+        problems += [f"{trial.kind} {seen[trial.kind]}: {line}" for line in lines]
+        seen[trial.kind] += 1
     scheduler = executor._scheduler
     held = {"groups or timeouts": len(scheduler.scopes), "maps": len(scheduler.batches)}
     problems += [f"the executor still holds {n} {name}" for name, n in held.items() if n]
