@@ -22,6 +22,7 @@ def _frequent_faults(monkeypatch):
 def played(kind, ex, *faults):
     trial = kind(ex, random.Random(0), Round(0, 1000, faults=frozenset(faults)))
     trial.play()
+    trial.play_alone()
     return trial
 
 

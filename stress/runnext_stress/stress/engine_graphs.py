@@ -31,27 +31,27 @@ _TILES_PER_SLEEP = 101
 
 
 class _EngineTrial(Trial):
-    """Runs half of its batches at once, on two plain threads and in tasks, and then the rest.
-
-    The rest run one at a time, because only an idle worker helps with a job and steals its nodes.
-    """
+    """Runs half of its batches at once, on two plain threads and in tasks, and the rest alone."""
 
     def __init__(self, executor: runnext.Executor, rng: random.Random, batches: int) -> None:
         super().__init__(executor)
-        self._seeds = [rng.getrandbits(32) for _ in range(batches)]
+        seeds = [rng.getrandbits(32) for _ in range(batches)]
+        self._together, self._alone = seeds[1::2], seeds[::2]
 
     def play(self) -> None:
-        half = len(self._seeds) // 2
         with ThreadPoolExecutor(2, "stress-engine") as threads:
             futures: list[Future[None]] = [
                 (threads if seed % 3 else self.executor).submit(self._run_batch, seed)
-                for seed in self._seeds[:half]
+                for seed in self._together
             ]
             with runnext.blocking():
                 threads.shutdown()
         for future in futures:
             future.result()
-        for seed in self._seeds[half:]:
+
+    def play_alone(self) -> None:
+        """Only an idle worker helps with a job, so most steals happen here."""
+        for seed in self._alone:
             self._run_batch(seed)
 
     def _run_batch(self, seed: int) -> None:
@@ -145,10 +145,7 @@ class ReplayTrial(_EngineTrial):
     def play(self) -> None:
         start = np.zeros((self._function.rows, _ROW), np.uint64)
         self._graph = self.executor.capture(self._function, start, np.ones(1), np.arange(_ROW))
-        try:
-            super().play()
-        finally:
-            self._graph = None
+        super().play()
 
     def _run_batch(self, seed: int) -> None:
         starts = _random_words(seed, _BATCH, self._function.rows, _ROW)

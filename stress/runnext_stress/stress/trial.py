@@ -47,6 +47,9 @@ class Trial:
         """On a thread or in a task."""
         raise NotImplementedError
 
+    def play_alone(self) -> None:
+        """Called after `play`, once the round's other trials and its task graph have ended."""
+
     def check(self) -> Iterator[str]:
         """Ask after shutdown, when nothing can run late."""
         yield from self.problems

@@ -4,7 +4,7 @@ import gc
 import random
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -53,14 +53,16 @@ def playing(trials: list[Trial], plan: Round) -> Iterator[None]:
     """They start as the block does, and it waits for them. One in four is played by a task."""
     with ThreadPoolExecutor(_AT_ONCE, "stress-trial") as threads:
         futures = [
-            trial.executor.submit(_play, trial)
+            trial.executor.submit(_play, trial, trial.play)
             if plan.mode is Mode.RACE or (plan.seed + index) % 4 == 0
-            else threads.submit(_play, trial)
+            else threads.submit(_play, trial, trial.play)
             for index, trial in enumerate(trials)
         ]
         yield
         for future in futures:
             future.result()
+    for trial in trials:
+        _play(trial, trial.play_alone)
 
 
 def check(executor: runnext.Executor, trials: list[Trial]) -> list[str]:
@@ -87,9 +89,9 @@ def events(trials: list[Trial]) -> Counter[str]:
     return Counter(event for trial in trials for event in trial.events)
 
 
-def _play(trial: Trial) -> None:
+def _play(trial: Trial, part: Callable[[], None]) -> None:
     try:
-        trial.play()
+        part()
     except Exception as error:
         traceback.print_exc()
         trial.problems.append(f"it raised {error!r}")
