@@ -1,4 +1,4 @@
-"""`explore` and `replay`."""
+"""`explore` and `replay`. They import the rest of race mode on first use."""
 
 import inspect
 import operator
@@ -32,11 +32,35 @@ def explore(
     include: Iterable[str] = (),
     **options: Any,
 ) -> T:
-    """Call `program(executor)` under `runs` schedules, and return the value that all of them gave.
+    """Run `program` under many schedules of its tasks and threads, and return its result.
 
-    Raises `RaceError` for a data race, a deadlock, an exception or a value that differs.
-    `timeout` is the seconds that one step may spend blocked. `switch` is "lines", "sync" or
-    "tasks", and `include` names libraries to switch inside. `options` go to `Executor`.
+    Each run calls `program(executor)` with a new executor, lets only one task or thread run at a
+    time, and switches between them at different places. The run ends when all of its tasks and
+    threads have. Code runs many times slower than usual, so keep the inputs small. A pass says
+    nothing about schedules that were not tried. What the search could not see is logged to the
+    `runnext` logger at the `INFO` level.
+
+    Parameters:
+
+    - `program`: A function of one argument, the executor, which it need not use. It may be a
+      coroutine function. It must create its data anew on each call, and should return its result or
+      assert what must be true.
+    - `runs`: The number of schedules to try.
+    - `seed`: Chooses the schedules. The same seed tries the same ones.
+    - `timeout`: The seconds for which one step may be blocked before the run counts as stuck.
+    - `switch`: Where to switch. `"lines"` is between the lines of your code as well as at all other
+      switch points, `"sync"` is at locks, queues and sleeps, and `"tasks"` is only where code
+      submits or waits for runnext.
+    - `include`: The import names of installed libraries whose lines count as your code.
+    - `options`: Keyword arguments for `Executor`, other than `race` and `shuffle`.
+
+    Returns the value that every run returned. If that is a generator, it returns a list of what the
+    generator yields.
+
+    Raises `RaceError` for a data race on an array, a deadlock, an exception, a stuck step, or a
+    result that differs between runs. Pass the error's `token` to `replay` to repeat the failure.
+    Raises `TypeError` or `ValueError` for a bad argument, and `RuntimeError` if it is called from a
+    program that is being explored.
     """
     if operator.index(runs) < 1:
         raise ValueError("runs must be greater than 0")
@@ -54,17 +78,34 @@ def replay(
     timeout: float = DEFAULT_TIMEOUT,
     **options: Any,
 ) -> T:
-    """Run `program` under a `RaceError`'s schedule: raise the error again, or return its value.
+    """Run `program` again under the schedule in which `explore` found a failure.
 
-    Pass the `options` that `explore` had. A damaged token, or another program's, is a `ValueError`.
+    The program runs once, so breakpoints work. If the failure is a difference between two runs, or
+    the program's first run differed from its later ones, one run under the plain schedule comes
+    first.
+
+    Parameters:
+
+    - `program`: The function that was passed to `explore`.
+    - `token`: The `token` of the `RaceError`. It works in any process and on any machine.
+    - `timeout`: The seconds for which one step may be blocked before the run counts as stuck.
+    - `options`: The keyword arguments for `Executor` that `explore` was given. The token already
+      holds `max_workers`, `switch` and `include`.
+
+    Returns the program's result if the failure no longer happens. If the code or the version of
+    Python has changed, the token may stand for another schedule, so a pass then gives a
+    `RuntimeWarning`. Run `explore` again to check a fix.
+
+    Raises `RaceError` if the failure happens again, and `ValueError` if the token is damaged or
+    belongs to another program.
     """
-    from runnext.race.search.tokens import parse
+    from runnext.race.tokens import parse
 
     parsed = parse(token)
     options.setdefault("max_workers", parsed.workers or None)
     for name in Switching._fields:  # the token has them
         options.pop(name, None)
-    search = _search(program, timeout, parsed.recipe.switching, options)
+    search = _search(program, timeout, parsed.spec.switching, options)
     value: T = search.replay(token).value
     for sentence in search.changes:
         warnings.warn(f"The replay passed. {sentence}", RuntimeWarning, stacklevel=2)

@@ -1,15 +1,16 @@
-"""The pytest plugin. pytest loads it wherever runnext is installed, so it imports on need."""
+"""The pytest plugin. pytest loads it wherever runnext is installed, so it imports lazily."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
+from runnext_stress.race.pytest_selection import MARKER, is_asked_for
+
 if TYPE_CHECKING:
     import runnext
 
 EXPLORER = "runnext-explorer"
-MARKER = "runnext_race"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,10 +45,6 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(item.get_closest_marker(MARKER) for item in session.items):
         _load_explorer(session.config)
-
-
-def is_asked_for(config: pytest.Config) -> bool:
-    return (config.option.runnext_race, config.option.runnext_replay) != (None, None)
 
 
 def _load_explorer(config: pytest.Config) -> None:

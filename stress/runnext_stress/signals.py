@@ -1,4 +1,4 @@
-"""Stopping cleanly, for a command whose children have sessions of their own."""
+"""Signals, for a command whose child processes run in sessions of their own."""
 
 import signal
 import threading
@@ -21,3 +21,10 @@ def stop_requests() -> Iterator[list[int]]:
                 before = signal.signal(number, lambda number, frame: requests.append(number))
                 restore.callback(signal.signal, number, before)
         yield requests
+
+
+def how_it_ended(status: int) -> str:
+    """Describes a child's `returncode`."""
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

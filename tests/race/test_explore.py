@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.race.search.strategies import Kind, Recipe
-from runnext.race.search.tokens import Token, parse
-from runnext.race.simulation import schedule as world
+from runnext.race.simulation import schedule
+from runnext.race.strategies import ScheduleSpec, Strategy
+from runnext.race.tokens import Token, parse
 from support import PATIENCE, fail, run_child, until
 
 
@@ -43,7 +43,7 @@ def test_one_missing_dependency_among_twenty_tasks_becomes_a_token_and_two_names
     assert f"when 'fetch' (submitted at {__file__}:{first_line + 8})" in str(error)
     assert f"before 'store' (submitted at {__file__}:{first_line + 3})" in str(error)
     assert isinstance(error.__cause__, KeyError)
-    assert len(parse(error.token).recipe.numbers) == 1
+    assert len(parse(error.token).spec.numbers) == 1
     assert len(error.token) <= 48
     assert runnext.explore(lambda ex: pipeline(ex, fixed=True), runs=300) == 5
 
@@ -101,10 +101,10 @@ def test_a_token_means_the_same_in_another_process(environment):
     assert child.stdout == f"{error}\n{replayed}\n", child.stderr
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", Strategy)
 def test_every_change_to_a_token_is_noticed(kind):
-    numbers = {Kind.HOLDS: (2**32 - 1, 0), Kind.NEWEST_FIRST: (), Kind.PCT: (9, 40, 3)}
-    token = Token(Recipe(kind, numbers.get(kind, (2**100,))), True, 3, 1234, 99, 5, 300)
+    numbers = {Strategy.HOLDS: (2**32 - 1, 0), Strategy.NEWEST_FIRST: (), Strategy.PCT: (9, 40, 3)}
+    token = Token(ScheduleSpec(kind, numbers.get(kind, (2**100,))), True, 3, 1234, 99, 5, 300)
     text = str(token)
     assert parse(text) == token
     damaged = [text[:end] for end in range(len(text))] + [text + "a", text + "é"]
@@ -245,7 +245,7 @@ def test_a_program_without_end_is_stopped(monkeypatch):
         while True:
             ex.submit(int).result()
 
-    monkeypatch.setattr(world, "MAX_STEPS", 200)
+    monkeypatch.setattr(schedule, "MAX_STEPS", 200)
     assert "did not end within 200 steps" in str(failure(program))
 
 
@@ -346,3 +346,15 @@ def test_two_callbacks_that_write_one_array_race():
             ex.submit(np.ones, 2).add_done_callback(lambda f: np.add(total, f.result(), total))
 
     assert "data race on total[0:2]" in str(failure(program))
+
+
+def test_tasks_from_one_line_have_different_names_in_a_report():
+    def program(ex):
+        x = np.zeros(4)
+        for value in (1, 2):
+            ex.options(name="fill").submit(x.fill, value)
+
+    with pytest.raises(runnext.RaceError) as caught:
+        runnext.explore(program)
+    names = [line.partition(" (")[0].strip() for line in str(caught.value).splitlines()[1:3]]
+    assert names == ["'fill'", "'fill' #2"]

@@ -15,8 +15,8 @@ import pytest
 
 import runnext
 from race.threaded import in_threads
-from runnext.race.search.tokens import parse
 from runnext.race.simulation import schedule
+from runnext.race.tokens import parse
 
 
 def failure(program, **options):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import runnext
-from runnext.race.search.tokens import parse
+from runnext.race.tokens import parse
 from runnext_devices.sync.platform import SYSTEM
 
 pytestmark = pytest.mark.filterwarnings("ignore:live results")

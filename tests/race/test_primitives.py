@@ -21,9 +21,9 @@ import pytest
 
 import runnext
 from race.threaded import in_threads
+from runnext.race.actors import Actor
 from runnext.race.detector import reach
-from runnext.race.simulation.actors import Actor
-from runnext.race.simulation.platform import ProgramThread
+from runnext.race.platform import ProgramThread
 from support import PATIENCE, until
 
 either_switch = pytest.mark.parametrize("switch", ["lines", "sync"])

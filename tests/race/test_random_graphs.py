@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runnext
-from runnext.race.detector.regions import Region
+from runnext.race.detector.regions import MemoryRegion
 
 EXAMPLES = 40 * int(os.environ.get("RUNNEXT_TEST_EFFORT", 1))
 SIDE = 4
@@ -179,7 +179,7 @@ def test_two_regions_meet_exactly_where_their_bytes_do(choices):
         raw[...] = 0
         view[...] = np.frombuffer(b"\1" * 8, dtype)[0]
         painted.append(raw.astype(bool))
-        regions.append(Region.of(view))
+        regions.append(MemoryRegion.of(view))
     common = regions[0].common_addresses(regions[1]) - raw.ctypes.data
     assert bool(len(common)) == (painted[0] & painted[1]).any()
     assert (painted[0] & painted[1])[common].all()

@@ -19,8 +19,8 @@ from runnext_devices.simulated.pool import Pool
 from runnext_devices.simulated.timeline import Stream, Timeline
 from runnext_devices.streams.context import DeviceContext
 from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
-from runnext_stress.stress.plan import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.rounds import play
+from runnext_stress.stress.settings import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.task_graphs import Access, Node
 from support import fail, workers_held
 

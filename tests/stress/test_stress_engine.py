@@ -8,8 +8,8 @@ from runnext.backends import host
 from runnext.core.lowlevel import IS_COMPILED, Job
 from runnext_stress.stress import engine_graphs
 from runnext_stress.stress.engine_graphs import PythonJobTrial, ReplayTrial
-from runnext_stress.stress.plan import Fault, Round
 from runnext_stress.stress.rounds import play
+from runnext_stress.stress.settings import Fault, Round
 
 pytestmark = pytest.mark.skipif(not IS_COMPILED, reason="needs the native engine")
 

@@ -3,8 +3,8 @@
 import pytest
 
 import runnext
-from runnext_stress.stress.plan import DEFAULT_RACE_SIZE, Fault, Mode, Round
 from runnext_stress.stress.rounds import play
+from runnext_stress.stress.settings import DEFAULT_RACE_SIZE, Fault, Mode, Round
 
 
 def plan(seed, mode=Mode.RACE):

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from runnext_stress.stress import channel_graphs, fused_graphs, saved, tensor_graphs, tokens
-from runnext_stress.stress.plan import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.rounds import Result, play
+from runnext_stress.stress.settings import Fault, Mode, Round, parse_faults
 
 PLAN = Round(7, 100, 3, "sim:1", Mode.RACE, frozenset({Fault.ERRORS, Fault.MEMORY}), 9)
 TOKEN = tokens.encode(PLAN)

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from runnext_stress.cli import app
 from runnext_stress.stress import display, processes, tokens
-from runnext_stress.stress.plan import Fault, Round
+from runnext_stress.stress.settings import Fault, Round
 from support import PATIENCE, until
 
 SMALL = ("--seed", "0", "--size", "40")
@@ -151,11 +151,11 @@ def test_the_run_goes_on_after_a_crash_or_a_stray_error(plant):
             thread.join()
     """)
     data = report(*SMALL, "--runs", "3")
-    crash, stray = data["failures"]
+    crash, unreported = data["failures"]
     assert data["rounds"] == 3
     assert (crash["verdict"], crash["details"]) == ("crashed", ["last words"])
     assert "signal 9" in crash["problems"][0]
-    assert "reached no caller: ValueError" in stray["problems"][0]
+    assert "reached no caller: ValueError" in unreported["problems"][0]
 
 
 def test_a_leak_fails_the_run(plant):

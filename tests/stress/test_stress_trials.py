@@ -20,9 +20,9 @@ from runnext_stress.stress.channel_model import Operation
 from runnext_stress.stress.channel_runs import PipelineTrial
 from runnext_stress.stress.job_graphs import Job, Jobs, JobsTrial
 from runnext_stress.stress.map_graphs import Map, MapTrial
-from runnext_stress.stress.plan import Fault, Mode, Round
 from runnext_stress.stress.rounds import play
-from runnext_stress.stress.trial import Parcel
+from runnext_stress.stress.settings import Fault, Mode, Round
+from runnext_stress.stress.trial import Payload
 
 TRIALS = {Pipeline: PipelineTrial, Map: MapTrial, Jobs: JobsTrial}
 
@@ -101,10 +101,10 @@ def test_earlier_rounds_have_none(version):
 
 
 def test_a_problem_fails_the_round(monkeypatch):
-    def drop_parcels(usual, channel, value):
-        return None if isinstance(value, Parcel) else usual(channel, value)
+    def drop_payloads(usual, channel, value):
+        return None if isinstance(value, Payload) else usual(channel, value)
 
-    wrap(monkeypatch, Channel, "_try_send", drop_parcels)
+    wrap(monkeypatch, Channel, "_try_send", drop_payloads)
     result = play(Round(0, 40))
     assert result.verdict == "wrong"
     assert re.match(r"pipeline 0: channel \d+: value \d+ was lost", result.problems[0])

@@ -10,7 +10,17 @@ from runnext.core.lowlevel import DeadlockError
 
 
 class RaceError(RuntimeError):
-    """Race mode found a failure. `token` makes `runnext.replay` raise it again."""
+    """Race mode found a failure: a data race, a deadlock, an exception or a result that varies.
+
+    `explore` and `replay` raise it. So does an `Executor(race=seed)`, from `shutdown` or from a
+    wait that can never end. The message is the whole report. Its first line says what failed, and
+    the rest names the tasks and lines involved and suggests a fix. If the program raised an
+    exception, that exception is the `__cause__`.
+
+    The attribute `token` is a short string that describes the schedule. `runnext.replay(program,
+    token)` runs that schedule again, in this process or in another. The error can be pickled, with
+    its token.
+    """
 
     def __init__(self, message: str = "", token: str = "") -> None:
         super().__init__(message)
@@ -21,7 +31,7 @@ class RaceError(RuntimeError):
 
 
 class FailureKind(Enum):
-    """Tokens hold a mark of these values."""
+    """Tokens hold a hash of these values, so they can never change."""
 
     RACE = "race"
     UNDECLARED_READ = "read"

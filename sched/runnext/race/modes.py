@@ -8,7 +8,7 @@ import os
 from typing import NamedTuple
 
 from runnext.core.lowlevel import Internals
-from runnext.race.simulation.platform import calling
+from runnext.race.platform import calling
 from runnext_devices.environment import is_switched_off
 from runnext_devices.sync.platform import SYSTEM
 
@@ -25,7 +25,7 @@ class Mode(NamedTuple):
 def choose_mode(shuffle: int | None, race: int | None, internals: Internals) -> Mode:
     mode = Mode(_given("shuffle", shuffle), _given("race", race))
     if internals.platform is not SYSTEM or internals.observer or internals.policies:
-        return Mode()  # our own tests and tools have taken the seams
+        return Mode()  # one of our own tests or tools has already replaced these parts
     if is_being_explored():
         return Mode(race=0)
     if shuffle is None and race is None:
@@ -36,8 +36,12 @@ def choose_mode(shuffle: int | None, race: int | None, internals: Internals) -> 
 
 
 def is_being_explored() -> bool:
-    baton = None if calling.member is None else calling.member.baton
-    return baton is not None and not baton.is_dissolved and getattr(baton, "is_explored", False)
+    platform = None if calling.managed is None else calling.managed.platform
+    return (
+        platform is not None
+        and not platform.is_free_running
+        and getattr(platform, "is_explored", False)
+    )
 
 
 def checked_seed(name: str, value: int) -> int:

@@ -21,7 +21,7 @@ _LONGEST_JITTER = 200e-6
 def shuffled(internals: Internals, seed: int) -> Internals:
     platform = _JitteryPlatform(seed)
     queue: Any = partial(_ShuffledQueue, platform.random)
-    observer = _Jostler(platform)
+    observer = _JitteryObserver(platform)
     return replace(internals, platform=platform, queue=queue, observer=observer, engine_seed=seed)
 
 
@@ -40,7 +40,7 @@ class _JitteryPlatform(Platform):
 
 
 class _JitteryLock:
-    """Every sleep and wake-up goes through one of these, but for those in the native engine."""
+    """Every sleep and wake-up of the scheduler uses one, except those in the native engine."""
 
     def __init__(self, platform: _JitteryPlatform) -> None:
         self._jitter = platform.jitter
@@ -76,7 +76,7 @@ class _ShuffledQueue(RunQueue):
         return batch
 
 
-class _Jostler:
+class _JitteryObserver:
     def __init__(self, platform: _JitteryPlatform) -> None:
         self._platform = platform
 

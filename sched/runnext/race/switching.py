@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from runnext.core.lowlevel import OUR_PACKAGES
 
-SWITCHES = ("lines", "sync", "tasks")  # tokens hold a place in this
+SWITCHES = ("lines", "sync", "tasks")  # tokens hold an index into this
 _MODELLED = frozenset({*OUR_PACKAGES, "threading", "queue", "concurrent", "importlib"})
 
 

@@ -1,4 +1,4 @@
-"""What a script prints, whatever it does to its streams."""
+"""Captures what a script prints, even if it closes or replaces its streams."""
 
 import io
 import os

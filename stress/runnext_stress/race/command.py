@@ -20,9 +20,9 @@ from runnext.race.findings import RaceError
 from runnext.race.modes import DEFAULT_TIMEOUT
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.explorer import Search
-from runnext.race.search.strategies import Recipe
-from runnext.race.search.tokens import parse
+from runnext.race.strategies import ScheduleSpec
 from runnext.race.switching import SWITCHES, Switching
+from runnext.race.tokens import parse
 from runnext_stress.quoting import shell_command
 from runnext_stress.race.plain_run import run_plainly
 from runnext_stress.race.script import Script, importing_from
@@ -116,9 +116,9 @@ def _explore(program: Script, switching: Switching, runs: int, seed: int) -> lis
     ) as progress:
         bar = progress.add_task("schedules", total=runs)
 
-        def attempt(recipe: Recipe, masked: CandidateRace | None) -> Attempt:
+        def attempt(spec: ScheduleSpec, masked: CandidateRace | None) -> Attempt:
             progress.update(bar, completed=program.runs, refresh=True)
-            return program.attempt(recipe, masked)
+            return program.attempt(spec, masked)
 
         search = Search(attempt, program.target.name, 0, partial(_advice, program), switching)
         try:
@@ -183,7 +183,7 @@ def _show_errors(lines: list[str]) -> None:
 def _show_cause(program: Script, error: RaceError) -> None:
     """What Python would have printed."""
     if program.is_quiet:
-        program.attempt(parse(error.token).recipe)  # the latest run may have been one that passed
+        program.attempt(parse(error.token).spec)  # the latest run may have been one that passed
         _show_errors(program.errors.lines())
     if error.__cause__ is None or isinstance(error.__cause__, SystemExit):
         return

@@ -13,8 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from tempfile import TemporaryFile
 
-from runnext_stress.signals import stop_requests
-from runnext_stress.stress.processes import how_it_ended
+from runnext_stress.signals import how_it_ended, stop_requests
 
 _POLL_SECONDS = 0.05
 _KEPT_BYTES = 1 << 20  # of the end of its standard error
@@ -36,7 +35,7 @@ class PlainRun:
 
 
 def run_plainly(words: Sequence[str], seconds: float) -> PlainRun:
-    """A signal to stop does not reach the run, so it is killed, and `KeyboardInterrupt` raised."""
+    """Ctrl-C does not reach the child, so this kills it and raises `KeyboardInterrupt`."""
     with TemporaryFile() as errors:
         with stop_requests() as stop:
             child = subprocess.Popen(

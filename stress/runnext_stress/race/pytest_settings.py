@@ -1,4 +1,4 @@
-"""How one test is explored: pytest's options, overridden by the test's markers."""
+"""AccessKind one test is explored: pytest's options, overridden by the test's markers."""
 
 from argparse import Namespace
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import pytest
 from runnext.exploring import DEFAULT_RUNS
 from runnext.race.modes import DEFAULT_TIMEOUT, checked_seed
 from runnext.race.switching import Switching
-from runnext_stress.pytest_plugin import MARKER
+from runnext_stress.race.pytest_selection import MARKER
 
 
 @dataclass

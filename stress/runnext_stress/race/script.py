@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 from runnext.race.detector.masking import CandidateRace
 from runnext.race.search.attempts import Attempt, attempt
-from runnext.race.search.strategies import Recipe
 from runnext.race.simulation.run import current_run
+from runnext.race.strategies import ScheduleSpec
 from runnext_stress.race.capture import Capture
 from runnext_stress.race.targets import Target
 
@@ -35,7 +35,7 @@ class Script:
         self.output, self.errors = Capture(), Capture()  # of the latest run
         self._exit_handlers: list[Callable[[], object]] = []
 
-    def attempt(self, recipe: Recipe, masked: CandidateRace | None = None) -> Attempt:
+    def attempt(self, spec: ScheduleSpec, masked: CandidateRace | None = None) -> Attempt:
         self.runs += 1
         with ExitStack() as stack:
             stack.enter_context(self._as_main_module())
@@ -53,7 +53,7 @@ class Script:
                 nothing = stack.enter_context(open(os.devnull))
                 stack.enter_context(patch.object(sys, "stdin", nothing))
             began = time.perf_counter()
-            result = attempt(self._main, self.timeout, recipe, masked)
+            result = attempt(self._main, self.timeout, spec, masked)
         self.longest_run = max(self.longest_run, time.perf_counter() - began)
         return result
 
@@ -73,7 +73,7 @@ class Script:
         raise SystemExit(status)
 
     def _register(self, handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        """The script's own run as each run ends. A library's is for the whole process."""
+        """The script's own handlers run at the end of each run, and a library's at real exit."""
         if sys._getframe(1).f_globals is vars(sys.modules["__main__"]):
             self._exit_handlers.append(partial(handler, *args, **kwargs))
             return handler

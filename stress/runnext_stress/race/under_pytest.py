@@ -16,18 +16,17 @@ import runnext
 from runnext.race.detector.masking import CandidateRace
 from runnext.race.findings import FailureKind, Finding, raised
 from runnext.race.modes import DEFAULT_TIMEOUT
+from runnext.race.platform import Aborted
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.explorer import Search
-from runnext.race.search.strategies import PLAIN, Recipe
-from runnext.race.search.tokens import parse
-from runnext.race.simulation.platform import Aborted
-from runnext.race.simulation.primitives.patches import as_outsider
+from runnext.race.simulation.primitives.patches import as_unmanaged
 from runnext.race.simulation.run import Run
-from runnext_stress.pytest_plugin import MARKER, is_asked_for
+from runnext.race.strategies import PLAIN, ScheduleSpec
+from runnext.race.tokens import parse
 from runnext_stress.quoting import not_an_option, shell_command
+from runnext_stress.race.pytest_selection import MARKER, is_explored
 from runnext_stress.race.pytest_settings import Settings
 
-_FIXTURE = "runnext_executor"
 _NOT_FAILURES = (
     *(KeyboardInterrupt, pytest.exit.Exception),
     *(pytest.skip.Exception, pytest.xfail.Exception),
@@ -53,7 +52,7 @@ class Explorer:
         # Of the present run of the present test:
         self._item: pytest.Item | None = None
         self._recipe = PLAIN
-        self._veiled: CandidateRace | None = None
+        self._masked: CandidateRace | None = None
         self._run: Run | None = None
         self._ending = ExitStack()  # closing it ends `_run`
         self._is_logged = False
@@ -69,13 +68,13 @@ class Explorer:
         executor = runnext.Executor()
         yield executor
         if is_begun:  # so the run goes on, and earlier fixtures are torn down meanwhile
-            _unless_dismissed(executor.shutdown)
+            _unless_aborted(executor.shutdown)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        if not _is_explored(item):
+        if not is_explored(item):
             return None
         try:
             self._settings = self._defaults.with_markers(item)
@@ -85,7 +84,7 @@ class Explorer:
         self._item, self._is_logged, self._unseen = item, False, []
         try:
             self._recipe, self._verdict = self._search(item)
-            self._is_logged, self._veiled = True, None
+            self._is_logged, self._masked = True, None
             self._run_test(item, nextitem)
         finally:
             self._item = self._run = self._verdict = self._time_limit = None
@@ -146,7 +145,7 @@ class Explorer:
     def pytest_timeout_set_timer(
         self, item: pytest.Item, settings: Any
     ) -> Generator[None, Any, Any]:
-        self._time_limit = settings if _is_explored(item) and not settings.func_only else None
+        self._time_limit = settings if is_explored(item) and not settings.func_only else None
         return (yield from _outside_the_run())
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
@@ -166,21 +165,19 @@ class Explorer:
         if self._run is None:
             assert self._item is not None
             timeout = self._settings.timeout
-            run = self._run = Run(self._recipe, timeout, is_explored=True, masked=self._veiled)
-            self._ending.callback(_unless_dismissed, run.end)
+            run = self._run = Run(self._recipe, timeout, is_explored=True, masked=self._masked)
+            self._ending.callback(_unless_aborted, run.end)
             self._ending.enter_context(_interruptible(run))
-            self._ending.callback(_unless_dismissed, run.finish_work)
+            self._ending.callback(_unless_aborted, run.finish_work)
             add = self._item.addfinalizer
             add(self._ending.close)
             # pytest would drop the remaining finalizers after one that raises `Aborted`.
             self._ending.enter_context(
-                patch.object(
-                    self._item, "addfinalizer", lambda x: add(partial(_unless_dismissed, x))
-                )
+                patch.object(self._item, "addfinalizer", lambda x: add(partial(_unless_aborted, x)))
             )
         return self._run
 
-    def _search(self, item: pytest.Item) -> tuple[Recipe, BaseException | None]:
+    def _search(self, item: pytest.Item) -> tuple[ScheduleSpec, BaseException | None]:
         settings = self._settings
         search = Search(
             partial(self._attempt, item),
@@ -196,19 +193,21 @@ class Explorer:
             else:
                 search.replay(str(self._token))
         except runnext.RaceError as error:
-            return parse(error.token).recipe, error.with_traceback(None)
+            return parse(error.token).spec, error.with_traceback(None)
         except ValueError as error:
             self._misfits += 1
-            if self._misfits < sum(map(_is_explored, item.session.items)):
+            if self._misfits < sum(map(is_explored, item.session.items)):
                 return plain, pytest.skip.Exception(str(error))
             return plain, pytest.fail.Exception(str(error), pytrace=False)
         except _DidNotRun:
             return self._recipe, None
         self._unseen = search.unseen()
-        return plain if self._token is None else self._token.recipe, None
+        return plain if self._token is None else self._token.spec, None
 
-    def _attempt(self, item: pytest.Item, recipe: Recipe, masked: CandidateRace | None) -> Attempt:
-        self._recipe, self._veiled = recipe, masked
+    def _attempt(
+        self, item: pytest.Item, spec: ScheduleSpec, masked: CandidateRace | None
+    ) -> Attempt:
+        self._recipe, self._masked = spec, masked
         reports = self._run_test(item, item.parent)  # which keeps wider fixtures alive
         run: Run | None = self._run
         if run is None or any(report.skipped for report in reports):
@@ -243,7 +242,7 @@ class Explorer:
 
 @contextmanager
 def _interruptible(run: Run) -> Iterator[None]:
-    """Only a signal ends a wait of the main thread's. This one is otherwise ignored."""
+    """Only a signal can end a wait on the main thread. SIGURG is otherwise ignored."""
     if not hasattr(signal, "SIGURG") or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -260,18 +259,12 @@ def _interruptible(run: Run) -> Iterator[None]:
         signal.signal(signal.SIGURG, before)
 
 
-def _unless_dismissed(function: Callable[[], object]) -> None:
+def _unless_aborted(function: Callable[[], object]) -> None:
     with suppress(Aborted):
         function()
 
 
 def _outside_the_run() -> Generator[None, Any, Any]:
     """Other plugins' hooks come during a run, and their threads and locks take no part."""
-    with as_outsider():
+    with as_unmanaged():
         return (yield)
-
-
-def _is_explored(item: pytest.Item) -> bool:
-    if item.get_closest_marker(MARKER):
-        return True
-    return is_asked_for(item.config) and _FIXTURE in getattr(item, "fixturenames", ())

@@ -4,11 +4,11 @@ import random
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from runnext_stress.stress.plan import Fault, Mode, Round
+from runnext_stress.stress.settings import Fault, Mode, Round
 from runnext_stress.stress.trial import DELAYS
 
 TASKS = ("plain", "async")
-_OUTSIDERS = ("thread", "asyncio")
+_THREADS = ("thread", "asyncio")
 _CAPACITIES = (0, 0, 0, 1, 1, 2, 5, 64)
 _EXTRAS = (None, None, None, "silent", "timer", "task")
 _MAX_VALUES = 60  # from one source
@@ -40,10 +40,10 @@ class Pipeline:
     grouped: bool = False  # its tasks are, but not its threads
 
 
-def generate(rng: random.Random, plan: Round) -> Pipeline:
+def generate(rng: random.Random, settings: Round) -> Pipeline:
     # A thread keeps its own timing, so a round with one would not repeat in race mode.
-    hosts = TASKS if plan.mode is Mode.RACE else TASKS * 3 + _OUTSIDERS
-    most = min(plan.size // 20 + 1, _MAX_VALUES)
+    hosts = TASKS if settings.mode is Mode.RACE else TASKS * 3 + _THREADS
+    most = min(settings.size // 20 + 1, _MAX_VALUES)
     pipeline = Pipeline([], [], grouped=rng.random() < 0.5)
     layers: list[list[Stage]] = [[] for _ in range(rng.randint(2, 4))]
     for layer in layers:
@@ -60,7 +60,7 @@ def generate(rng: random.Random, plan: Round) -> Pipeline:
         _attach(rng, channels, [stage.outputs for stage in senders])
         _attach(rng, channels, [stage.inputs for stage in receivers])
     for stage in pipeline.stages:
-        _add_faults(rng, stage, plan.faults)
+        _add_faults(rng, stage, settings.faults)
         stage.fault_at, stage.victim = rng.randrange(most), rng.randrange(len(pipeline.capacities))
     return pipeline
 

@@ -16,20 +16,9 @@ import runnext
 from runnext_stress.stress import channel_model
 from runnext_stress.stress.channel_graphs import TASKS, Pipeline, Stage
 from runnext_stress.stress.channel_model import Operation
-from runnext_stress.stress.plan import Fault
+from runnext_stress.stress.settings import Fault
 from runnext_stress.stress.task_runs import InjectedError
-from runnext_stress.stress.trial import (
-    CANCELLED,
-    DELAYS,
-    DONE,
-    FAILED,
-    TIMED_OUT,
-    Parcel,
-    Trial,
-    ending_of,
-    ending_of_task,
-    without_awaiting,
-)
+from runnext_stress.stress.trial import DELAYS, Payload, Status, Trial, without_awaiting
 
 
 class PipelineTrial(Trial):
@@ -38,10 +27,10 @@ class PipelineTrial(Trial):
     def __init__(self, executor: runnext.Executor, pipeline: Pipeline) -> None:
         super().__init__(executor)
         self._pipeline = pipeline
-        self._channels = [runnext.Channel[Parcel](x) for x in pipeline.capacities]
+        self._channels = [runnext.Channel[Payload](x) for x in pipeline.capacities]
         self._histories: list[list[Operation]] = [[] for _ in self._channels]
         self._ended: set[int] = set()  # numbers of stages
-        self._endings: dict[int, str] = {}
+        self._statuses: dict[int, str] = {}
         self._group: Any = None
         self._cancels: list[int] = []  # when each `cancel()` of the group returned
         self._may_stop: set[int] = set()  # stages that were cancelled alone
@@ -65,7 +54,7 @@ class PipelineTrial(Trial):
         with runnext.blocking():
             for thread in threads:
                 thread.join()
-        self._endings |= {number: ending_of_task(x) for number, x in futures.items()}
+        self._statuses |= {number: Status.of_task(x) for number, x in futures.items()}
         if self._pipeline.grouped:
             self.expect_errors_of(futures.values())
         for number in range(len(self._channels)):
@@ -78,17 +67,19 @@ class PipelineTrial(Trial):
             for line in channel_model.check(self._histories[number], capacity):
                 yield f"channel {number}: {line}"
         members = [x for x in self._pipeline.stages if self._is_member(x)]
-        has_failed = any(self._endings.get(x.number) in (FAILED, TIMED_OUT) for x in members)
+        has_failed = any(
+            self._statuses.get(x.number) in (Status.FAILED, Status.TIMED_OUT) for x in members
+        )
         for stage in self._pipeline.stages:
             is_told = stage in members and (has_failed or bool(self._cancels))
-            is_allowed = {
-                DONE: True,
-                FAILED: stage.fault is Fault.ERRORS,
-                TIMED_OUT: stage.timeout is not None,
-                CANCELLED: is_told or stage.number in self._may_stop,
+            is_allowed: dict[str, bool] = {
+                Status.DONE: True,
+                Status.FAILED: stage.fault is Fault.ERRORS,
+                Status.TIMED_OUT: stage.timeout is not None,
+                Status.CANCELLED: is_told or stage.number in self._may_stop,
             }
-            if not is_allowed.get(ending := self._endings.get(stage.number, "nothing")):
-                yield f"stage {stage.number} ended with {ending} for no reason"
+            if not is_allowed.get(status := self._statuses.get(stage.number, "nothing")):
+                yield f"stage {stage.number} ended with {status} for no reason"
 
     def _is_member(self, stage: Stage) -> bool:
         return self._pipeline.grouped and stage.host in TASKS and stage.number >= 0
@@ -96,9 +87,9 @@ class PipelineTrial(Trial):
     def _outside(self, stage: Stage) -> None:
         try:
             (asyncio.run if stage.host == "asyncio" else without_awaiting)(self._work(stage))
-            self._endings[stage.number] = DONE
+            self._statuses[stage.number] = Status.DONE
         except BaseException as error:
-            self._endings[stage.number] = ending_of(error)
+            self._statuses[stage.number] = Status.of(error)
         self._retire(stage)
 
     def _block(self, stage: Stage) -> None:
@@ -112,7 +103,7 @@ class PipelineTrial(Trial):
                 self._inject(stage)
             step += 1
             # Each case offers a value of its own, so a second case that fires shows.
-            offers = [(x, self.parcel(self.tick())) for x in outputs if held]
+            offers = [(x, self.payload(self.tick())) for x in outputs if held]
             offers_and_takes = [*offers, *[(x, None) for x in inputs if held < stage.window]]
             began = self.tick()
             try:

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 import runnext
 from runnext_stress.stress import dump, memory, rounds, tokens
-from runnext_stress.stress.plan import Round
+from runnext_stress.stress.settings import Round
 from runnext_stress.stress.task_runs import Record
 
 # A thread that keeps the GIL keeps the dump from being made. Then C prints the stacks alone.
@@ -23,13 +23,13 @@ DUMP_SECONDS = 5.0
 
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # so that a stray print cannot pass for an answer
+    os.dup2(2, 1)  # so that a unreported print cannot pass for an answer
     faulthandler.enable()
     gc.freeze()  # which makes each round's collection cheap
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), name="stress-input", daemon=True).start()
     while True:
-        _Attempt(tokens.decode(requests.get()), answers).play()
+        _TimedRound(tokens.decode(requests.get()), answers).play()
 
 
 def _listen(requests: "queue.SimpleQueue[str]") -> None:
@@ -38,16 +38,16 @@ def _listen(requests: "queue.SimpleQueue[str]") -> None:
     os._exit(0)  # the command has gone, however it ended
 
 
-class _Attempt:
-    def __init__(self, plan: Round, answers: TextIO) -> None:
-        self._plan = plan
+class _TimedRound:
+    def __init__(self, settings: Round, answers: TextIO) -> None:
+        self._plan = settings
         self._answers = answers
         self._state: tuple[runnext.Executor, Record] | None = None
-        self._strays: list[str] = []  # errors that reached no caller
+        self._unreported: list[str] = []  # errors that reached no caller
         self._right_to_answer = threading.Lock()  # taken once, by the round or by its timer
 
     def play(self) -> None:
-        threading.excepthook = sys.unraisablehook = self._note_stray
+        threading.excepthook = sys.unraisablehook = self._note_unreported
         logging.getLogger("runnext").filters[:] = [self._note_internal_error]
         timer = threading.Timer(self._plan.timeout, self._give_up)
         timer.name, timer.daemon = "stress-timer", True
@@ -59,7 +59,7 @@ class _Attempt:
         self._right_to_answer.acquire()
         timer.cancel()
         faulthandler.cancel_dump_traceback_later()
-        if self._strays and not result.problems:
+        if self._unreported and not result.problems:
             result.verdict = "wrong"
         result.resident_bytes = memory.resident_bytes()
         self._answer(result)
@@ -67,14 +67,16 @@ class _Attempt:
     def _watch(self, executor: runnext.Executor, record: Record) -> None:
         self._state = executor, record
 
-    def _note_stray(self, stray: Any) -> None:
-        self._strays.append(f"an error reached no caller: {stray.exc_value!r}")
-        traceback.print_exception(stray.exc_type, stray.exc_value, stray.exc_traceback)
+    def _note_unreported(self, unreported: Any) -> None:
+        self._unreported.append(f"an error reached no caller: {unreported.exc_value!r}")
+        traceback.print_exception(
+            unreported.exc_type, unreported.exc_value, unreported.exc_traceback
+        )
 
     def _note_internal_error(self, record: logging.LogRecord) -> bool:
         """The monitor outlives its errors, and only logs them."""
         if (text := record.getMessage()).startswith("internal error"):
-            self._strays.append(text)
+            self._unreported.append(text)
         return True
 
     def _give_up(self) -> None:
@@ -85,9 +87,9 @@ class _Attempt:
             os._exit(1)
 
     def _answer(self, result: rounds.Result) -> None:
-        result.problems += self._strays
+        result.problems += self._unreported
         print(json.dumps(asdict(result)), file=self._answers, flush=True)
 
 
-def hung(plan: Round, details: str = "") -> rounds.Result:
-    return rounds.Result("hung", [f"the round did not end within {plan.timeout} s"], details)
+def hung(settings: Round, details: str = "") -> rounds.Result:
+    return rounds.Result("hung", [f"the round did not end within {settings.timeout} s"], details)

@@ -20,14 +20,14 @@ from runnext_devices.device import DeviceError
 from runnext_devices.registry import open_device
 from runnext_devices.sizes import parse_size
 from runnext_stress.quoting import shell_command
-from runnext_stress.stress import plan, saved
+from runnext_stress.stress import saved, settings
 from runnext_stress.stress.display import Display
-from runnext_stress.stress.plan import Mode, Round
 from runnext_stress.stress.program import invocation
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.workload import CannotStartError, ProgramWorkload
 from runnext_stress.stress.run import Limits, run
-from runnext_stress.stress.tally import Tally
+from runnext_stress.stress.settings import Mode, Round
+from runnext_stress.stress.totals import Totals
 from runnext_stress.stress.workload import RoundWorkload
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "interrupted": 130}
@@ -76,22 +76,25 @@ def stress(
         int | None,
         _option(
             "Rounds, or runs of a program.",
-            f"{plan.DEFAULT_RUNS}, or {invocation.DEFAULT_RUNS} of a program, with no other limit",
+            f"{settings.DEFAULT_RUNS}, or {invocation.DEFAULT_RUNS} of a program, "
+            "with no other limit",
             min=1,
         ),
     ] = None,
     duration: Annotated[
         str | None, _option("Start rounds for this long, such as 90 or 10m.", metavar="TIME")
     ] = None,
-    tasks: Annotated[int | None, _option("Start rounds until this many have run.", min=1)] = None,
+    tasks: Annotated[
+        int | None, _option("Start rounds until this many tasks have run.", min=1)
+    ] = None,
     tasks_and_nodes: Annotated[
-        int | None, _option("Likewise, counting tasks and the engine's nodes together.", min=1)
+        int | None, _option("Start rounds until this many tasks and engine nodes have run.", min=1)
     ] = None,
     size: Annotated[
         int | None,
         _option(
             "Tasks in a round's graph.",
-            f"{plan.DEFAULT_SIZE}; {plan.DEFAULT_RACE_SIZE} in race mode",
+            f"{settings.DEFAULT_SIZE}; {settings.DEFAULT_RACE_SIZE} in race mode",
             min=1,
         ),
     ] = None,
@@ -110,11 +113,13 @@ def stress(
     ] = None,
     faults: Annotated[
         list[str] | None,
-        _option(f"Any of {', '.join(plan.Fault)}, with commas. Alone, all.", metavar="[KINDS]"),
+        _option(f"Any of {', '.join(settings.Fault)}, with commas. Alone, all.", metavar="[KINDS]"),
     ] = None,
     timeout: Annotated[
         str | None,
-        _option("After which a round counts as hung.", f"{plan.DEFAULT_TIMEOUT}s", metavar="TIME"),
+        _option(
+            "After which a round counts as hung.", f"{settings.DEFAULT_TIMEOUT}s", metavar="TIME"
+        ),
     ] = None,
     max_failures: Annotated[int, _option("Start no round after this many.", min=1)] = 25,
     max_growth: Annotated[
@@ -135,9 +140,11 @@ def stress(
     with _blaming("--duration"):
         seconds = None if duration is None else _seconds(duration, math.inf)
     with _blaming("--timeout"):
-        patience = None if timeout is None else math.ceil(_seconds(timeout, plan.MAX_TIMEOUT))
+        patience = None if timeout is None else math.ceil(_seconds(timeout, settings.MAX_TIMEOUT))
     if runs is None and seconds is None and tasks is None and tasks_and_nodes is None:
-        runs = invocation.DEFAULT_RUNS if program else plan.DEFAULT_RUNS if replay is None else 1
+        runs = (
+            invocation.DEFAULT_RUNS if program else settings.DEFAULT_RUNS if replay is None else 1
+        )
     processes = processes or (usable_cpus() if program else 1)
     limits = Limits(runs, seconds, tasks, tasks_and_nodes, max_failures, processes)
     display = Display(sys.stderr if as_json else sys.stdout)
@@ -156,18 +163,19 @@ def stress(
             "replay": replay,
         }
         _refuse("PROGRAM", "it runs in place of the random graphs", {**graphs, **others})
-        tally = _stress_program(_invocation(program, seed, patience), limits, output, display)
-        _conclude(tally, display, as_json)
+        totals = _stress_program(_invocation(program, seed, patience), limits, output, display)
+        _conclude(totals, display, as_json)
     if replay is not None:
         _refuse("--replay", "it fixes the round's settings", {"seed": seed, **graphs})
         with _blaming("--replay"):
             first = _with_open_device(saved.round_to_replay(replay))
     else:
         with _blaming("--faults"):
-            kinds = plan.parse_faults(",".join(faults or ["none"]))
+            kinds = settings.parse_faults(",".join(faults or ["none"]))
         first = Round(
             seed=random.randrange(10**6) if seed is None else seed,
-            size=size or (plan.DEFAULT_RACE_SIZE if mode is Mode.RACE else plan.DEFAULT_SIZE),
+            size=size
+            or (settings.DEFAULT_RACE_SIZE if mode is Mode.RACE else settings.DEFAULT_SIZE),
             workers=workers or max(2, usable_cpus()),
             device="cpu" if device is None else device,
             mode=mode or Mode.THREADS,
@@ -181,15 +189,15 @@ def stress(
     workload = RoundWorkload(first, output, display, seeds_vary=replay is None)
     display.say(_heading(first, limits, seeds_vary=replay is None))
     run(workload, limits, display)
-    workload.tally.judge(seeds_vary=replay is None, max_growth=growth)
-    _conclude(workload.tally, display, as_json)
+    workload.totals.check_whole_run(seeds_vary=replay is None, max_growth=growth)
+    _conclude(workload.totals, display, as_json)
 
 
 def _invocation(words: list[str], seed: int | None, timeout: int | None) -> Invocation:
     if seed == 0:
         raise typer.BadParameter("0 turns shuffling off, so start at 1", param_hint="--seed")
     seed = seed or random.randrange(1, 10**6)
-    first = Invocation(tuple(words), seed, timeout or plan.DEFAULT_TIMEOUT)
+    first = Invocation(tuple(words), seed, timeout or settings.DEFAULT_TIMEOUT)
     with _blaming("PROGRAM"):
         if os.name != "posix":
             raise ValueError("stressing one needs process groups, which Windows does not have")
@@ -198,7 +206,7 @@ def _invocation(words: list[str], seed: int | None, timeout: int | None) -> Invo
     return first
 
 
-def _stress_program(first: Invocation, limits: Limits, folder: Path, display: Display) -> Tally:
+def _stress_program(first: Invocation, limits: Limits, folder: Path, display: Display) -> Totals:
     workload = ProgramWorkload(first, folder, display)
     length = f"{_length(limits, 'run' if limits.runs == 1 else 'runs')} from seed {first.seed}"
     display.say(f"{length}, {limits.processes} at a time: {shell_command(first.words)}")
@@ -206,14 +214,14 @@ def _stress_program(first: Invocation, limits: Limits, folder: Path, display: Di
         run(workload, limits, display)
     except CannotStartError as error:
         raise typer.BadParameter(str(error), param_hint="PROGRAM") from None
-    return workload.tally
+    return workload.totals
 
 
-def _conclude(tally: Tally, display: Display, as_json: bool) -> NoReturn:
-    display.summary(tally)
+def _conclude(totals: Totals, display: Display, as_json: bool) -> NoReturn:
+    display.summary(totals)
     if as_json:
-        typer.echo(json.dumps(tally.as_data(), indent=2))
-    raise typer.Exit(_EXIT_CODES[tally.verdict()])
+        typer.echo(json.dumps(totals.as_data(), indent=2))
+    raise typer.Exit(_EXIT_CODES[totals.verdict()])
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from runnext_stress.quoting import shell_command
-from runnext_stress.stress.tally import Tally
+from runnext_stress.stress.totals import Totals
 
 _PROBLEMS_SHOWN = 5
 _LOG_SECONDS = 5.0
@@ -44,13 +44,13 @@ class Display:
         else:
             self._bar.console.out(text, highlight=False)
 
-    def progress(self, tally: Tally, fraction: float) -> None:
+    def progress(self, totals: Totals, fraction: float) -> None:
         if self._bar is not None:
-            self._bar.update(self._row, completed=fraction, description=_status(tally))
+            self._bar.update(self._row, completed=fraction, description=_status(totals))
             self._bar.refresh()
-        elif tally.seconds() >= self._logged_at + _LOG_SECONDS:
-            self._logged_at = tally.seconds()
-            self.say(f"{_status(tally)} ({fraction:.0%} done)")
+        elif totals.seconds() >= self._logged_at + _LOG_SECONDS:
+            self._logged_at = totals.seconds()
+            self.say(f"{_status(totals)} ({fraction:.0%} done)")
 
     def failure(self, failure: Mapping[str, Any]) -> None:
         problems = failure["problems"]
@@ -62,15 +62,15 @@ class Display:
             lines.append(f"saved: {shell_command([failure['file']])}")
         self.say(f"FAILED: {failure['command']}", *(f"  {line}" for line in lines))
 
-    def summary(self, tally: Tally) -> None:
-        self.say(_status(tally), *tally.summary())
-        for problem in tally.problems:
+    def summary(self, totals: Totals) -> None:
+        self.say(_status(totals), *totals.summary())
+        for problem in totals.problems:
             self.say(f"FAILED: {problem}")
-        verdict = tally.verdict()
+        verdict = totals.verdict()
         self.say(
-            f"interrupted, and {verdict}" if tally.was_interrupted and tally.failures else verdict
+            f"interrupted, and {verdict}" if totals.was_interrupted and totals.failures else verdict
         )
 
 
-def _status(tally: Tally) -> str:
-    return f"{timedelta(seconds=int(tally.seconds()))}: {tally.status()}"
+def _status(totals: Totals) -> str:
+    return f"{timedelta(seconds=int(totals.seconds()))}: {totals.status()}"

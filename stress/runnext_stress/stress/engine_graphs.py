@@ -17,7 +17,7 @@ import numpy as np
 
 import runnext
 from runnext.core.lowlevel import Job, run_job
-from runnext_stress.stress.plan import Fault, Round
+from runnext_stress.stress.settings import Fault, Round
 from runnext_stress.stress.task_runs import InjectedError
 from runnext_stress.stress.trial import Trial
 
@@ -69,7 +69,7 @@ def _random_words(seed: int, *shape: int) -> Any:
     return np.random.default_rng(seed).integers(0, 2**64, shape, np.uint64)
 
 
-class Step(NamedTuple):
+class Update(NamedTuple):
     """`update(rows[target], combine(rows[first], rows[second]))`, in place, on slices of them."""
 
     update: np.ufunc
@@ -103,7 +103,7 @@ class Function:
     """Steps on slices of a few rows. Slices of different lengths cannot share a kernel."""
 
     rows: int
-    steps: tuple[Step, ...]
+    steps: tuple[Update, ...]
 
     def __call__(self, start: Any, divisor: Any, positions: Any) -> Any:
         """On tensors, or on arrays with a leading axis of runs."""
@@ -128,18 +128,18 @@ def generate_function(rng: random.Random, length: int) -> Function:
     kinds = (*_ELEMENTWISE, _reduced, _sorted, _all_pairs)
     for combine in rng.choices(kinds, (100, 100, 100, 100, 20, 2, 1), k=length):
         size = _ROW if combine is _all_pairs else rng.randint(2, 40)
-        steps.append(Step(rng.choice(_UPDATES), combine, part(size), part(size), part(size)))
+        steps.append(Update(rng.choice(_UPDATES), combine, part(size), part(size), part(size)))
     return Function(rows, tuple(steps))
 
 
 class ReplayTrial(_EngineTrial):
     kind = "captured graph"
 
-    def __init__(self, executor: runnext.Executor, rng: random.Random, plan: Round) -> None:
-        super().__init__(executor, rng, plan.size // 1400 + 1)
-        self._function = generate_function(rng, min(plan.size // 16 + 1, _MAX_STEPS))
-        self._faults = ["zero divisor", "bad index"] * (Fault.ERRORS in plan.faults)
-        self._faults += ["cancel"] * (Fault.CANCELLATIONS in plan.faults)
+    def __init__(self, executor: runnext.Executor, rng: random.Random, settings: Round) -> None:
+        super().__init__(executor, rng, settings.size // 1400 + 1)
+        self._function = generate_function(rng, min(settings.size // 16 + 1, _MAX_STEPS))
+        self._faults = ["zero divisor", "bad index"] * (Fault.ERRORS in settings.faults)
+        self._faults += ["cancel"] * (Fault.CANCELLATIONS in settings.faults)
         self._graph: Any = None
 
     def play(self) -> None:
@@ -212,10 +212,10 @@ class PythonJobTrial(_EngineTrial):
 
     kind = "engine job"
 
-    def __init__(self, executor: runnext.Executor, rng: random.Random, plan: Round) -> None:
-        super().__init__(executor, rng, min(plan.size // 3000 + 1, 4))
-        self._nodes = generate_nodes(rng, rng.randint(1, min(plan.size // 10 + 1, _MAX_NODES)))
-        self._faults = [x for x in (Fault.ERRORS, Fault.CANCELLATIONS) if x in plan.faults]
+    def __init__(self, executor: runnext.Executor, rng: random.Random, settings: Round) -> None:
+        super().__init__(executor, rng, min(settings.size // 3000 + 1, 4))
+        self._nodes = generate_nodes(rng, rng.randint(1, min(settings.size // 10 + 1, _MAX_NODES)))
+        self._faults = [x for x in (Fault.ERRORS, Fault.CANCELLATIONS) if x in settings.faults]
 
     def _run_batch(self, seed: int) -> None:
         rng, starts = random.Random(seed), _random_words(seed, _BATCH)
@@ -244,13 +244,13 @@ class PythonJobTrial(_EngineTrial):
             values[index].append(tile_value(start, inputs, tile))
 
         job = Job([(partial(run_tile, index), *node) for index, node in enumerate(nodes)])
-        ending = None
+        status = None
         try:
             run_job(self.executor._scheduler, job)
         except (InjectedError, CancelledError) as error:
-            ending = Fault.ERRORS if isinstance(error, InjectedError) else Fault.CANCELLATIONS
-        if ending != fault:
-            self.problems.append(f"it ended with {ending or 'success'}, not {fault or 'success'}")
+            status = Fault.ERRORS if isinstance(error, InjectedError) else Fault.CANCELLATIONS
+        if status != fault:
+            self.problems.append(f"it ended with {status or 'success'}, not {fault or 'success'}")
         self.problems += _check_nodes(nodes, values, right, may_skip=fault is not None)[:1]
 
 

@@ -1,4 +1,4 @@
-"""Random jobs with timers and timeouts, which several feeders give to a group with a limit."""
+"""Random jobs with timers and timeouts, which several submitters give to a group with a limit."""
 
 import concurrent.futures
 import random
@@ -9,19 +9,9 @@ from functools import partial
 from typing import Any
 
 import runnext
-from runnext_stress.stress.plan import Fault, Round
+from runnext_stress.stress.settings import Fault, Round
 from runnext_stress.stress.task_runs import InjectedError
-from runnext_stress.stress.trial import (
-    CANCELLED,
-    DELAYS,
-    DONE,
-    FAILED,
-    TIMED_OUT,
-    Parcel,
-    Trial,
-    ending_of_task,
-    without_awaiting,
-)
+from runnext_stress.stress.trial import DELAYS, Payload, Status, Trial, without_awaiting
 
 _ACTS = ("return", "return", "timer", "nest")
 _STUCK = ("hang", "hang in a child")  # only a timeout or a cancellation ends these
@@ -29,7 +19,7 @@ _MAX_JOBS = 40
 
 
 @dataclass(slots=True)
-class Job:
+class LimitedJob:
     number: int
     act: str = "return"
     awaits: bool = False
@@ -38,22 +28,22 @@ class Job:
 
 @dataclass(frozen=True)
 class Jobs:
-    jobs: list[Job]
+    jobs: list[LimitedJob]
     limit: int | None = None  # with none there is no group, so a timeout stops no other job
-    feeders: int = 1  # the first is the block itself, and the others are `async def` tasks
+    submitters: int = 1  # the first is the block itself, and the others are `async def` tasks
 
 
-def generate(rng: random.Random, plan: Round) -> Jobs:
-    count = rng.randint(1, min(plan.size // 10 + 1, _MAX_JOBS))
-    jobs = [Job(x, rng.choice(_ACTS), rng.random() < 0.5) for x in range(count)]
+def generate(rng: random.Random, settings: Round) -> Jobs:
+    count = rng.randint(1, min(settings.size // 10 + 1, _MAX_JOBS))
+    jobs = [LimitedJob(x, rng.choice(_ACTS), rng.random() < 0.5) for x in range(count)]
     limit = rng.choice((None, 1, 2, 3, 8))
-    if Fault.TIMEOUTS in plan.faults:
+    if Fault.TIMEOUTS in settings.faults:
         for job in jobs:
             if rng.random() < (0.02 if limit else 0.6):
                 job.act, job.timeout = rng.choice(_ACTS + _STUCK), rng.choice(DELAYS)
-    if Fault.ERRORS in plan.faults and rng.random() < 0.25:
+    if Fault.ERRORS in settings.faults and rng.random() < 0.25:
         rng.choice(jobs).act = "raise"
-    if Fault.CANCELLATIONS in plan.faults and limit and rng.random() < 0.3:
+    if Fault.CANCELLATIONS in settings.faults and limit and rng.random() < 0.3:
         # Those that hang leave room for the one that cancels.
         canceller, *hanging = rng.sample(jobs, min(rng.randint(1, limit), count))
         canceller.act = "cancel"
@@ -69,30 +59,31 @@ class JobsTrial(Trial):
         super().__init__(executor)
         self._program = program
         self._submitter: Any = None
-        self._futures: dict[int, runnext.Future[Parcel]] = {}
-        self._unfinished: dict[runnext.Future[Parcel], None] = {}
+        self._futures: dict[int, runnext.Future[Payload]] = {}
+        self._unfinished: dict[runnext.Future[Payload], None] = {}
         self._started: list[int] = []
         self._running: set[int] = set()
-        self._endings: dict[int, str] = {}
+        self._statuses: dict[int, str] = {}
 
     def play(self) -> None:
-        jobs, limit, count = self._program.jobs, self._program.limit, self._program.feeders
+        jobs, limit, count = self._program.jobs, self._program.limit, self._program.submitters
         with self.group(limit is not None, limit) as self._submitter:
-            feeders = [
-                self.executor.submit(self._feed, jobs[x::count], True) for x in range(1, count)
+            submitters = [
+                self.executor.submit(self._submit_all, jobs[x::count], True)
+                for x in range(1, count)
             ]
             try:
-                without_awaiting(self._feed(jobs[::count], False))
+                without_awaiting(self._submit_all(jobs[::count], False))
             finally:  # a group takes no tasks once its block has ended
-                self.executor.gather(feeders).result()
+                self.executor.gather(submitters).result()
         futures, self._futures = self._futures, {}
         self._unfinished.clear()
         concurrent.futures.wait(futures.values())
         for number, future in futures.items():
-            ending = self._endings[number] = ending_of_task(future)
-            if ending == DONE and future.result().number != number:
+            status = self._statuses[number] = Status.of_task(future)
+            if status == Status.DONE and future.result().number != number:
                 self.problems.append(f"job {number} gave a wrong result")
-            if ending == TIMED_OUT:
+            if status == Status.TIMED_OUT:
                 self.events.append(Fault.TIMEOUTS)
         if limit is not None:
             self.expect_errors_of(futures.values())
@@ -101,22 +92,22 @@ class JobsTrial(Trial):
         yield from super().check()
         jobs, runs = self._program.jobs, Counter(self._started)
         is_told = self._program.limit is not None and (
-            not {FAILED, TIMED_OUT}.isdisjoint(self._endings.values())
+            not {Status.FAILED, Status.TIMED_OUT}.isdisjoint(self._statuses.values())
             or any(job.act == "cancel" and runs[job.number] for job in jobs)
         )
         for job in jobs:
-            is_allowed = {
-                DONE: job.act not in ("raise", *_STUCK),
-                FAILED: job.act == "raise",
-                TIMED_OUT: job.timeout is not None,
-                CANCELLED: is_told,
+            is_allowed: dict[str, bool] = {
+                Status.DONE: job.act not in ("raise", *_STUCK),
+                Status.FAILED: job.act == "raise",
+                Status.TIMED_OUT: job.timeout is not None,
+                Status.CANCELLED: is_told,
             }
-            if not is_allowed.get(ending := self._endings.get(job.number, CANCELLED)):
-                yield f"job {job.number} ended with {ending} for no reason"
+            if not is_allowed.get(status := self._statuses.get(job.number, Status.CANCELLED)):
+                yield f"job {job.number} ended with {status} for no reason"
             if runs[job.number] > 1:
                 yield f"job {job.number} ran {runs[job.number]} times"
 
-    async def _feed(self, jobs: list[Job], awaits: bool) -> None:
+    async def _submit_all(self, jobs: list[LimitedJob], awaits: bool) -> None:
         for job in jobs:
             submitter, began = self._submitter.options(timeout=job.timeout), self.clock()
             body = self._work if job.awaits else self._block
@@ -126,8 +117,8 @@ class JobsTrial(Trial):
             if self._program.limit is not None:
                 self._check_limit(future, self._program.limit)
 
-    def _check_limit(self, future: runnext.Future[Parcel], limit: int) -> None:
-        """Those that are unfinished after the list is taken were all so as it was taken."""
+    def _check_limit(self, future: runnext.Future[Payload], limit: int) -> None:
+        """A future that is unfinished after the list was copied was unfinished at that moment."""
         self.events.append("limited_tasks")
         self._unfinished[future] = None
         count = 0
@@ -139,16 +130,16 @@ class JobsTrial(Trial):
         if count > limit:
             self.problems.append(f"{count} jobs were unfinished, with a limit of {limit}")
 
-    def _check_end(self, job: Job, began: float, future: Any) -> None:
+    def _check_end(self, job: LimitedJob, began: float, future: Any) -> None:
         if job.number in self._running:
             self.problems.append(f"the future of job {job.number} was done while it ran")
-        if ending_of_task(future) == TIMED_OUT and self.clock() < began + (job.timeout or 0):
+        if Status.of_task(future) == Status.TIMED_OUT and self.clock() < began + (job.timeout or 0):
             self.problems.append(f"job {job.number} timed out early")
 
-    def _block(self, job: Job) -> Parcel:
+    def _block(self, job: LimitedJob) -> Payload:
         return without_awaiting(self._work(job))
 
-    async def _work(self, job: Job) -> Parcel:
+    async def _work(self, job: LimitedJob) -> Payload:
         self._started.append(job.number)
         self._running.add(job.number)
         try:
@@ -156,11 +147,11 @@ class JobsTrial(Trial):
                 await self.silent.areceive() if job.awaits else self.silent.receive()
             elif (future := self._act(job)) is not None:
                 await future if job.awaits else future.result()
-            return self.parcel(job.number)
+            return self.payload(job.number)
         finally:
             self._running.discard(job.number)
 
-    def _act(self, job: Job) -> Any:
+    def _act(self, job: LimitedJob) -> Any:
         """Gives a future to wait for, if there is one."""
         if job.act == "raise":
             self.events.append(Fault.ERRORS)

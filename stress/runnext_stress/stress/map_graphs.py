@@ -10,24 +10,15 @@ from typing import Any
 
 import runnext
 from runnext.core.lowlevel import current
-from runnext_stress.stress.plan import Fault, Mode, Round
+from runnext_stress.stress.settings import Fault, Mode, Round
 from runnext_stress.stress.task_runs import InjectedError
-from runnext_stress.stress.trial import (
-    CANCELLED,
-    DELAYS,
-    DONE,
-    FAILED,
-    TIMED_OUT,
-    Parcel,
-    Trial,
-    ending_of,
-)
+from runnext_stress.stress.trial import DELAYS, Payload, Status, Trial
 
 _CALLS_PER_WORKER = 20  # with fewer, `map` makes no batch
 _BATCH = 4096  # calls, at most
 _REACH = 8  # how far apart two calls that meet may be, and so the least `buffersize`
 _FAULTS = (Fault.ERRORS, Fault.CANCELLATIONS, Fault.TIMEOUTS, Fault.CLOSES)
-_ENDINGS = {Fault.ERRORS: FAILED, Fault.TIMEOUTS: TIMED_OUT}
+_STATUSES = {Fault.ERRORS: Status.FAILED, Fault.TIMEOUTS: Status.TIMED_OUT}
 
 _mark: ContextVar[int | None] = ContextVar("stress_mark", default=None)
 
@@ -45,11 +36,11 @@ class Map:
     fault_at: int = 0  # that call, or with `closes` that result
 
 
-def generate(rng: random.Random, plan: Round) -> Map:
-    length = rng.randint(2, min(plan.size // 4, _BATCH) + 2)
-    if plan.mode is Mode.THREADS:  # the other modes batch nothing
-        length += _CALLS_PER_WORKER * plan.workers
-        length += _BATCH * (plan.size >= _BATCH // 4 and rng.random() < 0.05)
+def generate(rng: random.Random, settings: Round) -> Map:
+    length = rng.randint(2, min(settings.size // 4, _BATCH) + 2)
+    if settings.mode is Mode.THREADS:  # the other modes batch nothing
+        length += _CALLS_PER_WORKER * settings.workers
+        length += _BATCH * (settings.size >= _BATCH // 4 and rng.random() < 0.05)
     program = Map(length, rng.choice(("range", "range", "list", "pairs", "generator")))
     program.buffersize = rng.randint(_REACH, 4 * _REACH) if rng.random() < 0.1 else None
     program.grouped = rng.random() < 0.5
@@ -59,7 +50,7 @@ def generate(rng: random.Random, plan: Round) -> Map:
         if rng.random() < 2 * _REACH / length:
             sender, receiver = rng.sample(range(start, min(start + _REACH, length)), 2)
             program.meetings.append((sender, receiver))
-    if (fault := rng.choice((*_FAULTS, None, None))) in plan.faults:
+    if (fault := rng.choice((*_FAULTS, None, None))) in settings.faults:
         program.fault, program.fault_at = fault, rng.randrange(length)
         program.grouped |= fault is Fault.CANCELLATIONS
     return program
@@ -79,7 +70,7 @@ class MapTrial(Trial):
         self._is_over = False  # the group's block has ended
         self._started: list[int] = []
         self._results: list[int] = []
-        self._ending = DONE
+        self._status: str = Status.DONE
 
     def play(self) -> None:
         program = self._program
@@ -88,14 +79,14 @@ class MapTrial(Trial):
             try:
                 self._read()
             except Exception as error:
-                self._ending = ending_of(error)
+                self._status = Status.of(error)
             _mark.reset(token)
             self._gate.close()
             for channel, _ in self._meetings.values():
                 channel.close()  # a call's partner may have been cancelled
         self._is_over = program.grouped
-        raised = [ending_of(error) for error in self.take_group_errors()]
-        if raised != [FAILED] * (program.grouped and program.fault is Fault.ERRORS):
+        raised = [Status.of(error) for error in self.take_group_errors()]
+        if raised != [Status.FAILED] * (program.grouped and program.fault is Fault.ERRORS):
             self.problems.append(f"the group raised {raised}")
 
     def check(self) -> Iterator[str]:
@@ -106,13 +97,13 @@ class MapTrial(Trial):
             yield "the results are not those of the calls, in order"
         # The numbers of results that may come before each ending.
         at, fault = program.fault_at, program.fault
-        due: dict[str, Any] = {DONE: [at + 1 if fault is Fault.CLOSES else program.length]}
-        if fault in _ENDINGS:
-            due = {_ENDINGS[fault]: [at] if fault is Fault.ERRORS else range(at + 1)}
+        due: dict[str, Any] = {Status.DONE: [at + 1 if fault is Fault.CLOSES else program.length]}
+        if fault in _STATUSES:
+            due = {_STATUSES[fault]: [at] if fault is Fault.ERRORS else range(at + 1)}
         if program.grouped and fault in (Fault.ERRORS, Fault.CANCELLATIONS):
-            due[CANCELLED] = range(at + 1 if fault is Fault.ERRORS else program.length)
-        if read not in due.get(self._ending, ()):
-            yield f"it ended with {self._ending} after {read} of {program.length} results"
+            due[Status.CANCELLED] = range(at + 1 if fault is Fault.ERRORS else program.length)
+        if read not in due.get(self._status, ()):
+            yield f"it ended with {self._status} after {read} of {program.length} results"
 
     def _read(self) -> None:
         program = self._program
@@ -130,12 +121,12 @@ class MapTrial(Trial):
         if program.fault is not None:
             self.events.append(program.fault)
         with closing(calls):
-            for parcel in calls:
-                self._results.append(parcel.number)
+            for payload in calls:
+                self._results.append(payload.number)
                 if program.fault is Fault.CLOSES and len(self._results) > at:
                     break
 
-    def _call(self, number: int, twin: int | None = None) -> Any:
+    def _call(self, number: int, repeated: int | None = None) -> Any:
         self._started.append(number)
         self.events.append("map_calls")
         if type(getattr(current.runner, "task", None)).__name__ == "Carrier":
@@ -143,7 +134,7 @@ class MapTrial(Trial):
         if _mark.get() != -1:
             self.problems.append(f"call {number} had no context of its own")
         _mark.set(number)
-        if twin not in (None, number):
+        if repeated not in (None, number):
             self.problems.append(f"call {number} had the wrong arguments")
         if number in self._meetings:
             self._meet(number, *self._meetings[number])
@@ -157,14 +148,14 @@ class MapTrial(Trial):
             future.result()
         return self._end(number)
 
-    async def _await(self, number: int) -> Parcel:
+    async def _await(self, number: int) -> Payload:
         await self.executor.submit(int)
         return self._end(number)
 
-    def _end(self, number: int) -> Parcel:
+    def _end(self, number: int) -> Payload:
         if self._is_over:
             self.problems.append(f"call {number} ran after its group had ended")
-        return self.parcel(number)
+        return self.payload(number)
 
     def _meet(self, number: int, channel: runnext.Channel[int], sender: int) -> None:
         """It hangs if a call that blocks strands its neighbour."""

@@ -1,17 +1,17 @@
-"""The command's hold on one process that plays rounds, and that may hang or crash."""
+"""Starts and controls one child process that plays rounds, and that may hang or crash."""
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
 
+from runnext_stress.signals import how_it_ended
 from runnext_stress.stress import child, tokens
-from runnext_stress.stress.plan import Round
 from runnext_stress.stress.rounds import Result
+from runnext_stress.stress.settings import Round
 
 _PROGRAM = "from runnext_stress.stress.child import serve; serve()"
 _GRACE_SECONDS = child.DUMP_SECONDS + 15  # to start, and to report its own hang
@@ -22,12 +22,6 @@ _WITHHELD = ("RUNNEXT_SHUFFLE", "RUNNEXT_RACE")
 
 def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _WITHHELD}
-
-
-def how_it_ended(status: int) -> str:
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
 
 
 class RoundProcess:
@@ -47,31 +41,31 @@ class RoundProcess:
         )
         self.pid = self._process.pid
 
-    def begin(self, plan: Round) -> None:
-        self.plan, self._began = plan, time.monotonic()
+    def begin(self, settings: Round) -> None:
+        self.settings, self._began = settings, time.monotonic()
         assert self._process.stdin is not None
         with suppress(OSError):  # if it has died, its answer says so
-            os.write(self._process.stdin.fileno(), f"{tokens.encode(plan)}\n".encode())
+            os.write(self._process.stdin.fileno(), f"{tokens.encode(settings)}\n".encode())
 
     def read_answer(self) -> bytes:
         assert self._process.stdout is not None
         return self._process.stdout.readline()
 
     def kill_if_overdue(self) -> None:
-        if time.monotonic() - self._began > self.plan.timeout + _GRACE_SECONDS:
+        if time.monotonic() - self._began > self.settings.timeout + _GRACE_SECONDS:
             self.kill()
 
     def result(self, answer: bytes) -> Result:
         if answer.endswith(b"\n"):
             result = Result(**json.loads(answer))
-        elif time.monotonic() - self._began > self.plan.timeout:
-            result = child.hung(self.plan)
+        elif time.monotonic() - self._began > self.settings.timeout:
+            result = child.hung(self.settings)
         else:
             with suppress(subprocess.TimeoutExpired):  # its pipe closes just before it ends
                 self._process.wait(child.DUMP_SECONDS)
             self.kill()
-            ending = how_it_ended(self._process.returncode)
-            result = Result("crashed", [f"the round's process {ending}"])
+            status = how_it_ended(self._process.returncode)
+            result = Result("crashed", [f"the round's process {status}"])
         if result.problems:
             self.kill()  # what a failed round leaves behind must not fail the next
         result.details += self._take_output()

@@ -18,7 +18,7 @@ from runnext_stress.stress import (
     tensor_graphs,
     trials,
 )
-from runnext_stress.stress.plan import Fault, Mode, Round
+from runnext_stress.stress.settings import Fault, Mode, Round
 
 _OF_WORKERS = ("steals", "overflows", "slot_hits", "handoffs")
 _OF_ENGINE = {f"engine_{name}": name for name in ("jobs", "nodes", "tiles", "steals", "slot_hits")}
@@ -27,7 +27,7 @@ MECHANISMS = (*_OF_WORKERS, *(_OF_ENGINE if IS_COMPILED else ()), *trials.MECHAN
 _TASKS_PER_TENSOR_STEP = 20
 _MAX_TENSOR_STEPS = 150  # every step's matrix is kept to the end
 # Enough to evict, and no more: without the GIL, each allocation that fails runs the collector.
-_SQUEEZED_STEPS = 40
+_STEPS_WITH_LITTLE_MEMORY = 40
 _MATRICES_THAT_FIT = 16
 _FUSED_PROGRAMS = 2  # so that their tiles meet in the queues
 _TASKS_PER_FUSED_STEP = 150
@@ -36,7 +36,7 @@ _MAX_FUSED_STEPS = 16
 
 @dataclass
 class Result:
-    """Only what JSON can carry."""
+    """A round's outcome. A child process sends it as JSON, so it holds only plain values."""
 
     verdict: str = "passed"  # or "wrong", "hung" or "crashed"
     problems: list[str] = field(default_factory=list)
@@ -51,10 +51,10 @@ class Result:
 Watcher = Callable[[runnext.Executor, task_runs.Record], object]
 
 
-def play(plan: Round, watch: Watcher = lambda executor, record: None) -> Result:
+def play(settings: Round, watch: Watcher = lambda executor, record: None) -> Result:
     """`watch` is shown the round's state before any task starts."""
     try:
-        result = _play(plan, watch)
+        result = _play(settings, watch)
     except Exception as error:  # in race mode, a `RaceError` from leaving the executor
         summary = f"the round raised {type(error).__name__}: {error}".splitlines()[0]
         return Result("wrong", [summary], traceback.format_exc())
@@ -63,21 +63,21 @@ def play(plan: Round, watch: Watcher = lambda executor, record: None) -> Result:
     return result
 
 
-def _play(plan: Round, watch: Watcher) -> Result:
+def _play(settings: Round, watch: Watcher) -> Result:
     # Each choice goes by the seed modulo a number coprime to most others, so all of them meet.
-    seed, rng = plan.seed, random.Random(plan.seed)
-    nodes = task_graphs.generate(rng, plan.size, plan.faults)
-    breaks = Fault.DEVICE in plan.faults and seed % 5 < 2
-    squeezes = Fault.MEMORY in plan.faults and seed % 7 < 2
-    usual_steps = min(plan.size // _TASKS_PER_TENSOR_STEP + 1, _MAX_TENSOR_STEPS)
-    steps = _SQUEEZED_STEPS if squeezes else usual_steps
+    seed, rng = settings.seed, random.Random(settings.seed)
+    nodes = task_graphs.generate(rng, settings.size, settings.faults)
+    breaks = Fault.DEVICE in settings.faults and seed % 5 < 2
+    limits_memory = Fault.MEMORY in settings.faults and seed % 7 < 2
+    usual_steps = min(settings.size // _TASKS_PER_TENSOR_STEP + 1, _MAX_TENSOR_STEPS)
+    steps = _STEPS_WITH_LITTLE_MEMORY if limits_memory else usual_steps
     program = tensor_graphs.generate(rng, steps)
-    device = _device_for(plan, 8 * program.side**2, breaks, squeezes)
-    options: dict[str, Any] = {} if plan.mode is Mode.THREADS else {plan.mode.value: seed}
+    device = _device_for(settings, 8 * program.side**2, breaks, limits_memory)
+    options: dict[str, Any] = {} if settings.mode is Mode.THREADS else {settings.mode.value: seed}
     internals = Internals(queue_capacity=4) if seed % 2 else Internals()
     grid, record = task_graphs.new_grid(), task_runs.Record()
     with runnext.Executor(
-        plan.workers, devices=[device], inline=seed % 3 > 0, _internals=internals, **options
+        settings.workers, devices=[device], inline=seed % 3 > 0, _internals=internals, **options
     ) as executor:
         watch(executor, record)
         before = _counters(device)  # only now, since race mode rebuilds a simulated device
@@ -86,13 +86,13 @@ def _play(plan: Round, watch: Watcher) -> Result:
         if seed % 4 < 2:
             executor._dispatcher.inline_seconds = 0
         # All at once, so that tensor ops are issued from a task and share its queues.
-        tensors = executor.submit(tensor_graphs.check, executor, program, device, squeezes)
+        tensors = executor.submit(tensor_graphs.check, executor, program, device, limits_memory)
         checks = [
             tensors,
-            *[executor.submit(fused_graphs.check, executor, x) for x in _fused(plan)],
+            *[executor.submit(fused_graphs.check, executor, x) for x in _fused(settings)],
         ]
-        played = trials.generate(executor, plan)
-        with trials.playing(played, plan):
+        played = trials.generate(executor, settings)
+        with trials.playing(played, settings):
             task_runs.run(executor, nodes, grid, record)
         errors = [check.exception() for check in checks]
 
@@ -117,29 +117,33 @@ def _play(plan: Round, watch: Watcher) -> Result:
     happened = _task_faults(record) + events
     happened[Fault.DEVICE] = int(device._is_retired)
     happened[Fault.MEMORY] = on_device.get("evictions", 0)
-    result.faults = {name: happened[name] for name in plan.fault_names()}
+    result.faults = {name: happened[name] for name in settings.fault_names()}
     return result
 
 
-def _fused(plan: Round) -> list[fused_graphs.Program]:
-    if plan.version < 2 or plan.mode is Mode.RACE:  # which fuses nothing
+def _fused(settings: Round) -> list[fused_graphs.Program]:
+    if settings.version < 2 or settings.mode is Mode.RACE:  # which fuses nothing
         return []
-    rng = random.Random(f"fused {plan.seed}")  # its own, so that the other graphs stay as they were
-    steps = min(plan.size // _TASKS_PER_FUSED_STEP + 1, _MAX_FUSED_STEPS)
+    rng = random.Random(
+        f"fused {settings.seed}"
+    )  # its own, so that the other graphs stay as they were
+    steps = min(settings.size // _TASKS_PER_FUSED_STEP + 1, _MAX_FUSED_STEPS)
     return [fused_graphs.generate(rng, steps) for _ in range(_FUSED_PROGRAMS)]
 
 
-def _device_for(plan: Round, matrix_bytes: int, breaks: bool, squeezes: bool) -> runnext.Device:
+def _device_for(
+    settings: Round, matrix_bytes: int, breaks: bool, limits_memory: bool
+) -> runnext.Device:
     """A simulated one is new for each round, and takes the place of any other for its faults."""
-    kind, _, index = plan.device.partition(":")
+    kind, _, index = settings.device.partition(":")
     if kind == "sim":
-        squeezes = squeezes or plan.seed % 2 == 1
-    elif breaks or squeezes:
+        limits_memory = limits_memory or settings.seed % 2 == 1
+    elif breaks or limits_memory:
         index = "0"
     else:
-        return open_device(plan.device)
-    memory = _MATRICES_THAT_FIT * max(matrix_bytes, 512) if squeezes else 1 << 30
-    seed = plan.seed if plan.seed % 3 else None
+        return open_device(settings.device)
+    memory = _MATRICES_THAT_FIT * max(matrix_bytes, 512) if limits_memory else 1 << 30
+    seed = settings.seed if settings.seed % 3 else None
     return runnext.SimulatedDevice(int(index), memory=memory, seed=seed)
 
 

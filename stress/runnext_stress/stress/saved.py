@@ -8,18 +8,18 @@ from typing import Any
 
 from runnext_stress.inventory import environment
 from runnext_stress.stress import tokens
-from runnext_stress.stress.plan import VERSION, Round
 from runnext_stress.stress.rounds import Result
+from runnext_stress.stress.settings import VERSION, Round
 
 FORMAT_VERSION = 1
 
 
-def describe(plan: Round, result: Result) -> dict[str, Any]:
+def describe(settings: Round, result: Result) -> dict[str, Any]:
     return {
-        "token": tokens.encode(plan),
+        "token": tokens.encode(settings),
         # Flags always mean a round of the latest version.
-        "command": plan.command() if plan.version == VERSION else tokens.command(plan),
-        "replay": tokens.command(plan),
+        "command": settings.command() if settings.version == VERSION else tokens.command(settings),
+        "replay": tokens.command(settings),
         "verdict": result.verdict,
         "problems": result.problems,
         "details": result.details.splitlines(),

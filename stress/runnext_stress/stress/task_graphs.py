@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from runnext_stress.stress.plan import Fault
+from runnext_stress.stress.settings import Fault
 
 Grid: TypeAlias = NDArray[np.uint64]
 
@@ -28,11 +28,11 @@ class Failed(NamedTuple):
     origin: int  # the number of the task that raised it
 
 
-class Ending(Enum):
+class NoResult(Enum):
     CANCELLED = "cancelled"
 
 
-Outcome: TypeAlias = int | Failed | Ending
+Outcome: TypeAlias = int | Failed | NoResult
 
 
 class Access(NamedTuple):
@@ -148,5 +148,5 @@ def conclude(node: Node, inputs: Iterable[int], children: Sequence[Outcome]) -> 
             if node.passes_errors_on:
                 return child
             child = ~child.origin
-        value = (value * _MULTIPLIER + (1 if isinstance(child, Ending) else child)) % _MODULUS
+        value = (value * _MULTIPLIER + (1 if isinstance(child, NoResult) else child)) % _MODULUS
     return value

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from runnext_stress.stress.task_graphs import (
-    Ending,
     Failed,
     Grid,
     Node,
+    NoResult,
     Outcome,
     conclude,
     new_grid,
@@ -44,7 +44,9 @@ class _Model:
 
     def visit(self, node: Node, in_cancelled_group: bool, too_late: bool = False) -> Outcome:
         """`too_late`: it was submitted after its group's `cancel()` had returned."""
-        outcome = Ending.CANCELLED if too_late else self._without_running(node, in_cancelled_group)
+        outcome = (
+            NoResult.CANCELLED if too_late else self._without_running(node, in_cancelled_group)
+        )
         if outcome is None:
             self._expect_runs(node, 1)
             outcome = self._by_running(node, in_cancelled_group)
@@ -57,11 +59,11 @@ class _Model:
 
     def _without_running(self, node: Node, in_cancelled_group: bool) -> Outcome | None:
         if node.number in self._record.cancelled:
-            return Ending.CANCELLED
+            return NoResult.CANCELLED
         if in_cancelled_group and not self._runs[node.number]:
             future = self._record.futures.get(node.number)
             if future is not None and future.cancelled():
-                return Ending.CANCELLED
+                return NoResult.CANCELLED
         for number in node.inputs:
             if not isinstance(outcome := self._outcomes[number], int):
                 return outcome
@@ -75,7 +77,7 @@ class _Model:
         if node.number in self._record.stopped:
             if not in_cancelled_group:
                 self.problems.append(f"task {node.number} was told to stop for no reason")
-            return Ending.CANCELLED
+            return NoResult.CANCELLED
         return conclude(node, inputs, children)
 
     def _visit_children(self, node: Node, in_cancelled_group: bool) -> list[Outcome]:
@@ -118,9 +120,9 @@ class _Model:
             return
         if actual == expected:
             return
-        if isinstance(actual, Failed | Ending) or not isinstance(expected, int):
-            endings = f"{_describe(actual)} instead of {_describe(expected)}"
-            self.problems.append(f"task {node.number} ended with {endings}")
+        if isinstance(actual, Failed | NoResult) or not isinstance(expected, int):
+            statuses = f"{_describe(actual)} instead of {_describe(expected)}"
+            self.problems.append(f"task {node.number} ended with {statuses}")
         else:
             self.problems.append(f"task {node.number} gave a wrong result")
 
@@ -128,4 +130,4 @@ class _Model:
 def _describe(outcome: Outcome) -> str:
     if isinstance(outcome, Failed):
         return f"the error of task {outcome.origin}"
-    return "cancellation" if outcome is Ending.CANCELLED else "a value"
+    return "cancellation" if outcome is NoResult.CANCELLED else "a value"

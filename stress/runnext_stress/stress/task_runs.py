@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import runnext
-from runnext_stress.stress.task_graphs import Ending, Failed, Grid, Node, Outcome, conclude, use
+from runnext_stress.stress.task_graphs import Failed, Grid, Node, NoResult, Outcome, conclude, use
 
 Future: TypeAlias = runnext.Future[int]
 
 # Summing it releases the GIL for long enough to be worth a wake-up, and touches no new memory.
-_BALLAST = np.broadcast_to(1.0, 150_000)
+_LONG_ARRAY = np.broadcast_to(1.0, 150_000)
 
 
 class InjectedError(Exception):
@@ -44,7 +44,7 @@ def outcome_of(future: concurrent.futures.Future[int], timeout: float | None = N
     except InjectedError as error:
         return Failed(error.origin)
     except CancelledError:
-        return Ending.CANCELLED
+        return NoResult.CANCELLED
 
 
 def _by_result(futures: list[Future], timeout: float | None = None) -> list[Outcome]:
@@ -137,7 +137,7 @@ class _Tasks:
 
     def _heavy(self, node: Node, *args: Any, **kwargs: Any) -> int:
         """A function of its own, since the scheduler learns costs by function."""
-        _BALLAST.sum()
+        _LONG_ARRAY.sum()
         return self._sync(node, *args, **kwargs)
 
     async def _async(self, node: Node, *args: Any, view: Grid | None = None, **kwargs: Any) -> int:

@@ -4,7 +4,7 @@ import re
 import shlex
 import zlib
 
-from runnext_stress.stress.plan import MAX_TIMEOUT, VERSION, Fault, Mode, Round
+from runnext_stress.stress.settings import MAX_TIMEOUT, VERSION, Fault, Mode, Round
 
 _LETTERS = {fault: fault[0] for fault in Fault} | {Fault.CLOSES: "x"}
 _START = re.compile(r"s([0-9]{1,4})-")
@@ -14,15 +14,23 @@ _BODY = re.compile(
 )
 
 
-def encode(plan: Round) -> str:
-    faults = "".join(_LETTERS[fault] for fault in Fault if fault in plan.faults) or "0"
-    fields = (plan.seed, plan.size, plan.workers, plan.device, plan.mode, faults, plan.timeout)
-    body = "-".join([f"s{plan.version}", *map(str, fields)])
+def encode(settings: Round) -> str:
+    faults = "".join(_LETTERS[fault] for fault in Fault if fault in settings.faults) or "0"
+    fields = (
+        settings.seed,
+        settings.size,
+        settings.workers,
+        settings.device,
+        settings.mode,
+        faults,
+        settings.timeout,
+    )
+    body = "-".join([f"s{settings.version}", *map(str, fields)])
     return f"{body}-{_checksum(body)}"
 
 
-def command(plan: Round) -> str:
-    return shlex.join(["runnext", "stress", "--replay", encode(plan)])
+def command(settings: Round) -> str:
+    return shlex.join(["runnext", "stress", "--replay", encode(settings)])
 
 
 def resembles_one(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""What the programs of channels, maps and jobs share: one run, and what it saw."""
+"""A *trial* is one run of a random pipeline, map, set of jobs or graph for the engine."""
 
 import asyncio
 import weakref
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from enum import StrEnum
 from itertools import count
 from typing import Any, TypeVar
 
@@ -16,10 +17,31 @@ T = TypeVar("T")
 
 DELAYS = (1e-5, 1e-4, 1e-3, 5e-3)  # around what an operation takes, so that either may come first
 
-DONE, FAILED, CANCELLED, TIMED_OUT = "success", "its own error", "cancellation", "a timeout"
+
+class Status(StrEnum):
+    """How a task ended, in the words that a problem's text uses."""
+
+    DONE = "success"
+    FAILED = "its own error"
+    CANCELLED = "cancellation"
+    TIMED_OUT = "a timeout"
+
+    @staticmethod
+    def of(error: BaseException | None) -> str:
+        """An error that no fault explains gives its `repr`, which equals no status."""
+        if error is None:
+            return Status.DONE
+        if isinstance(error, CancelledError | asyncio.CancelledError):
+            return Status.CANCELLED
+        known = {InjectedError: Status.FAILED, TimeoutError: Status.TIMED_OUT}
+        return known.get(type(error), repr(error))
+
+    @staticmethod
+    def of_task(future: runnext.Future[Any]) -> str:
+        return Status.CANCELLED if future.cancelled() else Status.of(future.exception(0))
 
 
-class Parcel:
+class Payload:
     """A value that can be referred to weakly, so that a leak shows."""
 
     __slots__ = ("__weakref__", "number")
@@ -29,7 +51,7 @@ class Parcel:
 
 
 class Trial:
-    """Any thread adds to its lists, each time in one atomic call."""
+    """Any thread may append to its lists, each time in one atomic call."""
 
     kind: str
 
@@ -40,28 +62,28 @@ class Trial:
         self.events: list[str] = []  # names of the mechanisms and faults that occurred
         self.problems: list[str] = []
         self.silent = runnext.Channel[Any]()  # nobody sends on it, or closes it
-        self._parcels: list[weakref.ref[Parcel]] = []
+        self._payloads: list[weakref.ref[Payload]] = []
         self._group_errors: list[BaseException] = []
 
     def play(self) -> None:
-        """On a thread or in a task."""
+        """Run the program. It may be called on a plain thread or in a task."""
         raise NotImplementedError
 
     def play_alone(self) -> None:
         """Called after `play`, once the round's other trials and its task graph have ended."""
 
     def check(self) -> Iterator[str]:
-        """Ask after shutdown, when nothing can run late."""
+        """Yields a line for each problem. Call it after shutdown, when nothing can still run."""
         yield from self.problems
         if self.silent._receivers.first is not None:
             yield "a wait that has ended is still queued on a channel"
 
-    def parcel(self, number: int) -> Parcel:
-        self._parcels.append(weakref.ref(parcel := Parcel(number)))
-        return parcel
+    def payload(self, number: int) -> Payload:
+        self._payloads.append(weakref.ref(payload := Payload(number)))
+        return payload
 
     def values_alive(self) -> int:
-        return sum(parcel() is not None for parcel in self._parcels)
+        return sum(payload() is not None for payload in self._payloads)
 
     def timer(self, seconds: float) -> runnext.Future[None]:
         def check_time(timer: Any) -> None:
@@ -95,18 +117,6 @@ class Trial:
         due = [error for x in members if not x.cancelled() and (error := x.exception(0))]
         if Counter(raised := self.take_group_errors()) != Counter(due):
             self.problems.append(f"the group raised {raised}, not {due}")
-
-
-def ending_of(error: BaseException | None) -> str:
-    if error is None:
-        return DONE
-    if isinstance(error, CancelledError | asyncio.CancelledError):
-        return CANCELLED
-    return {InjectedError: FAILED, TimeoutError: TIMED_OUT}.get(type(error), repr(error))
-
-
-def ending_of_task(future: runnext.Future[Any]) -> str:
-    return CANCELLED if future.cancelled() else ending_of(future.exception(0))
 
 
 def without_awaiting(coroutine: Coroutine[Any, Any, T]) -> T:

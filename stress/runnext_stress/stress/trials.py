@@ -17,7 +17,7 @@ from runnext_stress.stress import (
     job_graphs,
     map_graphs,
 )
-from runnext_stress.stress.plan import Mode, Round
+from runnext_stress.stress.settings import Mode, Round
 from runnext_stress.stress.trial import DELAYS, Trial
 
 MECHANISMS = ("sends", "selects", "timers", "limited_tasks", "map_calls", "batched_calls")
@@ -26,35 +26,37 @@ _TASKS_PER_TRIAL = 600  # of each kind
 _AT_ONCE = 3
 
 
-def generate(executor: runnext.Executor, plan: Round) -> list[Trial]:
-    if plan.version < 3:
+def generate(executor: runnext.Executor, settings: Round) -> list[Trial]:
+    if settings.version < 3:
         return []
-    rng = random.Random(f"trials {plan.seed}")  # its own, so the other graphs stay as they were
-    trials = _for_the_engine(executor, plan)  # first, so that they run beside the task graph
-    for _ in range(plan.size // _TASKS_PER_TRIAL + 1):
+    rng = random.Random(f"trials {settings.seed}")  # its own, so the other graphs stay as they were
+    trials = _for_the_engine(executor, settings)  # first, so that they run beside the task graph
+    for _ in range(settings.size // _TASKS_PER_TRIAL + 1):
         trials += [
-            channel_runs.PipelineTrial(executor, channel_graphs.generate(rng, plan)),
-            map_graphs.MapTrial(executor, map_graphs.generate(rng, plan)),
-            job_graphs.JobsTrial(executor, job_graphs.generate(rng, plan)),
+            channel_runs.PipelineTrial(executor, channel_graphs.generate(rng, settings)),
+            map_graphs.MapTrial(executor, map_graphs.generate(rng, settings)),
+            job_graphs.JobsTrial(executor, job_graphs.generate(rng, settings)),
         ]
     return trials
 
 
-def _for_the_engine(executor: runnext.Executor, plan: Round) -> list[Trial]:
-    if plan.version < 4 or plan.mode is Mode.RACE or not IS_COMPILED:  # those two have no engine
+def _for_the_engine(executor: runnext.Executor, settings: Round) -> list[Trial]:
+    if (
+        settings.version < 4 or settings.mode is Mode.RACE or not IS_COMPILED
+    ):  # those two have no engine
         return []
-    rng = random.Random(f"engine {plan.seed}")
+    rng = random.Random(f"engine {settings.seed}")
     kinds = engine_graphs.ReplayTrial, engine_graphs.PythonJobTrial
-    return [kind(executor, rng, plan) for kind in kinds]
+    return [kind(executor, rng, settings) for kind in kinds]
 
 
 @contextmanager
-def playing(trials: list[Trial], plan: Round) -> Iterator[None]:
+def playing(trials: list[Trial], settings: Round) -> Iterator[None]:
     """They start as the block does, and it waits for them. One in four is played by a task."""
     with ThreadPoolExecutor(_AT_ONCE, "stress-trial") as threads:
         futures = [
             trial.executor.submit(_play, trial, trial.play)
-            if plan.mode is Mode.RACE or (plan.seed + index) % 4 == 0
+            if settings.mode is Mode.RACE or (settings.seed + index) % 4 == 0
             else threads.submit(_play, trial, trial.play)
             for index, trial in enumerate(trials)
         ]

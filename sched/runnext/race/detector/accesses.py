@@ -10,13 +10,13 @@ from runnext.memory.files import shift_of
 from runnext.memory.footprint import Footprint
 from runnext.memory.index import Index
 from runnext.memory.layout import Array
-from runnext.race.detector.regions import Frame, Region, anchor_and_owner
+from runnext.race.actors import Actor
+from runnext.race.detector.regions import MemoryRegion, NamedArray, anchor_and_owner
 from runnext.race.findings import FailureKind, Finding
-from runnext.race.simulation.actors import Actor
 
 
-class How(Enum):
-    DECLARED = "declared"  # or a tensor op's
+class AccessKind(Enum):
+    DECLARED = "declared"  # with `reads` or `writes`, or as a tensor op's operand
     TRANSFER = "transfer"
     KERNEL = "kernel"
     OBSERVED = "observed"  # the bytes changed during a step
@@ -24,35 +24,35 @@ class How(Enum):
 
 
 _WATCHED_WHOLE = 32 << 10
-_ORDERED_BY_US = frozenset({How.DECLARED, How.TRANSFER})
+_ORDERED_BY_US = frozenset({AccessKind.DECLARED, AccessKind.TRANSFER})
 
 
 @dataclass(slots=True)
-class Access:
+class MemoryAccess:
     actor: Actor
     memory: "Memory"
-    region: Region
+    region: MemoryRegion
     writes: bool
-    how: How
+    how: AccessKind
     segment: int
     clock: int
     time: int  # its place in the run
     note: str = ""
 
     def __str__(self) -> str:
-        if self.how is How.POSSIBLE:
+        if self.how is AccessKind.POSSIBLE:
             return f"{self.actor} reads it, undeclared"
         return f"{self.actor} {'writes' if self.writes else 'reads'} it{self.note}"
 
 
 @dataclass(slots=True, eq=False)
-class Tile:
-    """The accesses with one footprint."""
+class AccessList:
+    """The accesses that have exactly the same footprint."""
 
-    reads: list[Access] = field(default_factory=list)
-    writes: list[Access] = field(default_factory=list)
-    overlapping: list["Tile"] = field(default_factory=list)  # itself among them
-    # What had happened when the declared ones ended.
+    reads: list[MemoryAccess] = field(default_factory=list)
+    writes: list[MemoryAccess] = field(default_factory=list)
+    overlapping: list["AccessList"] = field(default_factory=list)  # itself among them
+    # The clocks at which the declared accesses among them ended.
     after_reads: int = 0
     after_writes: int = 0
 
@@ -62,59 +62,59 @@ class Memory:
 
     def __init__(self, anchor: Array) -> None:
         self._index = Index()
-        self._tiles: dict[Footprint, Tile] = {}
-        self._frame = Frame.of(anchor, "")
+        self._lists: dict[Footprint, AccessList] = {}
+        self._named = NamedArray.of(anchor, "")
         is_small = anchor.flags.owndata and anchor.nbytes <= _WATCHED_WHOLE
-        self._whole = (anchor.dtype, Region.of(anchor)) if is_small else None
+        self._whole = (anchor.dtype, MemoryRegion.of(anchor)) if is_small else None
 
-    def region_to_watch(self, view: Array) -> Region:
+    def region_to_watch(self, view: Array) -> MemoryRegion:
         """One comparison of a small array is quicker than one for each of its views."""
         if self._whole is not None and self._whole[0] == view.dtype:
             return self._whole[1]
-        return Region.of(view)
+        return MemoryRegion.of(view)
 
     def note_view(self, array: Array, name: str) -> None:
         """A report uses the name and shape under which the program knows the whole of it."""
-        frame = self._frame
-        if frame is not None and not frame.name and array.nbytes == frame.nbytes:
-            self._frame = Frame.of(array, name) or frame
+        named = self._named
+        if named is not None and not named.name and array.nbytes == named.nbytes:
+            self._named = NamedArray.of(array, name) or named
 
-    def tile(self, footprint: Footprint) -> Tile:
-        if (tile := self._tiles.get(footprint)) is None:
-            others = [self._tiles[each] for each in self._index.overlapping(footprint)]
-            tile = self._tiles[footprint] = Tile(overlapping=others)
-            for each in (*others, tile):
-                each.overlapping.append(tile)
+    def list_for(self, footprint: Footprint) -> AccessList:
+        if (accesses := self._lists.get(footprint)) is None:
+            others = [self._lists[each] for each in self._index.overlapping(footprint)]
+            accesses = self._lists[footprint] = AccessList(overlapping=others)
+            for each in (*others, accesses):
+                each.overlapping.append(accesses)
             self._index.add(footprint)
-        return tile
+        return accesses
 
-    def tiles_over(self, footprint: Footprint) -> list[Tile]:
-        return self.tile(footprint).overlapping
+    def lists_over(self, footprint: Footprint) -> list[AccessList]:
+        return self.list_for(footprint).overlapping
 
-    def add(self, new: Access) -> Finding | None:
-        tile = self.tile(new.region.footprint)
-        rivals = [
+    def add(self, new: MemoryAccess) -> Finding | None:
+        accesses = self.list_for(new.region.footprint)
+        unordered = [
             old
-            for near in tile.overlapping
+            for near in accesses.overlapping
             for old in ((*near.writes, *near.reads) if new.writes else near.writes)
             if not old.segment & new.clock and not {old.how, new.how} <= _ORDERED_BY_US
         ]
         if new.writes and new.region.mask is None:  # whatever races with those races with this
-            tile.reads = [old for old in tile.reads if not old.segment & new.clock]
-            tile.writes = [old for old in tile.writes if not old.segment & new.clock]
-        (tile.writes if new.writes else tile.reads).append(new)
-        for old in sorted(rivals, key=lambda access: access.time):
+            accesses.reads = [old for old in accesses.reads if not old.segment & new.clock]
+            accesses.writes = [old for old in accesses.writes if not old.segment & new.clock]
+        (accesses.writes if new.writes else accesses.reads).append(new)
+        for old in sorted(unordered, key=lambda access: access.time):
             if (finding := race_between(old, new)) is not None:
                 return finding
         return None
 
     def describe(self, addresses: Array) -> str:
-        described = None if self._frame is None else self._frame.describe(addresses)
+        described = None if self._named is None else self._named.describe(addresses)
         return described or f"{len(addresses):,} elements of an array"
 
     def describe_bytes(self, addresses: Array, word: int) -> str:
         """For a device, whose blocks have no shape and are reused."""
-        offsets = addresses - (self._frame.start if self._frame else 0)
+        offsets = addresses - (self._named.start if self._named else 0)
         return f"bytes {offsets.min():,} to {offsets.max() + word:,} of a block of device memory"
 
 
@@ -140,40 +140,40 @@ class Memories:
                 self._maps[self._by_owner[key][0]] = shift
         return self._by_owner[key][0]
 
-    def tiles_over(self, array: Array) -> list[Tile]:
-        return self.tiles_in(self.of(array), Region.of(array).footprint)
+    def lists_over(self, array: Array) -> list[AccessList]:
+        return self.lists_in(self.of(array), MemoryRegion.of(array).footprint)
 
-    def tiles_in(self, memory: Memory, footprint: Footprint) -> list[Tile]:
+    def lists_in(self, memory: Memory, footprint: Footprint) -> list[AccessList]:
         """In that allocation, and in other maps of the same file."""
         if (ours := self._maps.get(memory)) is None:
-            return memory.tiles_over(footprint)
+            return memory.lists_over(footprint)
         return [
-            tile
+            accesses
             for other, theirs in self._maps.items()
-            for tile in other.tiles_over(footprint.moved(ours - theirs))
+            for accesses in other.lists_over(footprint.moved(ours - theirs))
         ]
 
 
-def race_between(first: Access, second: Access) -> Finding | None:
+def race_between(first: MemoryAccess, second: MemoryAccess) -> Finding | None:
     """For two unordered accesses to one allocation. None if they share no byte."""
     common = first.region.common_addresses(second.region)
     if not len(common):
         return None
     kinds = {first.how, second.how}
-    if How.KERNEL in kinds:
+    if AccessKind.KERNEL in kinds:
         place = first.memory.describe_bytes(common, min(first.region.word, second.region.word))
     else:
         place = first.memory.describe(common)
     lines = [f"data race on {place}", f"  {first}", f"  {second}"]
     lines.append(f"Nothing orders the two. Fix: {_fix(first, second, kinds)}.")
-    kind = FailureKind.UNDECLARED_READ if How.POSSIBLE in kinds else FailureKind.RACE
+    kind = FailureKind.UNDECLARED_READ if AccessKind.POSSIBLE in kinds else FailureKind.RACE
     return Finding(kind, "\n".join(lines), sorted([first.actor.identity, second.actor.identity]))
 
 
-def _fix(first: Access, second: Access, kinds: set[How]) -> str:
-    if How.KERNEL in kinds:
+def _fix(first: MemoryAccess, second: MemoryAccess, kinds: set[AccessKind]) -> str:
+    if AccessKind.KERNEL in kinds:
         return "make the later stream wait for an event of the earlier, or wait for its result"
-    if How.TRANSFER in kinds:
+    if AccessKind.TRANSFER in kinds:
         return (
             "wait for a send's source_released, or for the event of a receive or of the tensor, "
             "before changing the array"

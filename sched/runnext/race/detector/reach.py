@@ -1,4 +1,4 @@
-"""What an opaque function can get at: through arguments, closures, globals and containers."""
+"""Finds the arrays and locks that a function can reach through arguments, closures and globals."""
 
 import _thread
 import concurrent.futures
@@ -44,15 +44,15 @@ _CLOSED = frozenset({*sys.stdlib_module_names, "numpy", *OUR_PACKAGES, "_pytest"
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-class Reach(NamedTuple):
+class Reachable(NamedTuple):
     arrays: list[tuple[str, Array]]  # each with the name it was found under, if any
     synchronisers: list[object]
     seen: dict[int, Any]
 
 
-def explore_from(roots: Named) -> Reach:
+def reachable_from(roots: Named) -> Reachable:
     """Breadth first, and without running any of the user's code."""
-    reach, frontier = Reach([], [], {}), deque(roots)
+    reach, frontier = Reachable([], [], {}), deque(roots)
     while frontier:
         name, item = frontier.popleft()
         kind = type(item)
@@ -174,6 +174,7 @@ def _snapshot(items: Iterable[Any]) -> list[Any]:
 
 
 def _is_open(definition: Any) -> bool:
+    """Whether to look inside it. Python's, NumPy's, pytest's and our own objects are skipped."""
     package = str(getattr(definition, "__module__", "")).partition(".")[0]
     return package == "__main__" or package not in _CLOSED
 

@@ -10,7 +10,7 @@ from runnext.memory.footprint import Footprint
 from runnext.memory.layout import Array, address
 
 
-class Region:
+class MemoryRegion:
     """Words on a grid, or those of them that a mask picks. The last axis is within an element."""
 
     __slots__ = ("_words", "footprint", "mask", "shape", "start", "strides", "word")
@@ -31,27 +31,27 @@ class Region:
         self.footprint = Footprint.of(start, shape, strides, self.word)
 
     @staticmethod
-    def of(array: Array) -> "Region":
+    def of(array: Array) -> "MemoryRegion":
         return _region_of(address(array), array.shape, array.strides, array.dtype)
 
-    def part(self, mask: Array) -> "Region":
+    def part(self, mask: Array) -> "MemoryRegion":
         first, *others = mask.nonzero()  # whose first axis is in order
         spans = [(int(first[0]), int(first[-1]) + 1)]
         for picked, length in zip(others, self.shape[1:], strict=True):
             spans.append((0, 1) if length == 1 else (int(picked.min()), int(picked.max()) + 1))
         start = self.start + sum(x[0] * step for x, step in zip(spans, self.strides, strict=True))
         box = mask[tuple(slice(*span) for span in spans)]
-        return Region(
+        return MemoryRegion(
             start, box.shape, self.strides, None if box.size == len(first) else box.copy()
         )
 
     def words(self) -> Array:
-        """The memory itself, to be used only while the caller holds its anchor."""
+        """A view of the memory. Use it only while holding the array that owns that memory."""
         if self._words is None:
             self._words = np.asarray(_Words(self))
         return self._words
 
-    def common_addresses(self, other: "Region") -> Array:
+    def common_addresses(self, other: "MemoryRegion") -> Array:
         """One for each word that the two share."""
         ours, theirs = self._addresses(), other._addresses()
         nearest = np.searchsorted(theirs, ours - other.word, "right")
@@ -68,17 +68,17 @@ class Region:
 @lru_cache(maxsize=1024)
 def _region_of(
     start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
-) -> Region:
+) -> MemoryRegion:
     """Tasks may write different fields of one record, or parts of one complex number."""
     size = dtype.itemsize
     word = size // 2 if dtype.kind == "c" else size if dtype.kind in "biufmM" else 1
     word = word if word in (1, 2, 4, 8) else 4
     counts = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
-    return Region(start, (*counts, size // word), (*strides, word))
+    return MemoryRegion(start, (*counts, size // word), (*strides, word))
 
 
 class _Words:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: MemoryRegion) -> None:
         self.__array_interface__ = {
             "version": 3,
             "typestr": np.dtype(f"u{region.word}").str,
@@ -88,7 +88,7 @@ class _Words:
         }
 
 
-class Frame(NamedTuple):
+class NamedArray(NamedTuple):
     """A contiguous array, in whose indices a report is given."""
 
     name: str
@@ -98,11 +98,11 @@ class Frame(NamedTuple):
     order: Any
 
     @staticmethod
-    def of(array: Array, name: str) -> "Frame | None":
+    def of(array: Array, name: str) -> "NamedArray | None":
         if not (array.flags.c_contiguous or array.flags.f_contiguous):
             return None
         order = "C" if array.flags.c_contiguous else "F"
-        return Frame(name, address(array), array.shape, array.dtype, order)
+        return NamedArray(name, address(array), array.shape, array.dtype, order)
 
     @property
     def nbytes(self) -> int:
@@ -124,7 +124,10 @@ class Frame(NamedTuple):
 
 
 def anchor_and_owner(array: Array) -> tuple[Array, object]:
-    """The last array among its bases, which keeps the memory valid, and the last of any type."""
+    """Follows `base`. The *anchor* is the last array, which keeps the memory valid.
+
+    The *owner* is the last object of any type, such as an `mmap`.
+    """
     if (parent := array.base) is None:
         return array, array
     if type(parent) is np.ndarray and parent.base is None:

@@ -1,4 +1,7 @@
-"""Seeing what a step wrote, by comparing memory before and after it."""
+"""Finds what a step wrote, by comparing memory before and after it.
+
+Making arrays read-only would not do: that breaks correct code, and some ufuncs ignore the flag.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -9,11 +12,11 @@ import numpy as np
 
 from runnext.memory.layout import Array
 from runnext.race.detector.accesses import Memory
-from runnext.race.detector.regions import Region, anchor_and_owner
+from runnext.race.detector.regions import MemoryRegion, anchor_and_owner
 
 
 class Change(NamedTuple):
-    region: Region
+    region: MemoryRegion
     old: Array  # the words that changed, in order
     new: Array
 
@@ -23,7 +26,7 @@ class Watch:
 
     __slots__ = ("_before", "_read", "_words", "anchor", "memory", "region")
 
-    def __init__(self, anchor: weakref.ref[Array], region: Region, memory: Memory) -> None:
+    def __init__(self, anchor: weakref.ref[Array], region: MemoryRegion, memory: Memory) -> None:
         self.anchor = anchor
         self.region = region
         self.memory = memory
@@ -34,7 +37,7 @@ class Watch:
         self._before: bytes | None = None
 
     @staticmethod
-    def over(array: Array, region: Region, memory: Memory) -> "Watch":
+    def over(array: Array, region: MemoryRegion, memory: Memory) -> "Watch":
         watch = Watch(weakref.ref(anchor_and_owner(array)[0]), region, memory)
         watch.begin()
         return watch
@@ -74,7 +77,10 @@ class Watch:
         return np.ones(self.region.shape, bool) if self.region.mask is None else self.region.mask
 
     def _hold(self) -> Array | None:
-        """An array does not stop its memory map from being closed, nor the file from shrinking."""
+        """The array that keeps the memory valid, or None if the memory has gone.
+
+        An array does not stop its memory map from being closed, nor the file from shrinking.
+        """
         anchor = self.anchor()
         if anchor is None or anchor.base is None:
             return anchor

@@ -1,4 +1,4 @@
-"""One run of a program under one recipe, and what it showed."""
+"""One run of a program under one spec, and what it showed."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from runnext.core.lowlevel import printable
-from runnext.race.detector.accesses import Access, race_between
-from runnext.race.detector.happens_before import Conduct
+from runnext.race.actors import Step
+from runnext.race.detector.accesses import MemoryAccess, race_between
+from runnext.race.detector.fingerprints import fingerprint, outcome_of
+from runnext.race.detector.happens_before import Behaviour
 from runnext.race.detector.masking import CandidateRace
 from runnext.race.findings import FailureKind, Finding, raised
-from runnext.race.search.fingerprints import fingerprint, outcome_of
-from runnext.race.search.strategies import Recipe
-from runnext.race.simulation.actors import Step
-from runnext.race.simulation.coverage import Coverage
-from runnext.race.simulation.platform import Aborted, ProgramThread
+from runnext.race.platform import Aborted, ProgramThread
+from runnext.race.search.coverage import Coverage
 from runnext.race.simulation.run import Run
+from runnext.race.strategies import ScheduleSpec
 from runnext.tensor.tensor import Tensor
 from runnext_devices.sync.platform import SYSTEM
 from runnext_devices.sync.waiting import Parker
@@ -52,8 +52,8 @@ class Attempt:
     trace: list[Step]
     opening: int
     finding: Finding | None
-    conduct: dict[int, Conduct]
-    writes: list[Access]
+    behaviour: dict[int, Behaviour]
+    writes: list[MemoryAccess]
     is_limited: bool
     coverage: Coverage
     value: Any = None
@@ -62,7 +62,7 @@ class Attempt:
     @staticmethod
     def of(run: Run) -> "Attempt":
         detector = run.detector
-        seen = detector.conduct, detector.writes, run.is_limited, Coverage.of(run)
+        seen = detector.behaviour, detector.writes, run.is_limited, Coverage.of(run)
         return Attempt(run.trace, run.opening, run.verdict(), *seen)
 
     @cached_property
@@ -73,7 +73,7 @@ class Attempt:
         return [step.key for step in self.trace]
 
     def outline(self) -> list[int]:
-        """Who took each step, less those inside the user's code, which a cache may spare."""
+        """Who took each step, except steps inside the user's code, which a cache may skip."""
         return [step.actor.identity for step in self.trace if step.site < 0]
 
     def other_result(self, plain: "Attempt") -> Finding | None:
@@ -92,21 +92,23 @@ class Attempt:
         return printable(text)
 
     def acts_unlike(self, other: "Attempt", identity: int) -> bool:
-        ours, theirs = self.conduct.get(identity), other.conduct.get(identity)
+        ours, theirs = self.behaviour.get(identity), other.behaviour.get(identity)
         return bool(ours and theirs and ours.effects.digest() != theirs.effects.digest())
 
     def suspects(self, plain: "Attempt", reader: int) -> Iterator[tuple[CandidateRace, Finding]]:
-        """If the task acts differently: the unordered writes in its reach that changed sides."""
+        """If `reader` acts differently: unordered writes that it can reach, whose order changed."""
         if self.acts_unlike(plain, reader):
-            ours, theirs = self._rivals(reader), plain._rivals(reader)
+            ours, theirs = self._unordered_writes(reader), plain._unordered_writes(reader)
             for (writer, is_before), pair in ours.items():
                 if (writer, not is_before) in theirs and (race := race_between(*pair)):
                     yield CandidateRace(reader, writer), race
 
-    def _rivals(self, identity: int) -> dict[tuple[int, bool], tuple[Access, Access]]:
+    def _unordered_writes(
+        self, identity: int
+    ) -> dict[tuple[int, bool], tuple[MemoryAccess, MemoryAccess]]:
         return {
             (write.actor.identity, write.time < read.time): (write, read)
-            for read in self.conduct[identity].reads
+            for read in self.behaviour[identity].reads
             for write in self.writes
             if write.memory is read.memory
             and not (write.segment & read.clock or read.segment & write.clock)
@@ -115,7 +117,10 @@ class Attempt:
 
 
 def attempt(
-    program: Callable[[], Any], timeout: float, recipe: Recipe, masked: CandidateRace | None = None
+    program: Callable[[], Any],
+    timeout: float,
+    spec: ScheduleSpec,
+    masked: CandidateRace | None = None,
 ) -> Attempt:
     """On a thread of its own, so that the caller can report on a program that is stuck."""
     runs: list[Run] = []
@@ -123,9 +128,9 @@ def attempt(
     has_ended = Parker(SYSTEM)
 
     def main() -> None:
-        thread.is_main = recipe.switching.switch != "tasks"
+        thread.is_main = spec.switching.switch != "tasks"
         try:
-            runs.append(run := Run(recipe, timeout, is_explored=True, masked=masked))
+            runs.append(run := Run(spec, timeout, is_explored=True, masked=masked))
             outcome.extend(_perform(run, program))
         finally:
             has_ended.unpark()

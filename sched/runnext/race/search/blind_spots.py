@@ -1,4 +1,4 @@
-"""What the runs of a search could not see, for a pass to own up to."""
+"""What the runs of a search could not see, which is reported when the search passes."""
 
 from runnext.core.lowlevel import line_text, printable
 from runnext.race.search.attempts import Attempt
@@ -22,8 +22,8 @@ class BlindSpots:
 
     def learn(self, attempt: Attempt) -> None:
         self._libraries |= attempt.coverage.libraries
-        self._lines |= attempt.coverage.thinned
-        self._threads |= attempt.coverage.outsiders
+        self._lines |= attempt.coverage.sampled_lines
+        self._threads |= attempt.coverage.unmanaged_names
         self._unused -= attempt.coverage.included
 
     def sentences(self) -> list[str]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
-from runnext.race.search.strategies import Kind, Recipe, holding
-from runnext.race.simulation.actors import Step
+from runnext.race.actors import Step
+from runnext.race.strategies import ScheduleSpec, Strategy, holding
 
 _MAX_SITES = 64
 _MAX_STEPS = 1000  # of a schedule that is given as a list, which a token may have to hold
@@ -38,10 +38,10 @@ def conflicts(trace: Sequence[Step]) -> Iterator[Conflict]:
         for number, name, writes in step.touches:
             met, touches = {step.actor}, earlier[number, name]
             for before, wrote in reversed(touches):
-                rival = trace[before]
-                if (writes or wrote) and rival.actor not in met:
-                    met.add(rival.actor)
-                    if rival.locks.isdisjoint(step.locks) and not step.follows(rival):
+                other = trace[before]
+                if (writes or wrote) and other.actor not in met:
+                    met.add(other.actor)
+                    if other.locks.isdisjoint(step.locks) and not step.follows(other):
                         yield Conflict(before, place, number)
             touches.append((place, writes))
 
@@ -52,13 +52,13 @@ class _Reversal(NamedTuple):
     second: int
     branch: tuple[int, int]  # the state before the first, and who is to go on from there
 
-    def recipe(self) -> Recipe:
+    def spec(self) -> ScheduleSpec:
         trace, delayed = self.trace, self.trace[self.first].actor
         between = sorted(trace[self.first : self.second + 1], key=lambda x: x.actor is delayed)
         return holding([x.key for x in (*trace[: self.first], *between, *trace[self.second + 1 :])])
 
 
-class Guide:
+class ConflictGuide:
     """Learns from each run which steps conflict, and proposes schedules."""
 
     def __init__(self, seed: int) -> None:
@@ -82,7 +82,7 @@ class Guide:
             if not (is_full or branch in self._taken or len(trace) > _MAX_STEPS):
                 self._reversals[sites].append(_Reversal(trace, first, second, branch))
 
-    def propose(self) -> Recipe | None:
+    def propose(self) -> ScheduleSpec | None:
         """Every third orders the conflicting steps at random, which may reach further."""
         if not self._sites:
             return None
@@ -95,8 +95,8 @@ class Guide:
             if reversal.branch not in self._taken:
                 self._taken.add(reversal.branch)
                 self._tries[sites] += 1
-                return reversal.recipe()
-        return Recipe(Kind.CONFLICTS, (int(self._draw() * (1 << 21)), *self._sites))
+                return reversal.spec()
+        return ScheduleSpec(Strategy.CONFLICTS, (int(self._draw() * (1 << 21)), *self._sites))
 
 
 def _states(trace: Sequence[Step], places: set[int]) -> dict[int, int]:

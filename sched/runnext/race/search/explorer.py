@@ -1,37 +1,34 @@
-"""Trying many schedules, and making a failure into a short token and two names."""
+"""Trying many schedules, and reducing a failure to a short token and the two steps to blame."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 from runnext.core.lowlevel import on_one_thread
+from runnext.race.actors import STREAM_AGE, Step
 from runnext.race.findings import FailureKind, Finding, RaceError
 from runnext.race.search.attempts import Attempt
 from runnext.race.search.blind_spots import BlindSpots
-from runnext.race.search.conflicts import Guide
+from runnext.race.search.conflicts import ConflictGuide
 from runnext.race.search.interleaving import side_by_side, source_of
 from runnext.race.search.oracle import Attempter, Oracle
 from runnext.race.search.shrinking import blame, shrink
-from runnext.race.search.strategies import PLAIN, Kind, Recipe, holding, portfolio
-from runnext.race.search.tokens import PYTHON, Token, mark, parse
-from runnext.race.simulation.actors import STREAM_AGE, Step
 from runnext.race.simulation.interception import intercepting
-from runnext.race.simulation.run import as_recorded, impatiently
+from runnext.race.simulation.run import as_recorded, without_grace
+from runnext.race.strategies import PLAIN, ScheduleSpec, Strategy, holding, portfolio
 from runnext.race.switching import Switching
+from runnext.race.tokens import PYTHON, Token, mark, parse
 
 _BY_LINES = Switching()
-_MAX_HOLDS = 12  # a longer list makes too long a token, unless the recipe that found it is longer
+_MAX_HOLDS = 12  # a longer list makes too long a token, unless the spec that found it is longer
 _CONFIRMATIONS = 4
 _COMPARED = (FailureKind.OTHER_RESULT, FailureKind.UNDECLARED_READ)
 _NEEDS_BLAME = (FailureKind.EXCEPTION, FailureKind.OTHER_RESULT, FailureKind.DEADLOCK)
-_PROVEN = (
-    FailureKind.RACE,
-    FailureKind.UNDECLARED_READ,
-    FailureKind.STUCK,
-)  # with no need to repeat them
+# One sighting of these is enough. Any other failure must repeat before it is reported.
+_PROVEN = (FailureKind.RACE, FailureKind.UNDECLARED_READ, FailureKind.STUCK)
 
 
 class Search:
-    """`name` marks the program's tokens, and `advice` says how to use one."""
+    """`name` identifies the program in its tokens. `advice` words how to replay a token."""
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class Search:
         advice: Callable[[str], str],
         switching: Switching = _BY_LINES,
     ) -> None:
-        self._attempt: Attempter = lambda recipe, masked: attempt(self._switched(recipe), masked)
+        self._attempt: Attempter = lambda spec, masked: attempt(self._switched(spec), masked)
         self._name = name
         self._workers = workers
         self._advice = advice
@@ -60,8 +57,8 @@ class Search:
         with intercepting(self._switching):
             return on_one_thread(lambda: self._explore(runs, seed))
 
-    def _switched(self, recipe: Recipe) -> Recipe:
-        return recipe._replace(switching=self._switching)
+    def _switched(self, spec: ScheduleSpec) -> ScheduleSpec:
+        return spec._replace(switching=self._switching)
 
     def _explore(self, runs: int, seed: int) -> Attempt:
         oracle = Oracle(self._attempt)
@@ -71,20 +68,20 @@ class Search:
         if runs > 1:
             last = self._require_repeatable(oracle)
             self._warms_up = last.keys() != plain.keys()
-        guide, self._blind_spots = Guide(seed), BlindSpots(self._switching)
-        recipes = _in_turn(guide, portfolio(seed, last.trace))
+        guide, self._blind_spots = ConflictGuide(seed), BlindSpots(self._switching)
+        specs = _in_turn(guide, portfolio(seed, last.trace))
         for _ in range(runs - 1):
             guide.learn(last.trace)
             self._blind_spots.learn(last)
-            recipe = next(recipes)
-            if (finding := oracle.verdict(recipe, last := oracle.attempt(recipe))) is not None:
-                raise self._investigate(oracle, recipe, last, finding)
+            spec = next(specs)
+            if (finding := oracle.verdict(spec, last := oracle.attempt(spec))) is not None:
+                raise self._investigate(oracle, spec, last, finding)
         self._blind_spots.learn(last)
         return last
 
     def replay(self, text: str) -> Attempt:
         token = parse(text)
-        self._switching = token.recipe.switching
+        self._switching = token.spec.switching
         self._blind_spots = BlindSpots(self._switching)
         if token.is_of_nondeterminism:
             return self.explore(2, 0)
@@ -92,8 +89,8 @@ class Search:
             oracle = Oracle(self._attempt) if token.compares else None
             if token.warms_up and oracle is None:
                 self._attempt(PLAIN, None)
-            attempt = self._attempt(token.recipe, None)
-            finding = attempt.finding if oracle is None else oracle.verdict(token.recipe, attempt)
+            attempt = self._attempt(token.spec, None)
+            finding = attempt.finding if oracle is None else oracle.verdict(token.spec, attempt)
         self.changes = _changes(token, attempt)
         if finding is None or self.changes or mark(*finding.signature) != token.failure:
             self._require_fit(token, attempt)
@@ -105,7 +102,7 @@ class Search:
     def _require_fit(self, token: Token, attempt: Attempt) -> None:
         if token.program not in (mark(self._name, attempt.opening), mark("", attempt.opening)):
             raise ValueError("the replay token belongs to another program, or to other options")
-        held = token.recipe.numbers if token.recipe.kind is Kind.HOLDS else ()
+        held = token.spec.numbers if token.spec.strategy is Strategy.HOLDS else ()
         if attempt.finding is None and held and set(held).isdisjoint(attempt.keys()):
             raise ValueError(
                 "the replay token belongs to another program, or to an earlier form of this one: "
@@ -133,36 +130,36 @@ class Search:
         return finding.as_error(str(self._token(oracle, PLAIN, oracle.plain, finding)))
 
     def _investigate(
-        self, oracle: Oracle, recipe: Recipe, attempt: Attempt, finding: Finding
+        self, oracle: Oracle, spec: ScheduleSpec, attempt: Attempt, finding: Finding
     ) -> RaceError:
         if finding.kind is FailureKind.STUCK:  # each further run would take the whole timeout
-            return self._error(self._token(oracle, recipe, attempt, finding), attempt, finding)
-        with impatiently() if finding.kind is FailureKind.DEADLOCK else nullcontext():
-            return self._explain(oracle, recipe, attempt, finding)
+            return self._error(self._token(oracle, spec, attempt, finding), attempt, finding)
+        with without_grace() if finding.kind is FailureKind.DEADLOCK else nullcontext():
+            return self._explain(oracle, spec, attempt, finding)
 
     def _explain(
-        self, oracle: Oracle, recipe: Recipe, attempt: Attempt, finding: Finding
+        self, oracle: Oracle, spec: ScheduleSpec, attempt: Attempt, finding: Finding
     ) -> RaceError:
-        if recipe != PLAIN:
+        if spec != PLAIN:
             holds = shrink(attempt.keys(), lambda x: bool(oracle.shows(holding(x), finding)))
-            if len(holds) <= max(_MAX_HOLDS, len(recipe.numbers)):
-                recipe = holding(holds)
+            if len(holds) <= max(_MAX_HOLDS, len(spec.numbers)):
+                spec = holding(holds)
         for _ in range(1 if finding.kind in _PROVEN else _CONFIRMATIONS):
             if finding.kind not in _PROVEN and oracle.plain.finding is None:
                 self._require_repeatable(oracle)
-            if (shown := oracle.shows(recipe, finding)) is not None:
+            if (shown := oracle.shows(spec, finding)) is not None:
                 attempt, finding = shown
             elif finding.kind not in _PROVEN:
                 what = f"sometimes passes, and once {finding.text}"
                 return self._not_repeatable(oracle, what, finding)
-        token = self._token(oracle, recipe, attempt, finding)
-        if recipe.kind is Kind.HOLDS and finding.kind in _NEEDS_BLAME:
+        token = self._token(oracle, spec, attempt, finding)
+        if spec.strategy is Strategy.HOLDS and finding.kind in _NEEDS_BLAME:
 
             def fails_alike(steps: list[int]) -> bool:
                 shown = oracle.shows(holding(steps), finding)
                 return shown is not None and shown[0].fingerprint == attempt.fingerprint
 
-            early, late = blame(attempt.trace, recipe.numbers, fails_alike)
+            early, late = blame(attempt.trace, spec.numbers, fails_alike)
             token = token._replace(early=early, late=late)
         return self._error(token, attempt, finding)
 
@@ -171,16 +168,18 @@ class Search:
         is_blamed = token.early < token.late < len(trace)
         if finding.kind in _NEEDS_BLAME:
             lines += side_by_side(trace, (token.early, token.late) if is_blamed else ())
-        if token.recipe == self._switched(PLAIN) and finding.kind in _NEEDS_BLAME:
+        if token.spec == self._switched(PLAIN) and finding.kind in _NEEDS_BLAME:
             lines.append("It happens in the plain schedule, where tasks run as they are submitted.")
         elif is_blamed:
             lines += _order_of(trace[token.early], trace[token.late], finding)
         return finding.as_error(str(token), *lines, *self.changes, self._advice(str(token)))
 
-    def _token(self, oracle: Oracle, recipe: Recipe, attempt: Attempt, finding: Finding) -> Token:
+    def _token(
+        self, oracle: Oracle, spec: ScheduleSpec, attempt: Attempt, finding: Finding
+    ) -> Token:
         marks = mark(self._name, oracle.plain.opening), mark(*finding.signature)
         return Token(
-            self._switched(recipe),
+            self._switched(spec),
             finding.kind in _COMPARED,
             self._workers,
             *marks,
@@ -190,18 +189,18 @@ class Search:
         )
 
 
-def _in_turn(guide: Guide, others: Iterator[Recipe]) -> Iterator[Recipe]:
+def _in_turn(guide: ConflictGuide, others: Iterator[ScheduleSpec]) -> Iterator[ScheduleSpec]:
     """Once each actor has been held back, most schedules are the guide's, if it has any."""
     for other in others:
         yield other
-        for _ in range(1 if other.kind in (Kind.NEWEST_FIRST, Kind.HOLD_ACTOR) else 3):
+        for _ in range(1 if other.strategy in (Strategy.NEWEST_FIRST, Strategy.HOLD_ACTOR) else 3):
             if (guided := guide.propose()) is not None:
                 yield guided
 
 
 def _changes(token: Token, attempt: Attempt) -> list[str]:
-    """The steps of `switch="tasks"` depend on neither."""
-    if token.recipe.switching.switch == "tasks":
+    """Warnings that Python or the code has changed. Steps of `switch="tasks"` depend on neither."""
+    if token.spec.switching.switch == "tasks":
         return []
     if token.python != PYTHON:
         what = f"The token was made on Python 3.{token.python}, and this is 3.{PYTHON}"

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from types import CodeType
 
 from runnext.core.lowlevel import printable
+from runnext.race.actors import Step
 from runnext.race.search.conflicts import conflicts
-from runnext.race.simulation.actors import Step
 
 _MAX_ROWS = 24
 _WIDTH = 120

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from itertools import product
 
-from runnext.race.simulation.actors import Step
+from runnext.race.actors import Step
 
 _MAX_RUNS = 300
 _MAX_STEPS = 200_000  # in all those runs together
@@ -12,7 +12,7 @@ _MIN_RUNS = 4
 
 
 def shrink(steps: list[int], fails: Callable[[list[int]], bool]) -> list[int]:
-    """Holding every step, in order, is the schedule itself. Drop the holds that it can spare."""
+    """Holding every step in order repeats the schedule. Drop each hold that failing can spare."""
     holds, size = steps, len(steps)
     budget = max(_MIN_RUNS, min(_MAX_RUNS, _MAX_STEPS // (1 + len(steps))))
     while holds and budget:

@@ -13,14 +13,14 @@ from runnext.core.channel import CLOSED, NOTHING, Channel, Receive, Send
 from runnext.core.limit import Limit
 from runnext.core.wait_queue import WaitQueue
 from runnext.core.waiter import Case, Waiter
-from runnext.race.simulation.instrumenting import Method, around, calling_world, swap
-from runnext.race.simulation.schedule import World
+from runnext.race.simulation.instrumenting import Method, around, calling_simulation, swap
+from runnext.race.simulation.schedule import Simulation
 
 _LOOP_TURNS = 8  # that an event loop's other coroutines get before a partner must run
 
 
-class _Ledger:
-    """One channel's operations in one world. The holder of the baton writes it."""
+class _ChannelClocks:
+    """The clocks of one channel's operations in one run. Only the running thread writes it."""
 
     def __init__(self, channel: Channel[Any]) -> None:
         self.capacity = channel._capacity
@@ -29,7 +29,7 @@ class _Ledger:
         self.receives: list[int] = []
         self.blocked: dict[Case, int] = {}  # the clock of each
         self.served: dict[Case, int] = {}  # its place in `sends` or `receives`
-        self.is_complete = not channel._buffer  # or some were out of sight, and numbers mislead
+        self.is_complete = not channel._buffer  # False if no probe saw some of them
 
     def note(self, is_send: bool, clock: int) -> int:
         clocks = self.sends if is_send else self.receives
@@ -46,28 +46,32 @@ class _Ledger:
         return others[number] if number >= 0 else 0
 
 
-_ledgers: WeakKeyDictionary[World, WeakKeyDictionary[Channel[Any], _Ledger]] = WeakKeyDictionary()
-_used_outside: WeakSet[Channel[Any]] = WeakSet()  # by a thread that is in no world
+_clocks_by_simulation: WeakKeyDictionary[
+    Simulation, WeakKeyDictionary[Channel[Any], _ChannelClocks]
+] = WeakKeyDictionary()
+_used_outside: WeakSet[Channel[Any]] = WeakSet()  # by a thread that is in no simulation
 
 
-def _ledger_of(world: World, channel: Channel[Any]) -> _Ledger:
-    ledgers = _ledgers.setdefault(world, WeakKeyDictionary())
-    if (ledger := ledgers.get(channel)) is None:
-        ledger = ledgers[channel] = _Ledger(channel)
-    ledger.is_complete &= channel not in _used_outside
-    return ledger
+def _clocks_of(simulation: Simulation, channel: Channel[Any]) -> _ChannelClocks:
+    by_channel = _clocks_by_simulation.setdefault(simulation, WeakKeyDictionary())
+    if (channel_clocks := by_channel.get(channel)) is None:
+        channel_clocks = by_channel[channel] = _ChannelClocks(channel)
+    channel_clocks.is_complete &= channel not in _used_outside
+    return channel_clocks
 
 
-def _release(world: World, *sent: object) -> int:
-    """The sender keeps what it sends in hand, so its later writes are watched."""
-    if (actor := world.running_actor()) is not None and sent:
-        world.detector.share(actor, [("", sent[0])])
-    return world.detector.release(actor)
+def _release(simulation: Simulation, *sent: object) -> int:
+    """The sender can still reach what it sends, so its later writes to that are watched."""
+    if (actor := simulation.running_actor()) is not None and sent:
+        simulation.detector.share(actor, [("", sent[0])])
+    return simulation.detector.release(actor)
 
 
-def _acquire(world: World, channel: Channel[Any], clock: int | None, value: object) -> None:
-    detector = world.detector
-    if (actor := world.running_actor()) is None:
+def _acquire(
+    simulation: Simulation, channel: Channel[Any], clock: int | None, value: object
+) -> None:
+    detector = simulation.detector
+    if (actor := simulation.running_actor()) is None:
         return
     if value is CLOSED:
         detector.acquire(actor, detector.published(channel, default=detector.finished))
@@ -82,16 +86,16 @@ def _probe_attempt(name: str, is_send: bool) -> None:
     usual = vars(Channel)[name]
 
     def attempt(channel: Channel[Any], *sent: object) -> Any:
-        if (world := calling_world()) is None:
+        if (simulation := calling_simulation()) is None:
             _used_outside.add(channel)
             return usual(channel, *sent)
-        ledger, clock = _ledger_of(world, channel), _release(world, *sent)
+        channel_clocks, clock = _clocks_of(simulation, channel), _release(simulation, *sent)
         if (value := usual(channel, *sent)) is CLOSED:
-            _acquire(world, channel, None, value)
+            _acquire(simulation, channel, None, value)
         elif value is not NOTHING:
-            number = ledger.note(is_send, clock)
-            _acquire(world, channel, ledger.clock_before(is_send, number), value)
-            world.pause()
+            number = channel_clocks.note(is_send, clock)
+            _acquire(simulation, channel, channel_clocks.clock_before(is_send, number), value)
+            simulation.pause()
         return value
 
     swap(Channel, name, attempt)
@@ -102,73 +106,77 @@ _probe_attempt("_try_receive", is_send=False)
 
 
 @around(Channel, "close")
-def _close(world: World, call: Method, channel: Channel[Any]) -> None:
-    world.detector.publish(channel, _release(world))
+def _close(simulation: Simulation, call: Method, channel: Channel[Any]) -> None:
+    simulation.detector.publish(channel, _release(simulation))
     call()
-    world.pause()
+    simulation.pause()
 
 
 @around(WaitQueue, "append")
-def _block(world: World, call: Method, queue: WaitQueue, case: Case, waiter: Waiter) -> None:
+def _block(
+    simulation: Simulation, call: Method, queue: WaitQueue, case: Case, waiter: Waiter
+) -> None:
     if isinstance(case, Send | Receive):
-        _ledger_of(world, case.channel).blocked[case] = _release(world)
+        _clocks_of(simulation, case.channel).blocked[case] = _release(simulation)
     call()
 
 
 @around(WaitQueue, "serve")
-def _serve(world: World, call: Method, queue: WaitQueue, value: object) -> Any:
+def _serve(simulation: Simulation, call: Method, queue: WaitQueue, value: object) -> Any:
     case = call()
     if isinstance(case, Send | Receive) and value is not CLOSED:
-        ledger = _ledger_of(world, case.channel)
-        ledger.is_complete &= case in ledger.blocked
-        ledger.served[case] = ledger.note(isinstance(case, Send), ledger.blocked.get(case, 0))
+        channel_clocks = _clocks_of(simulation, case.channel)
+        channel_clocks.is_complete &= case in channel_clocks.blocked
+        channel_clocks.served[case] = channel_clocks.note(
+            isinstance(case, Send), channel_clocks.blocked.get(case, 0)
+        )
     return case
 
 
 @around(Waiter, "end")
-def _resume(world: World, call: Method, waiter: Waiter) -> Any:
+def _resume(simulation: Simulation, call: Method, waiter: Waiter) -> Any:
     clocks = {}
     for each in waiter.cases:
         if isinstance(each, Send | Receive):
-            ledger = _ledger_of(world, each.channel)
-            ledger.blocked.pop(each, None)
-            if (number := ledger.served.pop(each, None)) is not None:
-                clocks[each] = ledger.clock_before(isinstance(each, Send), number)
+            channel_clocks = _clocks_of(simulation, each.channel)
+            channel_clocks.blocked.pop(each, None)
+            if (number := channel_clocks.served.pop(each, None)) is not None:
+                clocks[each] = channel_clocks.clock_before(isinstance(each, Send), number)
     if isinstance(case := call(), Send | Receive):
-        _acquire(world, case.channel, clocks.get(case), case.value)
+        _acquire(simulation, case.channel, clocks.get(case), case.value)
     return case
 
 
 @around(Waiter, "done")
-def _ask_if_done(world: World, call: Method, waiter: Waiter) -> Any:
+def _ask_if_done(simulation: Simulation, call: Method, waiter: Waiter) -> Any:
     """Only an event loop asks."""
     if not call():
-        world.poll(waiter, patience=_LOOP_TURNS)
+        simulation.poll(waiter, patience=_LOOP_TURNS)
     return call()
 
 
 @around(parking, "_would_block")
-def _poll(world: World, call: Method, cases: Sequence[Case]) -> Any:
-    world.poll(world)
+def _poll(simulation: Simulation, call: Method, cases: Sequence[Case]) -> Any:
+    simulation.poll(simulation)
     return call()
 
 
 @around(parking, "_shuffled")
-def _choose(world: World, call: Method, cases: Sequence[Case]) -> list[Case]:
+def _choose(simulation: Simulation, call: Method, cases: Sequence[Case]) -> list[Case]:
     """The schedule says which of the ready cases fires."""
     ready = [case for case in cases if case.is_ready()]
-    first = world.choose_among(len(ready))
+    first = simulation.choose_among(len(ready))
     return [*ready[first : first + 1], *cases]
 
 
 @around(Limit, "leave")
-def _make_room(world: World, call: Method, limit: Limit, holder: object) -> None:
-    world.detector.publish(limit, _release(world))
+def _make_room(simulation: Simulation, call: Method, limit: Limit, holder: object) -> None:
+    simulation.detector.publish(limit, _release(simulation))
     call()
 
 
 @around(Limit, "follow")
-def _take_room(world: World, call: Method, limit: Limit, task: object) -> None:
-    """Whoever is let in may count on the end of any task that has left."""
-    world.detector.acquire(world.running_actor(), world.detector.published(limit))
+def _take_room(simulation: Simulation, call: Method, limit: Limit, task: object) -> None:
+    """A task that a group's limit admits comes after every task that has left the group."""
+    simulation.detector.acquire(simulation.running_actor(), simulation.detector.published(limit))
     call()

@@ -1,4 +1,7 @@
-"""Tensor ops under race mode: none runs inline, a step ends with each, and nothing is measured."""
+"""Tensor ops under race mode. A step ends with each op.
+
+No op runs inline and no cost is measured, since either would make the steps depend on timing.
+"""
 
 from collections import defaultdict
 from typing import Any
@@ -6,8 +9,8 @@ from typing import Any
 from runnext.core.lowlevel import Scheduler
 from runnext.memory.layout import Array
 from runnext.race.simulation.graphs import SteppedRecorder
-from runnext.race.simulation.schedule import World
-from runnext.race.simulation.streams import enlist
+from runnext.race.simulation.schedule import Simulation
+from runnext.race.simulation.streams import attach_device
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.devices.cost_placement import CostPlacement
 from runnext.tensor.dispatch import Dispatcher
@@ -24,18 +27,18 @@ class RaceDispatcher(Dispatcher):
     is_watched = True
 
     def __init__(
-        self, world: World, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool
+        self, simulation: Simulation, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool
     ) -> None:
         super().__init__(scheduler, devices, by_cost)
         self.inline_seconds = -1.0
         self.allows_shortcuts = False
         # Tokens of version 1 name the steps of a run in which each op is a task.
-        has_graphs = not by_cost and world.recipe.switching.switch != "tasks"
-        self.recorder = SteppedRecorder(world, scheduler) if has_graphs else None
+        has_graphs = not by_cost and simulation.spec.switching.switch != "tasks"
+        self.recorder = SteppedRecorder(simulation, scheduler) if has_graphs else None
         self.cost_placement = _NominalCostPlacement(scheduler, devices) if by_cost else None
-        self._world = world
+        self._world = simulation
         for device in devices.opened():
-            enlist(self._world, device)
+            attach_device(self._world, device)
 
     def note_shared(self, array: Array) -> None:
         if (actor := self._world.running_actor()) is not None:

@@ -18,12 +18,12 @@ from weakref import WeakKeyDictionary
 from runnext.core.lowlevel import Future, Scheduler, Scope
 from runnext.graph.ir import View
 from runnext.memory.storage import Replica
-from runnext.race.detector.accesses import How
+from runnext.race.actors import Actor, user_line
+from runnext.race.detector.accesses import AccessKind
 from runnext.race.detector.reach import is_plain_data
-from runnext.race.simulation import horizons
-from runnext.race.simulation.actors import Actor, user_line
+from runnext.race.simulation import assumed_order
 from runnext.race.simulation.probes import clock_of
-from runnext.race.simulation.schedule import World
+from runnext.race.simulation.schedule import Simulation
 from runnext.tensor.graphs.draft import Draft
 from runnext.tensor.graphs.entries import Entry, Row, note_of
 from runnext.tensor.graphs.execution import Execution
@@ -40,15 +40,15 @@ class _Issued(NamedTuple):
 
     actor: Actor
     awaited: tuple[Future[Any], ...]
-    horizon: int
+    assumed: int
 
 
 class SteppedRecorder(Recorder):
-    """Graphs are open for an actor and not a thread, as a schedule says nothing of threads."""
+    """Keeps an open graph for each actor, not each thread, since schedules ignore threads."""
 
-    def __init__(self, world: World, scheduler: Scheduler) -> None:
-        super().__init__(scheduler, lambda: getattr(world.running_actor(), "age", get_ident()))
-        self._world = world
+    def __init__(self, simulation: Simulation, scheduler: Scheduler) -> None:
+        super().__init__(scheduler, lambda: getattr(simulation.running_actor(), "age", get_ident()))
+        self._world = simulation
         self._issued: WeakKeyDictionary[Draft, list[_Issued]] = WeakKeyDictionary()
 
     def repeat(
@@ -73,22 +73,22 @@ class SteppedRecorder(Recorder):
             issued += [_issue(self._world, x, graph.awaited) for x in draft.rows[len(issued) :]]
 
 
-def _issue(world: World, row: Row, awaited: Iterable[Future[Any]]) -> _Issued:
+def _issue(simulation: Simulation, row: Row, awaited: Iterable[Future[Any]]) -> _Issued:
     """Its actor has the name that it would have as a task."""
     name, site = row[0].call.op.name, user_line(sys._getframe())
-    actor = world.new_actor(name, f"the tensor op {name!r}", f"issued at {site}")
-    world.opening = world.opening or actor.identity
-    return _Issued(actor, (*awaited,), world.detector.finished)
+    actor = simulation.new_actor(name, f"the tensor op {name!r}", f"issued at {site}")
+    simulation.opening = simulation.opening or actor.identity
+    return _Issued(actor, (*awaited,), simulation.detector.finished)
 
 
 class _SteppedExecution(JobRunner):
     """Each op is a program of its own. No job is prepared for the whole, so no thread helps."""
 
     def __init__(
-        self, world: World, scheduler: Scheduler, draft: Draft, issued: list[_Issued]
+        self, simulation: Simulation, scheduler: Scheduler, draft: Draft, issued: list[_Issued]
     ) -> None:
         super().__init__(scheduler)
-        self._world = world
+        self._world = simulation
         self._draft = draft
         self._issued = issued
         # The rest is for the thread that runs it. After Ctrl-C, another goes on from here.
@@ -155,33 +155,33 @@ class _SteppedExecution(JobRunner):
     @contextmanager
     def _step_of(self, op: _Issued, row: Row) -> Iterator[None]:
         """The calling thread is the op's actor for the block."""
-        world, detector = self._world, self._world.detector
-        member, runner = world.holder, world.running_actor()
+        simulation, detector = self._world, self._world.detector
+        managed, runner = simulation.running, simulation.running_actor()
         if runner is None:
             yield
             return
         detector.end_step(runner)
-        member.actor = op.actor
+        managed.actor = op.actor
         try:
-            world.pause()
+            simulation.pause()
             yield
-            if world.holds_baton():
+            if simulation.is_callers_turn():
                 self._note_accesses(op, row)
         finally:
             op.actor.is_finished = True
-            member.actor = runner
-            if world.holds_baton():
+            managed.actor = runner
+            if simulation.is_callers_turn():
                 detector.end_step(op.actor)
                 self._clock |= op.actor.clock
                 detector.begin_step(runner)
 
     def _note_accesses(self, op: _Issued, row: Row) -> None:
-        world, actor, call = self._world, op.actor, Entry.of(row).call
+        simulation, actor, call = self._world, op.actor, Entry.of(row).call
         ended = [future for future in op.awaited if future._done_relaxed]
-        for clock in (self._clock, *[clock_of(world, future) for future in ended]):
-            world.detector.acquire(actor, clock)
-        horizon = op.horizon | horizons.of(world, ended)
-        horizons.follow_ops(world, actor, horizon)
+        for clock in (self._clock, *[clock_of(simulation, future) for future in ended]):
+            simulation.detector.acquire(actor, clock)
+        assumed = op.assumed | assumed_order.clock_from(simulation, ended)
+        assumed_order.follow_ops(simulation, actor, assumed)
         uses = [
             (x.layout.view(block), writes)
             for views, writes in ((call.inputs, False), (call.outputs, True))
@@ -190,7 +190,7 @@ class _SteppedExecution(JobRunner):
         ]
         uses = [(array, writes) for array, writes in uses if is_plain_data(array)]
         for array, writes in uses:
-            horizons.follow_declared(world, actor, array, writes, horizon)
+            assumed_order.follow_declared(simulation, actor, array, writes, assumed)
         for array, writes in uses:
-            world.detector.record(actor, array, writes, How.OBSERVED)
-        horizons.note_op(world, actor)
+            simulation.detector.record(actor, array, writes, AccessKind.OBSERVED)
+        assumed_order.note_op(simulation, actor)

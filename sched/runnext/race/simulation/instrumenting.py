@@ -1,20 +1,21 @@
-"""Race mode's instrumented build: members of our own classes are swapped while any world exists.
+"""Swaps members of our own classes for *probes* while any simulation exists.
 
-So futures and events pay nothing when it is off.
+A probe tells the simulation what happened, such as that a future was seen to be done. A permanent
+hook in `Future.result` would slow down every program, even with race mode off.
 """
 
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from runnext.race.simulation.platform import calling
-from runnext.race.simulation.schedule import World
+from runnext.race.platform import calling
+from runnext.race.simulation.schedule import Simulation
 from runnext_devices.sync.platform import SYSTEM
 
 Method = Callable[..., Any]
 
 _probes: list[tuple[object, str, object, object]] = []  # owner, name, the usual member, the probe
-_users: set[World] = set()  # guarded by the lock
+_users: set[Simulation] = set()  # guarded by the lock
 _lock = SYSTEM.reentrant_lock()
 
 
@@ -22,40 +23,40 @@ def swap(owner: object, name: str, probe: object) -> None:
     _probes.append((owner, name, vars(owner)[name], probe))
 
 
-def install(world: World) -> None:
+def install(simulation: Simulation) -> None:
     with _lock:
         if not _users:
             for kind, name, _, probe in _probes:
                 setattr(kind, name, probe)
-        _users.add(world)
+        _users.add(simulation)
 
 
-def uninstall(world: World) -> None:
+def uninstall(simulation: Simulation) -> None:
     with _lock:
-        _users.discard(world)
+        _users.discard(simulation)
         if not _users:
             for kind, name, usual, _ in _probes:
                 setattr(kind, name, usual)
 
 
-def calling_world() -> World | None:
-    if (member := calling.member) is None:
+def calling_simulation() -> Simulation | None:
+    if (managed := calling.managed) is None:
         return None
-    world = member.baton
-    is_holder = member is world.holder and not world.is_dissolved
-    return world if is_holder and isinstance(world, World) else None
+    simulation = managed.platform
+    is_running = managed is simulation.running and not simulation.is_free_running
+    return simulation if is_running and isinstance(simulation, Simulation) else None
 
 
 def around(kind: object, name: str) -> Callable[[Method], Method]:
-    """In a world, `probe(world, call, *args)` runs in place of the method, and calls `call()`."""
+    """Registers `probe(simulation, call, *args)` in place of a method. `call()` runs the method."""
     usual = vars(kind)[name]
 
     def register(probe: Method) -> Method:
         @wraps(usual)
         def method(*args: Any, **kwargs: Any) -> Any:
-            if (world := calling_world()) is None:
+            if (simulation := calling_simulation()) is None:
                 return usual(*args, **kwargs)
-            return probe(world, partial(usual, *args, **kwargs), *args)
+            return probe(simulation, partial(usual, *args, **kwargs), *args)
 
         swap(kind, name, method)
         return probe

@@ -8,11 +8,11 @@ import numpy as np
 from runnext.core.lowlevel import Future, Task, WatchedFailure, WhenAll, label_of
 from runnext.memory.layout import Array
 from runnext.memory.ordering import ReleaseToken
+from runnext.race.actors import Actor, user_line
 from runnext.race.detector.reach import call_roots
 from runnext.race.detector.regions import anchor_and_owner
-from runnext.race.simulation.actors import Actor, user_line
 from runnext.race.simulation.instrumenting import swap
-from runnext.race.simulation.lines.untraced import untraced
+from runnext.race.untraced import untraced
 from runnext.tensor.access import TaskArgument
 from runnext.tensor.declared import Declared, Granted
 from runnext.tensor.runtime.launch import Launch
@@ -21,16 +21,16 @@ from runnext_devices.cpu import HOST
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
 
-# Most of the cost of a task with declared arguments.
+# Under a tracer, these would be most of the cost of a task with declared arguments.
 swap(Declared, "_bind_call", untraced(vars(Declared)["_bind_call"]))
 swap(ReleaseToken, "_finish", untraced(vars(ReleaseToken)["_finish"]))
 
 
 class TaskObserver:
-    """One scheduler's actors. Another thread may add one; the holder of the baton does the rest."""
+    """One scheduler's actors. Any thread may add one, and the running thread does the rest."""
 
-    def __init__(self, world: "Run") -> None:
-        self.world = world
+    def __init__(self, simulation: "Run") -> None:
+        self.simulation = simulation
         self.actors: dict[Future[Any], Actor] = {}  # unfinished
         self.in_order: set[Actor] = set()  # each starts after the one before has ended or waits
         self._last_in_order: Actor | None = None
@@ -40,8 +40,8 @@ class TaskObserver:
 
     @untraced
     def submit(self, task: Task[Any]) -> None:
-        world = self.world
-        if isinstance(task, WhenAll) or world.is_dissolved:
+        simulation = self.simulation
+        if isinstance(task, WhenAll) or simulation.is_free_running:
             return
         declared = {
             place: argument
@@ -50,14 +50,15 @@ class TaskObserver:
         }
         site, label = user_line(sys._getframe()), task._label()
         if task._is_users():
-            actor = world.new_actor(label_of(task._call()[0]), repr(label), f"submitted at {site}")
-            if (parent := world.running_actor()) is not None:
+            title = simulation.unique_title(repr(label))
+            actor = simulation.new_actor(label_of(task._call()[0]), title, f"submitted at {site}")
+            if (parent := simulation.running_actor()) is not None:
                 roots = call_roots(*task._call())
                 given = [(name, x.subject if isinstance(x, Granted) else x) for name, x in roots]
-                world.detector.share(parent, given)
+                simulation.detector.share(parent, given)
         else:
-            actor = world.new_actor(label, f"the tensor op {label!r}", f"issued at {site}")
-        world.opening = world.opening or actor.identity
+            actor = simulation.new_actor(label, f"the tensor op {label!r}", f"issued at {site}")
+        simulation.opening = simulation.opening or actor.identity
         self.actors[task] = actor
         self._unstarted[actor] = {
             place: isinstance(x, Granted) and x.to_write for place, x in declared.items()
@@ -65,7 +66,7 @@ class TaskObserver:
 
     @untraced
     def start(self, task: Task[Any], worker: int) -> None:
-        actor, detector = self.world.running_actor(), self.world.detector
+        actor, detector = self.simulation.running_actor(), self.simulation.detector
         if actor is None or (declared := self._unstarted.pop(actor, None)) is None:
             return
         if actor in self.in_order:
@@ -86,17 +87,17 @@ class TaskObserver:
 
     @untraced
     def finish(self, task: Task[Any]) -> None:
-        actor, world = self.actors.pop(task, None), self.world
+        actor, simulation = self.actors.pop(task, None), self.simulation
         if isinstance(task._result, WatchedFailure):
-            world.note_failure(actor, task._result)
+            simulation.note_failure(actor, task._result)
         if actor is None:
             return
         self._unstarted.pop(actor, None)
         self.in_order.discard(actor)
         shared, _kept_alive = self._shared.pop(actor, (set(), []))
-        if actor is world.running_actor():
+        if actor is simulation.running_actor():
             outcome = task._result if task._exception is None else task._exception
-            world.detector.finish(actor, outcome, shared)
+            simulation.detector.finish(actor, outcome, shared)
             actor.is_finished = True
 
     def steal(self, thief: int, victim: int, count: int) -> None:
@@ -104,11 +105,11 @@ class TaskObserver:
 
     @untraced
     def leave(self, actor: Actor) -> None:
-        """Its thread is through with it, for now or for good."""
-        self.world.detector.end_step(actor)
+        """The actor's thread has stopped running it, because it has ended or is suspended."""
+        self.simulation.detector.end_step(actor)
         self.finished |= actor.clock
         if actor.is_finished:
-            self.world.detector.forget(actor)
+            self.simulation.detector.forget(actor)
 
 
 def _arguments(task: Task[Any]) -> dict[int | str, Any]:

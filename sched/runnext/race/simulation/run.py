@@ -1,4 +1,4 @@
-"""A world from its beginning to its verdict."""
+"""One run of a program: setting up its simulation, cleaning up, and the verdict."""
 
 import gc
 import logging
@@ -18,12 +18,12 @@ from runnext.core.lowlevel import (
     ThreadRequest,
     WatchedFailure,
 )
+from runnext.race.actors import Actor
 from runnext.race.detector.happens_before import Detector
 from runnext.race.detector.masking import CandidateRace, WriteMask
 from runnext.race.findings import FailureKind, Finding, RaceError, raised
 from runnext.race.modes import DEFAULT_TIMEOUT
-from runnext.race.search.strategies import Recipe, from_seed
-from runnext.race.search.tokens import Token, mark
+from runnext.race.platform import Aborted, ManagedThread, Mutex, calling
 from runnext.race.simulation import (
     channel_probes,  # noqa: F401
     device_probes,  # noqa: F401
@@ -31,36 +31,36 @@ from runnext.race.simulation import (
     probes,  # noqa: F401
     tasks,  # noqa: F401
 )
-from runnext.race.simulation.actors import Actor
 from runnext.race.simulation.interception import intercepting
 from runnext.race.simulation.lines.tracing import trace_this_thread
-from runnext.race.simulation.platform import Aborted, ManagedThread, Mutex, calling
 from runnext.race.simulation.primitives.clocks import Clocks
-from runnext.race.simulation.primitives.patches import as_outsider
+from runnext.race.simulation.primitives.patches import as_unmanaged
 from runnext.race.simulation.primitives.threads import Threads
-from runnext.race.simulation.schedule import World
+from runnext.race.simulation.schedule import Simulation
 from runnext.race.simulation.watchdog import WATCHDOG
+from runnext.race.strategies import ScheduleSpec, from_seed
 from runnext.race.switching import AT_TASKS
+from runnext.race.tokens import Token, mark
 from runnext_devices.sync.callbacks import logger
 
-_GRACE = 0.25
-_UNWINDING = 0.5  # the seconds that dismissed threads get to let go of what the next run needs
-_is_impatient = ContextVar("runnext_is_impatient", default=False)
+_GRACE = 0.25  # the seconds for which a deadlock may still be ended by an unmanaged thread
+_UNWINDING = 0.5  # the seconds that aborted threads get to let go of what the next run needs
+_skips_grace = ContextVar("runnext_is_impatient", default=False)
 _ignores_limits = ContextVar("runnext_ignores_limits", default=False)
 
 
-class Run(World):
-    """The thread that makes it takes part, and calls `end`. Executors that it makes join in."""
+class Run(Simulation):
+    """The thread that creates it is managed, and calls `end`. Executors made on it take part."""
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: ScheduleSpec,
         timeout: float,
         *,
         is_explored: bool,
         masked: CandidateRace | None = None,
     ) -> None:
-        super().__init__(recipe, timeout, is_explored=is_explored)
+        super().__init__(spec, timeout, is_explored=is_explored)
         self.schedulers: list[Scheduler] = []
         self.is_limited = False  # some executor has a `memory_limit` that it heeds
         self._ignores_limits = _ignores_limits.get()
@@ -71,40 +71,41 @@ class Run(World):
         self._failures: list[tuple[Actor | None, WatchedFailure]] = []
         self.threads, self.clocks = Threads(self), Clocks()
         self._undo = ExitStack()
-        # After a failure, its maker and the caller of `explore` both stop it.
+        # After a failure, its creator and the caller of `explore` both stop it.
         self._stopping = Mutex()
         self._untrace: Callable[[], None] = lambda: None
-        self.expects_outsiders = any(each.load.is_busy() for each in PROCESS.schedulers.members())
+        self.expects_unmanaged = any(each.load.is_busy() for each in PROCESS.schedulers.members())
         if is_explored:
-            self.grace = 0.0 if _is_impatient.get() else min(timeout, _GRACE)
-            GOVERNOR.take(claim := ThreadRequest(1))
-            self._undo.callback(GOVERNOR.drop, claim)
-            # trio shuffles its tasks with this generator, which it offers to testing tools.
+            self.grace = 0.0 if _skips_grace.get() else min(timeout, _GRACE)
+            GOVERNOR.take(request := ThreadRequest(1))
+            self._undo.callback(GOVERNOR.drop, request)
+            # trio shuffles its tasks with this generator, so no program under it would repeat.
             if (trio_random := getattr(sys.modules.get("trio._core._run"), "_r", None)) is not None:
                 self._undo.callback(trio_random.setstate, trio_random.getstate())
                 trio_random.seed(0)
-            if gc.isenabled():  # when it runs decides when a device's memory is freed
+            if gc.isenabled():  # its timing would decide when a device's memory is freed
                 gc.disable()
                 self._undo.callback(gc.enable)
         instrumenting.install(self)
-        with as_outsider():
+        with as_unmanaged():
             WATCHDOG.watch(self)
         self.enter()
-        self._undo.enter_context(intercepting(recipe.switching))
+        self._undo.enter_context(intercepting(spec.switching))
         if self.waits.switches:
             self.first.on_point = self.preemption.on_point
             self._untrace = trace_this_thread()
 
     @property
     def is_concurrent(self) -> bool:
-        return bool(self.schedulers or self.threads.members)
+        return bool(self.schedulers or self.threads.managed_threads)
 
-    def on_start(self, member: ManagedThread) -> None:
+    def on_start(self, managed: ManagedThread) -> None:
         if self.waits.switches:
-            member.on_point = self.preemption.on_point
+            managed.on_point = self.preemption.on_point
             trace_this_thread()
 
     def heeded(self, limits: tuple[AdmissionPolicy, ...]) -> tuple[AdmissionPolicy, ...]:
+        """The memory limits that apply. A token from a run without them replays without them."""
         limits = () if self._ignores_limits else limits
         self.is_limited |= bool(limits)
         return limits
@@ -115,19 +116,19 @@ class Run(World):
         elif self.is_explored:
             self._failures.append((actor, failure))
 
-    def raise_if_aborted(self, member: ManagedThread) -> None:
-        if member is not self.first or self.gave_up is None:
-            super().raise_if_aborted(member)
+    def raise_if_aborted(self, managed: ManagedThread) -> None:
+        if managed is not self.first or self.gave_up is None:
+            super().raise_if_aborted(managed)
         elif self.is_explored:
             raise Aborted
         else:
             self._conclude()
 
     def after_shutdown(self) -> None:
-        """A world made by `race=` ends with its last executor, and any of them reports on it."""
+        """A run made by `race=` ends with its last executor. Each shutdown raises findings."""
         if self.is_explored or self.has_ended:
             return
-        if calling.member is not self.first and (self.gave_up is None or calling.member):
+        if calling.managed is not self.first and (self.gave_up is None or calling.managed):
             return
         if self.gave_up or all(each.has_ended for each in self.schedulers):
             self._conclude()
@@ -152,16 +153,16 @@ class Run(World):
             self.threads.cancel()
             self.drain()  # so that those threads end, and the threads of devices
         finally:
-            if calling.member is self.first:
+            if calling.managed is self.first:
                 self._untrace()
             self.stop()
             self.leave()
 
     def stop(self) -> None:
-        """From any thread."""
+        """Let all threads run freely, and undo the set-up. Any thread may call it."""
         WATCHDOG.forget(self)
-        self.note_outsiders()
-        self.dissolve(abort=self.gave_up is not None)
+        self.note_unmanaged()
+        self.run_freely(abort=self.gave_up is not None)
         if self.waits.switches and self.findings:
             self._let_unwind()
         with self._stopping:
@@ -182,17 +183,17 @@ class Run(World):
                 self.findings.append(raised(who, failure._error))
         self._failures.clear()
         self.default_executor = None
-        self.parts, self.simulated = [], {}  # a finished task may keep all this for long
+        self.step_sources = []  # a finished task may keep all this for long
 
     def _let_unwind(self) -> None:
         deadline, caller = time.monotonic() + _UNWINDING, threading.current_thread()
         with self.mutex:
-            members = list(self.members)
-        others = [x for x in members if x.actor and x is not self.first]
-        for member in (*others, self.first):
-            if member.thread is not caller and member.thread is not None:
-                member.thread.join(max(0.0, deadline - time.monotonic()))
-        if not any(member.is_alive() for member in others):
+            managed_threads = list(self.managed_threads)
+        others = [x for x in managed_threads if x.actor and x is not self.first]
+        for managed in (*others, self.first):
+            if managed.thread is not caller and managed.thread is not None:
+                managed.thread.join(max(0.0, deadline - time.monotonic()))
+        if not any(managed.is_alive() for managed in others):
             with self._stopping:
                 self.waits.free_locks()
 
@@ -208,25 +209,28 @@ class Run(World):
     def _error(self, finding: Finding) -> RaceError:
         workers = self.schedulers[0].settings.workers
         marks = mark("", self.opening), mark(*finding.signature)
-        token = str(Token(self.recipe, False, workers, *marks, is_limited=self.is_limited))
+        token = str(Token(self.spec, False, workers, *marks, is_limited=self.is_limited))
         return finding.as_error(token, f"Replay token: {token}")
 
 
 def current_run() -> Run | None:
-    run = None if calling.member is None else calling.member.baton
-    return run if isinstance(run, Run) and not run.is_dissolved else None
+    run = None if calling.managed is None else calling.managed.platform
+    return run if isinstance(run, Run) and not run.is_free_running else None
 
 
 @contextmanager
 def joining(seed: int) -> Iterator[Run]:
-    """For making an executor in the calling thread's run, or else in a new one."""
-    recipe = from_seed(seed)._replace(switching=AT_TASKS)
+    """For making an executor in the calling thread's run, or else in a new one.
+
+    A new one always has `switch="tasks"`: it has no known end, and a seed must keep its meaning.
+    """
+    spec = from_seed(seed)._replace(switching=AT_TASKS)
     if (run := current_run()) is not None:
-        if not run.is_explored and run.recipe != recipe:
-            run.follow(recipe)
+        if not run.is_explored and run.spec != spec:
+            run.follow(spec)
         yield run
         return
-    run = Run(recipe, DEFAULT_TIMEOUT, is_explored=False)
+    run = Run(spec, DEFAULT_TIMEOUT, is_explored=False)
     try:
         yield run
     except BaseException:
@@ -246,20 +250,20 @@ def as_recorded(token: Token) -> Iterator[None]:
 
 
 @contextmanager
-def impatiently() -> Iterator[None]:
-    """Runs made in the block take a standstill for a deadlock at once, as one is known."""
-    before = _is_impatient.set(True)
+def without_grace() -> Iterator[None]:
+    """Runs made in the block report a deadlock at once. For repeating one that is known."""
+    before = _skips_grace.set(True)
     try:
         yield
     finally:
-        _is_impatient.reset(before)
+        _skips_grace.reset(before)
 
 
 def _finish_at_exit() -> None:
-    """The main thread has the baton, so without this no task would run."""
+    """The main thread has the turn, so without this no remaining task would run."""
     for run in _open_runs.copy():
         try:
-            if calling.member is run.first:
+            if calling.managed is run.first:
                 run.finish_work()
             elif run.findings:
                 run._conclude()
@@ -268,10 +272,10 @@ def _finish_at_exit() -> None:
         run.stop()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _should_log(record: logging.LogRecord) -> bool:
     return not (record.exc_info and record.exc_info[0] is Aborted)
 
 
 _open_runs: set[Run] = set()
-logger.addFilter(_is_news)
+logger.addFilter(_should_log)
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The admission policy that holds each ready task until its world chooses it."""
+"""The admission policy that holds each ready task until its simulation chooses it."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from runnext.core.settings import Settings
 from runnext.core.task import Task
 from runnext.core.waitable import Waitable
 from runnext.core.worker import Worker
-from runnext.race.simulation.actors import Actor
+from runnext.race.actors import Actor
 from runnext.race.simulation.observer import TaskObserver
 from runnext.race.simulation.schedule import EnabledStep
 
@@ -26,45 +26,49 @@ if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
 
 
-def stepped_scheduler(settings: Settings, world: "Run") -> Scheduler:
-    stepper, internals = Stepper(world), settings.internals
-    policies = (*world.heeded(internals.policies), stepper)
+def stepped_scheduler(settings: Settings, simulation: "Run") -> Scheduler:
+    stepper, internals = Stepper(simulation), settings.internals
+    policies = (*simulation.heeded(internals.policies), stepper)
     internals = replace(
-        internals, platform=world, policies=policies, observer=stepper.cast, is_stepped=True
+        internals,
+        platform=simulation,
+        policies=policies,
+        observer=stepper.observer,
+        is_stepped=True,
     )
     blas_threads = None if settings.blas_threads is None else 1
     scheduler = Scheduler(replace(settings, blas_threads=blas_threads, internals=internals))
-    scheduler.costly_seconds = inf  # so nothing is learnt, and `quiesce` alone wakes workers
-    world.parts.append(stepper)
-    world.schedulers.append(scheduler)
+    scheduler.costly_seconds = inf  # no cost is learnt, and only `quiesce` wakes workers
+    simulation.step_sources.append(stepper)
+    simulation.schedulers.append(scheduler)
     return scheduler
 
 
 class Stepper(AdmissionPolicy):
-    """The holder of the baton writes every field."""
+    """Only the running thread writes its fields."""
 
-    def __init__(self, world: "Run") -> None:
-        self.world = world
-        self.cast = TaskObserver(world)
+    def __init__(self, simulation: "Run") -> None:
+        self.simulation = simulation
+        self.observer = TaskObserver(simulation)
         self.keeps_threads = True  # while tasks are held, or each would need a new thread
         self._chosen: set[Actor] = set()  # queued, with no further choice to be made
-        self._line: list[EnabledStep] = []
-        self._tickets: dict[Actor, Ticket] = {}  # of those in the line
+        self._enabled: list[EnabledStep] = []
+        self._tickets: dict[Actor, Ticket] = {}  # of the tasks in `_enabled`
         # On one worker, tasks from outside that need nothing start in order, and users count on it.
         self._in_order: dict[Actor, tuple[Task[Any], Ticket]] = {}
         self._last_in_order: Actor | None = None
 
     @property
     def has_given_up(self) -> bool:  # type: ignore[override]
-        return self.world.gave_up is not None
+        return self.simulation.gave_up is not None
 
     def attach(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.keeps_threads = not self.world.is_dissolved
+        self.keeps_threads = not self.simulation.is_free_running
 
     def admit(self, task: Task[Any], ticket: Ticket) -> bool | None:
-        actor, scheduler = self.cast.actors.get(task), self._scheduler
-        if actor is None or self.world.is_dissolved:
+        actor, scheduler = self.observer.actors.get(task), self._scheduler
+        if actor is None or self.simulation.is_free_running:
             return None
         is_from_outside = current.runner is None or current.runner.scheduler is not scheduler
         needs_nothing = not (task._inputs or task._has_started())
@@ -78,15 +82,15 @@ class Stepper(AdmissionPolicy):
         return partial(self._next_task, next_task)
 
     def on_end(self) -> None:
-        self.world.detector.acquire(self.world.running_actor(), self.cast.finished)
-        self.world.after_shutdown()
+        self.simulation.detector.acquire(self.simulation.running_actor(), self.observer.finished)
+        self.simulation.after_shutdown()
 
     def quiesce(self) -> None:
         scheduler, pool = self._scheduler, self._scheduler.pool
         while True:
-            if self._line and not self._tickets[self._line[0].step.actor]:  # cancelled
-                with self.world.mutex:
-                    del self._tickets[heappop(self._line).step.actor]
+            if self._enabled and not self._tickets[self._enabled[0].step.actor]:  # cancelled
+                with self.simulation.mutex:
+                    del self._tickets[heappop(self._enabled).step.actor]
             elif self._in_order and self._last_in_order not in self._tickets:
                 self._offer_next_in_order()
             else:
@@ -103,30 +107,30 @@ class Stepper(AdmissionPolicy):
         ):
             self._let_threads_end()
 
-    def line(self) -> list[EnabledStep]:
-        return self._line if self._scheduler.load.idle_workers() else []
+    def enabled_steps(self) -> list[EnabledStep]:
+        return self._enabled if self._scheduler.load.idle_workers() else []
 
     def stalls(self) -> list[str]:
-        actors, scheduler = self.cast.actors, self._scheduler
+        actors, scheduler = self.observer.actors, self._scheduler
         parked = {x: wait for wait in scheduler.waits for x in wait.tasks if x._has_started()}
         return [
             *(f"{actors[x]} waits {parked[x].label()}" for x in parked if x in actors),
             *(f"{actors[x]} waits for its inputs" for x in scheduler.blocked if x in actors),
         ]
 
-    def set_free(self) -> None:
+    def run_freely(self) -> None:
         scheduler, self.keeps_threads = self._scheduler, False
-        if self.world.gave_up is not None or self.world.is_aborted:
+        if self.simulation.gave_up is not None or self.simulation.is_aborted:
             PROCESS.schedulers.discard(scheduler)  # or the process would wait for it at exit
-        if self.world.is_aborted:
+        if self.simulation.is_aborted:
             scheduler.close(cancel=True)
             for scope in [*scheduler.scopes]:
                 scope.disown()
             for runner in scheduler.pool.runners.copy():  # a stuck one would never give it back
-                if (claim := runner.blas_request) is not None:
-                    GOVERNOR.drop(claim)
-        with self.world.mutex:
-            offers, self._line = self._line, []
+                if (request := runner.blas_request) is not None:
+                    GOVERNOR.drop(request)
+        with self.simulation.mutex:
+            offers, self._enabled = self._enabled, []
             in_order, self._in_order = self._in_order, {}
         for offer in offers:
             offer.take()
@@ -136,7 +140,7 @@ class Stepper(AdmissionPolicy):
         self._let_threads_end()
 
     def _release_awaited(self, limit: MemoryLimit) -> None:
-        """Without race mode a waiter runs these in its own place, whatever the limit."""
+        """Outside race mode, a waiting task runs these inline whatever the limit, so start them."""
         waits = [runner.suspender.wait for runner in self._scheduler.pool.suspended.copy()]
         stack = [future for wait in waits if wait is not None for future in wait.futures]
         awaited: set[Waitable] = set()
@@ -156,12 +160,12 @@ class Stepper(AdmissionPolicy):
     def _offer_next_in_order(self) -> None:
         actor = self._last_in_order = next(iter(self._in_order))
         task, ticket = self._in_order.pop(actor)
-        self.cast.in_order.add(actor)
+        self.observer.in_order.add(actor)
         self._offer(actor, task, ticket)
 
     def _offer(self, actor: Actor, task: Task[Any], ticket: Ticket) -> None:
         self._tickets[actor] = ticket
-        self.world.offer(self._line, actor, partial(self._queue, actor, task))
+        self.simulation.offer(self._enabled, actor, partial(self._queue, actor, task))
 
     def _queue(self, actor: Actor, task: Task[Any]) -> None:
         self._chosen.add(actor)
@@ -169,17 +173,17 @@ class Stepper(AdmissionPolicy):
 
     def _next_task(self, next_task: NextTask, runner: Runner, worker: Worker) -> Task[Any] | None:
         """A thread is an actor from claiming a task until it asks for the next."""
-        world = self.world
-        if (actor := world.running_actor()) is not None:
-            self.cast.leave(actor)
-            world.holder.actor = None
+        simulation = self.simulation
+        if (actor := simulation.running_actor()) is not None:
+            self.observer.leave(actor)
+            simulation.running.actor = None
         task = next_task(runner, worker)
-        if task is None or not world.holds_baton() or task not in self.cast.actors:
+        if task is None or not simulation.is_callers_turn() or task not in self.observer.actors:
             return task
-        world.holder.actor = actor = self.cast.actors[task]
+        simulation.running.actor = actor = self.observer.actors[task]
         if actor in self._chosen:
             self._chosen.remove(actor)
-            world.detector.begin_step(actor)
+            simulation.detector.begin_step(actor)
         else:  # it was never offered: its turn on a device, or after a bare yield
-            world.poll(task)
+            simulation.poll(task)
         return task

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from runnext.race.detector.accesses import How
+from runnext.race.actors import STREAM_AGE, Actor, digest, user_line
+from runnext.race.detector.accesses import AccessKind
 from runnext.race.detector.reach import is_plain_data
-from runnext.race.simulation.actors import STREAM_AGE, Actor, digest, user_line
-from runnext.race.simulation.schedule import EnabledStep, World
+from runnext.race.simulation.schedule import EnabledStep, Simulation
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.simulated.device import SimulatedDevice
@@ -21,14 +21,14 @@ from runnext_devices.sync.platform import SYSTEM
 from runnext_devices.sync.waiting import Parker
 
 
-def enlist(world: World, device: Device) -> None:
-    """A simulated device starts afresh in `world`, unless it holds something of the user's."""
-    if not isinstance(device, SimulatedDevice) or _is_in_use(world, device):
-        world.expects_outsiders |= device is not HOST
-    elif device._timeline.platform is not world:
-        timeline = _SteppedTimeline(world, device)
+def attach_device(simulation: Simulation, device: Device) -> None:
+    """A simulated device starts afresh in `simulation`, unless it holds something of the user's."""
+    if not isinstance(device, SimulatedDevice) or _is_in_use(simulation, device):
+        simulation.expects_unmanaged |= device is not HOST
+    elif device._timeline.platform is not simulation:
+        timeline = _SteppedTimeline(simulation, device)
         device._build(device.name, timeline, device._pool.capacity)
-        world.parts.append(timeline)
+        simulation.step_sources.append(timeline)
         parts = device._parts
         roles = {
             timeline.default_stream: "default",
@@ -41,13 +41,15 @@ def enlist(world: World, device: Device) -> None:
             stream.actor.title = f"{device.name}'s {roles[stream]} stream"
 
 
-def _timelines(world: World) -> list["_SteppedTimeline"]:
-    return [part for part in world.parts if isinstance(part, _SteppedTimeline)]
+def _timelines(simulation: Simulation) -> list["_SteppedTimeline"]:
+    return [x for x in simulation.step_sources if isinstance(x, _SteppedTimeline)]
 
 
-def _is_in_use(world: World, device: SimulatedDevice) -> bool:
+def _is_in_use(simulation: Simulation, device: SimulatedDevice) -> bool:
     home = device._timeline.platform
-    if isinstance(home, World) and (home is world or (home.is_explored and home.is_dissolved)):
+    if isinstance(home, Simulation) and (
+        home is simulation or (home.is_explored and home.is_free_running)
+    ):
         return False
     if device._pool.used():
         gc.collect()
@@ -68,23 +70,23 @@ class _SteppedStream(Stream):
         self, action: Callable[[], object], seconds: float = 0.0, touch: Touch | None = None
     ) -> None:
         super().run(action, seconds, touch)
-        world = self._timeline.world
-        if touch is None or not world.holds_baton():
+        simulation = self._timeline.simulation
+        if touch is None or not simulation.is_callers_turn():
             return
-        issuer, line = world.running_actor(), user_line(sys._getframe())
+        issuer, line = simulation.running_actor(), user_line(sys._getframe())
         note = f" in {touch.name}"
         if issuer is not None:
             note += f", issued by {issuer}" + (f" at {line}" if line else "")
         self.actor.clock |= self._timeline.host_clock
         for arrays, writes in ((touch.reads, False), (touch.writes, True)):
             for array in filter(is_plain_data, arrays):
-                world.detector.record(self.actor, array, writes, How.KERNEL, note)
+                simulation.detector.record(self.actor, array, writes, AccessKind.KERNEL, note)
 
     def record(self) -> StreamEvent:
         stream_event, timeline = super().record(), self._timeline
-        if timeline.world.holds_baton():
+        if timeline.simulation.is_callers_turn():
             self.actor.segment = 0
-            timeline.world.detector.publish(stream_event, self.actor.clock)
+            timeline.simulation.detector.publish(stream_event, self.actor.clock)
         return stream_event
 
     def wait(self, stream_event: StreamEvent) -> None:
@@ -93,19 +95,19 @@ class _SteppedStream(Stream):
 
 
 class _SteppedTimeline(Timeline):
-    """Kernels and copies run when the world chooses them; events and waits, once they can."""
+    """Kernels and copies run when the simulation chooses them; events and waits, once they can."""
 
     streams: list[_SteppedStream]  # type: ignore[assignment]
 
-    def __init__(self, world: World, device: SimulatedDevice) -> None:
+    def __init__(self, simulation: Simulation, device: SimulatedDevice) -> None:
         old = device._timeline
-        self.world = world
+        self.simulation = simulation
         self.device = device
-        self.host_clock: int = max((x.host_clock for x in _timelines(world)), default=0)
-        self._line: list[EnabledStep] = []
+        self.host_clock: int = max((x.host_clock for x in _timelines(simulation)), default=0)
+        self._enabled: list[EnabledStep] = []
         self._awaited: list[tuple[StreamEvent, Parker]] = []
-        super().__init__(world, old.latency, old.bandwidth, None)
-        is_rerun = isinstance(old, _SteppedTimeline) and old.world.is_explored
+        super().__init__(simulation, old.latency, old.bandwidth, None)
+        is_rerun = isinstance(old, _SteppedTimeline) and old.simulation.is_explored
         self.planned_fault: int | None = getattr(
             old, "planned_fault" if is_rerun else "_work_before_fault"
         )
@@ -117,16 +119,16 @@ class _SteppedTimeline(Timeline):
         return stream
 
     def clock_at(self, stream_event: StreamEvent) -> int:
-        return self.world.detector.published(stream_event)
+        return self.simulation.detector.published(stream_event)
 
     def run_until(self, stream_event: StreamEvent) -> None:
-        while not stream_event.reached and self.world.holds_baton():
+        while not stream_event.reached and self.simulation.is_callers_turn():
             self.check()
-            self._awaited.append((stream_event, parker := Parker(self.world)))
+            self._awaited.append((stream_event, parker := Parker(self.simulation)))
             parker.park()
         if not stream_event.reached:
             super().run_until(stream_event)
-        for timeline in (self, *_timelines(self.world)):
+        for timeline in (self, *_timelines(self.simulation)):
             timeline.host_clock |= self.clock_at(stream_event)
 
     def quiesce(self) -> None:
@@ -135,15 +137,15 @@ class _SteppedTimeline(Timeline):
                 pass
             self._unpark(lambda stream_event: stream_event.reached or self._fault is not None)
 
-    def line(self) -> list[EnabledStep]:
-        return self._line
+    def enabled_steps(self) -> list[EnabledStep]:
+        return self._enabled
 
     def stalls(self) -> list[str]:
         return [f"{self.device.name} is paused"] if any(x.steps for x in self.streams) else []
 
-    def set_free(self) -> None:
+    def run_freely(self) -> None:
         self._unpark(lambda stream_event: True)
-        if self.world.is_aborted and not self.world.is_explored:  # its threads are gone
+        if self.simulation.is_aborted and not self.simulation.is_explored:  # its threads are gone
             fresh = Timeline(SYSTEM, self.latency, self.bandwidth, None)
             self.device._build(self.device.name, fresh, self.device._pool.capacity)
 
@@ -153,7 +155,7 @@ class _SteppedTimeline(Timeline):
             return False
         if step.is_work:
             stream.is_offered = True
-            self.world.offer(self._line, stream.actor, partial(self._work, stream))
+            self.simulation.offer(self._enabled, stream.actor, partial(self._work, stream))
         else:
             self._perform(stream.steps.popleft())
         return True

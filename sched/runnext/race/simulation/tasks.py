@@ -1,12 +1,12 @@
-"""The tasks that `submit` makes on a world's threads."""
+"""The tasks that `submit` makes on a simulation's threads."""
 
 from typing import Any
 
 from runnext.core import submitter
 from runnext.core.future import CANCELLED
 from runnext.core.task import Task
-from runnext.race.simulation.instrumenting import calling_world, swap
-from runnext.race.simulation.platform import Aborted
+from runnext.race.platform import Aborted
+from runnext.race.simulation.instrumenting import calling_simulation, swap
 
 
 class _RaceTask(Task[Any]):
@@ -32,10 +32,10 @@ class _RaceTask(Task[Any]):
 
 
 def _allocate(kind: type) -> object:
-    if (world := calling_world()) is None:
+    if (simulation := calling_simulation()) is None:
         return object.__new__(kind)
     task = object.__new__(_RaceTask)
-    task._number = next(world.task_numbers)
+    task._number = next(simulation.task_numbers)
     return task
 
 

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from runnext_stress.quoting import shell_command
-from runnext_stress.stress.plan import DEFAULT_TIMEOUT
+from runnext_stress.stress.settings import DEFAULT_TIMEOUT
 
 DEFAULT_RUNS = 100
 

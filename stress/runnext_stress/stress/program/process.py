@@ -29,8 +29,8 @@ class Outcome:
 class ProgramProcess:
     """One thread calls `wait`, which owns the process. Any other may call `abandon`."""
 
-    def __init__(self, plan: Invocation) -> None:
-        self.plan = plan
+    def __init__(self, settings: Invocation) -> None:
+        self.settings = settings
         self._is_abandoned = False
         self._output = Output()
         with ExitStack() as cleanup:
@@ -38,7 +38,7 @@ class ProgramProcess:
             cleanup.callback(self._stacks.close)
             self._selector = cleanup.enter_context(selectors.DefaultSelector())
             self._process = subprocess.Popen(
-                plan.arguments(),
+                settings.arguments(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -54,7 +54,7 @@ class ProgramProcess:
         """The run is over when its first process is, whoever else still holds the pipe."""
         with self._cleanup:
             try:
-                self._read_until(self._has_exited, self.plan.timeout)
+                self._read_until(self._has_exited, self.settings.timeout)
                 if (status := self._process.poll()) is None and not self._is_abandoned:
                     self._ask_for_dumps()
             finally:
@@ -71,7 +71,7 @@ class ProgramProcess:
             "PYTHONFAULTHANDLER": "1",
             **processes.environment(),
             **self._stacks.environment(),
-            "RUNNEXT_SHUFFLE": str(self.plan.seed),
+            "RUNNEXT_SHUFFLE": str(self.settings.seed),
             "RUNNEXT_DUMP": "SIGUSR1",
         }
 

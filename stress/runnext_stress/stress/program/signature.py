@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import runnext
 import runnext_devices
-from runnext_stress.stress.processes import how_it_ended
+from runnext_stress.signals import how_it_ended
 from runnext_stress.stress.program.process import Outcome
 
 _FRAME = re.compile(r' +File "(?P<file>.*)", line (?P<line>\d+),? in (?P<function>.*)')

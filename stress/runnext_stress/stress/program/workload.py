@@ -12,7 +12,7 @@ from runnext_stress.stress.display import Display
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.process import Outcome, ProgramProcess
 from runnext_stress.stress.program.signature import names_a_library, signature
-from runnext_stress.stress.program.tally import ProgramTally
+from runnext_stress.stress.program.totals import ProgramTotals
 
 _OUTPUT_SHOWN, _DUMP_SHOWN = 30, 100  # lines
 _COLUMNS_SHOWN = 300
@@ -24,31 +24,31 @@ class CannotStartError(Exception):
 
 class ProgramWorkload:
     def __init__(self, first: Invocation, folder: Path, display: Display) -> None:
-        self.tally = ProgramTally(first)
+        self.totals = ProgramTotals(first)
         self._folder = folder
         self._display = display
         self._busy: dict[Future[Outcome], ProgramProcess] = {}
 
     def start(self, index: int, readers: Executor) -> Future[Outcome] | None:
-        plan = replace(self.tally.first, seed=self.tally.first.seed + index)
+        settings = replace(self.totals.first, seed=self.totals.first.seed + index)
         try:
-            process = ProgramProcess(plan)
+            process = ProgramProcess(settings)
         except OSError as error:
-            problem = f"cannot start {plan.words[0]!r}: {error.strerror}"
+            problem = f"cannot start {settings.words[0]!r}: {error.strerror}"
             if not index:
                 raise CannotStartError(problem) from None
-            self.tally.problems.append(problem)
+            self.totals.problems.append(problem)
             return None
         self._busy[answer := readers.submit(process.wait)] = process
         return answer
 
     def finish(self, answer: Future[Outcome]) -> None:
-        plan, outcome = self._busy.pop(answer).plan, answer.result()
-        self.tally.rounds += 1
+        settings, outcome = self._busy.pop(answer).settings, answer.result()
+        self.totals.rounds += 1
         if outcome.status != 0:
-            self._take_failure(plan, outcome)
+            self._take_failure(settings, outcome)
         elif "Traceback (most recent call last):" in outcome.output:
-            self.tally.passes_with_traceback += 1
+            self.totals.passes_with_traceback += 1
 
     def tick(self) -> None:
         """Each run keeps its own time."""
@@ -57,16 +57,16 @@ class ProgramWorkload:
         for process in self._busy.values():
             process.abandon()
 
-    def _take_failure(self, plan: Invocation, outcome: Outcome) -> None:
-        found = signature(outcome, plan.timeout)
+    def _take_failure(self, settings: Invocation, outcome: Outcome) -> None:
+        found = signature(outcome, settings.timeout)
         found = found._replace(title=_cut(found.title))
-        kind, status = self.tally.count(found, plan), outcome.status
+        kind, status = self.totals.count(found, settings), outcome.status
         failure = {
-            "program": plan.words,
+            "program": settings.words,
             "directory": os.getcwd(),
-            "seed": plan.seed,
-            "command": plan.command(),
-            "replay": plan.replay(),
+            "seed": settings.seed,
+            "command": settings.command(),
+            "replay": settings.replay(),
             "verdict": "hung" if status is None else "crashed" if status < 0 else "wrong",
             "status": status,
             "kind": kind.number,
@@ -74,14 +74,14 @@ class ProgramWorkload:
         }
         # Only the file holds the output, so that a long run's memory does not grow with it.
         content = {**failure, "output": outcome.output, "dump": outcome.dump}
-        file = saved.try_to_save(plan.seed, content, self._folder, self._display.say)
-        self.tally.failures.append({**failure, "file": file})
+        file = saved.try_to_save(settings.seed, content, self._folder, self._display.say)
+        self.totals.failures.append({**failure, "file": file})
         if kind.count == 1:
             kind.file = file
-            self._display.failure({**self.tally.failures[-1], "details": _excerpt(outcome)})
+            self._display.failure({**self.totals.failures[-1], "details": _excerpt(outcome)})
         else:
             where = "" if file is None else f", saved: {shell_command([file])}"
-            self._display.say(f"FAILED again, kind {kind.number}: seed {plan.seed}{where}")
+            self._display.say(f"FAILED again, kind {kind.number}: seed {settings.seed}{where}")
 
 
 def _excerpt(outcome: Outcome) -> list[str]:

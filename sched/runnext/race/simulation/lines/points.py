@@ -1,5 +1,6 @@
 """The instructions of a function before which a run may switch, read from its bytecode.
 
+Lines alone are too coarse, since `x.n += 1` is a read and then a store.
 A point comes at the start of each line or branch that could touch something shared, and before
 a store, a call or a second look at an object that follows a read. Instructions are known by the
 stems of their names, and one that is not known costs at most a point.
@@ -13,7 +14,7 @@ from itertools import groupby
 from types import CodeType
 from typing import NamedTuple
 
-from runnext.race.simulation.actors import digest
+from runnext.race.actors import digest
 
 _JUMPS = frozenset(dis.hasjrel)
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "STORE_NAME", "DELETE_GLOBAL")
@@ -27,7 +28,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _LOOKS = ("BINARY_SUBSCR", "BINARY_SLICE", "CONTAINS_OP", "FOR_ITER", "UNPACK_SEQUENCE")
 
 
-class Scope(Enum):
+class VariableScope(Enum):
     LOCAL = "local"
     CELL = "cell"
     GLOBAL = "global"
@@ -39,10 +40,10 @@ class Use(Enum):
     STORE_ITEM = "item"  # perhaps, into what it names
 
 
-class Path(NamedTuple):
+class AttributePath(NamedTuple):
     """A variable and the attributes that follow it, as in `self.cache.get`."""
 
-    scope: Scope
+    scope: VariableScope
     names: tuple[str, ...]
     use: Use = Use.READ
 
@@ -59,7 +60,7 @@ class Point:
     code: CodeType
     line: int
     site: int  # names it in a token
-    paths: list[Path] = field(default_factory=list)  # what the code from here on mentions
+    paths: list[AttributePath] = field(default_factory=list)  # what the code from here on mentions
     loop: Loop | None = None  # set if it is a jump back, which is no place for a switch
 
 
@@ -73,7 +74,7 @@ def points_of(code: CodeType) -> dict[int, Point]:
         return points.setdefault(at.offset, Point(code, _line(at) or code.co_firstlineno, site))
 
     for _, line in groupby(instructions, _line):
-        mentioned: list[Path] = []
+        mentioned: list[AttributePath] = []
         for segment in _segments(list(line)):
             paths = list(_paths(segment, mentioned))
             if any(map(_is_access, segment)) or (paths and segment[-1].opcode in _JUMPS):
@@ -140,17 +141,27 @@ def _has_attribute(segment: list[dis.Instruction]) -> bool:
     return any(each.opname in _ATTRIBUTE_LOADS for each in segment)
 
 
-def _paths(segment: list[dis.Instruction], mentioned: list[Path]) -> Iterator[Path]:
+def _paths(
+    segment: list[dis.Instruction], mentioned: list[AttributePath]
+) -> Iterator[AttributePath]:
     """`mentioned` has the paths of the line so far, whose values may still be on the stack."""
     first, is_open, stores = len(mentioned), False, []
     for instruction in segment:
         name, argument = instruction.opname, instruction.argval
-        scope = Scope.GLOBAL if name in _GLOBALS else Scope.CELL if name in _CELLS else Scope.LOCAL
+        scope = (
+            VariableScope.GLOBAL
+            if name in _GLOBALS
+            else VariableScope.CELL
+            if name in _CELLS
+            else VariableScope.LOCAL
+        )
         if name in _VARIABLE_STORES:
-            stores.append(Path(scope, (argument,), Use.STORE))
-        elif scope is not Scope.LOCAL or ("LOAD_FAST" in name and "CLEAR" not in name):
+            stores.append(AttributePath(scope, (argument,), Use.STORE))
+        elif scope is not VariableScope.LOCAL or ("LOAD_FAST" in name and "CLEAR" not in name):
             variables = (argument,) if isinstance(argument, str) else argument
-            mentioned += [Path(scope, (each,)) for each in variables[name.startswith("STORE") :]]
+            mentioned += [
+                AttributePath(scope, (each,)) for each in variables[name.startswith("STORE") :]
+            ]
             is_open = True
             continue
         elif name in _ATTRIBUTE_LOADS and mentioned and (is_open or instruction is segment[0]):

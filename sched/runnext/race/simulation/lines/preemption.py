@@ -5,14 +5,14 @@ from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
-from runnext.race.simulation.actors import Actor, Touch
-from runnext.race.simulation.authors import Author, author_of
+from runnext.race.actors import Actor, Touch
+from runnext.race.platform import Aborted, ManagedThread, calling
+from runnext.race.simulation.code_origin import Origin, origin_of
 from runnext.race.simulation.lines.points import Loop, Point
 from runnext.race.simulation.lines.touches import Objects
-from runnext.race.simulation.platform import Aborted, ManagedThread, calling
 
 if TYPE_CHECKING:
-    from runnext.race.simulation.schedule import World
+    from runnext.race.simulation.schedule import Simulation
 
 ALL_VISITS = 16  # of one actor to one place; after these, only a power of two is a switch point
 _LONGEST_TURN = 4096
@@ -27,29 +27,31 @@ _COPIES_LOCALS = sys.version_info < (3, 12)
 
 
 class Preemption:
-    """The holder of the baton writes every field."""
+    """The running thread writes every field."""
 
-    def __init__(self, world: "World") -> None:
+    def __init__(self, simulation: "Simulation") -> None:
         self.objects = Objects()
         self.codes: dict[int, CodeType] = {}  # the user's, that the run has been through
         self.modules: set[str] = set()  # of that code
-        self.thinned: set[tuple[str, int]] = set()  # lines that were not always a switch point
-        self._world = world
-        self._switch, self._include = world.recipe.switching
+        self.sampled_lines: set[tuple[str, int]] = (
+            set()
+        )  # lines that were not always a switch point
+        self._world = simulation
+        self._switch, self._include = simulation.spec.switching
         self._visits: dict[tuple[Actor, Hashable], int] = {}
         self._rounds: dict[tuple[Actor, Point], tuple[int, int, int]] = {}
         self._latest: tuple[Actor, Point] | None = None  # until it has synchronised
 
     def on_point(self, frame: FrameType, point: Point) -> None:
-        world = self._world
+        simulation = self._world
         if point.loop is not None:
-            member = calling.member
-            if member is not None and member.is_unwanted() and _is_interruptible(member, frame):
+            managed = calling.managed
+            if managed is not None and managed.must_unwind() and _is_interruptible(managed, frame):
                 raise Aborted
-        if (actor := world.running_actor()) is None:
+        if (actor := simulation.running_actor()) is None:
             return
         if id(point.code) not in self.codes:
-            if author_of(frame, self._include) is not Author.USER or _is_incidental(frame):
+            if origin_of(frame, self._include) is not Origin.USER or _is_incidental(frame):
                 return
             self.codes[id(point.code)] = point.code
             self.modules.add(str(frame.f_globals.get("__name__")))
@@ -58,7 +60,7 @@ class Preemption:
         elif self._switch == "lines" and self._is_due(actor, point, frame):
             touches = self.objects.touched(frame, point.paths)
             try:
-                world.preempt(actor, (point.code, point.line), point.site, touches)
+                simulation.preempt(actor, (point.code, point.line), point.site, touches)
             finally:
                 if _COPIES_LOCALS:  # or the tracer writes old values back into shared cells
                     frame.f_locals  # noqa: B018
@@ -86,29 +88,29 @@ class Preemption:
         return visits
 
     def may_switch(self, frame: FrameType) -> bool:
-        return _is_interruptible(self._world.holder, frame)
+        return _is_interruptible(self._world.running, frame)
 
     def _is_due(self, actor: Actor, place: Hashable, frame: FrameType) -> bool:
         if not self.may_switch(frame):
             return False
         visits = self.visit(actor, place)
         if visits == ALL_VISITS + 1:
-            self.thinned.add((frame.f_code.co_filename, frame.f_lineno))
+            self.sampled_lines.add((frame.f_code.co_filename, frame.f_lineno))
         return visits <= ALL_VISITS or not visits & (visits - 1)
 
     def _go_round(self, actor: Actor, frame: FrameType, point: Point, loop: Loop) -> None:
         """A loop that has run alone for a turn may be waiting for someone, who then goes first."""
-        world, (first_turn, seconds) = self._world, _PACE[loop]
+        simulation, (first_turn, seconds) = self._world, _PACE[loop]
         rounds, turn, switches = self._rounds.get((actor, point), (0, 0, -1))
-        if switches != world.switches:
+        if switches != simulation.switches:
             rounds, turn = 0, first_turn
         if (rounds := rounds + 1) >= turn and self.may_switch(frame):
-            switches = world.switches
+            switches = simulation.switches
             is_waiting = loop in (Loop.WAITS, Loop.ASKS)
-            world.give_way(rounds * seconds, is_waiting=is_waiting)
-            rounds, is_alone = 0, switches == world.switches
+            simulation.give_way(rounds * seconds, is_waiting=is_waiting)
+            rounds, is_alone = 0, switches == simulation.switches
             turn = min(2 * turn, _LONGEST_TURN) if is_alone and not is_waiting else first_turn
-        self._rounds[actor, point] = rounds, turn, world.switches
+        self._rounds[actor, point] = rounds, turn, simulation.switches
 
 
 def _is_incidental(frame: FrameType | None) -> bool:
@@ -121,5 +123,5 @@ def _is_incidental(frame: FrameType | None) -> bool:
     return False
 
 
-def _is_interruptible(member: ManagedThread, frame: FrameType) -> bool:
-    return not (member.holds_own_lock() or _is_incidental(frame))
+def _is_interruptible(managed: ManagedThread, frame: FrameType) -> bool:
+    return not (managed.holds_own_lock() or _is_incidental(frame))

@@ -1,6 +1,7 @@
-"""Which objects a line is about to touch. It steers the search, and proves nothing.
+"""Guesses, from the names in a line, which objects it is about to touch.
 
-None of the user's code is run to find out.
+The guess only steers the search. A failure still needs an exception, a deadlock or a different
+result. None of the user's code is run to find out.
 """
 
 import sys
@@ -19,9 +20,9 @@ from types import (
 from typing import Any
 
 from runnext.core.lowlevel import OUR_PACKAGES
-from runnext.race.simulation.actors import Touch
-from runnext.race.simulation.authors import is_installed
-from runnext.race.simulation.lines.points import Path, Scope, Use
+from runnext.race.actors import Touch
+from runnext.race.simulation.code_origin import is_installed
+from runnext.race.simulation.lines.points import AttributePath, Use, VariableScope
 
 _IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), range, tuple, frozenset})
 _READERS = frozenset({"get", "items", "keys", "values", "copy", "count", "index"})
@@ -51,7 +52,7 @@ class Objects:
                     self._let_go(next(iter(self._held)))
         return number
 
-    def touched(self, frame: FrameType, paths: list[Path]) -> list[Touch]:
+    def touched(self, frame: FrameType, paths: list[AttributePath]) -> list[Touch]:
         variables = frame.f_locals
         # Before the line runs, so that the program does not see anything live longer.
         for key in [key for key in self._held if sys.getrefcount(self._held[key]) <= 2]:
@@ -59,8 +60,10 @@ class Objects:
         touches: list[Touch] = []
         for path in paths:
             name = path.names[0]
-            item = (frame.f_globals if path.scope is Scope.GLOBAL else variables).get(name)
-            if path.scope is not Scope.LOCAL:  # a cell is out of sight, so it goes by its name
+            item = (frame.f_globals if path.scope is VariableScope.GLOBAL else variables).get(name)
+            if (
+                path.scope is not VariableScope.LOCAL
+            ):  # a cell cannot be had, so its name stands for it
                 touches.append((-1, name, path.use is Use.STORE and len(path.names) == 1))
             touches += self._along(item, path)
         return touches
@@ -69,7 +72,7 @@ class Objects:
         self._held.clear()
         self._references.clear()
 
-    def _along(self, item: Any, path: Path) -> Iterator[Touch]:
+    def _along(self, item: Any, path: AttributePath) -> Iterator[Touch]:
         for place, name in enumerate(path.names[1:], 2):
             if type(item) in _IMMUTABLE or _package(item) in OUR_PACKAGES:
                 return

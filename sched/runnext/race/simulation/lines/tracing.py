@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from runnext.race.simulation.authors import Author, author_of
+from runnext.race.platform import calling
+from runnext.race.simulation.code_origin import Origin, origin_of
 from runnext.race.simulation.lines.points import Point, points_of
-from runnext.race.simulation.platform import calling
 from runnext.race.simulation.primitives import clocks
 
 OnPoint = Callable[[FrameType, Point], None]
@@ -27,7 +27,7 @@ class _Code:
 
     def learn(self, frame: FrameType) -> dict[int, Point]:
         code, points = frame.f_code, {}
-        if author_of(frame, self.include) is Author.USER:
+        if origin_of(frame, self.include) is Origin.USER:
             points = points_of(code)
             clocks.rebind(frame.f_globals)  # it may be in no module
         self.objects.append(code)
@@ -91,8 +91,8 @@ if sys.version_info >= (3, 12):  # from where `settrace` can miss instructions
     def _on_instruction(code: CodeType, offset: int) -> object:
         if (point := _code.points.get(id(code), {}).get(offset)) is None:
             return _monitoring.DISABLE
-        if (member := calling.member) is not None and member.on_point is not None:
-            member.on_point(sys._getframe(1), point)
+        if (managed := calling.managed) is not None and managed.on_point is not None:
+            managed.on_point(sys._getframe(1), point)
         return None
 
     def trace_this_thread() -> Callable[[], None]:
@@ -125,8 +125,8 @@ else:
     def _tracer(points: dict[int, Point]) -> Any:
         def on_event(frame: FrameType, event: str, argument: object) -> None:
             if frame.f_lasti in points and event == "opcode":
-                member = calling.member
-                if member is not None and member.on_point is not None:
-                    member.on_point(frame, points[frame.f_lasti])
+                managed = calling.managed
+                if managed is not None and managed.on_point is not None:
+                    managed.on_point(frame, points[frame.f_lasti])
 
         return on_event

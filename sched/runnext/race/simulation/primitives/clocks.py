@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 from runnext.core.lowlevel import OUR_PACKAGES
-from runnext.race.simulation.authors import Author, author_of
-from runnext.race.simulation.platform import Aborted, calling
+from runnext.race.platform import Aborted, calling
+from runnext.race.simulation.code_origin import Origin, origin_of
 from runnext.race.simulation.primitives.patches import calling_run
 
 _TICK = 1e-6  # from one reading to the next
@@ -25,7 +25,7 @@ _PATIENCE = 2  # sleeps of one actor at one place, after which it is taken to be
 
 
 class Clocks:
-    """One run's. The holder of the baton writes every field."""
+    """The state of one run's clocks. Only the running thread writes it."""
 
     def __init__(self) -> None:
         self.starts: dict[object, float] = {}  # of each clock
@@ -49,19 +49,19 @@ class _Clock(_StandIn):
         self._unit = 10**9 if usual.__name__.endswith("_ns") else 1
 
     def __call__(self) -> Any:
-        run, member, usual, unit = calling_run(), calling.member, self.usual, self._unit
-        if run is None or member is None or not run.waits.switches:
+        run, managed, usual, unit = calling_run(), calling.managed, self.usual, self._unit
+        if run is None or managed is None or not run.waits.switches:
             return usual()
-        author = author_of(sys._getframe(1), run.recipe.switching.include)
-        if author is Author.RUNNEXT:
+        origin = origin_of(sys._getframe(1), run.spec.switching.include)
+        if origin is Origin.RUNNEXT:
             return usual()
-        if author is Author.LIBRARY:
+        if origin is Origin.LIBRARY:
             return usual() + _in_units(run.now, unit)
         clocks = run.clocks
         if (start := clocks.starts.get(usual)) is None:
             start = clocks.starts[usual] = usual() if unit > 1 else ceil(usual() * _GRID) / _GRID
         clocks.ticks += 1
-        passed = member.waited if author is Author.PRIMITIVE else run.clock()
+        passed = managed.waited if origin is Origin.PRIMITIVE else run.clock()
         return start + _in_units(passed + clocks.ticks * _TICK, unit)
 
 
@@ -71,7 +71,7 @@ def _in_units(seconds: float, unit: int) -> float:
 
 class _Sleep(_StandIn):
     def __call__(self, seconds: float, /) -> None:
-        if calling.member is None or not _sleep(seconds, sys._getframe(1)):
+        if calling.managed is None or not _sleep(seconds, sys._getframe(1)):
             self.usual(seconds)
 
 
@@ -80,10 +80,10 @@ def _sleep(seconds: float, frame: FrameType) -> bool:
     run = calling_run()
     if run is None or not run.waits.switches or not seconds >= 0:
         return False
-    author = author_of(frame, run.recipe.switching.include)
-    if author is Author.RUNNEXT and "sleep" in frame.f_code.co_names:  # or it is a task's function
+    origin = origin_of(frame, run.spec.switching.include)
+    if origin is Origin.RUNNEXT and "sleep" in frame.f_code.co_names:  # or it is a task's function
         return False
-    if (member := calling.member) is not None and member.is_unwanted():
+    if (managed := calling.managed) is not None and managed.must_unwind():
         raise Aborted
     actor, preemption, end = run.running_actor(), run.preemption, run.now + seconds
     module = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -92,7 +92,7 @@ def _sleep(seconds: float, frame: FrameType) -> bool:
     if preemption.may_switch(frame):
         if preemption.visit(actor, (frame.f_code, frame.f_lasti)) > _PATIENCE:
             run.give_way(0.0, is_waiting=True, pause=seconds)
-        elif author is Author.USER:
+        elif origin is Origin.USER:
             preemption.before_sync(actor, frame, None)
     run.now = max(run.now, end)
     return True

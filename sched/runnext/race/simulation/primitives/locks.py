@@ -12,11 +12,11 @@ from functools import partial
 from types import BuiltinMethodType, FrameType
 from typing import Any
 
-from runnext.race.simulation.platform import calling
+from runnext.race.platform import calling
 from runnext.race.simulation.primitives import patches
 from runnext.race.simulation.primitives.patches import Method, calling_run, intercept
 
-_OUTSIDERS_TURN = 0.05  # seconds
+_UNMANAGED_WAIT = 0.05  # seconds
 _LOCK: Any = _thread.LockType
 _RLOCK: Any = _thread.RLock
 _acquire_rlock, _release_rlock = _RLOCK.acquire, _RLOCK.release
@@ -28,7 +28,7 @@ _probes: dict[tuple[type, str], Method] = {}
 
 
 def _is_free(lock: Any) -> bool:
-    """Asked on any thread, so it may be the owner's."""
+    """It may be called on any thread, including the one that owns a reentrant lock."""
     if isinstance(lock, _LOCK):
         return not _is_locked(lock)
     if _is_owned(lock) or not _acquire_rlock(lock, False):
@@ -38,7 +38,10 @@ def _is_free(lock: Any) -> bool:
 
 
 def _role(frame: FrameType) -> str:
-    """A condition's "own" use of a lock, an "inner" one of another primitive, or a "caller"'s."""
+    """Who is using a lock.
+
+    "own" is a condition itself, "inner" another standard primitive, and "caller" any other code.
+    """
     while frame.f_globals is vars(threading) and frame.f_back is not None:
         if frame.f_code.co_name not in ("__enter__", "__exit__"):
             return "own" if frame.f_code.co_qualname.startswith("Condition.") else "inner"
@@ -60,9 +63,9 @@ def _acquiring(usual: Method) -> Method:
             waits.before(frame, lock)
         is_taken = usual(lock, False)
         if not is_taken and blocking and role != "own" and waits.is_held_outside(lock):
-            # Waiting in earnest takes no step, so the schedule does not depend on that thread.
-            is_taken = usual(lock, True, _OUTSIDERS_TURN)
-            run.expects_outsiders |= not is_taken
+            # A real wait takes no step, so the schedule does not depend on that thread.
+            is_taken = usual(lock, True, _UNMANAGED_WAIT)
+            run.expects_unmanaged |= not is_taken
         if not is_taken:
             if not blocking:
                 return False
@@ -97,7 +100,7 @@ def _releasing(usual: Method) -> Method:
         waits, frame = run.waits, sys._getframe(1)
         waits.publish(lock)
         if waits.switches and frame.f_code.co_qualname == "Condition.notify":
-            run.expects_outsiders |= lock not in waits.waiters  # it wakes one, who may answer
+            run.expects_unmanaged |= lock not in waits.waiters  # it wakes one, who may answer
         usual(lock)
         if isinstance(lock, _LOCK) or not _is_owned(lock):
             waits.holdings.pop(lock, None)
@@ -140,7 +143,7 @@ def _asking(usual: Method) -> Method:
 
 
 def _ask_event(event: Any) -> bool:
-    """It reads its flag without its lock."""
+    """`Event.is_set` reads its flag without its lock, so it needs a probe of its own."""
     if (run := calling_run()) is None or sys._getframe(1).f_code.co_qualname.startswith("Thread."):
         return _is_set(event)
     run.waits.before(sys._getframe(1), lock := event._cond._lock)
@@ -201,7 +204,7 @@ class _Bound:
         base = next((base for base in (_LOCK, _RLOCK) if isinstance(lock, base)), object)
         if (probe := _probes.get((base, self._name))) is None:
             return method
-        if calling.member is None:
+        if calling.managed is None:
             patches.used_outside.add(lock)
             return method
         return probe.__get__(lock)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakSet
 
 from runnext.core.lowlevel import OUR_PACKAGES
-from runnext.race.simulation.platform import calling
+from runnext.race.platform import calling
 
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
@@ -44,16 +44,16 @@ class _ByCaller:
     def __get__(self, instance: object, kind: type | None = None) -> Any:
         if (frame := sys._getframe().f_back) is None:  # a thread that runs only C
             return self._usual.__get__(instance, kind)
-        member = calling.member
+        managed = calling.managed
         module = str(frame.f_globals.get("__name__"))
         if module.partition(".")[0] in OUR_PACKAGES:
-            if self._is_with and member is not None:
-                member.own_locks[instance] = None
+            if self._is_with and managed is not None:
+                managed.own_locks[instance] = None
         elif not self._is_lock:
-            if member is not None:
+            if managed is not None:
                 return self._probe.__get__(instance, kind)
         elif module != "threading" or frame.f_code.co_name in _CONDITION_METHODS:
-            if member is not None:
+            if managed is not None:
                 return self._probe.__get__(instance, kind)
             if instance is not None:
                 used_outside.add(instance)
@@ -69,18 +69,19 @@ def add(kind: type, name: str, member: object) -> None:
 
 
 def calling_run() -> "Run | None":
-    """Also one that has ended, as long as the thread is its own."""
-    member = calling.member
-    return cast("Run", member.baton) if member and hasattr(member.baton, "waits") else None
+    """The run that manages the calling thread, even if that run has ended."""
+    managed = calling.managed
+    return cast("Run", managed.platform) if managed and hasattr(managed.platform, "waits") else None
 
 
 @contextmanager
-def as_outsider() -> Iterator[None]:
-    member, calling.member = calling.member, None
+def as_unmanaged() -> Iterator[None]:
+    """Within the block, the calling thread gets the standard methods and not the probes."""
+    managed, calling.managed = calling.managed, None
     try:
         yield
     finally:
-        calling.member = member
+        calling.managed = managed
 
 
 @contextmanager

@@ -16,12 +16,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from runnext.core.lowlevel import label_of
+from runnext.race.actors import Actor, user_line
 from runnext.race.detector.reach import call_roots
 from runnext.race.findings import raised
-from runnext.race.simulation.actors import Actor, user_line
-from runnext.race.simulation.authors import Author, caller_of
-from runnext.race.simulation.platform import Aborted, ManagedThread, calling
-from runnext.race.simulation.primitives.patches import as_outsider, calling_run, intercept
+from runnext.race.platform import Aborted, ManagedThread, calling
+from runnext.race.simulation.code_origin import Origin, caller_of
+from runnext.race.simulation.primitives.patches import as_unmanaged, calling_run, intercept
 
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
@@ -42,10 +42,10 @@ class Future(concurrent.futures.Future[Any]):
 
 
 class Threads:
-    """One run's. The holder of the baton writes every field."""
+    """One run's threads and pools. Only the running thread writes these fields."""
 
     def __init__(self, run: "Run") -> None:
-        self.members: dict[threading.Thread, ManagedThread] = {}
+        self.managed_threads: dict[threading.Thread, ManagedThread] = {}
         # A pool may be older than the run and outlive it, so a copy does the run's work.
         self.pools: weakref.WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor] = (
             weakref.WeakKeyDictionary()
@@ -54,7 +54,6 @@ class Threads:
         self.submitting: set[Actor] = set()  # inside `submit` of such a copy
         self._run = run
         self._excepthook = threading.excepthook
-        self._kinds: dict[str, int] = {}
 
     def start(self, thread: Any, frame: FrameType) -> None:
         run, own_run = self._run, vars(thread).get("run")
@@ -62,11 +61,10 @@ class Threads:
         call, roots = _call_of(thread), _roots(thread)
         target = type(thread) if call is None else call[0]
         kind = "pool" if is_pooled else label_of(target).rpartition("<locals>.")[2]
-        number = self._kinds[kind] = self._kinds.get(kind, 0) + 1
-        title = f"thread {kind!r}" + f" #{number}" * (number > 1)
+        title = run.unique_title(f"thread {kind!r}")
         actor = run.new_actor(f"thread {kind}", title, f"started at {user_line(frame)}")
-        actor.is_thread, member = True, ManagedThread(run, title, None)
-        member.thread, member.actor = thread, actor
+        actor.is_thread, managed = True, ManagedThread(run, title, None)
+        managed.thread, managed.actor = thread, actor
         is_timer = getattr(body, "__func__", None) is threading.Timer.run
         # One that a timer starts must wait, or a chain of them would keep the run to itself.
         is_chained = isinstance(threading.current_thread(), threading.Timer)
@@ -82,43 +80,43 @@ class Threads:
             del thread.run
             if own_run is not None:
                 thread.run = own_run
-            member.turn.acquire()
-            run.live_as(member, partial(self._perform, thread, actor, body))
+            managed.turn.acquire()
+            run.run_as(managed, partial(self._perform, thread, actor, body))
 
         thread.run = main
         try:
-            with as_outsider():
+            with as_unmanaged():
                 _start(thread)
         except BaseException:
             vars(thread).pop("run", None)
             raise
-        self.members[thread], run.waits.threads[thread] = member, actor
+        self.managed_threads[thread], run.waits.threads[thread] = managed, actor
         run.opening = run.opening or actor.identity
         if (parent := run.running_actor()) is not None:
             run.detector.share(parent, roots)
-        run.enrol(member)
+        run.register(managed)
 
     def join(self, thread: threading.Thread, timeout: float | None) -> None:
-        member, waits = self.members[thread], self._run.waits
+        managed, waits = self.managed_threads[thread], self._run.waits
 
         def has_ended() -> bool:
-            return not member.is_alive()
+            return not managed.is_alive()
 
         if waits.block(thread, has_ended, has_ended, None if timeout is None else max(timeout, 0)):
             self.see_ended(thread)
 
     def see_ended(self, thread: threading.Thread) -> None:
-        with as_outsider():
+        with as_unmanaged():
             _join(thread)  # it has only Python's own tidying left to do
         self._run.waits.follow(thread)
         if (actor := self._run.running_actor()) is not None:
-            actor.come_after(self.members[thread].actor)
+            actor.come_after(self.managed_threads[thread].actor)
 
     def unfinished(self) -> list[threading.Thread]:
-        return [thread for thread, member in self.members.items() if member.is_alive()]
+        return [thread for thread, managed in self.managed_threads.items() if managed.is_alive()]
 
     def finish(self) -> None:
-        """As Python does at exit. After a failure, nobody may be left to tell them to stop."""
+        """Wait for pools and threads as Python does at exit. After a failure they may never end."""
         while not self._run.findings:
             if self.copies:
                 self.pools.clear()
@@ -131,13 +129,13 @@ class Threads:
     def cancel(self) -> None:
         """Each that is left unwinds when it next waits or loops."""
         for thread in self.unfinished():
-            self.members[thread].is_cancelled = True
+            self.managed_threads[thread].is_cancelled = True
 
     def _fire_at_any_time(self, timer: threading.Timer, actor: Actor, due: float) -> None:
         """A short timer is like a sleep, in that it orders nothing. A long one is a timeout."""
         run, number = self._run, self._run.preemption.objects.number
         touched = timer.finished._cond._lock, getattr(timer.function, "__self__", timer)  # type: ignore[attr-defined]
-        if run.holds_baton():
+        if run.is_callers_turn():
             run.preempt(actor, None, 1, [(number(each), "", True) for each in touched])
         if not timer.finished.is_set():
             run.now = max(run.now, due)
@@ -145,8 +143,8 @@ class Threads:
         timer.finished.set()
 
     def _perform(self, thread: threading.Thread, actor: Actor, body: Callable[[], object]) -> None:
-        run, member = self._run, self.members.get(thread)
-        if member is None or member.is_unwanted():
+        run, managed = self._run, self.managed_threads.get(thread)
+        if managed is None or managed.must_unwind():
             return
         run.detector.share(actor, _roots(thread))
         try:
@@ -157,11 +155,11 @@ class Threads:
             if threading.excepthook is not self._excepthook:  # the program deals with it
                 details = type(error), error, error.__traceback__, thread
                 threading.excepthook(threading.ExceptHookArgs(details))
-            elif not member.is_unwanted():
+            elif not managed.must_unwind():
                 run.findings.append(raised(str(actor), error))
-        if run.findings or member.is_unwanted():
+        if run.findings or managed.must_unwind():
             run.waits.free_locks(actor)  # on their owner's thread, which wakes any who wait outside
-        if run.holds_baton():
+        if run.is_callers_turn():
             run.waits.publish(thread)
             run.detector.end_step(actor)
             run.detector.forget(actor)
@@ -195,14 +193,14 @@ def _users_run(frame: FrameType) -> "Run | None":
         return run
     if frame.f_code is _adjust_thread_count.__code__:
         return None  # the pool is no copy, so its threads must outlive the run
-    is_users = caller_of(frame, run.recipe.switching.include)[1] is not Author.LIBRARY
+    is_users = caller_of(frame, run.spec.switching.include)[1] is not Origin.LIBRARY
     return run if is_users and run.preemption.may_switch(frame) else None
 
 
 def _start_thread(thread: threading.Thread) -> None:
     frame = sys._getframe(1)
     if (run := _users_run(frame)) is None or getattr(thread, "ident", 0) is not None:
-        with as_outsider():
+        with as_unmanaged():
             _start(thread)
     else:
         run.threads.start(thread, frame)
@@ -213,26 +211,28 @@ def _join_thread(thread: threading.Thread, timeout: float | None = None) -> None
     run = calling_run()
     if run is None or not run.waits.switches or thread is threading.current_thread():
         _join(thread, timeout)
-    elif thread in run.threads.members:
+    elif thread in run.threads.managed_threads:
         run.threads.join(thread, timeout)
     elif thread.ident is None:
         _join(thread, timeout)
     else:  # it may need something that only the run's threads can give
-        run.expects_outsiders = True
+        run.expects_unmanaged = True
         has_ended = partial(_has_ended, thread)
         run.waits.block(thread, has_ended, has_ended, None if timeout is None else max(timeout, 0))
 
 
 def _has_ended(thread: threading.Thread) -> bool:
-    with as_outsider():
+    with as_unmanaged():
         return not _is_alive(thread)
 
 
 def _ask_if_alive(thread: threading.Thread) -> bool:
-    if (run := calling_run()) is None or (member := run.threads.members.get(thread)) is None:
+    if (run := calling_run()) is None or (
+        managed := run.threads.managed_threads.get(thread)
+    ) is None:
         return not _has_ended(thread)
     run.waits.before(sys._getframe(1), thread)
-    if not (is_alive := member.is_alive()):
+    if not (is_alive := managed.is_alive()):
         run.threads.see_ended(thread)
     return is_alive
 
@@ -242,7 +242,7 @@ def _submit_to_pool(pool: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: 
     run = _users_run(frame)
     if run is None or (actor := run.running_actor()) is None or pool._shutdown:
         if (outer := calling_run()) is not None:
-            outer.expects_outsiders = True
+            outer.expects_unmanaged = True
         return _submit(pool, fn, *args, **kwargs)
     run.waits.before(frame, pool)
     if pool._shutdown:
@@ -299,8 +299,8 @@ def _shut_pool_down(pool: Any, wait: bool = True, *, cancel_futures: bool = Fals
         _shutdown(copy, wait, cancel_futures=cancel_futures)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return calling.member is None or not calling.member.is_unwanted()
+def _should_log(record: logging.LogRecord) -> bool:
+    return calling.managed is None or not calling.managed.must_unwind()
 
 
 intercept(threading.Thread, "start", _start_thread)
@@ -308,4 +308,4 @@ intercept(threading.Thread, "join", _join_thread)
 intercept(threading.Thread, "is_alive", _ask_if_alive)
 intercept(ThreadPoolExecutor, "submit", _submit_to_pool)
 intercept(ThreadPoolExecutor, "shutdown", _shut_pool_down)
-logging.getLogger("concurrent.futures").addFilter(_is_news)
+logging.getLogger("concurrent.futures").addFilter(_should_log)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
 from runnext.core.lowlevel import line_text
-from runnext.race.simulation.actors import Actor
-from runnext.race.simulation.authors import Author, caller_of
-from runnext.race.simulation.platform import Aborted, ManagedLock, ManagedThread, calling
+from runnext.race.actors import Actor
+from runnext.race.platform import Aborted, ManagedLock, ManagedThread, calling
+from runnext.race.simulation.code_origin import Origin, caller_of
 from runnext.race.simulation.primitives.patches import used_outside
 
 if TYPE_CHECKING:
-    from runnext.race.simulation.schedule import World
+    from runnext.race.simulation.schedule import Simulation
 
 _REAL_POLL = 0.002
 
@@ -32,27 +32,31 @@ class _Wait(NamedTuple):
 
 
 class Waits:
-    """The objects themselves keep their state, so other threads can use them meanwhile.
+    """The real objects keep their own state, so unmanaged threads can share them.
 
-    The holder of the baton writes every field.
+    A blocked thread is therefore woken by asking its object at each choice. A library's locks block
+    and order memory but are no switch points, because a library's first call often differs from
+    later ones. Only the running thread writes these fields.
     """
 
-    def __init__(self, world: "World") -> None:
+    def __init__(self, simulation: "Simulation") -> None:
         self.holdings: dict[Any, Holding] = {}  # by lock
         self.threads: dict[object, Actor] = {}  # by the `Thread`
-        self.waiters: WeakSet[Any] = WeakSet()  # the locks on which its members wait for conditions
-        self.has_met_outsiders = False  # at a primitive that both have used
-        self._world = world
+        self.waiters: WeakSet[Any] = (
+            WeakSet()
+        )  # the locks on which its managed threads wait for conditions
+        self.has_met_unmanaged = False  # at a primitive that both have used
+        self._world = simulation
         self._blocked: dict[ManagedThread, _Wait] = {}
-        self._include = world.recipe.switching.include
-        self.switches = world.recipe.switching.switch != "tasks"
+        self._include = simulation.spec.switching.include
+        self.switches = simulation.spec.switching.switch != "tasks"
 
     def users_frame(self, actor: Actor | None, frame: FrameType) -> FrameType | None:
         """The user's frame that uses a primitive, if the run may switch there."""
         if actor is None or not self.switches:
             return None
-        frame, author = caller_of(frame, self._include)
-        if author is not Author.USER:
+        frame, origin = caller_of(frame, self._include)
+        if origin is not Origin.USER:
             return None
         is_inside = any(x.is_inner and x.actor is actor for x in self.holdings.values())
         return None if is_inside else frame
@@ -68,16 +72,21 @@ class Waits:
             self._world.preemption.after_sync(actor, users)
 
     def publish(self, subject: object) -> None:
-        if (world := self._world).holds_baton():
-            world.detector.publish(subject, world.detector.release(world.running_actor()))
+        if (simulation := self._world).is_callers_turn():
+            simulation.detector.publish(
+                subject, simulation.detector.release(simulation.running_actor())
+            )
 
     def follow(self, subject: object) -> None:
-        """The caller comes after all who have published to it. An outsider may follow anything."""
-        if (world := self._world).holds_baton():
-            detector, is_shared = world.detector, subject in used_outside
-            self.has_met_outsiders |= is_shared
+        """Order the caller after all who have published to `subject`.
+
+        If an unmanaged thread has used it too, the caller is assumed to come after everything.
+        """
+        if (simulation := self._world).is_callers_turn():
+            detector, is_shared = simulation.detector, subject in used_outside
+            self.has_met_unmanaged |= is_shared
             clock = detector.finished if is_shared else detector.published(subject)
-            if (actor := world.running_actor()) is None:
+            if (actor := simulation.running_actor()) is None:
                 detector.runtime_clock |= clock
             detector.acquire(actor, clock)
 
@@ -102,44 +111,44 @@ class Waits:
         timeout: float | None,
     ) -> bool:
         """Let others run until `take()` succeeds. It is tried whenever `is_over()`."""
-        world, member = self._world, calling.member
-        assert member is not None
-        deadline = None if timeout is None else world.clock() + timeout
+        simulation, managed = self._world, calling.managed
+        assert managed is not None
+        deadline = None if timeout is None else simulation.clock() + timeout
         while not take():
-            if member.is_unwanted():
+            if managed.must_unwind():
                 raise Aborted
-            left = -1 if deadline is None else deadline - world.clock()
+            left = -1 if deadline is None else deadline - simulation.clock()
             if deadline is not None and left <= 0:
-                member.waited += timeout or 0
+                managed.waited += timeout or 0
                 return False
-            if not world.holds_baton():
+            if not simulation.is_callers_turn():
                 time.sleep(_REAL_POLL)
                 continue
-            gate = ManagedLock(world)
+            gate = ManagedLock(simulation)
             gate.acquire()
-            self._blocked[member] = _Wait(subject, is_over, gate)
+            self._blocked[managed] = _Wait(subject, is_over, gate)
             try:
-                if not world.wait_for(gate, member, None if deadline is None else left):
-                    deadline = world.clock()
+                if not simulation.wait_for(gate, managed, None if deadline is None else left):
+                    deadline = simulation.clock()
             finally:
-                self._blocked.pop(member, None)
+                self._blocked.pop(managed, None)
         return True
 
     def wake_ready(self) -> None:
         """Asking at each choice also catches a release that no probe saw."""
-        for member, wait in list(self._blocked.items()):
-            if member.is_cancelled or wait.is_over():
-                self._blocked.pop(member, None)
+        for managed, wait in list(self._blocked.items()):
+            if managed.is_cancelled or wait.is_over():
+                self._blocked.pop(managed, None)
                 wait.gate.release()
 
     def open_gates(self) -> None:
-        """The world is dissolved, so each must look for itself."""
+        """The simulation has stopped scheduling, so each blocked thread must poll for itself."""
         for wait in list(self._blocked.values()):
             with suppress(RuntimeError):
                 wait.gate.release()
 
     def free_locks(self, actor: Actor | None = None) -> None:
-        """Those of `actor`, or else all, as one that outlives the run would stop the next."""
+        """Release `actor`'s locks, or all. A lock left held would block the next run."""
         for lock, holding in {**self.holdings}.items():
             if actor not in (None, holding.actor) or self.holdings.pop(lock, None) is None:
                 continue
@@ -148,23 +157,23 @@ class Waits:
             except RuntimeError:  # from Python 3.14, only its owner may
                 getattr(lock, "_at_fork_reinit", int)()
 
-    def reason(self, member: ManagedThread) -> str:
+    def reason(self, managed: ManagedThread) -> str:
         """What follows "waits at a line" in the report of a deadlock."""
-        if (wait := self._blocked.get(member)) is None:
+        if (wait := self._blocked.get(managed)) is None:
             return ""
         if (thread := self.threads.get(wait.subject)) is not None:
             return f" for {thread.title} to end"
         if (holding := self.holdings.get(wait.subject)) is None:
             return ""
-        if holding.actor is member.actor:
+        if holding.actor is managed.actor:
             return f" for a lock that it took itself at {holding.line}"
         return f" for a lock that {holding.actor.title} took at {holding.line}"
 
     def has_cycle(self) -> bool:
         """Whether some wait for each other's locks, which nobody outside would put right."""
         awaited = {
-            member.actor: self.holdings[wait.subject].actor
-            for member, wait in self._blocked.items()
+            managed.actor: self.holdings[wait.subject].actor
+            for managed, wait in self._blocked.items()
             if wait.subject in self.holdings
         }
         awaited = {actor: holder for actor, holder in awaited.items() if actor is not holder}

@@ -9,13 +9,13 @@ from typing import Any
 from runnext.core.lowlevel import usable_cpus
 from runnext_stress import inventory
 from runnext_stress.stress import memory, saved
-from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
 from runnext_stress.stress.rounds import MECHANISMS, Result
+from runnext_stress.stress.settings import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
 
 _FAULT_NAMES = {"device": "device faults", "memory": "evictions"}
 
 
-class Tally(ABC):
+class Totals(ABC):
     def __init__(self) -> None:
         self.rounds = 0
         self.tasks = 0
@@ -60,7 +60,7 @@ class Tally(ABC):
     def _own_data(self) -> dict[str, Any]: ...
 
 
-class RoundTally(Tally):
+class RoundTotals(Totals):
     def __init__(self, first: Round) -> None:
         super().__init__()
         self.first = first
@@ -86,7 +86,7 @@ class RoundTally(Tally):
     def growths(self) -> list[memory.Growth]:
         return [x for samples in self._resident.values() if (x := memory.growth(samples))]
 
-    def judge(self, *, seeds_vary: bool, max_growth: int | None) -> None:
+    def check_whole_run(self, *, seeds_vary: bool, max_growth: int | None) -> None:
         """Add the problems that no single round has."""
         if self.was_interrupted:
             return

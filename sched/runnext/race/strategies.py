@@ -1,7 +1,8 @@
-"""Ways to order steps. Each ranks a step as it becomes possible; the lowest rank runs first.
+"""Ways to order steps. Each ranks a step as it becomes possible, and the lowest rank runs first.
 
-Among equals the oldest actor goes first. Tokens name these strategies, so what a recipe
-does can never change; they draw only on `Random.random`, whose sequence Python keeps.
+Among equal ranks the oldest actor goes first. Tokens name these strategies, so what one does can
+never change. They draw only on `Random.random`, whose sequence Python keeps from version to
+version.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from itertools import count
 from random import Random
 from typing import NamedTuple, TypeAlias
 
-from runnext.race.simulation.actors import Step
+from runnext.race.actors import Step
 from runnext.race.switching import Switching
 
 Ranking: TypeAlias = Callable[[Step], float]
@@ -18,51 +19,55 @@ Ranking: TypeAlias = Callable[[Step], float]
 _HELD_SHARE = 1 / 6
 
 
-class Kind(IntEnum):
+class Strategy(IntEnum):
     HOLDS = 0  # these steps run only when no other can, and then in this order
     NEWEST_FIRST = 1
     HOLD_ACTOR = 2  # all steps of one actor
     RANDOM = 3  # from a seed
-    PCT = 4  # from a seed, a number of steps and a depth
+    PCT = 4  # probabilistic concurrency testing, from a seed, a number of steps and a depth
     HOLD_SOME = 5  # from a seed
     CONFLICTS = 6  # from a seed and the sites at which to draw
 
 
-class Recipe(NamedTuple):
-    kind: Kind = Kind.HOLDS
+class ScheduleSpec(NamedTuple):
+    """All that is needed to repeat a schedule: a strategy, its arguments and the switch points."""
+
+    strategy: Strategy = Strategy.HOLDS
     numbers: tuple[int, ...] = ()
     switching: Switching = Switching()  # which says what the steps are
 
     def ranking(self) -> Ranking:
-        return _RANKINGS[self.kind](*self.numbers)
+        return _RANKINGS[self.strategy](*self.numbers)
 
 
-PLAIN = Recipe()  # the submitting code runs until it waits, and tasks run in order of submission
+PLAIN = (
+    ScheduleSpec()
+)  # the submitting code runs until it waits, and tasks run in order of submission
 
 
-def holding(keys: Sequence[int]) -> Recipe:
-    return Recipe(Kind.HOLDS, tuple(keys))
+def holding(keys: Sequence[int]) -> ScheduleSpec:
+    return ScheduleSpec(Strategy.HOLDS, tuple(keys))
 
 
-def from_seed(seed: int, steps: int | None = None) -> Recipe:
+def from_seed(seed: int, steps: int | None = None) -> ScheduleSpec:
     """One of the random strategies. `steps` is about how long the run is, if that is known."""
     draw = Random(f"recipe {seed}").random
     choice = int(draw() * 6)
     if choice < 2:
-        return Recipe(Kind.RANDOM, (seed,))
+        return ScheduleSpec(Strategy.RANDOM, (seed,))
     if choice == 2:
-        return Recipe(Kind.HOLD_SOME, (seed,))
-    return Recipe(Kind.PCT, (seed, steps or 8 << int(draw() * 6), choice - 2))
+        return ScheduleSpec(Strategy.HOLD_SOME, (seed,))
+    return ScheduleSpec(Strategy.PCT, (seed, steps or 8 << int(draw() * 6), choice - 2))
 
 
-def portfolio(seed: int, plain_run: Sequence[Step]) -> Iterator[Recipe]:
+def portfolio(seed: int, plain_run: Sequence[Step]) -> Iterator[ScheduleSpec]:
     """Holding each actor back in turn tries both orders of every two unordered tasks."""
-    yield Recipe(Kind.NEWEST_FIRST)
+    yield ScheduleSpec(Strategy.NEWEST_FIRST)
     draw = Random(seed).random
     actors = sorted(dict.fromkeys(step.actor.identity for step in plain_run), key=lambda _: draw())
     for _ in count():
         for identity in actors[:2]:
-            yield Recipe(Kind.HOLD_ACTOR, (identity,))
+            yield ScheduleSpec(Strategy.HOLD_ACTOR, (identity,))
         del actors[:2]
         yield from_seed(int(draw() * (1 << 28)), len(plain_run))
 
@@ -121,12 +126,12 @@ def _conflicts(seed: int, *sites: int) -> Ranking:
     return rank
 
 
-_RANKINGS: dict[Kind, Callable[..., Ranking]] = {
-    Kind.HOLDS: _holds,
-    Kind.NEWEST_FIRST: _newest_first,
-    Kind.HOLD_ACTOR: _hold_actor,
-    Kind.RANDOM: _random,
-    Kind.PCT: _pct,
-    Kind.HOLD_SOME: _hold_some,
-    Kind.CONFLICTS: _conflicts,
+_RANKINGS: dict[Strategy, Callable[..., Ranking]] = {
+    Strategy.HOLDS: _holds,
+    Strategy.NEWEST_FIRST: _newest_first,
+    Strategy.HOLD_ACTOR: _hold_actor,
+    Strategy.RANDOM: _random,
+    Strategy.PCT: _pct,
+    Strategy.HOLD_SOME: _hold_some,
+    Strategy.CONFLICTS: _conflicts,
 }

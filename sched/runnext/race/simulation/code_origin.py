@@ -1,4 +1,4 @@
-"""Whose code a frame runs."""
+"""Whether a frame runs the user's code, a library's, a standard primitive's or our own."""
 
 import os
 import sysconfig
@@ -18,24 +18,24 @@ _PRIMITIVES = frozenset(
 )
 
 
-class Author(Enum):
+class Origin(Enum):
     USER = "user"  # with the libraries that were asked for by name
     LIBRARY = "library"
     PRIMITIVE = "primitive"
     RUNNEXT = "runnext"
 
 
-def author_of(frame: FrameType, include: tuple[str, ...]) -> Author:
+def origin_of(frame: FrameType, include: tuple[str, ...]) -> Origin:
     names = frame.f_globals
     module = str(names.get("__name__"))
-    return _author(frame.f_code.co_filename, module, "__file__" in names, include)
+    return _origin(frame.f_code.co_filename, module, "__file__" in names, include)
 
 
-def caller_of(frame: FrameType, include: tuple[str, ...]) -> tuple[FrameType, Author]:
+def caller_of(frame: FrameType, include: tuple[str, ...]) -> tuple[FrameType, Origin]:
     """The first frame, from `frame` outwards, that is not inside a standard primitive."""
-    while (author := author_of(frame, include)) is Author.PRIMITIVE and frame.f_back is not None:
+    while (origin := origin_of(frame, include)) is Origin.PRIMITIVE and frame.f_back is not None:
         frame = frame.f_back
-    return frame, author
+    return frame, origin
 
 
 def is_within(module: str, package: str) -> bool:
@@ -48,16 +48,16 @@ def is_installed(file: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _author(file: str, module: str, has_file: bool, include: tuple[str, ...]) -> Author:
+def _origin(file: str, module: str, has_file: bool, include: tuple[str, ...]) -> Origin:
     package = module.partition(".")[0]
     if package in OUR_PACKAGES:
-        return Author.RUNNEXT
+        return Origin.RUNNEXT
     if module in _PRIMITIVES:
-        return Author.PRIMITIVE
+        return Origin.PRIMITIVE
     if any(is_within(module, name) for name in include):
-        return Author.USER
+        return Origin.USER
     if file.startswith("<"):  # typed in, unless a module or `namedtuple` has generated it
         is_library = has_file or file.startswith("<frozen") or module.startswith("namedtuple_")
     else:
         is_library = is_installed(file)
-    return Author.LIBRARY if is_library or package == "runnext_stress" else Author.USER
+    return Origin.LIBRARY if is_library or package == "runnext_stress" else Origin.USER

@@ -1,4 +1,8 @@
-"""Who takes steps, under names that are the same in every process."""
+"""Actors and their steps, under names that are the same in every process.
+
+An actor's `identity` is a hash of its ancestry, and a step's `key` a hash of that and its number.
+Any schedule can then be written as a list of keys to hold back, which is what a token carries.
+"""
 
 import sys
 from collections import Counter
@@ -19,7 +23,10 @@ _INTERNAL = frozenset({*OUR_PACKAGES, "numpy", *sys.stdlib_module_names}) - {"__
 
 
 class Actor:
-    """Written only by the holder of the baton."""
+    """Only the running thread writes its fields.
+
+    `age` is its place in the order of creation, so it is 0 for the submitting code alone.
+    """
 
     def __init__(self, identity: int, age: int, title: str, site: str = "") -> None:
         self.identity = identity
@@ -28,11 +35,13 @@ class Actor:
         self.site = site  # where it was submitted
         self.is_thread = self.is_finished = False
         self.steps = 0  # offered so far
-        self.polls: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # asks if each is done
+        self.polls: WeakKeyDictionary[object, int] = (
+            WeakKeyDictionary()
+        )  # `done()` calls, by subject
         # By identity, how many steps of others precede it through starts and joins. Never changed.
         self.after: Mapping[int, int] = {}
         self._children: Counter[str] = Counter()
-        # The detector's. A segment is a stretch between two synchronisations, and has one bit.
+        # The detector's fields. `detector/happens_before.py` explains clocks and segments.
         self.clock = 0  # the segments that happened before now
         self.segment = 0  # the present one, once it has touched memory
         self.watches: dict[object, Watch] = {}
@@ -90,7 +99,7 @@ def user_line(frame: FrameType | None) -> str:
 
 
 def user_line_in(stack: list[Frame]) -> str:
-    """The same for any thread. A frozen module's package may not be known."""
+    """Like `user_line`, for a stack of any thread. A frozen module's package may be unknown."""
     for frame in reversed(stack):
         if frame.package not in _INTERNAL and not frame.file.startswith("<frozen "):
             return line_text(frame.file, frame.line)

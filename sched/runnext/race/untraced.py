@@ -16,9 +16,7 @@ def untraced(function: F) -> F:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         tracer = sys.gettrace()
-        if (
-            tracer is None or getattr(tracer, "__module__", None) != _TRACING
-        ):  # such as a debugger's
+        if getattr(tracer, "__module__", None) != _TRACING:  # none, or one such as a debugger's
             return function(*args, **kwargs)
         sys.settrace(None)
         try:
@@ -29,4 +27,4 @@ def untraced(function: F) -> F:
     return cast(F, call)
 
 
-_TRACING = f"{__package__}.tracing"
+_TRACING = f"{__package__}.simulation.lines.tracing"

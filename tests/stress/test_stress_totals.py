@@ -2,19 +2,19 @@
 
 import pytest
 
-from runnext_stress.stress.plan import DEFAULT_RUNS, Fault, Mode, Round
 from runnext_stress.stress.rounds import MECHANISMS, Result
-from runnext_stress.stress.tally import RoundTally
+from runnext_stress.stress.settings import DEFAULT_RUNS, Fault, Mode, Round
+from runnext_stress.stress.totals import RoundTotals
 
 MIB = 2**20
 
 
 def problems(first, results, *, seeds_vary=True, max_growth=None):
-    tally = RoundTally(first)
+    totals = RoundTotals(first)
     for result in results:
-        tally.add(result, pid=1)
-    tally.judge(seeds_vary=seeds_vary, max_growth=max_growth)
-    return tally.problems
+        totals.add(result, pid=1)
+    totals.check_whole_run(seeds_vary=seeds_vary, max_growth=max_growth)
+    return totals.problems
 
 
 def test_a_full_size_run_must_reach_what_it_can():

@@ -7,11 +7,11 @@ from typing import Any
 from runnext_stress.quoting import shell_command
 from runnext_stress.stress.program.invocation import Invocation
 from runnext_stress.stress.program.signature import Signature
-from runnext_stress.stress.tally import Tally
+from runnext_stress.stress.totals import Totals
 
 
 @dataclass
-class Kind:
+class FailureGroup:
     """Like failures. The last three fields are those of the first one."""
 
     number: int
@@ -21,15 +21,15 @@ class Kind:
     file: str | None = None
 
 
-class ProgramTally(Tally):
+class ProgramTotals(Totals):
     def __init__(self, first: Invocation) -> None:
         super().__init__()
         self.first = first
         self.passes_with_traceback = 0
-        self._kinds: dict[Hashable, Kind] = {}
+        self._kinds: dict[Hashable, FailureGroup] = {}
 
-    def count(self, signature: Signature, plan: Invocation) -> Kind:
-        new = Kind(len(self._kinds) + 1, 0, signature.title, plan.replay())
+    def count(self, signature: Signature, settings: Invocation) -> FailureGroup:
+        new = FailureGroup(len(self._kinds) + 1, 0, signature.title, settings.replay())
         kind = self._kinds.setdefault(signature.key, new)
         kind.count += 1
         return kind
@@ -64,5 +64,5 @@ class ProgramTally(Tally):
     def _share(self, count: int) -> float:
         return count / max(self.rounds, 1)
 
-    def _commonest_first(self) -> list[Kind]:
+    def _commonest_first(self) -> list[FailureGroup]:
         return sorted(self._kinds.values(), key=lambda kind: -kind.count)

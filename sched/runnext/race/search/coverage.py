@@ -1,19 +1,19 @@
-"""What code a run went through, and what went on out of its sight."""
+"""What code a run went through, and what it could not see."""
 
 import re
 import sys
 from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple
 
+from runnext.race.actors import digest
 from runnext.race.search.conflicts import conflicts
-from runnext.race.simulation.actors import digest
-from runnext.race.simulation.authors import is_installed, is_within
+from runnext.race.simulation.code_origin import is_installed, is_within
 
 if TYPE_CHECKING:
     from runnext.race.simulation.run import Run
 
 # Their calls are atomic, or are switch points already.
-_SEEN_THROUGH = frozenset(
+_TRANSPARENT_PACKAGES = frozenset(
     {"builtins", "_thread", "threading", "_queue", "queue", "concurrent", "time", "itertools"}
 )
 
@@ -21,28 +21,28 @@ _SEEN_THROUGH = frozenset(
 class Coverage(NamedTuple):
     codes: list[CodeType]  # the user's
     libraries: set[str]  # whose objects two actors shared
-    thinned: set[tuple[str, int]]  # lines that were not always a switch point
-    outsiders: set[str]  # threads
+    sampled_lines: set[tuple[str, int]]  # lines that were not always a switch point
+    unmanaged_names: set[str]  # of threads
     included: set[str]  # the names in `include` whose code ran
-    has_met_outsiders: bool  # so their timing may have decided who had to wait
+    has_met_unmanaged: bool  # so their timing may have decided who had to wait
 
     @staticmethod
     def of(run: "Run") -> "Coverage":
-        preemption, include = run.preemption, run.recipe.switching.include
+        preemption, include = run.preemption, run.spec.switching.include
         packages = preemption.objects.libraries
         shared = {packages.get(conflict.number, "") for conflict in conflicts(run.trace)}
         return Coverage(
             list(preemption.codes.values()),
-            {x for x in shared - _SEEN_THROUGH - {*include} if _is_library(x)},
-            preemption.thinned,
-            {re.sub(r"-[0-9_]+", "", name) for name in run.outsiders},
+            {x for x in shared - _TRANSPARENT_PACKAGES - {*include} if _is_library(x)},
+            preemption.sampled_lines,
+            {re.sub(r"-[0-9_]+", "", name) for name in run.unmanaged_names},
             {x for x in include if any(is_within(module, x) for module in preemption.modules)},
-            run.waits.has_met_outsiders or run.expects_outsiders or bool(run.outsiders),
+            run.waits.has_met_unmanaged or run.expects_unmanaged or bool(run.unmanaged_names),
         )
 
     def source_mark(self) -> int:
         """Leaves out file names and line numbers, so that moving code does not change it."""
-        return sum({digest(_essence(code)) for code in self.codes}) % (1 << 21)
+        return sum({digest(_position_free_text(code)) for code in self.codes}) % (1 << 21)
 
 
 def _is_library(package: str) -> bool:
@@ -50,6 +50,6 @@ def _is_library(package: str) -> bool:
     return package in sys.stdlib_module_names or (isinstance(file, str) and is_installed(file))
 
 
-def _essence(code: CodeType) -> str:
+def _position_free_text(code: CodeType) -> str:
     numbers = [hex(x) for x in code.co_consts if type(x) is int]
     return f"{code.co_name}{code.co_code.hex()}{code.co_names}{numbers}"
