@@ -18,7 +18,7 @@ from runnext_stress.stress import channel_graphs, channel_model, trials
 from runnext_stress.stress.channel_graphs import Pipeline, Stage
 from runnext_stress.stress.channel_model import Operation
 from runnext_stress.stress.channel_runs import PipelineTrial
-from runnext_stress.stress.job_graphs import Job, Jobs, JobsTrial
+from runnext_stress.stress.job_graphs import Jobs, JobsTrial, LimitedJob
 from runnext_stress.stress.map_graphs import Map, MapTrial
 from runnext_stress.stress.rounds import play
 from runnext_stress.stress.settings import Fault, Mode, Round
@@ -166,7 +166,7 @@ def test_a_value_that_is_kept(monkeypatch):
 
 def test_a_group_that_is_kept(monkeypatch):
     monkeypatch.setattr(Scope, "close", lambda self: setattr(self, "closed", True))
-    assert "still holds 1 groups" in problems(Jobs([Job(0)], limit=1))
+    assert "still holds 1 groups" in problems(Jobs([LimitedJob(0)], limit=1))
 
 
 def test_a_batch_that_runs_calls_twice(monkeypatch):
@@ -203,7 +203,7 @@ def test_a_map_that_swallows_an_error(monkeypatch):
 
 
 def test_a_limit_that_lets_one_more_in(monkeypatch):
-    jobs = Jobs([Job(number, "timer") for number in range(4)], limit=2)
+    jobs = Jobs([LimitedJob(number, "timer") for number in range(4)], limit=2)
     assert problems(jobs, race=1) == ""
     monkeypatch.setattr(_Room, "is_ready", lambda self: len(self.limit._holders) <= self.limit.size)
     assert "3 jobs were unfinished, with a limit of 2" in problems(jobs, race=1)
@@ -211,7 +211,10 @@ def test_a_limit_that_lets_one_more_in(monkeypatch):
 
 @pytest.mark.parametrize(
     ("job", "problem"),
-    [(Job(0, "timer"), "a timer rang early"), (Job(0, "hang", timeout=100), "timed out early")],
+    [
+        (LimitedJob(0, "timer"), "a timer rang early"),
+        (LimitedJob(0, "hang", timeout=100), "timed out early"),
+    ],
 )
 def test_alarms_that_ring_early(monkeypatch, job, problem):
     wrap(monkeypatch, TimerHeap, "add", lambda usual, heap, due, alarm: usual(heap, 0, alarm))
@@ -219,7 +222,7 @@ def test_alarms_that_ring_early(monkeypatch, job, problem):
 
 
 def test_a_timeout_that_looks_like_a_cancellation(monkeypatch):
-    jobs = Jobs([Job(0, "hang", timeout=1)])
+    jobs = Jobs([LimitedJob(0, "hang", timeout=1)])
     assert problems(jobs, race=1) == ""
     wrap(monkeypatch, Deadline, "error_for", lambda usual, *args: None)
     assert "job 0 ended with cancellation for no reason" in problems(jobs, race=1)

@@ -50,7 +50,7 @@ class TaskObserver:
         }
         site, label = user_line(sys._getframe()), task._label()
         if task._is_users():
-            title = simulation.unique_title(repr(label))
+            title = simulation.unique_title(repr(label), site)
             actor = simulation.new_actor(label_of(task._call()[0]), title, f"submitted at {site}")
             if (parent := simulation.running_actor()) is not None:
                 roots = call_roots(*task._call())

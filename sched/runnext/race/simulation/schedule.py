@@ -94,7 +94,7 @@ class Simulation(DeterministicPlatform):
         self.progress = 0  # for the watchdog
         self.is_idle = False
         self._ages, self._serials = count(), count()
-        self._titles: Counter[str] = Counter()  # guarded by the mutex
+        self._titles: Counter[tuple[str, str]] = Counter()  # guarded by the mutex
         self.first.actor = Actor(0, next(self._ages), "the submitting code")
         self._outside = Actor(1, next(self._ages), "another thread")
         self._runtime_threads: deque[ManagedThread] = deque()
@@ -118,11 +118,11 @@ class Simulation(DeterministicPlatform):
     def is_callers_turn(self) -> bool:
         return calling.managed is self.running and not self.is_free_running
 
-    def unique_title(self, title: str) -> str:
-        """Numbers the second and later uses of a title, so that a report tells them apart."""
+    def unique_title(self, title: str, site: str = "") -> str:
+        """Numbers the later uses of a title at one site, so that a report tells them apart."""
         with self.mutex:
-            self._titles[title] += 1
-            number = self._titles[title]
+            self._titles[title, site] += 1
+            number = self._titles[title, site]
         return title if number == 1 else f"{title} #{number}"
 
     def new_actor(self, kind: str, title: str, site: str = "") -> Actor:
