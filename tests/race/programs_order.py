@@ -102,7 +102,7 @@ def stale_value_is_cached(ex, fixed=False):
     return cache.get("price", database["price"])
 
 
-@bug("the result differs", "0.0\n", "1.0\n", "'list.append' @`submit`")
+@bug("the result differs", "0.0\n", "1.0\n", "'list.append' #3 @`submit`")
 def floats_are_added_as_tasks_finish(ex, fixed=False):
     parts = []
     futures = [ex.submit(parts.append, part) for part in (1e16, 1.0, -1e16)]
