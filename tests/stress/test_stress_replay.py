@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from runnext_stress.stress import channel_graphs, fused_graphs, saved, tensor_graphs, tokens
-from runnext_stress.stress.plan import Fault, Mode, Round, parse_faults
 from runnext_stress.stress.rounds import Result, play
+from runnext_stress.stress.settings import Fault, Mode, Round, parse_faults
 
 PLAN = Round(7, 100, 3, "sim:1", Mode.RACE, frozenset({Fault.ERRORS, Fault.MEMORY}), 9)
 TOKEN = tokens.encode(PLAN)
@@ -89,7 +89,7 @@ def test_a_second_failure_does_not_overwrite_the_first(tmp_path):
         ('{"version": 1, "token": 5}', "has a 'version' and a 'token'"),
         (json.dumps({"version": 2, "token": TOKEN}), "format version 2"),
         (json.dumps({"version": 1, "token": TOKEN[:-1]}), "damaged"),
-        (json.dumps({"version": 1, "token": "s4" + TOKEN[2:]}), "has version 4"),
+        (json.dumps({"version": 1, "token": "s5" + TOKEN[2:]}), "has version 5"),
     ],
 )
 def test_a_file_that_is_no_saved_failure(tmp_path, content, message):

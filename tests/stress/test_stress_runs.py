@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from runnext_stress.cli import app
 from runnext_stress.stress import display, processes, tokens
-from runnext_stress.stress.plan import Fault, Round
+from runnext_stress.stress.settings import Fault, Round
 from support import PATIENCE, until
 
 SMALL = ("--seed", "0", "--size", "40")
@@ -74,6 +74,13 @@ def test_bare_faults_mean_all_and_tasks_are_a_limit():
     assert data["settings"]["faults"] == list(data["faults"]) == list(Fault)
     assert 3000 <= data["tasks"] < 6000
     assert data["devices"]["sim:0"]["launches"]
+
+
+def test_tasks_and_engine_nodes_are_a_limit_together():
+    data = report("--seed", "0", "--size", "1000", "--tasks-and-nodes", "5000")
+    total = data["tasks"] + data["counts"].get("engine_nodes", 0)
+    assert total >= 5000
+    assert not data["compiled"] or data["tasks"] < 5000
 
 
 def test_the_first_limit_ends_the_run():
@@ -144,11 +151,11 @@ def test_the_run_goes_on_after_a_crash_or_a_stray_error(plant):
             thread.join()
     """)
     data = report(*SMALL, "--runs", "3")
-    crash, stray = data["failures"]
+    crash, unreported = data["failures"]
     assert data["rounds"] == 3
     assert (crash["verdict"], crash["details"]) == ("crashed", ["last words"])
     assert "signal 9" in crash["problems"][0]
-    assert "reached no caller: ValueError" in stray["problems"][0]
+    assert "reached no caller: ValueError" in unreported["problems"][0]
 
 
 def test_a_leak_fails_the_run(plant):

@@ -9,13 +9,13 @@ from typing import Any
 from runnext.core.lowlevel import usable_cpus
 from runnext_stress import inventory
 from runnext_stress.stress import memory, saved
-from runnext_stress.stress.plan import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
 from runnext_stress.stress.rounds import MECHANISMS, Result
+from runnext_stress.stress.settings import DEFAULT_RUNS, DEFAULT_SIZE, Mode, Round
 
 _FAULT_NAMES = {"device": "device faults", "memory": "evictions"}
 
 
-class Tally(ABC):
+class Totals(ABC):
     def __init__(self) -> None:
         self.rounds = 0
         self.tasks = 0
@@ -23,6 +23,10 @@ class Tally(ABC):
         self.problems: list[str] = []  # of the run as a whole
         self.was_interrupted = False
         self._began = time.monotonic()
+
+    @property
+    def engine_nodes(self) -> int:
+        return 0
 
     def seconds(self) -> float:
         return time.monotonic() - self._began
@@ -56,7 +60,7 @@ class Tally(ABC):
     def _own_data(self) -> dict[str, Any]: ...
 
 
-class RoundTally(Tally):
+class RoundTotals(Totals):
     def __init__(self, first: Round) -> None:
         super().__init__()
         self.first = first
@@ -75,10 +79,14 @@ class RoundTally(Tally):
         if result.resident_bytes:
             self._resident[pid].append(result.resident_bytes)
 
+    @property
+    def engine_nodes(self) -> int:
+        return self.counts["engine_nodes"]
+
     def growths(self) -> list[memory.Growth]:
         return [x for samples in self._resident.values() if (x := memory.growth(samples))]
 
-    def judge(self, *, seeds_vary: bool, max_growth: int | None) -> None:
+    def check_whole_run(self, *, seeds_vary: bool, max_growth: int | None) -> None:
         """Add the problems that no single round has."""
         if self.was_interrupted:
             return
@@ -97,7 +105,8 @@ class RoundTally(Tally):
                 self.problems.append(f"resident memory grew by {amounts}")
 
     def status(self) -> str:
-        return f"{self.rounds:,} rounds, {self.tasks:,} tasks, {len(self.failures)} failed"
+        work = f"{self.tasks:,} tasks, {self.engine_nodes:,} engine nodes"
+        return f"{self.rounds:,} rounds, {work}, {len(self.failures)} failed"
 
     def summary(self) -> Iterator[str]:
         yield f"{self.tasks:,} tasks: {_counts(self.counts)}"
