@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 JOBS ?= auto
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal
-TASKS ?= 10000000
+TOTAL ?= 100000000
 GROWTH ?= 64MiB
 SEEDS ?= 1 2 3
 EFFORT ?= 10
@@ -84,9 +84,14 @@ docs: $(VENV)/.has-docs
 bench: $(VENV)/.has-bench
 	$(BIN)/runnext bench
 
+# Rewrites the tables and charts of the page. Nothing else should be running on the machine.
+bench-page: $(VENV)/.has-bench $(VENV)/.has-jit $(VENV)/.has-plot
+	$(BIN)/runnext bench --markdown docs/benchmarks.md $(BENCH_ARGS)
+.PHONY: bench-page
+
 # GROWTH is above the allocators' drift, and below what one small object kept per task would take.
 soak: $(VENV)/.has-test
-	$(BIN)/runnext stress --tasks $(TASKS) --size 10000 --processes 2 --faults \
+	$(BIN)/runnext stress --tasks-and-nodes $(TOTAL) --size 10000 --processes 2 --faults \
 		--max-growth $(GROWTH) --max-failures 1
 
 # Installs nothing: PYTHON needs CuPy, runnext's dependencies, pytest, pytest-timeout and hypothesis.

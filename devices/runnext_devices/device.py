@@ -104,6 +104,10 @@ class Device(ABC):
         Returns an event that settles when they are there.
         """
 
+    def _unwrapped(self) -> "Device":
+        """The device itself. `Tensor.device` gives a wrapper that also knows its executor."""
+        return self
+
     def _require_in_use(self) -> None:  # noqa: B027
         """Raise the reason, if it is retired."""
 

@@ -27,7 +27,7 @@ class DeviceRegistry:
             name = _canonical(given)
             if isinstance(given, str):
                 self._by_name[name] = self._by_name.get(name) or open_device(given)
-            elif self._by_name.setdefault(name, given) is not given:
+            elif self._by_name.setdefault(name, given._unwrapped()) is not given._unwrapped():
                 raise ValueError(f"two devices are named {given.name!r}")
 
     def find(self, device: Device | str | None) -> Device:
@@ -38,7 +38,7 @@ class DeviceRegistry:
         found = self._by_name.get(name)
         if found is None and self._takes_cards and name.startswith("cuda:"):
             found = self._by_name.setdefault(name, open_device(name))
-        if found is None or (isinstance(device, Device) and found is not device):
+        if found is None or (isinstance(device, Device) and found is not device._unwrapped()):
             names = ", ".join(map(repr, self._by_name))
             cards = " and any card such as 'cuda:0'" if self._takes_cards else ""
             raise DeviceError(
@@ -64,7 +64,7 @@ class DeviceRegistry:
 def open_device(device: Device | str) -> Device:
     """The process's own device of that name."""
     if isinstance(device, Device):
-        return device
+        return device._unwrapped()
     name = _canonical(device)
     if not _NUMBERED.fullmatch(name) or name.startswith("cpu:"):
         raise DeviceError(f"there is no device {device!r}; names are like 'cpu', 'cuda:0', 'sim:0'")

@@ -161,13 +161,13 @@ def test_a_waiter_helps_the_only_worker(single):
 def test_a_chain_starts_no_thread_and_runs_from_the_slot(ex):
     run_job(ex._scheduler, Job([(int, 1, (index - 1,) if index else ()) for index in range(9)]))
     stats = ex.stats()
-    assert (stats.peak_threads, stats.engine) == (0, EngineStats(1, 9, 0, 8))
-    assert "engine: jobs 1, tiles 9, steals 0, slot_hits 8" in str(stats)
+    assert (stats.peak_threads, stats.engine) == (0, EngineStats(1, 9, 0, 8, 9))
+    assert "engine: jobs 1, tiles 9, steals 0, slot_hits 8, nodes 9" in str(stats)
 
 
 def test_steals_are_counted(ex):
     run_job(ex._scheduler, Job([meeting(2)]))
-    assert ex.stats().engine == EngineStats(jobs=1, tiles=2, steals=1)
+    assert ex.stats().engine == EngineStats(jobs=1, tiles=2, steals=1, nodes=1)
 
 
 def test_the_seed_of_shuffle_decides_the_order():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import runnext
-from interleaving.planting import planted
+from interleaving.planting import assume, misreport, override, planted, returns, uses
 from race.programs import EFFORT
 from runnext import reads, writes
 from runnext.tensor.graphs.on_host import HostGraph
@@ -97,12 +97,38 @@ def device_graph_writes_after_a_graph_reads(ex):
 
 class Bug(NamedTuple):
     function: object
-    edits: dict[str, str]
+    edits: list
     program: object
     phrases: tuple[str, ...]
 
 
-NO_FOLLOWS = {"awaited.items()": "[x for x in awaited.items() if x[1]]"}
+def items_that_are_needed(awaited):
+    return [(future, is_needed) for future, is_needed in awaited.items() if is_needed]
+
+
+def depend_only_on_needs(graph, inputs, required):
+    graph._depend_on(inputs[:required], required)
+
+
+def depend_only_on_follows(graph, inputs, required):
+    graph._depend_on(inputs[required:], 0)
+
+
+def enter_only_writes(hazards, work):
+    for history in hazards.written:
+        history.add_write(work)
+
+
+def enter_writes_as_reads(hazards, work):
+    for history in hazards.written:
+        history.add_read(work)
+
+
+def with_nothing_awaited(found):
+    return found[0], {}
+
+
+NO_FOLLOWS = [override(uses("items"), items_that_are_needed)]
 BUGS = {
     "a write does not follow a task": Bug(
         PendingGraph._add,
@@ -124,43 +150,43 @@ BUGS = {
     ),
     "sealing forgets what it follows": Bug(
         PendingGraph._seal,
-        {"(*needs, *follows)": "(*needs,)"},
+        [override(uses("_depend_on"), depend_only_on_needs)],
         graph_writes_after_a_task_reads,
         ("data race", "'len'", "op 'add'"),
     ),
     "sealing forgets what it needs": Bug(
         PendingGraph._seal,
-        {"(*needs, *follows), len(needs)": "(*follows,), 0"},
+        [override(uses("_depend_on"), depend_only_on_follows)],
         graph_reads_after_a_graph_writes,
         ("data race", "op 'add'", "op 'multiply'"),
     ),
     "a waiter runs a graph too early": Bug(
         HostGraph._run_here,
-        {"self._is_ready_to_seal() or self._is_queued()": "True"},
+        [assume(uses("_is_queued"), True)],
         graph_reads_after_a_task_writes,
         ("data race", "'len'", "op 'multiply'"),
     ),
     "a graph does not list its reads": Bug(
         PendingGraph._add,
-        {"hazards.enter(work)": "[x.add_write(work) for x in hazards.written]"},
+        [override(uses("enter"), enter_only_writes)],
         task_writes_after_a_graph_reads,
         ("data race", "'len'", "op 'multiply'"),
     ),
     "a repeated write does not follow a graph": Bug(
-        Recorder._graph_for,
-        {"scope, {}), awaited": "scope, {}), {}"},
+        GraphRecorder._graph_for,
+        [misreport(returns(nth=-1), with_nothing_awaited)],
         graph_writes_after_a_graph_reads,
         ("data race", "reads it", "writes it"),
     ),
     "a graph does not list its writes": Bug(
         PendingGraph._add,
-        {"hazards.enter(work)": "[x._storage.history.add_read(work) for x in bound.outs]"},
+        [override(uses("enter"), enter_writes_as_reads)],
         send_after_a_graph_writes,
         ("data race", "a send to", "op 'multiply'"),
     ),
     "a graph is launched before its input is sent": Bug(
         PendingGraph._is_ready_to_seal,
-        {" and not unfinished(self.awaited)": ""},
+        [assume(uses("unfinished"), True)],
         device_graph_after_a_late_send,
         ("the program raised",),
     ),

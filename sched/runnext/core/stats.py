@@ -27,6 +27,7 @@ class EngineStats:
     tiles: int = 0
     steals: int = 0  # successful raids, each for half a queue or half a range of tiles
     slot_hits: int = 0  # nodes taken from the `runnext` slot
+    nodes: int = 0  # that ran all their tiles before their job failed or was cancelled
 
 
 @dataclass(frozen=True)

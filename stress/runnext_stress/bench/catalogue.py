@@ -15,6 +15,7 @@ from runnext_stress.bench.tasks import (
     channels,
     embedding,
     in_place,
+    joblib_loops,
     metg,
     metrics,
     overheads,
@@ -30,7 +31,7 @@ from runnext_stress.bench.tensors import (
 )
 
 _MODULES = (
-    *(patterns, overheads, metg, channels, in_place, embedding, metrics),
+    *(patterns, overheads, metg, channels, in_place, embedding, joblib_loops, metrics),
     *(stencils, expression_cases, kernel_cases, small_ops, held_gil, replays),
     *(parallel_cases, first_call, parallel_overheads, network_cases, encoder_cases, dask_cases),
 )
@@ -50,6 +51,7 @@ PACKAGES = {
     "onnxruntime": "ONNX Runtime",
     "onnx": "ONNX",
     "trio": "trio",
+    "joblib": "joblib",
     "scipy": "SciPy",
     "xarray": "xarray",
     "llvmlite": "llvmlite",

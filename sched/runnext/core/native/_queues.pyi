@@ -31,5 +31,5 @@ class Engine:
     def parker(self) -> Parker: ...
     def run(self, job: Job, is_guest: bool, is_main: bool, /) -> bool:
         """False if the job was cancelled. A guest holds none of this engine's workers."""
-    def counts(self) -> tuple[int, int, int, int]:
-        """Jobs that have ended, and their tiles, steals and slot hits."""
+    def counts(self) -> tuple[int, int, int, int, int]:
+        """Jobs that have ended, and their tiles, steals, slot hits and nodes."""

@@ -69,7 +69,7 @@ struct Engine {
     Helper *_Atomic sleepers; /* the last to sleep is the first to wake */
 
     _Alignas(CACHE_LINE) _Atomic uint64_t seed; /* moves on with each job */
-    _Atomic uint64_t jobs_run, tiles_run, steals, slot_hits;
+    _Atomic uint64_t jobs_run, tiles_run, steals, slot_hits, nodes_run;
 };
 
 /* engine.c */

@@ -118,11 +118,13 @@ void job_end(Job *job)
         sum.tiles += job->lanes[i].counts.tiles;
         sum.steals += job->lanes[i].counts.steals;
         sum.slot_hits += job->lanes[i].counts.slot_hits;
+        sum.nodes += job->lanes[i].counts.nodes;
     }
     engine->jobs_run++;
     engine->tiles_run += sum.tiles;
     engine->steals += sum.steals;
     engine->slot_hits += sum.slot_hits;
+    engine->nodes_run += sum.nodes;
     job_decide(job, SUCCEEDED);
     job->has_ended = true;
     wake_callers(job);

@@ -42,7 +42,7 @@ typedef struct {
 } Edge;
 
 typedef struct {
-    uint64_t tiles, steals, slot_hits;
+    uint64_t tiles, steals, slot_hits, nodes;
 } Counts;
 
 /* A time for which one thread ran a timed job's tiles. */

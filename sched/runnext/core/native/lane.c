@@ -83,6 +83,7 @@ static void finish_node(Lane *lane, const Node *node)
 {
     Job *job = lane->job;
     uint32_t queued = 0;
+    lane->counts.nodes += job->outcome == UNDECIDED; /* else its tiles may have been skipped */
     for (uint32_t i = 0; i < node->successors; i++) {
         uint32_t next = job->successors[node->first_successor + i];
         if (atomic_fetch_sub(&job->nodes[next].inputs_left, 1) > 1)

@@ -52,7 +52,8 @@ static PyObject *Engine_counts(PyObject *self, PyObject *Py_UNUSED(none))
     Engine *engine = ENGINE(self);
     unsigned long long jobs = engine->jobs_run, tiles = engine->tiles_run;
     unsigned long long steals = engine->steals, slot_hits = engine->slot_hits;
-    return Py_BuildValue("KKKK", jobs, tiles, steals, slot_hits);
+    unsigned long long nodes = engine->nodes_run;
+    return Py_BuildValue("KKKKK", jobs, tiles, steals, slot_hits, nodes);
 }
 
 static PyObject *Engine_parker(PyObject *self, PyObject *Py_UNUSED(none))
