@@ -69,6 +69,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/type_checks/users_code.py
 	$(BIN)/lint-imports
 	$(BIN)/python lint_core_api.py
 

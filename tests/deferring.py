@@ -23,7 +23,7 @@ def deferring(ex, monkeypatch):
 
 
 def is_deferring(ex):
-    return any(graph.draft is not None for graph in ex._dispatcher.recorder.open.values())
+    return any(graph.op_list is not None for graph in ex._dispatcher.recorder.open.values())
 
 
 @contextmanager

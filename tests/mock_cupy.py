@@ -17,7 +17,7 @@ import host_cuda
 from runnext_devices.cuda import graphs
 from runnext_devices.simulated.array import SimulatedArray
 from runnext_devices.simulated.driver import SimulatedDriver
-from runnext_devices.simulated.pool import Pool
+from runnext_devices.simulated.pool import MemoryPool
 from runnext_devices.simulated.timeline import SimulatedFault, Timeline
 from runnext_devices.sync.platform import SYSTEM
 
@@ -48,7 +48,9 @@ def _install(monkeypatch, cards, memory, physical=1 << 40):
     """Returns the simulated driver beneath each card. `memory` is the limit of its pool."""
     global _thread
     _cards[:] = [
-        SimulatedDriver(f"cuda:{i}", Timeline(SYSTEM, 100e-6, 10e9, None), Pool(SYSTEM, memory))
+        SimulatedDriver(
+            f"cuda:{i}", Timeline(SYSTEM, 100e-6, 10e9, None), MemoryPool(SYSTEM, memory)
+        )
         for i in range(cards)
     ]
     for index, card in enumerate(_cards):

@@ -9,7 +9,7 @@ import pytest
 import host_cuda
 import mock_cupy
 import runnext
-from runnext_devices.cuda import cards
+from runnext_devices.cuda import discovery
 
 MEMORY = 16 << 20
 
@@ -68,12 +68,12 @@ class SimulatedRig(Rig):
 
 @contextmanager
 def fresh_cards(monkeypatch):
-    monkeypatch.setattr(cards, "_devices", {})
-    cards.survey.cache_clear()
+    monkeypatch.setattr(discovery, "_devices", {})
+    discovery.survey.cache_clear()
     try:
         yield
     finally:
-        cards.survey.cache_clear()
+        discovery.survey.cache_clear()
 
 
 class MockRig(SimulatedRig):
@@ -84,7 +84,7 @@ class MockRig(SimulatedRig):
             pytest.skip("the mock runs generated kernels by way of g++")
         simulators = mock_cupy._install(monkeypatch, 2, MEMORY, **options)
         for index, simulator in enumerate(simulators):
-            simulator.device = cards.cuda_device(index)
+            simulator.device = discovery.cuda_device(index)
         Rig.__init__(self, simulators[1].device, simulators[0].device)
         self.simulator = simulators[1]
 
@@ -101,7 +101,7 @@ class CudaRig(Rig):
     exact = False
 
     def __init__(self):
-        self.cupy, count, obstacle = cards.survey()
+        self.cupy, count, obstacle = discovery.survey()
         if not count:
             pytest.skip(obstacle)
         self.pool = self.cupy.get_default_memory_pool()
@@ -109,8 +109,8 @@ class CudaRig(Rig):
         self.pool.free_all_blocks()
         self._before = self.pool.used_bytes()
         self.pool.set_limit(size=self.pool.total_bytes() + MEMORY)
-        other = cards.cuda_device(1) if count > 1 else runnext.SimulatedDevice(1)
-        super().__init__(cards.cuda_device(0), other)
+        other = discovery.cuda_device(1) if count > 1 else runnext.SimulatedDevice(1)
+        super().__init__(discovery.cuda_device(0), other)
 
     @contextmanager
     def stalled(self, *streams, cycles=200_000_000):  # about a tenth of a second

@@ -17,7 +17,8 @@ import pytest
 import runnext
 from runnext.core.settings import Internals
 from runnext.race.simulation.run import current_run
-from runnext.tensor.graphs import entries, execution, lowering, programs
+from runnext.tensor.host import execution
+from runnext.tensor.lowering import programs, rules, templates
 
 PATIENCE = 60  # seconds; reached only by a test that is failing
 
@@ -256,10 +257,10 @@ def programs_seen():
 
 def sum_as_numpy_up_to(monkeypatch, terms):
     """Programs that were made under another limit must not be found, now or later."""
-    monkeypatch.setattr(lowering, "MAX_NUMPY_TERMS", terms)
+    monkeypatch.setattr(rules, "MAX_NUMPY_TERMS", terms)
     program_for = lru_cache(programs.program_for.__wrapped__)
-    program_of = lru_cache(entries.program_of.__wrapped__)
-    for module in (programs, entries, execution):
+    program_of = lru_cache(templates.program_of.__wrapped__)
+    for module in (programs, templates, execution):
         monkeypatch.setattr(module, "program_for", program_for)
-    for module in (entries, execution):
+    for module in (templates, execution):
         monkeypatch.setattr(module, "program_of", program_of)

@@ -208,4 +208,6 @@ def test_the_benchmark_times_the_examples_encoder():
                 node.returns = None
         return ast.unparse(encode)
 
-    assert source_in("stress/runnext_stress/bench/encoder.py") == source_in("examples/encoder.py")
+    assert source_in("stress/runnext_stress/bench/networks/encoder.py") == source_in(
+        "examples/encoder.py"
+    )

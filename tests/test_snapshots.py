@@ -15,7 +15,7 @@ import runnext
 import runnext_devices
 from runnext.core.future import DONE
 from runnext.memory.history import Work
-from runnext.tensor.devices.transfers import replica_for
+from runnext.tensor.runtime.transfers import replica_for
 from runnext_devices.cpu import HOST
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from runnext.executor import Executor
 from runnext.race.modes import is_being_explored
-from runnext.race.simulation.platform import calling
+from runnext.race.platform import calling
 from runnext_devices.sync.platform import SYSTEM
 
 _process = SimpleNamespace(default_executor=None)
@@ -41,5 +41,5 @@ def set_default_executor(executor: Executor | None) -> None:
 
 def _holder() -> Any:
     """Each explored run has a default executor of its own."""
-    member = calling.member
-    return member.baton if member is not None and is_being_explored() else _process
+    member = calling.managed
+    return member.platform if member is not None and is_being_explored() else _process

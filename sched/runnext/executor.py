@@ -37,8 +37,8 @@ from runnext.ops.spec import TensorSpec
 from runnext.race.modes import DEFAULT_WORKERS, Mode, choose_mode
 from runnext.tensor.capture.graph import Graph
 from runnext.tensor.constructors import blank, make_tensor
-from runnext.tensor.devices.device_calls import place_call
 from runnext.tensor.dispatch import Dispatcher
+from runnext.tensor.interop.device_calls import place_call
 from runnext.tensor.runtime.device_work import log_unread_faults
 from runnext.tensor.tensor import Tensor
 from runnext.tracing import whole_process

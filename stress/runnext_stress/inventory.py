@@ -7,7 +7,7 @@ import numpy as np
 
 from runnext.backends.native import extension
 from runnext.core.lowlevel import IS_COMPILED, usable_cpus
-from runnext_devices.cuda.cards import describe_card, survey
+from runnext_devices.cuda.discovery import describe_card, survey
 from runnext_devices.sync.platform import SYSTEM
 
 

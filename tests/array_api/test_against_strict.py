@@ -188,7 +188,7 @@ def check(found, expected, device, note=""):
             check(*pair, device, note)
     elif hasattr(expected, "__dlpack__"):
         assert type(found) is runnext.Tensor, note
-        assert found.device is device, note
+        assert found.device == device, note
         found, expected = np.array(found), np.from_dlpack(expected)
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype), note
         if expected.dtype.kind in "fc":

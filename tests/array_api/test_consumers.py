@@ -43,7 +43,7 @@ def test_einops(device):
         ]
 
     found = use(xp.asarray(X, device=device))
-    assert all(x.device is device for x in found)
+    assert all(x.device == device for x in found)
     assert_same(found, use(X))
 
 

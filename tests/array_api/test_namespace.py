@@ -72,7 +72,7 @@ def test_a_tensors_device_serves_wherever_a_device_does():
         assert (str(device), repr(device), device.name) == ("sim:0", repr(sim), "sim:0")
         assert sim == device == copy.deepcopy(device) != ex.zeros(1).device
         assert {sim: 1}[device] == 1
-        assert device is (x + 1).device is ex.zeros(1, device=device).device
+        assert device is (x + 1).device == ex.zeros(1, device=device).device
         assert device is x.to("cpu").to(pickle.loads(pickle.dumps(device))).device
         assert float(ex.tensor(ex.options(device=device).submit(np.sum, x))) == X.sum()
         assert np.array_equal(runnext.SendContext(X, device).result().get(), X)

@@ -64,7 +64,7 @@ def test_scipy_on_both_sides(device):
             lambda xs: log_gamma(np.linalg.solve(np.tril(xs[0]), xs[1]) ** 2), sources
         )
         for ours, theirs in zip(found, expected, strict=True):
-            assert ours.device is sources[0].device
+            assert ours.device == sources[0].device
             np.testing.assert_allclose(ours.numpy(), theirs.numpy())
 
 

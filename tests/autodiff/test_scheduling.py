@@ -8,7 +8,7 @@ import pytest
 import runnext
 from runnext import Tape
 from runnext.tensor.runtime import backpressure
-from runnext.tensor.runtime.launch import Launch
+from runnext.tensor.runtime.launch import OpLaunch
 from support import PATIENCE, programs_seen, until
 
 VALUES = np.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
@@ -24,7 +24,7 @@ def test_gradient_does_not_pause_for_its_ops(ex, monkeypatch):
             y = y @ half * 2
     y.numpy()
     started, returned, in_time = threading.Event(), threading.Event(), []
-    call, throttle = Launch.__call__, backpressure.throttle
+    call, throttle = OpLaunch.__call__, backpressure.throttle
 
     def held(self, *args):
         started.set()
@@ -37,7 +37,7 @@ def test_gradient_does_not_pause_for_its_ops(ex, monkeypatch):
             until(started.is_set)
         throttle(scheduler, window)
 
-    monkeypatch.setattr(Launch, "__call__", held)
+    monkeypatch.setattr(OpLaunch, "__call__", held)
     monkeypatch.setattr(backpressure, "throttle", with_an_op_to_pause_for)
     found = tape.gradient(y, x)
     returned.set()
@@ -65,13 +65,13 @@ def test_independent_branches_run_at_once(ex, monkeypatch):
         tape.watch([a, b])
         loss = (a @ b).sum()
     loss.numpy()
-    both, call = threading.Barrier(2, timeout=PATIENCE), Launch.__call__
+    both, call = threading.Barrier(2, timeout=PATIENCE), OpLaunch.__call__
 
     def meeting(self, *args):
         both.wait()
         return call(self, *args)
 
-    monkeypatch.setattr(Launch, "__call__", meeting)
+    monkeypatch.setattr(OpLaunch, "__call__", meeting)
     assert [grad.numpy()[0, 0] for grad in tape.gradient(loss, [a, b])] == [80, 80]
 
 
@@ -88,6 +88,6 @@ def test_the_backward_pass_runs_where_the_forward_pass_did(placement):
         found = tape.gradient(loss, w)
         expected = 2 / np.cosh(VALUES @ VALUES.T / 100) ** 2 @ VALUES / 100
         np.testing.assert_allclose(found.numpy(), expected)
-        assert found.device is w.device
+        assert found.device == w.device
         assert not ex.stats().cpu_fallbacks
         assert placement == "cost" or device._stats().launches >= before + 2

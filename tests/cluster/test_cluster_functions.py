@@ -164,7 +164,7 @@ def test_a_result_becomes_a_tensor_without_leaving(ex, cluster_device, there, sp
     tensor = ex.tensor(there.submit(lambda x: (x + 1).T, X), dtype="f4", spec=spec)
     doubled = tensor * 2
     doubled.event.wait()
-    assert doubled.device is cluster_device
+    assert doubled.device == cluster_device
     assert receives(ex) == (spec is None)  # its layout
     assert_same([doubled, tensor], [(2 * X.T + 2).astype("f4"), (X.T + 1).astype("f4")])
 

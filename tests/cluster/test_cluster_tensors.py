@@ -41,7 +41,7 @@ def test_only_a_usable_client_is_taken(client):
 
 @pytest.mark.parametrize("name", ["cluster", "CLUSTER", " cluster "])
 def test_names(ex, cluster_device, name):
-    assert ex.tensor(X).to(name).device is cluster_device
+    assert ex.tensor(X).to(name).device == cluster_device
     assert ex.options(device=name).submit(lambda: distributed.get_worker().name).result() in (0, 1)
 
 
@@ -122,7 +122,7 @@ def test_it_has_all_of_numpy(ex, put, layout):
 def test_a_result_whose_shape_depends_on_values_is_made_on_the_host(ex, cluster_device, put):
     tensor = put(X) + 0
     chosen = tensor[tensor > 3]
-    assert chosen.device is cluster_device
+    assert chosen.device == cluster_device
     assert_same(chosen * 2, X[X > 3] * 2)
     assert ex.stats().cpu_fallbacks == {"getitem": 1}
 

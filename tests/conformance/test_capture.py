@@ -23,7 +23,7 @@ def test_a_replay_runs_where_its_examples_were(ex, rig, put):
     for x in (put(X), X + 1):
         result = graph(x)
         expected[1:] += np.asarray(x)[:-1] * 2
-        assert result.device is rig.device
+        assert result.device == rig.device
         assert_same(result, (expected @ np.asarray(x).T).sum(0))
     assert_same(w, expected)
     assert not ex.stats().cpu_fallbacks

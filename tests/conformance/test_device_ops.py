@@ -123,7 +123,7 @@ ON_THE_DEVICE = [
 @also_on_a_cluster
 def test_ops_that_stay_on_the_device(ex, rig, put, fn):
     result = fn(put(X))
-    assert result.device is rig.device
+    assert result.device == rig.device
     result.event.wait()
     assert (ex.stats().cpu_fallbacks, rig.stats().receives) == ({}, 0)
     assert_close(result, fn(X.copy()))
@@ -151,7 +151,7 @@ ON_THE_CPU = {
 @pytest.mark.parametrize("name", ON_THE_CPU)
 def test_what_a_device_lacks_runs_on_the_cpu_and_is_counted(ex, rig, put, name):
     result = ON_THE_CPU[name](put(X) + 0)
-    assert result.device is rig.device
+    assert result.device == rig.device
     assert_same(result, ON_THE_CPU[name](X + 0))
     assert ex.stats().cpu_fallbacks == {name: 1}
     assert f"fell back to the CPU: {name} 1" in str(ex.stats())
@@ -191,7 +191,7 @@ def test_awkward_input(put, tmp_path, kind, copy):
 @also_on_a_cluster
 def test_zeros(ex, rig, shape, dtype):
     tensor = ex.zeros(shape, dtype, device=rig.device)
-    assert tensor.device is rig.device
+    assert tensor.device == rig.device
     assert_same(tensor, np.zeros(shape, dtype))
 
 

@@ -48,7 +48,7 @@ def test_a_write_on_the_device_invalidates_the_other_copies(ex, rig):
 @also_on_a_cluster
 def test_operands_on_two_devices(ex, rig, put):
     result = (put(X) * 2) + (ex.tensor(X, device=rig.other) * 3)
-    assert result.device is rig.device
+    assert result.device == rig.device
     assert_same(result, 5 * X)
 
 

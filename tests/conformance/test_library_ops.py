@@ -48,7 +48,7 @@ def check(ex, rig, put):
 
         originals, tensors = laid_out(lambda x: x.copy()), laid_out(lambda x: put(x.copy()))
         expected, result = fn(*originals), fn(*tensors)
-        assert result.device is rig.device
+        assert result.device == rig.device
         assert not ex.stats().cpu_fallbacks
         assert_agrees(result, expected, exact)
         for tensor, original in zip(tensors, originals, strict=True):
@@ -480,7 +480,7 @@ def test_placement_by_cost_keeps_a_result_of_unknown_form_on_the_host(rig):
     with runnext.Executor(2, devices=[rig.device], placement="cost") as ex:
         x = ex.tensor(values)
         chosen, product = x[ex.tensor(values > 2)], np.einsum("ij,kj", x, x, optimize=True)
-        assert chosen.device is product.device is x.device
+        assert chosen.device == product.device == x.device
         assert_agrees(chosen, values[values > 2], exact=True)
         assert_agrees(product, np.einsum("ij,kj", values, values, optimize=True))
 

@@ -12,7 +12,7 @@ from threadpoolctl import OpenBLASController, ThreadpoolController, threadpool_l
 
 import runnext
 from runnext.core import blas, blas_policy, blas_requests
-from runnext.tensor.runtime import products
+from runnext.tensor.host import products
 from support import PATIENCE, all_parked, assert_same, fail, until, workers_held
 
 CORES = 4

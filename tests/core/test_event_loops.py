@@ -11,7 +11,6 @@ import trio
 import trio.testing
 
 import runnext
-from runnext.tensor import dispatch
 from support import PATIENCE, fail, until, until_cancelled, workers_held
 
 
@@ -269,7 +268,7 @@ def test_a_task_outlives_the_run_that_awaited_it(ex, loop, caplog, no_collector)
 def test_no_costly_op_runs_on_the_loop(ex, loop, op, monkeypatch):
     plain = np.ones((400, 400))
     tensor, expected = ex.tensor(plain), op(plain, plain)
-    monkeypatch.setattr(dispatch.Dispatcher, "_run", lambda *_: pytest.fail("ran inline"))
+    monkeypatch.setattr("runnext.tensor.inline.run", lambda *_: pytest.fail("ran inline"))
 
     async def main():
         with workers_held(ex):

@@ -12,7 +12,7 @@ import runnext.dask
 from dask_scheduler.array_jobs import SIDE, STEPS, Sink, generate, record, scaled_size
 from runnext.dask import order, sizes
 from runnext.dask.graph import TaskGraph
-from runnext_stress.bench import dask_jobs
+from runnext_stress.bench.dask import jobs as dask_jobs
 
 pytestmark = pytest.mark.not_in_race_mode
 

@@ -76,7 +76,7 @@ def test_nothing_is_probed_until_a_card_is_needed():
 
 @pytest.mark.parametrize("name", ["cuda:0", "CUDA:0", " cuda: 0\n", "cuda", "cuda:00"])
 def test_spellings(rig, ex, name):
-    assert ex.tensor(X, device=name).device is discovery.cuda_device(0)
+    assert ex.tensor(X, device=name).device == discovery.cuda_device(0)
 
 
 def test_a_host_tensor_leaves_for_the_first_card(rig, ex):

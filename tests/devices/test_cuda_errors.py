@@ -127,7 +127,7 @@ def test_a_refused_call_fails_only_its_own_work(rig, ex, monkeypatch, call):
         with pytest.raises(runnext.DeviceError, match="stays in use: CUDARuntimeError"):
             (ex.tensor(X, device=rig.device) * 2).numpy()
     assert_same(kept + 1, X + 2)
-    assert (kept + 1).device is rig.device
+    assert (kept + 1).device == rig.device
 
 
 def test_an_array_that_cupy_cannot_copy_costs_no_other_tensor(rig, ex, monkeypatch):

@@ -29,7 +29,7 @@ def ex(late):
 def test_ops_are_launched_ahead_and_read_only_when_done(ex, late):
     late.running.clear()
     result = (np.tanh(ex.tensor(X).to("late")) + 1).sum(axis=0)
-    assert result.device is late
+    assert result.device == late
     until(lambda: late.calls.count("launch") == 3)
     assert not result.event.done()
     reader = ex.submit(np.copy, result)

@@ -13,9 +13,9 @@ from interleaving.planting import (
     uses,
 )
 from runnext_devices.streams.completion import CompletionThread
-from runnext_devices.streams.compute import Launch
-from runnext_devices.streams.feeder import Feeder
+from runnext_devices.streams.compute import KernelLaunch
 from runnext_devices.streams.staging import Downloader, _Slot
+from runnext_devices.streams.submission import SubmissionQueue
 from runnext_devices.sync.event import Event
 from runnext_devices.sync.service_thread import ServiceThread
 from runnext_devices.sync.waiting import Latch
@@ -69,10 +69,10 @@ BUGS = {
         device_cases.service_thread_call_and_leave,
         "every thread is asleep",
     ),
-    "the feeder is called before its job is in the backlog": Bug(
-        Feeder.queue,
+    "the submission thread is called before its job is in the backlog": Bug(
+        SubmissionQueue.queue,
         [move(uses("append"), after=uses("call"))],
-        device_cases.two_callers_and_the_feeder,
+        device_cases.two_callers_and_the_submission_thread,
         "every thread is asleep",
     ),
     "a completion thread is called only if it looked empty": Bug(
@@ -85,7 +85,7 @@ BUGS = {
         "every thread is asleep",
     ),
     "a kernel does not wait for its send": Bug(
-        Launch._issue,
+        KernelLaunch._issue,
         [skip(uses("wait"))],
         device_cases.send_launch_receive,
         "wrong answer",
@@ -103,19 +103,19 @@ BUGS = {
         "wrong answer",
     ),
     "a write does not wait for a receive": Bug(
-        Launch.run,
+        KernelLaunch.run,
         [skip(uses("copies_out"))],
         device_cases.receive_and_overwrite,
         "wrong answer",
     ),
     "an input is freed before its kernel has run": Bug(
-        Launch._issue,
+        KernelLaunch._issue,
         [override(uses("watch"), watch_and_hold_nothing)],
         device_cases.drop_an_input_and_send,
         "wrong answer",
     ),
     "a write keeps the evicted copy": Bug(
-        Launch._issue,
+        KernelLaunch._issue,
         [skip(sets("spill"))],
         device_cases.evict_and_restore,
         "wrong answer",

@@ -9,7 +9,7 @@ from math import inf
 import numpy as np
 
 from runnext_devices.simulated.driver import SimulatedDriver
-from runnext_devices.simulated.pool import Pool
+from runnext_devices.simulated.pool import MemoryPool
 from runnext_devices.simulated.timeline import Timeline
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.sync import service_thread
@@ -20,7 +20,7 @@ X = (np.arange(512) % 251).astype(np.uint8)  # one of the pool's grains, and two
 
 class Card:
     def __init__(self, stage, blocks=64):
-        pool = Pool(stage, blocks * X.nbytes)
+        pool = MemoryPool(stage, blocks * X.nbytes)
         pool._has_gil = True  # or each shortage would cost a full collection
         driver = SimulatedDriver("sim", Timeline(stage, 0.0, inf, None), pool)
         self.device = StreamDevice("sim", driver, stage)
@@ -110,7 +110,7 @@ def service_thread_call_and_leave(stage):
     _call_service_thread(stage, "ab", idle_seconds=service_thread._LINGER)
 
 
-def two_callers_and_the_feeder(stage):
+def two_callers_and_the_submission_thread(stage):
     card = Card(stage)
     buffer, events, issuing = card.resident(X), [], []
     stage.settle()
@@ -191,7 +191,7 @@ CASES = [
     settle_and_wait,
     service_thread_call_and_sleep,
     service_thread_call_and_leave,
-    two_callers_and_the_feeder,
+    two_callers_and_the_submission_thread,
     watch_and_drain,
     send_launch_receive,
     receive_and_overwrite,

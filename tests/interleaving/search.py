@@ -18,7 +18,7 @@ from interleaving.stage import Stage, on_point
 from interleaving.strategies import Departures, bounded_runs, departures_of, random_runs
 from interleaving.tracing import Tracing
 from runnext.core.process import PROCESS
-from runnext.race.simulation.platform import calling
+from runnext.race.platform import calling
 from runnext_devices.streams import compute, staging
 from runnext_devices.sync import service_thread
 from runnext_devices.sync.callbacks import logger
@@ -33,7 +33,7 @@ _RUNS_PER_COLLECTION = 300
 
 _CORE = """coroutines deadlock demand picker future group monitor pool run_queue runner scheduler
     batch scope futures_compat shutdown suspension task"""
-_STREAMS = "completion compute device eviction feeder staging"
+_STREAMS = "completion compute device eviction submission staging"
 # The simulator is left out, as it stands for the hardware, whose calls are atomic.
 PREEMPTED = [
     *[import_module(f"runnext.core.{name}") for name in _CORE.split()],
@@ -120,8 +120,8 @@ class _FailOnError(logging.Handler):
     """A callback's or a device thread's exception is only logged."""
 
     def handle(self, record):  # not `emit`, which is called under a real lock
-        if calling.member is not None and record.levelno >= logging.ERROR:
-            calling.member.baton.fail(f"logged an error: {record.msg}: {record.exc_info}")
+        if calling.managed is not None and record.levelno >= logging.ERROR:
+            calling.managed.platform.fail(f"logged an error: {record.msg}: {record.exc_info}")
 
 
 def _report(outcome):

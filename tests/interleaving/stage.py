@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runnext.core.future import _BARE_FUTURES_LOCK
-from runnext.race.simulation import platform as baton
-from runnext.race.simulation.platform import Aborted, Baton, ManagedLock, calling
+from runnext.race import platform as deterministic
+from runnext.race.platform import Aborted, DeterministicPlatform, ManagedLock, calling
 from runnext_devices.sync.waiting import Parker
 from support import PATIENCE
 
 _MAX_STEPS = 50_000
-_INTERNAL = {__file__, baton.__file__}
+_INTERNAL = {__file__, deterministic.__file__}
 
 
 class Choice(NamedTuple):
@@ -36,12 +36,12 @@ class Outcome(NamedTuple):
 
 
 def on_point(code, offset):
-    member = calling.member
+    member = calling.managed
     if member is not None:
-        member.baton.offer_switch(member, code, offset)
+        member.platform.offer_switch(member, code, offset)
 
 
-class Stage(Baton):
+class Stage(DeterministicPlatform):
     """What a case is given. Until it enters `exploring`, threads run in the order they woke."""
 
     def __init__(self, strategy, tracing, has_gil):
@@ -79,12 +79,12 @@ class Stage(Baton):
     def settle(self):
         """Wait until every other thread sleeps or has ended."""
         self._is_settling = True
-        self.pass_on(self.first)
+        self.yield_turn(self.first)
 
     def give_way(self):
         """As slow code would: every other thread gets a turn, preempted ones included."""
-        self._preempted.append(calling.member)
-        self.pass_on(calling.member)
+        self._preempted.append(calling.managed)
+        self.yield_turn(calling.managed)
 
     def advance(self, seconds):
         """Move the clock, so that the threads whose timers are due race with the caller."""
@@ -100,7 +100,7 @@ class Stage(Baton):
         try:
             self._guarded(partial(self._perform, case))
         finally:
-            self.dissolve(abort=True)
+            self.run_freely(abort=True)
             self.leave()
         for thread in self._threads:
             thread.join(PATIENCE)
@@ -109,12 +109,12 @@ class Stage(Baton):
         return Outcome(choices, self._failure)
 
     def fail(self, reason):
-        if not self.is_dissolved:
+        if not self.is_free_running:
             self._failure = reason
-            self.dissolve(abort=True)
+            self.run_freely(abort=True)
 
     def offer_switch(self, member, code, offset):
-        if self.is_dissolved:
+        if self.is_free_running:
             return
         self._steps += 1
         if self._steps > _MAX_STEPS:
@@ -128,7 +128,7 @@ class Stage(Baton):
         if heir is not member:
             self._heir = heir
             self._preempted.append(member)
-            self.pass_on(member)
+            self.yield_turn(member)
 
     def on_runnable(self, member):
         self._runnable.append(member)
@@ -151,7 +151,7 @@ class Stage(Baton):
         return heir
 
     def start_thread(self, body, name, *, daemon):
-        if self.is_dissolved:  # a real one could sleep for ever, beyond the reach of a dismissal
+        if self.is_free_running:  # a real one could sleep for ever, beyond the reach of a dismissal
             return threading.current_thread()
         return super().start_thread(partial(self._guarded, body), name, daemon=daemon)
 
@@ -164,11 +164,11 @@ class Stage(Baton):
     def _perform(self, case):
         case(self)
         self.reasons_for_time.append(lambda: True)
-        while others := [member for member in self.members if member is not self.first]:
+        while others := [member for member in self.managed_threads if member is not self.first]:
             others[0].join()
 
     def _guarded(self, body):
-        if self.is_dissolved:
+        if self.is_free_running:
             return
         try:
             with self._tracing.on_this_thread():
@@ -176,7 +176,7 @@ class Stage(Baton):
         except Aborted:
             pass
         except Exception:
-            self.fail(f"{calling.member.name} raised:\n{traceback.format_exc()}")
+            self.fail(f"{calling.managed.name} raised:\n{traceback.format_exc()}")
 
     def _pick(self, options, site):
         taken = self._strategy.pick(len(self._choices), options)
@@ -200,7 +200,7 @@ class Stage(Baton):
 
 
 class _ReentrantLock:
-    """Its holder can be preempted, since whoever waits for it passes the baton on."""
+    """Its holder can be preempted, since whoever waits for it lets another thread run."""
 
     def __init__(self, stage):
         self._lock = ManagedLock(stage)

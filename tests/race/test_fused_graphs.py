@@ -13,7 +13,7 @@ from race.programs import EFFORT
 from runnext import reads, writes
 from runnext.tensor.graphs.on_host import HostGraph
 from runnext.tensor.graphs.pending import PendingGraph
-from runnext.tensor.graphs.recorder import Recorder
+from runnext.tensor.graphs.recorder import GraphRecorder
 
 # An op whose warning would be an error joins no graph on the host.
 pytestmark = pytest.mark.filterwarnings("default::RuntimeWarning")

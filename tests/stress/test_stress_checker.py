@@ -15,7 +15,7 @@ from runnext.core.scope import Scope
 from runnext.core.task import Task
 from runnext.memory.region_tracker import RegionTracker
 from runnext.tensor.runtime import hazards
-from runnext_devices.simulated.pool import Pool
+from runnext_devices.simulated.pool import MemoryPool
 from runnext_devices.simulated.timeline import Stream, Timeline
 from runnext_devices.streams.context import DeviceContext
 from runnext_stress.stress import fused_graphs, task_graphs, task_model, task_runs, tensor_graphs
@@ -206,7 +206,7 @@ def test_a_device_that_fails_by_itself(monkeypatch):
 
 
 def test_a_device_that_overfills(monkeypatch):
-    monkeypatch.setattr(Pool, "__init__", _with_endless_memory(Pool.__init__))
+    monkeypatch.setattr(MemoryPool, "__init__", _with_endless_memory(MemoryPool.__init__))
     monkeypatch.setattr(runnext.SimulatedDevice, "_capacity", lambda self: 8192)
     assert finds("larger than the device's memory did not fail", "memory")
 

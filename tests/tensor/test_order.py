@@ -156,7 +156,7 @@ def test_independent_ops_run_at_once(ex):
 
 @pytest.mark.exact_order
 def test_ready_ops_run_in_program_order_so_that_temporaries_die_young(single, monkeypatch):
-    monkeypatch.setattr("runnext.core.finder.SLICE_SECONDS", 1e9)  # whose end would reorder them
+    monkeypatch.setattr("runnext.core.picker.SLICE_SECONDS", 1e9)  # whose end would reorder them
     single._dispatcher.inline_seconds = -1
     zero, arrive = late(single, np.zeros(1))
     started, results = [], []

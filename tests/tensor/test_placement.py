@@ -29,24 +29,24 @@ def test_a_tiny_op_stays_and_a_large_product_moves():
     device = runnext.SimulatedDevice()
     with by_cost(device) as ex:
         tiny, large = ex.tensor(LARGE[:8, :8]), ex.tensor(LARGE)
-        assert (tiny @ tiny).device is HOST
-        assert (tiny.to(device) + 1).device is HOST
-        assert (large + 1).device is HOST  # moving it would take longer than adding
+        assert (tiny @ tiny).device == HOST
+        assert (tiny.to(device) + 1).device == HOST
+        assert (large + 1).device == HOST  # moving it would take longer than adding
         product = large @ large
-        assert product.device is device
-        assert (product + 1).device is device  # and now so would bringing it back
+        assert product.device == device
+        assert (product + 1).device == device  # and now so would bringing it back
         assert_same(product + 1, LARGE * 401)
 
 
 def test_follow_moves_nothing_unasked():
     with runnext.Executor(1, devices=["sim:0"]) as ex:
-        assert (ex.tensor(LARGE) @ LARGE).device is HOST
+        assert (ex.tensor(LARGE) @ LARGE).device == HOST
 
 
 @pytest.mark.parametrize("options", [{"bandwidth": "100 MB"}, {"memory": "2 MB"}, {"latency": 1}])
 def test_a_device_that_is_far_or_small_is_passed_over(options):
     with by_cost(runnext.SimulatedDevice(**options)) as ex:
-        assert (ex.tensor(LARGE) @ LARGE).device is HOST
+        assert (ex.tensor(LARGE) @ LARGE).device == HOST
 
 
 @pytest.mark.parametrize("kind", ["sim", "mock-cupy"])
@@ -57,7 +57,7 @@ def test_a_device_that_is_full_of_users_arrays_is_passed_over(monkeypatch, kind)
         assert_same(ex.tensor(LARGE) @ LARGE, LARGE * 400)
         del ballast
         until(lambda: (ex._scheduler.has_gil or gc.collect() >= 0) and rig.used() == 0)
-        assert (ex.tensor(LARGE) @ LARGE).device is rig.device
+        assert (ex.tensor(LARGE) @ LARGE).device == rig.device
 
 
 def test_a_queue_sends_independent_work_elsewhere_but_not_a_chain():
@@ -68,14 +68,14 @@ def test_a_queue_sends_independent_work_elsewhere_but_not_a_chain():
         chain = products[0]
         for _ in range(12):
             chain = chain @ chain
-            assert chain.device is first
+            assert chain.device == first
 
 
 def test_an_op_or_a_device_that_is_unable_is_passed_over():
     device = runnext.SimulatedDevice()
     with by_cost(device) as ex:
         swapped = ex.tensor(LARGE.astype(">f8"))
-        assert (swapped @ swapped).device is HOST
+        assert (swapped @ swapped).device == HOST
         device.inject_fault()
         with pytest.raises(runnext.DeviceError):
             runnext.SendContext(LARGE, device).result()
@@ -123,5 +123,5 @@ def test_a_real_card_gets_the_large_product(monkeypatch):
         rig.pool.set_limit(size=0)
         monkeypatch.setattr(HOST, "_rates", None)
         large = ex.tensor(np.ones((6000, 6000), np.float32))
-        assert (large[:8, :8] @ large[:8, :8]).device is HOST
-        assert (large @ large).device is rig.device
+        assert (large[:8, :8] @ large[:8, :8]).device == HOST
+        assert (large @ large).device == rig.device

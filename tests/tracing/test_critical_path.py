@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import runnext
-from runnext.tensor.runtime import parallel_for
+from runnext.tensor.host import parallel_for
 from runnext.tracing import log, recorder
 from support import until
 

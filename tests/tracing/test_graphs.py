@@ -8,7 +8,7 @@ import pytest
 
 from runnext.core import native
 from runnext.core.hooks import Share
-from runnext.tensor.graphs import jobs
+from runnext.tensor.host import jobs
 from runnext.tracing import log
 from runnext.tracing.spans import build_timeline
 from runnext.tracing.summary import summarize

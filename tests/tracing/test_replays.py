@@ -45,7 +45,7 @@ def summary_of(ex, fn):
 
 @pytest.mark.parametrize("way", ["by a shortcut", "dispatched", "in graphs", "as tasks"])
 def test_many_small_ops_get_advice_with_their_lines(ex, way):
-    ex._dispatcher.allows_shortcuts = way == "by a shortcut"
+    ex._dispatcher.has_small_op_path = way == "by a shortcut"
     if way in ("in graphs", "as tasks"):
         ex._dispatcher.inline_seconds = -1
     with np.errstate(all="raise" if way == "as tasks" else "ignore"):

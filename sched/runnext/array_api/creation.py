@@ -8,9 +8,9 @@ import numpy as np
 from runnext.defaults import default_executor
 from runnext.tensor.bound_device import BoundDevice, bind_device, resolve_device
 from runnext.tensor.constructors import blank, make_tensor
-from runnext.tensor.devices.interchange import import_dlpack
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handlers import views
+from runnext.tensor.interop.interchange import import_dlpack
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device

@@ -30,8 +30,8 @@ from runnext.core.lowlevel import (
 from runnext.memory.layout import Layout
 from runnext.tensor.call_site import user_frame
 from runnext.tensor.declared import Declared
-from runnext.tensor.devices.device_calls import bind_tensor, tensor_read_by
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.interop.device_calls import bind_tensor, tensor_read_by
 from runnext_devices.device import Device
 from runnext_devices.sync.event import Event
 

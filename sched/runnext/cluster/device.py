@@ -16,7 +16,7 @@ from runnext.cluster.requests import Download, RemoteBuffer, RemoteValue, Upload
 from runnext.cluster.serialize import pack
 from runnext.core.lowlevel import DeviceTarget
 from runnext.memory.layout import Array
-from runnext.tensor.runtime.launch import Launch
+from runnext.tensor.runtime.launch import OpLaunch
 from runnext_devices.device import Device, DeviceStats, Kernel, Rates, Request
 from runnext_devices.sync.event import Event
 
@@ -72,7 +72,7 @@ class ClusterDevice(Device):
         distinct = list(dict.fromkeys(inputs))  # so that views of one storage alias there too
         positions = [distinct.index(buffer) for buffer in inputs]
         written = list(dict.fromkeys(positions[len(inputs) - writes :]))
-        portable = PortableLaunch(kernel) if isinstance(kernel, Launch) else kernel
+        portable = PortableLaunch(kernel) if isinstance(kernel, OpLaunch) else kernel
         payload = pack((portable, positions, written, on_worker.errstate_to_send()), repr(name))
         whole = post(RemoteValue(name, on_worker.launch, payload, [x.value for x in distinct]))
         count = len(sizes) + len(written)

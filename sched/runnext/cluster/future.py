@@ -26,7 +26,7 @@ from runnext.core.lowlevel import (
 )
 from runnext.memory.storage import Storage
 from runnext.ops.spec import TensorSpec
-from runnext.tensor.devices.remote_result import RemoteResult
+from runnext.tensor.interop.remote_result import RemoteResult
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.runtime.device_work import Transfer, take_over
 from runnext_devices.device import Device

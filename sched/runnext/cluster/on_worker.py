@@ -14,10 +14,10 @@ import numpy as np
 
 from runnext.cluster.serialize import PackedError, pack, unpack
 from runnext.memory.layout import Array, Layout
-from runnext.memory.masks import with_mask
+from runnext.memory.ndarrays import with_mask
 from runnext.ops.spec import check_against
 from runnext.tensor.constructors import plain_array
-from runnext.tensor.devices.device_calls import lost_write
+from runnext.tensor.interop.device_calls import lost_write
 from runnext.tensor.runtime.launch import view_on
 
 WorkerFunction = Callable[..., Any]

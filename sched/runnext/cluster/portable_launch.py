@@ -9,11 +9,11 @@ from runnext.memory.layout import Array
 from runnext.ops.op import Op, run_kernel
 from runnext.tensor.bound_op import note_origin
 from runnext.tensor.impl import TensorImpl
-from runnext.tensor.runtime.launch import Launch, conform, view_on
+from runnext.tensor.runtime.launch import OpLaunch, conform, view_on
 
 
 class PortableLaunch:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: OpLaunch) -> None:
         bound, layouts = launch.bound, iter(launch.layouts)
         self.packed_op = _packed(bound.op)
         # Each is a tensor's layout or a scalar.

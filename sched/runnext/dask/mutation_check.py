@@ -11,7 +11,7 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 from runnext.dask.internals import STORING, run_fused
 from runnext.memory.layout import Array
-from runnext.race.detector.reach import explore_from
+from runnext.race.detector.reach import reachable_from
 from runnext.race.findings import FailureKind, Finding
 from runnext.race.simulation.run import current_run
 
@@ -19,7 +19,7 @@ _IN_GRAPH = "an array in the graph"
 
 
 class MutationCheck:
-    """Knows the memory that more than one task can see. Used by the holder of the baton alone."""
+    """Knows the memory that more than one task can see. Only the running thread uses it."""
 
     def __init__(self, literals: Iterable[Any]) -> None:
         # By the id of its owner. Weak, or the detector would take every task to reach all of it.
@@ -53,7 +53,7 @@ class MutationCheck:
 
 
 def _arrays_in(values: Iterable[Any]) -> list[Array]:
-    return [array for value in values for _, array in explore_from([("", value)]).arrays]
+    return [array for value in values for _, array in reachable_from([("", value)]).arrays]
 
 
 def _owner(array: Array) -> Array:

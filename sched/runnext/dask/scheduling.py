@@ -67,7 +67,7 @@ def get(
         raise TypeError(f"executor must be a runnext.Executor, not {type(executor).__name__}")
     width = num_workers or dask.config.get("num_workers", None)
     width = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", None) or width
-    width = None if width is None else positive("num_workers", width)
+    width = None if width is None else positive("num_workers", width, rounds_up=True)
     store = dask.config.get("cache", None) if cache is None else cache
     if rerun_exceptions_locally is None:
         rerun_exceptions_locally = dask.config.get("rerun_exceptions_locally", False)
@@ -95,7 +95,7 @@ def _wide_enough(given: Executor | None, width: int | None) -> Iterator[tuple[Ex
     """An executor and how many of its workers to use. Only the default one is replaced."""
     executor = given or default_executor()
     size = executor._max_workers
-    if width is None or width <= size or given is not None or executor._dispatcher.is_watched:
+    if width is None or width <= size or given is not None or executor._dispatcher.in_race_mode:
         yield executor, min(width or size, size)
         return
     executor = Executor(width)
@@ -118,7 +118,7 @@ def _compute(
     order = _order_or_raise(graph, nodes)
     if callback_state is not None:
         callback_state.start_state(graph, order, wanted)
-    if executor._dispatcher.is_watched:
+    if executor._dispatcher.in_race_mode:
         from runnext.dask.race_mode import run_in_race_mode  # which loads the race detector
 
         return pick(keys, run_in_race_mode(executor, graph, callback_state))

@@ -3,7 +3,6 @@
 A single op and a replayed graph then run the same code, and so give the same bits.
 """
 
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ import numpy as np
 from runnext.backends import native
 from runnext.graph.ir import LibraryCall, View
 from runnext.memory.layout import Array, Layout
-from runnext.ops.float_errors import KINDS
+from runnext.ops.float_errors import report_flags
 from runnext.ops.op import Op
 from runnext.ops.pieces import RunPieces, run_serially
 from runnext.ops.routines import Routine, RoutineRule
@@ -66,23 +65,10 @@ def _run(
 
     run_pieces(partial(run_tile, arrays, tile) for tile in range(program.tiles[0]))
     for loop, flags in bound.errors():
-        _report(flags & routine.loops[loop].reported, routine.loops[loop].name)
+        report_flags(
+            flags & routine.loops[loop].reported, routine.loops[loop].name, np.geterr(), _warn
+        )
 
 
-def _report(flags: int, function: str) -> None:
-    """As NumPy does at the end of a call."""
-    modes: Any = np.geterr()
-    handler: Any = np.geterrcall()
-    for text, setting in [kind for bit, kind in KINDS.items() if flags & bit]:
-        message = f"{text} encountered in {function}"
-        match modes[setting]:
-            case "warn":
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-            case "raise":
-                raise FloatingPointError(message)
-            case "call":
-                handler(text, flags)
-            case "log":
-                handler.write(f"Warning: {message}\n")
-            case "print":
-                sys.stderr.write(f"Warning: {message}\n")
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

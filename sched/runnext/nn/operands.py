@@ -9,8 +9,8 @@ from runnext.defaults import default_executor
 from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.tensor import access
 from runnext.tensor.constructors import make_tensor
-from runnext.tensor.dispatch import waits_only_for_ops
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.readiness import waits_only_for_ops
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 from runnext_devices.sync.awaiting import in_event_loop

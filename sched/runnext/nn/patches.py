@@ -20,7 +20,7 @@ from runnext.nn.routines import window_routine
 from runnext.nn.windows import Window
 from runnext.ops.gpu.arrays import filled
 from runnext.ops.op import Dims
-from runnext.ops.pieces import RunPieces, run_serially
+from runnext.ops.pieces import RunPieces, run_serially, slices_of
 from runnext.ops.products import keeps_to_one_thread
 from runnext.ops.routines import LoopUse, Routine
 from runnext.ops.shapes import Params
@@ -198,11 +198,7 @@ def _count(shape: Dims, block: Dims) -> int:
 
 def _cover(shape: Dims, block: Dims) -> list[tuple[slice, ...]]:
     """The blocks in C order, as the engine cuts a grid."""
-    parts = (
-        [slice(start, min(start + step, size)) for start in range(0, size, step)]
-        for size, step in zip(shape, block, strict=True)
-    )
-    return list(product(*parts))
+    return list(product(*map(slices_of, shape, block)))
 
 
 def _patches(xp: Any, images: Any, tile: Tile, window: Window, groups: int, dtype: Any) -> Any:

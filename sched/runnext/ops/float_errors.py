@@ -1,9 +1,12 @@
 """NumPy's floating-point errors, as flags."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from functools import wraps
 from typing import Any, TypeVar, cast
+
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,3 +41,22 @@ def own_errstate(fn: F) -> F:
         return copy_context().run(fn, *args, **kwargs)
 
     return cast("F", call)
+
+
+def report_flags(
+    flags: int, function: str, modes: Mapping[str, Any], warn: Callable[[str], None]
+) -> None:
+    """Do as NumPy would at the end of `function`, under an `errstate` with these modes."""
+    for text, setting in [kind for bit, kind in KINDS.items() if flags & bit]:
+        message = f"{text} encountered in {function}"
+        match modes[setting]:
+            case "warn":
+                warn(message)
+            case "raise":
+                raise FloatingPointError(message)
+            case "call":
+                cast("Any", np.geterrcall())(text, flags)
+            case "log":
+                cast("Any", np.geterrcall()).write(f"Warning: {message}\n")
+            case "print":
+                sys.stderr.write(f"Warning: {message}\n")

@@ -11,3 +11,8 @@ def run_serially(pieces: Iterable[Piece]) -> None:
     """How a kernel's pieces run where there are no workers to share them with."""
     for piece in pieces:
         piece()
+
+
+def slices_of(size: int, step: int) -> list[slice]:
+    """An axis in slices of this length, as the engine cuts it. The last may be shorter."""
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]

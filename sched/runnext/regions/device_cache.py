@@ -17,11 +17,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from runnext.memory.layout import Array, Layout, address
-from runnext.memory.ndarrays import Span
+from runnext.memory.ndarrays import ByteRange
 from runnext.regions.options import ParallelOptions
 from runnext.regions.vocabulary import NUMBERS
 from runnext.tensor import access
-from runnext.tensor.devices.transfers import send_ahead
+from runnext.tensor.runtime.transfers import send_ahead
 
 _MAX_MIRRORS = 64  # as each region searches them, and a loop over rows adds one for each
 _MAX_AHEAD = 32  # regions that the device may be behind, all of which Ctrl-C has to wait for
@@ -160,7 +160,7 @@ class DeviceCache:
             low, high = min(low, first), max(high, last)
         joined = [x for x in self.mirrors if x.overlaps(low, high)]
         low, high = min([low, *[x.low for x in joined]]), max([high, *[x.high for x in joined]])
-        memory = np.asarray(Span([owner, *[x.memory() for x in joined]], low, high, True))
+        memory = np.asarray(ByteRange([owner, *[x.memory() for x in joined]], low, high, True))
         self._evict(joined)
         self.mirrors.append(Mirror(memory, lambda: memory, self.tensor_of(memory)))
 

@@ -10,8 +10,8 @@ from runnext.memory.layout import Array, address, extent
 from runnext.regions.device_cache import DeviceCache, owner_of
 from runnext.regions.launching import convert
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.calls import Call, Number
-from runnext.tensor.graphs.programs import lowered
+from runnext.tensor.lowering.calls import Call, Number
+from runnext.tensor.lowering.programs import lowered
 
 
 class DeviceLauncher:

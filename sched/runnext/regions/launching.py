@@ -20,7 +20,7 @@ from runnext.graph.program import Program
 from runnext.ops.float_errors import KINDS, own_errstate
 from runnext.regions.options import ParallelOptions
 from runnext.tensor.call_site import user_frame
-from runnext.tensor.graphs.notes import cannot_raise, current_errstate
+from runnext.tensor.issue_info import cannot_raise, current_errstate
 
 # A shorter program runs on its caller alone. A job takes about 10 µs to start, and would leave the
 # data in another core's cache.

@@ -21,9 +21,9 @@ from runnext.regions.recording import RegionRecording
 from runnext.regions.statements import DEVICE_CACHE
 from runnext.regions.steps import STORED, CannotFuse, Known, Pending, Traced, leaves, text_of
 from runnext.regions.tensor_steps import Selection
-from runnext.tensor.graphs.calls import Number
-from runnext.tensor.graphs.notes import cannot_raise
-from runnext.tensor.graphs.programs import lowered
+from runnext.tensor.issue_info import cannot_raise
+from runnext.tensor.lowering.calls import Number
+from runnext.tensor.lowering.programs import lowered
 from runnext.tensor.tensor import Tensor
 
 SMALL = "its arrays are small"

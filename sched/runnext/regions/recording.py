@@ -15,9 +15,9 @@ from runnext.regions.elision import may_differ_in_place
 from runnext.regions.steps import CannotFuse, Known, Pending, build
 from runnext.regions.tensor_steps import MASKED_ASSIGN, perform
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.calls import Byte, Call, Number, number_for
-from runnext.tensor.graphs.lowering import SUMS
-from runnext.tensor.graphs.routes import Route, is_copied_in_order, route_on_host, runs_on_a_gpu
+from runnext.tensor.lowering.calls import Byte, Call, Number, number_for
+from runnext.tensor.lowering.routes import Route, is_copied_in_order, route_on_host, runs_on_a_gpu
+from runnext.tensor.lowering.rules import SUMS
 from runnext.tensor.meta import MetaCache
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
@@ -61,7 +61,7 @@ class RegionRecording:
     """
 
     recorder = None
-    allows_shortcuts = False
+    has_small_op_path = False
 
     def __init__(self, values: Mapping[str, Any], *, may_write: bool, on_host: bool) -> None:
         self.calls: list[Call] = []

@@ -18,11 +18,11 @@ from runnext.regions import vocabulary
 from runnext.regions.options import ParallelOptions
 from runnext.regions.recording import LARGE_SUM
 from runnext.tensor.bound_op import BoundOp
-from runnext.tensor.graphs.lowering import SUMS
-from runnext.tensor.graphs.notes import cannot_raise
 from runnext.tensor.handlers.binding import try_op
 from runnext.tensor.handlers.table import FUNCTIONS, METHODS
-from runnext.tensor.runtime.cpu_kernels import run_on_host
+from runnext.tensor.host.single_op import run_on_host
+from runnext.tensor.issue_info import cannot_raise
+from runnext.tensor.lowering.rules import SUMS
 from runnext.tensor.tensor import Tensor
 from runnext_devices.cpu import HOST
 
@@ -106,7 +106,7 @@ class _Catcher(Exception):
     """It stands in for a dispatcher, and is raised with the first op."""
 
     recorder = None
-    allows_shortcuts = False
+    has_small_op_path = False
 
     def dispatch(self, bound: BoundOp) -> None:
         raise _Catcher(bound)

@@ -19,7 +19,7 @@ from runnext.memory.layout import Array
 from runnext.memory.ndarrays import hand_out
 from runnext.memory.ordering import ReleaseToken, declared_conflicts
 from runnext.memory.storage import Replica, Storage
-from runnext.tensor.autograd_hooks import LISTENERS, is_held, note_export, note_number
+from runnext.tensor.autograd_hooks import LISTENERS, is_held, note_export, note_number, note_read
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.transfers import replica_for, replica_to_read
 from runnext_devices.cpu import HOST
@@ -69,6 +69,8 @@ def read_in_place(tensor: TensorImpl) -> Any:
 
 def read(tensor: TensorImpl) -> Any:
     """Like `read_in_place`, but it may return a copy: a small view on a device comes by itself."""
+    if LISTENERS:
+        note_read(tensor)
     return _wait_for_value(tensor, replica_to_read)
 
 
@@ -99,6 +101,7 @@ def export(tensor: TensorImpl) -> Any:
     if layout.scalar:
         return value
     if LISTENERS and is_held(tensor):  # a tape would not see a write
+        note_read(tensor)
         layout = layout._replace(writeable=False)
     wait_for_readers(storage.history)
     return hand_out(storage, host_replica(tensor, []).buffer, layout)

@@ -16,7 +16,7 @@ from runnext_devices.sync.platform import SYSTEM
 OPEN_HERE: ContextVar[tuple[object, ...]] = ContextVar("runnext open tapes", default=())
 
 # Every tape that has marked a storage.
-LISTENERS: dict["weakref.ref[Listener]", None] = {}
+LISTENERS: dict["weakref.ref[TapeListener]", None] = {}
 
 _STORE_ITEM = dis.opmap["STORE_SUBSCR"]
 _MARKING = SYSTEM.reentrant_lock()  # guards the making of a storage's `tapes`
@@ -34,7 +34,7 @@ class FallbackCall(NamedTuple):
     may_write: bool
 
 
-class Listener(Protocol):
+class TapeListener(Protocol):
     is_live: bool
 
     def storages(self) -> list[Storage]:
@@ -53,7 +53,7 @@ class Listener(Protocol):
         """The user has asked for its value, as with `numpy()` or `float`."""
 
 
-def mark(storage: Storage, listener: Listener) -> None:
+def mark(storage: Storage, listener: TapeListener) -> None:
     """The mark goes when the listener does."""
     with _MARKING:
         tapes = storage.tapes = {} if storage.tapes is None else storage.tapes
@@ -61,7 +61,7 @@ def mark(storage: Storage, listener: Listener) -> None:
     LISTENERS.setdefault(weakref.ref(listener, LISTENERS.pop))
 
 
-def live_listeners() -> list[Listener]:
+def live_listeners() -> list[TapeListener]:
     listeners = [reference() for reference in [*LISTENERS]]
     return [listener for listener in listeners if listener is not None and listener.is_live]
 
@@ -76,8 +76,8 @@ def is_held(tensor: TensorImpl) -> bool:
     return any(x.history is storage.history for tape in tapes for x in tape.storages())
 
 
-def listeners_of(operands: Iterable[Any]) -> list[Listener]:
-    found: dict[Listener, None] = {}
+def listeners_of(operands: Iterable[Any]) -> list[TapeListener]:
+    found: dict[TapeListener, None] = {}
     for x in operands:
         if isinstance(x, TensorImpl) and (tapes := x._storage.tapes):
             for reference in [*tapes]:

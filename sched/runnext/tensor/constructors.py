@@ -18,12 +18,12 @@ from runnext.ops.spec import TensorSpec, check_against, is_known, merge_shapes, 
 from runnext.tensor.autograd_hooks import OPEN_HERE
 from runnext.tensor.bound_op import NOT_HANDLED, BoundOp
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
-from runnext.tensor.devices.interchange import admit, from_device_array
-from runnext.tensor.devices.remote_result import RemoteResult
 from runnext.tensor.dispatch import Dispatcher
 from runnext.tensor.handlers import views
 from runnext.tensor.handlers.binding import is_numeric
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.interop.interchange import admit, from_device_array
+from runnext.tensor.interop.remote_result import RemoteResult
 from runnext.tensor.runtime import op_tasks
 from runnext.tensor.tensor import Tensor
 from runnext_devices.contexts import InternalReceive

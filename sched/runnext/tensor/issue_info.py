@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from runnext.core.lowlevel import variable_set_by
-from runnext.ops.float_errors import KINDS, ErrorLog, own_errstate
+from runnext.ops.float_errors import ErrorLog, own_errstate, report_flags
 from runnext.tensor.call_site import CallSite, user_frame
 
 _QUIET = frozenset({"ignore", "warn"})
@@ -63,12 +63,11 @@ class IssueInfo:
 
     def report(self, flags: int, function: str) -> None:
         """Warn or raise for each floating-point flag that NumPy's `function` has set."""
-        for bit, (text, setting) in KINDS.items():
-            if flags & bit and (mode := self.errstate[setting]) != "ignore":
-                message = f"{text} encountered in {function}"
-                if mode == "raise":
-                    raise FloatingPointError(message)
-                self._warn(message)
+        if not flags:
+            return
+        # The modes that call the user's code need NumPy's settings, which are not in force now.
+        modes = {x: y if can_report(frozenset([y])) else "warn" for x, y in self.errstate.items()}
+        report_flags(flags, function, modes, self._warn)
 
     def _warn(self, message: str) -> None:
         """The filters may have changed since, as at the end of a `catch_warnings` block."""

@@ -11,12 +11,12 @@ import numpy as np
 
 from runnext import ops
 from runnext.core.lowlevel import without_cycle
-from runnext.tensor import access, shortcuts
+from runnext.tensor import access, small_ops
 from runnext.tensor.bound_op import NOT_HANDLED
 from runnext.tensor.handlers.binding import try_op
 from runnext.tensor.handlers.fallback import call_fallback
 from runnext.tensor.handlers.views import component
-from runnext.tensor.impl import Maker
+from runnext.tensor.impl import OpenGraph
 
 if TYPE_CHECKING:
     from runnext.tensor.tensor import Tensor
@@ -33,8 +33,8 @@ def binary_operator(
     has_shortcut = ufunc.nout == 1 and ufunc.signature is None
 
     def method(self: "Tensor", other: Any) -> Any:
-        if has_shortcut and not isinstance(self._cached_in, Maker):
-            result = shortcuts.binary(ufunc, self, other, reflected)
+        if has_shortcut and not isinstance(self._cached_in, OpenGraph):
+            result = small_ops.binary(ufunc, self, other, reflected)
             if result is not NOT_HANDLED:
                 return result
         operands = (other, self) if reflected else (self, other)
@@ -61,7 +61,7 @@ def in_place_operator(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
     op: Any = ops.ufunc_op(ufunc, "__call__")
 
     def method(self: "Tensor", other: Any) -> Any:
-        if shortcuts.in_place(op, self, other) is not NOT_HANDLED:
+        if small_ops.in_place(op, self, other) is not NOT_HANDLED:
             return self
         recorder = self._dispatcher.recorder
         if recorder and recorder.repeat(op, self, (self, other, self), 1) is not None:
@@ -74,7 +74,7 @@ def in_place_operator(ufunc: np.ufunc) -> Callable[["Tensor", Any], Any]:
 
 def reduction_method(name: str) -> Callable[..., Any]:
     def method(self: "Tensor", /, *args: Any, **kwargs: Any) -> Any:
-        result = shortcuts.reduction(name, self, args, kwargs)
+        result = small_ops.reduction(name, self, args, kwargs)
         try:
             return self._call_method(name, *args, **kwargs) if result is NOT_HANDLED else result
         finally:

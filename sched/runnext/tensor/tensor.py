@@ -20,17 +20,16 @@ from numpy.typing import DTypeLike
 from runnext import ops
 from runnext.core.lowlevel import Dependency, Future, without_cycle
 from runnext.ops.spec import TensorSpec, is_known
-from runnext.tensor import access, shortcuts, shuffling
+from runnext.tensor import access, shuffling, small_ops
 from runnext.tensor.bound_device import bind_device, resolve_device
 from runnext.tensor.bound_op import NOT_HANDLED
-from runnext.tensor.devices import interchange
-from runnext.tensor.devices.transfers import send_ahead
 from runnext.tensor.handlers import views
 from runnext.tensor.handlers.binding import try_op
 from runnext.tensor.handlers.fallback import call_fallback
 from runnext.tensor.handlers.mutating_functions import function_may_write, method_may_write
 from runnext.tensor.handlers.table import FUNCTIONS, METHODS
-from runnext.tensor.impl import STORED_FIELDS, Maker, TensorImpl
+from runnext.tensor.impl import STORED_FIELDS, OpenGraph, TensorImpl
+from runnext.tensor.interop import interchange
 from runnext.tensor.method_factories import (
     ReadOnlyFlags,
     array_attribute,
@@ -41,6 +40,7 @@ from runnext.tensor.method_factories import (
     reading_method,
     reduction_method,
 )
+from runnext.tensor.runtime.transfers import send_ahead
 from runnext_devices.device import Device
 from runnext_devices.sync.event import Event
 
@@ -254,8 +254,8 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__":
-            if not isinstance(self._cached_in, Maker):
-                result = shortcuts.ufunc_call(ufunc, self, inputs)
+            if not isinstance(self._cached_in, OpenGraph):
+                result = small_ops.ufunc_call(ufunc, self, inputs)
                 if result is not NOT_HANDLED:
                     return result
             op, recorder = ops.ufunc_op(ufunc, method), self._dispatcher.recorder
@@ -309,7 +309,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return call_fallback(self._dispatcher, getattr, (self, name), name=name)
 
     def __getitem__(self, key: Any) -> Any:
-        result = shortcuts.get_item(self, key)
+        result = small_ops.get_item(self, key)
         try:
             return self._get_item(key) if result is NOT_HANDLED else result
         finally:
@@ -323,7 +323,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if shortcuts.set_element(self, key, value) is not NOT_HANDLED:
+        if small_ops.set_element(self, key, value) is not NOT_HANDLED:
             return
         if type(key) is int and shuffling.is_own_row(self, value):
             shuffling.refuse_shuffle(sys._getframe().f_back)
@@ -402,7 +402,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
     __ior__ = in_place_operator(np.bitwise_or)
 
     def __matmul__(self, other: Any) -> Any:
-        result = shortcuts.matmul(self, other)
+        result = small_ops.matmul(self, other)
         return self._matmul(other) if result is NOT_HANDLED else result
 
     def __imatmul__(self, other: Any) -> Any:
@@ -482,7 +482,7 @@ class Tensor(TensorImpl, NDArrayOperatorsMixin):
 
     def _operate(self, fn: Callable[[Any, Any], Any], other: Any, **out: Any) -> Any:
         """For the operators that differ from their ufuncs; see `ops.OPERATORS`."""
-        result = NOT_HANDLED if out else shortcuts.binary(fn, self, other, False)
+        result = NOT_HANDLED if out else small_ops.binary(fn, self, other, False)
         if result is NOT_HANDLED:
             result = try_op(self._dispatcher, ops.OPERATORS[fn], (self, other), (), out)
         if result is not NOT_HANDLED:

@@ -11,7 +11,7 @@ import numpy as np
 
 from runnext.backends import jit
 from runnext.core.lowlevel import usable_cpus
-from runnext_devices.cuda.cards import describe_card, survey
+from runnext_devices.cuda.discovery import describe_card, survey
 from runnext_stress import inventory
 from runnext_stress.bench import numba_peer
 from runnext_stress.bench.catalogue import PACKAGES

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from runnext_devices.cuda.cards import survey
+from runnext_devices.cuda.discovery import survey
 from runnext_stress.gpu_check import machine, steps
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runnext.core.lowlevel import usable_cpus
-from runnext_devices.cuda.cards import describe_card, survey
+from runnext_devices.cuda.discovery import describe_card, survey
 from runnext_stress import inventory
 from runnext_stress.bench.machine import cpu_model
 

@@ -39,7 +39,7 @@ def _device_queues(executor: runnext.Executor) -> Iterator[str]:
         if isinstance(device, StreamDevice):
             parts = device._parts
             yield (
-                f"{device.name}: {len(parts.feeder._backlog)} calls in the backlog, "
+                f"{device.name}: {len(parts.submissions._backlog)} calls in the backlog, "
                 f"{len(parts.uploader.completions.in_flight)} sends and "
                 f"{len(parts.compute.completions.in_flight)} launches in flight"
             )

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from runnext.memory.layout import Array
-from runnext.memory.masks import with_mask
+from runnext.memory.ndarrays import with_mask
 from runnext.race.actors import Actor, user_line
 from runnext.race.detector.accesses import AccessKind, AccessList, Memories, Memory, MemoryAccess
 from runnext.race.detector.fingerprints import fingerprint

@@ -24,14 +24,14 @@ _CARD_RATES = Rates(20e-6, 100e-6, 1e-10, defaultdict(lambda: 0.01))
 
 
 class RaceDispatcher(Dispatcher):
-    is_watched = True
+    in_race_mode = True
 
     def __init__(
         self, simulation: Simulation, scheduler: Scheduler, devices: DeviceRegistry, by_cost: bool
     ) -> None:
         super().__init__(scheduler, devices, by_cost)
         self.inline_seconds = -1.0
-        self.allows_shortcuts = False
+        self.has_small_op_path = False
         # Tokens of version 1 name the steps of a run in which each op is a task.
         has_graphs = not by_cost and simulation.spec.switching.switch != "tasks"
         self.recorder = SteppedRecorder(simulation, scheduler) if has_graphs else None

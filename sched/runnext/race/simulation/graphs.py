@@ -24,13 +24,13 @@ from runnext.race.detector.reach import is_plain_data
 from runnext.race.simulation import assumed_order
 from runnext.race.simulation.probes import clock_of
 from runnext.race.simulation.schedule import Simulation
-from runnext.tensor.graphs.draft import Draft
-from runnext.tensor.graphs.entries import Entry, Row, note_of
-from runnext.tensor.graphs.execution import Execution
-from runnext.tensor.graphs.jobs import Failures, JobRunner
 from runnext.tensor.graphs.pending import PendingGraph
-from runnext.tensor.graphs.recorder import Recorder
+from runnext.tensor.graphs.recorder import GraphRecorder
+from runnext.tensor.host.execution import Execution
+from runnext.tensor.host.jobs import Failures, JobRunner
 from runnext.tensor.impl import TensorImpl
+from runnext.tensor.lowering.op_list import OpList
+from runnext.tensor.lowering.templates import RecordedOp, Row, issue_info_of
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 
@@ -43,13 +43,13 @@ class _Issued(NamedTuple):
     assumed: int
 
 
-class SteppedRecorder(Recorder):
+class SteppedRecorder(GraphRecorder):
     """Keeps an open graph for each actor, not each thread, since schedules ignore threads."""
 
     def __init__(self, simulation: Simulation, scheduler: Scheduler) -> None:
         super().__init__(scheduler, lambda: getattr(simulation.running_actor(), "age", get_ident()))
         self._world = simulation
-        self._issued: WeakKeyDictionary[Draft, list[_Issued]] = WeakKeyDictionary()
+        self._issued: WeakKeyDictionary[OpList, list[_Issued]] = WeakKeyDictionary()
 
     def repeat(
         self, op: Any, tensor: TensorImpl, operands: Sequence[Any], details: Hashable = 0
@@ -64,13 +64,15 @@ class SteppedRecorder(Recorder):
         self._note_new_ops(graph)
         super()._start_if_due(graph, device, scope)
 
-    def _execution_of(self, draft: Draft) -> JobRunner:
-        issued = self._issued[draft] = []
-        return _SteppedExecution(self._world, self._scheduler, draft, issued)
+    def _execution_of(self, op_list: OpList) -> JobRunner:
+        issued = self._issued[op_list] = []
+        return _SteppedExecution(self._world, self._scheduler, op_list, issued)
 
     def _note_new_ops(self, graph: PendingGraph) -> None:
-        if (draft := graph.draft) is not None and (issued := self._issued.get(draft)) is not None:
-            issued += [_issue(self._world, x, graph.awaited) for x in draft.rows[len(issued) :]]
+        if (op_list := graph.op_list) is not None and (
+            issued := self._issued.get(op_list)
+        ) is not None:
+            issued += [_issue(self._world, x, graph.awaited) for x in op_list.rows[len(issued) :]]
 
 
 def _issue(simulation: Simulation, row: Row, awaited: Iterable[Future[Any]]) -> _Issued:
@@ -85,11 +87,11 @@ class _SteppedExecution(JobRunner):
     """Each op is a program of its own. No job is prepared for the whole, so no thread helps."""
 
     def __init__(
-        self, simulation: Simulation, scheduler: Scheduler, draft: Draft, issued: list[_Issued]
+        self, simulation: Simulation, scheduler: Scheduler, op_list: OpList, issued: list[_Issued]
     ) -> None:
         super().__init__(scheduler)
         self._world = simulation
-        self._draft = draft
+        self._op_list = op_list
         self._issued = issued
         # The rest is for the thread that runs it. After Ctrl-C, another goes on from here.
         self._next = 0
@@ -99,11 +101,11 @@ class _SteppedExecution(JobRunner):
         self._clock = 0  # of the ops so far
 
     def run(self, is_nested: bool = False) -> Failures:
-        draft, issued = self._draft.frozen or self._draft, self._issued
+        op_list, issued = self._op_list.frozen or self._op_list, self._issued
         # A signal handler or a finalizer may start a graph before its last op has been noted.
-        issued += [_issue(self._world, row, ()) for row in draft.rows[len(issued) :]]
+        issued += [_issue(self._world, row, ()) for row in op_list.rows[len(issued) :]]
         try:
-            self._run_ops(draft, is_nested)
+            self._run_ops(op_list, is_nested)
         finally:
             self._world.detector.acquire(self._world.running_actor(), self._clock)
         self._world.pause()  # what follows is a step of the graph's task, or of its waiter
@@ -113,44 +115,44 @@ class _SteppedExecution(JobRunner):
         self._replicas, self._current = {}, None
         self._issued.clear()
 
-    def _run_ops(self, draft: Draft, is_nested: bool) -> None:
-        kept = {**draft.inputs, **draft.live_results()}
+    def _run_ops(self, op_list: OpList, is_nested: bool) -> None:
+        kept = {**op_list.inputs, **op_list.live_results()}
         self._replicas.update(kept)
-        last_uses = {x: number for number, row in enumerate(draft.rows) for x in row[1]}
-        for number in range(self._next, len(draft.rows)):
-            row = draft.rows[number]
-            if self._failures.keys().isdisjoint(note_of(row).risks):
+        last_uses = {x: number for number, row in enumerate(op_list.rows) for x in row[1]}
+        for number in range(self._next, len(op_list.rows)):
+            row = op_list.rows[number]
+            if self._failures.keys().isdisjoint(issue_info_of(row).risks):
                 with self._step_of(self._issued[number], row):
-                    self._run_op(draft, number, is_nested)
+                    self._run_op(op_list, number, is_nested)
             self._next, self._current = number + 1, None
             for buffer in row[1]:
                 if last_uses[buffer] == number and buffer not in kept:
                     self._replicas.pop(buffer, None)
 
-    def _run_op(self, draft: Draft, number: int, is_nested: bool) -> None:
+    def _run_op(self, op_list: OpList, number: int, is_nested: bool) -> None:
         if self._is_cancelled:
             raise CancelledError
         if self._current is None:
-            alone = self._draft_of(draft, draft.rows[number])
+            alone = self._op_list_of(op_list, op_list.rows[number])
             self._current = Execution(self._scheduler, alone, in_numpy=True)
         if failures := self._current.run(is_nested):
             self._failures[number] = failures[0]
 
-    def _draft_of(self, whole: Draft, row: Row) -> Draft:
+    def _op_list_of(self, whole: OpList, row: Row) -> OpList:
         form, buffers, scalars, _ = row
-        draft, numbers = Draft(HOST), {}
-        draft.borrowers = whole.borrowers
+        op_list, numbers = OpList(HOST), {}
+        op_list.borrowers = whole.borrowers
         targets = buffers[-len(form.call.outputs) :]
         for buffer in dict.fromkeys(buffers):
             is_new = buffer in targets and not form.is_write
-            add = draft.add_buffer if is_new else draft.add_input
+            add = op_list.add_buffer if is_new else op_list.add_input
             numbers[buffer] = add(self._replicas.setdefault(buffer, Replica()), whole.sizes[buffer])
         if form.is_write:
-            draft.written.update(numbers[x] for x in targets)
-        note = copy(note_of(row))
+            op_list.written.update(numbers[x] for x in targets)
+        note = copy(issue_info_of(row))
         note.risks = (0,) if note.may_fail else ()
-        draft.rows.append((form, tuple(numbers[x] for x in buffers), scalars, note))
-        return draft
+        op_list.rows.append((form, tuple(numbers[x] for x in buffers), scalars, note))
+        return op_list
 
     @contextmanager
     def _step_of(self, op: _Issued, row: Row) -> Iterator[None]:
@@ -176,7 +178,7 @@ class _SteppedExecution(JobRunner):
                 detector.begin_step(runner)
 
     def _note_accesses(self, op: _Issued, row: Row) -> None:
-        simulation, actor, call = self._world, op.actor, Entry.of(row).call
+        simulation, actor, call = self._world, op.actor, RecordedOp.of(row).call
         ended = [future for future in op.awaited if future._done_relaxed]
         for clock in (self._clock, *[clock_of(simulation, future) for future in ended]):
             simulation.detector.acquire(actor, clock)

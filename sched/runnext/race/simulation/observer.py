@@ -14,8 +14,8 @@ from runnext.race.detector.regions import anchor_and_owner
 from runnext.race.simulation.instrumenting import swap
 from runnext.race.untraced import untraced
 from runnext.tensor.access import TaskArgument
-from runnext.tensor.declared import Declared, Granted
-from runnext.tensor.runtime.launch import Launch
+from runnext.tensor.declared import Declared, DeclaredArgument
+from runnext.tensor.runtime.launch import OpLaunch
 from runnext_devices.cpu import HOST
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class TaskObserver:
         declared = {
             place: argument
             for place, argument in _arguments(task).items()
-            if isinstance(argument, Granted | TaskArgument)
+            if isinstance(argument, DeclaredArgument | TaskArgument)
         }
         site, label = user_line(sys._getframe()), task._label()
         if task._is_users():
@@ -54,14 +54,16 @@ class TaskObserver:
             actor = simulation.new_actor(label_of(task._call()[0]), title, f"submitted at {site}")
             if (parent := simulation.running_actor()) is not None:
                 roots = call_roots(*task._call())
-                given = [(name, x.subject if isinstance(x, Granted) else x) for name, x in roots]
+                given = [
+                    (name, x.subject if isinstance(x, DeclaredArgument) else x) for name, x in roots
+                ]
                 simulation.detector.share(parent, given)
         else:
             actor = simulation.new_actor(label, f"the tensor op {label!r}", f"issued at {site}")
         simulation.opening = simulation.opening or actor.identity
         self.actors[task] = actor
         self._unstarted[actor] = {
-            place: isinstance(x, Granted) and x.to_write for place, x in declared.items()
+            place: isinstance(x, DeclaredArgument) and x.to_write for place, x in declared.items()
         }
 
     @untraced
@@ -118,7 +120,7 @@ def _arguments(task: Task[Any]) -> dict[int | str, Any]:
 
 
 def _operands(launch: object) -> list[tuple[Array, bool]]:
-    if not isinstance(launch, Launch) or launch.device is not HOST:
+    if not isinstance(launch, OpLaunch) or launch.device is not HOST:
         return []
     values = launch.on_host([replica.buffer for replica in launch.replicas])
     first_out = len(launch.bound.inputs)

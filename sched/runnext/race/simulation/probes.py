@@ -19,14 +19,14 @@ from runnext.core.task import Task
 from runnext.core.when_all import WhenAll
 from runnext.memory import history
 from runnext.memory.addresses import AddressMap
-from runnext.memory.history import History
+from runnext.memory.history import AccessHistory
 from runnext.memory.storage import Export, Storage
 from runnext.race.detector.reach import is_plain_data
 from runnext.race.simulation import assumed_order
 from runnext.race.simulation.instrumenting import Method, around, calling_simulation, swap
 from runnext.race.simulation.schedule import Simulation
 from runnext.tensor.access import TaskArgument
-from runnext.tensor.declared import Granted
+from runnext.tensor.declared import DeclaredArgument
 from runnext_devices.sync import awaiting
 from runnext_devices.sync.event import Event
 
@@ -83,7 +83,7 @@ def _finished_future(simulation: Simulation, future: Future[Any], is_done: bool)
         assumed_order.record(simulation, future)
 
 
-def _saw_history(topic: str, simulation: Simulation, seen: History, listing: object) -> None:
+def _saw_history(topic: str, simulation: Simulation, seen: AccessHistory, listing: object) -> None:
     """Finished work is removed from a history, so reading one also shows what has finished."""
     simulation.detector.acquire(
         simulation.running_actor(), simulation.detector.published(seen, topic)
@@ -92,8 +92,8 @@ def _saw_history(topic: str, simulation: Simulation, seen: History, listing: obj
 
 _field(Future, "_done", _saw_future, _finished_future)
 _field(Future, "_done_for_result", _saw_result)
-_field(History, "reads", partial(_saw_history, "reads"))
-_field(History, "writes", partial(_saw_history, "writes"))
+_field(AccessHistory, "reads", partial(_saw_history, "reads"))
+_field(AccessHistory, "writes", partial(_saw_history, "writes"))
 
 
 @around(history.RemovalCallback, "_on_done")
@@ -104,8 +104,10 @@ def _remove_ended(simulation: Simulation, call: Method, entry: Any, future: Futu
     call()
 
 
-@around(History, "absorb")
-def _absorb(simulation: Simulation, call: Method, taker: History, other: History) -> None:
+@around(AccessHistory, "absorb")
+def _absorb(
+    simulation: Simulation, call: Method, taker: AccessHistory, other: AccessHistory
+) -> None:
     for topic in ("reads", "writes"):
         simulation.detector.publish(taker, simulation.detector.published(other, topic), topic)
     call()
@@ -129,7 +131,7 @@ def _is_ordered_by_us(task: Task[Any]) -> bool:
     if not task._is_users():
         return not isinstance(task, WhenAll)
     _, args, kwargs = task._call()
-    return any(isinstance(x, Granted | TaskArgument) for x in (*args, *kwargs.values()))
+    return any(isinstance(x, DeclaredArgument | TaskArgument) for x in (*args, *kwargs.values()))
 
 
 @around(AddressMap, "histories_of")

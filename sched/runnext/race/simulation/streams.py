@@ -16,7 +16,7 @@ from runnext.race.simulation.schedule import EnabledStep, Simulation
 from runnext_devices.cpu import HOST
 from runnext_devices.device import Device
 from runnext_devices.simulated.device import SimulatedDevice
-from runnext_devices.simulated.timeline import Stream, StreamEvent, Timeline, Touch
+from runnext_devices.simulated.timeline import MemoryUse, Stream, StreamEvent, Timeline
 from runnext_devices.sync.platform import SYSTEM
 from runnext_devices.sync.waiting import Parker
 
@@ -67,7 +67,7 @@ class _SteppedStream(Stream):
         self.is_offered = False
 
     def run(
-        self, action: Callable[[], object], seconds: float = 0.0, touch: Touch | None = None
+        self, action: Callable[[], object], seconds: float = 0.0, touch: MemoryUse | None = None
     ) -> None:
         super().run(action, seconds, touch)
         simulation = self._timeline.simulation

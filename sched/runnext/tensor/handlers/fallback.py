@@ -13,7 +13,7 @@ import numpy as np
 from runnext.memory.layout import Array, Layout, address
 from runnext.memory.ndarrays import SMALL_BYTES
 from runnext.tensor import access
-from runnext.tensor.autograd_hooks import FallbackCall, Listener, listeners_of
+from runnext.tensor.autograd_hooks import FallbackCall, TapeListener, listeners_of
 from runnext.tensor.capture_hooks import RECORDINGS, recording_here
 from runnext.tensor.devices.placement import follow
 from runnext.tensor.impl import TensorImpl
@@ -54,7 +54,7 @@ def call_fallback(
     return call.make(name, fn, args, kwargs)
 
 
-def _on_tape(call: "_Call", tapes: list[Listener], described: FallbackCall) -> Any:
+def _on_tape(call: "_Call", tapes: list[TapeListener], described: FallbackCall) -> Any:
     name, fn, args, kwargs, *_ = described
     notes = [tape.before_call(described) for tape in tapes]
     try:

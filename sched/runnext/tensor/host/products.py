@@ -15,7 +15,7 @@ from runnext.core.lowlevel import Scheduler, on_one_thread
 from runnext.memory.layout import Array, Layout, address
 from runnext.ops.float_errors import own_errstate
 from runnext.ops.op import run_kernel
-from runnext.ops.pieces import Piece, RunPieces, run_serially
+from runnext.ops.pieces import Piece, RunPieces, run_serially, slices_of
 from runnext.ops.products import Cut, cut_of, keeps_to_one_thread
 from runnext.tensor.bound_op import BoundOp
 from runnext.tensor.lowering.routes import PLAIN_PRODUCTS
@@ -91,7 +91,7 @@ def _multiply(a: Array, b: Array, cut: Cut, run_pieces: RunPieces) -> Array:
         left, target = left.reshape(-1, left.shape[-1]), result.reshape(cut.shape[:-1])
     elif stack:
         left, right = (np.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (left, right))
-    *outer, inner = map(_slices, cut.shape, cut.piece)
+    *outer, inner = map(slices_of, cut.shape, cut.piece)
     sums = [target, *[np.empty_like(target) for _ in inner[1:]]]
     pieces: list[Piece] = []
     fill = partial(_fill, cut.may_stream(a.dtype))
@@ -113,7 +113,3 @@ def _fill(may_stream: bool, left: Array, right: Array, tile: Array, image: Array
         np.matmul(left, right, out=tile)
     if image is not None:
         image[...] = tile.mT
-
-
-def _slices(size: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, size, step)]

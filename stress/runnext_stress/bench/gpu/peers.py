@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import runnext
-from runnext_devices.cuda.cards import survey
+from runnext_devices.cuda.discovery import survey
 from runnext_stress.bench.model import Setup
 
 

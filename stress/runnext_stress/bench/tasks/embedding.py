@@ -46,7 +46,8 @@ def _under_trio(all_at_once: bool, setup: Setup) -> Iterator[Case]:
 
     calls = setup.scaled(10_000)
     with runnext.Executor(setup.workers) as executor:
-        ours = partial(trio.run, _in_turn, executor.submit, calls)
+        submit: Callable[..., Any] = executor.submit
+        ours = partial(trio.run, _in_turn, submit, calls)
         theirs = [partial(trio.run, _in_turn, trio.to_thread.run_sync, calls)]
         if all_at_once:
             ours = partial(trio.run, _gathered, executor, calls)

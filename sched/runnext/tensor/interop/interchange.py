@@ -10,12 +10,12 @@ from runnext.memory.layout import Layout
 from runnext.memory.storage import Replica
 from runnext.tensor import access
 from runnext.tensor.autograd_hooks import note_export
-from runnext.tensor.devices.transfers import operand_on
 from runnext.tensor.handlers import views
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.runtime.device_work import DeviceOp, take_over
 from runnext.tensor.runtime.launch import view_on
-from runnext_devices.cuda.cards import CudaDevice, cuda_device, survey
+from runnext.tensor.runtime.transfers import operand_on
+from runnext_devices.cuda.discovery import CudaDevice, cuda_device, survey
 from runnext_devices.streams.device import StreamDevice
 from runnext_devices.streams.driver import DeviceArray, Stream, holds
 from runnext_devices.sync.event import Event
