@@ -22,7 +22,7 @@ DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_comma
 ENGINE := build_engine.py $(wildcard sched/runnext/core/native/*.[ch] devices/runnext_devices/cpu/*.[ch])
 
 .PHONY: demo compile test test-all test-oldest sanitize shuffled fuzz lint bench soak gpu-check dask-check \
-	wheel-check docs
+	wheel-check docs bench-page
 
 # `make demo DATA=points.npy` clusters your own file.
 demo: $(VENV)/.has-demo
@@ -88,7 +88,6 @@ bench: $(VENV)/.has-bench
 # Rewrites the tables and charts of the page. Nothing else should be running on the machine.
 bench-page: $(VENV)/.has-bench $(VENV)/.has-jit $(VENV)/.has-plot
 	$(BIN)/runnext bench --markdown docs/benchmarks.md $(BENCH_ARGS)
-.PHONY: bench-page
 
 # GROWTH is above the allocators' drift, and below what one small object kept per task would take.
 soak: $(VENV)/.has-test
