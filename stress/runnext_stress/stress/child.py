@@ -25,6 +25,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # so that a unreported print cannot pass for an answer
     faulthandler.enable()
+    memory.unmap_large_blocks_when_freed()
     gc.freeze()  # which makes each round's collection cheap
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), name="stress-input", daemon=True).start()

@@ -11,14 +11,28 @@ MIN_ROUNDS = 20
 # The bounded caches of ops and programs take this long to fill, and the heap to reach its size.
 _WARM_UP_ROUNDS = 120
 
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 # Until this is called, glibc keeps freed memory in each thread's arena, which looks like a leak.
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_trim = getattr(_LIBC, "malloc_trim", None)
+_M_MMAP_THRESHOLD = -3
+_LARGE_BLOCK = 1 << 20
 
 
 class Growth(NamedTuple):
     rounds: int
     early_bytes: int
     late_bytes: int
+
+
+def unmap_large_blocks_when_freed() -> None:
+    """Call it once in a process whose memory will be measured.
+
+    Once a large block has been freed, glibc takes later ones from its arenas, and leaves up to
+    twice that size at the top of each, where `malloc_trim` does not reach. With many threads, that
+    is tens of MiB that come and go. A fixed threshold turns this off.
+    """
+    if _LIBC is not None and _trim is not None:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def resident_bytes() -> int:
