@@ -1,8 +1,10 @@
 """What the standard leaves to us: executors, devices, copies, laziness, tapes and capture."""
 
 import copy
+import gc
 import pickle
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import pytest
 import runnext
 import runnext.array_api as xp
 from rigs import open_rig
+from runnext.tensor.bound_device import bind_device
 from support import PATIENCE, assert_same, run_child
 
 X = np.array([[4.0, 1, 2], [1, 5, 3], [2, 3, 7]])
@@ -80,6 +83,28 @@ def test_a_tensors_device_serves_wherever_a_device_does():
             assert not (x + 1).event.done()
         with runnext.Executor(1, devices=[device]) as other:
             assert other.zeros(1, device=sim).device == device
+
+
+def test_a_tensors_device_has_the_class_and_attributes_of_the_device():
+    sim = runnext.SimulatedDevice(latency=0)
+    with runnext.Executor(1, devices=[sim]) as ex:
+        device = ex.zeros(1, device=sim).device
+        assert isinstance(device, runnext.SimulatedDevice)
+        assert not isinstance(ex.zeros(1).device, runnext.SimulatedDevice)
+        device.label = "spare"
+        assert sim.label == device.label == "spare"
+
+
+def test_a_device_that_holds_its_own_wrapper_is_freed():
+    def use():
+        sim = runnext.SimulatedDevice(latency=0)
+        with runnext.Executor(1, devices=[sim]) as ex:
+            sim.last_used = bind_device(ex._dispatcher, sim)
+        return weakref.ref(sim)
+
+    reference = use()
+    gc.collect()
+    assert reference() is None
 
 
 def test_to_device_copies_if_it_moves(ex, default):

@@ -1,6 +1,7 @@
 """A program for `test_consumers`, which runs it with SCIPY_ARRAY_API=1."""
 
 import numpy as np
+import pytest
 import sklearn
 from scipy import cluster, fft, integrate, ndimage, signal, special, stats
 from sklearn import decomposition, discriminant_analysis, linear_model, metrics, naive_bayes
@@ -43,6 +44,30 @@ ESTIMATORS = [
     scaling.StandardScaler(),
 ]
 
+
+def gradient_of(fn, x):
+    with runnext.Tape() as tape:
+        tape.watch(x)
+        y = fn(x)
+    return np.array(tape.gradient(y, x))
+
+
+def check_ufuncs_stay_ops(ex, x):
+    expected = special.expit(X)
+    assert special.expit(x).device is special.gammaln(x).device is x.device
+    np.testing.assert_allclose(ex.capture(lambda a: special.expit(a), x)(x), expected)
+    np.testing.assert_allclose(gradient_of(special.expit, x), expected * (1 - expected))
+    np.testing.assert_allclose(gradient_of(lambda a: special.xlogy(a, a), x), np.log(X) + 1)
+
+
+def check_logsumexp_is_as_the_manual_says(x):
+    np.testing.assert_allclose(gradient_of(special.logsumexp, x), special.softmax(X))
+    with np.errstate(all="ignore"):
+        assert np.isnan(gradient_of(special.logsumexp, x + 1000)).all()
+    with pytest.raises(RuntimeError, match="written in place"):
+        gradient_of(lambda a: special.logsumexp(a, b=xp.ones_like(a)), x)
+
+
 with runnext.Executor(2, devices=[runnext.SimulatedDevice(latency=0)]) as ex:
     runnext.set_default_executor(ex)
     for device in ("cpu", "sim:0"):
@@ -52,6 +77,8 @@ with runnext.Executor(2, devices=[runnext.SimulatedDevice(latency=0)]) as ex:
                 found = call(x, y)
             assert isinstance(found, runnext.Tensor), (device, number)
             np.testing.assert_allclose(found, call(X, LABELS), atol=1e-12, err_msg=str(number))
+        check_ufuncs_stay_ops(ex, x)
+        check_logsumexp_is_as_the_manual_says(x)
         for estimator in ESTIMATORS:
             name, checks_values = type(estimator).__name__, not hasattr(estimator, "svd_solver")
             check_array_api_input(name, estimator, xp.__name__, device, "float64", checks_values)

@@ -1,6 +1,7 @@
 """`custom_gradient`. `test_rules.py` also checks one such function against finite differences."""
 
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,6 +177,20 @@ def closure_is_refused(ex, w, use):
     with pytest.raises(RuntimeError, match=r"scaled' at .*py:\d+ has no gradient .* closes over"):
         tape.gradient(y, [x, w])
     assert_same(tape.gradient(y, x), np.full((2, 3), 5.0))
+
+
+@pytest.mark.parametrize("use", [np.exp, np.asarray])
+def test_an_output_that_hides_in_an_object_is_refused(ex, use):
+    @runnext.custom_gradient
+    def boxed(x):
+        return SimpleNamespace(value=use(x)), lambda upstream: upstream
+
+    x = ex.tensor([1.0, 2.0])
+    with runnext.Tape() as tape:
+        assert boxed(x).value.shape == (2,)
+        tape.watch(x)
+        with pytest.raises(TypeError, match="one SimpleNamespace, whose gradient would be lost"):
+            boxed(x)
 
 
 @pytest.mark.parametrize("use", [np.exp, np.asarray, np.median, special.logsumexp])

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from runnext.array_api import creation, dtypes, fft, functions, linalg
+from runnext.array_api import special as special
 from runnext.array_api.inspection import Info
 from runnext.array_api.table import MAIN_FUNCTIONS
 

@@ -42,6 +42,9 @@ from runnext.tensor.tensor import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Any other object could hold floats where a tape cannot see them.
+_OUTPUT_TYPES = (Tensor, np.ndarray, np.generic, int, float, complex, str, bytes, type(None))
+
 _NOT_AN_ARGUMENT = (
     " for a recorded tensor that it closes over, or takes in an object or as a keyword-only "
     "argument; make that tensor a positional argument, and return its gradient"
@@ -83,8 +86,9 @@ def custom_gradient(fn: Callable[P, tuple[R, Callable[..., Any]]]) -> Callable[P
         recording, it only calls `fn`.
 
     Raises:
-        TypeError: From the call, if `fn` does not return such a pair. From `Tape.gradient`, if a
-            gradient does not hold real floats.
+        TypeError: From the call, if `fn` does not return such a pair, or if a tape records the
+            call and an output is in an object of another kind, such as a dataclass. From
+            `Tape.gradient`, if a gradient does not hold real floats.
         ValueError: From `Tape.gradient`, for a wrong number, structure or shape of gradients.
         RuntimeError: From the call, if `fn` writes to an argument that a tape is recording. From
             `Tape.gradient`, if it needs the gradient of a tensor that `fn` used without taking it
@@ -173,6 +177,12 @@ def _call_on_tapes(
         found += edges_without_rule(_closed_over(used, start, entries), _NOT_AN_ARGUMENT)
     if not any(edges.values()):
         return outputs
+    for value in values:
+        if not isinstance(value, _OUTPUT_TYPES):
+            raise TypeError(
+                f"{origin} returned {described(value)}, whose gradient would be lost; under a "
+                "Tape, return tensors, arrays and numbers, alone or in lists, tuples and dicts"
+            )
     # Arrays among the outputs become tensors with the executor and device of this one.
     escaped = [x for found in escapes.values() for x in found.values()]
     model = next(x for x in (*copies.values(), *escaped, *values) if type(x) is Tensor)

@@ -1,6 +1,8 @@
 """Ufuncs, their `reduce` and `accumulate`, and the operators that differ from their ufuncs."""
 
+import inspect
 import operator
+import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -37,6 +39,14 @@ _PRODUCT_SHAPES: dict[str, ShapeRule] = {
     "matvec": partial(shapes.contraction, 2, 1),
     "vecmat": partial(shapes.contraction, 1, 2),
 }
+
+
+def scipy_ufunc(name: str) -> np.ufunc | None:
+    """The ufunc of this name in `scipy.special`, if there is one and that module is imported."""
+    found = getattr(sys.modules.get("scipy.special"), name, None)
+    if callable(found):
+        found = inspect.unwrap(found)  # SciPy wraps it under `SCIPY_ARRAY_API=1`
+    return found if isinstance(found, np.ufunc) else None
 
 
 @lru_cache(maxsize=1024)

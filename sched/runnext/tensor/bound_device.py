@@ -12,16 +12,17 @@ if TYPE_CHECKING:
 
 
 class BoundDevice(Device):
-    """A device as one executor uses it. It equals that device, and has all its attributes.
+    """A device as one executor uses it. It equals that device, and has its class and attributes.
 
     Executors share devices, so a device alone cannot tell `zeros(3, device=x.device)` which
     executor `x` has. Only users hold these: the registry unwraps one before anything else sees it.
     """
 
+    _dispatcher: "Dispatcher"
+    _device: Device
+
     def __init__(self, dispatcher: "Dispatcher", device: Device) -> None:
-        self._dispatcher = dispatcher
-        self._device = device
-        self.name = device.name
+        vars(self).update(_dispatcher=dispatcher, _device=device)
 
     def launch(
         self, kernel: Kernel, inputs: Sequence[Buffer], sizes: Sequence[int], writes: int
@@ -39,6 +40,14 @@ class BoundDevice(Device):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._device, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Device]:  # type: ignore[override]
+        """`isinstance` asks for this as well as for the real type, as it does of a weak proxy."""
+        return type(self._device)
 
     def __eq__(self, other: object) -> bool:
         return self._device is other._unwrapped() if isinstance(other, Device) else NotImplemented
@@ -61,12 +70,13 @@ class BoundDevice(Device):
         return repr(self._device)
 
 
-# So that `a.device is b.device` holds for two tensors of one executor and device.
+# So that `a.device is b.device` holds for two tensors of one executor and device. The keys are
+# ids, since a key that held the device would keep alive whatever that holds, even the value.
 _in_use: weakref.WeakValueDictionary[Any, BoundDevice] = weakref.WeakValueDictionary()
 
 
 def bind_device(dispatcher: "Dispatcher", device: Device) -> BoundDevice:
-    key = dispatcher, device
+    key = id(dispatcher), id(device)
     return _in_use.get(key) or _in_use.setdefault(key, BoundDevice(dispatcher, device))
 
 

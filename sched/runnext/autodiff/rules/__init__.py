@@ -3,11 +3,11 @@
 They have a table of their own because they are written in tensor ops, which are above the op table.
 """
 
-import sys
 from typing import Any
 
 from runnext.autodiff.rules import linalg, manipulation, neural, pointwise, products, reductions
 from runnext.autodiff.rules.rule import Rule
+from runnext.ops.ufuncs import scipy_ufunc
 from runnext.tensor.bound_op import BoundOp
 
 # Ops that take only the shape and dtype of their operand.
@@ -30,7 +30,7 @@ RULES: dict[str, Rule | tuple[Rule, ...]] = {
 
 def rule_for(bound: BoundOp, position: int) -> Rule | None:
     op = bound.op
-    if not op.in_numpy and op.ufunc is not getattr(sys.modules.get("scipy.special"), op.name, 0):
+    if not op.in_numpy and (op.ufunc is None or op.ufunc is not scipy_ufunc(op.name)):
         return None  # any library can have a ufunc of a name that we know
     rules = RULES.get(op.name, ())
     if isinstance(rules, tuple):
