@@ -1,6 +1,5 @@
 """The lowering rules: from one call to the nodes that compute it, in NumPy's own dtypes."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import prod
@@ -15,6 +14,7 @@ from runnext.graph.ir import MASKED, SCALAR_POWER, DType, Function, Operand, Sca
 from runnext.memory import views
 from runnext.memory.layout import Layout
 from runnext.ops.float_errors import own_errstate
+from runnext.ops.ufuncs import scipy_ufunc
 from runnext.tensor.lowering.calls import COMPARISONS, Byte, Call, Number, Unsigned
 
 # On the host a sum of up to this many floats has NumPy's bits, in a graph as it has inline.
@@ -129,7 +129,7 @@ def _name(ufunc: np.ufunc) -> str:
     name = ufunc.__name__
     if getattr(np, name, None) is ufunc:
         return name
-    is_special = getattr(sys.modules.get("scipy.special"), name, None) is ufunc
+    is_special = scipy_ufunc(name) is ufunc
     return f"special.{name}" if is_special else ""
 
 
