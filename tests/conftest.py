@@ -1,8 +1,8 @@
 import gc
 import inspect
-import re
 import signal
 import sys
+import threading
 
 import hypothesis
 import pytest
@@ -11,6 +11,7 @@ import runnext
 from runnext.core import monitor
 from runnext.race.modes import seed_in
 from runnext.race.simulation.run import current_run
+from support import LateDevice, run_child
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -23,7 +24,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 _frozen_for = None  # the file of tests
-_WAITS_ON_REAL_THREADS = re.compile(r"threading\.|run_child|LateDevice|eager_switching|ctrl_c")
+
+
+def _waits_on_real_threads(item):
+    """Whether a test uses a module, a helper or a fixture that race mode cannot schedule."""
+    function = inspect.unwrap(item.function)
+    used = [function.__globals__.get(name) for name in _names_in(function.__code__)]
+    return any(x is y for x in used for y in (threading, run_child, LateDevice)) or any(
+        name in item.fixturenames for name in ("eager_switching", "ctrl_c")
+    )
+
+
+def _names_in(code):
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,8 +51,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("exact_order"):
             return False
         return not is_raced or not (
-            item.get_closest_marker("not_in_race_mode")
-            or _WAITS_ON_REAL_THREADS.search(inspect.getsource(item.function))
+            item.get_closest_marker("not_in_race_mode") or _waits_on_real_threads(item)
         )
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
