@@ -154,6 +154,16 @@ def test_awaiting_another_library_s_object_is_a_clear_error(ex):
         ex.submit(main).result(PATIENCE)
 
 
+@pytest.mark.parametrize("sleep", [asyncio.sleep, trio.sleep], ids=["asyncio", "trio"])
+def test_a_task_that_needs_an_event_loop_is_told_once_what_to_do(ex, sleep):
+    async def outer():
+        await ex.submit(sleep, 0.1)
+
+    error = ex.submit(outer).exception(PATIENCE)
+    assert type(error) is RuntimeError
+    assert sum("await runnext.timer(seconds)" in note for note in error.__notes__) == 1
+
+
 def test_await_inside_blocking_is_a_clear_error(ex):
     async def main():
         with runnext.blocking():

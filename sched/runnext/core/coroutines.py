@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 _allocate = object.__new__
 
+# What asyncio and trio raise outside their event loops. Neither has a class for this error.
+_NO_LOOP_MESSAGES = ("no running event loop", "must be called from async context")
+_NO_LOOP_HINT = (
+    "An `async def` task runs on runnext's workers, and not in an event loop, so it cannot use "
+    "asyncio or trio. To sleep, use `await runnext.timer(seconds)`. To give a coroutine a loop of "
+    "its own, use `ex.submit(lambda: asyncio.run(main()))` or `ex.submit(trio.run, main)`."
+)
+
 
 class Timed(NamedTuple):
     """Yielded in place of a waiter that has a timeout, and so is on no cycle."""
@@ -44,7 +52,8 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
                 request = task._context.run(coroutine.throw, error)
         except StopIteration as stop:
             return stop.value
-        except BaseException:
+        except BaseException as failure:
+            _explain_missing_loop(failure)
             del task, error  # the traceback holds this frame
             raise
         kind = type(request)
@@ -74,6 +83,13 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
         parked.latch, parked.needs_all = Latch(task._scheduler.platform), True
     task._ticket = EMPTY  # it is spent, and every byte counts with many tasks parked
     return parked
+
+
+def _explain_missing_loop(error: BaseException) -> None:
+    message = error.args[0] if type(error) is RuntimeError and error.args else None
+    is_missing = type(message) is str and message in _NO_LOOP_MESSAGES
+    if is_missing and _NO_LOOP_HINT not in getattr(error, "__notes__", ()):
+        error.add_note(_NO_LOOP_HINT)
 
 
 class Parked(Wait):
