@@ -45,6 +45,39 @@ def test_the_report_shows_the_lines_side_by_side_and_marks_the_two_that_decide()
     assert f"  first: test_lines.py:{source}" in lines
 
 
+def drawn_in_either_order(ex):
+    numbers = [1, 2]
+
+    def draw():
+        a_name_that_makes_this_line_far_too_long_for_half_of_the_report = numbers.pop()
+        return a_name_that_makes_this_line_far_too_long_for_half_of_the_report
+
+    return ex.gather([ex.options(name=name).submit(draw) for name in ("left", "right")]).result()
+
+
+def test_lines_too_long_for_their_columns_are_listed_whole():
+    lines = str(failure(drawn_in_either_order)).splitlines()
+    marked = [line.split() for line in lines if line.startswith("  >")]
+    assert [(words[1], words[-1]) for words in marked] == [
+        ("'right'", "numbers.pop()"),
+        ("'left'", "numbers.pop()"),
+    ]
+
+
+def test_a_lock_is_suggested_only_if_the_two_tasks_overlap():
+    def counted(ex):
+        counts = {"n": 0}
+
+        def bump():
+            counts["n"] += 1
+
+        ex.gather([ex.submit(bump), ex.submit(bump)]).result()
+        return counts["n"]
+
+    assert "Fix: hold one lock" in str(failure(counted))
+    assert "Fix: give each its own copy" in str(failure(drawn_in_either_order))
+
+
 @pytest.mark.parametrize("switch", ["sync", "tasks"])
 def test_a_coarser_switch_misses_it_and_says_so(switch, caplog):
     with caplog.at_level(logging.INFO, "runnext"):

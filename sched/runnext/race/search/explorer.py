@@ -1,7 +1,8 @@
 """Trying many schedules, and reducing a failure to a short token and the two steps to blame."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import groupby
 
 from runnext.core.lowlevel import on_one_thread
 from runnext.race.actors import STREAM_AGE, Step
@@ -171,7 +172,7 @@ class Search:
         if token.spec == self._switched(PLAIN) and finding.kind in _NEEDS_BLAME:
             lines.append("It happens in the plain schedule, where tasks run as they are submitted.")
         elif is_blamed:
-            lines += _order_of(trace[token.early], trace[token.late], finding)
+            lines += _order_of(trace, trace[token.early], trace[token.late], finding)
         return finding.as_error(str(token), *lines, *self.changes, self._advice(str(token)))
 
     def _token(
@@ -211,10 +212,15 @@ def _changes(token: Token, attempt: Attempt) -> list[str]:
     return [f"{what}, so this may be another schedule. Explore the program again."]
 
 
-def _order_of(early: Step, late: Step, finding: Finding) -> list[str]:
+def _order_of(trace: Sequence[Step], early: Step, late: Step, finding: Finding) -> list[str]:
     fix = "pass one's future to the other, as an argument or in after=, or wait for it"
     if max(early.actor.age, late.actor.age) >= STREAM_AGE:
         fix = "wait for the event or the result of the transfer or kernel"
+    elif finding.kind is FailureKind.OTHER_RESULT and _do_not_overlap(trace, early, late):
+        fix = (
+            "give each its own copy of what they share, or make one wait for the other.\n"
+            "  A lock would not help, since either could take it first"
+        )
     elif (early.line and late.line) or early.actor.is_thread or late.actor.is_thread:
         fix = "hold one lock around all that belongs together, or make one wait for the other"
     if finding.text.startswith("deadlock: a cycle of locks"):
@@ -226,3 +232,10 @@ def _order_of(early: Step, late: Step, finding: Finding) -> list[str]:
         *(f"  {when + ':':7}{source_of(line)}" for when, line in lines.items() if line),
         f"Nothing orders the two. Fix: {fix}.",
     ]
+
+
+def _do_not_overlap(trace: Sequence[Step], early: Step, late: Step) -> bool:
+    """Whether all lines of one actor ran before any of the other's, which a lock allows too."""
+    pair = early.actor, late.actor
+    turns = groupby(step.actor for step in trace if step.line and step.actor in pair)
+    return bool(early.line and late.line) and len([*turns]) == 2

@@ -1,18 +1,17 @@
-"""A schedule as source lines, with a column for each task or thread."""
+"""A schedule as source lines, with a column for each task or thread if they fit."""
 
 import linecache
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import CodeType
 
 from runnext.core.lowlevel import printable
-from runnext.race.actors import Step
+from runnext.race.actors import Actor, Step
 from runnext.race.search.conflicts import conflicts
 
 _MAX_ROWS = 24
 _WIDTH = 120
-_NARROWEST = 24
 _INDENT = 4
 
 
@@ -39,22 +38,23 @@ def side_by_side(trace: Sequence[Step], deciding: Collection[int]) -> list[str]:
     if len(actors) < 2:
         return []
     files = {line[0].co_filename for place in kept if (line := rows[place][0].line)}
-    width = max(_NARROWEST, _WIDTH // len(actors))
+    titles = {actor: re.sub(r"[\w.]+<locals>\.", "", actor.title) for actor in actors}
 
-    def cell(text: str) -> str:
-        return (text if len(text) <= width - 2 else f"{text[: width - 5]}...").ljust(width)
+    def rows_after(prefixes: Mapping[Actor, str]) -> Iterator[str]:
+        for before, place in zip([-1, *kept], kept, strict=False):
+            step, is_marked = rows[place]
+            assert step.line is not None
+            if place != before + 1:
+                yield "    ..."
+            margin = ("  >" if is_marked else "").ljust(_INDENT)
+            yield margin + prefixes[step.actor] + source_of(step.line, with_file=len(files) > 1)
 
-    lines = [
-        " " * _INDENT
-        + "".join(cell(re.sub(r"[\w.]+<locals>\.", "", actor.title)) for actor in actors)
-    ]
-    for before, place in zip([-1, *kept], kept, strict=False):
-        step, is_marked = rows[place]
-        assert step.line is not None
-        if place != before + 1:
-            lines.append("    ...")
-        margin = ("  >" if is_marked else "").ljust(_INDENT + width * actors.index(step.actor))
-        lines.append(margin + cell(source_of(step.line, with_file=len(files) > 1)))
+    width, longest = _WIDTH // len(actors), max(map(len, titles.values())) + 2
+    heading = " " * _INDENT + "".join(title.ljust(width) for title in titles.values())
+    lines = [heading, *rows_after({actor: " " * width * at for at, actor in enumerate(actors)})]
+    if longest > width or any(len(line.rstrip()) > _INDENT + _WIDTH for line in lines):
+        # The code is never cut short. Each row then begins with the name of its task or thread.
+        lines = [*rows_after({actor: title.ljust(longest) for actor, title in titles.items()})]
     where = f" of {printable(os.path.basename(*files))}" if len(files) == 1 else ""
     return [f"The lines{where} that share objects, as they ran:", *map(str.rstrip, lines)]
 
