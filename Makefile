@@ -13,7 +13,7 @@ REPORT ?= gpu-report.json
 COMMIT ?= $(shell git describe --always --dirty 2>/dev/null)
 BEHAVIOUR := $(patsubst %,tests/core/test_%.py,async channels deadlock errors futures groups submitting timers waiting) \
 	$(patsubst %,tests/tensor/test_%.py,dispatch input order products) \
-	tests/memory/test_declared.py tests/memory/test_plain.py \
+	tests/memory/test_declared.py tests/memory/test_ndarrays.py \
 	tests/conformance/test_device_ops.py tests/conformance/test_functions.py
 DEPENDENT := tests/test_examples.py tests/dask_scheduler tests/stress/test_command.py \
 	$(patsubst %,tests/core/test_%.py,blas event_loops) tests/tracing/test_watching.py \

@@ -9,9 +9,9 @@ from runnext_devices.sync.forking import FORK_HANDLERS, LEAKED_AFTER_FORK
 
 
 class InFlight:
-    """Work that a stream has been given. `tally` is `Compute.tally` as it was before that."""
+    """Work that a stream has been given, with `Compute.bytes_issued` as it was before that."""
 
-    __slots__ = ("error", "event", "held", "stream_event", "tally")
+    __slots__ = ("bytes_issued", "error", "event", "held", "stream_event")
 
     def __init__(
         self,
@@ -19,13 +19,13 @@ class InFlight:
         event: Event,
         held: object,
         error: BaseException | None,
-        tally: int,
+        bytes_issued: int,
     ) -> None:
         self.stream_event = stream_event
         self.event = event
         self.held = held
         self.error = error
-        self.tally = tally
+        self.bytes_issued = bytes_issued
 
 
 class CompletionThread:
@@ -41,11 +41,11 @@ class CompletionThread:
         event: Event,
         held: object,
         error: BaseException | None = None,
-        tally: int = 0,
+        bytes_issued: int = 0,
     ) -> None:
         """Keep `held` alive until `stream_event` is reached, and then settle `event`."""
         try:
-            self.in_flight.append(InFlight(stream_event, event, held, error, tally))
+            self.in_flight.append(InFlight(stream_event, event, held, error, bytes_issued))
             self._service_thread.call(self._serve)
         except BaseException:  # Ctrl-C
             self._service_thread.call(self._serve)

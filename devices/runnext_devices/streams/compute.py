@@ -37,7 +37,7 @@ class Compute:
         self.uploader = uploader
         self.evictor = evictor
         self.namespace = context.driver.namespace
-        self.tally = 0  # the bytes of all results so far
+        self.bytes_issued = 0  # the bytes of all results so far
         self._window_bytes = context.driver.capacity() * _WINDOW_SHARE
 
     def obstacle(self) -> Event | None:
@@ -45,7 +45,10 @@ class Compute:
         in_flight = self.completions.in_flight
         try:
             # Two are always allowed, so that the device has its next kernel at hand.
-            if len(in_flight) >= WINDOW or self.tally - in_flight[1].tally > self._window_bytes:
+            if (
+                len(in_flight) >= WINDOW
+                or self.bytes_issued - in_flight[1].bytes_issued > self._window_bytes
+            ):
                 return in_flight[0].event
         except IndexError:
             pass
@@ -142,14 +145,14 @@ class KernelLaunch:
         self.kernel = None
         for buffer in self.written:
             buffer.last_write, buffer.spill, buffer.error = stream_event, None, failure
-        tally = compute.tally
+        bytes_issued = compute.bytes_issued
         for buffer, block in zip(self.outputs, results, strict=True):
             buffer.block, buffer.last_write, buffer.error = block, stream_event, failure
             evictor.track(buffer)
             blocks.append(block)
-            compute.tally += buffer.nbytes
+            compute.bytes_issued += buffer.nbytes
         compute.context.stats.launches += getattr(kernel, "launches", 1)
-        compute.completions.watch(stream_event, self.event, blocks, failure, tally)
+        compute.completions.watch(stream_event, self.event, blocks, failure, bytes_issued)
 
     def _fail(self, error: BaseException) -> None:
         self.kernel = None

@@ -71,7 +71,7 @@ class FunctionScope:
         try:
             with context.using(compute.stream):
                 stream_event = compute.stream.record()
-            compute.completions.watch(stream_event, event, self.blocks, None, compute.tally)
+            compute.completions.watch(stream_event, event, self.blocks, None, compute.bytes_issued)
         except Exception as error:
             event.settle(error)
         self.blocks = ()

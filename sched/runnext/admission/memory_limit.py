@@ -4,6 +4,9 @@ A task is held as a worker takes it, and not before it is queued: a thousand loa
 queues before the first has a result. When there is room again, the monitor queues one held task,
 which then has the *permit*. If waiting for room looks hopeless, `forced_progress.py` lets one start
 anyway.
+
+The monitor polls for room while tasks are held. An array can die on any thread, in the garbage
+collector or during Ctrl-C, and no Python code of ours should run there.
 """
 
 from collections import deque

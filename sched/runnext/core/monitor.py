@@ -6,7 +6,8 @@ whatever would be too costly for each task to do:
 - It wakes another worker when a task has outrun its estimate.
 - It adds an extra worker when the running tasks use next to no CPU. If `max_workers` was left
   unset, it does so quickly, since they are probably doing I/O. Otherwise it does so only if a task
-  is suspended, which may hold a lock that the running ones want.
+  is suspended, which may hold a lock that the running ones want. Under a bound that the user
+  set, the extra worker is restricted in which tasks it may start (see `worker.py`).
 - It searches for deadlock, for waits that lead back from another executor, and for stalls.
 - It lets the admission policies and the BLAS policy review their decisions.
 

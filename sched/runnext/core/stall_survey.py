@@ -126,6 +126,7 @@ class Survey:
             return None
         if (blockage := blockage_of(self._stacks.get(ident) or [innermost], task)) is None:
             return None
+        # A stack does not say which thread is awaited, so such a wait is stuck only if all are.
         return [WholeProcess] * (blockage is Blockage.THREAD)
 
     def _of_future(self, future: Future[Any], found: StuckSet) -> _Needs:

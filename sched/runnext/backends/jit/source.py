@@ -1,7 +1,8 @@
 """The LLVM module of a run: a loop over vectors, and a scalar one for less than one vector.
 
 The last vector overlaps the one before. So no lane is idle and could raise a flag, and nothing past
-the last element is touched.
+the last element is touched. A scalar tail would also take much of a short row's time. Since some
+elements are computed twice, no output may be an input.
 """
 
 from runnext.backends.jit.casts import as_stored, convert

@@ -2,9 +2,10 @@
 
 `Job(nodes, timed, memory)` takes nodes of the form `(work, tiles, after)`. The work is a capsule
 named "runnext.tiles", which points to a `Work` of `job.h`, or a callable that takes the tile's
-number. A callable may run on any thread, in that thread's context, and must not wait for a task.
-If Ctrl-C lands inside it, that tile is run again from its start. The job keeps `memory` alive,
-and is itself kept alive while any thread is inside a tile.
+number. A callable may run on any thread, in that thread's context, and must not wait for a task. If
+Ctrl-C lands inside it, that tile is run again from its start, since nobody can tell how far it got.
+So a callable must be safe to repeat. The job keeps `memory` alive, and is itself kept alive while
+any thread is inside a tile.
 
 The engine has no threads of its own. A job's *caller* works on it until it ends, so nothing depends
 on a free worker. The executor's parked threads sleep in C, and are woken there as *helpers*. Each

@@ -11,6 +11,7 @@ static uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 static bool attach(Job *job, Engine *engine)
 {
     uint32_t width = job->width ? job->width : 1, limit = smaller(width, engine->workers);
+    /* Unless its tiles may block, more threads than cores would only take turns. */
     job->crew_limit = job->may_block ? limit : smaller(limit, engine->cores);
     uint64_t seed = atomic_fetch_add(&engine->seed, SEED_STRIDE);
     if (!lanes_create(job, smaller(width, job->crew_limit + SPARE_LANES), seed))

@@ -32,7 +32,8 @@
 
 #include "job.h"
 
-/* About the time between two statements of a Python loop, and a few times that of a wake-up. */
+/* How long a thread without work spins, so that the next job finds it awake. It is about the time
+ * between two statements of a Python loop, and a few times that of a wake-up. */
 #ifndef SPIN_NANOSECONDS
 #define SPIN_NANOSECONDS 100000
 #endif

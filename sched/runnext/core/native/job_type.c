@@ -3,6 +3,7 @@
 #include "module.h"
 
 #define CAPSULE_NAME "runnext.tiles"
+/* The main thread looks for signals between tiles, so Ctrl-C leaves the job intact. */
 #define SIGNAL_CHECK_NANOSECONDS 40000000
 
 typedef struct JobObject JobObject;

@@ -48,6 +48,7 @@ Lane *lane_acquire(Job *job, uint32_t limit)
             return &job->lanes[i];
 }
 
+/* With `shuffle=`, the engine makes Go's random scheduling choices from the seed. */
 static void maybe_shuffle(Lane *lane, uint32_t *batch, uint32_t count)
 {
     if (lane->job->engine->is_shuffled)

@@ -163,7 +163,7 @@ def _poll(simulation: Simulation, call: Method, cases: Sequence[Case]) -> Any:
 
 @around(parking, "_shuffled")
 def _choose(simulation: Simulation, call: Method, cases: Sequence[Case]) -> list[Case]:
-    """The schedule says which of the ready cases fires."""
+    """The schedule says which ready case fires, so that choice is explored and replayed too."""
     ready = [case for case in cases if case.is_ready()]
     first = simulation.choose_among(len(ready))
     return [*ready[first : first + 1], *cases]

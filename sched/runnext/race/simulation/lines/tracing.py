@@ -11,8 +11,6 @@ from runnext.race.simulation.code_origin import Origin, origin_of
 from runnext.race.simulation.lines.points import Point, points_of
 from runnext.race.simulation.primitives import clocks
 
-OnPoint = Callable[[FrameType, Point], None]
-
 _TOOLS = (4, 3, 5, 2)  # the first two have no customary owner
 
 
