@@ -32,7 +32,7 @@ demo: $(VENV)/.has-demo
 compile: $(VENV)/.has-test
 	$(BIN)/python build_engine.py
 
-# About five minutes on two cores. JOBS=0 runs it in one process.
+# It uses every core. JOBS=0 runs it in one process.
 test: $(VENV)/.has-test
 	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 

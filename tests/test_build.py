@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -21,6 +22,15 @@ REPORT = """
     import runnext
     from runnext_stress.inventory import environment
     print(runnext.Executor(2).submit(int, "7").result(), environment()["compiled"])
+"""
+ARRAYS = """
+    import numpy as np
+    import runnext
+    def distance(x, y):
+        return np.sqrt(x**2 + y**2)
+    x = np.full(1_000_000, 3.0)
+    tensor = runnext.default_executor().tensor(x)
+    print(runnext.parallel(distance)(x, 4.0).max(), distance(tensor, 4.0).numpy().max())
 """
 
 compiled_only = pytest.mark.skipif(not IS_COMPILED, reason="needs the native engine")
@@ -53,12 +63,16 @@ def test_the_variable_turns_the_engine_off_and_takes_no_other_words():
 
 
 @compiled_only
-def test_a_binary_from_other_sources_is_not_used(copy):
+@pytest.mark.parametrize("edited", [f"{NATIVE}/job.h", "devices/runnext_devices/cpu/kernels.h"])
+def test_a_binary_from_other_sources_is_not_used(copy, edited):
     paths = [copy / name for name in SOURCE_ROOTS]
     assert run_child(REPORT, env=environment(*paths)).stdout == "7 True\n"
-    with (copy / NATIVE / "job.h").open("a") as header:
+    with (copy / edited).open("a") as header:
         header.write("\n")
     assert run_child(REPORT, env=environment(*paths)).stdout == "7 False\n"
+    (copy / "arrays.py").write_text(textwrap.dedent(ARRAYS))
+    computed = python(copy, "arrays.py", PYTHONPATH=environment(*paths)["PYTHONPATH"])
+    assert (computed.stdout, computed.stderr) == ("5.0 5.0\n", "")
     demanded = run_child(REPORT, env=environment(*paths, RUNNEXT_COMPILED="1"))
     assert "ImportError: RUNNEXT_COMPILED is 1, but" in demanded.stderr
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runnext.backends.native import extension
-from runnext.core.lowlevel import IS_COMPILED, usable_cpus
+from runnext.core.lowlevel import usable_cpus
 from runnext_devices.cuda.discovery import describe_card, survey
 from runnext_devices.sync.platform import SYSTEM
 
@@ -28,6 +28,6 @@ def environment() -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "gil": SYSTEM.has_gil,
-        "compiled": IS_COMPILED and extension.is_available(),
+        "compiled": extension.is_available(),
         "numpy": np.__version__,
     }

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from runnext.core.lowlevel import IS_COMPILED
 from runnext_devices import extensions
 
-_IS_LOADED = extensions.load("runnext_devices.cpu._kernels")
+# Only the engine's queues can run these kernels, and either binary may be stale without the other.
+_IS_LOADED = IS_COMPILED and extensions.load("runnext_devices.cpu._kernels")
 
 if TYPE_CHECKING or _IS_LOADED:
     from runnext_devices.cpu import _kernels as kernels
