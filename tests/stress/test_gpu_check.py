@@ -97,6 +97,7 @@ def test_marked_tests_are_run_and_counted_and_other_modules_not_imported(tmp_pat
     (tmp_path / "tests" / "test_card.py").write_text(SAMPLE.format(mark="gpu"))
     (tmp_path / "tests" / "test_other.py").write_text("import no_such_package")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(suite, "PATHS", ["test_card.py"])
     (step,) = [x for x in steps.plan(["-k", "not unwanted"], tmp_path) if x.name == "tests"]
     result = steps.run(step)["result"]
     assert [result[x] for x in ("passed", "failed", "errors", "skipped")] == [2, 1, 1, 1]
@@ -111,7 +112,9 @@ def test_marked_tests_are_run_and_counted_and_other_modules_not_imported(tmp_pat
 
 def test_no_marked_test_of_this_session_is_missed(request):
     marked = {item.path for item in request.session.items if item.get_closest_marker("gpu")}
-    assert marked | {TESTS / "nn" / "test_calls.py"} <= set(suite.modules(TESTS))
+    listed = [TESTS / path for path in suite.PATHS]
+    assert all(path.exists() for path in listed)
+    assert [path for path in marked if not any(map(path.is_relative_to, listed))] == []
 
 
 def test_the_modules_load_without_other_packages():

@@ -1,6 +1,5 @@
 """The tests marked `gpu`: which modules have them, and what came of them."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -8,25 +7,16 @@ from xml.etree import ElementTree
 
 from runnext_stress.bench.model import is_installed
 
-_MARKED = re.compile(r"mark\.gpu\b|\bALL_KINDS\b")
+# Under tests/. The other modules import packages that a machine with a GPU may lack.
+PATHS = ("autodiff/test_rules.py", "conformance", "devices", "nn", "tensor/test_placement.py")
 _OUTCOMES = {"failure": "failed", "error": "errors", "skipped": "skipped"}
 _DETAIL_LINES = 40
-
-
-def modules(folder: Path) -> list[Path]:
-    """Told by their text or their conftest's, since the others import packages of all kinds."""
-
-    def is_marked(path: Path) -> bool:
-        return path.exists() and bool(_MARKED.search(path.read_text("utf-8")))
-
-    found = sorted(folder.rglob("test_*.py"))
-    return [x for x in found if is_marked(x) or is_marked(x.with_name("conftest.py"))]
 
 
 def arguments(folder: Path) -> list[str]:
     """For a pytest that loads no plugin by itself, as another plugin's warning would be fatal."""
     plugins = ["-p", "timeout", *(["-p", "xdist"] if is_installed("xdist") else [])]
-    return ["-q", "-m", "gpu", *plugins, *map(str, modules(folder))]
+    return ["-q", "-m", "gpu", *plugins, *(str(folder / path) for path in PATHS)]
 
 
 def outcome(junit_xml: Path) -> dict[str, Any]:
