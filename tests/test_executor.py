@@ -214,11 +214,11 @@ def test_a_submit_that_shutdown_overtakes_is_refused_even_if_a_worker_is_quicker
     scheduler = ex._scheduler
     enqueue = scheduler.enqueue
 
-    def overtaken(_, ticket, *rest):
-        (task,) = ticket
+    def overtaken(_, cell, *rest):
+        (task,) = cell
         (other := threading.Thread(target=ex.shutdown)).start()
         other.join()
-        enqueue(ticket, *rest)
+        enqueue(cell, *rest)
         until(task.done)
 
     monkeypatch.setattr(type(scheduler), "enqueue", overtaken)

@@ -36,7 +36,7 @@ def test_no_list_or_dict_is_copied_by_its_method():
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Attribute):
             kind = ast.unparse(node.annotation).partition("[")[0]
             kinds.setdefault(node.target.attr, set()).add(kind)
-    shared = {name for name, seen in kinds.items() if seen & {"list", "dict", "Ticket"}}
+    shared = {name for name, seen in kinds.items() if seen & {"list", "dict", "ClaimCell"}}
     shared -= {name for name, seen in kinds.items() if seen & {"set", "deque"}}  # which are safe
     assert {"writes", "blocked", "idle"} <= shared
     assert not [

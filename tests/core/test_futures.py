@@ -208,7 +208,7 @@ def test_the_scheduler_keeps_no_result_alive(single, no_collector):
             children.pop(0).result()
         if not SYSTEM.has_gil:  # the last is freed when the thread that made it next runs
             until(lambda: not alive)
-        return len(alive)  # their tickets are still queued
+        return len(alive)  # their cells are still queued
 
     assert single.submit(parent).result() == 0
     single.submit(make, single.submit(make), single.gather([single.submit(make)])).result()

@@ -28,9 +28,9 @@ class Turnstile(AdmissionPolicy):
     def __init__(self):
         self.waiting = []
 
-    def admit(self, task, ticket):
+    def admit(self, task, cell):
         if task._name == "held":
-            self.waiting.append(lambda: task._scheduler.release(task, ticket))
+            self.waiting.append(lambda: task._scheduler.release(task, cell))
         return task._name != "held"
 
 

@@ -61,7 +61,7 @@ class Value:
     pass
 
 
-def tickets_for(ex, start):
+def cells_for(ex, start):
     with workers_held(ex):
         start()
         return len(ex._scheduler.pool.global_queue)
@@ -72,7 +72,7 @@ def tickets_for(ex, start):
     [[CALLS], [[*CALLS]], [np.arange(200)], [itertools.repeat(0), CALLS], [CALLS, range(10**30)]],
 )
 def test_a_long_map_queues_one_task_for_each_worker(ex, inputs):
-    assert tickets_for(ex, lambda: ex.map(slice, *inputs)) == 2
+    assert cells_for(ex, lambda: ex.map(slice, *inputs)) == 2
 
 
 def test_a_cheap_function_s_calls_share_tasks(single, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_stretch_teaches_the_cost_of_one_call():
 def test_a_function_that_is_known_to_be_slow_has_a_task_for_each_call(single):
     cost = single._scheduler.costs.of(abs)
     cost.seconds = cost.last_seconds = 1.0
-    assert tickets_for(single, lambda: single.map(abs, CALLS)) == len(CALLS)
+    assert cells_for(single, lambda: single.map(abs, CALLS)) == len(CALLS)
 
 
 @pytest.mark.parametrize("length", [40, 41, 64, 65, 150, 192])

@@ -65,8 +65,8 @@ def test_the_search_for_an_op_reads_a_queue_that_changes(single):
         """As without the GIL, where another thread may come between two items."""
 
         def __iter__(self):
-            for ticket in super().__iter__():
-                yield ticket
+            for cell in super().__iter__():
+                yield cell
                 self.append([])
 
         def copy(self):
@@ -76,7 +76,7 @@ def test_the_search_for_an_op_reads_a_queue_that_changes(single):
     with workers_held(single):
         picker.global_queue = Changing([[]])
         try:
-            assert picker.internal_ticket() is None
+            assert picker.internal_cell() is None
         finally:
             picker.global_queue = queue
 

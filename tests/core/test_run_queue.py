@@ -20,14 +20,14 @@ def filled(count, capacity=CAPACITY):
     return queue
 
 
-def items(tickets):
-    return [ticket[0] for ticket in tickets]
+def items(cells):
+    return [cell[0] for cell in cells]
 
 
 def test_a_queue_is_fifo_up_to_its_capacity():
     for count in range(CAPACITY + 1):
         queue = filled(count)
-        assert items(queue.tickets) == list(range(count))
+        assert items(queue.cells) == list(range(count))
         assert not queue.overflow
         assert queue.take_slot() is None
 
@@ -39,13 +39,13 @@ def test_the_slot_runs_first_and_its_last_occupant_goes_to_the_tail():
     queue.put_next(["b"])
     assert queue.take_slot() == ["b"]
     assert queue.take_slot() is None
-    assert items(queue.tickets) == [0, 1, 2, "a"]
+    assert items(queue.cells) == [0, 1, 2, "a"]
 
 
 def test_overflow_moves_the_older_half_and_the_newcomer():
     queue = filled(CAPACITY + 1)
     assert items(queue.overflow) == [*range(128), CAPACITY]
-    assert items(queue.tickets) == list(range(128, CAPACITY))
+    assert items(queue.cells) == list(range(128, CAPACITY))
     assert queue.overflows == 1
 
 
@@ -55,8 +55,8 @@ def test_a_queue_never_exceeds_its_capacity_and_loses_nothing(put):
     queue.put_next([-1])
     for item in range(50):
         put(queue, [item])
-        assert len(queue.tickets) - queue.slot_full <= 4
-    assert sorted(items([*queue.tickets, *queue.overflow])) == list(range(-1, 50))
+        assert len(queue.cells) - queue.slot_full <= 4
+    assert sorted(items([*queue.cells, *queue.overflow])) == list(range(-1, 50))
 
 
 def test_a_thief_takes_the_older_half_rounded_up():
@@ -64,7 +64,7 @@ def test_a_thief_takes_the_older_half_rounded_up():
         queue = filled(count)
         half = (count + 1) // 2
         assert items(queue.grab(slot_too=False)) == list(range(half))
-        assert items(queue.tickets) == list(range(half, count))
+        assert items(queue.cells) == list(range(half, count))
 
 
 def test_the_slot_is_stolen_only_when_allowed_and_only_last():
@@ -93,14 +93,14 @@ def test_a_queue_that_holds_a_task_never_looks_empty(first, second):
     seen = []
 
     def look(frame, event, arg):
-        seen.append(bool(queue.tickets))
+        seen.append(bool(queue.cells))
         return look
 
     before = sys.gettrace()
     sys.settrace(look)
     try:
         second(queue, ["b"])
-        queue.take_slot() or queue.tickets.popleft()
+        queue.take_slot() or queue.cells.popleft()
     finally:
         sys.settrace(before)
     assert len(seen) > 5
@@ -120,12 +120,12 @@ def test_an_owner_and_two_thieves_take_each_task_once(eager_switching):
         thief.start()
     for item in range(count):
         (queue.put if item % 3 else queue.put_next)([item])
-        if item % 5 == 0 and (ticket := queue.take_slot()):
-            taken.append(ticket)
+        if item % 5 == 0 and (cell := queue.take_slot()):
+            taken.append(cell)
     finished.set()
     for thief in thieves:
         thief.join()
-    assert sorted(items([*taken, *queue.tickets, *queue.overflow])) == list(range(count))
+    assert sorted(items([*taken, *queue.cells, *queue.overflow])) == list(range(count))
 
 
 @pytest.mark.parametrize("count", range(1, 65))
@@ -143,7 +143,7 @@ def test_a_ranked_task_passes_only_later_ranks_and_keeps_the_bound():
     queue.put_next([SimpleNamespace(_rank=20)])
     assert not queue.put_by_rank([SimpleNamespace(_rank=10)], 10)
     assert queue.put_by_rank([SimpleNamespace(_rank=5)], 5)
-    assert [task._rank for task in items(queue.tickets)] == [0, 3, 5, 9, 20]
+    assert [task._rank for task in items(queue.cells)] == [0, 3, 5, 9, 20]
     assert queue.put_by_rank([SimpleNamespace(_rank=4)], 4)
-    assert [task._rank for task in items([*queue.overflow, *queue.tickets])] == [0, 3, 4, 5, 9, 20]
+    assert [task._rank for task in items([*queue.overflow, *queue.cells])] == [0, 3, 4, 5, 9, 20]
     assert len(queue.overflow) == 2

@@ -152,7 +152,7 @@ def test_under_the_gil_a_second_worker_with_cheap_tasks_steps_down(ex):
     assert not scheduler.picker._should_park(second)
     scheduler.has_gil = True
     assert scheduler.picker._should_park(second)
-    assert (len(second.queue.tickets), len(scheduler.pool.global_queue)) == (0, 1)
+    assert (len(second.queue.cells), len(scheduler.pool.global_queue)) == (0, 1)
     assert not scheduler.picker._should_park(second), "the first has made no progress since"
     scheduler.pool.global_queue.clear()
     scheduler.pool.idle.extend([first, second])

@@ -25,8 +25,8 @@ def queue_successor(carrier):
         carrier._queue_successor(carrier._batch)
 
 
-def append(queue, ticket):
-    queue.append(ticket)
+def append(queue, cell):
+    queue.append(cell)
 
 
 BUGS = {

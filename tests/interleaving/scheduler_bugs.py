@@ -27,27 +27,27 @@ from runnext.core.suspension import Suspender
 from runnext.core.task import Task
 
 
-def notify_and_then_queue(scheduler, ticket, cost, is_new=False, rank=0):
+def notify_and_then_queue(scheduler, cell, cost, is_new=False, rank=0):
     scheduler.pool.notify(urgent=cost.seconds > scheduler.costly_seconds)
-    scheduler.pool.global_queue.append(ticket)
+    scheduler.pool.global_queue.append(cell)
 
 
-def read_and_then_popleft(tickets):
-    ticket = tickets[0]
-    tickets.popleft()
-    return ticket
+def read_and_then_popleft(cells):
+    cell = cells[0]
+    cells.popleft()
+    return cell
 
 
-def read_and_then_clear(ticket):
-    task = ticket[0]
-    ticket.clear()
+def read_and_then_clear(cell):
+    task = cell[0]
+    cell.clear()
     return task
 
 
 def copy_and_then_take(queue, count):
-    tickets = list(queue.tickets)[:count]
+    cells = list(queue.cells)[:count]
     queue._take_oldest(count)
-    return tickets
+    return cells
 
 
 def mark_done(runner, task):

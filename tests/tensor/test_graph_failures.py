@@ -158,10 +158,10 @@ def test_ctrl_c_just_after_a_graph_is_queued_leaves_shutdown_nothing_to_wait_for
         monkeypatch.setattr(Scheduler, "enqueue", interrupted_enqueue)
         submit(scheduler, graph, *rest)
 
-    def interrupted_enqueue(scheduler, ticket, *rest):
+    def interrupted_enqueue(scheduler, cell, *rest):
         monkeypatch.undo()
-        enqueue(scheduler, ticket, *rest)
-        until(lambda: not ticket)
+        enqueue(scheduler, cell, *rest)
+        until(lambda: not cell)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Scheduler, "submit", submit_once_ready)

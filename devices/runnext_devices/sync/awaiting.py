@@ -23,7 +23,7 @@ class Completion(Protocol):
         """Call `wake` once done, at once if that is now. Returns the way to unsubscribe."""
 
 
-class Loop(Protocol):
+class EventLoop(Protocol):
     """A module of `eventloops`."""
 
     Cancelled: type[BaseException]
@@ -56,7 +56,7 @@ def in_event_loop() -> bool:
     return _in_asyncio() or _trio_says("in_trio_run")
 
 
-def running_loop() -> Loop | None:
+def running_loop() -> EventLoop | None:
     """What drives the calling coroutine. None means runnext itself."""
     if _trio_says("in_trio_task"):
         return _load("trio")
@@ -89,8 +89,8 @@ def until_done(completion: Completion) -> Generator[Any, None, None]:
 
 
 @cache
-def _load(name: str) -> Loop:
-    return cast("Loop", import_module(f"runnext_devices.sync.eventloops.{name}"))
+def _load(name: str) -> EventLoop:
+    return cast("EventLoop", import_module(f"runnext_devices.sync.eventloops.{name}"))
 
 
 def _trio_says(question: str) -> bool:

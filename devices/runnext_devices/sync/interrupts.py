@@ -22,10 +22,10 @@ from typing import Any
 from runnext_devices.sync.forking import FORK_HANDLERS
 
 
-def pop_into(taken: list[Any], ticket: list[Any]) -> bool:
-    """Move the ticket's item, if it has one, so that it is always in one list or the other."""
+def pop_into(taken: list[Any], cell: list[Any]) -> bool:
+    """Move the cell's item, if it has one, so that it is always in one list or the other."""
     try:
-        taken.extend(map(list.pop, (ticket,)))
+        taken.extend(map(list.pop, (cell,)))
     except IndexError:
         return False
     return True

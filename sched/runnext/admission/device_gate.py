@@ -13,7 +13,7 @@ from heapq import heappop, heappush
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from runnext.core.lowlevel import DONE, AdmissionPolicy, Future, Scheduler, Task, Ticket
+from runnext.core.lowlevel import DONE, AdmissionPolicy, ClaimCell, Future, Scheduler, Task
 from runnext_devices.device import Device
 
 
@@ -41,13 +41,13 @@ class DeviceGate(AdmissionPolicy):
         # Weak, as a failed device holds its errors, whose frames may hold the executor.
         self._lines: WeakKeyDictionary[Device, _Line] = WeakKeyDictionary()
 
-    def admit(self, task: Task[Any], ticket: Ticket) -> bool | None:
+    def admit(self, task: Task[Any], cell: ClaimCell) -> bool | None:
         call, *_ = task._call()
         if not isinstance(call, GatedCall):
             return None
         with self.lock:
             line = self._lines.setdefault(call.device, _Line())
-            turn = call.turn = Turn(self, line, partial(self._scheduler.release, task, ticket))
+            turn = call.turn = Turn(self, line, partial(self._scheduler.release, task, cell))
             is_first = line.holder is None
             if is_first:
                 line.holder = turn

@@ -17,13 +17,13 @@ from runnext.admission.accounting import Meter
 from runnext.admission.forced_progress import ForcedProgress
 from runnext.core.lowlevel import (
     AdmissionPolicy,
+    ClaimCell,
     EventFuture,
     Future,
     NextTask,
     Runner,
     Scheduler,
     Task,
-    Ticket,
     Worker,
     current,
 )
@@ -35,7 +35,7 @@ _MANY_READERS = 32  # of one result, each of which is then unlikely to free it
 class MemoryLimit(AdmissionPolicy):
     """Holds back *roots*: users' tasks that free no result by ending.
 
-    A held task is back in its ticket, so it can be cancelled, or run for a task that waits for it.
+    A held task is back in its cell, so it can be cancelled, or run for a task that waits for it.
     """
 
     def __init__(self, limit: int) -> None:
@@ -51,9 +51,9 @@ class MemoryLimit(AdmissionPolicy):
         # Guarded by the transition lock, which a cancel takes too:
         self.is_holding = False  # also while a permit is out
         self.starts = 0  # of tasks that were held
-        self._continuations: deque[Ticket] = deque()  # they go on with work that has begun
-        self._roots: deque[Ticket] = deque()
-        self._permit: Ticket = []  # of the one that the monitor has queued again
+        self._continuations: deque[ClaimCell] = deque()  # they go on with work that has begun
+        self._roots: deque[ClaimCell] = deque()
+        self._permit: ClaimCell = []  # of the one that the monitor has queued again
         self._permit_is_free = False  # it needs no room
 
     def on_submit(self, task: Task[Any]) -> None:
@@ -71,8 +71,8 @@ class MemoryLimit(AdmissionPolicy):
         return partial(self._next_task, next_task)
 
     def held(self) -> list[Task[Any]]:
-        tickets = (*self._continuations.copy(), *self._roots.copy())
-        return [task for ticket in tickets for task in [*ticket]]
+        cells = (*self._continuations.copy(), *self._roots.copy())
+        return [task for cell in cells for task in [*cell]]
 
     def exempt(self, task: Task[Any]) -> bool:
         """Let a held task start, since another waits for it. False if it was already exempt."""
@@ -120,16 +120,16 @@ class MemoryLimit(AdmissionPolicy):
     def requeue_first(self, *, needs_no_room: bool) -> Task[Any] | None:
         """Queue the first held task, or the one with the permit again."""
         if not self._permit:
-            if (ticket := self._first_held()) is None:
+            if (cell := self._first_held()) is None:
                 return None
-            self._permit = ticket
+            self._permit = cell
             (self._continuations or self._roots).popleft()
         self._permit_is_free = needs_no_room
         task: Task[Any] | None = next(iter([*self._permit]), None)
         self.scheduler.requeue(self._permit, may_add_worker=needs_no_room)
         return task
 
-    def _first_held(self) -> Ticket | None:
+    def _first_held(self) -> ClaimCell | None:
         for queue in (self._continuations, self._roots):
             while queue:
                 if queue[0]:
@@ -148,9 +148,9 @@ class MemoryLimit(AdmissionPolicy):
         return self.meter.live_bytes() < self.headroom and load.is_at_rest(others_awake=1)
 
     def _claim_held(self) -> Task[Any] | None:
-        while (ticket := self._first_held()) is not None:
+        while (cell := self._first_held()) is not None:
             try:
-                task: Task[Any] = ticket.pop()
+                task: Task[Any] = cell.pop()
             except IndexError:  # a task that waits for it was quicker
                 continue
             self.starts += 1
@@ -160,7 +160,7 @@ class MemoryLimit(AdmissionPolicy):
 
     def _hold(self, task: Task[Any], worker: Worker) -> bool:
         """Hold a task that a worker has just taken, if it must wait. Return whether it is held."""
-        had_permit = task._ready_ticket() is self._permit
+        had_permit = task._ready_cell() is self._permit
         has_room = self.meter.has_room()
         if had_permit:
             self._permit = []
@@ -177,13 +177,13 @@ class MemoryLimit(AdmissionPolicy):
         if not self.scheduler.start_reviews():
             self._first_held()
             return False
-        ticket = task._unclaim()
+        cell = task._unclaim()
         if had_permit:
-            self._continuations.appendleft(ticket)
+            self._continuations.appendleft(cell)
         elif task._inputs or vars(task).get("_is_child"):
-            self._continuations.append(ticket)
+            self._continuations.append(cell)
         else:
-            self._roots.append(ticket)
+            self._roots.append(cell)
         return True
 
     def _is_root(self, task: Task[Any]) -> bool:

@@ -3,7 +3,7 @@
 It follows Go's runtime. A *task* (Go's G) is a call and its future. A *runner* (M) is a thread. A
 *worker* (P) is a permit to run tasks, with its own queue, and a runner holds at most one.
 
-A *ticket* is a list of one item, and whoever pops the item owns it. Queues hold tickets and not
+A *claim cell* is a list of one item, and whoever pops the item owns it. Queues hold cells and not
 tasks. So running, cancelling and stealing a task need no lock, a task that was taken elsewhere
 leaves only an empty list behind, and queueing it twice is harmless.
 

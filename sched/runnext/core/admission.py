@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 
 if TYPE_CHECKING:
     from runnext.core.runner import Runner
@@ -30,10 +30,10 @@ class AdmissionPolicy:
     def on_submit(self, task: "Task[Any]") -> None:
         """Before anything else hears of the task."""
 
-    def admit(self, task: "Task[Any]", ticket: Ticket) -> bool | None:
+    def admit(self, task: "Task[Any]", cell: ClaimCell) -> bool | None:
         """For a ready task, or the next step of an `async def` one. None asks the next policy.
 
-        After False, call `Scheduler.release(task, ticket)`, from any thread.
+        After False, call `Scheduler.release(task, cell)`, from any thread.
         """
         return None
 

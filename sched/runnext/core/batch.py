@@ -129,7 +129,7 @@ class Batch:
             raise
 
     def backlog(self) -> int:
-        """The unclaimed calls that have no ticket of their own in a queue."""
+        """The unclaimed calls that have no cell of their own in a queue."""
         return max(len(self.unclaimed) - self.width, 0)
 
     def cancel(self) -> None:
@@ -156,7 +156,7 @@ class Batch:
         """Cancel the unstarted carriers once no call is left, or a group would wait for them."""
         self.scheduler.batches.pop(self, None)
         for carrier in [*self.carriers]:
-            if carrier._ticket:
+            if carrier._cell:
                 carrier.cancel()
 
     def wake_reader(self) -> None:
@@ -234,9 +234,9 @@ class Carrier(Task[Any]):
             scope.watch(successor)
         successor._is_ready = True
         if batch.is_nested:  # a task's own tasks keep no order, and must not starve the others
-            scheduler.enqueue(successor._ticket, cost)
+            scheduler.enqueue(successor._cell, cost)
         else:
-            batch.pool.global_queue.appendleft(successor._ticket)
+            batch.pool.global_queue.appendleft(successor._cell)
             batch.pool.notify(urgent=cost.seconds > scheduler.costly_seconds)
 
     def _stand_for_call(self, batch: Batch) -> None:
@@ -308,7 +308,7 @@ class Carrier(Task[Any]):
         self._stand_for_call(batch)
         if self.index == 0:
             batch.retire()
-            # Spent tickets look like work, for which the runner would keep its BLAS request.
+            # Spent cells look like work, for which the runner would keep its BLAS request.
             queue = batch.pool.global_queue
             if len(queue) <= batch.width and not any(queue.copy()):
                 batch.pool.drop_spent_head()
@@ -399,4 +399,4 @@ class _Turn(Future[None]):
         """The carrier that is on the call. Any other would claim it, as it is the oldest."""
         carriers = [*self._carriers]
         on_it = [carrier for carrier in carriers if carrier.index == self.index]
-        return on_it or [carrier for carrier in carriers if carrier._ready_ticket()][-1:]
+        return on_it or [carrier for carrier in carriers if carrier._ready_cell()][-1:]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
-from runnext.core.blas_requests import Limit, RequestSet, ThreadRequest
+from runnext.core.blas_requests import BlasLimit, RequestSet, ThreadRequest
 from runnext.core.settings import usable_cpus
 from runnext_devices.sync.forking import FORK_HANDLERS
 from runnext_devices.sync.platform import SYSTEM, Thread
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _FIRST_RETRY = 0.001
 _LONGEST_RETRY = 0.1
-_UNKNOWN = Limit(0, False)  # while someone else has reserved the setting
+_UNKNOWN = BlasLimit(0, False)  # while someone else has reserved the setting
 
 _RESERVATION = getattr(OpenBLASController, "_SHARED_STATE", None)
 if _RESERVATION is not None:
@@ -41,7 +41,7 @@ class _Library:
         # By thread, or 0 for all: the setting that we found, and those that may be our doing.
         self.changes: dict[int, tuple[int, tuple[int, ...]]] = {}
 
-    def follow(self, limit: Limit | None) -> None:
+    def follow(self, limit: BlasLimit | None) -> None:
         key = get_ident() if self.is_per_thread else 0
         now = self.controller.num_threads
         found, ours = self.changes.get(key, (now, ()))
@@ -65,7 +65,7 @@ class _Governor:
         self._lock = SYSTEM.reentrant_lock()
         # Guarded by the lock:
         self._requests: dict[ThreadRequest, None] = {}
-        self._applied: Limit | None = None  # to the process-wide libraries
+        self._applied: BlasLimit | None = None  # to the process-wide libraries
         self._libraries: dict[str, _Library] = {}
         self._modules_at_scan = self._cores = 0
         self._setter = 0  # the thread that may have reserved the setting in our name

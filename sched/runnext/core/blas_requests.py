@@ -114,7 +114,7 @@ class ShareRequest(ThreadRequest):
         return None if cores is None else cores < _ASLEEP_CORES
 
 
-class Limit(NamedTuple):
+class BlasLimit(NamedTuple):
     threads: int
     is_exact: bool  # it holds even if the setting that we found is lower
 
@@ -131,7 +131,7 @@ class RequestSet:
         if sum([request.load.cores or 0.0 for request in self._asleep]) >= _CROWD_CORES:
             self._asleep.clear()
 
-    def process_limit(self) -> Limit | None:
+    def process_limit(self) -> BlasLimit | None:
         """For a library with one setting. The lowest request wins."""
         numbers = [each.threads for each in self._requests if not isinstance(each, ShareRequest)]
         computing = [
@@ -143,9 +143,9 @@ class RequestSet:
             now = perf_counter()
             small = [request.threads for request in computing if now < request.small_until]
             numbers += small or [self._share(self._asleep)]
-        return Limit(min(numbers), not computing) if numbers else None
+        return BlasLimit(min(numbers), not computing) if numbers else None
 
-    def thread_limit(self) -> Limit | None:
+    def thread_limit(self) -> BlasLimit | None:
         """For a library with a setting for each thread, which no other thread can change later.
 
         So a task gets its share at once, even if it is expected to be short or to sleep.
@@ -157,7 +157,7 @@ class RequestSet:
         if not is_exact:
             # A sleeper may well wake when the others do.
             numbers.append(self._share(self._asleep if self._asleep.isdisjoint(own) else ()))
-        return Limit(min(numbers), is_exact) if numbers else None
+        return BlasLimit(min(numbers), is_exact) if numbers else None
 
     def _share(self, asleep: Collection[ShareRequest]) -> int:
         threads = {request.thread for request in self._requests if request not in asleep}

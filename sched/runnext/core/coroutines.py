@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runnext.core.current import current
 from runnext.core.future import EMPTY, Future
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.waitable import Wait
 from runnext.core.waiter import INTERRUPTED, Waiter
 from runnext_devices.sync.awaiting import Completion, Park
@@ -69,7 +69,7 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
         else:
             break
     parked = _allocate(Parked)  # with no `__init__`, which would re-enter the interpreter through C
-    parked.tasks, parked.func, parked.ticket = (task,), coroutine, [task]
+    parked.tasks, parked.func, parked.cell = (task,), coroutine, [task]
     parked.needs_all = parked.is_endless = parked.is_elsewhere = False
     parked.error = parked.leads_back = parked.until = None
     if kind is Waiter:
@@ -81,7 +81,7 @@ def advance(runner: "Runner", task: "Task[Any]", coroutine: "CoroutineType[Any, 
         parked.until = until = None if request is None else request.until
         parked.futures = (until,) if isinstance(until, Future) else ()
         parked.latch, parked.needs_all = Latch(task._scheduler.platform), True
-    task._ticket = EMPTY  # it is spent, and every byte counts with many tasks parked
+    task._cell = EMPTY  # it is spent, and every byte counts with many tasks parked
     return parked
 
 
@@ -95,9 +95,9 @@ def _explain_missing_loop(error: BaseException) -> None:
 class Parked(Wait):
     """Takes the place of a task's function between two steps, and is the record of that wait."""
 
-    __slots__ = ("func", "ticket", "until")
+    __slots__ = ("cell", "func", "until")
 
-    ticket: Ticket  # not the task's own, as it can no longer be cancelled
+    cell: ClaimCell  # not the task's own, as it can no longer be cancelled
     func: "CoroutineType[Any, Any, Any]"  # spelled as in `partial`, to lend the task its name
     until: Completion | None  # None for a bare yield, or if the latch is a waiter
 
@@ -123,12 +123,12 @@ class Parked(Wait):
         task._fn, task._args, task._kwargs = self, (), None
         if self.until is None:
             latch.set()
-            scheduler.pool.global_queue.append(self.ticket)
+            scheduler.pool.global_queue.append(self.cell)
             scheduler.pool.notify(urgent=False)
             if (demand := task._demand) is not None:
                 demand.add(task)
             return
-        latch.wake = partial(scheduler.queue_step, task, self.ticket)
+        latch.wake = partial(scheduler.queue_step, task, self.cell)
         scheduler.begin_wait(self)
         self.until._subscribe(latch.set)
         if (demand := task._demand) is not None:
@@ -140,9 +140,9 @@ class Parked(Wait):
         task, runner = self.tasks[0], current.runner
         scheduler = task._scheduler
         if runner is None or runner.task is None or runner.scheduler is not scheduler:
-            scheduler.queue_step(task, self.ticket)
-        elif not scheduler.policies or scheduler.admit(task, self.ticket):
-            scheduler.enqueue(self.ticket, task._cost, True)
+            scheduler.queue_step(task, self.cell)
+        elif not scheduler.policies or scheduler.admit(task, self.cell):
+            scheduler.enqueue(self.cell, task._cost, True)
             if (demand := task._demand) is not None:
                 demand.add(task)
 

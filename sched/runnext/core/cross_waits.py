@@ -29,7 +29,7 @@ def leads_back(wait: Wait, home: "Scheduler") -> list[Waitable] | None:
         seen.add(node)
         if (owner := node._scheduler) is None:
             is_unknown |= node._is_bare
-        elif owner is home and (wait.is_elsewhere or node._ready_ticket()):
+        elif owner is home and (wait.is_elsewhere or node._ready_cell()):
             found.append(node)
         else:
             if owner not in waits:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 from runnext.core.current import current
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.waitable import Waitable
 from runnext_devices.sync.waiting import Latch
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Demand:
     """A lazy depth-first walk over the inputs. It is kept between waits, so its cost is linear.
 
-    The walk marks each task that it passes, and then looks for its ticket. Whoever makes a task
+    The walk marks each task that it passes, and then looks for its cell. Whoever makes a task
     ready queues it, and then reads the mark and calls `add`. So the walk misses no task.
     """
 
@@ -43,7 +43,7 @@ class Demand:
         self.has_unknown = False  # one of the futures is bare
         self.is_elsewhere = True  # all the futures are other executors'
         # Anyone pushes and pops. Weak, to keep no result alive.
-        self._stack: list[Ticket | ref[Waitable]] = []
+        self._stack: list[ClaimCell | ref[Waitable]] = []
         for future in reversed([*futures]):
             if (owner := future._scheduler) is scheduler:
                 self._stack.append(ref(future))
@@ -55,21 +55,21 @@ class Demand:
         return self._scheduler is scheduler and self._subject == subject and self.latch is None
 
     def has_ready_task(self) -> bool:
-        if (ticket := self._next_ticket()) is not None:
-            self._stack.append(ticket)
-        return ticket is not None
+        if (cell := self._next_cell()) is not None:
+            self._stack.append(cell)
+        return cell is not None
 
     def needs_users_task(self) -> bool:
         """Whether the next task that it would start runs the user's code."""
-        if (ticket := self._next_ticket()) is None:
+        if (cell := self._next_cell()) is None:
             return False
-        self._stack.append(ticket)
-        return any(task._runs_users_code() for task in [*ticket])
+        self._stack.append(cell)
+        return any(task._runs_users_code() for task in [*cell])
 
     def claim(self) -> "Task[Any] | None":
-        while (ticket := self._next_ticket()) is not None:
+        while (cell := self._next_cell()) is not None:
             try:
-                task: Task[Any] = ticket.pop()
+                task: Task[Any] = cell.pop()
             except IndexError:
                 continue
             return task
@@ -91,25 +91,25 @@ class Demand:
             if worker is not None and worker.demand is None and self.is_open():
                 worker.demand = self
 
-    def _next_ticket(self) -> Ticket | None:
+    def _next_cell(self) -> ClaimCell | None:
         stack = self._stack
         while self.is_open():
             try:
                 entry = stack.pop()
             except IndexError:
                 break
-            if ticket := entry if isinstance(entry, list) else self._visit(entry()):
-                return ticket
+            if cell := entry if isinstance(entry, list) else self._visit(entry()):
+                return cell
         return None
 
-    def _visit(self, node: Waitable | None) -> Ticket | None:
+    def _visit(self, node: Waitable | None) -> ClaimCell | None:
         if node is None or node._done or node._scheduler is not self._scheduler:
             return None
         is_new = (other := node._demand) is None or not other.is_open()
         if is_new:
             node._demand = self
-        if ticket := node._ready_ticket():
-            return ticket
+        if cell := node._ready_cell():
+            return cell
         if is_new:
             self._stack += map(ref, reversed([*node._prerequisites()]))
         return None

@@ -153,7 +153,7 @@ class _Reader:
             self._add(task, "not started", wait.label(), [])
         elif hasattr(task, "_event"):
             self._add(task, "running", "for a device", [])
-        elif not task._ticket:
+        elif not task._cell:
             if fn is not None or task._is_users():  # otherwise it only stands for held tasks
                 self._add(task, "running", "", [])
         else:

@@ -14,7 +14,7 @@ class EventFuture(Task[None]):
     __slots__ = ("_event", "_index")
 
     def __init__(self, scheduler: Scheduler, name: str) -> None:
-        self._ticket = self._listeners = EMPTY
+        self._cell = self._listeners = EMPTY
         self._result = self._exception = self._fn = self._scope = None
         self._done = self._is_ready = False
         self._scheduler = scheduler

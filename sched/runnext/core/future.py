@@ -94,7 +94,7 @@ class Future(concurrent.futures.Future[T], Dependency):
     `Future()` makes a future with no task, which you complete with `set_result` or `set_exception`.
     """
 
-    __slots__ = ("_done", "_exception", "_listeners", "_result", "_ticket")
+    __slots__ = ("_cell", "_done", "_exception", "_listeners", "_result")
 
     # Other names for the slot `_done`, which tell race mode what a read is for. A read of `_done`
     # itself acquires: the reader may count on all that came before the future's end.
@@ -109,7 +109,7 @@ class Future(concurrent.futures.Future[T], Dependency):
     def __init__(self) -> None:
         # Full until the future is started, cancelled or set. Its owner writes
         # `_result` and `_exception`, then `_done`; none of them changes afterwards.
-        self._ticket: list[Any] = [True]
+        self._cell: list[Any] = [True]
         self._result: Any = None  # or the `Failure`, if there is an exception
         self._exception: BaseException | None = None
         self._done = False
@@ -123,7 +123,7 @@ class Future(concurrent.futures.Future[T], Dependency):
 
     def running(self) -> bool:
         """Return whether the task has started and not yet ended."""
-        return not self._ticket and not self._done
+        return not self._cell and not self._done
 
     def cancelled(self) -> bool:
         """Return whether the future has ended as cancelled."""
@@ -193,7 +193,7 @@ class Future(concurrent.futures.Future[T], Dependency):
         with self._transition_lock():
             if self._exception is CANCELLED:
                 return False
-            if not pop_into([], self._ticket):
+            if not pop_into([], self._cell):
                 raise RuntimeError("Future in unexpected state")
             return True
 
@@ -255,7 +255,7 @@ class Future(concurrent.futures.Future[T], Dependency):
 
     def _describe_state(self) -> str:
         if not self._done_relaxed:
-            return "state=pending" if self._ticket else "state=running"
+            return "state=pending" if self._cell else "state=running"
         if self._exception is CANCELLED:
             return "state=cancelled"
         if self._exception is None:
@@ -271,7 +271,7 @@ class Future(concurrent.futures.Future[T], Dependency):
     def _prerequisites(self) -> "Iterable[Waitable]":
         return ()
 
-    def _ready_ticket(self) -> list[Any] | None:
+    def _ready_cell(self) -> list[Any] | None:
         return None
 
     def _platform(self) -> Platform:
@@ -313,7 +313,7 @@ class Future(concurrent.futures.Future[T], Dependency):
         listeners: list[Listener] | None = None
         try:
             with self._transition_lock():
-                if not pop_into(owned, self._ticket):
+                if not pop_into(owned, self._cell):
                     if self._done or not even_if_running:
                         return False
                     owned.append(self)
@@ -411,7 +411,7 @@ Future._done_relaxed = Future._done_for_result = vars(Future)["_done"]
 def settled(error: BaseException | None = None) -> Future[None]:
     """A future that is already done, with `None` or with `error`."""
     future: Future[None] = Future()
-    future._ticket = EMPTY
+    future._cell = EMPTY
     future._record(None, error)
     return future
 

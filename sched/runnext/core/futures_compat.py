@@ -31,7 +31,7 @@ _frozen = _Frozen()
 
 def state(future: "Future[Any]") -> str:
     if not future._done or id(future) in _frozen.pending:
-        return "PENDING" if future._ticket else "RUNNING"
+        return "PENDING" if future._cell else "RUNNING"
     return "CANCELLED_AND_NOTIFIED" if future.cancelled() else "FINISHED"
 
 

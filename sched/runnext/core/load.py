@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from runnext.core.batch import Carrier
 from runnext.core.future import CANCELLED
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.task import Task
 from runnext.core.waitable import Waitable
 from runnext_devices.sync.platform import SYSTEM
@@ -49,7 +49,7 @@ class Load:
         """Blocked ones come first, or failing their inputs would move them out of sight."""
         tasks = [*self._held(), *self._scheduler.blocked]
         for queue in (self._pool.global_queue, *self._pool.local_queues):
-            tasks += [task for ticket in queue.copy() for task in [*ticket]]
+            tasks += [task for cell in queue.copy() for task in [*cell]]
         return tasks + self._held()  # again, as one may have been set aside meanwhile
 
     def unfinished(self) -> list[Task[Any]]:
@@ -61,17 +61,17 @@ class Load:
         return len(self._scheduler.blocked)
 
     def backlog(self) -> int:
-        """Calls of maps that are queued with no ticket of their own."""
+        """Calls of maps that are queued with no cell of their own."""
         return sum([batch.backlog() for batch in [*self._scheduler.batches]])
 
     def has_queued_task(self) -> bool:
         queues = (self._pool.global_queue, *self._pool.local_queues)
-        return any(_estimate_full_tickets(queue) or any(queue.copy()) for queue in queues)
+        return any(_estimate_full_cells(queue) or any(queue.copy()) for queue in queues)
 
     def estimate_queued(self) -> float:
         """How many tasks are queued, in a time that does not grow with their number."""
         queues = (self._pool.global_queue, *self._pool.local_queues)
-        return sum(map(_estimate_full_tickets, filter(None, queues))) + self.backlog()
+        return sum(map(_estimate_full_cells, filter(None, queues))) + self.backlog()
 
     def counts(self) -> dict[str, int]:
         """How many tasks are in each state."""
@@ -145,8 +145,8 @@ class Counters:
         self.queued_seconds += seconds * self._load.estimate_queued()
 
 
-def _estimate_full_tickets(queue: deque[Ticket]) -> float:
-    """A task that is cancelled, or taken by a waiter, leaves its empty ticket in the queue."""
+def _estimate_full_cells(queue: deque[ClaimCell]) -> float:
+    """A task that is cancelled, or taken by a waiter, leaves its empty cell in the queue."""
     length = len(queue)
     step = length // _PROBES + 1
     try:

@@ -31,7 +31,7 @@ from runnext.core.hooks import Observer, Share, SourceLine, TimedNode, Tracer
 from runnext.core.monitor import STILL_CORES
 from runnext.core.native import IS_COMPILED, Job, run_job
 from runnext.core.process import PROCESS, dump
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.runner import Runner
 from runnext.core.scheduler import Scheduler
 from runnext.core.scope import Scope, check_cancelled, scope_for_op
@@ -62,6 +62,7 @@ __all__ = [
     "AdmissionPolicy",
     "Channel",
     "ChannelClosed",
+    "ClaimCell",
     "Cost",
     "DeadlockError",
     "Dependency",
@@ -89,7 +90,6 @@ __all__ = [
     "Submitter",
     "Task",
     "ThreadRequest",
-    "Ticket",
     "TimedNode",
     "Tracer",
     "Waitable",
@@ -138,7 +138,7 @@ FUTURE_API = frozenset(
         *("_bind", "_unfinished", "_value"),  # as an argument
         *("_call", "_code", "_device", "_fn", "_inputs", "_label", "_name", "_offset"),  # a task
         *("_is_internal", "_is_users", "_scheduler", "_serial", "_tracer"),
-        *("_has_started", "_ready_ticket", "_ticket", "_unclaim"),  # for a policy
+        *("_has_started", "_ready_cell", "_cell", "_unclaim"),  # for a policy
         *("_own_context", "_stand_for"),  # before its submit
         "_condition",  # the standard library's
     }

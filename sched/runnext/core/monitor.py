@@ -81,9 +81,7 @@ class Monitor:
             self.start()
 
     def start(self) -> None:
-        start_ticket = [
-            True
-        ]  # after Ctrl-C the thread may or may not exist, and this settles which
+        start_cell = [True]  # after Ctrl-C the thread may or may not exist, and this settles which
         starts_it = False
         try:
             self.armed = True
@@ -92,10 +90,10 @@ class Monitor:
                 if not self.running:
                     starts_it = self.running = True
                     name = f"{self.scheduler.settings.thread_name_prefix}_monitor"
-                    body = partial(self._main, start_ticket)
+                    body = partial(self._main, start_cell)
                     self.thread = self.scheduler.platform.start_thread(body, name, daemon=True)
         except BaseException as error:
-            if starts_it and pop_into([], start_ticket):
+            if starts_it and pop_into([], start_cell):
                 self.running = False
             self.armed = False  # so the next producer tries again
             self.parker.unpark()
@@ -106,8 +104,8 @@ class Monitor:
         self.waits_changed = True
         self.arm()
 
-    def _main(self, start_ticket: list[bool]) -> None:
-        if not pop_into([], start_ticket):
+    def _main(self, start_cell: list[bool]) -> None:
+        if not pop_into([], start_cell):
             return
         while not self._attempt(self._serve):
             self.armed = True
@@ -240,7 +238,7 @@ class Monitor:
         return has_found
 
     def _has_internal_task(self) -> bool:
-        return self.scheduler.picker.internal_ticket() is not None
+        return self.scheduler.picker.internal_cell() is not None
 
     def _relieve_helpers(self) -> bool:
         """A worker is idle, but its thread is inside a tile, which could last for any time."""

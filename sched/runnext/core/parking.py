@@ -18,7 +18,7 @@ from runnext.core.current import current
 from runnext.core.process import PROCESS
 from runnext.core.scope import Scope
 from runnext.core.waiter import INTERRUPTED, TIMED_OUT, Case, Waiter, timeout_of
-from runnext_devices.sync.awaiting import Loop, running_loop, until_done
+from runnext_devices.sync.awaiting import EventLoop, running_loop, until_done
 from runnext_devices.sync.platform import SYSTEM
 from runnext_devices.sync.timers import timer_heap
 from runnext_devices.sync.waiting import this_thread
@@ -31,7 +31,7 @@ _WATCH = PROCESS.deadlock_watch
 _asyncgen_hooks = sys.get_asyncgen_hooks
 
 
-def driving_loop() -> Loop | None:
+def driving_loop() -> EventLoop | None:
     """`running_loop`, but quick in a task: trio and asyncio both set these hooks as they start."""
     if current.runner is not None and _asyncgen_hooks()[0] is None:
         return None
@@ -63,7 +63,7 @@ def wait(cases: Sequence[Case], scope: Scope | None, timeout: float | None) -> C
 
 @types.coroutine
 def park(
-    cases: Sequence[Case], scope: Scope | None, timeout: float | None, loop: Loop | None
+    cases: Sequence[Case], scope: Scope | None, timeout: float | None, loop: EventLoop | None
 ) -> Generator[Any, None, Case]:
     """`wait` for a coroutine. The loop is repeated so that a thread's wait needs no generator."""
     deadline = None if timeout is None else _deadline_of(cases, timeout)
@@ -134,7 +134,7 @@ def _suspend(runner: "Runner", waiter: Waiter, timeout: float | None) -> None:
 
 
 def _park_until(
-    waiter: Waiter, deadline: float | None, loop: Loop | None
+    waiter: Waiter, deadline: float | None, loop: EventLoop | None
 ) -> Generator[Any, None, None]:
     heap, entry = timer_heap(), None
     try:
@@ -149,7 +149,7 @@ def _park_until(
             heap.cancel(entry)
 
 
-def _park_in_loop(waiter: Waiter, loop: Loop) -> Generator[Any, None, None]:
+def _park_in_loop(waiter: Waiter, loop: EventLoop) -> Generator[Any, None, None]:
     try:
         if (runner := current.runner) is not None:
             _publish(waiter, runner)

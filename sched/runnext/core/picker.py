@@ -14,7 +14,7 @@ A worker looks in these places, in order:
 
 from typing import TYPE_CHECKING, Any
 
-from runnext.core.run_queue import Ticket, steal_order
+from runnext.core.run_queue import ClaimCell, steal_order
 from runnext.core.task import Task
 from runnext.core.worker import ExtraWorker, Worker
 from runnext_devices.sync.interrupts import pop_into
@@ -41,7 +41,7 @@ class TaskPicker:
     def next_task(self, runner: "Runner", worker: Worker) -> Task[Any] | None:
         """Claim a task, or return None if `runner` should park."""
         pool, queue = self.pool, worker.queue
-        tickets = queue.tickets
+        cells = queue.cells
         global_queue = self.global_queue
         while True:
             worker.ticks = ticks = worker.ticks + 1
@@ -72,7 +72,7 @@ class TaskPicker:
                 elif pool.hand_over(runner):
                     return None
 
-            ticket: Ticket | None
+            cell: ClaimCell | None
             from_slot = False
             if queue.slot_full and not poll_global:
                 if not worker.slice_end:
@@ -85,22 +85,22 @@ class TaskPicker:
                     poll_global = True
             try:
                 if from_slot:
-                    ticket = queue.take_slot()
-                elif global_queue and (poll_global or not tickets):
+                    cell = queue.take_slot()
+                elif global_queue and (poll_global or not cells):
                     # One at a time, so that tasks from outside start in the order of submission.
-                    ticket = global_queue.popleft()
+                    cell = global_queue.popleft()
                     if not queue.slot_full:
                         worker.slice_end = 0.0
                 elif queue.slot_full:
                     continue
-                elif tickets:
-                    ticket = tickets.popleft()
+                elif cells:
+                    cell = cells.popleft()
                     worker.slice_end = 0.0
-                elif (ticket := self._steal(worker)) is None:
+                elif (cell := self._steal(worker)) is None:
                     pool.hand_over(runner)
                     return None
-                if ticket:
-                    task: Task[Any] = ticket.pop()
+                if cell:
+                    task: Task[Any] = cell.pop()
                     if from_slot:
                         worker.slot_hits += 1
                     return task
@@ -111,7 +111,7 @@ class TaskPicker:
         """`next_task` for the time after shutdown has returned, when only tensor ops run.
 
         A user's task can be queued then only if its `submit` overlapped the shutdown, and is about
-        to cancel it and raise. So it is put back in its ticket, under the lock that the cancel
+        to cancel it and raise. So it is put back in its cell, under the lock that the cancel
         takes.
         """
         while True:
@@ -134,13 +134,13 @@ class TaskPicker:
         """Each turn may start a task that suspends too, so turns grow rarer as threads pile up."""
         self._next_fair_turn = self.clock() + SLICE_SECONDS * (1 + len(self.pool.suspended) / 4)
 
-    def internal_ticket(self) -> Ticket | None:
-        """The newest queued ticket whose task runs none of the user's code."""
+    def internal_cell(self) -> ClaimCell | None:
+        """The newest queued cell whose task runs none of the user's code."""
         for queue in (self.global_queue, *self.pool.local_queues):
-            tickets: list[Ticket] = [*queue.copy()]  # without the GIL, only `copy` is atomic
-            for ticket in reversed(tickets):
-                if not all(task._runs_users_code() for task in [*ticket]):
-                    return ticket
+            cells: list[ClaimCell] = [*queue.copy()]  # without the GIL, only `copy` is atomic
+            for cell in reversed(cells):
+                if not all(task._runs_users_code() for task in [*cell]):
+                    return cell
         return None
 
     def _is_withheld(self, runner: "Runner", worker: Worker) -> bool:
@@ -155,9 +155,9 @@ class TaskPicker:
             return None  # which ends the extra worker, and notes the demand
         taken: list[Task[Any]] = []
         while not self.pool.hand_over(runner) and not self.pool.withheld:
-            if (ticket := self.internal_ticket()) is None:
+            if (cell := self.internal_cell()) is None:
                 break
-            if pop_into(taken, ticket):
+            if pop_into(taken, cell):
                 return taken[0]
         return None
 
@@ -181,7 +181,7 @@ class TaskPicker:
         worker.queue.spill()
         return True
 
-    def _steal(self, thief: Worker) -> Ticket | None:
+    def _steal(self, thief: Worker) -> ClaimCell | None:
         pool, scheduler = self.pool, self.scheduler
         if not any(pool.local_queues):
             return None
@@ -198,8 +198,8 @@ class TaskPicker:
                 thief.slice_end = 0.0
                 if (observer := scheduler.observer) is not None:
                     observer.steal(thief.index, index, len(loot))
-                for ticket in loot[:-1]:
-                    thief.queue.put(ticket)
+                for cell in loot[:-1]:
+                    thief.queue.put(cell)
                 if len(loot) > 1:
                     pool.notify(urgent=False)  # in transit they were in no queue
                 return loot[-1]

@@ -2,11 +2,11 @@
 
 Why no wake-up is lost
 ----------------------
-A producer (1) puts a ticket in a queue, then (2) looks for an idle worker and
+A producer (1) puts a cell in a queue, then (2) looks for an idle worker and
 unparks the last parked runner, or starts one. A runner that found nothing
 (a) joins `parked`, (b) puts its worker in `idle`, (c) looks at every queue again,
-and only then sleeps. If (c) missed the ticket, then (b) came before (1), so (2)
-sees the idle worker and the runner. Moving tickets between queues counts as (1).
+and only then sleeps. If (c) missed the cell, then (b) came before (1), so (2)
+sees the idle worker and the runner. Moving cells between queues counts as (1).
 
 The producer takes nothing: the woken runner takes a worker and leaves `parked`
 by itself, and searches after that. So an unpark on a runner that is just waking is
@@ -36,7 +36,7 @@ from typing import TYPE_CHECKING
 
 from runnext.core.demand import Demand
 from runnext.core.native import engine_for
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.runner import Runner
 from runnext.core.waitable import Wait
 from runnext.core.worker import ExtraWorker, Worker
@@ -81,19 +81,19 @@ class Pool:
     def __init__(self, scheduler: "Scheduler") -> None:
         settings, internals = scheduler.settings, scheduler.settings.internals
         self.scheduler = scheduler
-        self.global_queue: deque[Ticket] = deque()
+        self.global_queue: deque[ClaimCell] = deque()
         self.workers = [
             Worker(index, internals.queue(internals.queue_capacity, self.global_queue))
             for index in range(settings.workers)
         ]
-        self.local_queues = [worker.queue.tickets for worker in self.workers]
+        self.local_queues = [worker.queue.cells for worker in self.workers]
         self.idle: list[Worker] = self.workers[::-1]  # whoever pops one holds it
         self.engine = engine_for(settings)  # is told whenever a worker leaves or joins `idle`
         self.extras: set[Worker] = set()  # beyond `max_workers`; changed under `lock`
         self.parked: list[Runner] = []  # each runner adds and removes itself
         self.suspended: set[Runner] = set()  # likewise
         self.thread_ids: dict[Runner, int] = {}  # likewise
-        self.resuming: deque[Ticket] = deque()  # of suspended runners that want a worker again
+        self.resuming: deque[ClaimCell] = deque()  # of suspended runners that want a worker again
         self.reserved: list[Worker] = []  # each for its waiter's demand; whoever pops one holds it
         self.keeping: dict[Wait, Runner] = {}  # waits that keep their workers; each adds itself
         self.retiring = False  # threads end when idle; late work starts new ones
@@ -164,13 +164,13 @@ class Pool:
         self.retiring = True
 
     def drop_spent_head(self) -> None:
-        """Discard empty tickets for which no thread will come."""
+        """Discard empty cells for which no thread will come."""
         try:
-            while not (ticket := self.global_queue.popleft()):
+            while not (cell := self.global_queue.popleft()):
                 pass
         except IndexError:
             return
-        self.global_queue.appendleft(ticket)
+        self.global_queue.appendleft(cell)
         self.notify(urgent=False)
 
     def unpark_all(self) -> None:
@@ -333,7 +333,7 @@ class Pool:
                 body = partial(self._run, runner)
                 thread = self.scheduler.platform.start_thread(body, name, daemon=False)
             except BaseException as error:
-                # After Ctrl-C the thread may or may not exist; the ticket settles which.
+                # After Ctrl-C the thread may or may not exist; the cell settles which.
                 if runner.claim_start():
                     self.runners.discard(runner)
                     if runner in self.parked:

@@ -106,7 +106,7 @@ def _will_move(schedulers: "list[Scheduler]") -> bool:
 def _disown(task: Task[Any]) -> None:
     """Fail it, and tell nobody: its callbacks are the parent's to run."""
     if not getattr(task, "_done", True):  # one that is half made has no reader
-        task._ticket.clear()
+        task._cell.clear()
         task._listeners = EMPTY
         task._record(None, RuntimeError("the task was unfinished when the process forked"))
 

@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any, TypeAlias
 
 # A list that holds a task, or a suspended runner, until someone pops it and so comes to own it.
-Ticket: TypeAlias = list[Any]
+ClaimCell: TypeAlias = list[Any]
 
 _RANK_SEARCH = 8
 
@@ -20,78 +20,78 @@ class RunQueue:
     Only the owner adds or touches the right end. Anyone takes from the left.
     """
 
-    __slots__ = ("capacity", "overflow", "overflows", "slot_full", "tickets")
+    __slots__ = ("capacity", "cells", "overflow", "overflows", "slot_full")
 
-    def __init__(self, capacity: int, overflow: deque[Ticket]) -> None:
+    def __init__(self, capacity: int, overflow: deque[ClaimCell]) -> None:
         self.capacity = capacity
         self.overflow = overflow
-        self.tickets: deque[Ticket] = deque()
+        self.cells: deque[ClaimCell] = deque()
         # The owner writes these. Stealing the slot leaves the flag up and the deque empty.
         self.slot_full = False
         self.overflows = 0
 
-    def put_next(self, ticket: Ticket) -> None:
-        tickets = self.tickets
-        if len(tickets) > self.capacity:
+    def put_next(self, cell: ClaimCell) -> None:
+        cells = self.cells
+        if len(cells) > self.capacity:
             self._shed()
-        tickets.append(ticket)
+        cells.append(cell)
         self.slot_full = True
 
-    def put(self, ticket: Ticket) -> None:
-        tickets = self.tickets
-        if not tickets:
+    def put(self, cell: ClaimCell) -> None:
+        cells = self.cells
+        if not cells:
             self.slot_full = False
-        if len(tickets) - self.slot_full >= self.capacity:
+        if len(cells) - self.slot_full >= self.capacity:
             self._shed()
-            self.overflow.append(ticket)
+            self.overflow.append(cell)
         elif self.slot_full:
-            tickets.insert(-1, ticket)
+            cells.insert(-1, cell)
         else:
-            tickets.append(ticket)
+            cells.append(cell)
 
-    def put_by_rank(self, ticket: Ticket, rank: int) -> bool:
+    def put_by_rank(self, cell: ClaimCell, rank: int) -> bool:
         """Go before a task of later rank near the head, if there is one.
 
         Only finitely many tasks have an earlier rank than any other, so none starves.
         """
-        tickets = self.tickets
+        cells = self.cells
         try:
-            for index in range(min(_RANK_SEARCH, len(tickets) - self.slot_full)):
-                if (other := tickets[index]) and other[0]._rank > rank:
-                    tickets.insert(index, ticket)
+            for index in range(min(_RANK_SEARCH, len(cells) - self.slot_full)):
+                if (other := cells[index]) and other[0]._rank > rank:
+                    cells.insert(index, cell)
                     break
             else:
                 return False
         except IndexError:  # a thief is at work
             return False
-        if len(tickets) - self.slot_full > self.capacity:
+        if len(cells) - self.slot_full > self.capacity:
             self._shed()
         return True
 
-    def take_slot(self) -> Ticket | None:
+    def take_slot(self) -> ClaimCell | None:
         if not self.slot_full:
             return None
         self.slot_full = False
         try:
-            return self.tickets.pop()
+            return self.cells.pop()
         except IndexError:
             return None
 
-    def grab(self, *, slot_too: bool) -> list[Ticket]:
+    def grab(self, *, slot_too: bool) -> list[ClaimCell]:
         """For a thief: the older half of the queue, or the slot if that is all there is."""
-        queued = len(self.tickets) - self.slot_full
+        queued = len(self.cells) - self.slot_full
         return self._take_oldest((queued + 1) // 2 if queued > 0 else int(slot_too))
 
     def spill(self) -> None:
         """Move everything to the global queue."""
-        self.overflow.extend(self._take_oldest(len(self.tickets)))
+        self.overflow.extend(self._take_oldest(len(self.cells)))
 
     def drop_spent_tail(self) -> None:
-        """Discard the newest tickets if they are empty, so that they cause no overflow."""
-        tickets = self.tickets
+        """Discard the newest cells if they are empty, so that they cause no overflow."""
+        cells = self.cells
         try:
-            while tickets and not tickets[-1]:
-                tickets.pop()
+            while cells and not cells[-1]:
+                cells.pop()
                 self.slot_full = False
         except IndexError:  # a thief emptied it
             pass
@@ -100,11 +100,11 @@ class RunQueue:
         self.overflow.extend(self._take_oldest(self.capacity // 2))
         self.overflows += 1
 
-    def _take_oldest(self, count: int) -> list[Ticket]:
+    def _take_oldest(self, count: int) -> list[ClaimCell]:
         taken = []
         try:
             for _ in range(count):
-                taken.append(self.tickets.popleft())
+                taken.append(self.cells.popleft())
         except IndexError:
             pass
         return taken

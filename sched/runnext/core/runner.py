@@ -31,7 +31,7 @@ class Runner:
     __slots__ = (
         "_cpu_clock",
         "_cpu_seen",
-        "_start_ticket",
+        "_start_cell",
         "between_tasks",
         "blas_request",
         "callers",
@@ -68,14 +68,14 @@ class Runner:
         self.blas_request: ThreadRequest | None = None
         self.owes_blas = False  # even a cheap task must request BLAS threads
         self.variables: Context | None = None  # that its initializer has set, if any
-        self._start_ticket = [self]
+        self._start_cell = [self]
         self._cpu_clock: Callable[[], float] | None = None
         self._cpu_seen = 0.0  # the monitor writes it
 
     def claim_start(self) -> bool:
         """True for one caller only: the new thread, or its starter if Ctrl-C made that give up."""
         try:
-            self._start_ticket.pop()
+            self._start_cell.pop()
         except IndexError:
             return False
         return True
@@ -114,7 +114,7 @@ class Runner:
         scheduler, caller = self.scheduler, self.task
         if (
             not isinstance(awaited, Task)
-            or not awaited._ticket
+            or not awaited._cell
             or awaited._scheduler is not scheduler
             or scheduler.is_stepped
             or (not scheduler.inline and awaited._runs_users_code())
@@ -239,7 +239,7 @@ class Runner:
             self.between_tasks = not self.callers
             task._announce()
             self.between_tasks = False
-        task._ticket = task._listeners = EMPTY
+        task._cell = task._listeners = EMPTY
         del task  # a failed task's traceback reaches this frame
 
 

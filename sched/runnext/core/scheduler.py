@@ -1,7 +1,7 @@
 """The state that the parts of one executor share, and a task's way into a run queue.
 
 A new task goes to `blocked` if it has unfinished inputs or a policy holds it. Once it is ready,
-`enqueue` puts its ticket in a queue: the global one if the caller is outside the executor, and
+`enqueue` puts its cell in a queue: the global one if the caller is outside the executor, and
 otherwise the calling worker's own. The first task that a result makes ready takes the `runnext`
 slot, so that it runs next and reads that result from a warm cache.
 """
@@ -26,7 +26,7 @@ from runnext.core.monitor import Monitor
 from runnext.core.picker import TaskPicker
 from runnext.core.pool import Pool
 from runnext.core.process import PROCESS
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.scope import Scope
 from runnext.core.settings import Settings
 from runnext.core.shutdown import NO_THREAD, Shutdown
@@ -160,13 +160,13 @@ class Scheduler:
             task._on_done(None)
         elif policies:
             self.blocked[task] = None
-            if self.admit(task, task._ticket):
+            if self.admit(task, task._cell):
                 task._is_ready = True
-                self.enqueue(task._ticket, task._cost, True)
+                self.enqueue(task._cell, task._cost, True)
                 self.unblock(task)
         else:
             task._is_ready = True
-            self.enqueue(task._ticket, task._cost, True)
+            self.enqueue(task._cell, task._cost, True)
         if self.closed and not even_if_closed:  # it closed meanwhile, and may have missed this task
             self.shutdown.refuse_if_closed(task)
         if (
@@ -208,35 +208,35 @@ class Scheduler:
         runner = current.runner
         return runner is not None and runner.scheduler is self and runner.task is None
 
-    def admit(self, task: Task[Any], ticket: Ticket) -> bool:
+    def admit(self, task: Task[Any], cell: ClaimCell) -> bool:
         """Whether a ready task may be queued. If not, the policy that holds it calls `release`."""
         for policy in self.policies:
-            if (verdict := policy.admit(task, ticket)) is not None:
+            if (verdict := policy.admit(task, cell)) is not None:
                 return verdict
         return True
 
-    def release(self, task: Task[Any], ticket: Ticket, *, wakes: bool = True) -> None:
+    def release(self, task: Task[Any], cell: ClaimCell, *, wakes: bool = True) -> None:
         """Queue a task that has been admitted. Without `wakes`, the caller finds it a worker."""
         task._is_ready = True
         if wakes:
-            self.enqueue(ticket, task._cost)
+            self.enqueue(cell, task._cost)
         else:
-            self.pool.global_queue.append(ticket)
+            self.pool.global_queue.append(cell)
         self.unblock(task)
 
-    def queue_step(self, task: Task[Any], ticket: Ticket) -> None:
+    def queue_step(self, task: Task[Any], cell: ClaimCell) -> None:
         """Queue the next step of an `async def` task whose wait has ended."""
-        if not self.policies or self.admit(task, ticket):
-            self.release(task, ticket)
+        if not self.policies or self.admit(task, cell):
+            self.release(task, cell)
 
-    def requeue(self, ticket: Ticket, *, may_add_worker: bool = False) -> None:
+    def requeue(self, cell: ClaimCell, *, may_add_worker: bool = False) -> None:
         """Put a task that a policy held at the head of the global queue.
 
         `may_add_worker` adds an extra worker if none is idle, unless the user has set
         `max_workers`.
         """
         needs_worker = may_add_worker and not (self.pool.idle or self.settings.is_bounded)
-        self.pool.global_queue.appendleft(ticket)
+        self.pool.global_queue.appendleft(cell)
         self.pool.notify(urgent=True)
         if needs_worker:
             self.pool.add_extra(ExtraWorker(self.pool.global_queue))
@@ -256,7 +256,7 @@ class Scheduler:
     def is_holding(self) -> bool:
         return any(policy.is_holding for policy in self.policies)
 
-    def enqueue(self, ticket: Ticket, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
+    def enqueue(self, cell: ClaimCell, cost: Cost, is_new: bool = False, rank: int = 0) -> None:
         """Put a ready task in a queue, and make sure that some thread will come for it.
 
         `is_new` means that it has just been submitted. `rank` is that of an `OpTask`. A second
@@ -265,20 +265,20 @@ class Scheduler:
         pool, runner = self.pool, current.runner
         urgent = cost.seconds > self.costly_seconds
         if runner is None or runner.scheduler is not self or (worker := runner.worker) is None:
-            pool.global_queue.append(ticket)
+            pool.global_queue.append(cell)
         elif runner.between_tasks:
             runner.between_tasks = False
-            worker.queue.put_next(ticket)
+            worker.queue.put_next(cell)
             if self.monitor.armed:
                 return
             urgent = False
         elif not is_new:
-            if not (rank and worker.queue.put_by_rank(ticket, rank)):
-                worker.queue.put(ticket)
+            if not (rank and worker.queue.put_by_rank(cell, rank)):
+                worker.queue.put(cell)
         elif runner.task is not None:
-            worker.queue.put_next(ticket)
+            worker.queue.put_next(cell)
         else:  # from a done-callback, which has no claim to go first
-            pool.global_queue.append(ticket)
+            pool.global_queue.append(cell)
         if urgent or len(pool.idle) >= self._worker_count:
             try:
                 # `notify` would find the same, two calls later.
@@ -292,20 +292,20 @@ class Scheduler:
         elif not self.monitor.armed:
             pool.notify(urgent=False)
 
-    def resume(self, ticket: Ticket, demand: Demand | None = None) -> None:
+    def resume(self, cell: ClaimCell, demand: Demand | None = None) -> None:
         """Queue a suspended runner for a worker, preferably the one that ended its wait."""
         pool, runner = self.pool, current.runner
         if runner is None or runner.scheduler is not self or runner.task is not None:
-            pool.resuming.append(ticket)
+            pool.resuming.append(cell)
             pool.notify(urgent=True)
             return
         takes_it, runner.between_tasks = runner.between_tasks, False
         worker = runner.worker
         if demand is not None and worker is not None and worker.demand in (None, demand):
             worker.demand = demand
-            pool.resuming.appendleft(ticket)
+            pool.resuming.appendleft(cell)
         else:
-            pool.resuming.append(ticket)
+            pool.resuming.append(cell)
             takes_it &= worker is not None and worker.demand is None
         pool.notify(urgent=not takes_it)
 

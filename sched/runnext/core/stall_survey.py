@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _Needs = Iterable[object] | None
 
 
-class Threads(NamedTuple):
+class BusyThreads(NamedTuple):
     """Stands for a scheduler's busy threads, or only for those that hold its workers."""
 
     scheduler: "Scheduler"
@@ -67,7 +67,7 @@ class Survey:
         self._schedulers = schedulers
 
     def find_stuck(self, roots: Iterable[object]) -> StuckSet | None:
-        """None if anything moves. The roots are futures, scopes, `Threads` and `PlainThread`s."""
+        """None if anything moves. A root is a future, a scope, `BusyThreads` or a `PlainThread`."""
         found = StuckSet()
         for root in roots:
             frontier = [root]
@@ -92,7 +92,7 @@ class Survey:
             return self._of_runner(node, found)
         if isinstance(node, Scope):
             return node.members()
-        if isinstance(node, Threads):
+        if isinstance(node, BusyThreads):
             pool = node.scheduler.pool
             runners = pool.active_runners() if node.with_workers else pool.runners.copy()
             return runners.difference([*pool.parked])
@@ -113,7 +113,7 @@ class Survey:
         if self._is_device_busy or timer_heap().is_awaited():
             return None
         needs: list[object] = [*self._unfinished]
-        needs += [Threads(each, False) for each in self._schedulers]
+        needs += [BusyThreads(each, False) for each in self._schedulers]
         ignored = {get_ident(), *bystanders.copy()}
         for ident, frames in self._stacks.items():
             if ident not in ignored and not (frames and frames[0].is_ours()):
@@ -139,17 +139,19 @@ class Survey:
         if isinstance(future, Task) and type(parked := future._fn) is Parked:
             until = parked.latch if isinstance(parked.latch, Waiter) else parked.until
             if until is None or parked.latch.is_set:
-                return [Threads(scheduler, True)]
+                return [BusyThreads(scheduler, True)]
             found.marks[ref(future)] = ref(until)
             needs = self._of_wait(parked)
             return None if needs is None else [*groups, *needs]
         if inputs := [source for source in future._prerequisites() if not source._done]:
             return inputs
-        if not future._ticket:  # a device, a cluster or a policy will end it
+        if not future._cell:  # a device, a cluster or a policy will end it
             return None
-        if future._ready_ticket():
-            return [Threads(scheduler, True)]
-        return None if self._is_device_busy else [Threads(scheduler, False)]  # a policy holds it
+        if future._ready_cell():
+            return [BusyThreads(scheduler, True)]
+        return (
+            None if self._is_device_busy else [BusyThreads(scheduler, False)]
+        )  # a policy holds it
 
     def _of_runner(self, runner: Runner, found: StuckSet) -> _Needs:
         task, wait, scheduler = runner.task, runner.suspender.wait, runner.scheduler

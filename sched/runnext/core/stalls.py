@@ -23,7 +23,7 @@ from runnext.core.process import PROCESS
 from runnext.core.resubmission import Generations
 from runnext.core.scope import Scope
 from runnext.core.stall_report import Cause, Stall, log_aside
-from runnext.core.stall_survey import PlainThread, StuckSet, Survey, Threads
+from runnext.core.stall_survey import BusyThreads, PlainThread, StuckSet, Survey
 
 if TYPE_CHECKING:
     from runnext.core.scheduler import Scheduler
@@ -115,10 +115,10 @@ class StallWatch:
         unfinished: Callable[[], Iterable[Future[Any]]]
         roots: Iterable[object]
         if subject is self:
-            who, unfinished, roots = "", list, [Threads(scheduler, True)]
+            who, unfinished, roots = "", list, [BusyThreads(scheduler, True)]
         elif subject is scheduler:
             who, unfinished = str(self._end_awaited_by), scheduler.load.unfinished
-            roots = chain([Threads(scheduler, False)], _lazily(unfinished))
+            roots = chain([BusyThreads(scheduler, False)], _lazily(unfinished))
         else:
             who, unfinished, roots = "a group", subject.members, [subject, *_block_of(subject)]
 
@@ -147,7 +147,7 @@ class StallWatch:
             return stall_report.BLOCK_WAITING
         if not found.has_lock_wait:
             return stall_report.TASKS_WAITING
-        is_starving = Threads(self._scheduler, True) in found.seen
+        is_starving = BusyThreads(self._scheduler, True) in found.seen
         return stall_report.WORKERS_BLOCKED if is_starving else stall_report.TASKS_BLOCKED
 
     def _holders(self, found: StuckSet) -> list[object]:

@@ -78,7 +78,7 @@ def snapshot(scheduler: Scheduler) -> Stats:
             parks=worker.parks,
             overflows=worker.queue.overflows,
             handoffs=worker.handoffs,
-            queue_length=sum(map(bool, worker.queue.tickets.copy())),
+            queue_length=sum(map(bool, worker.queue.cells.copy())),
         )
         for worker in pool.workers
     )

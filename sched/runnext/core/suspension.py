@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from runnext.core.blas_requests import ThreadRequest
 from runnext.core.demand import Demand
 from runnext.core.future import DoneLatch, Future
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.waitable import Wait, Waitable
 from runnext.core.waiter import Waiter
 from runnext.core.worker import RestrictedWorker, Worker
@@ -164,19 +164,19 @@ class Suspender:
         is_on_channel = type(latch) is Waiter and demand is None and not self.scheduler.is_stepped
         runner, worker = self.runner, self._step_aside(keeps_blas=is_on_channel)
         # From here on, a task that sets the latch gives its own worker to this one.
-        ticket: Ticket = [runner]
+        cell: ClaimCell = [runner]
         if is_on_channel:
-            latch.wake = partial(self._wake_from_channel, ticket)
+            latch.wake = partial(self._wake_from_channel, cell)
         else:
-            latch.wake = partial(self.scheduler.resume, ticket, demand)
-        if latch.is_set and pop_into([], ticket):
+            latch.wake = partial(self.scheduler.resume, cell, demand)
+        if latch.is_set and pop_into([], cell):
             runner.worker = worker
-            self._rejoin(ticket)
+            self._rejoin(cell)
             return
         try:
             if demand is not None:
                 demand.latch, demand.is_timed = latch, deadline is not None
-            self._pass_on(worker, ticket, demand)
+            self._pass_on(worker, cell, demand)
             if runner.blas_request is not None:
                 self._release_blas_soon(latch, deadline)
             while not latch.is_set and self._sleep_until(deadline):
@@ -184,14 +184,14 @@ class Suspender:
         finally:
             if demand is not None:
                 demand.latch = None
-        self._rejoin(ticket, is_overdue=not (latch.is_set or self.scheduler.is_stepped))
+        self._rejoin(cell, is_overdue=not (latch.is_set or self.scheduler.is_stepped))
 
-    def _wake_from_channel(self, ticket: Ticket) -> None:
+    def _wake_from_channel(self, cell: ClaimCell) -> None:
         """Runs on the thread that ended the wait, which keeps its own worker."""
         if self.scheduler.pool.idle:
             self.runner.resume_parker.unpark()
         else:
-            self.scheduler.resume(ticket)
+            self.scheduler.resume(cell)
 
     def _sleep_until(self, deadline: float | None) -> bool:
         left = None if deadline is None else deadline - self.scheduler.clock()
@@ -259,7 +259,7 @@ class Suspender:
         self._outer_demand, worker.demand, runner.worker = worker.demand, None, None
         return worker
 
-    def _pass_on(self, worker: Worker, ticket: Ticket, demand: Demand | None = None) -> None:
+    def _pass_on(self, worker: Worker, cell: ClaimCell, demand: Demand | None = None) -> None:
         """Give the worker to what this wait needs, or to a resuming task, or make it idle."""
         scheduler, pool = self.scheduler, self.scheduler.pool
         if demand is not None and demand.has_ready_task():
@@ -280,25 +280,25 @@ class Suspender:
         if (pool.reserved or pool.idle) and not pool.wake() and not pool.active_runners():
             if withdraw(pool.reserved, worker):
                 pool.put_down(worker)
-            self._rejoin(ticket)
+            self._rejoin(cell)
             raise RuntimeError(_NO_THREAD)
 
-    def _rejoin(self, ticket: Ticket, *, is_overdue: bool = False) -> None:
-        """Get a worker back. Whoever empties `ticket` provides it."""
+    def _rejoin(self, cell: ClaimCell, *, is_overdue: bool = False) -> None:
+        """Get a worker back. Whoever empties `cell` provides it."""
         runner, pool = self.runner, self.scheduler.pool
-        if ticket and not self._gives_way() and (worker := pool.take_idle()) is not None:
+        if cell and not self._gives_way() and (worker := pool.take_idle()) is not None:
             try:
-                ticket.pop().worker = worker
+                cell.pop().worker = worker
             except IndexError:
                 pool.put_idle(worker)
             if pool.has_work():  # a thread may have been woken for that worker, in vain
                 pool.notify(urgent=True)
-        if ticket:
-            self.scheduler.resume(ticket)
+        if cell:
+            self.scheduler.resume(cell)
         while runner.worker is None:
             if not runner.resume_parker.park(_OVERDUE if is_overdue else None):
                 is_overdue = False  # the running tasks may go on until this one stops them
-                if pop_into([], ticket):
+                if pop_into([], cell):
                     runner.worker = pool.register_extra(RestrictedWorker(pool.global_queue))
         runner.worker.demand, self._outer_demand = self._outer_demand, None
         pool.suspended.remove(runner)

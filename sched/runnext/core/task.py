@@ -16,7 +16,7 @@ from runnext.core.coroutines import Parked
 from runnext.core.costs import Cost
 from runnext.core.failure import WatchedFailure, note_task, safe_to_raise, without_cancellations
 from runnext.core.future import CANCELLED, EMPTY, Dependency, Future
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.text import label_of
 from runnext.core.waitable import Waitable
 from runnext_devices.device import Device
@@ -76,7 +76,7 @@ class Task(Future[T]):
         cost: Cost,
     ) -> None:
         # Repeats Future.__init__, to save a call per task.
-        self._ticket = [self]
+        self._cell = [self]
         self._result = None
         self._exception = None
         self._done = False
@@ -87,7 +87,7 @@ class Task(Future[T]):
         self._is_ready = False  # raised as it is queued; from then on a waiter may claim it
         self._name: str | None = None
         self._scope: Scope | None = None  # of its group
-        # The ticket's owner drops these five when it is finished with them.
+        # The cell's owner drops these five when it is finished with them.
         self._fn: Any = fn
         self._args: Sequence[Any] = args
         self._kwargs = kwargs
@@ -121,21 +121,21 @@ class Task(Future[T]):
             return fn.futures if fn.needs_all else ()
         return self._inputs
 
-    def _ready_ticket(self) -> Ticket | None:
+    def _ready_cell(self) -> ClaimCell | None:
         if type(fn := self._fn) is Parked:
-            return fn.ticket if fn.latch.is_set else None
-        return self._ticket if self._is_ready else None
+            return fn.cell if fn.latch.is_set else None
+        return self._cell if self._is_ready else None
 
     def _set(self, result: Any, error: BaseException | None) -> None:
         if not self._settle_unstarted(error, result):
             raise InvalidStateError(f"already started: {self!r}")
 
-    def _unclaim(self) -> Ticket:
-        """Put a task that has not started back in its ticket. Hold the transition lock."""
-        if self._ticket is EMPTY:  # it has been parked
-            self._ticket = []
-        self._ticket.append(self)
-        return self._ticket
+    def _unclaim(self) -> ClaimCell:
+        """Put a task that has not started back in its cell. Hold the transition lock."""
+        if self._cell is EMPTY:  # it has been parked
+            self._cell = []
+        self._cell.append(self)
+        return self._cell
 
     def _stand_for(self, name: str, caller: FrameType) -> None:
         """Make it a part of a user's call that runs elsewhere."""
@@ -156,12 +156,12 @@ class Task(Future[T]):
         return fn, self._args, self._kwargs or {}
 
     def _has_started(self) -> bool:
-        """Whether its ticket stands for a later step of an `async def` task."""
+        """Whether its cell stands for a later step of an `async def` task."""
         return type(self._fn) is Parked
 
     def _claim(self) -> bool:
         try:
-            self._ticket.pop()
+            self._cell.pop()
         except IndexError:
             return False
         return True
@@ -217,9 +217,9 @@ class Task(Future[T]):
             if not other._done_relaxed and other._listen(self):
                 return
         scheduler = self._scheduler
-        if not scheduler.policies or not self._ticket or scheduler.admit(self, self._ticket):
+        if not scheduler.policies or not self._cell or scheduler.admit(self, self._cell):
             self._is_ready = True
-            scheduler.enqueue(self._ticket, self._cost, source is None, self._rank)
+            scheduler.enqueue(self._cell, self._cost, source is None, self._rank)
             scheduler.blocked.pop(self, None)
             if scheduler.joiners or self._demand is not None:
                 scheduler.unblock(self)

@@ -86,7 +86,7 @@ class Timer(Future[None]):
 
     def _after_fork(self) -> None:
         if not self._done:
-            self._ticket.clear()
+            self._cell.clear()
             self._listeners = EMPTY  # they are the parent's to tell
             self._record(None, RuntimeError("the timer was pending when the process forked"))
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext_devices.sync.waiting import Latch
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ class Waitable(Protocol):
     def _prerequisites(self) -> "Iterable[Waitable]":
         """It cannot go on before all of these are done."""
 
-    def _ready_ticket(self) -> Ticket | None:
-        """The queued ticket that would move it on, if there is one."""
+    def _ready_cell(self) -> ClaimCell | None:
+        """The queued cell that would move it on, if there is one."""
 
     def _label(self) -> str: ...
     def _describe_wait(self) -> str: ...

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from runnext.core.costs import Cost
 from runnext.core.future import DONE, EMPTY, Future
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.task import Task
 from runnext_devices.sync.interrupts import pop_into
 
@@ -34,7 +34,7 @@ class WhenAll(Task[None]):
         super().__init__(scheduler, _nothing, (), None, _FREE)
         self._name = name
         self._context = None
-        self._last_step, self._ticket = self._ticket, EMPTY
+        self._last_step, self._cell = self._cell, EMPTY
         self._depend_on((*needs, *follows), len(needs))
         if (observer := scheduler.observer) is not None:
             observer.submit(self)
@@ -46,7 +46,7 @@ class WhenAll(Task[None]):
                 return
         self._finish(source)
 
-    def _ready_ticket(self) -> Ticket | None:
+    def _ready_cell(self) -> ClaimCell | None:
         return self._last_step if self._is_ready else None
 
     def _become_ready(self) -> None:

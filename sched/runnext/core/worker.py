@@ -3,7 +3,7 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
-from runnext.core.run_queue import RunQueue, Ticket
+from runnext.core.run_queue import ClaimCell, RunQueue
 
 if TYPE_CHECKING:
     from runnext.core.demand import Demand
@@ -56,7 +56,7 @@ class ExtraWorker(Worker):
 
     __slots__ = ("recalled", "single_use")
 
-    def __init__(self, overflow: deque[Ticket], *, single_use: bool = True) -> None:
+    def __init__(self, overflow: deque[ClaimCell], *, single_use: bool = True) -> None:
         super().__init__(-1, _PassThrough(0, overflow))
         self.single_use = single_use
         self.recalled = False  # the monitor may write this too
@@ -84,7 +84,7 @@ class _PassThrough(RunQueue):
 
     __slots__ = ()
 
-    def put(self, ticket: Ticket) -> None:
-        self.overflow.append(ticket)
+    def put(self, cell: ClaimCell) -> None:
+        self.overflow.append(cell)
 
     put_next = put

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from runnext.core.event_future import EventFuture
-from runnext.core.run_queue import RunQueue, Ticket
+from runnext.core.run_queue import ClaimCell, RunQueue
 from runnext.core.settings import Internals
 from runnext.core.task import Task
 from runnext_devices.sync.platform import Platform
@@ -59,17 +59,17 @@ class _JitteryLock:
 class _ShuffledQueue(RunQueue):
     __slots__ = ("_random",)
 
-    def __init__(self, random: Random, capacity: int, overflow: deque[Ticket]) -> None:
+    def __init__(self, random: Random, capacity: int, overflow: deque[ClaimCell]) -> None:
         super().__init__(capacity, overflow)
         self._random = random
 
-    def put_next(self, ticket: Ticket) -> None:
+    def put_next(self, cell: ClaimCell) -> None:
         if self._random.random() < 0.5:
-            self.put(ticket)
+            self.put(cell)
         else:
-            super().put_next(ticket)
+            super().put_next(cell)
 
-    def _take_oldest(self, count: int) -> list[Ticket]:
+    def _take_oldest(self, count: int) -> list[ClaimCell]:
         """Overflow and stolen batches both come this way."""
         batch = super()._take_oldest(count)
         self._random.shuffle(batch)

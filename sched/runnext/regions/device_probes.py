@@ -10,7 +10,7 @@ from typing import Any
 
 from runnext.regions.codegen import indented
 from runnext.regions.region import MAX_VARIANTS, RAISING
-from runnext.regions.specializing import Scope, Specializer
+from runnext.regions.specializing import LexicalScope, Specializer
 from runnext.regions.statements import Statement
 from runnext.regions.steps import Known, Pending, leaves
 
@@ -18,7 +18,7 @@ from runnext.regions.steps import Known, Pending, leaves
 class Probe:
     """Of one statement. Like a region, it compiles guards for each set of types that it meets."""
 
-    def __init__(self, statement: Statement, scope: Scope) -> None:
+    def __init__(self, statement: Statement, scope: LexicalScope) -> None:
         self._statement, self._scope = statement, scope
         self._run: Callable[..., bool] = self._specialize
         self._variants = 0

@@ -16,7 +16,7 @@ from runnext.regions.options import ParallelOptions
 from runnext.regions.region import TRIES, Region
 from runnext.regions.rewriting import FunctionEmitter, compile_rewritten
 from runnext.regions.source import FunctionSource, NoSource, find_source
-from runnext.regions.specializing import Scope
+from runnext.regions.specializing import LexicalScope
 from runnext.regions.standalone import StandaloneCall
 from runnext.regions.statements import Statement
 from runnext.regions.syntax import CallNode, Role, Syntax, package_of
@@ -60,9 +60,11 @@ class Rewrite:
     def probe(self, statement: Statement) -> object:
         return Probe(statement, self._scope())
 
-    def _scope(self) -> Scope:
+    def _scope(self) -> LexicalScope:
         assert self.syntax is not None
-        return Scope(self.syntax.locals, self.original.co_filename, self._rewriter.simple_body)
+        return LexicalScope(
+            self.syntax.locals, self.original.co_filename, self._rewriter.simple_body
+        )
 
 
 class Rewriter:

@@ -17,7 +17,7 @@ from runnext.regions.codegen import indented
 from runnext.regions.guards import Guards
 from runnext.regions.options import ParallelOptions
 from runnext.regions.plans import SMALL, LastTry, RegionPlan, declined, make_plan
-from runnext.regions.specializing import Scope, Specializer
+from runnext.regions.specializing import LexicalScope, Specializer
 from runnext.regions.statements import DEVICE_CACHE, Statement
 from runnext.regions.steps import STORED, Known, SliceOf, leaves
 
@@ -51,7 +51,9 @@ class Region:
     STORED = STORED
     Unbound = NameError
 
-    def __init__(self, run: Sequence[Statement], scope: Scope, options: ParallelOptions) -> None:
+    def __init__(
+        self, run: Sequence[Statement], scope: LexicalScope, options: ParallelOptions
+    ) -> None:
         self.statements = run
         self.run: Callable[..., Any] = self._specialize
         self.last: LastTry | None = None

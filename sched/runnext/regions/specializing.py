@@ -38,7 +38,7 @@ _MAX_DEPTH = 8  # of helpers
 _NO_INDEX = type(None), type(...)
 
 
-class Scope(NamedTuple):
+class LexicalScope(NamedTuple):
     """What a region has to know of the function that it is in."""
 
     locals: frozenset[str]
@@ -47,7 +47,9 @@ class Scope(NamedTuple):
 
 
 class Specializer:
-    def __init__(self, run: Sequence[Statement], scope: Scope, roots: tuple[Any, ...]) -> None:
+    def __init__(
+        self, run: Sequence[Statement], scope: LexicalScope, roots: tuple[Any, ...]
+    ) -> None:
         self.guards = Guards(roots)
         self.traced: list[Traced] = []
         self.reason = ""  # why the next statement is left out

@@ -40,8 +40,8 @@ class DumpSignal:
 
     def __init__(self) -> None:
         self._number = 0
-        self._start_ticket: list[bool] = []  # whoever pops it starts the thread
-        self._pipe: tuple[int, ...] = ()  # written by whoever pops the ticket
+        self._start_cell: list[bool] = []  # whoever pops it starts the thread
+        self._pipe: tuple[int, ...] = ()  # written by whoever pops the cell
         self._handler: object = None  # that Python knew of after `install`
 
     def install(self) -> None:
@@ -59,7 +59,7 @@ class DumpSignal:
 
     def listen(self) -> None:
         """Called as an executor is made. It leaves alone a handler that the program has set."""
-        if not pop_into([], self._start_ticket) or signal.getsignal(self._number) != self._handler:
+        if not pop_into([], self._start_cell) or signal.getsignal(self._number) != self._handler:
             return
         reading, writing = self._pipe = os.pipe()
         os.set_blocking(writing, False)
@@ -68,7 +68,7 @@ class DumpSignal:
             faulthandler.register(self._number, writing, all_threads=False)
 
     def _wait_for_an_executor(self) -> None:
-        self._start_ticket = [True]
+        self._start_cell = [True]
         if self._handler is not _print_dump:  # then the signal would end the process
             faulthandler.register(self._number, 2, all_threads=False)  # others may be running
 

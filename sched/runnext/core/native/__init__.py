@@ -59,12 +59,12 @@ def run_job(scheduler: "Scheduler", job: Job | PlainJob) -> None:
             job.run(scheduler)
             return
         pool, runner = scheduler.pool, current.runner
-        is_guest = runner is None or runner.scheduler is not scheduler or runner.worker is None
+        is_external = runner is None or runner.scheduler is not scheduler or runner.worker is None
         if (engine := pool.engine) is None:
             engine = Engine(1, 1, None)
-        elif job.width > len(pool.parked) + 1 and not (is_guest and pool.retiring):
+        elif job.width > len(pool.parked) + 1 and not (is_external and pool.retiring):
             pool.start_helpers(job.width - 1)
-        if not engine.run(job, is_guest, get_ident() == main_thread().ident):
+        if not engine.run(job, is_external, get_ident() == main_thread().ident):
             raise CancelledError
     finally:
         del job  # it holds its error, whose traceback reaches this frame

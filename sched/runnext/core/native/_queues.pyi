@@ -29,7 +29,7 @@ class Engine:
         """A worker is no longer idle, so one thread fewer may help."""
     def vacate(self) -> None: ...
     def parker(self) -> Parker: ...
-    def run(self, job: Job, is_guest: bool, is_main: bool, /) -> bool:
-        """False if the job was cancelled. A guest holds none of this engine's workers."""
+    def run(self, job: Job, is_external: bool, is_main: bool, /) -> bool:
+        """False if the job was cancelled. An external caller holds none of our workers."""
     def counts(self) -> tuple[int, int, int, int, int]:
         """Jobs that have ended, and their tiles, steals, slot hits and nodes."""

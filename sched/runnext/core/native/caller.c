@@ -3,7 +3,7 @@
 
 #include "engine.h"
 
-#define SPARE_LANES 2 /* for callers that find a full crew of helpers */
+#define SPARE_LANES 2 /* for callers that find the helpers at their limit */
 #define SEED_STRIDE 0x100000001b3
 
 static uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
@@ -12,9 +12,9 @@ static bool attach(Job *job, Engine *engine)
 {
     uint32_t width = job->width ? job->width : 1, limit = smaller(width, engine->workers);
     /* Unless its tiles may block, more threads than cores would only take turns. */
-    job->crew_limit = job->may_block ? limit : smaller(limit, engine->cores);
+    job->thread_limit = job->may_block ? limit : smaller(limit, engine->cores);
     uint64_t seed = atomic_fetch_add(&engine->seed, SEED_STRIDE);
-    if (!lanes_create(job, smaller(width, job->crew_limit + SPARE_LANES), seed))
+    if (!lanes_create(job, smaller(width, job->thread_limit + SPARE_LANES), seed))
         return false;
     job->engine = engine;
     return true;
@@ -24,7 +24,7 @@ bool job_enter(Job *job, Engine *engine)
 {
     pthread_mutex_lock(&job->condition.mutex);
     bool is_resumed = job->engine, is_bound = is_resumed || attach(job, engine);
-    if (is_bound && job->callers++ == 0 && job->crew_limit > 1)
+    if (is_bound && job->callers++ == 0 && job->thread_limit > 1)
         engine_add_job(job->engine, job);
     pthread_mutex_unlock(&job->condition.mutex);
     if (is_resumed)
@@ -36,7 +36,7 @@ bool job_leave(Job *job)
 {
     bool keeps_reference = false;
     pthread_mutex_lock(&job->condition.mutex);
-    if (--job->callers == 0 && job->crew_limit > 1) {
+    if (--job->callers == 0 && job->thread_limit > 1) {
         engine_remove_job(job->engine, job);
         keeps_reference = !job->has_ended && job->helpers && !job->holds_owner;
         job->holds_owner |= keeps_reference;
@@ -54,7 +54,7 @@ static void sleep_until(Job *job, bool has_lane, int64_t deadline)
 {
     pthread_mutex_lock(&job->condition.mutex);
     job->sleeping_callers++;
-    bool can_work = (has_lane || job->crew < job->lane_count) && job_has_work(job);
+    bool can_work = (has_lane || job->thread_count < job->lane_count) && job_has_work(job);
     if (!can_work && !job->has_ended)
         condition_wait(&job->condition, deadline);
     job->sleeping_callers--;
@@ -73,11 +73,11 @@ static void await_work(Job *job, bool has_lane, int64_t deadline)
     sleep_until(job, has_lane, deadline);
 }
 
-Halt job_take_part(Job *job, bool is_guest, int64_t deadline)
+Halt job_take_part(Job *job, bool is_external, int64_t deadline)
 {
     Engine *engine = job->engine;
-    /* A guest stands in for a worker, or there would be one thread too many for the cores. */
-    bool fills_vacancy = is_guest && job->crew_limit > 1;
+    /* An external caller stands in for a worker, or the cores would have one thread too many. */
+    bool fills_vacancy = is_external && job->thread_limit > 1;
     if (fills_vacancy)
         engine_occupy(engine);
     Lane *lane = NULL;

@@ -77,7 +77,10 @@ void engine_remove_job(Engine *engine, Job *job)
     pthread_mutex_unlock(&engine->mutex);
 }
 
-static bool wants_help(Job *job) { return job->crew < job->crew_limit && job_has_work(job); }
+static bool wants_help(Job *job)
+{
+    return job->thread_count < job->thread_limit && job_has_work(job);
+}
 
 Lane *engine_find_lane(Engine *engine)
 {
@@ -86,7 +89,7 @@ Lane *engine_find_lane(Engine *engine)
     Lane *lane = NULL;
     pthread_mutex_lock(&engine->mutex);
     for (Job *job = engine->jobs; job && !lane; job = job->next) {
-        if (wants_help(job) && (lane = lane_acquire(job, job->crew_limit))) {
+        if (wants_help(job) && (lane = lane_acquire(job, job->thread_limit))) {
             job->references++;
             job->helpers++;
         }
@@ -146,12 +149,12 @@ void offer(Job *job, uint32_t tiles)
 {
     Engine *engine = job->engine;
     wake_callers(job);
-    uint32_t crew = job->crew;
-    if (job->crew_limit == 1 || crew >= job->crew_limit || !job->callers)
+    uint32_t threads = job->thread_count;
+    if (job->thread_limit == 1 || threads >= job->thread_limit || !job->callers)
         return;
     if (engine->spinners)
         engine->offers++;
-    uint32_t room = job->crew_limit - crew, wanted = tiles < room ? tiles : room;
+    uint32_t room = job->thread_limit - threads, wanted = tiles < room ? tiles : room;
     if (!can_recruit(engine, wanted))
         return;
     pthread_mutex_lock(&engine->mutex);

@@ -1,7 +1,7 @@
 /* Matching threads with jobs. A *caller* works on its own job until that ends. A *helper* is one of
- * the executor's parked threads, and works on any job until Python unparks its parker. A *guest* is
- * a caller that holds no worker. A *vacancy* is an idle worker, whose place a helper or a guest
- * takes. A *spinner* is a helper that polls for work for a short time before it sleeps.
+ * the executor's parked threads, and works on any job until Python unparks its parker. An
+ * *external* caller holds no worker. A *vacancy* is an idle worker, whose place a helper or an
+ * external caller takes. A *spinner* is a helper that polls briefly for work before it sleeps.
  *
  * Why no wake-up is lost
  * ----------------------
@@ -58,7 +58,7 @@ struct Engine {
     int workers, cores;
     unsigned generation;
     bool is_shuffled;
-    /* Idle workers, less helpers and guests. Below 0, a helper leaves. Read for every tile. */
+    /* Idle workers, less helpers and external callers. Below 0, a helper leaves. Read per tile. */
     atomic_int vacancies;
 
     _Alignas(CACHE_LINE) atomic_int spinners;
@@ -80,7 +80,7 @@ Engine *engine_new(int workers, int cores, bool is_shuffled, uint64_t seed);
 void engine_free(Engine *engine);
 /* In a forked child its threads are gone, and its mutexes may be held for ever. */
 bool engine_is_inherited(const Engine *engine);
-/* A worker is taken for Python tasks or a guest, and is given back. */
+/* A worker is taken for Python tasks or an external caller, and is given back. */
 void engine_occupy(Engine *engine);
 void engine_vacate(Engine *engine);
 /* Whether a core is free for a thread that has nothing to do. */

@@ -166,7 +166,7 @@ uint32_t global_take(Job *job, uint32_t *batch)
     if (!job->global_length)
         return 0;
     pthread_mutex_lock(&job->condition.mutex);
-    uint32_t count = (job->global_length + job->crew_limit - 1) / job->crew_limit;
+    uint32_t count = (job->global_length + job->thread_limit - 1) / job->thread_limit;
     if (count > HALF_QUEUE)
         count = HALF_QUEUE;
     for (uint32_t i = 0; i < count; i++) {

@@ -1,6 +1,5 @@
 /* A job is a graph of nodes, each of independent tiles. A thread that works on it holds one of its
  * lanes: a `runnext` slot, a run queue of ready nodes, and a range of tiles of one node.
- * Its *crew* is the threads that hold lanes.
  *
  * Nothing is shared for each tile, since a range is one word in its owner's cache line. Yet a thief
  * can take the rest of the range while its owner is inside a long tile. */
@@ -82,14 +81,14 @@ struct Job {
     Engine *engine;
     Lane *lanes;
     uint32_t lane_count;
-    uint32_t crew_limit; /* helpers join only a smaller crew */
+    uint32_t thread_limit; /* helpers join only while fewer lanes are held */
 
     _Atomic Outcome outcome; /* the first to decide it wins */
     atomic_bool has_ended;   /* every tile has returned, or was skipped */
     atomic_int callers;      /* written under the mutex */
 
     /* Every tile reads the fields above, so those that are written often lie apart. */
-    _Alignas(CACHE_LINE) _Atomic uint32_t crew; /* how many lanes are held */
+    _Alignas(CACHE_LINE) _Atomic uint32_t thread_count; /* how many lanes are held */
     _Atomic uint32_t sinks_left;                /* unfinished nodes that have no successor */
     atomic_int references;                      /* its maker's, and one for each helper */
 
@@ -139,7 +138,7 @@ Halt lane_work(Lane *lane, MustStop must_stop, void *thread);
 
 /* A job stays with the engine of its first caller. False if memory ran out. */
 bool job_enter(Job *job, Engine *engine);
-/* Works and waits until the job ends or the deadline passes. A guest holds no worker. */
-Halt job_take_part(Job *job, bool is_guest, int64_t deadline);
+/* Works and waits until the job ends or the deadline passes. An external caller holds no worker. */
+Halt job_take_part(Job *job, bool is_external, int64_t deadline);
 /* True if the job now has the caller's reference to its owner, and will release that itself. */
 bool job_leave(Job *job);

@@ -287,7 +287,7 @@ PyObject *run_job(PyObject *offered, PyObject *const *arguments, Py_ssize_t coun
     if (count != 3 || !Py_IS_TYPE(arguments[0], &JobType))
         return PyErr_Format(PyExc_TypeError, "run takes a job and two flags");
     JobObject *self = (JobObject *)arguments[0];
-    bool is_guest = arguments[1] == Py_True, is_main = arguments[2] == Py_True;
+    bool is_external = arguments[1] == Py_True, is_main = arguments[2] == Py_True;
     Job *job = self->job;
     if (job->has_ended)
         return report(self);
@@ -303,7 +303,7 @@ PyObject *run_job(PyObject *offered, PyObject *const *arguments, Py_ssize_t coun
     do {
         int64_t deadline = is_main ? clock_now() + SIGNAL_CHECK_NANOSECONDS : NEVER;
         PyThreadState *thread = PyEval_SaveThread();
-        halt = job_take_part(job, is_guest, deadline);
+        halt = job_take_part(job, is_external, deadline);
         PyEval_RestoreThread(thread);
     } while (halt == STOPPED && !PyErr_CheckSignals() && !engine_is_inherited(engine));
 

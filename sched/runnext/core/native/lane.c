@@ -37,13 +37,13 @@ bool lanes_create(Job *job, uint32_t count, uint64_t seed)
 
 Lane *lane_acquire(Job *job, uint32_t limit)
 {
-    uint32_t crew = job->crew;
+    uint32_t threads = job->thread_count;
     do {
-        if (crew >= limit)
+        if (threads >= limit)
             return NULL;
-    } while (!atomic_compare_exchange_weak(&job->crew, &crew, crew + 1));
-    /* A lane is free before the crew shrinks, so there is one. */
-    for (uint32_t i = crew;; i = (i + 1) % job->lane_count)
+    } while (!atomic_compare_exchange_weak(&job->thread_count, &threads, threads + 1));
+    /* A lane is free before the count falls, so there is one. */
+    for (uint32_t i = threads;; i = (i + 1) % job->lane_count)
         if (!atomic_exchange(&job->lanes[i].is_held, true))
             return &job->lanes[i];
 }
@@ -74,7 +74,7 @@ void lane_release(Lane *lane)
         put(lane, lane->runnext);
     lane->runnext = NO_NODE;
     lane->is_held = false;
-    job->crew--;
+    job->thread_count--;
     if (!job->has_ended && job_has_work(job))
         offer(job, 1);
 }

@@ -11,7 +11,7 @@ from runnext.core.admission import AdmissionPolicy, NextTask
 from runnext.core.blas import GOVERNOR
 from runnext.core.current import current
 from runnext.core.process import PROCESS
-from runnext.core.run_queue import Ticket
+from runnext.core.run_queue import ClaimCell
 from runnext.core.runner import Runner
 from runnext.core.scheduler import Scheduler
 from runnext.core.settings import Settings
@@ -53,9 +53,9 @@ class Stepper(AdmissionPolicy):
         self.keeps_threads = True  # while tasks are held, or each would need a new thread
         self._chosen: set[Actor] = set()  # queued, with no further choice to be made
         self._enabled: list[EnabledStep] = []
-        self._tickets: dict[Actor, Ticket] = {}  # of the tasks in `_enabled`
+        self._cells: dict[Actor, ClaimCell] = {}  # of the tasks in `_enabled`
         # On one worker, tasks from outside that need nothing start in order, and users count on it.
-        self._in_order: dict[Actor, tuple[Task[Any], Ticket]] = {}
+        self._in_order: dict[Actor, tuple[Task[Any], ClaimCell]] = {}
         self._last_in_order: Actor | None = None
 
     @property
@@ -66,16 +66,16 @@ class Stepper(AdmissionPolicy):
         self._scheduler = scheduler
         self.keeps_threads = not self.simulation.is_free_running
 
-    def admit(self, task: Task[Any], ticket: Ticket) -> bool | None:
+    def admit(self, task: Task[Any], cell: ClaimCell) -> bool | None:
         actor, scheduler = self.observer.actors.get(task), self._scheduler
         if actor is None or self.simulation.is_free_running:
             return None
         is_from_outside = current.runner is None or current.runner.scheduler is not scheduler
         needs_nothing = not (task._inputs or task._has_started())
         if scheduler.settings.workers == 1 and is_from_outside and needs_nothing:
-            self._in_order[actor] = task, ticket
+            self._in_order[actor] = task, cell
         else:
-            self._offer(actor, task, ticket)
+            self._offer(actor, task, cell)
         return False
 
     def guard(self, next_task: NextTask) -> NextTask:
@@ -88,10 +88,10 @@ class Stepper(AdmissionPolicy):
     def quiesce(self) -> None:
         scheduler, pool = self._scheduler, self._scheduler.pool
         while True:
-            if self._enabled and not self._tickets[self._enabled[0].step.actor]:  # cancelled
+            if self._enabled and not self._cells[self._enabled[0].step.actor]:  # cancelled
                 with self.simulation.mutex:
-                    del self._tickets[heappop(self._enabled).step.actor]
-            elif self._in_order and self._last_in_order not in self._tickets:
+                    del self._cells[heappop(self._enabled).step.actor]
+            elif self._in_order and self._last_in_order not in self._cells:
                 self._offer_next_in_order()
             else:
                 break
@@ -134,8 +134,8 @@ class Stepper(AdmissionPolicy):
             in_order, self._in_order = self._in_order, {}
         for offer in offers:
             offer.take()
-        for task, ticket in in_order.values():
-            scheduler.release(task, ticket)
+        for task, cell in in_order.values():
+            scheduler.release(task, cell)
         scheduler.wake_worker()
         self._let_threads_end()
 
@@ -150,7 +150,7 @@ class Stepper(AdmissionPolicy):
                 stack += future._prerequisites()
         for task in limit.held():
             if task in awaited and limit.exempt(task):
-                self._scheduler.release(task, task._ticket, wakes=False)
+                self._scheduler.release(task, task._cell, wakes=False)
 
     def _let_threads_end(self) -> None:
         self.keeps_threads = False
@@ -159,17 +159,17 @@ class Stepper(AdmissionPolicy):
 
     def _offer_next_in_order(self) -> None:
         actor = self._last_in_order = next(iter(self._in_order))
-        task, ticket = self._in_order.pop(actor)
+        task, cell = self._in_order.pop(actor)
         self.observer.in_order.add(actor)
-        self._offer(actor, task, ticket)
+        self._offer(actor, task, cell)
 
-    def _offer(self, actor: Actor, task: Task[Any], ticket: Ticket) -> None:
-        self._tickets[actor] = ticket
+    def _offer(self, actor: Actor, task: Task[Any], cell: ClaimCell) -> None:
+        self._cells[actor] = cell
         self.simulation.offer(self._enabled, actor, partial(self._queue, actor, task))
 
     def _queue(self, actor: Actor, task: Task[Any]) -> None:
         self._chosen.add(actor)
-        self._scheduler.release(task, self._tickets.pop(actor), wakes=False)
+        self._scheduler.release(task, self._cells.pop(actor), wakes=False)
 
     def _next_task(self, next_task: NextTask, runner: Runner, worker: Worker) -> Task[Any] | None:
         """A thread is an actor from claiming a task until it asks for the next."""

@@ -47,7 +47,7 @@ class DeviceGraph(PendingGraph):
             with self.lock:
                 self._store_results()
                 if self._is_ready_to_seal():
-                    pop_into(owned, self._ticket)
+                    pop_into(owned, self._cell)
                 self._announce_start()
                 if owned:
                     self._close()

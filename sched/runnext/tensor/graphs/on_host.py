@@ -119,7 +119,7 @@ class HostGraph(PendingGraph):
             with self.lock:
                 self._store_results()
                 if self._is_ready_to_seal() or self._is_queued():
-                    pop_into(owned, self._ticket)
+                    pop_into(owned, self._cell)
                 if owned:
                     scheduler.block(self)
                     self._leave()

@@ -90,7 +90,7 @@ class PendingGraph(HostOp, OpenGraph):
         """Add an op, and return its template. Returns None if the graph takes no more ops."""
         with self.lock:
             op_list = self.op_list
-            if op_list is None or not self._ticket:
+            if op_list is None or not self._cell:
                 return None
             if not op_list.is_adding:
                 op_list.is_adding = True
@@ -155,7 +155,7 @@ class PendingGraph(HostOp, OpenGraph):
         with self.lock:
             if self._stage == _STARTED:
                 pass
-            elif not self._ticket:  # Ctrl-C may have come just after it was queued
+            elif not self._cell:  # Ctrl-C may have come just after it was queued
                 self._scheduler.unblock(self)
             elif self._stage == OPEN:
                 self._seal()

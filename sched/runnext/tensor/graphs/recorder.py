@@ -149,7 +149,7 @@ class GraphRecorder:
             return None
         try:
             graph.lock.acquire()  # a `with` statement would add a quarter to the time
-            if (op_list := graph.op_list) is None or not graph._ticket or op_list.is_adding:
+            if (op_list := graph.op_list) is None or not graph._cell or op_list.is_adding:
                 return None
             op_list.is_adding = True
             if has_stored:

@@ -34,7 +34,7 @@ class VariableScope(Enum):
     GLOBAL = "global"
 
 
-class Use(Enum):
+class PathUse(Enum):
     READ = "read"
     STORE = "store"  # to its last name
     STORE_ITEM = "item"  # perhaps, into what it names
@@ -45,10 +45,10 @@ class AttributePath(NamedTuple):
 
     scope: VariableScope
     names: tuple[str, ...]
-    use: Use = Use.READ
+    use: PathUse = PathUse.READ
 
 
-class Loop(Enum):
+class LoopKind(Enum):
     WAITS = "waits"  # a `while` with no store or call, so only someone else can end it
     ASKS = "asks"  # one with calls, and still no store
     WORKS = "works"  # any other `while`
@@ -61,7 +61,7 @@ class Point:
     line: int
     site: int  # names it in a token
     paths: list[AttributePath] = field(default_factory=list)  # what the code from here on mentions
-    loop: Loop | None = None  # set if it is a jump back, which is no place for a switch
+    loop: LoopKind | None = None  # set if it is a jump back, which is no place for a switch
 
 
 def points_of(code: CodeType) -> dict[int, Point]:
@@ -156,7 +156,7 @@ def _paths(
             else VariableScope.LOCAL
         )
         if name in _VARIABLE_STORES:
-            stores.append(AttributePath(scope, (argument,), Use.STORE))
+            stores.append(AttributePath(scope, (argument,), PathUse.STORE))
         elif scope is not VariableScope.LOCAL or ("LOAD_FAST" in name and "CLEAR" not in name):
             variables = (argument,) if isinstance(argument, str) else argument
             mentioned += [
@@ -173,17 +173,17 @@ def _paths(
         elif name in _ATTRIBUTE_STORES and mentioned:
             last = mentioned[-1]._replace(names=(*mentioned[-1].names, argument))
             updated = [path for path in mentioned if path.names[1:][-1:] == (argument,)]
-            stores += [path._replace(use=Use.STORE) for path in (*updated[:1], last)]
+            stores += [path._replace(use=PathUse.STORE) for path in (*updated[:1], last)]
         elif name in _ITEM_STORES:
-            stores += [path._replace(use=Use.STORE_ITEM) for path in mentioned]
+            stores += [path._replace(use=PathUse.STORE_ITEM) for path in mentioned]
         is_open &= name in ("COPY", "EXTENDED_ARG")
     uses_earlier = any(x.opname in _CALLS or _is_look(x) for x in segment)
     yield from dict.fromkeys([*mentioned[0 if uses_earlier else first :], *stores])
 
 
-def _kind_of_loop(body: list[str]) -> Loop:
+def _kind_of_loop(body: list[str]) -> LoopKind:
     if next((name for name in body if name != "EXTENDED_ARG"), "") == "FOR_ITER":
-        return Loop.ITERATES
+        return LoopKind.ITERATES
     if any(name.startswith(("STORE", "DELETE", "YIELD")) for name in body):
-        return Loop.WORKS
-    return Loop.ASKS if any(name in _CALLS for name in body) else Loop.WAITS
+        return LoopKind.WORKS
+    return LoopKind.ASKS if any(name in _CALLS for name in body) else LoopKind.WAITS

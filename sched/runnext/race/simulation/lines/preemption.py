@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from runnext.race.actors import Actor, Touch
 from runnext.race.platform import Aborted, ManagedThread, calling
 from runnext.race.simulation.code_origin import Origin, origin_of
-from runnext.race.simulation.lines.points import Loop, Point
+from runnext.race.simulation.lines.points import LoopKind, Point
 from runnext.race.simulation.lines.touches import Objects
 
 if TYPE_CHECKING:
@@ -18,10 +18,10 @@ ALL_VISITS = 16  # of one actor to one place; after these, only a power of two i
 _LONGEST_TURN = 4096
 # For each kind of loop: the rounds after which it gives way, and the virtual seconds of a round.
 _PACE = {
-    Loop.WAITS: (2, 5e-3),
-    Loop.ASKS: (4, 20e-6),
-    Loop.WORKS: (16, 2e-6),
-    Loop.ITERATES: (_LONGEST_TURN, 0.0),
+    LoopKind.WAITS: (2, 5e-3),
+    LoopKind.ASKS: (4, 20e-6),
+    LoopKind.WORKS: (16, 2e-6),
+    LoopKind.ITERATES: (_LONGEST_TURN, 0.0),
 }
 _COPIES_LOCALS = sys.version_info < (3, 12)
 
@@ -98,7 +98,7 @@ class Preemption:
             self.sampled_lines.add((frame.f_code.co_filename, frame.f_lineno))
         return visits <= ALL_VISITS or not visits & (visits - 1)
 
-    def _go_round(self, actor: Actor, frame: FrameType, point: Point, loop: Loop) -> None:
+    def _go_round(self, actor: Actor, frame: FrameType, point: Point, loop: LoopKind) -> None:
         """A loop that has run alone for a turn may be waiting for someone, who then goes first."""
         simulation, (first_turn, seconds) = self._world, _PACE[loop]
         rounds, turn, switches = self._rounds.get((actor, point), (0, 0, -1))
@@ -106,7 +106,7 @@ class Preemption:
             rounds, turn = 0, first_turn
         if (rounds := rounds + 1) >= turn and self.may_switch(frame):
             switches = simulation.switches
-            is_waiting = loop in (Loop.WAITS, Loop.ASKS)
+            is_waiting = loop in (LoopKind.WAITS, LoopKind.ASKS)
             simulation.give_way(rounds * seconds, is_waiting=is_waiting)
             rounds, is_alone = 0, switches == simulation.switches
             turn = min(2 * turn, _LONGEST_TURN) if is_alone and not is_waiting else first_turn

@@ -22,7 +22,7 @@ from typing import Any
 from runnext.core.lowlevel import OUR_PACKAGES
 from runnext.race.actors import Touch
 from runnext.race.simulation.code_origin import is_installed
-from runnext.race.simulation.lines.points import AttributePath, Use, VariableScope
+from runnext.race.simulation.lines.points import AttributePath, PathUse, VariableScope
 
 _IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None), range, tuple, frozenset})
 _READERS = frozenset({"get", "items", "keys", "values", "copy", "count", "index"})
@@ -64,7 +64,7 @@ class Objects:
             if (
                 path.scope is not VariableScope.LOCAL
             ):  # a cell cannot be had, so its name stands for it
-                touches.append((-1, name, path.use is Use.STORE and len(path.names) == 1))
+                touches.append((-1, name, path.use is PathUse.STORE and len(path.names) == 1))
             touches += self._along(item, path)
         return touches
 
@@ -77,20 +77,20 @@ class Objects:
             if type(item) in _IMMUTABLE or _package(item) in OUR_PACKAGES:
                 return
             owner, item = item, _attribute(item, name)
-            is_stored = path.use is Use.STORE and place == len(path.names)
+            is_stored = path.use is PathUse.STORE and place == len(path.names)
             yield (number := self.number(owner)), name, is_stored
             if not is_stored and _is_routine(item):
                 if type(item) is not FunctionType or is_installed(item.__code__.co_filename):
                     self.libraries[number] = _package(owner)  # or its own lines will tell
                     yield number, "", name not in _READERS
                 return
-        if path.use is Use.STORE or type(item) in _IMMUTABLE or _package(item) in OUR_PACKAGES:
+        if path.use is PathUse.STORE or type(item) in _IMMUTABLE or _package(item) in OUR_PACKAGES:
             return
         if type(item) in (MethodType, BuiltinFunctionType):  # as after `from random import seed`
             if not isinstance(item.__self__, ModuleType | None):
                 yield self.number(item.__self__), "", item.__name__ not in _READERS
         elif not issubclass(type(item), type | FunctionType):
-            yield self.number(item), "", path.use is Use.STORE_ITEM
+            yield self.number(item), "", path.use is PathUse.STORE_ITEM
 
     def _let_go(self, key: int) -> None:
         del self._numbers[key], self._held[key]
