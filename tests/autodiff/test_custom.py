@@ -1,8 +1,12 @@
 """`custom_gradient`. `test_rules.py` also checks one such function against finite differences."""
 
+import pickle
 import weakref
+from collections import defaultdict
+from functools import wraps
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -121,6 +125,90 @@ def test_a_method_gives_no_gradient_for_self(w):
             return x, lambda upstream: upstream * self.scale
 
     assert_same(gradient_of(lambda x: Reverser()(x) + x, w), np.full((2, 3), -1.0))
+
+
+def logged(fn):
+    return wraps(fn)(lambda *args: fn(*args))
+
+
+class Layer:
+    slope = 3.0
+
+    @custom_gradient
+    def method(self, x):
+        return x, lambda upstream: upstream * self.slope
+
+    @logged
+    @custom_gradient
+    def wrapped(self, x):
+        return x, lambda upstream: upstream * self.slope
+
+    @classmethod
+    @custom_gradient
+    def of_class(cls, x):
+        return x, lambda upstream: upstream * cls.slope
+
+    @custom_gradient
+    @classmethod
+    def of_class_inside(cls, x):
+        return x, lambda upstream: upstream * cls.slope
+
+    @custom_gradient
+    @staticmethod
+    def static(layer, x):
+        return x, lambda upstream: (None, upstream * layer.slope)
+
+
+class Child(Layer):
+    def method(self, x):
+        return Layer.method(self, x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        Child().method,
+        Child().wrapped,
+        Child.of_class,
+        Child().of_class_inside,
+        lambda x: Layer().static(Layer(), x),
+    ],
+)
+def test_self_takes_no_gradient_however_a_method_is_called(w, fn):
+    assert_same(gradient_of(fn, w), np.full((2, 3), 3.0))
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+@pytest.mark.parametrize(
+    ("fn", "slope"), [(step, 1.0), (Layer().method, 3.0), (Layer.of_class, 3.0)]
+)
+def test_it_can_be_pickled(w, fn, slope, protocol):
+    loaded = pickle.loads(pickle.dumps(fn, protocol))
+    assert_same(gradient_of(loaded, w), np.full((2, 3), slope))
+
+
+def test_cloudpickle_takes_one_that_cannot_be_imported(w):
+    loaded = pickle.loads(cloudpickle.dumps(returning(VALUES)))
+    assert_same(gradient_of(loaded, w), VALUES)
+
+
+def test_containers_keep_their_classes_under_a_tape(w):
+    from scipy.optimize import OptimizeResult
+
+    @custom_gradient
+    def solve(given):
+        result = OptimizeResult(x=np.asarray(given["x"]) + given["absent"])
+        return result, lambda upstream: {"x": upstream * VALUES}
+
+    assert_same(gradient_of(lambda x: solve(defaultdict(float, x=x)).x, w), VALUES)
+
+
+def test_a_tuple_with_further_attributes_is_refused(w):
+    from scipy.stats import linregress
+
+    fit = custom_gradient(lambda y: (linregress([0, 1, 2], np.asarray(y)), lambda *_: None))
+    with pytest.raises(TypeError, match="LinregressResult, which a Tape cannot rebuild"):
+        gradient_of(lambda x: fit(x[0]), w)
 
 
 def test_the_gradient_function_may_write_to_its_argument_and_keep_its_result(ex, w):

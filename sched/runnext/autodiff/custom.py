@@ -6,11 +6,13 @@ past those ops to a `CustomNode`. The function in turn gets copies of its record
 other recorded tensor that it reaches is one that it closes over, even if that is an argument too.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar
+from functools import wraps
+from types import MethodType
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -24,7 +26,7 @@ from runnext.autodiff.graph import (
     form_of,
     next_serial,
 )
-from runnext.autodiff.nests import leaves, with_leaves
+from runnext.autodiff.nests import leaves
 from runnext.autodiff.recorder import (
     CUSTOM_MARKER,
     TapeRecorder,
@@ -94,34 +96,49 @@ def custom_gradient(fn: Callable[P, tuple[R, Callable[..., Any]]]) -> Callable[P
             `Tape.gradient`, if it needs the gradient of a tensor that `fn` used without taking it
             as a positional argument.
     """
+    if isinstance(fn, staticmethod | classmethod):
+        return cast("Callable[P, R]", type(fn)(custom_gradient(fn.__func__)))
     if not callable(fn):
         raise TypeError(f"custom_gradient takes a function, not {type(fn).__name__}")
-    return _CustomFunction(fn)
 
-
-class _CustomFunction(Generic[P, R]):
-    """A class, so that as a method it can bind `self`, which takes no gradient."""
-
-    def __init__(self, fn: Callable[P, tuple[R, Callable[..., Any]]]) -> None:
-        update_wrapper(self, fn)
-        self._fn = fn
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        bind = getattr(self._fn, "__get__", None)
-        return self if bind is None else _CustomFunction(bind(instance, owner))
-
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        recorders = active_recorders()
-        if RECORDINGS and recording_here():
-            _mark_in_graph([*leaves((args, kwargs))], recorders)
-        if not recorders:
-            outputs: R = _as_pair(self._fn, self._fn(*args, **kwargs))[0]
-        else:
-            outputs = _call_on_tapes(self._fn, args, kwargs, recorders)
+    # A plain function, so that it binds and pickles as one. cloudpickle may copy it with the
+    # globals that it names, so the work is in `_call`, which travels by name.
+    @wraps(fn)
+    def decorated(*args: P.args, **kwargs: P.kwargs) -> R:
+        outputs: R = _call(decorated, fn, args, kwargs)
         return outputs
 
-    def __repr__(self) -> str:
-        return f"custom_gradient({self._fn!r})"
+    return decorated
+
+
+def _call(
+    decorated: Callable[..., Any],
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    recorders = active_recorders()
+    if RECORDINGS and recording_here():
+        _mark_in_graph([*leaves((args, kwargs))], recorders)
+    if not recorders:
+        return _as_pair(fn, fn(*args, **kwargs))[0]
+    if args and _is_method_of(args[0], decorated):  # `self` takes no gradient
+        fn, args = MethodType(fn, args[0]), args[1:]
+    return _call_on_tapes(fn, args, kwargs, recorders)
+
+
+def _is_method_of(first: Any, function: Callable[..., Any]) -> bool:
+    """Whether `first` has `function` as a method or a class method, even under other decorators."""
+    if type(first) is Tensor:
+        return False
+    members = [x for base in type(first).__mro__ for x in [*vars(base).values()]]
+    if isinstance(first, type):
+        own = (x for base in first.__mro__ for x in [*vars(base).values()])
+        members += [x.__func__ for x in own if isinstance(x, classmethod)]
+    return any(
+        inspect.unwrap(member, stop=lambda x: x is function) is function
+        for member in filter(inspect.isfunction, members)
+    )
 
 
 def _as_pair(fn: Callable[..., Any], returned: Any) -> tuple[Any, Callable[..., Any]]:
@@ -160,13 +177,15 @@ def _call_on_tapes(
     edges = {recorder: _edges_to(operands, recorder) for recorder in recorders}
     recorded = sorted({edge.position for found in edges.values() for edge in found})
     copies = {at: operands[at].copy("K") for at in recorded}
-    entries = {x.node_of(copy) for x in recorders for copy in copies.values()}
+    entries = {x.node_of(each) for x in recorders for each in copies.values()}
     given = [copies.get(at, x) for at, x in enumerate(operands)]
     tensors = {at: x for at, x in enumerate(given) if type(x) is Tensor}
     versions = {at: x._storage.write_count() for at, x in tensors.items()}
 
     with noting_escapes(recorders) as escapes:
-        outputs, grad_fn = _as_pair(fn, fn(*_replaced(bound.args, given), **bound.kwargs))
+        outputs, grad_fn = _as_pair(
+            fn, fn(*_replaced(bound.args, iter(given), origin), **bound.kwargs)
+        )
     unchanged = {at: x for at, x in tensors.items() if x._storage.write_count() == versions[at]}
     if not copies.keys() <= unchanged.keys():
         raise RuntimeError(f"{origin} wrote to an argument that a Tape is recording; copy it first")
@@ -204,7 +223,7 @@ def _call_on_tapes(
                 node = Node(origin, result)
                 node.edges = [Edge(at, custom, custom.form, IDENTITY)]
                 recorder.set_node(result, node)
-    return with_leaves(outputs, iter(results))
+    return _replaced(outputs, iter(results), origin)
 
 
 def _edges_to(operands: list[Any], recorder: TapeRecorder) -> list[Edge]:
@@ -212,13 +231,30 @@ def _edges_to(operands: list[Any], recorder: TapeRecorder) -> list[Edge]:
     return [Edge(at, node, form_of(operands[at]), IDENTITY) for at, node in nodes if node]
 
 
-def _replaced(args: tuple[Any, ...], values: list[Any]) -> Iterator[Any]:
-    """The arguments with these leaves. A container whose leaves stay is passed as itself."""
-    remaining = iter(values)
-    for argument in args:
-        pairs = [(old, next(remaining)) for old in leaves(argument)]
-        is_same = all(old is new for old, new in pairs)
-        yield argument if is_same else with_leaves(argument, (new for _, new in pairs))
+def _replaced(nest: Any, values: Iterator[Any], origin: OpSite) -> Any:
+    """The user's nest with these leaves, in containers of the classes that it had.
+
+    A container whose leaves stay is kept as itself.
+    """
+    if not isinstance(nest, list | tuple | Mapping):
+        return next(values)
+    old = dict(nest.items() if isinstance(nest, Mapping) else enumerate(nest))
+    new = {key: _replaced(item, values, origin) for key, item in old.items()}
+    if all(new[key] is item for key, item in old.items()):
+        return nest
+    if isinstance(nest, list | dict):
+        rebuilt: Any = copy.copy(nest)
+        for key, item in new.items():
+            rebuilt[key] = item
+        return rebuilt
+    if isinstance(nest, Mapping):
+        return new
+    if type(nest) is tuple or hasattr(nest, "_make"):
+        return getattr(nest, "_make", tuple)(new.values())
+    raise TypeError(
+        f"{origin} takes or returns a {type(nest).__name__}, which a Tape cannot rebuild around "
+        "its own tensors; use a tuple, a named tuple, a list or a dict"
+    )
 
 
 def _closed_over(used: list[Node], start: int, entries: set[Node | None]) -> list[Node]:
