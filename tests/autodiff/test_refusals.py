@@ -159,3 +159,12 @@ def test_an_element_cannot_slip_into_an_array_as_a_float(w):
             gradient_of(lambda x, plain=plain: store(plain, 0, x.sum()), w)
         store(plain, 0, w.sum())
         assert plain[0] == 21
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, m: np.average(x, weights=m), lambda x, m: np.average(m, weights=x)]
+)
+def test_a_mask_is_not_ignored(w, fn):
+    masked = np.ma.masked_greater(VALUES, 4)
+    with pytest.raises(TypeError, match="MaskedArray"):
+        gradient_of(lambda x: fn(x, masked), w)

@@ -190,3 +190,44 @@ def test_the_gradient_of_a_log_sum_does_not_overflow(put, fn):
 def test_tied_values_share_a_log_sums_gradient_by_their_weights(put):
     found = gradient_of(lambda a: nn.logsumexp(a, b=[1, 3, 0]), put(np.array([5, 5, 1e4])))
     np.testing.assert_allclose(found.numpy(), [0.25, 0.75, 0])
+
+
+@pytest.mark.parametrize("size", [-1e9, 1e5, 1e30])
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (nn.logsumexp, [0.5, 0.5]),
+        (partial(nn.logsumexp, b=np.float32([1, 3])), [0.25, 0.75]),
+        (lambda x: nn.logsumexp(x.numpy(), b=x - x.numpy() + 2), [0.25, 0.25]),
+        (np.logaddexp.reduce, [0.5, 0.5]),
+        (np.logaddexp2.reduce, [0.5, 0.5]),
+        (lambda x: np.logaddexp(x[0], x[1]), [0.5, 0.5]),
+        (lambda x: np.logaddexp2(x[0], x[1]), [0.5, 0.5]),
+    ],
+)
+def test_a_log_sums_gradient_is_right_though_its_result_is_rounded(put, fn, expected, size):
+    found = gradient_of(fn, put(np.full(2, size, np.float32)))
+    np.testing.assert_allclose(found.numpy(), expected, rtol=1e-6)
+
+
+def test_the_gradient_of_logaddexp_at_infinity(put):
+    pairs = put(np.array([[-np.inf, -np.inf, np.inf], [-np.inf, 0, 0]]))
+    found = gradient_of(lambda x: np.logaddexp(x[0], x[1]), pairs)
+    assert found.tolist() == [[0, 0, 1], [0, 1, 0]]
+
+
+def test_a_matrix_function_at_repeated_eigenvalues_gets_no_plausible_gradient(put):
+    def exponential(a):
+        values, vectors = np.linalg.eigh(a)
+        return (vectors * np.exp(values)) @ vectors.T
+
+    with np.errstate(invalid="ignore"):
+        found = gradient_of(exponential, put(np.eye(2))).numpy()
+    assert np.isnan(found[1, 0])  # it is 2e, which nothing that reaches the rule can tell
+
+
+@pytest.mark.parametrize(
+    "join", [lambda x: np.append([], x), lambda x: np.append(x, ()), lambda x: np.hstack([[], x])]
+)
+def test_a_join_with_an_empty_list(put, join):
+    assert gradient_of(lambda x: join(x) * [2, 3], put(np.ones(2))).tolist() == [2, 3]

@@ -18,6 +18,7 @@ from runnext.ops.shapes import Params
 from runnext.tensor.autograd_hooks import FallbackCall
 from runnext.tensor.impl import TensorImpl
 from runnext.tensor.tensor import Tensor
+from runnext_devices.host_arrays import require_plain_elements
 
 
 class Derivation(NamedTuple):
@@ -32,7 +33,11 @@ class Derivation(NamedTuple):
 def derivations_of(call: FallbackCall, result: Any) -> list[Derivation]:
     """One for each of the first values in `result`. The others have no gradient."""
     describe = None if call.may_write else _DESCRIBERS.get(call.fn)
-    return [] if describe is None else describe(call, result)
+    if describe is None:
+        return []
+    for array in call.plain:  # the rules know nothing of a mask, for one
+        require_plain_elements(array)
+    return describe(call, result)
 
 
 def written_by(call: FallbackCall) -> list[TensorImpl]:
@@ -134,7 +139,7 @@ def _joined(count: int, call: FallbackCall, result: Any) -> list[Derivation]:
     for name in ("dtype", "casting"):
         bound.arguments.pop(name, None)
     assert callable(call.fn)
-    numbers = call.fn(*bound.args, **bound.kwargs).ravel()
+    numbers = call.fn(*bound.args, **bound.kwargs).ravel().astype(np.intp)  # `[]` makes floats
     positions = np.empty(ends[-1], np.intp)
     positions[numbers] = np.arange(numbers.size)
     params = {"positions": result._dispatcher.own(positions), "starts": ends}

@@ -68,9 +68,12 @@ def _eigenvalues_alone(grad: Any, a: Any, call: OpCall) -> Any:
 def _eigenvectors(grad: Any, result: Any, second: Any, call: OpCall) -> Any:
     """Each vector turns towards each other one, by the inverse of the gap between their values."""
     turns, gaps = second.mT @ grad, result[..., None, :] - result[..., :, None]
-    turns = (turns - turns.mT) / 2  # only this part counts, and its diagonal is exactly 0
-    # Equal eigenvalues do no harm if the target is indifferent to a turn between their vectors.
-    gaps = np.where((gaps == 0) & (turns == 0), np.inf, gaps)
+    index = grad._dispatcher.own(np.arange(grad.shape[-1]), grad._device)
+    # Equal eigenvalues do no harm if the target uses neither vector in the other's direction. If
+    # it does and the two parts cancel, as in `V f(w) V'`, the answer is 0 / 0 and not 0.
+    is_idle = ((turns == 0) & (turns.mT == 0)) | (index[:, None] == index)
+    gaps = np.where((gaps == 0) & is_idle, np.inf, gaps)
+    turns = (turns - turns.mT) / 2  # only this part counts
     return _onto_triangle(second @ (turns / gaps) @ second.mT, _reads_upper(call))
 
 

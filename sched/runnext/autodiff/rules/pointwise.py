@@ -35,6 +35,14 @@ def _power_exponent(grad: Any, a: Any, result: Any) -> Any:
     return grad * result * float(np.log(float(a) or 1.0))
 
 
+def _share_of_sum(exp: np.ufunc, log_add: np.ufunc, own: Any, other: Any) -> Any:
+    """`exp(own)` over the sum of both. It does not use the op's result, which rounding may have
+    left equal to a large operand. Minus infinity has no share, even beside another.
+    """
+    is_absent = own == -np.inf
+    return np.where(is_absent, 0, exp(-log_add(0, other - np.where(is_absent, 0, own))))
+
+
 def _picked_first(grad: Any, b: Any, result: Any) -> Any:
     """The second operand wins a tie. So `maximum(x, 0)` saves its result alone."""
     return np.where(result != in_type_of(result, b), grad, 0)
@@ -100,12 +108,12 @@ RULES: Rules = {
     "log10": lambda grad, a: grad / (a * _LN_10),
     "log1p": lambda grad, a: grad / (a + 1),
     "logaddexp": (
-        lambda grad, a, result: grad * np.exp(a - result),
-        lambda grad, b, result: grad * np.exp(b - result),
+        lambda grad, a, b: grad * _share_of_sum(np.exp, np.logaddexp, a, b),
+        lambda grad, a, b: grad * _share_of_sum(np.exp, np.logaddexp, b, a),
     ),
     "logaddexp2": (
-        lambda grad, a, result: grad * np.exp2(a - result),
-        lambda grad, b, result: grad * np.exp2(b - result),
+        lambda grad, a, b: grad * _share_of_sum(np.exp2, np.logaddexp2, a, b),
+        lambda grad, a, b: grad * _share_of_sum(np.exp2, np.logaddexp2, b, a),
     ),
     "sin": lambda grad, a: grad * np.cos(a),
     "cos": lambda grad, a: -grad * np.sin(a),

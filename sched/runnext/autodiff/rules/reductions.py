@@ -98,20 +98,29 @@ def _nan_mean(grad: Any, a: Any, call: OpCall) -> Any:
     return np.where(a == a, _over(_kept(grad, call), counts), 0)
 
 
+def _exponents(a: Any, result: Any, call: OpCall, default: int | None = None) -> Any:
+    """Each value less its log-sum, which keeps `exp` in range.
+
+    Rounding may have dropped the sum's part from a large result, as in `-1e9 + log(4)`. So the
+    terms that are made of these do not add up to 1, and have to be divided by their sum.
+    """
+    total = _kept(result, call, default)
+    return a - np.where(total == -np.inf, 0, total)
+
+
 def _log_sum(exp: Callable[..., Any], grad: Any, a: Any, result: Any, call: OpCall) -> Any:
     """A sum of nothing but minus infinity, as in a row that is masked out, gives zeros."""
-    total = _kept(result, call, 0)
-    return _kept(grad, call, 0) * exp(a - np.where(total == -np.inf, 0, total))
+    terms = exp(_exponents(a, result, call, 0))
+    return _over(_kept(grad, call, 0), terms.sum(_axes(call, 0), keepdims=True)) * terms
 
 
 def _weighted_log_sum(position: int, grad: Any, a: Any, b: Any, result: Any, call: OpCall) -> Any:
     """Where its weight is 0, a value has no effect even if its exponential overflows."""
-    total = _kept(result, call)
-    exponents = a - np.where(total == -np.inf, 0, total)
-    if position == 1:
-        return _kept(grad, call) * np.exp(exponents)
+    exponents = _exponents(a, result, call)
     is_finite = exponents < log(np.finfo(result.dtype).max) - 1
-    return _kept(grad, call) * b * np.exp(np.where((b != 0) | is_finite, exponents, -np.inf))
+    terms = b * np.exp(np.where((b != 0) | is_finite, exponents, -np.inf))
+    scale = _over(_kept(grad, call), terms.sum(_axes(call), keepdims=True))
+    return scale * (np.exp(exponents) if position == 1 else terms)
 
 
 def _spread(weights: Any, call: OpCall) -> Any:
