@@ -1,6 +1,7 @@
 """joblib and scikit-learn on the backend "runnext"."""
 
 import contextvars
+import gc
 import itertools
 import multiprocessing
 import threading
@@ -275,6 +276,17 @@ def test_a_finished_call_keeps_no_argument_or_result():
         references = [*map(weakref.ref, arrays)]
         del arrays
         until(lambda: all(reference() is None for reference in references))
+
+
+def test_a_failed_call_keeps_no_input_that_it_had_read_ahead():
+    parallel, unused = Parallel(3, pre_dispatch=1), np.ones(1)
+    reference = weakref.ref(unused)
+    jobs = [delayed(abs)(1), delayed(fail)(KeyError()), delayed(len)(unused)]
+    with pytest.raises(KeyError):
+        parallel(jobs.pop(0) for _ in range(3))
+    del unused
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_trace_names_the_users_function(ex):

@@ -63,11 +63,11 @@ class RunnextBackend(ParallelBackendBase):  # type: ignore[misc]
         # say which of them a later method call is for.
         if self.effective_n_jobs(n_jobs) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        raise FallbackToBackend(_BoundBackend(self._executor, self.nesting_level))
+        raise FallbackToBackend(BoundRunnextBackend(self._executor, self.nesting_level))
 
 
-class _BoundBackend(RunnextBackend):
-    """The backend of one `Parallel`, which makes one call at a time."""
+class BoundRunnextBackend(RunnextBackend):
+    """The backend of one `Parallel`, which makes one call at a time. `verbose` prints its name."""
 
     _call: "_Call | None" = None  # the latest
 
@@ -80,9 +80,6 @@ class _BoundBackend(RunnextBackend):
         return self.effective_n_jobs(n_jobs)
 
     def start_call(self) -> None:
-        # After an error, joblib keeps the batches that it had read ahead, and would return their
-        # results from the next call. It offers no public way to drop them.
-        self.parallel._ready_batches = queue.Queue()
         executor = self._executor or default_executor()
         self._call = _Call(executor, self.effective_n_jobs(self._n_jobs), self._is_ordered)
 
@@ -104,6 +101,9 @@ class _BoundBackend(RunnextBackend):
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if self._call is not None:
             self._call.abort()
+        # joblib keeps the batches that it had read ahead, with their arguments, and would return
+        # their results from the next call. It offers no public way to drop them.
+        self.parallel._ready_batches = queue.Queue()
 
 
 class _Batch:
