@@ -54,6 +54,11 @@ def test_or_else_that_of_the_tensor_that_it_is_given(ex):
         xp.asarray([x[0, 0], 1]),
         xp.full(2, x.sum()),
         xp.arange(x[0, 0]),
+        xp.diff(x, prepend=0),
+        xp.diff(X, append=x),
+        xp.take_along_axis(X, xp.argsort(x)),
+        *xp.broadcast_arrays(1, x),
+        *xp.meshgrid(X[0], x[0]),
     ):
         assert home(made) == home(x)
     assert home(xp.ones_like(x, device="cpu")) == (ex._dispatcher, "cpu")
@@ -208,6 +213,25 @@ def test_unique_values_are_sorted(ex):
 def test_clip_does_not_round_a_bound(ex):
     assert_same(xp.clip(ex.tensor([0, 3]), 0.5, 2.5), np.array([0.5, 2.5]))
     assert xp.clip(ex.zeros(2, "f4"), ex.zeros(2, "f8")).dtype == xp.float32
+
+
+def test_a_bound_beyond_the_dtype_does_not_wrap_around(device):
+    x, bounds = xp.asarray([1, 200], dtype=xp.uint8, device=device), np.array([300, -1])
+    assert_same(xp.clip(x, min=bounds), np.array([255, 200], np.uint8))
+    assert_same(xp.clip(x, max=bounds), np.array([1, 0], np.uint8))
+
+
+def test_a_descending_argsort_of_all_axes(ex):
+    assert xp.argsort(ex.tensor([[1, 3], [2, 3]]), axis=None, descending=True).tolist() == [
+        1,
+        3,
+        2,
+        0,
+    ]
+
+
+def test_pinv_takes_integers_as_inv_does(ex):
+    np.testing.assert_allclose(xp.linalg.pinv(ex.tensor(X.astype(int))), np.linalg.inv(X))
 
 
 # These all have gradients, and kernels for a device.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import runnext
+import runnext.array_api as xp
 from runnext import Executor, Future
 
 
@@ -117,6 +118,15 @@ def gathers(ex: Executor, n: Future[int], foreign: concurrent.futures.Future[str
     assert_type(ex.gather(ex.submit(text, i) for i in range(3)).result(), list[str])
     assert_type(ex.gather([foreign], progress=True), Future[list[str]])
     assert_type(ex.gather([n, "plain"]), Future[list[Any]])
+
+
+def the_namespace(x: runnext.Tensor) -> None:
+    assert_type(xp.zeros((2, 3), dtype=xp.float32, device=x.device), runnext.Tensor)
+    assert_type(xp.finfo(x).eps, float)
+    xp.sum(xp.sort(x, descending=True))
+
+    xp.zeros(2, xp.float32)  # type: ignore[call-arg]
+    xp.sort(x, reverse=True)  # type: ignore[call-arg]
 
 
 def as_a_standard_executor(ex: Executor, loop: asyncio.AbstractEventLoop) -> None:

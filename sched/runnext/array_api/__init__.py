@@ -16,6 +16,9 @@ import numpy as np
 
 from runnext.array_api import creation, dtypes, fft, functions, linalg
 from runnext.array_api import special as special
+from runnext.array_api.creation import *  # noqa: F403
+from runnext.array_api.dtypes import *  # noqa: F403
+from runnext.array_api.functions import *  # noqa: F403
 from runnext.array_api.inspection import Info
 from runnext.array_api.table import MAIN_FUNCTIONS
 
@@ -29,15 +32,14 @@ def __array_namespace_info__() -> Info:
     return Info()
 
 
-_members = {
-    **dtypes.DTYPES,
-    **MAIN_FUNCTIONS,
-    **{name: getattr(x, name) for x in (creation, dtypes, functions) for name in x.__all__},
-}
+_members = {**dtypes.DTYPES, **MAIN_FUNCTIONS}
 globals().update(_members)
 
 __all__ = ["__array_api_version__", "__array_namespace_info__", "fft", "linalg"]
 __all__ += ["e", "inf", "nan", "newaxis", "pi"]
+__all__ += creation.__all__
+__all__ += dtypes.__all__
+__all__ += functions.__all__
 __all__ += sorted(_members)
 
 

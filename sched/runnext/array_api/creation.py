@@ -71,6 +71,12 @@ def as_array(value: Any) -> Any:
     return views.as_array(value) if isinstance(value, Tensor) else asarray(value)
 
 
+def as_arrays(*values: Any) -> list[Any]:
+    """`as_array` of each. The others go to the executor and device of the first tensor."""
+    home = bind_device(*destination(None, *values))
+    return [as_array(x) if isinstance(x, Tensor) else asarray(x, device=home) for x in values]
+
+
 def asarray(
     obj: Any, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None
 ) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runnext.array_api.creation import as_array, asarray, operands
+from runnext.array_api.creation import as_array, as_arrays, asarray, operands
 
 __all__ = [
     "argsort",
@@ -44,11 +44,16 @@ Axes = int | tuple[int, ...] | None
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """Limit each element to the range from `min` to `max`.
 
-    The result has the dtype of `x`, unless `x` holds integers and a bound does not.
+    The result has the dtype of `x`, unless `x` holds integers and a bound does not. If a bound
+    lies beyond that dtype, the result is the nearest value that the dtype has.
     """
     (x,) = operands(x)
     result = np.clip(x, min, max)
-    keeps_kind = np.can_cast(result.dtype, x.dtype, "same_kind") or result.dtype.kind in "iu"
+    if result.dtype.kind in "iu" and x.dtype.kind in "iu":
+        if not np.can_cast(result.dtype, x.dtype):  # the cast would wrap around
+            result = np.clip(result, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        return result.astype(x.dtype, copy=False)
+    keeps_kind = np.can_cast(result.dtype, x.dtype, "same_kind")
     return result.astype(x.dtype, copy=False) if keeps_kind and x.dtype.kind != "b" else result
 
 
@@ -103,11 +108,11 @@ def _scan(
 
 def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:
     """Return the `n`-th differences along `axis`, after joining `prepend` and `append` to `x`."""
-    x = as_array(x)
-    if prepend is not None or append is not None:
+    parts = as_arrays(*[part for part in (prepend, x, append) if part is not None])
+    x = parts[0 if prepend is None else 1]
+    if len(parts) > 1:
         edge = [*x.shape]
         edge[normalize_axis_index(axis, x.ndim)] = 1
-        parts = [as_array(part) for part in (prepend, x, append) if part is not None]
         x = np.concatenate([y if y.ndim else np.broadcast_to(y, edge) for y in parts], axis=axis)
     return x.copy() if n == 0 else np.diff(x, n=n, axis=axis)
 
@@ -127,7 +132,7 @@ def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool
         return np.argsort(x, axis=axis, stable=stable)
     # Reversing before the sort as well as after it keeps equal elements in their order.
     from_the_end = np.flip(np.argsort(np.flip(x, axis), axis=axis, stable=stable), axis)
-    return x.shape[axis] - 1 - from_the_end
+    return from_the_end.shape[axis or 0] - 1 - from_the_end
 
 
 def unique_values(x: Any, /) -> Any:
@@ -138,7 +143,7 @@ def unique_values(x: Any, /) -> Any:
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     """Pick elements along `axis`, with separate `indices` for each position on the other axes."""
-    x, indices = as_array(x), as_array(indices)
+    x, indices = as_arrays(x, indices)
     if indices.dtype.kind not in "iu":
         raise IndexError(f"indices must be integers, not {indices.dtype}")
     if indices.ndim != x.ndim:
@@ -193,7 +198,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
 
 def broadcast_arrays(*arrays: Any) -> list[Any]:
     """Give all the tensors one shape. Those that did not have it become read-only views."""
-    tensors = list(map(as_array, arrays))
+    tensors = as_arrays(*arrays)
     shape = np.broadcast_shapes(*[x.shape for x in tensors])
     return [x if x.shape == shape else np.broadcast_to(x, shape) for x in tensors]
 
@@ -207,7 +212,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Any]:
         axes[:2] = reversed(axes[:2])
     lines = [
         reshape(x, tuple(-1 if other == axis else 1 for other in range(len(axes))))
-        for x, axis in zip(arrays, axes, strict=True)
+        for x, axis in zip(as_arrays(*arrays), axes, strict=True)
     ]
     return [grid.copy() for grid in broadcast_arrays(*lines)]
 

@@ -14,8 +14,8 @@ _members = define(LINALG, __name__)
 _members |= {name: MAIN_FUNCTIONS[name] for name in ("matmul", "matrix_transpose", "tensordot")}
 globals().update(_members)
 
-__all__ = ["diagonal", "matrix_norm", "matrix_power", "outer", "svdvals", "trace", "vecdot"]
-__all__ += ["vector_norm"]
+__all__ = ["diagonal", "matrix_norm", "matrix_power", "outer", "pinv", "svdvals", "trace"]
+__all__ += ["vecdot", "vector_norm"]
 __all__ += sorted(_members)
 
 
@@ -34,6 +34,13 @@ def outer(x1: Any, x2: Any, /) -> Any:
     if np.ndim(x1) != 1 or np.ndim(x2) != 1:
         raise ValueError(f"outer takes two vectors, not shapes {np.shape(x1)} and {np.shape(x2)}")
     return np.outer(*operands(x1, x2))
+
+
+def pinv(x: Any, /, *, rtol: Any = None) -> Any:
+    """Return the pseudo-inverse of each matrix. Integers are taken as float64."""
+    x = as_array(x)
+    # NumPy takes the default tolerance from the dtype, and fails for one that has no precision.
+    return np.linalg.pinv(x.astype(float) if x.dtype.kind in "biu" else x, rtol=rtol)
 
 
 def svdvals(x: Any, /) -> Any:

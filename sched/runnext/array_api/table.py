@@ -40,7 +40,7 @@ MAIN = {
 LINALG = {
     "x, /": "det eigh eigvalsh inv slogdet",
     "x, /, *, upper=False": "cholesky",
-    "x, /, *, rtol=None": "matrix_rank pinv",
+    "x, /, *, rtol=None": "matrix_rank",
     "x, /, *, mode='reduced'": "qr",
     "x, /, *, full_matrices=True": "svd",
     "x1, x2, /": "solve",
