@@ -13,8 +13,6 @@ import numpy as np
 import typer
 
 import runnext
-from runnext.backends import jit
-from runnext_stress.inventory import environment
 
 PATCH = (6, 6, 3)
 REPEATS = 3
@@ -89,10 +87,10 @@ def main(
     print(
         f"runnext  {our_time:.3f} s  ({numpy_time / our_time:.2f}x), and the centres match NumPy's"
     )
-    in_use = {"native engine": environment()["compiled"], "JIT": jit.is_available()}
-    print(", ".join(f"{name} {'on' if is_on else 'off'}" for name, is_on in in_use.items()))
+    stats = ex.stats()
+    print("The native engine was", "used." if stats.engine.jobs else "not used.")
     print()
-    print(ex.stats())
+    print(stats)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import runnext
+from runnext.core.lowlevel import IS_COMPILED
 from support import PATIENCE, run_script
 
 ROOT = Path(__file__).parent.parent
@@ -97,6 +98,27 @@ def test_page_that_builds_up_files(tmp_path, page):
                 token = [token, *TOKEN.findall(child.stdout)][-1]
 
 
+def names_from_runnext(source):
+    """The dotted names that it imports from our packages, or takes from `runnext` or `nn`."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                yield from (x.name for x in names if x.name.startswith("runnext"))
+            case ast.ImportFrom(module, names) if module.startswith("runnext"):
+                yield from (f"{module}.{x.name}" for x in names)
+            case ast.Attribute(ast.Name("runnext"), name):
+                yield f"runnext.{name}"
+            case ast.Attribute(ast.Name("nn"), name):
+                yield f"runnext.nn.{name}"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_uses_only_public_names(path):
+    public = {f"{x.__name__}.{name}" for x in (runnext, runnext.nn) for name in x.__all__}
+    assert {*names_from_runnext(path.read_bytes())} - public == {"runnext"}
+    assert not re.findall(r"\._[a-z]\w*", path.read_text("utf-8"))
+
+
 def example(name, *arguments):
     command = [sys.executable, ROOT / f"examples/{name}.py", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
@@ -112,6 +134,7 @@ def test_kmeans_on_the_photograph():
     assert child.returncode == 0, child.stderr
     assert "the centres match NumPy's" in child.stdout
     assert "slot_hits" in child.stdout
+    assert ("engine was used" if IS_COMPILED else "engine was not used") in child.stdout
 
 
 @pytest.mark.parametrize(("array", "code"), [(np.arange(300, dtype=">i2"), 0), (["text"], 2)])
