@@ -120,6 +120,12 @@ def command(folder, *words):
     return subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
 
 
+def test_a_trace_does_not_replace_the_module(tmp_path):
+    (path := tmp_path / "job.py").write_text(source := "import runnext; runnext.Executor(1)")
+    assert command(tmp_path, "profile", "-m", "job", "--output", "job.py").returncode == 2
+    assert path.read_text() == source
+
+
 def test_it_runs_a_package_as_python_does(tmp_path):
     (package := tmp_path / "tool").mkdir()
     (package / "names.py").write_text("NAME = 'mine'")

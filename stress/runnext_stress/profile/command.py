@@ -44,6 +44,8 @@ def profile(
     """Run a script, and show its time and bytes by op and by line, and its critical path."""
     if not is_module:
         _check_script(Path(script), output)
+    if output is not None and output.suffix == ".py":  # it may be the module, or one that it uses
+        raise typer.BadParameter("a trace cannot replace Python source", param_hint="--output")
     with TemporaryDirectory() as folder:
         file = Path(folder, "log")
         command = [sys.executable, "-m" if is_module else "--", script, *(arguments or [])]
