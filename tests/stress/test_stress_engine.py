@@ -1,15 +1,18 @@
 """The graphs that stress the native engine, and the faults that their checks must find."""
 
 import random
+import threading
 
 import pytest
 
+import runnext
 from runnext.backends import host
 from runnext.core.lowlevel import IS_COMPILED, Job
 from runnext_stress.stress import engine_graphs
 from runnext_stress.stress.engine_graphs import PythonJobTrial, ReplayTrial
 from runnext_stress.stress.rounds import play
-from runnext_stress.stress.settings import Fault, Round
+from runnext_stress.stress.settings import DEFAULT_SIZE, Fault, Round
+from support import PATIENCE
 
 pytestmark = pytest.mark.skipif(not IS_COMPILED, reason="needs the native engine")
 
@@ -35,6 +38,31 @@ def test_they_pass_with_faults(ex, kind):
     trial = played(kind, ex, Fault.ERRORS, Fault.CANCELLATIONS)
     assert [*trial.check()] == []
     assert Fault.ERRORS in trial.events
+
+
+@pytest.mark.parametrize("kind", [ReplayTrial, PythonJobTrial])
+@pytest.mark.parametrize("size", [1, DEFAULT_SIZE])
+def test_a_round_of_any_size_runs_two_batches_at_once(ex, monkeypatch, kind, size):
+    def run_batch(self, seed):
+        with runnext.blocking():
+            arrivals.append(barrier.wait(PATIENCE))
+
+    arrivals, barrier = [], threading.Barrier(2)
+    monkeypatch.setattr(kind, "_run_batch", run_batch)
+    kind(ex, random.Random(0), Round(0, size)).play()
+    assert sorted(arrivals) == [0, 1]
+
+
+def test_each_node_that_was_checked_is_counted_once(ex, monkeypatch):
+    def check_nodes(nodes, *arguments, check=engine_graphs._check_nodes, **options):
+        checked.append(len(nodes))
+        return check(nodes, *arguments, **options)
+
+    checked = []
+    monkeypatch.setattr(engine_graphs, "_check_nodes", check_nodes)
+    assert problems(PythonJobTrial, ex) == ""
+    counts = ex.stats().engine
+    assert counts.tiles > counts.nodes == sum(checked)
 
 
 def test_only_nodes_that_ran_are_counted(ex):

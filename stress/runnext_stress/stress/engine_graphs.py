@@ -31,12 +31,14 @@ _TILES_PER_SLEEP = 101
 
 
 class _EngineTrial(Trial):
-    """Runs half of its batches at once, on two plain threads and in tasks, and the rest alone."""
+    """Runs some batches at once, on two plain threads and in tasks, and the rest alone."""
 
     def __init__(self, executor: runnext.Executor, rng: random.Random, batches: int) -> None:
         super().__init__(executor)
         seeds = [rng.getrandbits(32) for _ in range(batches)]
         self._together, self._alone = seeds[1::2], seeds[::2]
+        while len(self._together) < 2:  # in a small round; these take nothing more from `rng`
+            self._together.append(seeds[0] + len(self._together) + 1)
 
     def play(self) -> None:
         with ThreadPoolExecutor(2, "stress-engine") as threads:
