@@ -85,6 +85,8 @@ def bench(
             f"{markdown.stem}{'' if here['gil'] else '-free-threaded'}.json"
         )
     with _as_misuse():  # all before the run, which may be long
+        if markdown and report_path and report_path.resolve() == markdown.resolve():
+            raise ValueError("the report cannot be saved over the page")
         report = _first_report(here, report_path, resume=resume, redraw=redraw)
         selected = _selection(names or [], markdown, report)
         chart = _chart_of(selected) if plot else None
@@ -170,6 +172,8 @@ def _run(name: str, setup: Setup, report: Report, *, in_process: bool) -> None:
         report.failures[name] = str(error)
     else:
         report.results[name] = result | {"elapsed": round(time.perf_counter() - started, 1)}
+        if in_process:
+            report.results[name]["in_process"] = True
         report.failures.pop(name, None)
 
 

@@ -7,16 +7,17 @@ ran before it.
 """
 
 import json
+import os
 import subprocess
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from threadpoolctl import threadpool_limits
 
 from runnext_stress.bench.catalogue import BENCHMARKS
-from runnext_stress.bench.model import Reading, Setup
+from runnext_stress.bench.model import Reading, Setup, command_to_run
 from runnext_stress.bench.timing import compare, warm_up
 
 Result: TypeAlias = dict[str, Any]  # as it stands in the JSON report
@@ -51,15 +52,15 @@ def measure(name: str, setup: Setup) -> Result:
 
 
 def measure_in_a_new_process(name: str, setup: Setup) -> Result:
-    command = [sys.executable, "-m", __name__, name, json.dumps(asdict(setup))]
+    command = command_to_run(__name__, name, json.dumps(asdict(setup)))
     child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     sys.stderr.write(child.stderr)
     if child.returncode < 0:
         raise BenchmarkFailed(f"its process was ended by signal {-child.returncode}")
-    if child.returncode:
+    if child.returncode or not child.stdout:
         last_line = child.stderr.strip().rpartition("\n")[2]
         raise BenchmarkFailed(last_line or f"its process exited with {child.returncode}")
-    result: Result = json.loads(child.stdout.splitlines()[-1])  # a peer's C may have printed
+    result: Result = json.loads(child.stdout)
     return result
 
 
@@ -68,6 +69,6 @@ def _given(**fields: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    with redirect_stdout(sys.stderr):
-        found = measure(sys.argv[1], Setup(**json.loads(sys.argv[2])))
-    print(json.dumps(found), flush=True)
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)  # a peer may print, also from C and as the process exits
+        json.dump(measure(sys.argv[1], Setup(**json.loads(sys.argv[2]))), answer)

@@ -9,7 +9,9 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeAlias
 
 import runnext
+from runnext_devices.sync.platform import SYSTEM
 from runnext_stress.bench.timing import Way
+from runnext_stress.interpreter import same_python
 
 _MOST_TURNS = 5
 
@@ -95,6 +97,11 @@ class ArrayBenchmark(Benchmark):
 
 def is_peer(contender: str) -> bool:
     return not contender.startswith("runnext")
+
+
+def command_to_run(module: str, *arguments: str) -> list[str]:
+    """The report says whether there is a GIL, so no peer's import may turn it on in the child."""
+    return [*same_python(), f"-Xgil={SYSTEM.has_gil:d}", "-m", module, *arguments]
 
 
 def is_installed(package: str) -> bool:

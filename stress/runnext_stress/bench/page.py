@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from runnext_stress.bench import catalogue, charts
 from runnext_stress.bench.measuring import Result
-from runnext_stress.bench.report import Report, geometric_means, losses
+from runnext_stress.bench.report import Report, geometric_means, has_a_peer, losses
 
 _START = re.compile(r"^<!-- bench:", re.MULTILINE)
 _BLOCK = re.compile(
@@ -106,6 +106,8 @@ def _machine(report: Report) -> str:
     switches = {"the native engine": facts["compiled"], "the JIT": facts["jit"]}
     peers = [f"{catalogue.PACKAGES.get(name, name)} {x}" for name, x in facts["peers"].items()]
     options = [f"--{x} {facts[x.replace('-', '_')]:g}" for x in _OPTIONS]
+    if any(result.get("in_process") for result in report.results.values()):
+        options.append("--in-process")
     rows = {
         "Machine": f"{facts['cpu']}, {facts['cpus']} usable CPUs, {facts['system']}",
         "Python": facts["python"] + ("" if facts["gil"] else ", without the GIL"),
@@ -123,7 +125,8 @@ def _losses(report: Report) -> str:
         for part, winners in losses(result):
             losers.add(name)
             rows.append([f"`{name}`{f', {part}' if part else ''}", _listed(winners)])
-    count = f"A peer wins in {len(losers)} of the {len(report.results)} benchmarks that ran."
+    contested = sum(map(has_a_peer, report.results.values()))
+    count = f"A peer wins in {len(losers)} of the {contested} benchmarks that ran with one."
     return (
         "\n\n".join([count, _table(["Benchmark", "Winners, with the ratio"], rows)])
         if rows
@@ -203,6 +206,8 @@ def _ratio(ratio: float) -> str:
 
 def _figure(value: float) -> str:
     """To two or three digits, as the next ones are noise."""
+    if isinstance(value, int):
+        return f"{value:,}"
     size = abs(value)
     if size < 0.1:
         return f"{value:.3f}".replace("0.000", "0")

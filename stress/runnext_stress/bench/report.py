@@ -76,6 +76,10 @@ def geometric_means(results: list[Result]) -> list[dict[str, Any]]:
     return means
 
 
+def has_a_peer(result: Result) -> bool:
+    return "ratios" in result or any(map(is_peer, result.get("seconds", ())))
+
+
 def losses(result: Result) -> Iterator[tuple[str, dict[str, float]]]:
     """Each part of a result in which a peer wins ("" is the whole), with the winners' ratios."""
     parts = result.get("ratios", {})

@@ -3,11 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
 
+from runnext_stress.interpreter import same_python
 from runnext_stress.signals import how_it_ended
 from runnext_stress.stress import child, tokens
 from runnext_stress.stress.rounds import Result
@@ -30,9 +30,8 @@ class RoundProcess:
     def __init__(self) -> None:
         self.is_usable = True
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        options = [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
         self._process = subprocess.Popen(
-            [sys.executable, *options, "-P", "-c", _PROGRAM],
+            [*same_python(), "-c", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,

@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 
 import runnext
 from runnext_stress.bench.check import agrees
-from runnext_stress.bench.model import ArrayBenchmark, Reading, Setup
+from runnext_stress.bench.model import ArrayBenchmark, Reading, Setup, command_to_run
 from runnext_stress.bench.parallel.sizes import PROGRAMS
 
 
@@ -30,7 +30,7 @@ def _speed_here(name: str, setup: Setup) -> float:
 
 
 def _speed_in_a_new_process(name: str, setup: Setup) -> float:
-    command = [sys.executable, "-m", __name__, name, str(setup.workers), str(setup.scale)]
+    command = command_to_run(__name__, name, str(setup.workers), str(setup.scale))
     return float(subprocess.check_output(command, text=True))
 
 

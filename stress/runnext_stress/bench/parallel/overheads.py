@@ -50,13 +50,15 @@ def _calls(fn: Callable[[Any, Any], Any], a: Any, b: Any, turns: range) -> Any:
     return result
 
 
-def _microseconds(ours: Way, numpy: Way, turns: range, **others: Way) -> dict[str, float]:
+def _microseconds(
+    ours: Way, numpy: Way, turns: range, setup: Setup, **others: Way
+) -> dict[str, float]:
     """The best time of a turn, for each way: noise would drown a difference of medians."""
     warm_up(ours)
     if not agrees(numpy(), ours()):
         raise RuntimeError("runnext gave a wrong result")
     ways = {who: [way] for who, way in {"runnext": ours, "NumPy": numpy, **others}.items()}
-    timings = compare(ways, lambda _: True, max_iters=15, max_time=2)
+    timings = compare(ways, lambda _: True, setup.max_iters, setup.max_time)
     return {who: timing.best / len(turns) * 1e6 for who, timing in timings.items()}
 
 
@@ -67,7 +69,7 @@ def _fixed_cost(setup: Setup) -> Reading:
         for name, loop in {"expression": _expression, "slice assignment": _assignment}.items():
             ours = partial(runnext.parallel(loop, executor=executor, min_size=0), *arguments)
             empty = partial(_operands_alone, *arguments)
-            took = _microseconds(ours, partial(loop, *arguments), turns, empty=empty)
+            took = _microseconds(ours, partial(loop, *arguments), turns, setup, empty=empty)
             values[name] = took["runnext"] - took["empty"]
             values[f"{name}, NumPy"] = took["NumPy"] - took["empty"]
             ratios[name] = {"NumPy": took["NumPy"] / took["runnext"]}
@@ -80,7 +82,7 @@ def _small_call(setup: Setup) -> Reading:
     with runnext.Executor(setup.workers) as executor:
         for name, fn in {"one line": _one_line, "several statements": _several_statements}.items():
             ours = partial(_calls, runnext.parallel(fn, executor=executor), *arguments)
-            took = _microseconds(ours, partial(_calls, fn, *arguments), turns)
+            took = _microseconds(ours, partial(_calls, fn, *arguments), turns, setup)
             values[name] = took["runnext"] - took["NumPy"]
             ratios[name] = {"NumPy": took["NumPy"] / took["runnext"]}
     return Reading("µs added to a call", values, ratios)
