@@ -89,7 +89,7 @@ bench: $(VENV)/.has-bench
 bench-page: $(VENV)/.has-bench $(VENV)/.has-jit $(VENV)/.has-plot
 	$(BIN)/runnext bench --markdown docs/benchmarks.md $(BENCH_ARGS)
 
-# GROWTH is above the allocators' drift, and below what one small object kept per task would take.
+# GROWTH is above the allocators' drift. A leak of about 100 bytes a task exceeds it.
 soak: $(VENV)/.has-test
 	$(BIN)/runnext stress --tasks-and-nodes $(TOTAL) --size 10000 --processes 2 --faults \
 		--max-growth $(GROWTH) --max-failures 1
