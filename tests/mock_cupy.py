@@ -432,7 +432,6 @@ class _Fft:
 
 
 fft = _Fft()
-_core = SimpleNamespace(core=SimpleNamespace(assemble_cupy_compiler_options=tuple))
 cupyx = SimpleNamespace(errstate=_errstate)
 cuda = SimpleNamespace(
     Device=_Device,

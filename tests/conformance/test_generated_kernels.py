@@ -66,6 +66,27 @@ def test_every_ufunc_on_edge_values(ex, put, dtype):
     }
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_each_part_of_a_complex_function_on_branch_cuts_and_at_the_extremes(ex, put, dtype):
+    info = np.finfo(dtype)
+    sizes = [1e-20, 0.6, 0.8001, 1 - info.eps, 1 + info.eps, np.pi / 2, 19.9, 20.1, 1e8, 1e10, 1e31]
+    sizes += [np.log(info.max) + 0.5, np.log(info.max) * 2]  # only a product with it is finite
+    parts = np.array([*kernel_cases.edge_values(info.dtype), *sizes, *np.negative(sizes)])
+    z = np.empty((parts.size, parts.size), dtype)
+    z.real, z.imag = parts[:, None], parts
+    circular = [x + suffix for x in ("sin", "cos", "tan") for suffix in ("", "h")]
+    names = ["sqrt", "exp", "log", *circular, *[f"arc{x}" for x in circular]]
+    for name, actual, expected in both_ways(put, lambda f: {x: vars(np)[x](f(z)) for x in names}):
+        has_signs = np.isfinite(z)  # elsewhere, C leaves some of them open
+        for part in (np.real, np.imag):
+            ours, numpys = part(actual), part(expected)
+            if name in ("sin", "cos", "sinh", "cosh"):
+                ours, numpys = (np.where(has_signs, x, abs(x)) for x in (ours, numpys))
+            assert_close((name, part.__name__), ours, numpys, ulps=16)
+            assert_same(np.signbit(ours[has_signs]), np.signbit(numpys[has_signs]))
+    assert ex.stats().cpu_fallbacks == {}
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_scipys_error_functions(ex, put, dtype):
     pytest.importorskip("scipy")

@@ -58,7 +58,7 @@ def assert_compiles(programs):
     assert texts
 
     def build(text, arch):
-        options = launching.compile_options(cupy, text)
+        options = launching.OPTIONS
         return cupy.cuda.compiler.compile_using_nvrtc(text, options, arch, cache_in_memory=True)[0]
 
     with ThreadPoolExecutor(2) as pool:

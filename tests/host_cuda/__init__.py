@@ -16,7 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 COMPILER = shutil.which("g++")
 _CACHE = HERE / "__pycache__" / "kernels"
-_OPTIONS = ["-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pipe", "-w", f"-I{HERE}"]
+_OPTIONS = ["-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pipe", "-w"]
 _SPECIAL = {"erfcx": "erfcx", "erfinv": "erfinv", "erfcinv": "erfcinv"}
 _SPECIAL |= {"normcdf": "ndtr", "normcdfinv": "ndtri"}
 _ONE_GRID_AT_A_TIME = threading.Lock()

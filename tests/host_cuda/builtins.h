@@ -34,6 +34,8 @@ SPECIAL(erfcx) SPECIAL(erfinv) SPECIAL(erfcinv) SPECIAL(normcdf) SPECIAL(normcdf
 }
 using namespace builtins;
 
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline float from_half(unsigned short x) { return __builtin_bit_cast(_Float16, x); }

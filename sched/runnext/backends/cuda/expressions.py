@@ -1,7 +1,7 @@
 """Each elementwise function in CUDA C++, for each kind of number that it has there.
 
 `{0}`, `{1}` and `{2}` are the inputs, and `{T}` the type of the first. An expression's value is
-converted to the result's type. The helpers are in `prelude.cuh`.
+converted to the result's type. The helpers are in `prelude.cuh` and `complex_functions.cuh`.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ import numpy as np
 from runnext.graph.ir import DType, Map, Node
 
 _PI = "3.14159265358979323846"
-_COMPLEX_LOG = "from_thrust(thrust::log(to_thrust({0})))"
 
 
 def _scaled(number: str, factor: str) -> str:
@@ -23,7 +22,7 @@ def _real(name: str) -> dict[str, str]:
 
 
 def _analytic(name: str) -> dict[str, str]:
-    return {**_real(name), "c": f"from_thrust(thrust::{name}(to_thrust({{0}})))"}
+    return {**_real(name), "c": f"complex_{name}({{0}})"}
 
 
 def _rounding(name: str) -> dict[str, str]:
@@ -36,7 +35,7 @@ _TO_RADIANS, _TO_DEGREES = (
 )
 _FLOOR_DIVIDE = {"i": "int_floor_divide({0}, {1})", "f": "float_floor_divide({0}, {1})"}
 _REMAINDER = {"i": "int_remainder({0}, {1})", "f": "float_remainder({0}, {1})"}
-_POWER = {"i": "int_power({0}, {1})", "f": "pow({0}, {1})", "c": "thrust_power({0}, {1})"}
+_POWER = {"i": "int_power({0}, {1})", "f": "pow({0}, {1})", "c": "complex_power({0}, {1})"}
 
 # By name, and then by kinds: bool, integer, float and complex. `name.n` is a ufunc's nth output.
 _TABLE: dict[str, dict[str, str]] = {
@@ -101,12 +100,9 @@ _TABLE: dict[str, dict[str, str]] = {
     **{x: _analytic(x) for x in ("sinh", "cosh", "tanh")},
     **{f"arc{x}": _analytic(f"a{x}") for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "arctan2": {"f": "atan2({0}, {1})"},
-    "exp2": {
-        **_real("exp2"),
-        "c": f"from_thrust(thrust::exp(to_thrust({_scaled('{0}', '0.693147180559945309417')})))",
-    },
-    "log2": {**_real("log2"), "c": _scaled(_COMPLEX_LOG, "1.44269504088896340736")},
-    "log10": {**_real("log10"), "c": _scaled(_COMPLEX_LOG, "0.434294481903251827651")},
+    "exp2": {**_real("exp2"), "c": f"complex_exp({_scaled('{0}', 'LOG_2')})"},
+    "log2": {**_real("log2"), "c": _scaled("complex_log({0})", "1.44269504088896340736")},
+    "log10": {**_real("log10"), "c": _scaled("complex_log({0})", "0.434294481903251827651")},
     "expm1": {**_real("expm1"), "c": "complex_expm1({0})"},
     "log1p": {**_real("log1p"), "c": "complex_log1p({0})"},
     "logaddexp": {"f": "log_add_exp({0}, {1})"},

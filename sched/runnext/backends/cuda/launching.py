@@ -14,7 +14,7 @@ from runnext.graph.program import Program
 from runnext_devices.device import DeviceError
 
 # With no fused multiply-add, each op rounds by itself as in NumPy, whatever it is fused with.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+OPTIONS = ("--std=c++17", "--fmad=false")
 _BLOCK = (THREADS,)
 
 
@@ -37,13 +37,6 @@ def run(xp: Any, program: Program, name: str, blocks: Sequence[Any], scalars: Se
     return launches
 
 
-def compile_options(cupy: Any, text: str) -> tuple[str, ...]:
-    """Only a kernel that includes CuPy's headers needs CUDA's to be installed."""
-    if "#include" not in text:
-        return _OPTIONS
-    return tuple(cupy._core.core.assemble_cupy_compiler_options(_OPTIONS))
-
-
 _Functions = list[tuple[Any, tuple[int, int]]]
 
 
@@ -61,9 +54,7 @@ def load(xp: Any, program: Program) -> tuple[list[tuple[KernelSource, _Functions
 @lru_cache(maxsize=2048)
 def _compile(xp: Any, text: str) -> Any:
     """This avoids `RawKernel`, which compiles so that subnormal floats are flushed to zero."""
-    binary, _ = xp.cuda.compiler.compile_using_nvrtc(
-        text, compile_options(xp, text), cache_in_memory=True
-    )
+    binary, _ = xp.cuda.compiler.compile_using_nvrtc(text, OPTIONS, cache_in_memory=True)
     module = xp.cuda.Module()
     module.load(binary)
     return module

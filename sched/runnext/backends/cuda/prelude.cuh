@@ -1,5 +1,5 @@
 // What generated kernels are written in: NumPy's arithmetic, where that is not C++'s.
-// It includes nothing, so a kernel compiles in a few hundredths of a second.
+// A kernel includes no library's headers, so it needs no include paths and compiles quickly.
 
 typedef signed char int8;
 typedef unsigned char uint8;
@@ -117,14 +117,6 @@ template <class T> Complex<T> complex_sign(Complex<T> a) {
     if (isinf(a.re)) return {copysign(T(1), a.re), 0};
     if (isinf(a.im)) return {0, copysign(T(1), a.im)};
     return size == 0 ? Complex<T>{0, 0} : Complex<T>{a.re / size, a.im / size};
-}
-// exp(a) - 1 would lose all the digits of a small result.
-template <class T> Complex<T> complex_expm1(Complex<T> a) {
-    T half_sine = sin(a.im / 2);
-    return {expm1(a.re) * cos(a.im) - 2 * half_sine * half_sine, exp(a.re) * sin(a.im)};
-}
-template <class T> Complex<T> complex_log1p(Complex<T> a) {
-    return {log(hypot(a.re + 1, a.im)), atan2(a.im, a.re + 1)};
 }
 
 // Complex numbers are in dictionary order, and a NaN in either part is in no order at all.

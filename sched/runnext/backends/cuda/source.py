@@ -79,7 +79,7 @@ def generate(kernel: Kernel, blocks: Mapping[int, int]) -> KernelSource:
     else:
         code, grids, partial_bytes = _reduction(kernel, node, blocks, arguments)
     index = index_type(kernel)
-    parts = [_header("prelude.cuh"), _header("complex_functions.cuh") * ("thrust" in code)]
+    parts = [_header("prelude.cuh"), _header("complex_functions.cuh")]
     parts += [f"typedef {index} Index;\ntypedef u{index} Count;", arguments.declaration(), code]
     return KernelSource("\n".join(parts), grids, arguments, partial_bytes)
 
