@@ -8,6 +8,7 @@ import textwrap
 import threading
 import time
 import traceback
+import tracemalloc
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -15,12 +16,26 @@ import numpy as np
 import pytest
 
 import runnext
+from runnext.backends import jit
 from runnext.core.settings import Internals
 from runnext.race.simulation.run import current_run
 from runnext.tensor.host import execution
 from runnext.tensor.lowering import programs, rules, templates
 
 PATIENCE = 60  # seconds; reached only by a test that is failing
+
+
+@contextmanager
+def memory_traced():
+    """The JIT is idle meanwhile, since what its thread imports and compiles would be counted."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RUNNEXT_JIT", "0")
+        jit.wait()
+        tracemalloc.start()
+        try:
+            yield
+        finally:
+            tracemalloc.stop()
 
 
 def until(condition):

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 
 import runnext
+from support import memory_traced
 
 N = 200_000  # enough for even a single op to go to the workers
 
@@ -28,12 +29,9 @@ def observe(fn, arguments):
 
 
 def peak_bytes(fn, *arguments):
-    tracemalloc.start()
-    try:
+    with memory_traced():
         fn(*arguments)
         return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def is_flag(warning):

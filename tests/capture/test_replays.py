@@ -13,7 +13,7 @@ import runnext
 from runnext import nn
 from runnext.backends import native
 from runnext.memory.footprint import Footprint
-from support import AWKWARD, awkward
+from support import AWKWARD, awkward, memory_traced
 
 X = np.arange(1.0, 7).reshape(2, 3)
 Pair = namedtuple("Pair", "left right")
@@ -309,12 +309,9 @@ def test_temporaries_share_memory(ex):
 def test_memory_grows_as_the_ops_do(ex):
     def peak(turns):
         gc.collect()
-        tracemalloc.start()
-        try:
+        with memory_traced():
             ex.capture(chain, X, turns)
             return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
 
     peak(10)
     assert peak(1200) < 5 * peak(300)

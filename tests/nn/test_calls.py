@@ -10,7 +10,7 @@ from against_numpy import LAYOUTS, pending
 from runnext import nn
 from runnext.core.scheduler import Scheduler
 from runnext.nn import patches
-from support import AWKWARD, with_threads_started
+from support import AWKWARD, memory_traced, with_threads_started
 
 RNG = np.random.default_rng(0)
 IMAGES, FILTERS = RNG.normal(size=(4, 6, 6, 4)), RNG.normal(size=(3, 3, 4, 2))
@@ -217,11 +217,8 @@ def test_a_convolution_is_split_alike_for_any_number_of_workers(monkeypatch):
 
 
 def scratch_bytes(compute):
-    tracemalloc.start()
-    try:
+    with memory_traced():
         return -compute().numpy().nbytes + tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("old", "new"), [((4, 2000), (2000, 4)), ((1500, 400), (1500, 1600))])

@@ -427,9 +427,15 @@ def test_ctrl_c_as_a_run_starts_is_raised_as_itself():
         raise KeyboardInterrupt
 
     thread = ProgramThread(daemon=True)
-    condition, set_started = thread._started._cond, thread._started.set
-    condition._acquire_restore = interrupt
-    thread._started.set = lambda: (until(lambda: condition._waiters), set_started())
+    condition = thread._started._cond
+
+    def set_started():
+        """It leaves the condition's lock alone, which the interrupted thread wrongly releases."""
+        until(lambda: condition._waiters)
+        thread._started._flag = True
+        condition._waiters[0].release()
+
+    condition._acquire_restore, thread._started.set = interrupt, set_started
     with pytest.raises(KeyboardInterrupt):
         thread.start()
     thread.join(PATIENCE)

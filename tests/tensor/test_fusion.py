@@ -1,17 +1,17 @@
 """What fusing promises: little memory, no work done twice, and NumPy's bits."""
 
 import tracemalloc
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from deferring import TILE, X, deferring
-from runnext.backends import jit, native
+from runnext.backends import native
 from runnext.graph.ir import View
 from runnext.tensor.graphs import recorder
 from support import (
     assert_same,
+    memory_traced,
     programs_seen,
     until,
     with_threads_started,
@@ -19,16 +19,6 @@ from support import (
 
 # Race mode defers nothing.
 pytestmark = [pytest.mark.not_in_race_mode, pytest.mark.usefixtures(deferring.__name__)]
-
-
-@contextmanager
-def memory_traced(ex):
-    with_threads_started(ex)
-    tracemalloc.start()
-    try:
-        yield
-    finally:
-        tracemalloc.stop()
 
 
 def _update(a, b):
@@ -61,12 +51,11 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.skipif(not native.is_available(), reason="NumPy's reductions take whole operands")
-def test_a_chain_makes_no_temporary_of_full_size(ex, monkeypatch, name):
-    monkeypatch.setenv("RUNNEXT_JIT", "0")  # whose import would be counted
-    jit.wait()
+def test_a_chain_makes_no_temporary_of_full_size(ex, name):
     a, b = np.random.default_rng(0).random((2, 2000, 1000))
     tensors = ex.tensor(a), ex.tensor(b)
-    with memory_traced(ex):
+    with_threads_started(ex)
+    with memory_traced():
         actual = CHAINS[name](*tensors).numpy()
         _, peak = tracemalloc.get_traced_memory()
     assert peak < actual.nbytes + a.nbytes // 4
@@ -118,7 +107,8 @@ def _add_in_place(x):
 def test_a_long_loop_holds_bounded_memory(ex, monkeypatch, step):
     monkeypatch.setattr(recorder, "MAX_OPS", 16)
     x, steps = ex.zeros(2 * TILE), 10_000
-    with memory_traced(ex):
+    with_threads_started(ex)
+    with memory_traced():
         for _ in range(steps):
             x = step(x)
             if not ex._scheduler.has_gil:  # nothing paces it while the system holds up a worker

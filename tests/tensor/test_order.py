@@ -15,7 +15,7 @@ import runnext.nn
 from runnext.memory.ndarrays import SMALL_BYTES
 from runnext_devices.cpu import HOST
 from runnext_stress.stress import tensor_graphs
-from support import PATIENCE, assert_same, until, workers_held
+from support import PATIENCE, assert_same, memory_traced, until, workers_held
 
 X = np.arange(12.0).reshape(3, 4)
 LARGE = SMALL_BYTES  # elements, so eight times the limit
@@ -293,10 +293,7 @@ def test_a_read_only_operand_is_read_as_of_the_call(ex, read_only, use, is_pendi
 def test_a_large_read_only_operand_is_not_copied(ex, read_only):
     weights = read_only[0].reshape(-1, 4)
     row = ex.tensor(np.ones(len(weights))) * 2
-    tracemalloc.start()
-    try:
+    with memory_traced():
         assert_same(row @ weights, np.zeros(4))
         _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert peak < weights.nbytes * 0.75
