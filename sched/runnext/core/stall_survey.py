@@ -149,9 +149,8 @@ class Survey:
             return None
         if future._ready_cell():
             return [BusyThreads(scheduler, True)]
-        return (
-            None if self._is_device_busy else [BusyThreads(scheduler, False)]
-        )  # a policy holds it
+        # A policy holds it.
+        return None if self._is_device_busy else [BusyThreads(scheduler, False)]
 
     def _of_runner(self, runner: Runner, found: StuckSet) -> _Needs:
         task, wait, scheduler = runner.task, runner.suspender.wait, runner.scheduler

@@ -1,7 +1,7 @@
 // The transcendental functions of complex numbers. Branch cuts, infinities and NaNs follow
 // Annex G of the C standard, as NumPy's do, and nothing overflows unless the result does.
 
-constexpr double LOG_2 = 0.693147180559945309417, HALF_PI = 1.57079632679489661923;
+constexpr double HALF_PI = 1.57079632679489661923;
 constexpr double DOMINANT = 1e9;     // beside its square, 1 is lost in rounding
 constexpr double EXP_DOMINANT = 20;  // beside its exponential, the reciprocal of that is lost
 

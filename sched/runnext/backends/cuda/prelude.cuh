@@ -16,6 +16,7 @@ inline float from_half(unsigned short h) { float x; asm("cvt.f32.f16 %0, %1;" : 
 inline unsigned short to_half(float x) { unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
 inline unsigned short to_half(double x) { unsigned short h; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(h) : "d"(x)); return h; }
 #endif
+constexpr double LOG_2 = 0.693147180559945309417;
 template <class T> T infinity() { return __int_as_float(0x7f800000); }
 template <class T> T not_a_number() { return __int_as_float(0x7fc00000); }
 
@@ -69,7 +70,7 @@ template <class T> T float_floor_divide(T a, T b) {
     return quotient - whole > T(0.5) ? whole + 1 : whole;
 }
 template <class T> T log_add_exp(T a, T b) {
-    if (a == b) return a + T(0.693147180559945309417);
+    if (a == b) return a + T(LOG_2);
     return (a > b ? a : b) + log1p(exp(-fabs(a - b)));
 }
 template <class T> T log_add_exp2(T a, T b) {
