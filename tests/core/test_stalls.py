@@ -64,6 +64,14 @@ def ending(ex, *members, release):
         thread.join()
 
 
+def until_waited_for(event, threads):
+    """On its way into a timed wait, a thread takes locks with no timeout.
+
+    The looker's seconds pass in no time, so it could take that moment for a stall.
+    """
+    until(lambda: len(event._cond._waiters) == threads)
+
+
 def enter(lock):
     with lock:
         pass
@@ -136,15 +144,32 @@ def test_a_slow_member_keeps_its_blocked_neighbour_from_being_reported(ex, looke
             "busy": partial(until, stop.is_set),
         }[kind]
         with ending(ex, stop.wait, slow, release=release):
-            until(lambda: "'Event.wait', " in runnext.dump() and "queued" not in runnext.dump())
+            until_waited_for(stop, 2 if kind in ("timed", "pool", "thread", "executor") else 1)
+            until(lambda: "queued" not in runnext.dump())
             assert not looker.over(500)
     os.close(reading), os.close(writing)
 
 
+def test_a_member_that_waits_for_a_thread_to_start_is_not_reported(ex, looker):
+    stop = threading.Event()
+
+    class LateThread(threading.Thread):
+        def _bootstrap(self):
+            stop.wait()
+            super()._bootstrap()
+
+    late = LateThread()
+    with ending(ex, stop.wait, late.start, release=stop.set):
+        until_waited_for(stop, 2)
+        until_waited_for(late._started, 1)
+        assert not looker.over(500)
+    late.join()
+
+
 def test_a_task_at_work_outside_the_group_only_delays_the_report(ex, looker):
     stop = threading.Event()
-    outsider = ex.submit(stop.wait, PATIENCE)
-    until(outsider.running)
+    ex.submit(stop.wait, PATIENCE)
+    until_waited_for(stop, 1)
     with ending(ex, stop.wait, release=stop.set):
         assert looker.next_stall().seconds == 60
 
@@ -184,6 +209,7 @@ def test_a_failed_group_s_block_is_reported_only_if_what_it_waits_for_is_still(e
 
     (thread := threading.Thread(target=block)).start()
     until(lambda: awaited._listeners and thread.ident in sleeping())
+    until_waited_for(stop, 1)
     found = looker.over(100)
     stop.set(), bare.cancel()
     thread.join()

@@ -21,6 +21,7 @@ _PREPARATIONS = frozenset({"PRECALL", "KW_NAMES", "PUSH_NULL", "EXTENDED_ARG"})
 # These wait on a lock for a pool or an event loop, which may be only slow.
 _DELEGATORS = frozenset({"anyio", "concurrent", "trio"})
 _JOINS = ("Thread.join", "Thread._wait_for_tstate_lock")
+_STARTS = ("Thread.start", "start")  # a printed stack has no class names
 
 
 class Blockage(Enum):
@@ -38,10 +39,14 @@ def blockage_of(frames: Sequence[Frame], task: Task[Any] | None = None) -> Block
         return Blockage.THREAD
     if innermost.code is None or not _waits_at(innermost.code, innermost.offset):
         return None
-    callers = (x.package for x in reversed(frames) if x.package not in ("threading", "queue"))
-    if (caller := next(callers, "")) == "multiprocessing":  # another process may end it
-        return None
-    return Blockage.THREAD if caller in _DELEGATORS else Blockage.LOCK
+    for frame in reversed(frames):
+        if frame.package == "threading" and frame.name in _STARTS:  # the new thread ends it
+            return None
+        if frame.package == "multiprocessing":  # another process may end it
+            return None
+        if frame.package not in ("threading", "queue"):
+            return Blockage.THREAD if frame.package in _DELEGATORS else Blockage.LOCK
+    return Blockage.LOCK
 
 
 def _is_endless_call(fn: Any, args: Any, kwargs: Any) -> bool:
