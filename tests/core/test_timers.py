@@ -144,7 +144,7 @@ def test_a_task_that_is_late_to_start_never_does_and_is_logged(ex, caplog, no_co
     gate.set_result(1)
     ex.shutdown()
     del future
-    until(lambda: caplog.records)
+    until(lambda: caplog.text)
     assert "'late' failed" in caplog.text
     assert "timeout of 0.001 s" in caplog.text
     assert not ran
